@@ -1,0 +1,5 @@
+import sys
+
+from tritune.agent.cli import main
+
+sys.exit(main())

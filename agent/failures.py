@@ -1,0 +1,94 @@
+"""From what Triton and perf_analyzer print to a failure with its cause and its mend."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
+
+from tritune.common import outcome
+from tritune.common.outcome import Failure
+
+Result = TypeVar("Result")
+
+_MOST_LINES = 12
+_LOG_PREFIX = re.compile(r'^[IWEF]\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] "?')
+_TELLING = re.compile(r"^[EF]\d{4} |error|exception|fail|unable|invalid|out of memory|unrecognized", re.IGNORECASE)
+# Printed on every start without a GPU.
+_HARMLESS = re.compile(r"CudaDriverHelper|pinned system memory|CUDA driver version is insuff|exit_on_error|^[|+]")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|bad_alloc|ALLOC_FAILED|failed to allocate memory|\bOOM\b", re.IGNORECASE
+)
+_RETRY = "It is tried again, on another host where there is one."
+_CAUSES = (
+    (
+        r"unable to find backend library|Could not determine backend|unable to find '?libtriton_",
+        outcome.LOAD_REFUSED,
+        "This Triton lacks the model's backend, or cannot tell which it is. The embedded runtime has only the "
+        "Python backend: run inside NVIDIA's Triton container, or use --triton-launch-mode docker.",
+    ),
+    (r"No module named", "", "Install that package where the agent runs, in the Python that serves the models."),
+    (r"contains dynamic shape", outcome.BAD_LOAD, "Add `shape: NAME:1,2` under perf_analyzer_flags."),
+    (
+        r"batch-size must be <=|does not support batching|batch size.*sequence model|sequence model.*batch",
+        outcome.BAD_LOAD,
+        "Lower batch_sizes to what the model takes.",
+    ),
+    (r"Request for unknown model", outcome.CRASHED, _RETRY),
+    (r"is not healthy|Socket closed|failed to connect|Connection re|Couldn't connect", outcome.CRASHED, _RETRY),
+    (r"No space left on device", outcome.HOST, "Free some disk space, or /dev/shm, on the agent's host."),
+    (
+        r"Failed to obtain stable measurement",
+        outcome.UNSTABLE,
+        "Raise stability-percentage or measurement-interval under perf_analyzer_flags, or leave both out.",
+    ),
+    (
+        r"Thread \[\d+\] had error",
+        outcome.MODEL_ERROR,
+        "If the model rejects random input, give `input-data` under perf_analyzer_flags.",
+    ),
+    (
+        r"No valid requests recorded",
+        outcome.UNSTABLE,
+        "No request ended within a window. Raise measurement-interval, or leave it out.",
+    ),
+    (r"Usage: |unrecognized option", outcome.BAD_LOAD, "Check the flags in the config file."),
+)
+
+
+class TrialFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.explain())
+        self.failure = failure
+
+
+def failed(kind: str, message: str, hint: str = "") -> TrialFailed:
+    return TrialFailed(Failure(kind, message, hint=hint))
+
+
+def diagnose(kind: str, message: str, log: Sequence[str], hint: str = "") -> TrialFailed:
+    """A failure of `kind`, unless the log shows a more exact cause."""
+    lines = telling_lines(log)
+    text = "\n".join([message, *lines, *(line for line in log if line.startswith("Usage: "))])
+    if _OUT_OF_MEMORY.search(text):
+        kind, hint = outcome.OUT_OF_MEMORY, "Fewer instances or a smaller batch may fit."
+    elif cause := next((cause for cause in _CAUSES if re.search(cause[0], text)), None):
+        kind, hint = cause[1] or kind, cause[2]
+    return TrialFailed(Failure(kind, message.strip().split("\n")[0][:400], lines, hint))
+
+
+def telling_lines(log: Sequence[str]) -> tuple[str, ...]:
+    usage = next((index for index, line in enumerate(log) if line.startswith("Usage: ")), len(log))
+    plain = [line.rstrip() for line in log[:usage] if line.strip() and not _HARMLESS.search(line)]
+    telling = [line for line in plain if _TELLING.search(line)] or plain[-3:]
+    # Triton writes a Python traceback on one line, with escaped line ends.
+    parts = (part.strip() for line in telling for part in _LOG_PREFIX.sub("", line).rstrip('"').split("\\n"))
+    unique = dict.fromkeys(re.sub(r"^Thread \[\d+\]", "Thread [0]", part)[:300] for part in parts if part)
+    return tuple(line for line in unique if line != "At:")[-_MOST_LINES:]
+
+
+async def within(seconds: float, work: Awaitable[Result], step: str, option: str) -> Result:
+    try:
+        return await asyncio.wait_for(work, seconds)
+    except asyncio.TimeoutError:
+        hint = f"If it is slow rather than hung, raise {option}."
+        raise failed(outcome.TIMEOUT, f"{step} did not end within {seconds:g} s.", hint) from None

@@ -1,0 +1,1 @@
+"""The words that coordinator and agent both use."""

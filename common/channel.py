@@ -1,0 +1,13 @@
+"""A gRPC channel to an agent, with or without a key."""
+
+import grpc
+
+from tritune.common import keys
+from tritune.common.wire import GRPC_OPTIONS
+
+
+def open_channel(address: str, key: keys.Key | None) -> grpc.aio.Channel:
+    if key is None:
+        return grpc.aio.insecure_channel(address, GRPC_OPTIONS)
+    options = (*GRPC_OPTIONS, ("grpc.ssl_target_name_override", keys.common_name(keys.AGENT)))
+    return grpc.aio.secure_channel(address, key.channel_credentials(), options)

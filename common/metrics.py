@@ -1,0 +1,95 @@
+"""The metric table: every tag, with its header, unit and direction."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Source = Literal["client", "token", "gpu", "host", "derived"]
+
+THROUGHPUT = "perf_throughput"
+P99 = "perf_latency_p99"
+AVERAGE_LATENCY = "perf_latency_avg"
+QUEUE = "perf_server_queue"
+GPU_MEMORY = "gpu_used_memory"
+GPU_UTILIZATION = "gpu_utilization"
+GPU_POWER = "gpu_power_usage"
+RAM = "cpu_used_ram"
+TOKEN_THROUGHPUT = "output_token_throughput"
+PER_GPU = "throughput_per_gpu"
+PER_JOULE = "inferences_per_joule"
+TOKEN_STATISTICS = ("avg", "min", "max", "p25", "p50", "p75", "p90", "p95", "p99")
+OLD_TAGS = {"perf_latency": P99, "cpu_free_ram": "cpu_available_ram"}
+BYTES_PER_MB = 1e6
+
+
+@dataclass(frozen=True)
+class Metric:
+    tag: str
+    name: str
+    unit: str
+    source: Source
+    higher_is_better: bool = False
+    adds: bool = False  # Across concurrent models, or across GPUs. The others average.
+    columns: tuple[str, ...] = ()  # perf_analyzer's names for it.
+    scale: float = 1.0  # From the unit of that column to ours.
+
+    @property
+    def header(self) -> str:
+        return f"{self.name} ({self.unit})"
+
+    @property
+    def is_timing(self) -> bool:
+        """Whether it moves from one reading to the next, as memory does not."""
+        return self.source in ("client", "token", "derived")
+
+
+def _time(tag: str, name: str, *columns: str) -> Metric:
+    return Metric(tag, name, "ms", "client", columns=columns, scale=1e-3)
+
+
+def _statistic(name: str) -> str:
+    return name if name.startswith("p") else name.capitalize()
+
+
+_ROWS = (
+    Metric(THROUGHPUT, "Throughput", "infer/sec", "client", True, True, ("Inferences/Second",)),
+    *(
+        _time(f"perf_latency_{x}", f"{_statistic(x)} Latency", f"{_statistic(x)} latency")
+        for x in ("avg", "p50", "p90", "p95", "p99")
+    ),
+    _time("perf_client_send_recv", "Client Send/Recv", "request/response", "send/recv"),
+    _time("perf_client_response_wait", "Response Wait Time", "response wait"),
+    _time(QUEUE, "Server Queue time", "Server Queue"),
+    *(
+        _time(f"perf_server_compute_{x.lower()}", f"Server Compute {x} time", f"Server Compute {x}")
+        for x in ("Input", "Infer", "Output")
+    ),
+    Metric(GPU_MEMORY, "GPU Memory Usage", "MB", "gpu", False, True, ("Max GPU Memory Usage",), 1 / BYTES_PER_MB),
+    Metric("gpu_free_memory", "GPU Memory Available", "MB", "gpu", True, True),
+    Metric("gpu_total_memory", "GPU Memory Total", "MB", "gpu", True, True, ("Total GPU Memory",), 1 / BYTES_PER_MB),
+    Metric(GPU_UTILIZATION, "GPU Utilization", "%", "gpu", True, False, ("Avg GPU Utilization",), 100),
+    Metric(GPU_POWER, "GPU Power Usage", "W", "gpu", False, False, ("Avg GPU Power Usage",)),
+    Metric(RAM, "RAM Usage", "MB", "host"),
+    Metric("cpu_available_ram", "RAM Available", "MB", "host", True),
+    *(
+        Metric(f"{name.lower().replace(' ', '_')}_{x}", f"{_statistic(x)} {name}", "ms", "token")
+        for name in ("Time To First Token", "Inter Token Latency")
+        for x in TOKEN_STATISTICS
+    ),
+    Metric(TOKEN_THROUGHPUT, "Output Token Throughput", "infer/sec", "token", True, True),
+    Metric(PER_GPU, "Throughput per GPU", "infer/sec", "derived", True),
+    Metric(PER_JOULE, "Energy Efficiency", "infer/J", "derived", True),
+)
+METRICS = {metric.tag: metric for metric in _ROWS}
+
+
+def combine(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """One set of figures for several GPUs or models. What any part lacks stays absent."""
+    parts = list(parts)
+    if not parts:
+        return {}
+    return {
+        tag: sum(part[tag] for part in parts) / (1 if METRICS[tag].adds else len(parts))
+        for tag in parts[0]
+        if tag in METRICS and all(tag in part for part in parts)
+    }

@@ -1,0 +1,80 @@
+"""Reading and writing Triton's config.pbtxt, and the facts that both sides take from it."""
+
+from collections import Counter
+from typing import Any, TypeAlias
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+ModelConfig: TypeAlias = Any  # tritonclient's generated class has no type information.
+CONFIG_FILE = "config.pbtxt"
+KIND_AUTO, KIND_GPU, KIND_CPU, KIND_MODEL = (
+    model_config_pb2.ModelInstanceGroup.Kind.Value(f"KIND_{name}") for name in ("AUTO", "GPU", "CPU", "MODEL")
+)
+
+
+def parse(text: str = "") -> ModelConfig:
+    return text_format.Merge(text, model_config_pb2.ModelConfig())
+
+
+def render(config: ModelConfig) -> str:
+    return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
+
+
+def copy(config: ModelConfig) -> ModelConfig:
+    twin = model_config_pb2.ModelConfig()
+    twin.CopyFrom(config)
+    return twin
+
+
+def is_ensemble(config: ModelConfig) -> bool:
+    return bool(config.HasField("ensemble_scheduling") or config.platform == "ensemble")
+
+
+def is_sequence(config: ModelConfig) -> bool:
+    return bool(config.HasField("sequence_batching"))
+
+
+def is_decoupled(config: ModelConfig) -> bool:
+    return bool(config.model_transaction_policy.decoupled)
+
+
+def steps(config: ModelConfig) -> list[str]:
+    """The models that an ensemble calls, each once."""
+    return list(dict.fromkeys(step.model_name for step in config.ensemble_scheduling.step))
+
+
+def instance_count(config: ModelConfig) -> int:
+    """As written: for each GPU, where the instances are on GPUs."""
+    return sum(max(1, group.count) for group in config.instance_group) or 1
+
+
+def batch_limit(config: ModelConfig) -> int:
+    """The most items that the scheduler puts into one execution from separate requests."""
+    gathers = config.HasField("dynamic_batching") or is_sequence(config)
+    return max(1, int(config.max_batch_size)) if gathers else 1
+
+
+def placement(config: ModelConfig, gpu_count: int) -> str:
+    """Instances by kind, over all GPUs, such as `2:GPU + 1:CPU`."""
+    counts: Counter[str] = Counter()
+    for group in config.instance_group or [model_config_pb2.ModelInstanceGroup()]:
+        kind = group.kind if group.kind != KIND_AUTO else KIND_GPU if gpu_count else KIND_CPU
+        devices = (len(group.gpus) or gpu_count or 1) if kind == KIND_GPU else 1
+        counts[model_config_pb2.ModelInstanceGroup.Kind.Name(kind)[5:]] += max(1, group.count) * devices
+    return " + ".join(f"{count}:{kind}" for kind, count in counts.items())
+
+
+def on_cpu(config: ModelConfig) -> ModelConfig:
+    """The same config with its GPU instances moved to the CPU."""
+    moved = copy(config)
+    for group in moved.instance_group:
+        if group.kind == KIND_GPU or group.gpus:
+            group.kind = KIND_CPU
+            group.ClearField("gpus")
+    return moved
+
+
+def type_name(data_type: int) -> str:
+    """The inference protocol's name for a config's data type."""
+    return str(model_config_pb2.DataType.Name(data_type)).removeprefix("TYPE_").replace("STRING", "BYTES")

@@ -1,0 +1,115 @@
+"""What comes back from a trial, while it runs and when it ends."""
+
+from msgspec import Struct, field
+
+# The configuration's fault: a result, which teaches the search.
+LOAD_REFUSED = "load_refused"
+OUT_OF_MEMORY = "out_of_memory"
+BAD_OUTPUT = "bad_output"
+MODEL_ERROR = "model_error"
+BAD_LOAD = "bad_load"
+UNSTABLE = "unstable"
+TIMEOUT = "timeout"
+# Perhaps the host's fault: worth another try.
+CRASHED = "crashed"
+HOST = "host"
+AGENT_LOST = "agent_lost"
+
+SETTLED_SPREAD = 0.1  # Windows whose latencies differ by more than this share have not settled.
+
+
+class Phase(Struct, frozen=True):
+    name: str
+
+
+class Log(Struct, frozen=True):
+    source: str  # "triton" or "perf_analyzer"
+    text: str
+
+
+class GpuReading(Struct, frozen=True, gc=False):
+    uuid: str
+    metrics: dict[str, float]
+
+
+class Sample(Struct, frozen=True):
+    gpus: tuple[GpuReading, ...] = ()
+    host: dict[str, float] = field(default_factory=dict)
+
+
+class Failure(Struct, frozen=True):
+    kind: str
+    message: str
+    log: tuple[str, ...] = ()
+    hint: str = ""
+    whole_variant: bool = False  # No other load would fare better.
+
+    @property
+    def worth_retrying(self) -> bool:
+        return self.kind in (CRASHED, HOST, AGENT_LOST)
+
+    def explain(self) -> str:
+        return "\n".join([self.message, *(f"    {line}" for line in self.log), self.hint]).rstrip()
+
+
+class LoadResult(Struct, frozen=True, gc=False):
+    model: str
+    metrics: dict[str, float]
+    requests: int = 0
+    overloaded: bool = False
+    spread: float = 0.0  # How far the windows' latencies differ, as a share.
+    client_busy: float = 0.0  # The share of its time that perf_analyzer spent not waiting for the server.
+
+
+class Stage(Struct, frozen=True, gc=False):
+    """One model's part in the measured window, from Triton's statistics. Times are means per request."""
+
+    model: str
+    requests: int = 0
+    queue_ms: float = 0.0
+    input_ms: float = 0.0
+    infer_ms: float = 0.0
+    output_ms: float = 0.0
+    busy_instances: float = 0.0
+    batch_sizes: dict[int, int] = field(default_factory=dict)  # Size to number of executions.
+
+    @property
+    def compute_ms(self) -> float:
+        return self.input_ms + self.infer_ms + self.output_ms
+
+    @property
+    def mean_batch(self) -> float:
+        executions = sum(self.batch_sizes.values())
+        return sum(size * count for size, count in self.batch_sizes.items()) / executions if executions else 0.0
+
+
+class Trace(Struct, frozen=True):
+    device: str  # A GPU's UUID, or empty for the host.
+    tag: str
+    seconds: tuple[float, ...]
+    values: tuple[float, ...]
+
+
+class Evidence(Struct, frozen=True):
+    commands: tuple[str, ...] = ()
+    traces: tuple[Trace, ...] = ()
+    window_s: float = 0.0
+
+
+class Outcome(Struct, frozen=True, gc=False):
+    failure: Failure | None = None
+    loads: tuple[LoadResult, ...] = ()
+    gpus: tuple[GpuReading, ...] = ()
+    host: dict[str, float] = field(default_factory=dict)
+    stages: tuple[Stage, ...] = ()
+    placement: dict[str, str] = field(default_factory=dict)  # Model to its instances as served, such as "2:GPU".
+    configs: dict[str, str] = field(default_factory=dict)  # Inspections only: each model's completed config.
+    seconds: float = 0.0
+    evidence: Evidence | None = None
+
+
+def uses_gpu(placement: dict[str, str]) -> bool:
+    return any(":GPU" in text or ":MODEL" in text for text in placement.values())
+
+
+Event = Phase | Sample | Log | Outcome

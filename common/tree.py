@@ -1,0 +1,26 @@
+"""The list of a folder's files. It travels as a blob itself, and its hash names the folder."""
+
+import msgspec
+
+
+class File(msgspec.Struct, frozen=True):
+    path: str
+    sha256: str
+    size: int
+
+
+class Tree(msgspec.Struct, frozen=True):
+    files: tuple[File, ...] = ()
+    folders: tuple[str, ...] = ()  # An ensemble's version folder is empty, yet needed.
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name, joined to a folder, stays directly inside it."""
+    return name not in ("", ".", "..") and "/" not in name and "\0" not in name
+
+
+def is_plain_path(path: str) -> bool:
+    return all(is_plain_name(part) for part in path.split("/"))

@@ -1,0 +1,90 @@
+"""A trial: the model configs to serve, and the loads to put on them."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+
+class Flag(Struct, frozen=True):
+    name: str
+    value: str = ""  # Empty for a switch.
+    is_file: bool = False  # The value is a path within the trial's input files.
+
+
+class Docker(Struct, frozen=True):
+    image: str = ""
+    mounts: tuple[str, ...] = ()
+    labels: dict[str, str] = field(default_factory=dict)
+    shm_size: str = ""
+    arguments_json: str = "{}"
+
+
+class Server(Struct, frozen=True):
+    """How to get a Triton, and how to speak to it. Paths are the agent's."""
+
+    launch_mode: str = "local"
+    protocol: str = "grpc"
+    flags: tuple[Flag, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+    triton_path: str = ""
+    perf_analyzer_path: str = ""
+    install_path: str = ""
+    endpoint: str = ""
+    metrics_url: str = ""
+    keep_loaded: bool = False
+    client_flags: tuple[Flag, ...] = ()  # TLS settings and headers, which our own client needs too.
+    docker: Docker | None = None
+    gpus: tuple[str, ...] = ()  # Empty for all of the slot's.
+
+
+class ModelSetup(Struct, frozen=True):
+    name: str
+    config: str = ""  # config.pbtxt. Empty to serve the model as it stands.
+    tree: str = ""  # The hash of the list of its files. Empty on a remote server.
+
+
+class Prompts(Struct, frozen=True):
+    file: str = ""  # Within the trial's input files.
+    input_length: int = 0
+    input_stddev: int = 0
+    output_length: int = 0
+    count: int = 0
+    seed: int = 0
+    token_output: str = ""
+
+
+class Load(Struct, frozen=True):
+    model: str
+    batch_size: int = 1
+    concurrency: int = 0
+    request_rate: int = 0
+    flags: tuple[Flag, ...] = ()
+    prompts: Prompts | None = None  # Set for a model that is measured by streaming.
+
+
+class Settings(Struct, frozen=True):
+    start_timeout_s: float = 50
+    load_timeout_s: float = 300
+    perf_timeout_s: float = 600
+    max_adjusts: int = 10
+    sample_interval_s: float = 1
+    idle_s: float = 3
+    always_watch_gpus: bool = False
+    send_perf_log: bool = False
+    send_triton_log: bool = False
+
+
+class Trial(Struct, frozen=True):
+    """Without loads it is an inspection: the idle server's readings, and the configs as Triton completes them."""
+
+    models: tuple[ModelSetup, ...]  # Members before the models that call them.
+    loads: tuple[Load, ...] = ()
+    inputs: str = ""  # The hash of the list of input files.
+    server: Server = field(default_factory=Server)
+    settings: Settings = field(default_factory=Settings)
+    gpu_count: int = 0  # 0 for all of the slot's.
+    repeat: bool = False  # Load afresh, and measure long enough for the percentiles.
+
+
+def flag_values(flags: Iterable[Flag], name: str) -> list[str]:
+    return [flag.value for flag in flags if flag.name == name]

@@ -1,0 +1,1 @@
+"""Flags and YAML in, checked options out."""

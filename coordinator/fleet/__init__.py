@@ -1,0 +1,1 @@
+"""Finding agents, holding them, and sharing work among them."""

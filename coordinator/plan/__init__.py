@@ -1,0 +1,1 @@
+"""From options and model files to what can be measured."""

@@ -1,0 +1,1 @@
+"""Tables, JSON, PDFs and the closing lines, from the checkpoint alone."""

@@ -1,0 +1,1 @@
+"""Pure functions from the results so far to the next points."""

@@ -1,0 +1,1 @@
+"""The running sweep: where search, fleet and checkpoint meet."""

@@ -1,0 +1,1 @@
+"""The wire contract between a coordinator and its agents."""
