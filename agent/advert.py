@@ -26,7 +26,14 @@ async def advertised(name: str, host: str, port: int) -> AsyncIterator[None]:
         addresses = _addresses(host)
         properties = {"name": name[:60], "protocol": str(PROTOCOL)}
         info = AsyncServiceInfo(
-            SERVICE_TYPE, f"{label}.{SERVICE_TYPE}", port, 0, 0, properties, f"{label}.local.", parsed_addresses=addresses
+            SERVICE_TYPE,
+            f"{label}.{SERVICE_TYPE}",
+            port,
+            0,
+            0,
+            properties,
+            f"{label}.local.",
+            parsed_addresses=addresses,
         )
         responder = AsyncZeroconf(interfaces=addresses)
         await responder.async_register_service(info, cooperating_responders=True)
@@ -43,5 +50,10 @@ def _addresses(host: str) -> list[str]:
     address = ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
     if not address.is_unspecified:
         return [str(address)]
-    found = [entry.address for entries in psutil.net_if_addrs().values() for entry in entries if entry.family == socket.AF_INET]
+    found = [
+        entry.address
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family == socket.AF_INET
+    ]
     return [one for one in found if not ipaddress.ip_address(one).is_loopback]

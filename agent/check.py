@@ -30,7 +30,9 @@ async def check(host: Host, server: Server) -> None:
     for gpu in first.gpus:
         readings = host.nvml.read(gpu.uuid).metrics
         gpu_metrics = (metric for metric in METRICS.values() if metric.source == "gpu")
-        parts = (f"{m.name} {readings[m.tag]:.0f} {m.unit}" if m.tag in readings else f"no {m.name}" for m in gpu_metrics)
+        parts = (
+            f"{m.name} {readings[m.tag]:.0f} {m.unit}" if m.tag in readings else f"no {m.name}" for m in gpu_metrics
+        )
         print(f"{gpu.uuid}: {', '.join(parts)}")
     if (shm_mb := shutil.disk_usage("/dev/shm").free >> 20) < 4 * _SHM_PER_INSTANCE_MB:
         notes.append(f"/dev/shm has only {shm_mb} MB free, and Python models need it. In Docker, add --shm-size=1g.")

@@ -32,7 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     for command in (serve, check):
         command.add_argument("--name", default=socket.gethostname(), help="default: the host's name")
         command.add_argument("--gpus", default="all", help="indices or UUIDs, with commas; default: all")
-        command.add_argument("--state-dir", type=Path, metavar="DIR", help="for the model store; default: the user's cache")
+        command.add_argument(
+            "--state-dir", type=Path, metavar="DIR", help="for the model store; default: the user's cache"
+        )
         command.add_argument(
             "--store-limit",
             type=_above_zero(float),
@@ -84,6 +86,9 @@ def _run(options: argparse.Namespace) -> int:
     if options.command == "serve":
         asyncio.run(serve.serve(machine, options.listen, key, options.child))
     else:
-        paths = (os.path.abspath(path) if "/" in path else path for path in (options.triton_server_path, options.perf_analyzer_path))
+        paths = (
+            os.path.abspath(path) if "/" in path else path
+            for path in (options.triton_server_path, options.perf_analyzer_path)
+        )
         asyncio.run(check.check(machine, Server(triton_path=next(paths), perf_analyzer_path=next(paths))))
     return 0

@@ -16,7 +16,8 @@ _TELLING = re.compile(r"^[EF]\d{4} |error|exception|fail|unable|invalid|out of m
 # Printed on every start without a GPU.
 _HARMLESS = re.compile(r"CudaDriverHelper|pinned system memory|CUDA driver version is insuff|exit_on_error|^[|+]")
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|MemoryError|bad_alloc|ALLOC_FAILED|failed to allocate memory|\bOOM\b", re.IGNORECASE
+    r"out of memory|OutOfMemory|MemoryError|bad_alloc|ALLOC_FAILED|failed to allocate memory|\bOOM\b",
+    re.IGNORECASE,
 )
 _RETRY = "It is tried again, on another host where there is one."
 _CAUSES = (

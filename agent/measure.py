@@ -12,11 +12,12 @@ from tritune.agent.failures import TrialFailed, diagnose, failed
 from tritune.agent.launchers.base import Launcher, Site
 from tritune.agent.perf_analyzer import Pass, PerfRun
 from tritune.agent.telemetry import Window
+from tritune.agent.toolchain import Program
 from tritune.agent.workload import Workload
 from tritune.common import outcome, tasks
 from tritune.common.metrics import THROUGHPUT
 from tritune.common.outcome import SETTLED_SPREAD, Event, GpuReading, LoadResult, Log, Phase, Stage
-from tritune.common.trial import Flag, Trial
+from tritune.common.trial import Flag, Load, Trial
 
 _WINDOW_PER_INTERVAL = 1.2  # perf_analyzer's window is this much longer than its --measurement-interval.
 _ANY_SPREAD = "100000"  # We judge stability ourselves: its test takes the steps of whole batches for noise.
@@ -56,7 +57,13 @@ class _Run:
 
 class Measurer:
     def __init__(
-        self, site: Site, launcher: Launcher, trial: Trial, work: Workload, habits: Habits, emit: Callable[[Event], None]
+        self,
+        site: Site,
+        launcher: Launcher,
+        trial: Trial,
+        work: Workload,
+        habits: Habits,
+        emit: Callable[[Event], None],
     ) -> None:
         self._site, self._launcher, self._trial, self._work = site, launcher, trial, work
         self._habits, self._emit = habits, emit
@@ -177,7 +184,7 @@ class Measurer:
         return compiling or pacing.spread(run.passes) > SETTLED_SPREAD
 
     @property
-    def _shape(self) -> tuple[perf_analyzer.Load, pacing.Capacity]:
+    def _shape(self) -> tuple[Load, pacing.Capacity]:
         return self._work.load, self._work.capacity
 
     def _window(self) -> float:
@@ -201,7 +208,7 @@ class Measurer:
             wanted = {"collect-metrics": "", "metrics-url": self._work.metrics_url, "metrics-interval": "200"}
             flags += [Flag(name, value) for name, value in wanted.items() if name not in names]
         program, words = self._command(flags)
-        command = shlex.join(["perf_analyzer", *program.arguments, *words]).replace(f"{self._site.folder}/", "")
+        command = _for_reports([*program.arguments, *words]).replace(f"{self._site.folder}/", "")
         words += ["-f", _REPORT]
         if self._work.load.prompts and not warm_up:
             words.append(f"--profile-export-file={_EXPORT}")
@@ -224,7 +231,7 @@ class Measurer:
                 raise failure from None
             return _Run(passes, row, run.client_busy(), command)
 
-    def _command(self, flags: list[Flag]) -> tuple[perf_analyzer.Program, list[str]]:
+    def _command(self, flags: list[Flag]) -> tuple[Program, list[str]]:
         return self._launcher.perf_analyzer(), perf_analyzer.arguments(self._work.load, flags)
 
     async def _collect(self, run: PerfRun) -> list[Pass]:
@@ -267,12 +274,22 @@ class Measurer:
         responses = row.responses_per_s / requests_per_s if row.responses_per_s else 1.0
         try:
             with path.open("rb") as file:
-                return perf_export.token_metrics(file, responses, throughput / load.batch_size, load.prompts.token_output)
+                return perf_export.token_metrics(
+                    file, responses, throughput / load.batch_size, load.prompts.token_output
+                )
         except perf_csv.BadReport as error:
             hint = "Name the output that holds the tokens in token_output."
             raise failed(outcome.BAD_OUTPUT, f"perf_analyzer gave no token timings: {error}.", hint) from None
         finally:
             path.unlink(missing_ok=True)
+
+
+def _for_reports(words: list[str]) -> str:
+    """Without the values of headers, which may be secrets."""
+    pairs = zip(["", *words], words, strict=False)
+    return shlex.join(
+        ["perf_analyzer", *(f"{word.partition(':')[0]}:..." if flag == "-H" else word for flag, word in pairs)]
+    )
 
 
 def _interval(window_s: float) -> Flag:

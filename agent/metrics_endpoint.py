@@ -15,7 +15,9 @@ _TAGS = {
     "memory_used_bytes": GPU_MEMORY,
     "memory_total_bytes": "gpu_total_memory",
 }
-_LINE = re.compile(rf'^nv_gpu_({"|".join(_TAGS)})\{{.*?gpu_uuid="([^"]+)".*?\}} (\d+\.?\d*(?:e[+-]?\d+)?)', re.MULTILINE)
+_LINE = re.compile(
+    rf'^nv_gpu_({"|".join(_TAGS)})\{{.*?gpu_uuid="([^"]+)".*?\}} (\d+\.?\d*(?:e[+-]?\d+)?)', re.MULTILINE
+)
 
 
 def read(url: str) -> tuple[GpuReading, ...]:

@@ -64,7 +64,9 @@ def spread(passes: Sequence[Pass]) -> float:
     return max(*steady, first / 1.1) / max(min(steady), 1e-9) - 1
 
 
-def steady_metrics(metrics: dict[str, float], passes: Sequence[Pass], load: Load, closed_loop: bool) -> dict[str, float]:
+def steady_metrics(
+    metrics: dict[str, float], passes: Sequence[Pass], load: Load, closed_loop: bool
+) -> dict[str, float]:
     """perf_analyzer's means without the ramp, and its throughput without the steps of whole batches."""
     steady = passes[-2:]
     counted = fmean(one.throughput for one in steady)

@@ -26,7 +26,9 @@ class _Ascii:
         return self._file.read(size).translate(_TO_ASCII)
 
 
-def token_metrics(file: IO[bytes], responses_per_request: float, requests_per_s: float, output: str) -> dict[str, float]:
+def token_metrics(
+    file: IO[bytes], responses_per_request: float, requests_per_s: float, output: str
+) -> dict[str, float]:
     """Over the requests that ended in the last two windows.
 
     The empty final response has a timestamp too, and leftover bytes for its tensors. It shows as one timestamp

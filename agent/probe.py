@@ -34,7 +34,11 @@ class Probe:
         """The seconds that it took."""
         options: dict[str, Any] = {"model_version": "".join(flag_values(self._load.flags, "model-version"))}
         if self._in_sequence:
-            options |= {"sequence_id": random.randrange(2**30, 2**31), "sequence_start": True, "sequence_end": True}
+            options |= {
+                "sequence_id": random.randrange(2**30, 2**31),
+                "sequence_start": True,
+                "sequence_end": True,
+            }
         started = time.monotonic()
         responses = await client.infer(self._load.model, self._tensors, self._load.prompts is not None, **options)
         sizes = [size for response in responses for size in response.values()]

@@ -12,7 +12,14 @@ from tritune.common.trial import Prompts
 _TEXT = ("text_input", "prompt", "prompts", "text", "input_text", "query")
 _TOKEN_IDS = ("input_ids", "token_ids", "input_tokens")
 _INPUT_LENGTH = ("input_lengths", "input_length")
-_OUTPUT_LENGTH = ("max_tokens", "max_new_tokens", "request_output_len", "output_len", "output_length", "min_length")
+_OUTPUT_LENGTH = (
+    "max_tokens",
+    "max_new_tokens",
+    "request_output_len",
+    "output_len",
+    "output_length",
+    "min_length",
+)
 _SWITCHED_ON = ("stream", "streaming", "exclude_input_in_output")
 # Short and common, so that each is one token in the usual vocabularies.
 _WORDS = "the of and to in is it for on as with at by from this that we can time day way work new good high".split()  # noqa: SIM905
@@ -25,7 +32,9 @@ def write_input_data(
     if prompts.file:
         texts = json.loads((inputs / prompts.file).read_bytes())
     else:
-        lengths = (max(1, round(chance.gauss(prompts.input_length, prompts.input_stddev))) for _ in range(prompts.count))
+        lengths = (
+            max(1, round(chance.gauss(prompts.input_length, prompts.input_stddev))) for _ in range(prompts.count)
+        )
         texts = [" ".join(chance.choices(_WORDS, k=length)) for length in lengths]
     requests = [_request(config, text, prompts.output_length, shapes, chance) for text in texts]
     target.write_text(json.dumps({"data": requests}))

@@ -148,7 +148,14 @@ def _download(wheel: Wheel, scratch: Path, python_version: str) -> Path:
     if importlib.util.find_spec("pip") is None:
         _run([python, "-m", "venv", str(scratch / "pip")], "set up pip")
         python = str(scratch / "pip/bin/python")
-    options = ["--no-deps", "--only-binary=:all:", "--platform", wheel.platform, "--python-version", python_version]
+    options = [
+        "--no-deps",
+        "--only-binary=:all:",
+        "--platform",
+        wheel.platform,
+        "--python-version",
+        python_version,
+    ]
     command = [python, "-m", "pip", "download", "--quiet", "--dest", str(scratch), *options, wheel.requirement]
     _run(command, f"download {wheel.requirement}")
     return next(scratch.glob("*.whl"))

@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc
 
-from tritune.agent.host import GpuBusy, Host
 from tritune.agent import lease as leasing
+from tritune.agent.host import GpuBusy, Host
 from tritune.agent.slot import Slot
 from tritune.common import keys, outcome, tasks, wire
 from tritune.common.about import PROTOCOL, version

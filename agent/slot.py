@@ -84,6 +84,7 @@ class Slot:
         idle = Outcome()
         if fresh:
             emit(Phase("loading"))
+            self._first_looks.clear()
             launcher = await self._start(trial, gpus)
             if not trial.loads:
                 idle = await self._read_idle(launcher, trial, emit)
@@ -101,7 +102,13 @@ class Slot:
 
     async def _start(self, trial: Trial, gpus: tuple[Gpu, ...]) -> Launcher:
         launcher = self._launcher
-        if launcher and launcher.serves_many_variants and launcher.server == self._located(trial).server:
+        same_models = bool(trial.loads) and set(self._served) == {model.name for model in trial.models}
+        if (
+            launcher
+            and launcher.serves_many_variants
+            and same_models
+            and launcher.server == self._located(trial).server
+        ):
             self._loaded = ""
         else:
             await self.unload()
@@ -110,7 +117,6 @@ class Slot:
             seconds = trial.settings.start_timeout_s
             await launcher.fetch()
             await within(seconds, launcher.start(trial.models), "Starting Triton", "client_max_retries")
-        self._first_looks.clear()
         return launcher
 
     def _located(self, trial: Trial) -> Trial:

@@ -32,7 +32,9 @@ def stages_between(before: Counters, after: Counters, seconds: float) -> tuple[S
         if requests := change["requests"]:
             queue, copy_in, infer, copy_out = (change[part] / requests / 1e6 for part in _PARTS)
             sizes = {size: count for size, count in change.items() if isinstance(size, int)}
-            stages.append(Stage(model, requests, queue, copy_in, infer, copy_out, change["busy"] / 1e9 / seconds, sizes))
+            stages.append(
+                Stage(model, requests, queue, copy_in, infer, copy_out, change["busy"] / 1e9 / seconds, sizes)
+            )
     return tuple(sorted(stages, key=lambda stage: list(after).index(stage.model)))
 
 

@@ -99,4 +99,7 @@ def _ram(processes: Sequence[psutil.Process]) -> dict[str, float]:
             private, shared = private + memory.rss - memory.shared, max(shared, memory.shared)
     if not private:
         return {}
-    return {RAM: (private + shared) / BYTES_PER_MB, "cpu_available_ram": psutil.virtual_memory().available / BYTES_PER_MB}
+    return {
+        RAM: (private + shared) / BYTES_PER_MB,
+        "cpu_available_ram": psutil.virtual_memory().available / BYTES_PER_MB,
+    }

@@ -53,7 +53,10 @@ class TritonClient:
                 self._errors += (aiohttp.ClientError, ValueError)
                 secure = endpoint.startswith("https://")
                 self._client = http_client.InferenceServerClient(
-                    endpoint.split("://")[-1], conn_timeout=None, ssl=secure, ssl_context=_https(given) if secure else None
+                    endpoint.split("://")[-1],
+                    conn_timeout=None,
+                    ssl=secure,
+                    ssl_context=_https(given) if secure else None,
                 )
 
     async def close(self) -> None:

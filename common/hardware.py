@@ -1,5 +1,6 @@
 """Hardware classes. Like is ranked with like."""
 
+import functools
 import re
 from collections import Counter
 
@@ -14,7 +15,7 @@ class Gpu(Struct, frozen=True):
     memory_mb: int = 0
 
 
-class Hardware(Struct, frozen=True):
+class Hardware(Struct, frozen=True, dict=True):
     gpus: tuple[Gpu, ...] = ()
     cpu: str = ""
     cores: int = 0
@@ -22,7 +23,7 @@ class Hardware(Struct, frozen=True):
     perf_analyzer: str = ""
     driver: str = ""  # Recorded, but splits no class.
 
-    @property
+    @functools.cached_property
     def class_id(self) -> str:
         # Drivers reserve slightly different amounts of one board's memory.
         gpus = sorted((gpu.name, round(gpu.memory_mb / 2**10 / 1.048576)) for gpu in self.gpus)

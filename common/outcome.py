@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 # The configuration's fault: a result, which teaches the search.
 LOAD_REFUSED = "load_refused"
+UNKNOWN_MODEL = "unknown_model"
 OUT_OF_MEMORY = "out_of_memory"
 BAD_OUTPUT = "bad_output"
 MODEL_ERROR = "model_error"

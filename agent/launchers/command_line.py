@@ -38,7 +38,9 @@ def needs_completion(models: Sequence[ModelSetup], repository: Path) -> bool:
         if not (config.backend == "python" and config.input and config.output and sources):
             return True
         # A class with a base could inherit the method.
-        if any(b"auto_complete_config" in text or not re.search(rb"class TritonPythonModel:", text) for text in sources):
+        if any(
+            b"auto_complete_config" in text or not re.search(rb"class TritonPythonModel:", text) for text in sources
+        ):
             return True
     return False
 

@@ -31,7 +31,9 @@ class DockerLauncher(Launcher):
         try:
             import docker
         except ImportError:
-            raise InputError("The docker mode needs the 'docker' extra on the agent: pip install '.[docker]'.") from None
+            raise InputError(
+                "The docker mode needs the 'docker' extra on the agent: pip install '.[docker]'."
+            ) from None
         self._sdk, self._options = docker, server.docker or Docker()
         with self._translated():
             self._engine = docker.from_env()

@@ -10,7 +10,7 @@ from tritune.agent.launchers.base import Launcher, Site
 from tritune.agent.launchers.remote_journal import Journal
 from tritune.agent.triton_client import TritonClient, TritonError
 from tritune.common import model_config, outcome
-from tritune.common.errors import InputError, RunError, suggest
+from tritune.common.errors import RunError, suggest
 from tritune.common.hardware import Gpu, Hardware
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import GpuReading
@@ -59,7 +59,11 @@ class RemoteLauncher(Launcher):
         ready = await client.ready_models()
         for model in models:
             if model.name not in ready:
-                raise InputError(f"{self.endpoint} has no model '{model.name}'. {suggest(model.name, ready)}")
+                raise failed(
+                    outcome.UNKNOWN_MODEL,
+                    f"{self.endpoint} has no model '{model.name}'.",
+                    suggest(model.name, ready),
+                )
         # Callers first: loading an ensemble can revert its members.
         for model in reversed(models):
             wanted = model_config.parse(model.config) if model.config else None

@@ -1,0 +1,105 @@
+"""A checkpoint's records, indexed in memory."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from tritune.common.errors import InputError
+from tritune.coordinator.checkpoint import log, peer, records
+from tritune.coordinator.checkpoint.records import (
+    HardwareClass,
+    Inspection,
+    Measurement,
+    NamedVariant,
+    Record,
+    Reuse,
+    SlowHost,
+    Sweep,
+)
+from tritune.coordinator.search.points import Ask, Point
+
+Warn = Callable[[str], None]
+
+
+class Contents:
+    def __init__(self) -> None:
+        self.classes: dict[str, HardwareClass] = {}
+        self.sweeps: list[Sweep] = []
+        self.variants: dict[str, NamedVariant] = {}
+        self.inspections: dict[str, Inspection] = {}
+        self.measurements: dict[str, Measurement] = {}
+        self.slow_hosts: list[SlowHost] = []
+        self.roles: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)  # By scope, then by key.
+
+    def take(self, payload: bytes) -> None:
+        if (record := records.unpack(payload)) is not None:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Measurement | Reuse):
+            if isinstance(record, Measurement):
+                self.measurements[record.key] = record
+            roles = self.roles[record.scope]
+            if record.role not in (known := roles.get(record.key, ())):
+                roles[record.key] = (*known, record.role)
+        elif isinstance(record, NamedVariant):
+            self.variants[record.id] = record
+        elif isinstance(record, Sweep):
+            self.sweeps.append(record)
+        elif isinstance(record, Inspection):
+            self.inspections[record.key] = record
+        elif isinstance(record, HardwareClass):
+            self.classes[record.hardware.class_id] = record
+        elif isinstance(record, SlowHost):
+            self.slow_hosts.append(record)
+            for key in record.keys:
+                self.measurements.pop(key, None)
+
+    def latest_sweeps(self) -> dict[str, Sweep]:
+        """By subject. A sweep that was stopped before its first result does not hide the one before."""
+        latest: dict[str, Sweep] = {}
+        for sweep in self.sweeps:
+            if self.roles.get(sweep.scope) or sweep.subject not in latest:
+                latest[sweep.subject] = sweep
+        return latest
+
+    def asked(self, scope: str) -> Iterator[tuple[Ask, Measurement]]:
+        """A scope's measurements, once for each role. Those whose variant was lost to damage are left out."""
+        for key, roles in self.roles.get(scope, {}).items():
+            measurement = self.measurements.get(key)
+            if measurement and (named := self.variants.get(measurement.variant)):
+                point = Point(named.variant, measurement.demands)
+                for role in roles:
+                    yield Ask(point, role, measurement.repeat), measurement
+
+
+def read(folder: Path, warn: Warn) -> Contents:
+    """For commands that only read. Model Analyzer's own checkpoint is read in place where we have none."""
+    contents, path = Contents(), folder / log.FILE_NAME
+    if path.is_file():
+        if (found := log.scan(path, contents.take)).damaged_bytes:
+            warn(log.describe_damage(path, found))
+    elif theirs := peer.latest_in(folder):
+        warn(f"Reading Model Analyzer's {theirs}. `tritune import` would keep its results beside new ones.")
+        for record in peer.translate(theirs):
+            contents.add(record)
+    else:
+        raise InputError(f"There is no checkpoint in {folder}. Give the folder that `tritune profile` had as -s.")
+    return contents
+
+
+class Checkpoint(Contents):
+    """Open for writing."""
+
+    def __init__(self, folder: Path, warn: Warn) -> None:
+        super().__init__()
+        self._writer = log.Writer(folder, self.take, warn)
+
+    def save(self, new: Iterable[Record]) -> None:
+        if new := list(new):
+            self._writer.append(map(records.pack, new))
+        for record in new:
+            self.add(record)
+
+    def close(self) -> None:
+        self._writer.close()

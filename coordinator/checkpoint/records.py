@@ -1,0 +1,126 @@
+"""What a checkpoint holds. A field may be added, with a default; any other change is a new format."""
+
+from typing import Any
+
+import msgpack
+import msgspec
+from msgspec import Struct, field
+
+from tritune.common.digest import digest
+from tritune.common.hardware import Hardware
+from tritune.common.outcome import Evidence, Outcome
+from tritune.coordinator.search.goal import Goal
+from tritune.coordinator.search.points import Demand, Variant
+
+
+class _Record(Struct, frozen=True, tag_field="type", gc=False):
+    pass
+
+
+class HardwareClass(_Record, frozen=True, tag="hardware"):
+    hardware: Hardware  # As the first host of the class described itself.
+    name: str
+
+
+class Model(Struct, frozen=True):
+    name: str
+    tree: str = ""  # The hash of its files, by which an export knows that they are the ones measured.
+    platform: str = ""
+    is_ensemble: bool = False
+    tuned_instances: tuple[int, int] = (0, 0)  # The automatic ranges, for telling a winner at their edge.
+    tuned_batch: tuple[int, int] = (0, 0)
+
+
+class Sweep(_Record, frozen=True, tag="sweep"):
+    """A question that was asked. The last one about a subject is what reports answer."""
+
+    scope: str  # Names the space searched, within a context.
+    context: str  # Names all that decides a result, but for variant, load and hardware.
+    subject: str
+    models: tuple[Model, ...]
+    entries: tuple[str, ...]
+    goal: Goal
+    repository: str = ""
+    launch_mode: str = "local"
+    server: str = ""  # Triton's flags and the names of its variables, for people to read.
+    client: str = ""  # Likewise perf_analyzer's.
+    version: str = ""
+    top_loads: tuple[int, ...] = ()  # The highest automatic load of each entry; 0 where loads were written.
+    skipped: tuple[tuple[str, str], ...] = ()  # What, and why.
+    presentation: dict[str, Any] = field(default_factory=dict)  # The report options that were given.
+
+
+class NamedVariant(_Record, frozen=True, tag="variant"):
+    id: str
+    subject: str
+    name: str
+    variant: Variant
+    labels: tuple[str, ...]  # Each model's own variant name.
+    configs: tuple[str, ...]
+    changes: tuple[dict[str, str], ...]  # The swept fields of each model.
+
+
+class Inspection(_Record, frozen=True, tag="inspection"):
+    """The idle server, and the default configs as Triton completes them."""
+
+    key: str
+    context: str
+    hardware: str
+    outcome: Outcome
+
+
+class Measurement(_Record, frozen=True, tag="measurement"):
+    key: str
+    scope: str
+    role: str
+    variant: str
+    demands: tuple[Demand, ...]
+    repeat: int
+    hardware: str
+    agent: str
+    time: float
+    outcome: Outcome
+    packed_evidence: bytes = b""  # Most of a record's size, and needed only by a detailed report.
+
+    @property
+    def evidence(self) -> Evidence:
+        return msgspec.convert(msgpack.unpackb(self.packed_evidence), Evidence) if self.packed_evidence else Evidence()
+
+
+class Reuse(_Record, frozen=True, tag="reuse"):
+    """A sweep asked for a measurement that was already there."""
+
+    key: str
+    scope: str
+    role: str
+
+
+class SlowHost(_Record, frozen=True, tag="slow_host"):
+    """Takes back the measurements of a host that was slower than its class."""
+
+    scope: str
+    agent: str
+    slowdown: float
+    keys: tuple[str, ...]
+
+
+Record = HardwareClass | Sweep | NamedVariant | Inspection | Measurement | Reuse | SlowHost
+_DECODER = msgspec.msgpack.Decoder(Record)
+
+
+def variant_id(subject: str, variant: Variant) -> str:
+    return digest(subject, [shape.key for shape in variant.shapes], variant.gpu_count)
+
+
+def pack(value: Record | Evidence) -> bytes:
+    plain = msgspec.to_builtins(value, builtin_types=(bytes,))
+    return bytes(msgpack.packb(plain, use_single_float=isinstance(value, Evidence), unicode_errors="replace"))
+
+
+def unpack(payload: bytes) -> Record | None:
+    """None for a kind of record that a later release has added."""
+    try:
+        record: Record = _DECODER.decode(payload)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    return record

@@ -1,0 +1,86 @@
+"""`tritune profile --dry-run`: the plan and its likely time."""
+
+from pathlib import Path
+from statistics import median
+
+from tritune.common.outcome import Outcome
+from tritune.coordinator.checkpoint import log
+from tritune.coordinator.checkpoint.contents import Contents
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.plan.plan import Plan
+from tritune.coordinator.report import words
+from tritune.coordinator.search.history import History
+from tritune.coordinator.search.points import REFERENCE
+from tritune.coordinator.search.space import Entry, Member
+from tritune.coordinator.sweep.progress import REPEAT_COST, USUAL_POINT_S
+from tritune.coordinator.sweep.study import plan_from
+from tritune.coordinator.terminal import Terminal
+
+_METHODS = {
+    "Brute": "every point",
+    "Guided": "a model-guided search",
+    "Climb": "a search that relieves the limiting model",
+    "OptunaSearch": "Optuna's search",
+}
+
+
+def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
+    contents, path = Contents(), Path(options.checkpoint_directory, log.FILE_NAME)
+    if path.is_file():
+        log.scan(path, contents.take)
+    timed = [m.outcome.seconds for m in contents.measurements.values() if m.outcome.seconds and not m.repeat]
+    point_s = median(timed) if timed else USUAL_POINT_S
+    work = 0.0
+    for first_plan in plans:
+        plan = plan_from(first_plan.subject, contents, Outcome(), terminal.warn)
+        space, strategy = plan.space, plan.course.strategy
+        terminal.say(
+            f"{plan.subject.name}: {_METHODS[type(strategy).__name__]}, over {space.count_variants():,} variants"
+        )
+        for line in (
+            *map(_describe_member, space.members),
+            *(_describe_entry(e, space.members) for e in space.entries),
+        ):
+            terminal.say(f"  {line}")
+        terminal.say(f"  Goal: {words.describe_goal(plan.goal, list(plan.subject.entries))}")
+        if not all(part.config.input for part in plan.subject.parts.values()):
+            terminal.say("  Triton has yet to complete a config, so the real plan may have other variants.")
+        for what, reason in plan.skipped:
+            terminal.say(f"  Skipped: {what}: {reason}")
+        asked = contents.asked(plan.sweep(plan.subject.context()).scope)
+        stored = {(ask.point, ask.repeat) for ask, _ in asked if ask.role != REFERENCE}
+        firsts, repeats = plan.course.expected(History())
+        stored_repeats = sum(repeat > 0 for _, repeat in stored)
+        work += max(0, firsts - len(stored) + stored_repeats) + REPEAT_COST * max(0, repeats - stored_repeats)
+        terminal.say(f"  About {firsts:,} points and {repeats} repeats; the checkpoint has {len(stored):,} of them.")
+    slots = max(len(options.agent), options.slots)
+    seconds = min(work * point_s / slots, options.time_budget or float("inf"))
+    basis = "as in the checkpoint" if timed else "as for a quick CPU model; on a GPU expect about 6 s"
+    terminal.say(f"Likely time with {slots} at once: {words.duration(seconds)}, at {point_s:.1f} s a point ({basis}).")
+
+
+def _describe_member(member: Member) -> str:
+    if member.written or not member.shapes:
+        return f"{member.name}: the default config" + (
+            f" and {len(member.shapes)} written ones" if member.shapes else ""
+        )
+    axes = {
+        "instances": {shape.instances for shape in member.shapes},
+        "max batch size": {shape.max_batch_size for shape in member.shapes},
+        "queue delay (us)": {shape.delay_us for shape in member.shapes},
+    }
+    return f"{member.name}: " + "; ".join(
+        f"{name} {_span(sorted(values))}" for name, values in axes.items() if any(values)
+    )
+
+
+def _describe_entry(entry: Entry, members: tuple[Member, ...]) -> str:
+    loads = (
+        f"{'request rate' if entry.is_rate else 'concurrency'} "
+        f"{_span(entry.loads if entry.loads_written else entry.ladder)}"
+    )
+    return f"Load on {members[entry.member].name}: {loads}; client batch size {_span(entry.batch_sizes)}"
+
+
+def _span(values: "list[int] | tuple[int, ...]") -> str:
+    return ", ".join(map(str, values)) if len(values) <= 5 else f"{values[0]} to {values[-1]}"

@@ -1,0 +1,93 @@
+"""`tritune profile`: run or resume a sweep, then write its results."""
+
+import argparse
+import asyncio
+import contextlib
+import signal
+from pathlib import Path
+
+from tritune.common.errors import EXIT_INTERRUPTED, InputError, RunError
+from tritune.coordinator.checkpoint import log, peer
+from tritune.coordinator.checkpoint.contents import Checkpoint
+from tritune.coordinator.commands.dry_run import show_plan
+from tritune.coordinator.commands.options import read_options
+from tritune.coordinator.config.options import PROFILE, Options
+from tritune.coordinator.fleet.fleet import read_key
+from tritune.coordinator.plan.plan import Plan
+from tritune.coordinator.plan.subject import Subject, subjects
+from tritune.coordinator.report import export, repositories
+from tritune.coordinator.report.results import Result, gather
+from tritune.coordinator.sweep.agenda import Agenda
+from tritune.coordinator.sweep.progress import Progress
+from tritune.coordinator.sweep.runner import Runner
+from tritune.coordinator.terminal import Terminal
+
+
+def run(given: argparse.Namespace) -> int:
+    options, terminal = read_options(PROFILE, given)
+    read_key(options)
+    found = subjects(options, terminal.warn)
+    plans = [Plan(subject, None, terminal.warn) for subject in found]
+    repositories.check_output_repository(options, [name for subject in found for name in subject.parts])
+    for subject in found:
+        subject.hash_files()
+    if options.dry_run:
+        show_plan(options, plans, terminal)
+        return 0
+
+    folder = Path(options.checkpoint_directory)
+    if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
+        terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
+    with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
+        agenda, stop = asyncio.run(_sweep(options, found, checkpoint, terminal))
+    sweeps = [study.sweep for study in agenda.studies if study.is_planned]
+    results = [gather(checkpoint, sweep, options) for sweep in sweeps]
+    stop = stop or _shortfall(agenda, results)
+    measured = [result for result in results if result.boards]
+    if measured and not isinstance(stop, InputError):
+        try:
+            export.write_all(measured, options, terminal, agenda.tally())
+        except OSError:
+            if not isinstance(stop, RunError):  # Or it is the same full disk, and that error says more.
+                raise
+    if isinstance(stop, KeyboardInterrupt):
+        terminal.say("Interrupted. Everything measured is saved: run the same command to go on.")
+        return EXIT_INTERRUPTED
+    if stop:
+        raise stop
+    return 0
+
+
+async def _sweep(
+    options: Options, found: list[Subject], checkpoint: Checkpoint, terminal: Terminal
+) -> tuple[Agenda, BaseException | None]:
+    """The agenda as the sweep left it, and what cut the sweep short, if anything did."""
+    progress = Progress(options, terminal)
+    runner = Runner(options, found, checkpoint, progress)
+    running = asyncio.create_task(runner.run())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    with progress.showing():
+        try:
+            await running
+        except asyncio.CancelledError:
+            return runner.agenda, KeyboardInterrupt()
+        except RunError as error:
+            return runner.agenda, error
+    return runner.agenda, None
+
+
+def _shortfall(agenda: Agenda, results: list[Result]) -> RunError | None:
+    """The error for subjects of which nothing could be measured or ranked."""
+    by_name = {result.sweep.subject: result for result in results}
+    problems = []
+    for study in agenda.studies:
+        name, result = study.subject.name, by_name.get(study.subject.name)
+        if result and result.boards:
+            if error := result.unrankable():
+                return error
+            continue
+        failure = study.failure or (result.first_failure if result else None)
+        reason = failure.explain() if failure else "The time budget ended first, or no point fits its config."
+        problems.append(f"No point of '{name}' could be measured. {reason}")
+    return RunError("\n".join(problems)) if problems else None

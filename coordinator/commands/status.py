@@ -1,0 +1,46 @@
+"""`tritune status`: what a checkpoint holds."""
+
+import argparse
+import time
+from collections import Counter
+
+from tritune.coordinator.checkpoint import contents as checkpoint
+from tritune.coordinator.checkpoint import log
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.plan.presentation import with_presentation
+from tritune.coordinator.report import words
+from tritune.coordinator.report.results import gather
+from tritune.coordinator.terminal import Terminal
+
+
+def run(given: argparse.Namespace) -> int:
+    terminal, folder = Terminal(), given.checkpoint_directory
+    contents = checkpoint.read(folder, terminal.warn)
+    writer = log.writer_of(folder)
+    terminal.say(
+        f"{folder}: {len(contents.measurements):,} measurements. {writer + ' is' if writer else 'No sweep is'} "
+        "writing to it."
+    )
+    if contents.measurements:
+        latest = max(measurement.time for measurement in contents.measurements.values())
+        terminal.say(f"The latest is from {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(latest))}.")
+    for sweep in contents.latest_sweeps().values():
+        result = gather(contents, sweep, with_presentation(Options(), sweep.presentation))
+        terminal.say(f"\n{sweep.subject}: {words.describe_goal(sweep.goal, sweep.entries)}")
+        if failure := not result.boards and result.first_failure:
+            terminal.say(f"  Every point has failed so far: {failure.message}")
+        for board in result.boards:
+            agents = Counter(measurement.agent for measurement in board.measurements.values())
+            terminal.say(
+                f"  {board.name}: {len(board.rows)} points of {len(board.verdict.by_variant)} variants, "
+                f"{len(board.failures)} failed"
+            )
+            terminal.say(f"    Measured by {', '.join(f'{name} ({count})' for name, count in agents.most_common(12))}")
+            best = board.verdict.winner
+            terminal.say(
+                "    Best so far: "
+                f"{words.describe_row(result.name_of(best), best) if best else 'nothing meets the constraints'}"
+            )
+        for host in result.slow_hosts:
+            terminal.say(f"  {words.describe_slow_host(host)}")
+    return 0

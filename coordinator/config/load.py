@@ -1,0 +1,165 @@
+"""Flags and a config file in, checked options out."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tritune.common.errors import InputError, nearest, suggest
+from tritune.common.text import read_text
+from tritune.coordinator.config import kinds, nodes, rules
+from tritune.coordinator.config.nodes import Node, Warn
+from tritune.coordinator.config.options import DECLARED, MODEL, MODELS, PARAMETERS, PROFILE, Options, flag_of
+from tritune.coordinator.config.tool_flags import GENAI_OPTIONS, PERF_OPTIONS
+
+MOST_CONFIG_MB = 2
+_OLD_NAMES = {"analysis_models": "profile_models"}
+_RETIRED = {
+    "run_config_search_max_preferred_batch_size": "preferred sizes are swept in model_config_parameters",
+    "run_config_search_preferred_batch_size_disable": "preferred sizes are swept in model_config_parameters",
+}
+_REPLACED_WHOLE = ("perf_analyzer_flags", "triton_server_flags", "triton_server_environment", "constraints")
+
+
+def load(command: str, flags: Mapping[str, str], warn: Warn) -> Options:
+    """`flags` holds the text of each option that was given on the command line."""
+    given = {}
+    for name, text in flags.items():
+        flag = flag_of(name)
+        is_yaml = name in DECLARED and DECLARED[name].kind.is_section
+        given[name] = nodes.parse(text, flag, warn, with_lines=False) if is_yaml else Node(text, flag)
+    given, in_file = _renamed(given, warn), {}
+    if "config_file" in given:
+        path = os.path.expanduser(given["config_file"].text("a path"))
+        root = nodes.parse(read_text(Path(path), MOST_CONFIG_MB), path, warn)
+        in_file = _renamed(root.mapping("options, each written `name: value`"), warn)
+        if "profile_models" in given and in_file.get("profile_models", Node(None, "")).value:
+            raise in_file["profile_models"].error("profile_models is also given as a flag. Give it in one place.")
+    for name, node in in_file.items():
+        _check_global_key(name, node)
+    # A load given as a flag replaces one of the other kind in the file.
+    for name, other in (("concurrency", "request_rate"), ("request_rate", "concurrency")):
+        if name in given:
+            in_file.pop(other, None)
+    section = {name: node for name, node in (in_file | given).items() if not name.startswith(("x-", "."))}
+    if unread := [name for name in section if command == PROFILE and PROFILE not in DECLARED[name].places]:
+        warn(f"'{unread[0]}' has no effect here: it is an option of `tritune report`.")
+    options = _apply(Options(), section, warn)
+    paths = {name: os.path.abspath(getattr(options, name)) for name in rules.OUTPUT_PATHS}
+    options = replace(options, **paths)
+    lists = {
+        name: _read_models(node, options, {key: options.given[key] for key in given if key in options.given}, warn)
+        for name, node in section.items()
+        if DECLARED[name].kind is MODELS
+    }
+    options = replace(options, **lists)  # type: ignore[arg-type]
+    if command == PROFILE:
+        rules.check(options, warn)
+    return options
+
+
+def _renamed(section: dict[str, Node], warn: Warn) -> dict[str, Node]:
+    renamed = {}
+    for key, node in section.items():
+        name = key if key.startswith("x-") else key.strip().replace("-", "_")
+        if name in _RETIRED:
+            warn(f"'{name}' has no effect here: {_RETIRED[name]}.")
+        elif name == "summarize":
+            warn("'summarize' is an old option. It works, but write 'skip_summary_reports'.")
+            renamed["skip_summary_reports"] = Node(str(not kinds.read_switch(node)), node.where)
+        elif name in _OLD_NAMES:
+            warn(f"'{name}' is an old name. It works, but write '{_OLD_NAMES[name]}'.")
+            renamed.setdefault(_OLD_NAMES[name], node)
+        else:
+            renamed[name] = node
+    return renamed
+
+
+def _check_global_key(name: str, node: Node) -> None:
+    if name in ("parameters", "model_config_parameters"):
+        raise node.error(f"'{name}' belongs to one model. Move it under that model's name in profile_models.")
+    if name == "config_file":
+        raise node.error("a config file cannot name another. Remove config_file, and give the file with -f.")
+    if name not in DECLARED and not name.startswith(("x-", ".")):
+        hint = suggest(name, DECLARED) if nearest(name, DECLARED) else _HOLDER_HINT
+        raise node.error(f"unknown option '{name}'. {hint}")
+
+
+_HOLDER_HINT = "See docs/options.md. A key that only holds an anchor must start with 'x-'."
+
+
+def _apply(base: Options, section: dict[str, Node], warn: Warn) -> Options:
+    values: dict[str, Any] = {}
+    given = dict(base.given)
+    pending = list(section.items())
+    for name, node in pending:
+        kind = DECLARED[name].kind
+        if node.value is None or kind is MODELS:  # An empty section says nothing.
+            continue
+        value = kind.read(node, warn)
+        translations = {"perf_analyzer_flags": PERF_OPTIONS, "genai_perf_flags": GENAI_OPTIONS}.get(name)
+        if translations:
+            pending += [(translations[f.name], Node(f.value, f.where)) for f in value if f.name in translations]
+            value = tuple(flag for flag in value if flag.name not in translations)
+        values[name], given[name] = value, node.where
+    for name, other in (("concurrency", "request_rate"), ("request_rate", "concurrency")):
+        if values.get(name) and values.get(other):
+            raise InputError(f"{given[other]}: both concurrency and request_rate are given. Keep one of them.")
+        if values.get(name):
+            values[other] = ()
+    return replace(base, **values, given=given)
+
+
+def _read_models(node: Node, base: Options, flags: dict[str, str], warn: Warn) -> dict[str, Options]:
+    models = {}
+    for item in kinds.items(node):
+        named = {item.text("a name"): Node(None, item.where)} if isinstance(item.value, str) else item.mapping("models")
+        for name, child in named.items():
+            if child.value is not None and name in (*DECLARED, "parameters"):
+                is_own = name == "parameters" or MODEL in DECLARED[name].places
+                home = "Indent it under a model's name" if is_own else "Move it to the top level"
+                raise child.error(f"'{name}' is an option, but stands where a model's name belongs. {home}.")
+            section = _model_section(name, child, warn)
+            options = replace(_apply(base, section, warn), where=child.where)
+            # The shorthands are for asking another question of the same file, so as flags they win.
+            options = replace(
+                options, **{k: getattr(base, k) for k in ("latency_budget", "min_throughput") if k in flags}
+            )
+            if "bls_composing_models" in section:
+                members = _read_models(section["bls_composing_models"], base, flags, warn)
+                options = replace(options, bls_composing_models=members)
+            _warn_of_hidden(name, base, options, warn)
+            models[name.rstrip("/")] = options
+    return models
+
+
+def _model_section(model: str, node: Node, warn: Warn) -> dict[str, Node]:
+    section = _renamed(node.mapping(f"the options of '{model}'"), warn)
+    parameters = _renamed(section.pop("parameters", Node(None, "")).mapping("a section of loads"), warn)
+    kinds.check_keys(parameters, PARAMETERS, "parameter")
+    own = ["parameters", *(name for name, declared in DECLARED.items() if MODEL in declared.places)]
+    for name, child in section.items():
+        if name in DECLARED and name not in own:
+            raise child.error(f"'{name}' applies to the whole sweep, not to one model. Move it to the top level.")
+        if name not in own:
+            hint = suggest(name, own) if nearest(name, own) else _misplaced(name, model)
+            raise child.error(f"unknown option '{name}' of the model '{model}'. {hint}")
+    return section | parameters
+
+
+def _misplaced(name: str, model: str) -> str:
+    from tritune.common import model_config
+
+    if name in model_config.parse().DESCRIPTOR.fields_by_name:
+        return "It is a field of config.pbtxt: indent it under model_config_parameters."
+    return f"If it is a flag, indent it under perf_analyzer_flags; if a model, indent it as '{model}' is."
+
+
+def _warn_of_hidden(model: str, base: Options, own: Options, warn: Warn) -> None:
+    def keys(value: Any) -> set[str]:
+        return set(value) if isinstance(value, dict) else {item[0] for item in value}
+
+    for name in _REPLACED_WHOLE:
+        if hidden := sorted(keys(getattr(base, name)) - keys(getattr(own, name))):
+            warn(f"The {name} of '{model}' replace the global ones, so it does not get {', '.join(hidden)}.")

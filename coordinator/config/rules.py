@@ -1,0 +1,103 @@
+"""Checks between the options of `profile`, and a word for each one that will have no effect."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+from tritune.common.errors import InputError
+from tritune.coordinator.config.nodes import Warn
+from tritune.coordinator.config.options import DECLARED, Options
+
+OUTPUT_PATHS = ("checkpoint_directory", "export_path", "output_model_repository_path")
+_RANGES = ("instance_count", "model_batch_size", "queue_delay_microseconds", "concurrency", "request_rate")
+_OPTUNA_OPTIONS = re.compile(r"optuna_.*|.*_of_search_space|use_concurrency_formula")
+
+
+def check(options: Options, warn: Warn) -> None:
+    if not options.profile_models:
+        raise InputError("No model is named. Add --profile-models NAME, or profile_models in the config file.")
+    if not options.model_repository and options.triton_launch_mode != "remote":
+        raise InputError("No model repository is named. Add -m PATH, or model_repository in the config file.")
+    check_outputs(options, options.model_repository)
+    _check_fleet(options, warn)
+    for mount in options.triton_docker_mounts:
+        if not re.fullmatch(r"[^:]+:/[^:]*(:r[ow])?", mount):
+            where = options.given["triton_docker_mounts"]
+            raise InputError(f"{where}: '{mount}' is not a mount. Write HOST_PATH:CONTAINER_PATH:ro, or :rw.")
+    members = (*options.ensemble_composing_models.values(), *options.bls_composing_models.values())
+    for model in (*options.profile_models.values(), *members):
+        _check_ranges(model)
+        if model.run_config_search_mode == "optuna":
+            _require("optuna", "The optuna mode")
+        if "CUDA_VISIBLE_DEVICES" in model.triton_server_environment:
+            warn("'CUDA_VISIBLE_DEVICES' has no effect here: each slot sets it to its own GPUs. Use --gpus.")
+        for name in model.given:
+            if reason := _why_unused(name, model):
+                warn(f"'{name}' has no effect here: {reason}.")
+
+
+def check_outputs(options: Options, repository: str) -> None:
+    for name in (*OUTPUT_PATHS, "perf_output_path", "triton_output_path"):
+        if not getattr(options, name):
+            continue
+        path, flag = Path(getattr(options, name)).resolve(), "--" + name.replace("_", "-")
+        if repository and path.is_relative_to(Path(repository).resolve()):
+            raise InputError(f"{path} is in the model repository, which is never written to. Give another {flag}.")
+        folder = path if name in OUTPUT_PATHS else path.parent
+        blocker = next(part for part in (folder, *folder.parents) if part.exists())
+        if not blocker.is_dir() or (name not in OUTPUT_PATHS and path.is_dir()):
+            raise InputError(f"{path} cannot be written: a file or folder is in the way. Give another {flag}.")
+    best = Path(options.export_path, "best_model_repository").resolve()
+    if repository and Path(repository).resolve().is_relative_to(best):
+        raise InputError(f"The winners would be written over the model repository {best}. Give another --export-path.")
+    names = [options.filename_model_inference, options.filename_model_gpu, options.filename_server_only]
+    if len(set(names)) < len(names):
+        raise InputError("Two tables have the same file name. Give each filename_* option its own.")
+
+
+def _check_fleet(options: Options, warn: Warn) -> None:
+    if options.discover and not options.key:
+        raise InputError("Agents that can be discovered need a key. Add --key DIR/coordinator.key.")
+    if options.ray and (options.agent or options.discover or options.key):
+        raise InputError("--ray brings its own agents and keys. Leave out --agent, --discover and --key.")
+    if options.ray:
+        _require("ray", "--ray")
+    if options.triton_launch_mode == "remote" and (options.discover or options.ray or len(options.agent) > 1):
+        raise InputError("Several agents would disturb each other on one remote Triton. Name one agent, or none.")
+    if options.agent or options.discover or options.ray:
+        if "slots" in options.given:
+            warn("'slots' has no effect here: it is for the local agent. Give --slots to `tritune-agent serve`.")
+    elif options.key:
+        warn("'key' has no effect here: no agent is named, and the local one needs no key.")
+    if "ray_max_agents" in options.given and not options.ray:
+        warn("'ray_max_agents' has no effect here: --ray is not given.")
+
+
+def _check_ranges(model: Options) -> None:
+    pairs = [(f"run_config_search_min_{name}", f"run_config_search_max_{name}") for name in _RANGES]
+    pairs += [
+        ("optuna_min_trials", "optuna_max_trials"),
+        ("min_percentage_of_search_space", "max_percentage_of_search_space"),
+    ]
+    for low, high in pairs:
+        # A bound that the user did not give yields to the one that they did.
+        if low in model.given and high in model.given and getattr(model, low) > getattr(model, high):
+            raise InputError(f"{model.given[low]}: {low} is above {high} ({getattr(model, high)}). Swap them.")
+    if model.concurrency and model.request_rate_search_enable:
+        raise InputError(f"{model.given['concurrency']}: a request-rate search takes no concurrency. Keep one of them.")
+
+
+def _why_unused(name: str, model: Options) -> str:
+    declared = DECLARED[name]
+    if declared.unused:
+        return declared.unused
+    if declared.modes and model.triton_launch_mode not in declared.modes:
+        return f"it is for triton_launch_mode {' or '.join(declared.modes)}"
+    if _OPTUNA_OPTIONS.fullmatch(name) and model.run_config_search_mode != "optuna":
+        return "it is for run_config_search_mode optuna"
+    return ""
+
+
+def _require(extra: str, feature: str) -> None:
+    if importlib.util.find_spec(extra) is None:
+        raise InputError(f"{feature} needs the '{extra}' extra. In a checkout: pip install '.[{extra}]'.")

@@ -1,0 +1,52 @@
+"""Chooses the strategy that the options ask for."""
+
+from typing import Any
+
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.search.brute import Brute
+from tritune.coordinator.search.climb import Climb
+from tritune.coordinator.search.confirm import MOST_REPEATS, USUAL_REPEATS
+from tritune.coordinator.search.course import Course
+from tritune.coordinator.search.goal import Goal
+from tritune.coordinator.search.guided import Guided
+from tritune.coordinator.search.space import Space
+from tritune.coordinator.search.strategy import Strategy
+
+
+def course_of(space: Space, goal: Goal, options: Options) -> Course:
+    repeats = USUAL_REPEATS if options.confirm is None else options.confirm
+    strategy = _strategy(space, goal, options, careful=repeats > 0)
+    bisects = strategy.is_exhaustive and (repeats or "run_config_search_max_binary_search_steps" in options.given)
+    open_loads = not all(entry.loads_written for entry in space.entries)
+    return Course(
+        strategy,
+        repeats,
+        MOST_REPEATS if options.confirm is None else repeats,
+        top=options.num_configs_per_model,
+        with_curves=not options.concurrency_sweep_disable,
+        bisections=options.run_config_search_max_binary_search_steps if bisects and open_loads else 0,
+        offline=options.mode == "offline",
+    )
+
+
+def _strategy(space: Space, goal: Goal, options: Options, careful: bool) -> Strategy:
+    if options.run_config_search_mode == "brute" or space.is_grid:
+        return Brute(space, goal, careful, options.early_exit_enable)
+    if options.run_config_search_mode == "quick":
+        return Guided(space, goal, careful) if space.is_single else Climb(space, goal, careful)
+    from tritune.coordinator.search.optuna_search import OptunaSearch
+
+    def applies(name: str, rival: str) -> Any:
+        """Of a count and a percentage the stricter holds, unless the user gave only one."""
+        return getattr(options, name) if name in options.given or rival not in options.given else None
+
+    pairs = [(f"optuna_{end}_trials", f"{end}_percentage_of_search_space") for end in ("min", "max")]
+    return OptunaSearch(
+        space,
+        goal,
+        careful,
+        (applies(*pairs[0]), applies(*pairs[1])),
+        (applies(*reversed(pairs[0])), applies(*reversed(pairs[1]))),
+        options.optuna_early_exit_threshold,
+        options.use_concurrency_formula,
+    )

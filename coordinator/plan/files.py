@@ -1,0 +1,79 @@
+"""The files that travel to agents, named by their hashes."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tritune.common.about import cache_dir
+from tritune.common.digest import digest, file_sha256
+from tritune.common.errors import InputError
+from tritune.common.model_config import CONFIG_FILE
+from tritune.common.tree import File, Tree
+
+Source = Path | bytes
+_REMEMBER_ABOVE = 32 << 20
+
+
+@dataclass
+class Bundle:
+    """All the blobs that one subject's trials need."""
+
+    blobs: dict[str, tuple[int, Source]] = field(default_factory=dict)  # By hash: size and source.
+
+    def add_tree(self, sources: dict[str, Source | None]) -> str:
+        """`None` stands for a folder. Returns the hash that names the tree."""
+        files = tuple(File(path, *self._add(source)) for path, source in sorted(sources.items()) if source is not None)
+        folders = tuple(sorted(path for path, source in sources.items() if source is None))
+        return self._add(Tree(files, folders).encode())[0]
+
+    def _add(self, source: Source) -> tuple[str, int]:
+        if isinstance(source, bytes):
+            sha256, size = hashlib.sha256(source).hexdigest(), len(source)
+        else:
+            sha256, size = _hash(source), source.stat().st_size
+        self.blobs[sha256] = (size, source)
+        return sha256, size
+
+
+def model_files(folder: Path) -> dict[str, Source | None]:
+    """Without the config, which is part of the variant: a new comment in it must not cost a sweep."""
+    return {path: source for path, source in walk(folder) if path != CONFIG_FILE}
+
+
+def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path | None]]:
+    """Follows links. Python's and git's own folders change without the model changing."""
+    if folder.resolve() in above:
+        raise InputError(f"{folder} is a link to a folder that contains it. Remove the link.")
+    for entry in sorted(folder.iterdir()):
+        if entry.name in ("__pycache__", ".git", ".ipynb_checkpoints"):
+            continue
+        if entry.name != entry.name.encode(errors="replace").decode():
+            raise InputError(f"The name of {entry} is not UTF-8. Rename it.")
+        if entry.is_dir():
+            yield prefix + entry.name, None
+            yield from walk(entry, f"{prefix}{entry.name}/", (*above, folder.resolve()))
+        elif entry.is_file():
+            yield prefix + entry.name, entry
+        elif not entry.exists():
+            raise InputError(f"{entry} is a link to {os.readlink(entry)}, which does not exist. Mend or remove it.")
+
+
+def _hash(path: Path) -> str:
+    """A large file's hash is remembered, for as long as the file's change time stays."""
+    status = path.stat()
+    if status.st_size < _REMEMBER_ABOVE:
+        return file_sha256(path)
+    state = digest(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    note = cache_dir() / "hashes" / digest(os.fsencode(path.resolve()))
+    with contextlib.suppress(OSError, ValueError):
+        known_state, sha256 = note.read_text().split()
+        if known_state == state and len(sha256) == 64:
+            return sha256
+    sha256 = file_sha256(path)
+    with contextlib.suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(f"{state} {sha256}")
+    return sha256

@@ -1,0 +1,90 @@
+"""A model's input files: checked, put into the form that perf_analyzer reads, and named for the journey."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tritune.common.errors import InputError
+from tritune.common.input_data import first_request
+from tritune.common.text import read_text
+from tritune.common.trial import Flag
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.tool_flags import PERF_FILES, Given
+from tritune.coordinator.plan.files import Source, walk
+
+MOST_PROMPTS_MB = 100
+_CHECKED_MB = 64  # A larger input-data file travels unread, to spare memory.
+_PROMPT_KEYS = ("text_input", "text", "prompt")
+
+
+@dataclass
+class Inputs:
+    flags: tuple[Flag, ...] = ()
+    prompts_file: str = ""
+    sources: dict[str, Source | None] = field(default_factory=dict)
+    first: dict[str, Any] | None = None  # The first request of the input data, where it was read.
+    unread: bool = False
+
+
+def gather(options: Options, folder: str) -> Inputs:
+    inputs = Inputs()
+    for given in options.perf_analyzer_flags:
+        if given.name not in PERF_FILES or not given.value.startswith("/"):
+            inputs.flags += (Flag(given.name, given.value),)
+            continue
+        # The user's own name is left behind, so that moving the file costs no measurement.
+        path, name = Path(given.value), f"{folder}/{given.name}-{sum(f.name == given.name for f in inputs.flags)}"
+        if not path.exists():
+            raise InputError(f"{given.where}: the {given.name} {path} does not exist. Check the path.")
+        if path.is_dir():
+            inputs.sources |= {name: None, **dict(walk(path, f"{name}/"))}
+        elif given.name == "input-data":
+            name += ".json"
+            inputs.sources[name] = _input_data(path, given, inputs)
+        else:
+            inputs.sources[name] = path
+        inputs.flags += (Flag(given.name, name, is_file=True),)
+    if options.prompts_file:
+        inputs.prompts_file = f"{folder}/prompts.json"
+        inputs.sources[inputs.prompts_file] = json.dumps(_prompts(Path(options.prompts_file))).encode()
+    return inputs
+
+
+def _input_data(path: Path, given: Given, inputs: Inputs) -> Source:
+    if path.stat().st_size > _CHECKED_MB << 20:
+        inputs.unread = True
+        return path
+    document = _json(read_text(path, _CHECKED_MB), path)
+    first = first_request(document)
+    if not first:
+        raise InputError(f'{path} ({given.where}) holds no request. Write {{"data": [{{"INPUT": [1, 2]}}]}}.')
+    inputs.first = inputs.first or first
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _prompts(path: Path) -> list[str]:
+    text = read_text(path, MOST_PROMPTS_MB)
+    lines = [(number, line) for number, line in enumerate(text.split("\n")) if line.strip()]
+    entries: Any = [line for _, line in lines]
+    if path.suffix.lower() == ".json" and text.lstrip().startswith("["):
+        entries = _json(text, path)
+    elif path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        entries = [_json(line, path, number) for number, line in lines]
+    prompts = [
+        next((one[key] for key in _PROMPT_KEYS if key in one), None) if isinstance(one, dict) else one
+        for one in entries
+    ]
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise InputError(f"{path} must hold prompts: lines of text, or JSON objects with {' or '.join(_PROMPT_KEYS)}.")
+    return [str(prompt) for prompt in prompts]
+
+
+def _json(text: str, path: Path, lines_before: int = 0) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        mend = "JSON has double quotes, no comments, and no comma before a closing bracket."
+        raise InputError(f"{path}, line {error.lineno + lines_before}: broken JSON: {error.msg}. {mend}") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{path}: this JSON nests too deeply, or has too long a number.") from None

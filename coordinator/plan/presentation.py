@@ -1,0 +1,37 @@
+"""The report options that a checkpoint remembers, so that `tritune report` gives the same results again."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from tritune.coordinator.config.options import Options
+
+_REMEMBERED = (
+    "mode",
+    "always_report_gpu_metrics",
+    "num_configs_per_model",
+    "num_top_model_configs",
+    "all_points",
+    "plots",
+    "filename_model_inference",
+    "filename_model_gpu",
+    "filename_server_only",
+    "inference_output_fields",
+    "gpu_output_fields",
+    "server_output_fields",
+    "prices_per_hour",
+    "target_rate",
+)
+
+
+def presentation_of(options: Options) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in _REMEMBERED if name in options.given}
+    return msgspec.json.decode(msgspec.json.encode(given), type=dict[str, Any])
+
+
+def with_presentation(options: Options, remembered: dict[str, Any]) -> Options:
+    names = [name for name in _REMEMBERED if name in remembered and name not in options.given]
+    return replace(
+        options, **{name: msgspec.convert(remembered[name], Options.__annotations__[name]) for name in names}
+    )

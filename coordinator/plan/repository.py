@@ -1,0 +1,51 @@
+"""The user's model repository. It is only ever read."""
+
+import re
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from tritune.common import model_config
+from tritune.common.errors import InputError, suggest
+from tritune.common.model_config import CONFIG_FILE, ModelConfig
+from tritune.common.text import read_text
+from tritune.common.tree import is_plain_name
+
+MOST_CONFIG_MB = 4
+
+
+class Repository:
+    def __init__(self, path: str, where: str) -> None:
+        self.path = Path(path)
+        if not self.path.is_dir():
+            raise InputError(f"{where}: the model repository {path} is not a folder. Check the path.")
+        self.names = sorted(entry.name for entry in self.path.iterdir() if entry.is_dir() and entry.name[0] != ".")
+
+    def config(self, name: str, where: str) -> ModelConfig:
+        """Empty for a model that has no config.pbtxt."""
+        if name not in self.names or not is_plain_name(name):
+            is_a_model = (self.path / CONFIG_FILE).exists()
+            mend = (
+                f"That is a model's own folder: give {self.path.parent}." if is_a_model else suggest(name, self.names)
+            )
+            raise InputError(f"{where}: there is no model '{name}' in {self.path}. {mend or 'It holds no models.'}")
+        path = self.path / name / CONFIG_FILE
+        if not path.exists():
+            return model_config.parse()
+        try:
+            config = model_config.parse(read_text(path, MOST_CONFIG_MB).replace("\u00a0", " "))
+        except (text_format.ParseError, ValueError, RecursionError) as error:
+            line = error.GetLine() if isinstance(error, text_format.ParseError) else None
+            reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))[:200].rstrip(".")
+            unknown = re.search(r'has no field named "(\w+)"', reason)
+            fields = _field_names(model_config.parse().DESCRIPTOR)
+            mend = suggest(unknown[1], fields) if unknown else "Mend the file there."
+            raise InputError(f"{path}{f', line {line}' if line else ''}: {reason}. {mend}") from None
+        if config.name not in ("", name):
+            raise InputError(f"{path} calls the model '{config.name}', and Triton wants the folder's name: '{name}'.")
+        return config
+
+
+def _field_names(message: ModelConfig) -> set[str]:
+    nested = (_field_names(field.message_type) for field in message.fields if field.message_type)
+    return set(message.fields_by_name).union(*nested)

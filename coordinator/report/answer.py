@@ -1,0 +1,176 @@
+"""The answer for one hardware class: what to deploy, what it gains, and how safely it keeps the constraints."""
+
+import difflib
+import math
+from dataclasses import dataclass
+
+from tritune.common import model_config
+from tritune.common.metrics import (
+    AVERAGE_LATENCY,
+    GPU_MEMORY,
+    GPU_POWER,
+    METRICS,
+    P99,
+    RAM,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+)
+from tritune.coordinator.report import words
+from tritune.coordinator.report.results import Board, Result
+from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.goal import Limit
+
+_COMPARED = (
+    THROUGHPUT,
+    P99,
+    AVERAGE_LATENCY,
+    TOKEN_THROUGHPUT,
+    words.FIRST_TOKEN,
+    words.BETWEEN_TOKENS,
+    GPU_MEMORY,
+    GPU_POWER,
+)
+
+
+@dataclass(frozen=True)
+class Gain:
+    entry: int
+    tag: str
+    change: float  # As a share of the default's figure.
+    error: float | None
+
+    @property
+    def verdict(self) -> str:
+        if abs(self.change) <= max(self.error or 0.0, 0.005):
+            return "no clear change"
+        return "better" if (self.change > 0) == METRICS[self.tag].higher_is_better else "worse"
+
+    def describe(self) -> str:
+        return f"{self.change:+,.1%}" + ("" if self.error is None else f" ± {self.error:,.1%}")
+
+
+@dataclass(frozen=True)
+class Margin:
+    entry: int
+    limit: Limit
+    value: float | None
+    error: float | None
+
+    @property
+    def spare(self) -> float | None:
+        return None if self.value is None else self.limit.spare(self.value)
+
+    def describe(self) -> str:
+        if self.value is None or self.spare is None:
+            return "not measured, so it does not pass"
+        figure = f"{words.with_error(self.value, self.error)} {words.unit(self.limit.tag)}"
+        return f"{figure}, {self.spare:.1%} to spare" if self.spare >= 0 else f"{figure}, missed by {-self.spare:.1%}"
+
+
+def gains(result: Result, board: Board, row: Estimate) -> list[Gain]:
+    """Against the default's own best point under the same goal."""
+    default = board.verdict.default
+    if default is None or row.point.variant.is_default:
+        return []
+    found = []
+    for entry, aim in enumerate(result.goal.aims):
+        ours, theirs = row.figures[entry], default.figures[entry]
+        asked = [*(tag for tag, _ in aim.objectives), *(limit.tag for limit in aim.limits)]
+        for tag in dict.fromkeys([*asked, *_COMPARED, *([] if GPU_MEMORY in ours else [RAM])]):
+            is_repeated = entry > 0 and METRICS[tag].source in ("gpu", "host")
+            if ours.get(tag) and theirs.get(tag) and not is_repeated:
+                errors = [
+                    one.errors[entry][tag] / one.figures[entry][tag]
+                    for one in (row, default)
+                    if tag in one.errors[entry]
+                ]
+                ratio = ours[tag] / theirs[tag]
+                found.append(Gain(entry, tag, ratio - 1, ratio * math.hypot(*errors) if len(errors) == 2 else None))
+    return found
+
+
+def margins(result: Result, row: Estimate) -> list[Margin]:
+    return [
+        Margin(i, limit, row.figures[i].get(limit.tag), row.errors[i].get(limit.tag))
+        for i, limit in result.goal.limits()
+    ]
+
+
+def config_changes(result: Result, board: Board, row: Estimate) -> dict[str, list[str]]:
+    """For each model that changes, the top-level fields of config.pbtxt that go and come, a line each."""
+    if result.default is None:
+        return {}
+    pairs = zip(
+        result.served_configs(result.default.variant, board),
+        result.served_configs(row.point.variant, board),
+        strict=True,
+    )
+    changes = {}
+    for model, (before, after) in zip(result.sweep.models, pairs, strict=True):
+        lines = [line for line in difflib.ndiff(_field_lines(before), _field_lines(after)) if line[0] in "+-"]
+        if lines:
+            changes[model.name] = lines
+    return changes
+
+
+def _field_lines(config: model_config.ModelConfig) -> list[str]:
+    lines: list[str] = []
+    for line in model_config.render(config).splitlines():
+        if line.startswith((" ", "}")):
+            lines[-1] += " " + line.strip()
+        else:
+            lines.append(line)
+    return lines
+
+
+def describe_config(result: Result, board: Board, row: Estimate) -> str:
+    placement = board.behind(row.point)[-1].outcome.placement
+    parts = []
+    for index in result.working:
+        model, shape = result.sweep.models[index], row.point.variant.shapes[index]
+        count, _, kind = placement.get(model.name, str(shape.instances)).partition(":")
+        instances = (
+            words.plural(int(count), f"{kind} instance".strip()) if "+" not in kind else f"instances {count}:{kind}"
+        )
+        batching = f"dynamic batching {words.describe_batching(shape)}"
+        if model_config.is_sequence(result.configs(row.point.variant)[index]):
+            batching = "its sequence batcher"
+        text = f"{instances}, max batch size {shape.max_batch_size}, {batching}, platform {model.platform or 'unknown'}"
+        parts.append(f"{model.name}: {text}" if len(result.sweep.models) > 1 else text)
+    gpus = f", on {words.plural(row.point.variant.gpu_count, 'GPU')}" if row.point.variant.gpu_count else ""
+    return "; ".join(parts) + gpus
+
+
+def headline(result: Result, board: Board) -> str:
+    name = result.name_of(board.featured)
+    if board.verdict.winner is None:
+        return f"Nothing meets the constraints. Nearest: {name}"
+    return f"Keep the default config, {name}" if board.featured.point.variant.is_default else f"Deploy {name}"
+
+
+def standing(result: Result, board: Board) -> list[str]:
+    """How far the answer can be trusted."""
+    row, verdict = board.featured, board.verdict
+    notes = []
+    if row.repeats:
+        intervals = "; ± is the 95% interval" if row.repeats > 1 else ""
+        notes.append(
+            f"Confirmed: its figures come from {words.plural(row.repeats, 'repeat')} on fresh loads{intervals}."
+        )
+    elif verdict.winner:
+        notes.append(
+            "Not confirmed: this is one reading, and may be lucky. `tritune profile` with this goal repeats it."
+        )
+    if verdict.winner and row.repeats and not row.holds:
+        notes.append("Its margin is thin: it may break a constraint in a long run. No config holds with more to spare.")
+    if row.overloaded:
+        notes.append("It is overloaded: the server did not keep up with the request rate.")
+    if verdict.tied:
+        notes.append(f"Ties with {', '.join(map(result.name_of, verdict.tied))}; of those it needs the least.")
+    if verdict.default is None:
+        notes.append("The default config has no measurement to compare with.")
+    return notes
+
+
+def whose(result: Result, entry: int, tag: str) -> str:
+    return f"{result.sweep.entries[entry]}: " if result.is_shared and METRICS[tag].source not in ("gpu", "host") else ""

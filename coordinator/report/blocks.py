@@ -1,0 +1,183 @@
+"""Parts that the summary and the detailed report share."""
+
+from collections.abc import Sequence
+
+from tritune.common import model_config
+from tritune.common.metrics import (
+    GPU_MEMORY,
+    GPU_UTILIZATION,
+    METRICS,
+    P99,
+    PER_GPU,
+    RAM,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+)
+from tritune.coordinator.report import answer, diagnosis, plots, words
+from tritune.coordinator.report.pdf import Report
+from tritune.coordinator.report.results import Board, Result, totals
+from tritune.coordinator.search.estimates import Estimate
+
+
+def setting(result: Result, board: Board) -> str:
+    hardware = board.hardware
+    parts = [
+        hardware.describe_gpus(),
+        f"{hardware.cores} cores of {hardware.cpu}" if hardware.cores else hardware.cpu,
+        f"Triton {hardware.triton}" if hardware.triton else "",
+    ]
+    goal = words.describe_goal(result.goal, result.sweep.entries)
+    return f"Hardware {board.name}: {', '.join(filter(None, parts))}. Goal: {goal}."
+
+
+def figure(row: Estimate, tag: str) -> str:
+    """For models that share a GPU, each one's figure, and below them the total where figures add."""
+    figures = totals(row)
+    if tag not in figures:
+        return ""
+    if len(row.figures) == 1 or not METRICS[tag].is_timing:
+        return words.with_error(figures[tag], row.errors[0].get(tag))
+    each = " / ".join(words.number(own[tag]) for own in row.figures if tag in own)
+    return f"{words.number(figures[tag])}\n({each})" if METRICS[tag].adds else each
+
+
+def load_cell(row: Estimate) -> str:
+    return " / ".join(f"{d.load}" + (f" x {d.batch_size}" if d.batch_size > 1 else "") for d in row.point.demands)
+
+
+def load_heading(rows: Sequence[Estimate]) -> str:
+    demands = [demand for row in rows for demand in row.point.demands]
+    name = "Requests /sec" if any(demand.request_rate for demand in demands) else "Concurrency"
+    return name + (" x batch" if any(demand.batch_size > 1 for demand in demands) else "")
+
+
+def status(row: Estimate) -> str:
+    return "Overloaded" if row.overloaded else "Failed once" if row.broke else "Yes" if row.passes else "No"
+
+
+def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
+    figures = totals(rows[0])
+    tags = [
+        THROUGHPUT,
+        P99,
+        *(tag for _, tag, _ in result.goal.terms()),
+        *(limit.tag for _, limit in result.goal.limits()),
+    ]
+    tags += (
+        [TOKEN_THROUGHPUT, words.FIRST_TOKEN]
+        if TOKEN_THROUGHPUT in figures
+        else [GPU_MEMORY if GPU_MEMORY in figures else RAM]
+    )
+    tags += (
+        [PER_GPU]
+        if any(row.point.variant.gpu_count for row in rows)
+        else []
+        if TOKEN_THROUGHPUT in figures
+        else [GPU_UTILIZATION]
+    )
+    return [tag for tag in dict.fromkeys(tags) if tag in figures][:5]
+
+
+def config_table(report: Report, entries: Sequence[tuple[Result, Board, Estimate]]) -> None:
+    rows = [row for _, _, row in entries]
+    tags = key_tags(entries[0][0], rows)
+    lines = []
+    for result, board, row in entries:
+        variant, placement = row.point.variant, board.behind(row.point)[-1].outcome.placement
+        shapes = [variant.shapes[index] for index in result.working]
+        in_sequence = [model_config.is_sequence(result.configs(variant)[index]) for index in result.working]
+        lines.append([
+            result.name_of(row).replace(",", ",\n") if result.is_shared else result.name_of(row),
+            "\n".join(placement.get(result.sweep.models[index].name, "") for index in result.working),
+            "\n".join(str(shape.max_batch_size) for shape in shapes),
+            "\n".join(map(words.describe_batching, shapes, in_sequence)).replace(" delay", ""),
+            load_cell(row),
+            *(figure(row, tag) for tag in tags),
+            status(row) if any(result.goal.limits()) or not all(one.passes for one in rows) else "",
+        ])  # fmt: skip
+    header = [
+        "Config",
+        "Instances",
+        "Max batch",
+        "Dynamic batching",
+        load_heading(rows),
+        *map(words.heading, tags),
+        "Passes",
+    ]
+    report.table(header, lines, [index for index, (_, board, row) in enumerate(entries) if row is board.verdict.winner])
+
+
+def gains(report: Report, result: Result, board: Board, row: Estimate) -> None:
+    default = board.verdict.default
+    if default is None or not (found := answer.gains(result, board, row)):
+        return
+    lines = [
+        [
+            answer.whose(result, gain.entry, gain.tag) + words.heading(gain.tag),
+            *(
+                words.with_error(one.figures[gain.entry][gain.tag], one.errors[gain.entry].get(gain.tag))
+                for one in (default, row)
+            ),
+            gain.describe(),
+            gain.verdict,
+        ]
+        for gain in found
+    ]
+    theirs = f"Default at {words.describe_load(default.point.demands)}" + ("" if default.passes else " (does not pass)")
+    report.table(["Metric", theirs, f"This config at {words.describe_load(row.point.demands)}", "Change", ""], lines)
+
+
+def margins(report: Report, result: Result, row: Estimate) -> None:
+    lines = [
+        [answer.whose(result, m.entry, m.limit.tag) + m.limit.describe(), m.describe()]
+        for m in answer.margins(result, row)
+    ]
+    report.table(["Constraint", "Measured"], lines)
+
+
+def why(report: Report, result: Result, board: Board, row: Estimate) -> None:
+    report.heading("What limits it", room=60)
+    found = diagnosis.findings(result, board, row)
+    for finding in found:
+        where = f"{finding.model}: " if len(result.sweep.models) > 1 else ""
+        report.text(f"{where}{finding.claim} Next: {finding.advice}")
+    if not found:
+        report.text("The evidence does not single out one limit.")
+    for note in diagnosis.edges(result, board, row) if row is board.verdict.winner else ():
+        report.text(note)
+
+
+def members(report: Report, result: Result, board: Board, row: Estimate) -> None:
+    models, named = result.sweep.models, result.variants[row.point.variant]
+    if len(models) == len(result.sweep.entries):
+        return
+    outcome = board.behind(row.point)[-1].outcome
+    stages = {stage.model: stage for stage in outcome.stages}
+    report.heading("Member by member", room=230 if stages else 90)
+    if timed := [stages[models[index].name] for index in result.working if models[index].name in stages]:
+        report.plot(plots.member_times(timed), height=150)
+    lines = []
+    for index in result.working:
+        shape, stage = row.point.variant.shapes[index], stages.get(models[index].name)
+        times = (stage.queue_ms, stage.compute_ms, stage.mean_batch, stage.busy_instances) if stage else ()
+        setup = [
+            outcome.placement.get(models[index].name, ""),
+            str(shape.max_batch_size),
+            words.describe_batching(shape),
+        ]
+        lines.append([named.labels[index], *setup, *(list(map(words.number, times)) or [""] * 4)])
+    report.table(
+        [
+            "Config",
+            "Instances",
+            "Max batch",
+            "Dynamic batching",
+            "Queue (ms)",
+            "Compute (ms)",
+            "Mean batch",
+            "Instances busy",
+        ],
+        lines,
+    )
+    if timed and not any(model.is_ensemble for model in models):
+        report.text("A BLS model's compute time includes the time of the models that it calls.", "small")

@@ -1,0 +1,44 @@
+"""The terminal's last lines. They say what page one says."""
+
+from collections.abc import Iterator
+
+from tritune.common.metrics import METRICS
+from tritune.coordinator.report import answer, diagnosis, words
+from tritune.coordinator.report.results import Board, Result
+
+_MOST_GAINS = 4
+
+
+def closing_lines(result: Result) -> Iterator[str]:
+    for board in result.boards:
+        yield ""
+        yield f"{result.sweep.subject} on {board.name}: {answer.headline(result, board)}"
+        yield from (f"  {line}" for line in _details(result, board))
+    yield from (f"  {words.describe_slow_host(host)}" for host in result.slow_hosts)
+
+
+def _details(result: Result, board: Board) -> Iterator[str]:
+    row = board.featured
+    yield answer.describe_config(result, board, row)
+    for model, lines in answer.config_changes(result, board, row).items() if board.verdict.winner else ():
+        yield from (f"  {f'{model}: ' if len(result.sweep.models) > 1 else ''}{line}" for line in lines)
+    yield (
+        f"At {words.describe_load(row.point.demands)}: "
+        f"{words.describe_figures(row.figures, row.overloaded, row.errors)}"
+    )
+    gains = answer.gains(result, board, row)
+    shown = [
+        gain for entry in range(len(row.figures)) for gain in [g for g in gains if g.entry == entry][: _MOST_GAINS // 2]
+    ]
+    if shown and board.verdict.default:
+        parts = (f"{answer.whose(result, g.entry, g.tag)}{METRICS[g.tag].name} {g.describe()}" for g in shown)
+        yield f"Against the default at {words.describe_load(board.verdict.default.point.demands)}: {', '.join(parts)}"
+    for margin in answer.margins(result, row):
+        yield f"{answer.whose(result, margin.entry, margin.limit.tag)}{margin.limit.describe()}: {margin.describe()}"
+    yield from answer.standing(result, board)
+    yield from diagnosis.edges(result, board, row) if board.verdict.winner else ()
+    if failures := board.failures:
+        yield (
+            f"{words.plural(len(failures), 'point')} failed, such as: {failures[0][1].message} (--retry-failed "
+            "tries again)"
+        )

@@ -1,0 +1,146 @@
+"""Everything about one variant, down to the command that reproduces it."""
+
+from collections.abc import Sequence
+
+from tritune.common import model_config
+from tritune.common.metrics import (
+    AVERAGE_LATENCY,
+    GPU_MEMORY,
+    GPU_POWER,
+    GPU_UTILIZATION,
+    P99,
+    QUEUE,
+    RAM,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+)
+from tritune.coordinator.checkpoint.readings import reading_of
+from tritune.coordinator.config.goals import Plot
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.report import answer, blocks, plots, words
+from tritune.coordinator.report.pdf import Report
+from tritune.coordinator.report.results import Board, Result, totals
+from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.points import Variant
+
+
+def detailed(result: Result, variant: Variant, options: Options, own_plots: Sequence[Plot] = ()) -> Report:
+    name = result.variants[variant].name
+    report = Report(f"tritune: {name}")
+    boards = [board for board in result.boards if variant in board.verdict.by_variant]
+    for board in boards:
+        rows = board.verdict.by_variant[variant]
+        _facts(report, result, board, rows)
+        report.heading("Latency and resources", room=220)
+        report.plot(plots.latency_breakdown(rows), height=175)
+        wanted = own_plots or options.plots or plots.detailed_plots(options.mode == "offline")
+        report.plot(plots.charts(result, wanted, [(name, rows)], board.verdict.winner), height=145)
+        evidence = board.behind(rows[0].point)[-1].evidence
+        if charts := plots.over_time(evidence, with_gpus=bool(board.gpus(rows[0].point))):
+            report.heading(f"Samples at {words.describe_load(rows[0].point.demands)}", room=180)
+            report.plot(charts, height=125)
+        blocks.members(report, result, board, rows[0])
+        _measurements(report, result, board, rows)
+        _repeats(report, board, rows)
+        _reproduce(report, result, board, rows[0], evidence.commands)
+        if board is not boards[-1]:
+            report.new_page()
+    return report
+
+
+def _facts(report: Report, result: Result, board: Board, rows: Sequence[Estimate]) -> None:
+    row = rows[0]
+    rank = list(board.verdict.by_variant).index(row.point.variant) + 1
+    count = sum(point.variant == row.point.variant for point, _ in board.measurements)
+    place = "the winner" if row is board.verdict.winner else f"number {rank} of {len(board.verdict.by_variant)}"
+    report.text(f"{result.sweep.subject} on {board.name}", "small")
+    report.heading(result.name_of(row), "title")
+    trust = f"from {words.plural(row.repeats, 'repeat')}" if row.repeats else "from one reading, not confirmed"
+    report.text(
+        f"This config is {place}: {answer.describe_config(result, board, row)}. In "
+        f"{words.plural(count, 'measurement')}, its "
+        f"{'best' if row.passes else 'nearest'} load is {words.describe_load(row.point.demands)}, with "
+        f"{words.describe_figures(row.figures, row.overloaded, row.errors)} ({trust})."
+    )
+    report.text(blocks.setting(result, board), "small")
+    blocks.gains(report, result, board, row)
+    blocks.margins(report, result, row)
+    blocks.why(report, result, board, row)
+
+
+def _measurements(report: Report, result: Result, board: Board, rows: Sequence[Estimate]) -> None:
+    figures = totals(rows[0])
+    tags = [THROUGHPUT, P99, AVERAGE_LATENCY, QUEUE, "perf_server_compute_infer"]
+    if TOKEN_THROUGHPUT in figures:
+        tags[2:] = [TOKEN_THROUGHPUT, words.FIRST_TOKEN, words.BETWEEN_TOKENS]
+    tags += [GPU_MEMORY, GPU_UTILIZATION, GPU_POWER] if GPU_MEMORY in figures else [RAM]
+    ordered = sorted(rows, key=lambda row: row.point.demands)
+
+    def mean_batch(row: Estimate) -> str:
+        stages = board.behind(row.point)[-1].outcome.stages
+        return f"{stages[0].mean_batch:.1f}" if len(stages) == 1 and stages[0].mean_batch else ""
+
+    has_limits = any(result.goal.limits()) or not all(row.passes for row in rows)
+    lines = [
+        [
+            blocks.load_cell(row),
+            *(blocks.figure(row, tag) for tag in tags),
+            mean_batch(row),
+            blocks.status(row) * has_limits,
+        ]
+        for row in ordered
+    ]
+    report.heading("Every measurement")
+    report.table(
+        [blocks.load_heading(rows), *map(words.heading, tags), "Mean batch", "Passes"],
+        lines,
+        [ordered.index(rows[0])],
+    )
+    for point, failure in board.failures:
+        if point.variant == rows[0].point.variant:
+            report.text(f"Failed at {words.describe_load(point.demands)}: {failure.message}", "small")
+
+
+def _repeats(report: Report, board: Board, rows: Sequence[Estimate]) -> None:
+    lines = []
+    for row in (row for row in rows if row.repeats):
+        for repeat in sorted(board.history.records[row.point].readings):
+            one = board.measurements[row.point, repeat]
+            reading = reading_of(one.outcome, row.point, board.always_gpus)
+            figures = (
+                reading.failure.message
+                if reading.failure
+                else words.describe_figures(reading.figures, reading.overloaded)
+            )
+            requests = f"{sum(load.requests for load in one.outcome.loads):,}"
+            lines.append(
+                [
+                    blocks.load_cell(row),
+                    f"Repeat {repeat}" if repeat else "First, not counted",
+                    one.agent,
+                    figures,
+                    requests,
+                ]
+            )
+    if lines:
+        report.heading("Repeats")
+        report.table([blocks.load_heading(rows), "Reading", "Agent", "Figures", "Requests"], lines)
+
+
+def _reproduce(report: Report, result: Result, board: Board, row: Estimate, commands: Sequence[str]) -> None:
+    hardware = board.hardware
+    if commands:
+        report.heading("To reproduce the best point")
+        driver = f", driver {hardware.driver}" if hardware.driver else ""
+        server = f" Triton also had: {result.sweep.server}" if result.sweep.server else ""
+        report.text(
+            f"Triton {hardware.triton}, perf_analyzer {hardware.perf_analyzer}, tritune "
+            f"{result.sweep.version}{driver}; launch mode "
+            f"{result.sweep.launch_mode}. Serve the config below, and put in your own address and input files. "
+            "The first of "
+            f"perf_analyzer's three windows is not counted.{server}"
+        )
+        report.code(commands)
+    report.heading("The full config")
+    for model, config in zip(result.sweep.models, result.served_configs(row.point.variant, board), strict=True):
+        report.code([f"# {model.name}/config.pbtxt", *model_config.render(config).splitlines()])

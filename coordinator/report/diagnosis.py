@@ -1,0 +1,170 @@
+"""What limits a config, read from where its time goes. Where the evidence is thin, it claims nothing."""
+
+from dataclasses import dataclass
+
+from tritune.common.metrics import AVERAGE_LATENCY, GPU_UTILIZATION, QUEUE
+from tritune.common.outcome import Stage
+from tritune.coordinator.report.results import Board, Result
+from tritune.coordinator.report.words import number, plural
+from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.points import Shape
+
+_FEWEST_REQUESTS = 20
+_MOST_SPREAD = 0.25
+_LEAST_COPY_MS = 0.5  # Less is the backend's fixed cost, whatever the tensors' size.
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str  # queueing, compute, copying, unfilled_batches or load_generator
+    model: str
+    claim: str
+    advice: str
+
+
+def findings(result: Result, board: Board, row: Estimate) -> list[Finding]:
+    """For each model that takes requests, its limit and at most one lesser one."""
+    measurements = board.behind(row.point)
+    outcome = measurements[-1].outcome
+    names = [model.name for model in result.sweep.models]
+    found = []
+    for entry, (name, figures) in enumerate(zip(result.sweep.entries, row.figures, strict=True)):
+        loads = [one.outcome.loads[entry] for one in measurements]
+        latency = figures.get(AVERAGE_LATENCY, 0.0)
+        if (
+            not latency
+            or 0 < sum(load.requests for load in loads) < _FEWEST_REQUESTS
+            or min(x.spread for x in loads) > _MOST_SPREAD
+        ):
+            continue
+        others = set(result.sweep.entries) - {name}
+        working = {names[index] for index in result.working} - others
+        stages = [stage for stage in outcome.stages if stage.model in working]
+        copy_in, infer, copy_out = (figures.get(f"perf_server_compute_{x}", 0.0) for x in ("input", "infer", "output"))
+        whole = Stage(name, 0, figures.get(QUEUE, 0.0), copy_in, infer, copy_out)
+        # In a pipeline, requests pile up in front of the member that limits it; failing that, it is the slowest.
+        limiting = max(
+            stages,
+            key=lambda stage: stage.queue_ms + 0.2 * stage.compute_ms * (stage.model != name),
+            default=whole,
+        )
+        if not limiting.compute_ms:
+            continue
+        shape = row.point.variant.shapes[names.index(limiting.model)] if limiting.model in working else None
+        inside = max(whole.queue_ms + whole.compute_ms, limiting.queue_ms + limiting.compute_ms)
+        reading = _Reading(
+            limiting,
+            shape,
+            latency,
+            max(0.0, latency - inside),
+            loads[-1].client_busy,
+            figures.get(GPU_UTILIZATION),
+        )
+        found += reading.findings(is_member=len(stages) > 1)[:2]
+    return found
+
+
+@dataclass(frozen=True)
+class _Reading:
+    stage: Stage
+    shape: Shape | None
+    latency: float
+    outside_ms: float
+    client_busy: float
+    utilization: float | None
+
+    def findings(self, is_member: bool) -> list[Finding]:
+        stage, shape, latency = self.stage, self.shape, self.latency
+        found = []
+
+        def share(ms: float) -> str:
+            return f"{number(ms)} ms of the {number(latency)} ms mean latency ({min(1.0, ms / latency):.0%})"
+
+        def claim(kind: str, text: str, advice: str) -> None:
+            found.append(Finding(kind, stage.model, text, advice))
+
+        copying = stage.input_ms + stage.output_ms
+        batch = stage.mean_batch
+        if (
+            copying >= max(_LEAST_COPY_MS, 0.35 * stage.compute_ms)
+            and stage.compute_ms + stage.queue_ms >= 0.2 * latency
+        ):
+            claim(
+                "copying",
+                f"Copying inputs and outputs takes {number(copying)} ms of each {number(stage.compute_ms)} ms "
+                "execution.",
+                "Send smaller tensors or narrower types, or try shared memory (`shared-memory: system`).",
+            )
+        if self.client_busy >= 0.2 or self.outside_ms >= 0.5 * latency:
+            claim(
+                "load_generator",
+                f"The load generator and the transport take {share(self.outside_ms)}, and perf_analyzer is busy "
+                f"{self.client_busy:.0%} of its time. The model could do more than this test shows.",
+                "Send larger client batches, use shared memory, or give perf_analyzer more cores.",
+            )
+        if shape and shape.batching and 0 < batch < 0.5 * shape.max_batch_size:
+            delayed = shape.delay_us >= 500 * stage.queue_ms and stage.queue_ms >= 0.1 * latency
+            claim(
+                "unfilled_batches",
+                f"Batches do not fill: Triton formed {batch:.1f} items on average, of the {shape.max_batch_size} "
+                f"allowed{f', and waiting for more takes {share(stage.queue_ms)}' if delayed else ''}.",
+                "Shorten the queue delay, or raise the load."
+                if delayed
+                else "A higher load or fewer instances would give larger batches.",
+            )
+            if delayed:
+                return found
+        gpu = f" GPU utilisation is {self.utilization:.0f}%." if self.utilization else ""
+        saturated = (self.utilization or 0) >= 85
+        if stage.queue_ms >= (0.3 if is_member else 0.45) * latency:
+            busy = f", with {stage.busy_instances:.1f} instances busy" if stage.busy_instances else ""
+            more = (
+                "another GPU"
+                if saturated
+                else "more instances or larger batches"
+                if shape and shape.batching
+                else "more instances or dynamic batching"
+            )
+            text = f"Queueing takes {share(stage.queue_ms)}{busy}.{gpu}"
+            claim(
+                "queueing",
+                text,
+                f"A lower load would cut latency at little cost. For more throughput, try {more}.",
+            )
+        elif stage.infer_ms >= (0.25 if is_member else 0.5) * latency:
+            sized = f", in batches of {batch:.1f}" if batch > 1.05 else ""
+            text = f"Compute takes {share(stage.infer_ms)}{sized}.{gpu}"
+            faster = "Make the model itself faster: lower precision, an optimised backend, or faster hardware."
+            claim("compute", text, faster)
+        return found
+
+
+def edges(result: Result, board: Board, row: Estimate) -> list[str]:
+    """Where the winner sits at the end of a searched range, a better config may lie beyond it."""
+    if row.point.variant.is_default:
+        return []
+    stages = {stage.model: stage for stage in board.behind(row.point)[-1].outcome.stages}
+    notes = []
+
+    def note(what: str, option: str) -> None:
+        notes.append(f"The winner is at the edge of the searched range, with {what}. Widen run_config_search_{option}.")
+
+    for model, shape in zip(result.sweep.models, row.point.variant.shapes, strict=True):
+        of = f" of {model.name}" if len(result.sweep.models) > 1 else ""
+        (fewest, most), (smallest, largest) = model.tuned_instances, model.tuned_batch
+        if fewest < most and shape.instances in (most, fewest if fewest > 1 else 0):
+            note(
+                plural(shape.instances, "instance") + of,
+                f"{'max' if shape.instances == most else 'min'}_instance_count",
+            )
+        fills = model.name not in stages or stages[model.name].mean_batch >= 0.5 * shape.max_batch_size
+        if smallest < largest == shape.max_batch_size and fills:
+            note(f"max batch size {largest}{of}", "max_model_batch_size")
+    for top, demand in zip(result.sweep.top_loads, row.point.demands, strict=False):
+        if (
+            top > 1
+            and 2 * demand.load > top
+            and not any(r.point.load > row.point.load for r in board.verdict.by_variant[row.point.variant])
+        ):
+            note(f"a load of {demand.load}", "max_request_rate" if demand.request_rate else "max_concurrency")
+    return notes

@@ -1,0 +1,44 @@
+"""Which hardware: each class's best, with its energy and, given prices, its cost."""
+
+import math
+from dataclasses import dataclass
+
+from tritune.common.metrics import PER_JOULE, THROUGHPUT
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.report.results import Board, Result, totals
+
+
+@dataclass(frozen=True)
+class Offer:
+    board: Board
+    throughput: float | None  # None where nothing meets the constraints.
+    per_joule: float | None
+    cost_per_million: float | None
+    hosts: int | None
+    cost_per_hour: float | None  # Of all those hosts.
+
+
+def offers(result: Result, options: Options) -> list[Offer]:
+    found = []
+    for board in result.boards:
+        figures = totals(board.verdict.winner) if board.verdict.winner else {}
+        rate, price = figures.get(THROUGHPUT), options.prices_per_hour.get(board.name)
+        hosts = math.ceil(options.target_rate / rate) if rate and options.target_rate else None
+        cost = price / (rate * 3600) * 1e6 if rate and price is not None else None
+        found.append(
+            Offer(
+                board,
+                rate,
+                figures.get(PER_JOULE),
+                cost,
+                hosts,
+                hosts * price if hosts and price is not None else None,
+            )
+        )
+    return found
+
+
+def cheapest(found: list[Offer]) -> Offer | None:
+    """For the target rate if there is one, since hosts come whole; or else for each inference."""
+    priced = [offer for offer in found if offer.cost_per_million is not None]
+    return min(priced, key=lambda offer: (offer.cost_per_hour or 0.0, offer.cost_per_million or 0.0), default=None)

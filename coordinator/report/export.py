@@ -1,0 +1,129 @@
+"""Writes a run's results in Model Analyzer's export tree, and says where they are."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tritune.common.errors import InputError, suggest
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.report import repositories
+from tritune.coordinator.report.closing import closing_lines
+from tritune.coordinator.report.output import Output
+from tritune.coordinator.report.results import Result
+from tritune.coordinator.report.summary_json import Tally, summary
+from tritune.coordinator.report.tables import tables
+from tritune.coordinator.search.points import Variant
+from tritune.coordinator.terminal import Terminal
+
+if TYPE_CHECKING:  # ReportLab is imported only when a PDF is wanted.
+    from tritune.coordinator.report.pdf import Report
+
+
+def write_all(results: list[Result], options: Options, terminal: Terminal, tally: Tally | None) -> None:
+    output = Output(Path(options.export_path))
+    classes = {board.name for result in results for board in result.boards}
+    for name in options.prices_per_hour.keys() - classes:
+        terminal.warn(
+            f"The price of '{name}' has no effect here: no hardware class has that name. {suggest(name, classes)}"
+        )
+    files = []
+    try:
+        for name, content in tables(results, options, terminal.warn):
+            output.write("", ("results", name), content)
+        files.append(
+            (
+                "Tables",
+                output.write("", ("results", "summary.json"), summary(results, options, tally or Tally())).parent,
+            )
+        )
+        repositories.write_variants(results, options)
+        notes = repositories.write_best(results, options, output)
+        if not options.skip_summary_reports:
+            files += [("Summary", path) for path in _write_summaries(results, options, output)]
+        if not options.skip_detailed_reports:
+            details = [
+                _write_detail(result, variant, options, output)
+                for result in results
+                for variant in _top(result, options)
+            ]
+            files.append(("Details", details[0].parent.parent))
+    except BaseException:
+        output.close(())
+        raise
+    output.close([result.sweep.subject for result in results])
+    if any(result.boards[0].verdict.winner for result in results) and (output.root / repositories.BEST).is_dir():
+        files.append(("Serve", output.root / repositories.BEST))
+    lines = [line for result in results for line in closing_lines(result)]
+    if tally:
+        lines += [
+            "",
+            f"Search points: {tally.measured} measured, {tally.reused} from the checkpoint, {tally.failed} failed.",
+        ]
+    for line in (*lines, *([] if tally else [""]), *notes, *(f"{label + ':':9}{path}" for label, path in files)):
+        terminal.say(line)
+
+
+def write_detailed(results: list[Result], options: Options, terminal: Terminal) -> None:
+    measured = {
+        result.variants[variant].name: (result, variant)
+        for result in results
+        for board in result.boards
+        for variant in board.verdict.by_variant
+    }
+    wanted, asked = [], list(options.report_model_configs)
+    while asked:
+        # The name of concurrent models' variant has commas, at which the list was split.
+        length = next((n for n in range(len(asked), 0, -1) if ",".join(asked[:n]) in measured), 0)
+        if not length:
+            where = options.given["report_model_configs"]
+            raise InputError(
+                f"{where}: the checkpoint has no measurement of '{asked[0]}'. {suggest(asked[0], measured)}"
+            )
+        wanted.append(",".join(asked[:length]))
+        asked = asked[length:]
+    output = Output(Path(options.export_path))
+    for name in wanted:
+        terminal.say(str(_write_detail(*measured[name], options, output)))
+    output.close(())
+
+
+def _top(result: Result, options: Options) -> list[Variant]:
+    best = list(result.boards[0].verdict.by_variant)[: options.num_configs_per_model]
+    return list(dict.fromkeys([*best, *(board.featured.point.variant for board in result.boards)]))
+
+
+def _write_summaries(results: list[Result], options: Options, output: Output) -> list[Path]:
+    from tritune.coordinator.report import summary_pdf
+
+    reports = [(result.sweep.subject, result.sweep.subject, summary_pdf.summary(result, options)) for result in results]
+    if options.num_top_model_configs:
+        reports.append(("", summary_pdf.ACROSS_MODELS, summary_pdf.across_models(results, options)))
+    return [
+        _write_report(report, subject, ("summaries", name, "result_summary"), options, output)
+        for subject, name, report in reports
+    ]
+
+
+def _write_detail(result: Result, variant: Variant, options: Options, output: Output) -> Path:
+    from tritune.coordinator.report.detailed_pdf import detailed
+
+    name = result.variants[variant].name
+    report = detailed(result, variant, options, options.report_model_configs.get(name, ()))
+    return _write_report(report, result.sweep.subject, ("detailed", name, "detailed_report"), options, output)
+
+
+def _write_report(
+    report: "Report", subject: str, place: tuple[str, str, str], options: Options, output: Output
+) -> Path:
+    from tritune.coordinator.report import chart
+
+    kind, name, stem = place
+    pdf = report.render()
+    for plot, drawing in report.charts.items():
+        output.write(
+            subject,
+            ("plots", "detailed" if plot == "latency_breakdown" else "simple", name, f"{plot}.png"),
+            chart.png(drawing),
+        )
+    for number, page in enumerate(chart.pages_as_png(pdf) if options.output_formats == "png" else (), 1):
+        output.write(subject, ("reports", kind, name, f"{stem}-{number}.png"), page)
+    return output.write(subject, ("reports", kind, name, f"{stem}.pdf"), pdf)

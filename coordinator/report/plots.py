@@ -1,0 +1,203 @@
+"""Which charts a result gets. One that would be empty is left out."""
+
+from collections.abc import Iterable, Sequence
+
+from tritune.common.metrics import (
+    AVERAGE_LATENCY,
+    GPU_MEMORY,
+    GPU_POWER,
+    GPU_UTILIZATION,
+    METRICS,
+    P99,
+    QUEUE,
+    RAM,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+)
+from tritune.common.outcome import Evidence, Stage
+from tritune.coordinator.config.goals import LOAD_AXES, Plot
+from tritune.coordinator.report import chart, words
+from tritune.coordinator.report.chart import Bars, Chart, Pair, Series
+from tritune.coordinator.report.results import Board, Result, totals
+from tritune.coordinator.search.estimates import Estimate
+
+Curves = Sequence[tuple[str, Sequence[Estimate]]]
+_MOST_BARS = 14
+_MOST_LINES = 7
+_AXES = {
+    "batch_size": "Client batch size",
+    "concurrency": "Concurrency",
+    "request_rate": "Request rate (requests/sec)",
+}
+_GPU_MEMORY = Plot("gpu_mem_v_latency", "GPU memory against latency", P99, GPU_MEMORY)
+_RAM = Plot("cpu_mem_v_latency", "RAM against latency", P99, RAM)
+_THROUGHPUT = Plot("throughput_v_latency", "Throughput against latency", P99, THROUGHPUT)
+_BY_BATCH = Plot("throughput_v_batch_size", "Throughput against batch size", "batch_size", THROUGHPUT)
+_SPECIAL = (
+    Plot("throughput_v_request_rate", "Requests served against requests sent", "request_rate", THROUGHPUT),
+    Plot("tokens_v_first_token", "Token throughput against time to first token", words.FIRST_TOKEN, TOKEN_THROUGHPUT),
+    Plot(
+        "tokens_v_inter_token",
+        "Token throughput against inter-token latency",
+        words.BETWEEN_TOKENS,
+        TOKEN_THROUGHPUT,
+    ),
+)
+
+
+def summary_plots(board: Board, offline: bool) -> list[Plot]:
+    memory = _GPU_MEMORY if GPU_MEMORY in totals(board.featured) else _RAM
+    return [*([_BY_BATCH._replace(name="through_v_batch_size")] if offline else [_THROUGHPUT, memory]), *_SPECIAL]
+
+
+def detailed_plots(offline: bool) -> list[Plot]:
+    if offline:
+        return [
+            _BY_BATCH,
+            Plot("latency_v_batch_size", "Latency against batch size", "batch_size", P99),
+            *_SPECIAL,
+        ]
+    utilization = Plot("gpu_util_v_latency", "GPU utilisation against latency", P99, GPU_UTILIZATION)
+    return [
+        _GPU_MEMORY,
+        utilization,
+        _RAM,
+        Plot("gpu_power_v_latency", "GPU power against latency", P99, GPU_POWER),
+        *_SPECIAL,
+    ]
+
+
+def value(row: Estimate, axis: str) -> float | None:
+    if axis in LOAD_AXES:
+        return sum(getattr(demand, axis) for demand in row.point.demands) or None
+    return totals(row).get(axis)
+
+
+def charts(result: Result, plots: Iterable[Plot], curves: Curves, winner: Estimate | None) -> dict[str, Chart | Bars]:
+    made: dict[str, Chart | Bars] = {}
+    for plot in plots:
+        lines = [line for name, rows in curves for line in _lines(name, rows, plot, split=len(curves) == 1)]
+        series = [chart.series(index, label, points) for index, (label, points) in enumerate(lines)]
+        if any(y for one in series for _, y in one.points):
+            series.append(
+                Series(
+                    "Overloaded",
+                    _pairs((r for _, rows in curves for r in rows if r.overloaded), plot),
+                    chart.INK,
+                    "cross",
+                    False,
+                )
+            )
+            if winner and any(winner in rows for _, rows in curves):
+                series.append(Series("Winner", _pairs([winner], plot), chart.ALERT, "star", False))
+            made[plot.name] = _chart(result, plot, series)
+    return made
+
+
+def pareto_front(rows: Iterable[Estimate]) -> list[Estimate]:
+    """By rising latency, the rows that no other beats in both latency and throughput."""
+    front: list[Estimate] = []
+    usable = [row for row in rows if P99 in totals(row) and not row.overloaded and not row.broke]
+    for row in sorted(usable, key=lambda row: (totals(row)[P99], -totals(row)[THROUGHPUT])):
+        if not front or totals(row)[THROUGHPUT] > totals(front[-1])[THROUGHPUT]:
+            front.append(row)
+    return front
+
+
+def trade_off(result: Result, board: Board) -> dict[str, Chart | Bars]:
+    plot, verdict = _THROUGHPUT._replace(title="Every measurement, and the best trade-offs"), board.verdict
+    default = next((rows for variant, rows in verdict.by_variant.items() if variant.is_default), [])
+    series = [
+        Series("Measured", _pairs((row for row in board.rows if not row.overloaded), plot), chart.PALE, "dot", False),
+        Series("Overloaded", _pairs((row for row in board.rows if row.overloaded), plot), chart.GREY, "cross", False),
+        Series("Pareto front", _pairs(pareto_front(board.rows), plot), chart.PALETTE[0]),
+        Series("Default", _pairs(default, plot), chart.INK, "square", False),
+        Series("Winner" if verdict.winner else "Nearest", _pairs([board.featured], plot), chart.ALERT, "star", False),
+    ]
+    return {"pareto_front": _chart(result, plot, series)} if series[-1].points else {}
+
+
+def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart | Bars]:
+    tags = {
+        "Queue": QUEUE,
+        **{f"Compute {part}": f"perf_server_compute_{part}" for part in ("input", "infer", "output")},
+    }
+    rows = sorted((row for row in rows if QUEUE in totals(row)), key=lambda row: row.point.demands)
+    if len(rows) > _MOST_BARS:
+        rows = [rows[round(index * (len(rows) - 1) / (_MOST_BARS - 1))] for index in range(_MOST_BARS)]
+    if not rows:
+        return {}
+    parts = {label: [totals(row).get(tag, 0.0) for row in rows] for label, tag in tags.items()}
+    inside = map(sum, zip(*parts.values(), strict=True))
+    parts["Client and transport"] = [
+        max(0.0, totals(row).get(AVERAGE_LATENCY, 0.0) - ms) for row, ms in zip(rows, inside, strict=True)
+    ]
+    batched = len({row.point.demands[0].batch_size for row in rows}) > 1
+    names = ["+".join(f"{d.load}" + f" x {d.batch_size}" * batched for d in row.point.demands) for row in rows]
+    x_label = (
+        _AXES["request_rate" if rows[0].point.demands[0].request_rate else "concurrency"]
+        + " x client batch size" * batched
+    )
+    notes = [
+        f"{totals(row)[THROUGHPUT]:,.0f}" if totals(row)[THROUGHPUT] >= 10 else words.number(totals(row)[THROUGHPUT])
+        for row in rows
+    ]
+    title = "Latency breakdown, with throughput (infer/sec) above each bar"
+    return {"latency_breakdown": Bars(title, x_label, "Mean latency (ms)", names, parts, notes)}
+
+
+def member_times(stages: Sequence[Stage]) -> dict[str, Chart | Bars]:
+    parts = {
+        "Queue": [stage.queue_ms for stage in stages],
+        "Compute input": [stage.input_ms for stage in stages],
+        "Compute infer": [stage.infer_ms for stage in stages],
+        "Compute output": [stage.output_ms for stage in stages],
+    }
+    notes = [f"{words.number(stage.queue_ms + stage.compute_ms)} ms" for stage in stages]
+    return {
+        "time_by_member": Bars(
+            "Where a request's time goes", "", "Mean time (ms)", [s.model for s in stages], parts, notes
+        )
+    }
+
+
+def over_time(evidence: Evidence, with_gpus: bool) -> dict[str, Chart | Bars]:
+    made: dict[str, Chart | Bars] = {}
+    for tag in (GPU_UTILIZATION, GPU_MEMORY, GPU_POWER) if with_gpus else (RAM,):
+        traces = [trace for trace in evidence.traces if trace.tag == tag and any(trace.values)]
+        series = [chart.series(i, t.device, list(zip(t.seconds, t.values, strict=True))) for i, t in enumerate(traces)]
+        if series:
+            made[f"{tag}_v_time"] = Chart(
+                f"{METRICS[tag].name} over time", "Seconds into the measured window", words.heading(tag), series
+            )
+    return made
+
+
+def _pairs(rows: Iterable[Estimate], plot: Plot) -> list[Pair]:
+    pairs = ((value(row, plot.x_axis), value(row, plot.y_axis)) for row in rows)
+    return sorted((x, y) for x, y in pairs if x is not None and y is not None)
+
+
+def _lines(name: str, rows: Sequence[Estimate], plot: Plot, split: bool) -> list[tuple[str, list[Pair]]]:
+    """One variant alone gets a line for each batch size or load. Beside others, it gets its best row's line."""
+
+    def key(row: Estimate) -> int:
+        return row.point.load if plot.x_axis == "batch_size" else row.point.demands[0].batch_size
+
+    keys = sorted(list(dict.fromkeys(map(key, rows)))[: _MOST_LINES if split else 1])
+    lines = []
+    for one in keys:
+        points = _pairs((row for row in rows if key(row) == one), plot)
+        if plot.monotonic:
+            points = [point for index, point in enumerate(points) if all(point[1] > y for _, y in points[:index])]
+        label = f"{'load' if plot.x_axis == 'batch_size' else 'batch'} {one}" if len(keys) > 1 else name
+        lines += [(label, points)] if points else []
+    return lines
+
+
+def _chart(result: Result, plot: Plot, series: list[Series]) -> Chart:
+    # A shared GPU's charts show totals, on which one model's own limit has no place.
+    limits = [limit for _, limit in result.goal.limits() if not (result.is_shared and METRICS[limit.tag].is_timing)]
+    x, y = ([limit.bound for limit in limits if limit.tag == axis] for axis in (plot.x_axis, plot.y_axis))
+    x_label, y_label = (_AXES.get(axis) or words.heading(axis) for axis in (plot.x_axis, plot.y_axis))
+    return Chart(plot.title, x_label, y_label, series, x, y)

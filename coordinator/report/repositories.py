@@ -1,0 +1,103 @@
+"""Each variant's config.pbtxt, and a model repository that serves the winners."""
+
+import contextlib
+import glob
+from collections.abc import Iterable
+from pathlib import Path
+
+from tritune.common import model_config
+from tritune.common.errors import InputError
+from tritune.common.model_config import CONFIG_FILE, ModelConfig
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.plan.files import Bundle, model_files
+from tritune.coordinator.report.output import Output, replace_file, safe_name
+from tritune.coordinator.report.results import Result
+
+BEST = "best_model_repository"
+_SIGNATURE = b"# Written by tritune.\n"
+
+
+def check_output_repository(options: Options, models: Iterable[str]) -> None:
+    for path in _variant_configs(options, models):
+        if path.parent.is_symlink() or (not _is_ours(path) and not options.override_output_model_repository):
+            mend = (
+                "Remove the link"
+                if path.parent.is_symlink()
+                else "Add --override-output-model-repository to replace such files"
+            )
+            raise InputError(
+                f"{path} was not written by tritune. {mend}, or give another --output-model-repository-path."
+            )
+
+
+def write_variants(results: list[Result], options: Options) -> None:
+    current = {}
+    for result in results:
+        for variant, named in result.variants.items():
+            board = next((one for one in result.boards if variant in one.history.by_variant), result.boards[0])
+            for label, config in zip(named.labels, result.served_configs(variant, board), strict=True):
+                current[Path(options.output_model_repository_path, safe_name(label), CONFIG_FILE)] = config
+    for path in _variant_configs(options, {model.name for result in results for model in result.sweep.models}):
+        if path not in current and _is_ours(path):
+            path.unlink()
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
+    for path, config in current.items():
+        replace_file(path, _text(config))
+
+
+def write_best(results: list[Result], options: Options, output: Output) -> list[str]:
+    """Returns what the user should know about it."""
+    notes = []
+    written: dict[str, tuple[str, bytes]] = {}
+    for result in results:
+        board, subject = result.boards[0], result.sweep.subject
+        if board.verdict.winner is None:
+            continue
+        source = options.model_repository or result.sweep.repository
+        sources, lack = _sources(result, source)
+        folder = BEST if not lack else "best_model_config"
+        if lack:
+            notes.append(
+                f"There is no {BEST} for {subject}: {lack} Its winning config.pbtxt is in {output.root / folder}."
+            )
+        configs = result.served_configs(board.featured.point.variant, board)
+        for model, config in zip(result.sweep.models, configs, strict=True):
+            earlier, text = written.setdefault(model.name, (subject, _text(config)))
+            if text != _text(config):
+                notes.append(
+                    f"{subject} and {earlier} want different configs of '{model.name}'. {folder} has {earlier}'s."
+                )
+            output.write(subject, (folder, model.name, CONFIG_FILE), text)
+            for path, file in sources.get(model.name, {}).items():
+                output.write(subject, (folder, model.name, *path.split("/")), file)
+    return notes
+
+
+def _sources(result: Result, repository: str) -> tuple[dict[str, dict[str, Path | bytes | None]], str]:
+    """Each model's files, or why they cannot be had."""
+    if not repository:
+        return {}, "the model files are not known. Give their repository with -m."
+    sources = {}
+    for model in result.sweep.models:
+        folder = Path(repository, safe_name(model.name))
+        if not folder.is_dir():
+            return {}, f"the model files are not at {folder}. Give their repository with -m."
+        sources[model.name] = model_files(folder)
+        if model.tree and Bundle().add_tree(sources[model.name]) != model.tree:
+            return {}, f"the files in {folder} are not the ones that were measured."
+    return sources, ""
+
+
+def _variant_configs(options: Options, models: Iterable[str]) -> list[Path]:
+    root = Path(options.output_model_repository_path)
+    return [path for model in models for path in root.glob(f"{glob.escape(safe_name(model))}_config_*/{CONFIG_FILE}")]
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_SIGNATURE)) == _SIGNATURE
+
+
+def _text(config: ModelConfig) -> bytes:
+    return _SIGNATURE + model_config.render(config).encode()

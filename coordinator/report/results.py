@@ -1,0 +1,198 @@
+"""A sweep's results, ranked for each hardware class. Every report is made from this."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from tritune.common import model_config
+from tritune.common.errors import InputError
+from tritune.common.hardware import Hardware
+from tritune.common.metrics import METRICS, combine
+from tritune.common.model_config import ModelConfig
+from tritune.common.outcome import Failure, GpuReading, Outcome
+from tritune.coordinator.checkpoint.contents import Contents
+from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
+from tritune.coordinator.checkpoint.records import Measurement, NamedVariant, SlowHost, Sweep
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.plan.variants import flatten, for_host
+from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.goal import Goal
+from tritune.coordinator.search.history import History
+from tritune.coordinator.search.points import REFERENCE, Point, Variant
+from tritune.coordinator.search.verdict import Verdict, judge
+
+
+@dataclass
+class Board:
+    """The results on one hardware class."""
+
+    name: str
+    hardware: Hardware
+    history: History
+    verdict: Verdict
+    measurements: dict[tuple[Point, int], Measurement]
+    idle: Outcome
+    always_gpus: bool
+
+    @functools.cached_property
+    def rows(self) -> list[Estimate]:
+        return self.verdict.rows
+
+    @property
+    def featured(self) -> Estimate:
+        """The winner, or else what came nearest."""
+        return self.rows[0]
+
+    @functools.cached_property
+    def asides(self) -> list[Estimate]:
+        """Points that are shown but not ranked."""
+        readings = ((point, record.first) for point, record in self.history.records.items() if not record.is_ranked)
+        return [
+            Estimate(point, one.figures, ({},) * len(one.figures), 0.0, 0.0, 0, one.overloaded, False, False, False)
+            for point, one in sorted(readings, key=lambda pair: pair[0])
+            if one and not one.failure
+        ]
+
+    @property
+    def failures(self) -> list[tuple[Point, Failure]]:
+        return [(point, one.outcome.failure) for (point, _), one in self.measurements.items() if one.outcome.failure]
+
+    def behind(self, point: Point) -> list[Measurement]:
+        """The measurements that a point's figures come from."""
+        good = [
+            repeat for repeat, reading in sorted(self.history.records[point].readings.items()) if not reading.failure
+        ]
+        return [self.measurements[point, repeat] for repeat in [repeat for repeat in good if repeat] or good]
+
+    def gpus(self, point: Point) -> list[GpuReading]:
+        """Repeats on other hosts have other GPUs, so the last host's stand for all."""
+        by_uuid = defaultdict(list)
+        readings = [shown_gpus(one.outcome, self.always_gpus) for one in self.behind(point)]
+        for gpu in (gpu for gpus in readings for gpu in gpus):
+            by_uuid[gpu.uuid].append(gpu.metrics)
+        return [
+            GpuReading(
+                gpu.uuid, {tag: fmean(one[tag] for one in by_uuid[gpu.uuid] if tag in one) for tag in gpu.metrics}
+            )
+            for gpu in readings[-1]
+        ]
+
+
+@dataclass
+class Result:
+    sweep: Sweep
+    goal: Goal
+    variants: dict[Variant, NamedVariant]
+    boards: list[Board]  # The best class first.
+    slow_hosts: list[SlowHost]
+    first_failure: Failure | None
+    default: NamedVariant | None
+    _configs: dict[Variant, list[ModelConfig]] = field(default_factory=dict)
+    _flat: dict[Variant, list[dict[str, str]]] = field(default_factory=dict)
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.sweep.entries) > 1
+
+    @property
+    def working(self) -> list[int]:
+        """The models that have instances: those that take requests first, then their members."""
+        models = self.sweep.models
+        indices = [index for index, model in enumerate(models) if not model.is_ensemble]
+        return sorted(indices, key=lambda index: models[index].name not in self.sweep.entries)
+
+    def name_of(self, row: Estimate) -> str:
+        return self.variants[row.point.variant].name
+
+    def configs(self, variant: Variant) -> list[ModelConfig]:
+        if variant not in self._configs:
+            named = self.variants.get(variant) or self.default
+            assert named is not None
+            self._configs[variant] = list(map(model_config.parse, named.configs))
+        return self._configs[variant]
+
+    def flat_configs(self, variant: Variant) -> list[dict[str, str]]:
+        if variant not in self._flat:
+            self._flat[variant] = list(map(flatten, self.configs(variant)))
+        return self._flat[variant]
+
+    def served_configs(self, variant: Variant, board: Board) -> list[ModelConfig]:
+        has_gpu = bool(board.hardware.gpus) or self.sweep.launch_mode in ("remote", "imported")
+        return [for_host(config, has_gpu, variant.gpu_count) for config in self.configs(variant)]
+
+    def unrankable(self) -> InputError | None:
+        """An objective that was read nowhere would make every config a tie."""
+        absent = [self.goal.absent_objectives(row.figures) for board in self.boards for row in board.rows]
+        if not absent or not all(absent):
+            return None
+        tag = absent[0][0]
+        mend = {
+            "gpu": "It needs a GPU that gives this reading; for a CPU model, also always_report_gpu_metrics.",
+            "token": "It needs a model that streams tokens.",
+        }.get(METRICS[tag].source, "Choose one that this hardware and launch mode give.")
+        return InputError(
+            f"The objective '{tag}' was not measured for '{self.sweep.subject}', so nothing can be ranked. {mend}"
+        )
+
+
+def totals(row: Estimate) -> dict[str, float]:
+    """Across models that share a GPU throughput adds and latency averages. The host's readings are common to all."""
+    active = [figures for figures in row.figures if figures]
+    if len(active) == 1:
+        return active[0]
+    common = {tag: value for tag, value in active[0].items() if METRICS[tag].source in ("gpu", "host")}
+    derived = {tag: sum(one.get(tag, 0.0) for one in active) for tag in active[0] if METRICS[tag].source == "derived"}
+    return combine(active) | common | derived
+
+
+def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None = None) -> Result:
+    goal = goal or sweep.goal
+    scopes = [sweep.scope]
+    if options.all_points:
+        related = (one for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
+        scopes = list(dict.fromkeys([*(one.scope for one in related), sweep.scope]))
+    histories: dict[str, History] = defaultdict(History)
+    measurements: dict[str, dict[tuple[Point, int], Measurement]] = defaultdict(dict)
+    variants: dict[Variant, NamedVariant] = {}
+    current = (
+        {one.variant for ask, one in contents.asked(sweep.scope) if ask.point.variant.is_default}
+        if scopes[1:]
+        else None
+    )
+    first_failure = None
+    for ask, measurement in (pair for scope in scopes for pair in contents.asked(scope)):
+        is_old_default = current is not None and ask.point.variant.is_default and measurement.variant not in current
+        if ask.role == REFERENCE or is_old_default or measurement.hardware not in contents.classes:
+            continue
+        histories[measurement.hardware].add(
+            ask, reading_of(measurement.outcome, ask.point, options.always_report_gpu_metrics)
+        )
+        measurements[measurement.hardware][ask.point, ask.repeat] = measurement
+        variants[ask.point.variant] = contents.variants[measurement.variant]
+        first_failure = first_failure or measurement.outcome.failure
+    idle = {one.hardware: one.outcome for one in contents.inspections.values() if one.context == sweep.context}
+    boards = []
+    for class_id, history in histories.items():
+        known, verdict = contents.classes[class_id], judge(history, goal, trust_repeats=goal == sweep.goal)
+        if verdict.by_variant:
+            at_rest = idle.get(class_id, Outcome())
+            boards.append(
+                Board(
+                    known.name,
+                    known.hardware,
+                    history,
+                    verdict,
+                    measurements[class_id],
+                    at_rest,
+                    options.always_report_gpu_metrics,
+                )
+            )
+    boards.sort(
+        key=lambda b: (b.verdict.winner is not None, -goal.excess(b.featured.figures), b.featured.score),
+        reverse=True,
+    )
+    defaults = [one for one in contents.variants.values() if one.subject == sweep.subject and one.variant.is_default]
+    default = next((one for one in defaults if one.variant in variants), defaults[-1] if defaults else None)
+    slow = list({host.agent: host for host in contents.slow_hosts if host.scope in scopes}.values())
+    return Result(sweep, goal, variants, boards, slow, first_failure, default)

@@ -1,0 +1,138 @@
+"""results/summary.json. Keys may be added; none is ever removed or changes its meaning."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.report import answer, diagnosis, economics
+from tritune.coordinator.report.results import Board, Result, totals
+from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.points import Demand
+
+FORMAT = 1
+Json = dict[str, Any]
+
+
+class Tally(msgspec.Struct):
+    """The distinct points that the search asked for in one run."""
+
+    measured: int = 0
+    reused: int = 0
+    failed: int = 0
+    by_agent: dict[str, int] = msgspec.field(default_factory=dict)
+
+
+def summary(results: list[Result], options: Options, tally: Tally) -> bytes:
+    models = {result.sweep.subject: _subject(result, options) for result in results}
+    document = {"format": FORMAT, "run": msgspec.to_builtins(tally), "models": models}
+    return json.dumps(document, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def _subject(result: Result, options: Options) -> Json:
+    first = result.boards[0]
+    winners = {board.name: _winner(result, board) if board.verdict.winner else None for board in result.boards}
+    offers = economics.offers(result, options)
+    cheapest = economics.cheapest(offers)
+    return {
+        "best": winners[first.name],
+        "best_by_class": winners,
+        "nearest": None if first.verdict.winner else _point(result, first, first.featured),
+        "default": _point(result, first, first.verdict.default) if first.verdict.default else None,
+        "hardware": {
+            offer.board.name: msgspec.to_builtins(offer.board.hardware)
+            | {
+                "idle_server": offer.board.idle.host,
+                "inferences_per_joule": offer.per_joule,
+                "cost_per_million": offer.cost_per_million,
+                "hosts_needed": offer.hosts,
+            }
+            for offer in offers
+        },
+        "cheapest_class": cheapest.board.name if cheapest else None,
+        "failed": [
+            {"variant": result.variants[point.variant].name, "hardware": board.name, "load": _load(point.demands)}
+            | {"kind": failure.kind, "message": failure.message, "log": failure.log, "hint": failure.hint}
+            for board in result.boards
+            for point, failure in board.failures
+        ],
+        "skipped": [{"what": what, "reason": reason} for what, reason in result.sweep.skipped],
+        "slow_hosts": [{"agent": host.agent, "slowdown": host.slowdown} for host in result.slow_hosts],
+    }
+
+
+def _winner(result: Result, board: Board) -> Json:
+    row, entries = board.featured, result.sweep.entries
+    return _point(result, board, row) | {
+        "tied_with": [result.name_of(other) for other in board.verdict.tied],
+        "gains": [
+            {"model": entries[gain.entry], "metric": gain.tag, "change": gain.change, "error": gain.error}
+            for gain in answer.gains(result, board, row)
+        ],
+        "limited_by": [
+            {"kind": one.kind, "model": one.model, "evidence": one.claim, "next": one.advice}
+            for one in diagnosis.findings(result, board, row)
+        ],
+        "at_edge": bool(diagnosis.edges(result, board, row)),
+    }
+
+
+def _point(result: Result, board: Board, row: Estimate) -> Json:
+    variant, sweep = row.point.variant, result.sweep
+    named = result.variants[variant]
+    members = {
+        model.name: {
+            "variant": label,
+            "instances": shape.instances,
+            "max_batch_size": shape.max_batch_size,
+            "dynamic_batching": shape.batching,
+            "queue_delay_microseconds": shape.delay_us,
+        }
+        for model, label, shape in zip(sweep.models, named.labels, variant.shapes, strict=True)
+    }
+    by_model = {
+        name: {"load": _load((demand,)), "metrics": figures, "intervals": _intervals(figures, errors)}
+        for name, demand, figures, errors in zip(sweep.entries, row.point.demands, row.figures, row.errors, strict=True)
+    }
+    return {
+        **members[sweep.entries[0]],
+        "variant": named.name,
+        "instances": sum(shape.instances for shape in variant.shapes),
+        "gpu_count": variant.gpu_count or None,
+        "hardware": board.name,
+        "load": _load(row.point.demands),
+        "batch_size": row.point.demands[0].batch_size,
+        "metrics": totals(row),
+        "intervals": {} if result.is_shared else by_model[sweep.entries[0]]["intervals"],
+        "confirmed": row.repeats > 0,
+        "repeats": row.repeats,
+        "overloaded": row.overloaded,
+        "margins": [
+            {
+                "model": sweep.entries[one.entry],
+                "metric": one.limit.tag,
+                "max" if one.limit.is_max else "min": one.limit.bound,
+                "spare": one.spare,
+            }
+            for one in answer.margins(result, row)
+        ],
+        "members": members,
+        "by_model": by_model,
+    }
+
+
+def _intervals(figures: dict[str, float], errors: dict[str, float]) -> Json:
+    return {tag: [figures[tag] - error, figures[tag] + error] for tag, error in errors.items()}
+
+
+def _load(demands: tuple[Demand, ...]) -> dict[str, int]:
+    load = {name: sum(getattr(demand, name) for demand in demands) for name in ("concurrency", "request_rate")}
+    if len(demands) == 1:
+        one = demands[0]
+        load |= {
+            "batch_size": one.batch_size * (one.batch_size > 1),
+            "input_length": one.input_length,
+            "output_length": one.output_length,
+        }
+    return {name: value for name, value in load.items() if value}

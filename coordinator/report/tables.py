@@ -1,0 +1,161 @@
+"""The three CSV tables, in Model Analyzer's layout."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tritune.common.metrics import (
+    GPU_MEMORY,
+    GPU_POWER,
+    GPU_UTILIZATION,
+    METRICS,
+    P99,
+    PER_GPU,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+)
+from tritune.common.outcome import GpuReading
+from tritune.coordinator.config.goals import FIELDS, PARAMETER_FIELD
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.report.results import Board, Result, totals
+from tritune.coordinator.search.estimates import Estimate
+
+_GPU_TAGS = (GPU_MEMORY, GPU_UTILIZATION, GPU_POWER)
+_TOKEN_TAGS = ("inter_token_latency_p99", "time_to_first_token_p99", TOKEN_THROUGHPUT)
+_SWEPT = "swept/"
+USUAL_PATHS = re.compile(r"max_batch_size|dynamic_batching|instance_group(\[\d+\](\.(count|kind|name))?)?")
+
+
+@dataclass(frozen=True)
+class _Line:
+    result: Result
+    board: Board
+    row: Estimate | None = None  # None for the idle server.
+    gpu: GpuReading | None = None
+
+
+def tables(results: list[Result], options: Options, warn: Callable[[str], None]) -> Iterator[tuple[str, bytes]]:
+    """File names and contents. A table without rows is left out."""
+    lines = [_Line(result, board, row) for result in results for board in result.boards for row in _rows(board)]
+    by_gpu = [
+        _Line(one.result, one.board, one.row, gpu) for one in lines if one.row for gpu in one.board.gpus(one.row.point)
+    ]
+    boards = {line.board.name: line for line in by_gpu}
+    idle = [_Line(line.result, line.board, None, gpu) for line in boards.values() for gpu in line.board.idle.gpus]
+    rows = [line.row for line in lines if line.row]
+    demands = [demand for row in rows for demand in row.point.demands]
+    hardware = ["hardware"] * (len({line.board.name for line in lines}) > 1)
+    loads = [name for name in ("concurrency", "request_rate") if any(getattr(demand, name) for demand in demands)]
+    loads += [name for name in ("input_length", "output_length") if len({getattr(d, name) for d in demands} - {0}) > 1]
+    extras = [
+        *(tag for tag in _TOKEN_TAGS if any(tag in figures for row in rows for figures in row.figures)),
+        *(["gpu_count", PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []),
+        *(["overloaded"] if any(row.overloaded for row in rows) else []),
+        *(_SWEPT + path for path in dict.fromkeys(path for result in results for path in other_swept_paths(result))),
+    ]
+    variant = ["batch_size", *loads, "model_config_path", "instance_group"]
+    for name, given, usual, content in (
+        (
+            options.filename_model_inference,
+            options.inference_output_fields,
+            [*variant, "max_batch_size", "satisfies_constraints", THROUGHPUT, P99, *extras],
+            lines,
+        ),
+        (
+            options.filename_model_gpu,
+            options.gpu_output_fields,
+            ["gpu_uuid", *variant, "satisfies_constraints", *_GPU_TAGS],
+            by_gpu,
+        ),
+        (options.filename_server_only, options.server_output_fields, ["gpu_uuid", *_GPU_TAGS], idle),
+    ):
+        if not content:
+            continue
+        fields = list(dict.fromkeys([*given, *hardware] if given else ["model_name", *hardware, *usual]))
+        columns = [[_cell(line, field) for line in content] for field in fields]
+        for field, column in zip(fields, columns, strict=True):
+            if given and not any(column):
+                warn(f"The column '{field}' of {name} is empty: nothing was measured for it.")
+        yield name, _csv([list(map(_header, fields)), *zip(*columns, strict=True)])
+
+
+def other_swept_paths(result: Result) -> list[str]:
+    """Swept fields that the usual columns do not show."""
+    paths = (path for named in result.variants.values() for changes in named.changes for path in changes)
+    return [path for path in dict.fromkeys(paths) if not USUAL_PATHS.fullmatch(path)]
+
+
+def _rows(board: Board) -> Iterator[Estimate]:
+    for variant, rows in board.verdict.by_variant.items():
+        yield from rows
+        yield from (row for row in board.asides if row.point.variant == variant and all(row.figures))
+
+
+def _header(field: str) -> str:
+    return METRICS[field].header if field in METRICS else FIELDS.get(field, field.removeprefix(_SWEPT))
+
+
+def _cell(line: _Line, field: str) -> str:
+    result, row = line.result, line.row
+    if field == "model_name":
+        return result.sweep.subject if row else "triton-server"
+    if field == "hardware":
+        return line.board.name
+    if field == "gpu_uuid":
+        return line.gpu.uuid if line.gpu else ""
+    if field in METRICS:
+        return _figure(line, field)
+    if row is None:
+        return ""
+    variant, models = row.point.variant, result.sweep.models
+    if field in ("batch_size", "concurrency", "request_rate", "input_length", "output_length"):
+        return ",".join(str(getattr(demand, field) or "") for demand in row.point.demands)
+    if field == "model_config_path":
+        named = result.variants[variant]
+        members = [
+            label for label, model in zip(named.labels, models, strict=True) if model.name not in result.sweep.entries
+        ]
+        return f"{named.name}: {', '.join(members)}" if members else named.name
+    if field == "instance_group":
+        placement = line.board.behind(row.point)[-1].outcome.placement
+        return ",".join(placement.get(models[index].name, "") for index in result.working)
+    if field == "max_batch_size":
+        return ",".join(str(variant.shapes[index].max_batch_size) for index in result.working)
+    if field == "dynamic_batching":
+        return ",".join("Enabled" if variant.shapes[index].batching else "Disabled" for index in result.working)
+    if field.startswith((_SWEPT, PARAMETER_FIELD)):
+        path = (
+            field.removeprefix(_SWEPT)
+            if field.startswith(_SWEPT)
+            else f"parameters.{field.removeprefix(PARAMETER_FIELD)}"
+        )
+        values = [result.flat_configs(variant)[index].get(path, "") for index in result.working]
+        return ",".join(values) if any(values) else ""
+    return {
+        "satisfies_constraints": "Yes" if result.goal.passes(row.figures) and not row.overloaded else "No",
+        "overloaded": "Yes" if row.overloaded else "No",
+        "gpu_count": str(variant.gpu_count or len(line.board.hardware.gpus)),
+        "repeats": str(row.repeats),
+    }[field]
+
+
+def _figure(line: _Line, tag: str) -> str:
+    if line.gpu and METRICS[tag].source == "gpu":
+        figures = line.gpu.metrics
+    else:
+        figures = totals(line.row) if line.row else line.board.idle.host
+    if tag not in figures:
+        return ""
+    if line.row and line.result.is_shared and METRICS[tag].is_timing:
+        return f"{figures[tag]:.1f}, [{','.join(f'{own[tag]:.1f}' for own in line.row.figures)}]"
+    return f"{figures[tag]:.1f}"
+
+
+def _csv(rows: Sequence[Sequence[str]]) -> bytes:
+    text = io.StringIO()
+    # A spreadsheet would run a cell that starts like a formula.
+    guarded = ([f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@\t\r")) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(guarded)
+    return text.getvalue().encode(errors="replace")

@@ -1,0 +1,102 @@
+"""Figures and facts as phrases, the same in the terminal and on paper."""
+
+import math
+from collections.abc import Sequence
+
+from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.coordinator.checkpoint.records import SlowHost
+from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.goal import Figures, Goal
+from tritune.coordinator.search.points import Demand, Shape
+
+FIRST_TOKEN = "time_to_first_token_p99"
+BETWEEN_TOKENS = "inter_token_latency_avg"
+
+
+def number(value: float) -> str:
+    """Three or four digits that mean something."""
+    size = abs(value)
+    if 0 < size < 0.1:
+        return f"{value:.{min(9, 1 - math.floor(math.log10(size)))}f}"
+    return f"{value:,.0f}" if size >= 1000 or not size else f"{value:.1f}" if size >= 10 else f"{value:.2f}"
+
+
+def with_error(value: float, error: float | None) -> str:
+    decimals = len(number(value).partition(".")[2])
+    return number(value) if error is None else f"{number(value)} ± {error:,.{decimals}f}"
+
+
+def unit(tag: str) -> str:
+    return "tokens/sec" if tag == TOKEN_THROUGHPUT else METRICS[tag].unit
+
+
+def heading(tag: str) -> str:
+    return f"{METRICS[tag].name} ({unit(tag)})"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def describe_load(demands: Sequence[Demand]) -> str:
+    def one(demand: Demand) -> str:
+        if not demand.batch_size:
+            return "idle"
+        load = f"concurrency {demand.concurrency}" if demand.concurrency else f"{demand.request_rate} requests/s"
+        parts = [
+            load if demand.load else "the given request intervals",
+            f"batch {demand.batch_size}" if demand.batch_size > 1 else "",
+            f"{demand.input_length} tokens in" if demand.input_length else "",
+            f"{demand.output_length} out" if demand.output_length else "",
+        ]
+        return ", ".join(filter(None, parts))
+
+    return " and ".join(map(one, demands))
+
+
+def describe_figures(figures: Figures, overloaded: bool = False, errors: Figures = ()) -> str:
+    def one(own: dict[str, float], error: dict[str, float]) -> str:
+        forms = {
+            THROUGHPUT: "{} infer/sec",
+            P99: "p99 {} ms",
+            TOKEN_THROUGHPUT: "{} tokens/sec",
+            FIRST_TOKEN: "first token {} ms",
+        }
+        return ", ".join(form.format(with_error(own[tag], error.get(tag))) for tag, form in forms.items() if tag in own)
+
+    parts = (one(dict(own), dict(errors[index]) if errors else {}) for index, own in enumerate(figures) if own)
+    return " and ".join(parts) + (" (overloaded)" if overloaded else "")
+
+
+def describe_row(name: str, row: Estimate) -> str:
+    return f"{name} at {describe_load(row.point.demands)}: {describe_figures(row.figures, row.overloaded, row.errors)}"
+
+
+def describe_batching(shape: Shape, in_sequence: bool = False) -> str:
+    if in_sequence:
+        return "sequence"
+    return "off" if not shape.batching else f"on, {shape.delay_us} µs delay" if shape.delay_us else "on"
+
+
+def describe_goal(goal: Goal, entries: Sequence[str]) -> str:
+    parts = []
+    for name, aim in zip(entries, goal.aims, strict=True):
+        objectives = " and ".join(
+            f"{'highest' if METRICS[tag].higher_is_better else 'lowest'} {METRICS[tag].name}"
+            + (f" (weight {weight:g})" if len(aim.objectives) > 1 else "")
+            for tag, weight in aim.objectives
+        )
+        limits = " and ".join(limit.describe() for limit in aim.limits)
+        whose = f"for {name} (weighting {aim.weight:g}), " if len(entries) > 1 else ""
+        parts.append(f"{whose}{objectives}, with {limits or 'no constraints'}")
+    return "; ".join(parts)
+
+
+def describe_slow_host(host: SlowHost) -> str:
+    return f"{host.agent} was {host.slowdown:.2f} times slower than its class, and is kept out of the ranking."

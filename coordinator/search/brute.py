@@ -1,0 +1,103 @@
+"""Every variant at every load, but for loads past the point where throughput has stopped growing."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tritune.coordinator.search.history import History, Reading
+from tritune.coordinator.search.points import SEARCH, Point, Variant
+from tritune.coordinator.search.strategy import Strategy
+
+PLATEAU_GAIN = 0.05
+PLATEAU_LOADS = 4
+_USUAL_LOADS = 7
+
+
+def has_plateau(readings: Sequence[Reading], span: int = PLATEAU_LOADS) -> bool:
+    """Whether more load is pointless after these readings, which are in the order of their loads."""
+    if readings and (readings[-1].failure or readings[-1].overloaded):
+        return True
+    recent = [reading.throughput for reading in readings[-span:]]
+    return len(recent) == span and max(recent) < recent[0] * (1 + PLATEAU_GAIN)
+
+
+@dataclass
+class Brute(Strategy):
+    early_exit: bool = False
+
+    is_exhaustive = True
+
+    def propose(self, history: History, loaded: Variant | None) -> list[Point]:
+        untouched = (variant for variant in self._variants if variant not in history.by_variant)
+        # The untouched come before the rest only because they are far cheaper to find.
+        for variant in itertools.chain([loaded] if loaded in self._variants else [], untouched, self._variants):
+            if variant and not self._is_pointless(variant, history) and (points := self._next(variant, history)):
+                return points
+        return []
+
+    def expected(self, history: History) -> int:
+        asked = sum(SEARCH in record.roles for record in history.records.values())
+        if not self._stops_early:
+            return self._grid_size
+        each = len(self._lines(self.space.default)) * min(_USUAL_LOADS, len(self.space.entries[0].ladder))
+        return asked + each * sum(variant not in history.by_variant for variant in self._variants)
+
+    @functools.cached_property
+    def _variants(self) -> dict[Variant, None]:
+        return dict.fromkeys(self.space.variants())
+
+    @functools.cached_property
+    def _grid_size(self) -> int:
+        return sum(len(line) for variant in self._variants for line in self._lines(variant))
+
+    @property
+    def _stops_early(self) -> bool:
+        return self.early_exit or not all(entry.loads_written for entry in self.space.entries)
+
+    def _lines(self, variant: Variant) -> list[list[Point]]:
+        """Each line is a sweep over one model's load, with all else fixed."""
+        entries = self.space.entries
+        swept = max(range(len(entries)), key=lambda index: (not entries[index].loads_written, index))
+        lines: dict[Point, list[Point]] = {}
+        for point in self.space.points(variant, (entry.ladder for entry in entries)):
+            lines.setdefault(point.with_demand(swept, point.demands[swept].at(1)), []).append(point)
+        return list(lines.values())
+
+    def _next(self, variant: Variant, history: History) -> list[Point]:
+        points = (point for line in self._lines(variant) for point in self._reach(line, history))
+        return [point for point in points if not history.asked(point, SEARCH)]
+
+    def _reach(self, line: list[Point], history: History) -> list[Point]:
+        if not self._stops_early:
+            return line
+        readings: list[Reading] = []
+        for point in line:
+            reading = history.first(point) if history.asked(point, SEARCH) else None
+            if reading is None:
+                break
+            readings.append(reading)
+            if has_plateau(readings):
+                return line[: len(readings)]
+        # No plateau can show before the fourth load, so those may run side by side. An overload can.
+        at_once = 1 if line[0].demands[0].request_rate else PLATEAU_LOADS
+        return line[: max(at_once, len(readings) + 1)]
+
+    def _is_pointless(self, variant: Variant, history: History) -> bool:
+        """With early exit, a larger max batch size is skipped once a larger one has brought nothing."""
+        if not self.early_exit or not self.space.is_single or variant.is_default or variant in history.by_variant:
+            return False
+        shape = variant.shapes[0]
+        peaks = {}
+        for other, points in history.by_variant.items():
+            theirs = other.shapes[0]
+            alike = (theirs.instances, theirs.delay_us, other.gpu_count) == (
+                shape.instances,
+                shape.delay_us,
+                variant.gpu_count,
+            )
+            readings = [history.first(point) for point in points]
+            if alike and not other.is_default and theirs.max_batch_size < shape.max_batch_size and all(readings):
+                peaks[theirs.max_batch_size] = max(reading.throughput for reading in readings if reading)
+        ordered = [peaks[size] for size in sorted(peaks)]
+        return len(ordered) > 1 and ordered[-1] <= max(ordered[:-1])

@@ -1,0 +1,112 @@
+"""The whole course of a sweep on one hardware class: search, curves, confirmation, side measurements."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tritune.coordinator.search import curves, written
+from tritune.coordinator.search.confirm import Confirmation, leading_points
+from tritune.coordinator.search.history import History
+from tritune.coordinator.search.points import ASIDE, CURVE, SEARCH, Ask, Point, Variant
+from tritune.coordinator.search.strategy import Strategy
+from tritune.coordinator.search.verdict import judge
+
+_DEFAULT_BISECTIONS = 2
+
+
+@dataclass
+class Course:
+    strategy: Strategy
+    repeats: int
+    most_repeats: int
+    top: int = 3
+    with_curves: bool = True
+    bisections: int = 0
+    offline: bool = False
+
+    def propose(self, history: History, loaded: Variant | None = None, hurry: bool = False) -> list[Ask]:
+        """What a free slot should measure. Nothing, with nothing in flight, is the end.
+
+        In a hurry the search and the curves are left as they are, and the time goes to confirmation.
+        """
+        first = self.strategy.space.first_point()
+        if first and not self.strategy.is_exhaustive and not history.asked(first, SEARCH):
+            return [Ask(first, SEARCH)]
+        if not (hurry and history.records) and (asks := _new(history, self._search(history, loaded), SEARCH)):
+            return asks
+        if history.waiting(SEARCH):
+            return []
+        if not hurry and (asks := _new(history, self._curves(history), CURVE)):
+            return asks
+        if history.waiting(CURVE):
+            return []
+        confirmation = Confirmation(self.strategy, self.repeats, self.most_repeats, self.top)
+        if self.repeats and (asks := confirmation.propose(history)):
+            return asks
+        return [] if history.pending else self._afterwards(history, hurry)
+
+    def expected(self, history: History) -> tuple[int, int]:
+        """The likely numbers of first readings and of repeats in the whole course."""
+        finalists = min(self.top + 1, self.strategy.space.count_variants())
+        extra = 3 * finalists if self._draws_curves else self.bisections
+        return self.strategy.expected(history) + extra, finalists * self.repeats
+
+    @property
+    def _draws_curves(self) -> bool:
+        entries = self.strategy.space.entries
+        open_ended = any(not entry.loads_written or not entry.batches_written for entry in entries)
+        return self.with_curves and open_ended and not self.strategy.is_exhaustive
+
+    def _search(self, history: History, loaded: Variant | None) -> list[Point]:
+        strategy, space = self.strategy, self.strategy.space
+        if strategy.is_exhaustive:
+            return strategy.propose(history, loaded)
+        asked = {point.variant: point for point in sorted(history.records) if history.asked(point, SEARCH)}
+        for variant in sorted(asked, key=lambda variant: variant != loaded) if space.is_single else ():
+            if points := written.lists_at(space, history, asked[variant]):
+                return points
+        if points := strategy.propose(history, loaded):
+            return points
+        leaders = list(leading_points(strategy, history, SEARCH).values())
+        best = next(iter(leaders), space.first_point())
+        if best is None or (not leaders and history.pending):
+            return []
+        if points := written.untried_config(space, history, best):
+            return points
+        # A pipeline has too many variants to give each the whole lists, so its best and its default get them.
+        finals = [best, *(point for point in leaders if point.variant.is_default)] if not history.pending else []
+        return next(filter(None, (written.lists_at(space, history, point) for point in finals)), [])
+
+    def _curves(self, history: History) -> list[Point]:
+        strategy = self.strategy
+        if not self._draws_curves and not self.bisections:
+            return []
+        leaders = leading_points(strategy, history, SEARCH)
+        best = list(leaders.values())[: self.top]
+        if not self._draws_curves:
+            return [point for one in best for point in curves.bisect(strategy, history, one, self.bisections)]
+        points = [point for one in best for point in curves.curve(strategy.space, history, one, self.offline)]
+        ladder = curves.default_ladder(strategy, history)
+        rungs = [(strategy.merit(reading), point) for point in ladder if (reading := history.first(point))]
+        if rungs and len(rungs) == len(ladder):
+            points += curves.bisect(strategy, history, max(rungs)[1], _DEFAULT_BISECTIONS)
+            points += curves.curve(strategy.space, history, max(rungs)[1], True) if self.offline else []
+        return [point for point in [*ladder, *points] if not history.asked(point, SEARCH)]
+
+    def _afterwards(self, history: History, hurry: bool) -> list[Ask]:
+        space = self.strategy.space
+        verdict = judge(history, self.strategy.goal)
+        tops = [rows[0].point for rows in list(verdict.by_variant.values())[: self.top]]
+        if not tops or hurry:
+            return []
+        shown = [*tops, *([verdict.default.point] if verdict.default else [])]
+        if self.strategy.is_exhaustive:
+            shown = [point for point, _ in history.firsts(SEARCH)]
+        asides = [*curves.alone(tops[0]), *curves.other_lengths(space, shown)]
+        # Confirmation may have raised a variant that had no curve yet.
+        bare = [point for point in tops if self._draws_curves and len(history.by_variant[point.variant]) < 3]
+        late = [point for one in bare for point in curves.curve(space, history, one, self.offline)]
+        return [*_new(history, late, CURVE), *_new(history, asides, ASIDE)]
+
+
+def _new(history: History, points: Iterable[Point], role: str) -> list[Ask]:
+    return [Ask(point, role) for point in dict.fromkeys(points) if not history.asked(point, role)]

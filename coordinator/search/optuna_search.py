@@ -1,0 +1,102 @@
+"""Optuna's sampler, for those who know it from Model Analyzer. The study is rebuilt from the history each time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+
+from tritune.coordinator.search.history import History
+from tritune.coordinator.search.points import SEARCH, Point, Shape, Variant
+from tritune.coordinator.search.space import Member
+from tritune.coordinator.search.strategy import Strategy
+
+_TRIES = 200
+_FAILED = -100.0
+
+
+@dataclass
+class OptunaSearch(Strategy):
+    trials: tuple[int | None, int | None]  # The fewest and the most, where they apply.
+    percentages: tuple[float | None, float | None]
+    patience: int
+    concurrency_formula: bool
+
+    def propose(self, history: History, loaded: Variant | None) -> list[Point]:
+        results = [(point, self.merit(reading)) for point, reading in history.firsts(SEARCH)]
+        asked = len(results) + len(history.waiting(SEARCH))
+        fewest, most = self._bounds()
+        since_best = len(results) - 1 - max(range(len(results)), key=lambda index: results[index][1], default=-1)
+        if asked >= most or (len(results) >= fewest and since_best >= self.patience):
+            return []
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        axes = self._axes()
+        ranges: dict[str, Any] = {name: optuna.distributions.IntDistribution(0, len(axes[name]) - 1) for name in axes}
+        study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=asked))
+        for point, (excess, score) in results:
+            if (coordinates := self._coordinates(point, axes)) is not None:
+                value = (
+                    _FAILED
+                    if excess < _FAILED or math.isinf(score)
+                    else score + 5 * math.tanh(excess) - 5 * bool(excess)
+                )
+                study.add_trial(optuna.trial.create_trial(params=coordinates, distributions=ranges, value=value))
+        for attempt in range(_TRIES):
+            if attempt == 3:  # The sampler keeps naming what is known.
+                study.sampler = optuna.samplers.RandomSampler(seed=asked)
+            point = self._point({name: axes[name][index] for name, index in study.ask(ranges).params.items()})
+            if self.space.allows(point) and not history.asked(point, SEARCH):
+                return [point]
+        return []
+
+    def expected(self, history: History) -> int:
+        fewest, most = self._bounds()
+        return min(most, max(fewest + self.patience // 2, sum(1 for _ in history.firsts(SEARCH)) + 2))
+
+    def _bounds(self) -> tuple[int, int]:
+        size = math.prod(map(len, self._axes().values()))
+        lows, highs = (
+            [value for value in (count, share and round(size * share / 100)) if value is not None]
+            for count, share in zip(self.trials, self.percentages, strict=True)
+        )
+        return int(max(lows)), int(max(2, min(highs)))
+
+    def _axes(self) -> dict[str, Sequence[Any]]:
+        axes: dict[str, Sequence[Any]] = {"gpus": self.space.gpu_counts}
+        for index, member in enumerate(self.space.members):
+            parts = [_parts(member, shape) for shape in member.shapes]
+            for axis, values in enumerate(zip(*parts, strict=True)):
+                axes[f"shape {index} {axis}"] = sorted(set(values))
+        for index, entry in enumerate(self.space.entries):
+            axes[f"batch {index}"] = entry.batch_sizes
+            if not self.concurrency_formula or entry.is_rate or entry.loads_written:
+                axes[f"load {index}"] = entry.ladder
+        return axes
+
+    def _coordinates(self, point: Point, axes: dict[str, Sequence[Any]]) -> dict[str, int] | None:
+        values: dict[str, Any] = {"gpus": point.variant.gpu_count}
+        for index, (member, shape) in enumerate(zip(self.space.members, point.variant.shapes, strict=True)):
+            values |= {f"shape {index} {axis}": part for axis, part in enumerate(_parts(member, shape))}
+        for index, demand in enumerate(point.demands):
+            values |= {f"batch {index}": demand.batch_size, f"load {index}": demand.load}
+        if point.variant.is_default or any(values[name] not in axis for name, axis in axes.items()):
+            return None
+        return {name: axis.index(values[name]) for name, axis in axes.items()}
+
+    def _point(self, values: dict[str, Any]) -> Point:
+        shapes = []
+        for index, member in enumerate(self.space.members):
+            wanted = tuple(value for name, value in sorted(values.items()) if name.startswith(f"shape {index} "))
+            shapes.append(next((shape for shape in member.shapes if _parts(member, shape) == wanted), member.default))
+        demands = []
+        for index, entry in enumerate(self.space.entries):
+            by_formula = 2 * max(shape.instances * max(1, shape.max_batch_size) for shape in shapes)
+            demands.append(
+                entry.demand(values.get(f"load {index}", entry.nearest(by_formula)), values[f"batch {index}"])
+            )
+        return Point(Variant(tuple(shapes), values["gpus"]), tuple(demands))
+
+
+def _parts(member: Member, shape: Shape) -> tuple[Any, ...]:
+    return (shape,) if member.written else (shape.instances, shape.max_batch_size, shape.delay_us)

@@ -1,0 +1,38 @@
+"""What a search strategy is, and what all of them share."""
+
+from dataclasses import dataclass
+
+from tritune.coordinator.search.goal import Goal
+from tritune.coordinator.search.history import History, Reading
+from tritune.coordinator.search.points import Point, Variant
+from tritune.coordinator.search.space import Space
+
+
+@dataclass
+class Strategy:
+    """Pure: it holds no results and does no I/O, so the same history always gives the same proposal."""
+
+    space: Space
+    goal: Goal
+    careful: bool  # Whether limits must hold with their margin, as confirmation will demand.
+
+    is_exhaustive = False
+
+    def propose(self, history: History, loaded: Variant | None) -> list[Point]:
+        """Points of one variant for a slot that has `loaded`. None, with nothing in flight, ends the search."""
+        raise NotImplementedError
+
+    def expected(self, history: History) -> int:
+        """The likely number of points in the whole search."""
+        raise NotImplementedError
+
+    def favourites(self, history: History) -> list[Point]:
+        """Measured points that the strategy believes in, whatever their one reading said."""
+        return []
+
+    def merit(self, reading: Reading) -> tuple[float, float]:
+        """Greater is better: first by how nearly the limits hold, then by score."""
+        if reading.failure:
+            return (-1e9, 0.0)
+        excess = self.goal.excess(reading.figures, self.careful) + reading.overloaded
+        return (-excess, self.goal.score(reading.figures))

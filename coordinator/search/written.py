@@ -1,0 +1,50 @@
+"""What the user wrote is measured whole, whatever a guided search would prefer."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from tritune.coordinator.search.history import History
+from tritune.coordinator.search.points import SEARCH, Point, Variant
+from tritune.coordinator.search.space import Space
+
+
+def lists_at(space: Space, history: History, point: Point) -> list[Point]:
+    """The written loads and batch sizes that the point's variant has not had yet."""
+    if all(not entry.loads_written and len(entry.batch_sizes) == 1 for entry in space.entries):
+        return []
+    pairs = list(zip(space.entries, point.demands, strict=True))
+
+    def written_part(some: Point) -> tuple[tuple[int, int], ...]:
+        both = zip(space.entries, some.demands, strict=True)
+        return tuple((d.load * e.loads_written, d.batch_size * e.batches_written) for e, d in both)
+
+    had = {written_part(p) for p in history.by_variant.get(point.variant, ()) if history.asked(p, SEARCH)}
+    wanted = space.points(point.variant, (entry.loads if entry.loads_written else [d.load] for entry, d in pairs))
+    return list({written_part(p): p for p in wanted if written_part(p) not in had}.values())
+
+
+def untried_config(space: Space, history: History, best: Point) -> list[Point]:
+    """A written config or GPU count that has had no measurement, at the best load and beside the best of the rest."""
+    tried = [variant for variant, points in history.by_variant.items() if any(history.asked(p, SEARCH) for p in points)]
+    variants = []
+    if space.is_single and space.members[0].written:
+        variants += _without(space.variants(), tried)
+    for index, member in enumerate(space.members):
+        if member.written and not space.is_single:
+            had = {variant.shapes[index] for variant in tried}
+            variants += [best.variant.with_shape(index, shape) for shape in member.shapes if shape not in had]
+    variants += _without((Variant(best.variant.shapes, count) for count in space.gpu_counts if count), tried)
+    for variant in variants:
+        sizes = [space.batch_sizes(variant, entry) for entry in space.entries]
+        if all(sizes):
+            pairs = zip(best.demands, sizes, strict=True)
+            point = Point(variant, tuple(replace(d, batch_size=min(d.batch_size, max(fit))) for d, fit in pairs))
+            if space.allows(point):
+                return [point]
+    return []
+
+
+def _without(variants: Iterable[Variant], tried: Iterable[Variant]) -> list[Variant]:
+    known = set(tried)
+    return [variant for variant in variants if variant not in known]

@@ -1,0 +1,178 @@
+"""The sweep as it runs: a live view on a terminal, plain lines in a pipe."""
+
+import contextlib
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from tritune.common.errors import printable
+from tritune.common.metrics import GPU_MEMORY, GPU_POWER, GPU_UTILIZATION, RAM
+from tritune.common.outcome import Event, Log, Phase, Sample
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.report import words
+from tritune.coordinator.search.history import Reading
+from tritune.coordinator.search.points import Ask
+from tritune.coordinator.sweep.campaign import Campaign
+from tritune.coordinator.terminal import Terminal
+
+USUAL_POINT_S = 2.5
+REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
+_REFRESH_S = 0.5
+_MOST_ROWS = 20
+
+
+@dataclass
+class _Row:
+    point: str = ""
+    phase: str = "idle"
+    readings: str = ""
+    count: int = 0
+
+
+class Progress:
+    def __init__(self, options: Options, terminal: Terminal) -> None:
+        self._options, self._terminal = options, terminal
+        self.note, self.warn, self.detail = terminal.note, terminal.warn, terminal.detail
+        self._rows: dict[str, _Row] = {}
+        self._seconds: deque[float] = deque(maxlen=30)
+        self._explained: set[str] = set()
+        self._unprinted: list[str] = []
+        self._headline, self._best = "Starting", list[str]()
+        self._count = ""
+        self._next_refresh = 0.0
+        self._live: Any = None
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        try:
+            with self._terminal.live() as self._live:
+                yield
+        finally:
+            self._live = None
+            self._flush()
+
+    def joined(self, place: str) -> None:
+        self._rows.setdefault(place, _Row()).phase = "idle"
+
+    def left(self, place: str) -> None:
+        self._rows[place] = _Row(phase="lost", count=self._rows[place].count)
+
+    def resting(self, place: str) -> None:
+        self._rows[place] = _Row(count=self._rows[place].count)
+
+    def started(self, place: str, point: str) -> None:
+        self._rows[place].point, self._rows[place].phase = point, "starting"
+
+    def watcher(self, place: str) -> Callable[[Event], None]:
+        def show(event: Event) -> None:
+            row = self._rows[place]
+            if isinstance(event, Phase):
+                row.phase = event.name
+                if not event.name.startswith("receiving"):
+                    self.detail(f"{place}: {event.name} {row.point}")
+            elif isinstance(event, Sample) and self._live:
+                row.readings = _readings(event)
+            elif isinstance(event, Log):
+                self._keep_log(event)
+
+        return show
+
+    def result(self, place: str, point: str, reading: Reading, ask: Ask, seconds: float) -> None:
+        self._rows[place].count += 1
+        if seconds:
+            self._seconds.append(seconds / (REPEAT_COST if ask.repeat else 1))
+        where = f" on {place}" if len(self._rows) > 1 else ""
+        if failure := reading.failure:
+            # The log lines of one cause are shown once.
+            is_new = self._options.verbose or failure.message not in self._explained
+            self._explained.add(failure.message)
+            self._unprinted.append(f"{point}{where} failed: {failure.explain() if is_new else failure.message}")
+        elif not self._live or self._options.verbose:
+            self._unprinted.append(f"{point}{where}: {words.describe_figures(reading.figures, reading.overloaded)}")
+
+    def tick(self, campaigns: Sequence[Campaign], slots: int, budget_left: float | None) -> None:
+        now = time.monotonic()
+        if (self._live or self._unprinted) and (now >= self._next_refresh):
+            self._summarise(campaigns, slots, budget_left)
+            # In a huge sweep, looking at everything must stay a small share of the time.
+            self._next_refresh = now + max(_REFRESH_S, 50 * (time.monotonic() - now))
+            if self._live:
+                self._live.update(self._view(), refresh=True)
+        self._flush()
+
+    def _flush(self) -> None:
+        for line in self._unprinted:
+            self.note(f"[{self._count}] {line}" if self._count else line)
+        self._unprinted.clear()
+
+    def _summarise(self, campaigns: Sequence[Campaign], slots: int, budget_left: float | None) -> None:
+        done, total, work = 0, 0, 0.0
+        best = []
+        for campaign in campaigns:
+            records = campaign.history.records.values()
+            firsts = sum(0 in record.readings for record in records)
+            repeats = sum(len(record.readings) for record in records) - firsts
+            queued = [repeat > 0 for _, repeat in campaign.history.pending]
+            expected = campaign.study.plan.course.expected(campaign.history)
+            left = (max(expected[0] - firsts, queued.count(False)), max(expected[1] - repeats, queued.count(True)))
+            done, total = done + firsts + repeats, total + firsts + repeats + sum(left)
+            work += left[0] + REPEAT_COST * left[1]
+            best += _best_so_far(campaign)
+        seconds = work * (median(self._seconds) if self._seconds else USUAL_POINT_S) / max(1, slots)
+        remaining = words.duration(min(seconds, seconds if budget_left is None else max(budget_left, 0)))
+        if campaigns:
+            self._headline = f"{done} of about {total} measurements, about {remaining} left"
+            self._count = f"{done}/{total}, {remaining} left"
+        if not self._live:
+            self._unprinted += [line for line in best if line not in self._best]
+        self._best = best
+
+    def _view(self) -> Any:
+        from rich.console import Group
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table("Agent", "Point", "Step", "Readings", "Done", box=None, header_style="dim", pad_edge=False)
+        for place, row in list(self._rows.items())[:_MOST_ROWS]:
+            table.add_row(
+                *(Text(printable(cell)) for cell in (place, row.point, row.phase, row.readings, str(row.count)))
+            )
+        more = [f"and {len(self._rows) - _MOST_ROWS} more agents"] if len(self._rows) > _MOST_ROWS else []
+        return Group(Text(self._headline, "bold"), table, *(Text(printable(line)) for line in (*more, *self._best)))
+
+    def _keep_log(self, log: Log) -> None:
+        path = self._options.triton_output_path if log.source == "triton" else self._options.perf_output_path
+        if path:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(log.text)
+        else:
+            print(printable(log.text), file=sys.stdout, flush=True)
+
+
+def _best_so_far(campaign: Campaign) -> list[str]:
+    goal = campaign.study.plan.goal
+    passing = [
+        (goal.score(reading.figures), point, reading)
+        for point, record in campaign.history.records.items()
+        if record.is_ranked and (reading := record.first) and reading.figures and not reading.overloaded
+        if goal.passes(reading.figures)
+    ]
+    if not passing:
+        return []
+    _, point, reading = max(passing, key=lambda entry: entry[0])
+    name, figures = campaign.study.named(point.variant).name, words.describe_figures(reading.figures)
+    return [f"Best so far: {name} at {words.describe_load(point.demands)}: {figures}"]
+
+
+def _readings(sample: Sample) -> str:
+    formats = ((GPU_UTILIZATION, "{:.0f}%"), (GPU_MEMORY, "{:.0f} MB"), (GPU_POWER, "{:.0f} W"))
+    gpus = [
+        " ".join(text.format(gpu.metrics[tag]) for tag, text in formats if tag in gpu.metrics) for gpu in sample.gpus
+    ]
+    return "GPU " + "; ".join(gpus) if gpus else f"RAM {sample.host[RAM]:.0f} MB" if RAM in sample.host else ""

@@ -1,0 +1,55 @@
+"""All that a command says. Results go to standard output, and the rest to standard error."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tritune.common.errors import printable
+
+
+class Terminal:
+    def __init__(self, quiet: bool = False, verbose: bool = False) -> None:
+        self.quiet, self.verbose = quiet, verbose
+        self._warned: set[str] = set()
+
+    def say(self, text: str) -> None:
+        if not self.quiet:
+            print(printable(text), flush=True)
+
+    def note(self, text: str) -> None:
+        if not self.quiet:
+            # Losing the reader of the progress lines must not end a sweep.
+            with contextlib.suppress(OSError):
+                print(printable(text), file=sys.stderr, flush=True)
+
+    def detail(self, text: str) -> None:
+        if self.verbose:
+            self.note(text)
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.note(f"warning: {text}")
+
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            self.say(
+                "  ".join(
+                    cell.replace("\n", " ").ljust(width) for cell, width in zip(row, widths, strict=True)
+                ).rstrip()
+            )
+
+    @contextlib.contextmanager
+    def live(self) -> Iterator[Any]:
+        """Rich's live display, or None in a pipe."""
+        if self.quiet or not (sys.stderr.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
+            yield None
+            return
+        from rich.console import Console
+        from rich.live import Live
+
+        with Live(console=Console(stderr=True, highlight=False), auto_refresh=False, transient=True) as live:
+            yield live
