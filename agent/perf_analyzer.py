@@ -30,11 +30,12 @@ class Pass:
     counters: Counters = field(default_factory=dict)
 
 
-def arguments(load: Load, flags: Sequence[Flag]) -> list[str]:
+def arguments(load: Load, flags: Sequence[Flag], lead_in: bool) -> list[str]:
     """Each value is joined to its flag or follows one that needs it, so none can become an argument itself."""
     words = ["-m", load.model, "-b", str(load.batch_size), "-v", "--verbose-csv"]
     if load.concurrency:
-        words.append(f"--concurrency-range={load.concurrency}")
+        steps = f"{load.concurrency - 1}:{load.concurrency}" if lead_in else load.concurrency
+        words.append(f"--concurrency-range={steps}")
     if load.request_rate:
         words.append(f"--request-rate-range={load.request_rate}")
     for flag in flags:
@@ -74,8 +75,8 @@ class PerfRun:
         await self.child.wait()
 
     def client_busy(self) -> float:
-        match = re.search(r"Avg client overhead: ([\d.]+)%", "\n".join(self.lines))
-        return float(match[1]) / 100 if match else 0.0
+        shares = re.findall(r"Avg client overhead: ([\d.]+)%", "\n".join(self.lines))
+        return float(shares[-1]) / 100 if shares else 0.0
 
 
 @contextlib.asynccontextmanager

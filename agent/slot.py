@@ -193,7 +193,6 @@ class Slot:
         config = self._served[load.model]
         others = {other.model for other in trial.loads} - {load.model}
         configs = [served for name, served in self._served.items() if name not in others]
-        in_sequence = any(map(model_config.is_sequence, configs))
         capacity = workload.capacity_of(configs)
         data_file = self.site.folder / f"prompts-{trial.loads.index(load)}.json"
         load = workload.with_input_data(load, config, self.site.inputs, data_file)
@@ -201,7 +200,7 @@ class Slot:
         look = digest(load.model, load.prompts)
         if look not in self._first_looks and launcher.client:
             emit(Phase("checking"))
-            probe = await asyncio.to_thread(Probe, load, config, in_sequence)
+            probe = await asyncio.to_thread(Probe, load, config, capacity.in_sequence)
             checks = workload.first_look(probe, launcher.client, capacity.instances)
             try:
                 timings = await within(trial.settings.perf_timeout_s, checks, "One inference", "perf_analyzer_timeout")
@@ -213,10 +212,10 @@ class Slot:
             habits.starts_slowly |= timings[0] > 2 * timings[1] + _SLOW_FIRST_S
         first_s, lone_s = self._first_looks.get(look) or next(iter(self._first_looks.values()))
         metrics_url = "" if launcher.local_gpus or not gpus_count else launcher.metrics_url
-        flags = workload.needed_flags(load, capacity, in_sequence)
+        flags = workload.needed_flags(load, capacity)
         watched = gpus_count and bool(launcher.local_gpus or metrics_url)
         work = workload.Workload(load, flags, tuple(self._served), capacity, first_s, lone_s, watched, metrics_url)
-        return Measurer(self.site, launcher, trial, work, habits, emit)
+        return Measurer(launcher, trial, work, habits, emit)
 
     def _telemetry(self, launcher: Launcher, emit: Emit) -> Telemetry:
         return Telemetry(self._nvml, [gpu.uuid for gpu in launcher.local_gpus], launcher.processes, emit)

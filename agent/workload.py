@@ -32,6 +32,16 @@ class Workload:
     gpus_count: bool  # Whether the GPUs' readings will be reported.
     metrics_url: str  # Set where NVML does not see the server.
 
+    @property
+    def fixed_windows(self) -> bool:
+        named = any(flag.name == "measurement-interval" for flag in self.flags)
+        return named or Flag("measurement-mode", "count_windows") in self.flags
+
+    @property
+    def own_windows(self) -> bool:
+        """False where the user has set how perf_analyzer measures; its figures are then taken as they are."""
+        return not self.fixed_windows and not any(flag.name == "stability-percentage" for flag in self.flags)
+
 
 def locate(flags: Sequence[Flag], inputs: Path) -> tuple[Flag, ...]:
     """Turns the names of files that travelled into paths."""
@@ -52,15 +62,18 @@ def with_input_data(load: Load, config: ModelConfig, inputs: Path, target: Path)
 
 def capacity_of(configs: Sequence[ModelConfig]) -> Capacity:
     working = [config for config in configs if not model_config.is_ensemble(config)] or configs
-    return Capacity(max(map(model_config.instance_count, working)), max(map(model_config.batch_limit, working)))
+    instances, batch_limit = max(map(model_config.instance_count, working)), max(map(model_config.batch_limit, working))
+    return Capacity(instances, batch_limit, any(map(model_config.is_sequence, working)))
 
 
-def needed_flags(load: Load, capacity: Capacity, in_sequence: bool) -> tuple[Flag, ...]:
+def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:
     needed = []
     if load.prompts:
         needed += [Flag("async"), Flag("streaming")]
     elif load.request_rate:
-        needed.append(Flag("num-of-sequences" if in_sequence else "max-threads", str(capacity.in_flight(load))))
+        needed.append(
+            Flag("num-of-sequences" if capacity.in_sequence else "max-threads", str(capacity.in_flight(load)))
+        )
     given = {flag.name for flag in load.flags}
     return (*load.flags, *(flag for flag in needed if flag.name not in given))
 

@@ -137,8 +137,7 @@ def _reproduce(report: Report, result: Result, board: Board, row: Estimate, comm
             f"Triton {hardware.triton}, perf_analyzer {hardware.perf_analyzer}, tritune "
             f"{result.sweep.version}{driver}; launch mode "
             f"{result.sweep.launch_mode}. Serve the config below, and put in your own address and input files. "
-            "The first of "
-            f"perf_analyzer's three windows is not counted.{server}"
+            f"Of two concurrencies, the first is only a lead-in.{server}"
         )
         report.code(commands)
     report.heading("The full config")

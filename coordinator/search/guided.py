@@ -115,13 +115,13 @@ class Guided(Strategy):
             return []
         at = columns.take(open_points)
         if results:
-            distance = at.instances * at.max_batch * at.load
+            distance: Array = at.instances * at.max_batch * at.load
         else:
             chance = np.random.default_rng(len(history.pending))
             instances, batch = chance.uniform(1, 4.5), 2 ** chance.uniform(2, 6)
             load = at.load.min() if self.space.entries[0].is_rate else instances * batch
             pairs = ((at.instances, instances), (at.max_batch, batch), (at.load, load))
-            distance = sum((np.abs(np.log(have / want)) for have, want in pairs), at.delay_ms)
+            distance = at.delay_ms + sum(np.abs(np.log(have / want)) for have, want in pairs)
         return [points[open_points[np.argmin(distance)]]]
 
     def _open(self, history: History) -> NDArray[np.intp]:

@@ -1,0 +1,82 @@
+"""Downloads an example's models and profiles them. Further arguments go to `tritune profile`."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+HERE = Path(__file__).resolve().parent
+OUT = HERE.parent / "out"
+MINILM, GPT2 = "Xenova/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+# For each model: the folder that it is made from, and the files that it needs from the hub.
+MODELS = {
+    "encoder": ("encoder", {"weights.onnx": (MINILM, "onnx/model_quantized.onnx")}),
+    "encoder_fp32": ("encoder", {"weights.onnx": (MINILM, "onnx/model.onnx")}),
+    "tokenizer": ("tokenizer", {"tokenizer.json": (MINILM, "tokenizer.json")}),
+    "embed": ("embed", {}),
+    "gpt2": ("gpt2", {"weights.safetensors": (GPT2, "model.safetensors"), "tokenizer.json": (GPT2, "tokenizer.json")}),
+}
+EXAMPLES = {
+    "encoder": ["encoder"],
+    "ensemble": ["tokenizer", "encoder", "embed"],
+    "together": ["encoder", "encoder_fp32"],
+    "streaming": ["gpt2"],
+}
+
+
+def fetch(name, repository):
+    source, files = MODELS[name]
+    shutil.copytree(HERE / "models" / source, repository / name, dirs_exist_ok=True)
+    (repository / name / "1").mkdir(exist_ok=True)
+    for file, (project, path) in files.items():
+        if not (target := repository / name / "1" / file).exists():
+            try:
+                downloaded = hf_hub_download(project, path)
+            except Exception as error:
+                sys.exit(f"error: cannot download {path} of {project} from Hugging Face: {error}")
+            target.unlink(missing_ok=True)
+            target.symlink_to(downloaded)
+
+
+@contextlib.contextmanager
+def agent(name, cores):
+    """On cores of its own, as another host would be."""
+    command = [sys.executable, "-m", "tritune.agent", "serve", "--listen=127.0.0.1:0", f"--name={name}"]
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
+    with subprocess.Popen(pinned, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
+        try:
+            yield (child.stdout.readline().split() or sys.exit("error: no agent started. Run `tritune-agent check`."))[
+                -1
+            ]
+        finally:
+            child.terminate()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("example", nargs="?", default="encoder", choices=EXAMPLES)
+    parser.add_argument("--two-agents", action="store_true", help="start two agents, each on half of the cores")
+    given, rest = parser.parse_known_args()
+    for name in EXAMPLES[given.example]:
+        fetch(name, OUT / "models")
+    out, cores = OUT / given.example, sorted(os.sched_getaffinity(0))
+    command = [sys.executable, "-m", "tritune.coordinator", "profile", "-f", f"examples/{given.example}.yaml"]
+    command += ["-m", OUT / "models", "-e", out, "-s", out / "checkpoints"]
+    command += ["--output-model-repository-path", out / "output_model_repository"]
+    with contextlib.ExitStack() as stack:
+        half = max(1, len(cores) // 2)
+        for name, own in (("left", cores[:half]), ("right", cores[-half:])) if given.two_agents else ():
+            command += ["--agent", stack.enter_context(agent(name, own))]
+        sweep = subprocess.Popen([*command, *rest], cwd=HERE.parent)
+        while True:
+            with contextlib.suppress(KeyboardInterrupt):  # The sweep got it too, and is saving.
+                return sweep.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

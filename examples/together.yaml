@@ -1,0 +1,14 @@
+# Two models on one server. The quantised one matters twice as much, and has the tighter budget.
+run_config_profile_models_concurrently_enable: true
+run_config_search_max_instance_count: 2
+run_config_search_max_model_batch_size: 16
+run_config_search_max_concurrency: 16
+perf_analyzer_flags:
+  input-data: examples/token-ids.json
+profile_models:
+  encoder:
+    weighting: 2
+    latency_budget: 80
+  encoder_fp32:
+    latency_budget: 200
+time_budget: 400

@@ -1,0 +1,1 @@
+"""Benchmarks and tools. Run each from the root of the checkout."""

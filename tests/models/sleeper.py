@@ -1,0 +1,80 @@
+"""Sleeps as a model on an accelerator works, so its right figures can be worked out. It can also misbehave.
+
+A batch takes `own` time, which instances overlap, and `device` time, which they take in turn.
+"""
+
+import fcntl
+import json
+import os
+import time
+
+import numpy as np
+import triton_python_backend_utils as pb
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        config = json.loads(args["model_config"])
+        self.given = {key: value["string_value"] for key, value in config["parameters"].items()}
+        self.instances = sum(group["count"] for group in config["instance_group"])
+        self.max_batch = config["max_batch_size"]
+        folder = args["model_repository"]
+        self.device = os.open(os.path.dirname(folder) if "shares_device" in self.given else folder, os.O_RDONLY)
+        self.first_run, self.runs, self.sizes = None, 0, set()
+        self.fault = self.given.get("fault")
+        if self.fault == "import":
+            import no_such_package  # noqa: F401
+        if self.fault == "hang_at_load":
+            time.sleep(3600)
+        if self.instances * max(1, self.max_batch) > self.number("memory", float("inf")):
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        if self.max_batch > self.number("engine_limit", float("inf")):
+            raise RuntimeError("configuration specified max-batch above what the engine supports")
+        if "needs_variable" in self.given:
+            os.environ[self.given["needs_variable"]]
+
+    def number(self, name, default=0.0):
+        return float(self.given.get(name, default))
+
+    def execute(self, requests):
+        tensors = [request.inputs()[0].as_numpy() for request in requests]
+        items = sum(map(len, tensors)) if self.max_batch else 1
+        self.misbehave(tensors)
+        factor = self.slowness(items)
+        items = self.max_batch if "padded" in self.given else items
+        time.sleep(factor * (self.number("own_ms") + items * self.number("own_ms_per_item")) / 1000)
+        if device_ms := self.number("device_ms") + items * self.number("device_ms_per_item"):
+            fcntl.flock(self.device, fcntl.LOCK_EX)
+            time.sleep(factor * device_ms / 1000)
+            fcntl.flock(self.device, fcntl.LOCK_UN)
+        if "calls" in self.given:
+            for tensor in tensors:
+                pb.InferenceRequest(self.given["calls"], ["OUT"], [pb.Tensor("IN", tensor)]).exec()
+        if self.fault == "empty":
+            tensors = [np.zeros((len(tensor), 0), np.float32) for tensor in tensors]
+        return [pb.InferenceResponse([pb.Tensor("OUT", tensor)]) for tensor in tensors]
+
+    def slowness(self, items):
+        self.first_run = self.first_run or time.monotonic()
+        factor = float(os.environ.get("SLEEPER_SLOWDOWN", 1)) * (1 + self.number("crowding") * (self.instances - 1))
+        if items > self.number("cliff_at", float("inf")):
+            factor *= self.number("cliff")
+        if time.monotonic() - self.first_run < self.number("slow_start_s"):
+            factor *= 4
+        if items not in self.sizes:
+            self.sizes.add(items)
+            time.sleep(self.number("compile_ms") / 1000)
+        return factor
+
+    def misbehave(self, tensors):
+        self.runs += 1
+        if "expects" in self.given and tensors[0].flat[0] != self.number("expects"):
+            raise ValueError("this model rejects made-up input")
+        if self.runs <= self.number("healthy_runs"):
+            return
+        if self.fault == "raise":
+            raise ValueError("the sleeper woke up angry")
+        if self.fault == "hang":
+            time.sleep(3600)
+        if self.fault == "die":
+            os._exit(1)
