@@ -1,13 +1,24 @@
 """What the benchmarks share."""
 
+import contextlib
 import csv
 import json
+import statistics
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))  # For the test models and the examples.
+
+from tests.support import models  # noqa: E402
+
 TRITUNE = [sys.executable, "-m", "tritune.coordinator"]
+_POINT_COLUMNS = ("Instance Group", "Max Batch Size", "Concurrency")
 
 
 def profile(folder, config, *arguments, environment=None):
@@ -26,6 +37,25 @@ def timed(command, folder, environment=None):
     return time.monotonic() - started
 
 
+@contextlib.contextmanager
+def watching(sample, interval_s):
+    """Calls `sample` again and again while the block runs. Processes and files may vanish under it."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.wait(interval_s):
+            with contextlib.suppress(psutil.Error, OSError, IndexError):
+                sample()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def inference_rows(folder):
     with Path(folder, "results/metrics-model-inference.csv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
@@ -33,11 +63,21 @@ def inference_rows(folder):
 
 def throughputs(folder):
     """By a key that is the same for the same point, whichever tool named the variants."""
-    return {
-        (row["Model Config Path"].endswith("default"), row["Instance Group"], row["Max Batch Size"], row["Concurrency"]):
-        float(row["Throughput (infer/sec)"])
-        for row in inference_rows(folder)
-    }  # fmt: skip
+
+    def key(row):
+        return (row["Model Config Path"].endswith("default"), *(row[name] for name in _POINT_COLUMNS))
+
+    return {key(row): float(row["Throughput (infer/sec)"]) for row in inference_rows(folder)}
+
+
+def median_difference(first, second):
+    assert first.keys() == second.keys(), "The two runs measured different points."
+    return statistics.median(abs(second[key] / first[key] - 1) for key in first)
+
+
+def staged_repository(folder, given=None, **timings):
+    """A repository with the model `staged`: the one given, or the sleeping test model timed alike."""
+    return Path(given).resolve() if given else models.sleeper(folder / "models", "staged", **(timings or models.STAGED))
 
 
 def summary(folder):

@@ -1,4 +1,4 @@
-"""Records the tables in scripts/surfaces, by brute sweeps: python -m scripts.record_surface [NAME...]
+"""Records the tables in scripts/surfaces, by brute sweeps: python scripts/record_surface.py [NAME...]
 
 Run it on a quiet machine. A control point is measured before and after, and a table is refused if it drifts.
 """
@@ -8,29 +8,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts import harness
-from tests.support.models import sleeper
+import harness
+from replay import COLUMNS
 
 HERE = Path(__file__).resolve().parent
 MOST_DRIFT = 0.08
 # For each: the most instances, and the sleeping model's timings. The real encoder needs the 'examples' extra.
 SURFACES = {
     "host-bound": (7, {"own_ms": 7, "own_ms_per_item": 0.8, "device_ms": 0.4, "device_ms_per_item": 0.08}),
-    "cliff": (4, {"own_ms": 2, "own_ms_per_item": 0.2, "device_ms": 4, "device_ms_per_item": 0.4, "cliff_at": 12, "cliff": 2.5}),
+    "cliff": (
+        4,
+        {"own_ms": 2, "own_ms_per_item": 0.2, "device_ms": 4, "device_ms_per_item": 0.4, "cliff_at": 12, "cliff": 2.5},
+    ),
     "linear": (4, {"own_ms": 2, "own_ms_per_item": 0.3, "device_ms": 0.7, "device_ms_per_item": 1.6}),
     "crowded": (5, {"own_ms": 5, "own_ms_per_item": 0.9, "device_ms": 1, "device_ms_per_item": 0.1, "crowding": 0.3}),
     "fixed-cost": (4, {"own_ms": 1.5, "own_ms_per_item": 0.25, "device_ms": 8, "device_ms_per_item": 0.05}),
     "padded": (4, {"own_ms": 3, "own_ms_per_item": 0.3, "device_ms": 3, "device_ms_per_item": 0.35, "padded": 1}),
     "minilm": (4, None),
-}  # fmt: skip
-COLUMNS = {
-    "throughput": "perf_throughput",
-    **{f"latency_{name}_ms": f"perf_latency_{name}" for name in ("avg", "p90", "p95", "p99")},
-    "server_queue_ms": "perf_server_queue",
-    **{f"compute_{name}_ms": f"perf_server_compute_{name}" for name in ("input", "infer", "output")},
-    "gpu_used_memory_mb": "gpu_used_memory",
-    "gpu_utilization": "gpu_utilization",
-    "gpu_power_w": "gpu_power_usage",
 }
 
 
@@ -41,7 +35,7 @@ def record(name, folder):
     config = {"model_repository": folder / "models", "profile_models": "encoder", "confirm": 0}
     config |= {"skip_summary_reports": True, "skip_detailed_reports": True}
     if timings:
-        sleeper(folder / "models", "encoder", **timings)
+        harness.models.sleeper(folder / "models", "encoder", **timings)
     else:
         from examples.run import fetch
 

@@ -1,1 +1,0 @@
-"""Benchmarks and tools. Run each from the root of the checkout."""

@@ -1,0 +1,148 @@
+"""Runs Triton Model Analyzer and tritune on the same Triton, one after the other, and prints the ratios.
+
+The peer is installed into a virtual environment of its own. Its PDFs need wkhtmltopdf.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+import harness
+from tests.support.triton import own_triton
+from tritune.agent import toolchain
+from tritune.common.about import cache_dir
+
+PEER = "triton-model-analyzer==1.58.0"
+RETIMED = {"own_ms": 4, "own_ms_per_item": 0.7, "device_ms": 10, "device_ms_per_item": 0.6}
+
+
+def install_peer():
+    folder = cache_dir() / "peer"
+    if not (folder / "bin/model-analyzer").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", PEER], check=True)
+    return folder / "bin/model-analyzer"
+
+
+def run_peer(folder, config):
+    triton, client = toolchain.tritonserver(""), toolchain.perf_analyzer("")
+    flags = {"http-address": "127.0.0.1", "grpc-address": "127.0.0.1", "metrics-address": "127.0.0.1"}
+    flags |= dict(word.lstrip("-").split("=", 1) for word in triton.arguments)
+    config = config | {
+        "triton_server_path": triton.path,
+        "perf_analyzer_path": client.path,
+        "triton_server_flags": flags,
+    }
+    folder.mkdir()
+    (folder / "config.yaml").write_text(json.dumps(config, default=str))
+    return harness.timed([install_peer(), "profile", "-f", "config.yaml"], folder, os.environ | triton.environment)
+
+
+def own_cpu_seconds(samples):
+    """Of coordinator and agent, noted only while perf_analyzer runs."""
+    family = psutil.Process().children(recursive=True)
+    ours = [one for one in family if {"tritune.coordinator", "tritune.agent"} & set(one.cmdline())]
+    if any(one.name() == "perf_analyzer" for one in family):
+        samples.append((time.monotonic(), sum(sum(one.cpu_times()[:2]) for one in ours)))
+
+
+def fixed_grid(folder, repository):
+    variants = {
+        "max_batch_size": [8, 16],
+        "dynamic_batching": {},
+        "instance_group": [{"kind": "KIND_CPU", "count": [1, 2]}],
+    }
+    model = {"cpu_only": True, "parameters": {"concurrency": [1, 8, 32]}, "model_config_parameters": variants}
+    config = {"model_repository": harness.staged_repository(folder, repository), "profile_models": {"staged": model}}
+    theirs = run_peer(folder / "peer", config)
+    samples = []
+    with harness.watching(lambda: own_cpu_seconds(samples), 0.5):
+        ours = harness.profile(folder / "ours", config, "--confirm", "0")
+    cpu = (samples[-1][1] - samples[0][1]) / (samples[-1][0] - samples[0][0])
+    difference = harness.median_difference(harness.throughputs(folder / "peer"), harness.throughputs(folder / "ours"))
+    print(f"15 points: peer {theirs:.0f} s, tritune {ours:.0f} s, ratio {ours / theirs:.2f} (target 0.40)")
+    print(f"  Throughput differs by {difference:.1%} (median; target 5%)")
+    print(f"  Coordinator and agent use {cpu:.1%} of a core (target 5%)")
+    helps = [harness.timed([shutil.which("tritune"), "--help"], folder) for _ in range(9)]
+    print(f"  tritune --help takes {statistics.median(helps):.2f} s (target 0.30)", flush=True)
+
+
+def long_run(repository, concurrency):
+    client = toolchain.perf_analyzer("")
+    with own_triton(repository) as server:
+        command = [
+            client.path,
+            "-m",
+            "staged",
+            "-i",
+            "grpc",
+            "-u",
+            server.grpc,
+            "-p",
+            "8000",
+            f"--concurrency-range={concurrency}",
+        ]
+        output = subprocess.run(command, env=os.environ | client.environment, capture_output=True, text=True).stdout
+    return float(re.search(r"Throughput: ([\d.]+)", output)[1]), int(re.search(r"p99 latency: (\d+)", output)[1]) / 1000
+
+
+def quick_search(folder, repository, budget):
+    repository = harness.staged_repository(folder, repository, **RETIMED)
+    config = {
+        "model_repository": repository,
+        "profile_models": {"staged": {"cpu_only": True}},
+        "latency_budget": budget,
+    }
+    theirs = run_peer(folder / "peer", config | {"run_config_search_mode": "quick"})
+    ours = harness.profile(folder / "ours", config)
+    print(
+        f"Quick search, p99 within {budget} ms: peer {theirs:.0f} s, tritune {ours:.0f} s, ratio "
+        f"{ours / theirs:.2f} (target 0.50)"
+    )
+
+    row = next(row for row in harness.inference_rows(folder / "peer") if row["Satisfies Constraints"] == "Yes")
+    served = shutil.copytree(repository / "staged", folder / "peer-winner/staged")
+    text = (folder / "peer/output_model_repository" / row["Model Config Path"] / "config.pbtxt").read_text()
+    (served / "config.pbtxt").write_text(text.replace(row["Model Config Path"], "staged"))
+    best = harness.summary(folder / "ours")["models"]["staged"]["best"]
+    for name, winner, load, claim in (
+        ("peer", served.parent, row["Concurrency"], float(row["Throughput (infer/sec)"])),
+        (
+            "tritune",
+            folder / "ours/best_model_repository",
+            best["load"]["concurrency"],
+            best["metrics"]["perf_throughput"],
+        ),
+    ):
+        throughput, p99 = long_run(winner, load)
+        print(
+            f"  The winner of {name} in a 30 s run: {throughput:.0f} infer/sec ({throughput / claim - 1:+.1%} "
+            f"on its claim), p99 {p99:.1f} ms"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("grid", "quick"))
+    parser.add_argument("--model-repository", help="one with a model named staged; default: the sleeping test model")
+    parser.add_argument("--latency-budget", type=int, default=100)
+    given = parser.parse_args()
+    if not shutil.which("wkhtmltopdf"):
+        print("wkhtmltopdf is absent, so the peer writes no PDFs and looks faster than it is.")
+    install_peer()
+    if given.only != "quick":
+        with tempfile.TemporaryDirectory() as scratch:
+            fixed_grid(Path(scratch), given.model_repository)
+    if given.only != "grid":
+        with tempfile.TemporaryDirectory() as scratch:
+            quick_search(Path(scratch), given.model_repository, given.latency_budget)

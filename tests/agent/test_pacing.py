@@ -1,0 +1,64 @@
+import pytest
+
+from tritune.agent import failures, perf_analyzer
+from tritune.agent.pacing import Capacity, Windows, span_for
+from tritune.agent.perf_analyzer import Pass
+from tritune.common.trial import Flag, Load
+
+
+def windows(*readings, lead_in=False):
+    return Windows(
+        [Pass(0.0), *(Pass(0.3 * (i + 1), rate, ms / 1000) for i, (rate, ms) in enumerate(readings))], lead_in
+    )
+
+
+def test_throughput_has_no_steps_of_whole_batches_and_the_start_is_left_out():
+    reported = {"perf_throughput": 480.0, "perf_latency_avg": 60.0, "perf_server_queue": 20.0}
+    steady = windows((426, 52), (480, 64), (480, 64)).steady(reported, Load("m", 1, 32))
+    assert steady == pytest.approx({"perf_throughput": 500, "perf_latency_avg": 64, "perf_server_queue": 24})
+
+
+def test_a_client_that_idles_between_requests_is_believed_by_its_count():
+    steady = windows((1000, 0.5), (1000, 0.5), (1000, 0.5)).steady({"perf_latency_avg": 0.5}, Load("m", 1, 1))
+    assert steady["perf_throughput"] == pytest.approx(1000, rel=0.01)
+
+
+def test_spans_grow_with_latency_batches_repeats_and_gpu_readings():
+    def span(latency, concurrency=1, batch=1, repeat=False, gpus=False):
+        return span_for(latency, Load("m", 1, concurrency), Capacity(1, batch, False), repeat, gpus)
+
+    assert span(0.01) == 0.6
+    assert span(2.0) >= 6 * 2.0
+    assert span(0.5, concurrency=64) >= 3 * 0.5
+    assert span(0.1, concurrency=64, batch=64) >= 12 * 0.1
+    assert span(0.02, repeat=True) / 0.02 >= 160
+    assert span(0.01, gpus=True) > 2
+
+
+def test_overload_is_a_rate_that_is_not_served():
+    load = Load("m", request_rate=100)
+    assert not windows((97, 20), (100, 20), (99, 20)).is_overloaded(load, False)
+    assert windows((80, 150), (88, 180), (88, 180)).is_overloaded(load, False)
+    assert not windows((80, 20), (88, 20), (88, 20)).is_overloaded(load, True)
+
+
+def test_no_name_or_value_becomes_an_argument():
+    words = perf_analyzer.arguments(Load("--help", 1, 2), [Flag("string-data", "x -f /etc/passwd")], lead_in=False)
+    assert words[:2] == ["-m", "--help"] and words[-1] == "--string-data=x -f /etc/passwd"
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        ("error: Request for unknown model: 'x' is not found", "crashed"),
+        ("error: input IN contains dynamic shape, provide shapes", "bad_load"),
+        ("error: batch-size must be <= 8", "bad_load"),
+        ("Thread [3] had error: Socket closed", "crashed"),
+        ("Thread [0] had error: Stub process 'm_0' is not healthy.", "crashed"),
+        ("Thread [0] had error: CUDA out of memory", "out_of_memory"),
+        ("Failed to obtain stable measurement within 10 measurement windows", "unstable"),
+    ],
+)
+def test_perf_analyzers_messages_are_told_apart(line, kind):
+    failure = failures.diagnose("other", "It failed.", ["*** Measurement Settings ***", line]).failure
+    assert failure.kind == kind and failure.hint and len(failure.log) == 1

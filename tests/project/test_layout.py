@@ -1,0 +1,69 @@
+"""The import rule, the wheel, and what the docs say to run."""
+
+import ast
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tritune.agent import cli as agent_cli
+from tritune.coordinator.cli import build_parser
+from tritune.coordinator.config.load import load
+
+ROOT = Path(__file__).parents[2]
+MAY_IMPORT = {"proto": set(), "common": {"proto"}, "agent": {"common", "proto"}, "coordinator": {"common", "proto"}}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_the_import_rule(folder):
+    imported = set()
+    for node in (node for path in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "Relative imports would hide from this test."
+            imported |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
+    assert {name.split(".")[1] for name in imported if name.startswith("tritune.")} <= MAY_IMPORT[folder] | {folder}
+    assert not any(name.startswith(("tests.", "scripts.")) for name in imported)
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, tritune.coordinator.cli as c, tritune.agent.cli; c.build_parser(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"numpy", "grpc", "reportlab", "yaml", "rich", "asyncio"} & set(modules)
+
+
+def test_the_wheel_holds_every_module_under_tritune(tmp_path):
+    for name in (*MAY_IMPORT, "pyproject.toml", "README.md", "LICENSE"):
+        (shutil.copytree if name in MAY_IMPORT else shutil.copy)(ROOT / name, tmp_path / name)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True, capture_output=True
+    )
+    packed = {name for name in zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist() if name.endswith(".py")}
+    assert packed == {
+        f"tritune/{path.relative_to(ROOT)}" for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")
+    }
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_configs_and_links_in_the_docs_are_valid(page, tmp_path):
+    for line in (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()):
+        program, *words = shlex.split(line, comments=True) or [""]
+        words = words[: words.index(">")] if ">" in words else words
+        if program in ("tritune", "tritune-agent"):
+            (build_parser()[0] if program == "tritune" else agent_cli.build_parser()).parse_args(words)
+        for word in (program, *words):
+            assert not word.startswith(("scripts/", "deploy/", "examples/")) or (ROOT / word).exists(), word
+    for block in blocks(page, "yaml"):
+        (tmp_path / "c.yaml").write_text(block)
+        load("report", {"config_file": str(tmp_path / "c.yaml")}, pytest.fail)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
