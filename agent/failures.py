@@ -14,7 +14,9 @@ _MOST_LINES = 12
 _LOG_PREFIX = re.compile(r'^[IWEF]\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] "?')
 _TELLING = re.compile(r"^[EF]\d{4} |error|exception|fail|unable|invalid|out of memory|unrecognized", re.IGNORECASE)
 # Printed on every start without a GPU.
-_HARMLESS = re.compile(r"CudaDriverHelper|pinned system memory|CUDA driver version is insuff|exit_on_error|^[|+]")
+_HARMLESS = re.compile(
+    r"CudaDriverHelper|pinned system memory|CUDA driver version is insuff|initialize NVML|DCGM|exit_on_error|^[|+]"
+)
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|bad_alloc|ALLOC_FAILED|failed to allocate memory|\bOOM\b",
     re.IGNORECASE,
@@ -28,6 +30,7 @@ _CAUSES = (
         "Python backend: run inside NVIDIA's Triton container, or use --triton-launch-mode docker.",
     ),
     (r"No module named", "", "Install that package where the agent runs, in the Python that serves the models."),
+    (r"Failed to init manager inputs", outcome.BAD_LOAD, "Mend input-data or shape under perf_analyzer_flags."),
     (r"contains dynamic shape", outcome.BAD_LOAD, "Add `shape: NAME:1,2` under perf_analyzer_flags."),
     (
         r"batch-size must be <=|does not support batching|batch size.*sequence model|sequence model.*batch",

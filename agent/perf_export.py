@@ -15,7 +15,7 @@ _TOKEN_OUTPUTS = ("output_ids", "token_ids", "output_token_ids", "tokens", "toke
 # Raw model output is not always UTF-8, and only its length matters here.
 _TO_ASCII = bytes(range(128)) + b"?" * 128
 # The elements of a BYTES tensor are run together, each after the first behind its 4-byte length.
-_LENGTH_PREFIX = re.compile(r"(?s)..\x00\x00")
+_LENGTH_PREFIX = re.compile(r"(?s).\x00\x00\x00|..\x00\x00(?!\x00)")
 
 
 class _Ascii:

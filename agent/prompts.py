@@ -1,6 +1,7 @@
 """Writes the input data for a streaming model, going by the input names that the usual LLM backends have."""
 
 import json
+import math
 import random
 from pathlib import Path
 from typing import Any
@@ -60,9 +61,8 @@ def _request(
             value = name in _SWITCHED_ON
         else:
             value = output_length if name in _OUTPUT_LENGTH else words if name in _INPUT_LENGTH else 1
-        count = 1
-        for size in shape:
-            count *= size
+            value = float(value) if data_type.startswith("FP") else value  # perf_analyzer insists.
+        count = math.prod(shape)
         content = [chance.randrange(100, 1000) for _ in range(count)] if name in _TOKEN_IDS else [value] * count
         request[spec.name] = {"content": content, "shape": shape}
     return request

@@ -46,7 +46,10 @@ class LocalLauncher(Launcher):
             log = await self.log()
             if not taken and not any("already in use" in line for line in log):
                 break
-        hint = "Check triton_server_flags and triton_server_environment; `tritune-agent check` tests this host."
+        hint = (
+            "Check triton_server_flags and triton_server_environment: Triton reports a bad TLS file as a port in use. "
+            "`tritune-agent check` tests this host."
+        )
         raise diagnose(outcome.HOST, "Triton ended as it started.", log, hint)
 
     async def load(self, models: Sequence[ModelSetup]) -> dict[str, ModelConfig]:

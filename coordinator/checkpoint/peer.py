@@ -94,7 +94,10 @@ def _records(document: dict[str, Any], source: str, moment: float) -> Iterator[R
             Model(name, platform=config.platform or config.backend, is_ensemble=model_config.is_ensemble(config))
             for name, (_, config) in default.items()
         )
-        yield Sweep(scope, scope, subject, models, entries, Goal((Aim(),) * len(entries)), launch_mode=LAUNCH_MODE)
+        # The peer shows GPU readings unless it was told that a model is for the CPU alone.
+        shown = {"always_report_gpu_metrics": not all(_stored_variant(model).get("cpu_only") for model in runs[0])}
+        goal = Goal((Aim(),) * len(entries))
+        yield Sweep(scope, scope, subject, models, entries, goal, launch_mode=LAUNCH_MODE, presentation=shown)
         yield Inspection(scope, scope, hardware.class_id, Outcome(gpus=idle))
         for one, (_, measurements) in zip(served, by_variant.values(), strict=True):
             labels, configs = zip(*(one[name] for name in default), strict=True)
@@ -127,13 +130,17 @@ def _records(document: dict[str, Any], source: str, moment: float) -> Iterator[R
                 )
 
 
+def _stored_variant(model: dict[str, Any]) -> Any:
+    return model.get("_model_config_variant") or model["_model_config"]
+
+
 def _served(run: list[dict[str, Any]]) -> dict[str, tuple[str, ModelConfig]]:
     """Each model's variant name and config, members first."""
     members: list[dict[str, Any]] = []
     callers = []
     for model in run:
         members += model.get("_composing_config_variants") or model.get("_composing_configs") or []
-        callers.append((model["_model_name"], model.get("_model_config_variant") or model["_model_config"]))
+        callers.append((model["_model_name"], _stored_variant(model)))
     served = {}
     for name, stored in [*((None, member) for member in members), *callers]:
         plain = dict(stored.get("model_config", stored))  # Older releases stored the bare config.

@@ -143,16 +143,17 @@ def _model_section(model: str, node: Node, warn: Warn) -> dict[str, Node]:
         if name in DECLARED and name not in own:
             raise child.error(f"'{name}' applies to the whole sweep, not to one model. Move it to the top level.")
         if name not in own:
-            hint = suggest(name, own) if nearest(name, own) else _misplaced(name, model)
-            raise child.error(f"unknown option '{name}' of the model '{model}'. {hint}")
+            raise child.error(f"unknown option '{name}' of the model '{model}'. {_mend(name, model, own)}")
     return section | parameters
 
 
-def _misplaced(name: str, model: str) -> str:
+def _mend(name: str, model: str, own: list[str]) -> str:
     from tritune.common import model_config
 
     if name in model_config.parse().DESCRIPTOR.fields_by_name:
         return "It is a field of config.pbtxt: indent it under model_config_parameters."
+    if nearest(name, own):
+        return suggest(name, own)
     return f"If it is a flag, indent it under perf_analyzer_flags; if a model, indent it as '{model}' is."
 
 

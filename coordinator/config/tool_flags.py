@@ -1,6 +1,5 @@
 """Flags that are passed on: to perf_analyzer, to Triton and to Docker; and GenAI-Perf's, which are translated."""
 
-import os
 import re
 from typing import Any, NamedTuple
 
@@ -188,8 +187,10 @@ def _read_server_flags(node: Node, warn: Warn) -> tuple[Given, ...]:
         elif name == "log-verbose":  # A level, though people write it as a switch.
             on = kinds.truth(child.text("a level"))
             values = [str(kinds.read_number(child, whole=True) if on is None else int(on))]
+        elif name.endswith(("-cert", "-key", "-directory", "-file")):  # Triton does not run in the user's folder.
+            values = [kinds.read_path(child)]
         else:
-            values = [os.path.expanduser(value) for value in _values(child) if value]
+            values = [value for value in _values(child) if value]
         flags += [Given(name, value, child.where) for value in values]
     return tuple(flags)
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.common.input_data import first_request
+from tritune.common.model_config import ModelConfig
 from tritune.common.text import read_text
 from tritune.common.trial import Flag
 from tritune.coordinator.config.options import Options
@@ -27,7 +29,7 @@ class Inputs:
     unread: bool = False
 
 
-def gather(options: Options, folder: str) -> Inputs:
+def gather(options: Options, config: ModelConfig, folder: str) -> Inputs:
     inputs = Inputs()
     for given in options.perf_analyzer_flags:
         if given.name not in PERF_FILES or not given.value.startswith("/"):
@@ -41,7 +43,7 @@ def gather(options: Options, folder: str) -> Inputs:
             inputs.sources |= {name: None, **dict(walk(path, f"{name}/"))}
         elif given.name == "input-data":
             name += ".json"
-            inputs.sources[name] = _input_data(path, given, inputs)
+            inputs.sources[name] = _input_data(path, given, config, inputs)
         else:
             inputs.sources[name] = path
         inputs.flags += (Flag(given.name, name, is_file=True),)
@@ -51,7 +53,7 @@ def gather(options: Options, folder: str) -> Inputs:
     return inputs
 
 
-def _input_data(path: Path, given: Given, inputs: Inputs) -> Source:
+def _input_data(path: Path, given: Given, config: ModelConfig, inputs: Inputs) -> Source:
     if path.stat().st_size > _CHECKED_MB << 20:
         inputs.unread = True
         return path
@@ -60,7 +62,20 @@ def _input_data(path: Path, given: Given, inputs: Inputs) -> Source:
     if not first:
         raise InputError(f'{path} ({given.where}) holds no request. Write {{"data": [{{"INPUT": [1, 2]}}]}}.')
     inputs.first = inputs.first or first
-    return json.dumps(document, separators=(",", ":")).encode()
+    floats = {spec.name for spec in config.input if model_config.type_name(spec.data_type).startswith("FP")}
+    try:
+        return json.dumps(_with_floats(document, floats, False), separators=(",", ":")).encode()
+    except (RecursionError, OverflowError):
+        raise InputError(f"{path}: this JSON nests too deeply, or has too long a number.") from None
+
+
+def _with_floats(value: Any, floats: set[str], inside: bool) -> Any:
+    """perf_analyzer refuses `1` where it wants `1.0`, and many programs write the first for the second."""
+    if isinstance(value, dict):
+        return {k: _with_floats(v, floats, k == "content" if inside else k in floats) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_with_floats(item, floats, inside) for item in value]
+    return float(value) if inside and type(value) is int else value
 
 
 def _prompts(path: Path) -> list[str]:

@@ -12,7 +12,8 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.trial import Docker, Flag, Server, Settings
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.plan import files, inputs
+from tritune.coordinator.plan import files
+from tritune.coordinator.plan.inputs import Inputs, gather
 from tritune.coordinator.plan.repository import Repository
 from tritune.coordinator.plan.variants import default_config
 
@@ -34,7 +35,7 @@ class Part:
 class Subject:
     options: Options
     entries: dict[str, Options]  # The models that take requests from outside.
-    inputs: dict[str, inputs.Inputs]
+    inputs: dict[str, Inputs] = field(default_factory=dict)
     parts: dict[str, Part] = field(default_factory=dict)  # Members before the models that call them.
     bundle: files.Bundle = field(default_factory=files.Bundle)
     inputs_tree: str = ""
@@ -178,9 +179,11 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
     groups = [models] if options.run_config_profile_models_concurrently_enable else [{k: v} for k, v in models.items()]
     found = []
     for group in groups:
-        gathered = {name: inputs.gather(model, str(index)) for index, (name, model) in enumerate(group.items())}
-        found.append(Subject(options, group, gathered))
-        found[-1].find_parts(repository.config if repository else lambda *_: model_config.parse())
+        subject = Subject(options, group)
+        subject.find_parts(repository.config if repository else lambda *_: model_config.parse())
+        for index, (name, model) in enumerate(group.items()):
+            subject.inputs[name] = gather(model, subject.parts[name].config, str(index))
+        found.append(subject)
     known = {name for subject in found for name in subject.parts}
     for option in ("ensemble_composing_models", "cpu_only_composing_models") if repository else ():
         for name in getattr(options, option):

@@ -163,6 +163,6 @@ class _Walk:
 def _nearest(member: Member, instances: float, batch: float) -> Shape:
     def distance(shape: Shape) -> float:
         size = shape.max_batch_size if shape.batching else 1
-        return abs(math.log(shape.instances / max(instances, 1))) + abs(math.log(max(size, 1) / max(batch, 1)))
+        return abs(math.log(max(shape.instances, 1) / max(instances, 1))) + abs(math.log(max(size, 1) / max(batch, 1)))
 
     return min(member.shapes or (member.default,), key=lambda shape: (round(distance(shape), 6), shape.delay_us))

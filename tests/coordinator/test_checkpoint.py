@@ -86,7 +86,7 @@ def test_records_are_plain_msgpack_and_unknown_ones_are_passed_over(tmp_path):
     path = write_checkpoint(tmp_path) / log.FILE_NAME
     payloads = []
     log.scan(path, payloads.append)
-    last = msgpack.unpackb(payloads[-1])
+    last = msgpack.unpackb(payloads[-1], strict_map_key=False)
     later = [{"type": "from_the_future"}, last | {"key": "extra", "new_field": 1}]
     path.write_bytes(path.read_bytes() + b"".join(log.frame(msgpack.packb(record)) for record in later))
     assert len(contents.read(tmp_path, pytest.fail).measurements) == 25

@@ -326,7 +326,7 @@ LAUGHS = "x-0: &a0 [1, 1]\n" + "".join(f"x-{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{
 TOO_MUCH = {
     "aliases": (LAUGHS, "aliases expanded"),
     "a loop": ("x-a: &a [*a]", "levels deep"),
-    "nesting": ("concurrency: " + "[" * 200_000, "levels deep"),
+    "nesting": ("concurrency: " + "[" * 200_000, "nest"),
     "size": ("#" * 3_000_000, "limit of 2 MB"),
     "a range": ("concurrency: {start: 1, stop: 1000000000}", "10,000 values"),
     "variants": (

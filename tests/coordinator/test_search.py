@@ -186,7 +186,7 @@ def test_brute_narrows_in_on_the_budget_before_it_confirms():
     run = replay(
         space(shapes=SHAPES[-1:]), goal_of(latency_budget=77), model, options=Options(run_config_search_mode="brute")
     )
-    assert CURVE in run.history.records[run.pick].roles and run.pick.load > 32
+    assert CURVE in run.history.records[run.pick].roles and run.pick.load not in doubling(1, 512)
 
 
 def test_a_finalist_that_does_not_hold_has_its_load_stepped_back():

@@ -1,5 +1,6 @@
 """Real agents with real Tritons: keys, discovery and faults."""
 
+import secrets
 import signal
 import time
 
@@ -138,6 +139,7 @@ def test_a_ray_cluster_places_agents_and_survives_the_loss_of_a_node(user, hosts
         node.wait_for_text("Ray runtime started", seconds=150)
 
     sleeper(user.models)
+    user.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     address = f"{hosts[0].address}:6379"
     started = time.monotonic()
     assert "No Ray cluster can be used" in user.profile(**ONE_POINT, ray=address, host=hosts[0], status=1)

@@ -81,7 +81,7 @@ def test_a_remote_server_without_model_control_says_so_and_gives_gpu_figures(use
         def do_GET(self):
             figures = {"utilization": 0.5, "power_usage": 80, "memory_used_bytes": 2e9, "memory_total_bytes": 8e9}
             body = "".join(
-                f'nv_gpu_{name}{{gpu_uuid="GPU-far"}} {value:f}\n' for name, value in figures.items()
+                f'#\nnv_gpu_{name}{{gpu_uuid="GPU-far"}} {value:f}\n' for name, value in figures.items()
             ).encode()
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
@@ -184,7 +184,7 @@ def test_docker_gets_the_options_and_publishes_on_loopback_only(user, engine):
 def test_no_container_outlives_a_killed_agent(user, engine):
     sleeper(user.models)
     agent = user.agent()
-    user.start_profile(**ONE_POINT, triton_launch_mode="docker", agent=agent.address)
-    wait_for(lambda: user.marked.alive("triton_python"))
+    user.start_profile("-v", **ONE_POINT, triton_launch_mode="docker", agent=agent.address).wait_for_text("warming up")
+    assert engine.containers
     agent.stop()
     wait_for(lambda: not engine.containers, 20)

@@ -125,11 +125,11 @@ def test_triton_completes_a_model_without_a_config(user):
 def test_sequences_strings_optional_inputs_and_own_placement_are_served_as_written(user):
     sleeper(user.models, "sequence", batch=2, extra="sequence_batching {}")
     sleeper(user.models, "strings", batch=0, data="STRING", dims="1", kind="KIND_MODEL")
-    sleeper(user.models, "optional", extra='input { name: "MAYBE" data_type: TYPE_INT32 dims: [1] optional: true }')
+    sleeper(user.models, "an option", extra='input { name: "MAYBE" data_type: TYPE_INT32 dims: [1] optional: true }')
     sizes = {"run_config_search_min_model_batch_size": 4, "run_config_search_max_model_batch_size": 4}
     counts = {"run_config_search_min_instance_count": 2, "run_config_search_max_instance_count": 2}
     user.profile(
-        profile_models="sequence,strings,optional", run_config_search_mode="brute", concurrency=2, **sizes, **counts
+        profile_models="sequence,strings,an option", run_config_search_mode="brute", concurrency=2, **sizes, **counts
     )
     assert user.counts() == (6, 0, 0)
     configs = {

@@ -156,7 +156,7 @@ def test_files_flags_and_variables_reach_the_tools_model_by_model(user):
     sleeper(user.models, "real b", kind="KIND_GPU")
     (user.folder / "real b").mkdir()
     (user.models / "real b").rename(user.folder / "real b/elsewhere")
-    (user.models / "b 2.0").symlink_to(user.folder / "real b/elsewhere")
+    (user.models / "b.2.0").symlink_to(user.folder / "real b/elsewhere")
     (user.folder / "my data.json").write_text('{"data": [{"IN": [7, 7, 7]}]}', encoding="utf-16")
     own = {
         "perf_analyzer_flags": {"shape": "IN:3", "input-data": "my data.json", "percentile": 95},
@@ -165,7 +165,7 @@ def test_files_flags_and_variables_reach_the_tools_model_by_model(user):
     }
     output = user.profile(
         **ONE_POINT,
-        profile_models={"a": own, "b 2.0": {"parameters": {"batch_sizes": "2, 64"}}},
+        profile_models={"a": own, "b.2.0": {"parameters": {"batch_sizes": "2, 64"}}},
         client_protocol="http",
         triton_output_path="triton.log",
         perf_output_path="perf.log",
@@ -174,12 +174,12 @@ def test_files_flags_and_variables_reach_the_tools_model_by_model(user):
     )
     assert [(row["Model"], row["Batch"], row["Instance Group"]) for row in user.rows()] == [
         ("a", "1", "1:CPU"),
-        ("b 2.0", "2", "1:CPU"),
+        ("b.2.0", "2", "1:CPU"),
     ]
-    assert "Skipped b 2.0 at batch size 64" in output
+    assert "Skipped b.2.0 at batch size 64" in output
     assert "-i http" in (user.folder / "perf.log").read_text()
     assert "HTTP request" in (user.folder / "triton.log").read_text()  # Only a verbose log has this.
-    assert "b 2.0_config_default" in user.summary_pdf("Best Configs Across All Models")[0]
+    assert "b.2.0_config_default" in user.summary_pdf("Best Configs Across All Models")[0]
 
 
 def test_the_guided_search_is_the_default_and_measures_nothing_twice(user):

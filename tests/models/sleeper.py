@@ -49,7 +49,10 @@ class TritonPythonModel:
             fcntl.flock(self.device, fcntl.LOCK_UN)
         if "calls" in self.given:
             for tensor in tensors:
-                pb.InferenceRequest(self.given["calls"], ["OUT"], [pb.Tensor("IN", tensor)]).exec()
+                inputs = [pb.Tensor("IN", tensor)]
+                pb.InferenceRequest(
+                    model_name=self.given["calls"], inputs=inputs, requested_output_names=["OUT"]
+                ).exec()
         if self.fault == "empty":
             tensors = [np.zeros((len(tensor), 0), np.float32) for tensor in tensors]
         return [pb.InferenceResponse([pb.Tensor("OUT", tensor)]) for tensor in tensors]

@@ -30,7 +30,9 @@ class Engine(socketserver.ThreadingUnixStreamServer):
         }
         words = [re.sub(r"(?<=-port=)\d+", lambda port: outer[port[0]], word) for word in settings["Cmd"][1:]]
         words = [word.replace("=0.0.0.0", "=127.0.0.1") for word in words]
-        variables = self.environment | triton.environment | dict(pair.split("=", 1) for pair in settings["Env"] or [])
+        variables = (
+            self.environment | triton.environment | dict(pair.split("=", 1) for pair in settings.get("Env") or [])
+        )
         self.containers[name][1] = Child([triton.path, *triton.arguments, *words], variables)
 
 
