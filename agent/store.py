@@ -90,9 +90,12 @@ class Store:
                 f"{self._limit / 1e9:.3g} GB. Raise --store-limit on the agent, or set TRITUNE_STORE_LIMIT."
             )
         others = [(path.stat(), path) for path in self._folder.iterdir() if path.stem not in in_use]
+        # Old files are only a convenience, so they also give way before the disk runs short.
+        room = shutil.disk_usage(self._folder).free + sum(status.st_size for status, _ in others)
+        limit = min(self._limit, room // 2)
         for status, path in sorted(others, key=lambda entry: -entry[0].st_atime_ns):
             total += status.st_size
-            if total > self._limit:
+            if total > limit:
                 path.unlink()
 
     def _path(self, sha256: str) -> Path:

@@ -5,6 +5,7 @@ from msgspec import Struct, field
 # The configuration's fault: a result, which teaches the search.
 LOAD_REFUSED = "load_refused"
 UNKNOWN_MODEL = "unknown_model"
+NO_CONTROL = "no_model_control"
 OUT_OF_MEMORY = "out_of_memory"
 BAD_OUTPUT = "bad_output"
 MODEL_ERROR = "model_error"
@@ -48,6 +49,11 @@ class Failure(Struct, frozen=True):
     @property
     def worth_retrying(self) -> bool:
         return self.kind in (CRASHED, HOST, AGENT_LOST)
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether a later run would fail the same way."""
+        return not self.worth_retrying and self.kind != NO_CONTROL
 
     def explain(self) -> str:
         return "\n".join([self.message, *(f"    {line}" for line in self.log), self.hint]).rstrip()

@@ -53,7 +53,7 @@ class Soak:
         if self.coordinator:
             assert self.coordinator.returncode in (0, 1, -signal.SIGKILL), self.output()[-2000:]
             self.variants += 5 * (grow and self.coordinator.returncode == 0)
-        sweep = f"{{m: {{model_config_parameters: {{max_batch_size: {{start: 1, stop: {self.variants}}}, dynamic_batching: }}}}}}"
+        sweep = {"m": {"model_config_parameters": {"max_batch_size": f"1:{self.variants}", "dynamic_batching": {}}}}
         with contextlib.suppress(OSError):
             (self.folder / "config.yaml").write_text(f"profile_models: {sweep}\nconcurrency: {list(LOADS)}")
         command = [

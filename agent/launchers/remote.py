@@ -69,7 +69,7 @@ class RemoteLauncher(Launcher):
             wanted = model_config.parse(model.config) if model.config else None
             if not await client.is_ready(model.name):
                 await self._change(client, model.name, None)
-            if wanted is not None and not _is_same(wanted, await client.config(model.name)):
+            if wanted is not None and wanted != await client.config(model.name):
                 await self._change(client, model.name, wanted)
         return await self._read_back(models)
 
@@ -102,7 +102,7 @@ class RemoteLauncher(Launcher):
                 raise
             if first_change:
                 self._journal.clear()
-            raise failed(outcome.LOAD_REFUSED, f"{self.endpoint} does not allow model control.", refusal) from None
+            raise failed(outcome.NO_CONTROL, f"{self.endpoint} does not allow model control.", refusal) from None
 
     async def _restore(self, client: TritonClient) -> None:
         originals, touched = self._journal.originals, self._journal.touched
@@ -123,7 +123,3 @@ class RemoteLauncher(Launcher):
 async def _members(client: TritonClient, name: str) -> list[str]:
     steps = model_config.steps(await client.config(name))
     return [*steps, *[deeper for step in steps for deeper in await _members(client, step)]]
-
-
-def _is_same(wanted: ModelConfig, served: ModelConfig) -> bool:
-    return not readback.difference(wanted, served) and not readback.difference(served, wanted)

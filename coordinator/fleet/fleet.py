@@ -104,7 +104,7 @@ class Fleet:
     def is_preparing(self) -> bool:
         """Installing a runtime or pulling an image takes long, and has deadlines of its own."""
         is_starting = self._local is not None and not self._addresses
-        return is_starting or any(not link.is_up for link in self._claims)
+        return is_starting or any(link.is_preparing for link in self._claims)
 
     def hopeless(self) -> RunError | None:
         """The error, where every agent that there will ever be has refused for good."""

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
@@ -60,9 +62,15 @@ class Link:
         self.trouble: Unusable | None = None
         self._terms, self._watcher = terms, watcher
         self._stub: Any = None
+        self._preparing_since = math.inf
         self._broken = asyncio.Event()
         self._sending = asyncio.Lock()
         self._offered: dict[int, Bundle] = {}
+
+    @property
+    def is_preparing(self) -> bool:
+        """A refusal comes at once, so it does not count."""
+        return time.monotonic() - self._preparing_since > _RETRY_S / 2
 
     async def run(self) -> NoReturn:
         while True:
@@ -138,7 +146,11 @@ class Link:
         request = pb.PrepareRequest(
             session=terms.session, server=wire.to_wire(terms.server, pb.Server), inputs=terms.inputs
         )
-        prepared = await self._stub.Prepare(request)
+        self._preparing_since = time.monotonic()
+        try:
+            prepared = await self._stub.Prepare(request)
+        finally:
+            self._preparing_since = math.inf
         self.is_up, self.trouble = True, None
         slots = {slot.index: wire.from_wire(slot.hardware, Hardware) for slot in prepared.slots}
         self._watcher.joined(self, slots, list(prepared.notes))

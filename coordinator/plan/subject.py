@@ -82,7 +82,8 @@ class Subject:
         caller = self.entries[callers[0]] if callers else self.lead
         inherited = replace(caller, model_config_parameters=(), bls_composing_models={})
         options = self.entries.get(name) or _over(inherited, sections.get(name), self.options)
-        options = replace(options, cpu_only=options.cpu_only or name in self.options.cpu_only_composing_models)
+        cpu_only = options.cpu_only or name in self.options.cpu_only_composing_models or not self.options.gpus
+        options = replace(options, cpu_only=cpu_only and not (self.is_remote and options.reload_model_disable))
         self.parts[name] = Part(name, options, default_config(config, options.cpu_only))
 
     def hash_files(self) -> None:

@@ -32,6 +32,9 @@ _COMPARED = (
 )
 
 
+_USUAL_NOISE = 0.03  # Between two lone readings.
+
+
 @dataclass(frozen=True)
 class Gain:
     entry: int
@@ -41,7 +44,7 @@ class Gain:
 
     @property
     def verdict(self) -> str:
-        if abs(self.change) <= max(self.error or 0.0, 0.005):
+        if abs(self.change) <= (_USUAL_NOISE if self.error is None else max(self.error, 0.005)):
             return "no clear change"
         return "better" if (self.change > 0) == METRICS[self.tag].higher_is_better else "worse"
 
@@ -107,13 +110,14 @@ def config_changes(result: Result, board: Board, row: Estimate) -> dict[str, lis
     )
     changes = {}
     for model, (before, after) in zip(result.sweep.models, pairs, strict=True):
-        lines = [line for line in difflib.ndiff(_field_lines(before), _field_lines(after)) if line[0] in "+-"]
+        lines = [line for line in difflib.ndiff(field_lines(before), field_lines(after)) if line[0] in "+-"]
         if lines:
             changes[model.name] = lines
     return changes
 
 
-def _field_lines(config: model_config.ModelConfig) -> list[str]:
+def field_lines(config: model_config.ModelConfig) -> list[str]:
+    """Still valid config.pbtxt, with one line for each top-level field."""
     lines: list[str] = []
     for line in model_config.render(config).splitlines():
         if line.startswith((" ", "}")):
@@ -159,7 +163,7 @@ def standing(result: Result, board: Board) -> list[str]:
         )
     elif verdict.winner:
         notes.append(
-            "Not confirmed: this is one reading, and may be lucky. `tritune profile` with this goal repeats it."
+            "Not confirmed: this is one reading, and may be lucky. A sweep with this goal and --confirm 3 repeats it."
         )
     if verdict.winner and row.repeats and not row.holds:
         notes.append("Its margin is thin: it may break a constraint in a long run. No config holds with more to spare.")

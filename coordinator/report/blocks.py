@@ -69,11 +69,7 @@ def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
         else [GPU_MEMORY if GPU_MEMORY in figures else RAM]
     )
     tags += (
-        [PER_GPU]
-        if any(row.point.variant.gpu_count for row in rows)
-        else []
-        if TOKEN_THROUGHPUT in figures
-        else [GPU_UTILIZATION]
+        [PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []
     )
     return [tag for tag in dict.fromkeys(tags) if tag in figures][:5]
 
@@ -93,7 +89,7 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Board, Estimate
             "\n".join(map(words.describe_batching, shapes, in_sequence)).replace(" delay", ""),
             load_cell(row),
             *(figure(row, tag) for tag in tags),
-            status(row) if any(result.goal.limits()) or not all(one.passes for one in rows) else "",
+            "" if all(one.passes for one in rows) else status(row),
         ])  # fmt: skip
     header = [
         "Config",

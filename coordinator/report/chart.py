@@ -48,15 +48,16 @@ class Chart:
     def draw(self, width: float, height: float) -> Drawing:
         drawn = [one for one in self.series if one.points]
         legend = [(one.label, one.colour, one.marker) for one in drawn if one.label]
-        legend += [("Constraint", ALERT, "dashes")] if self.x_limits or self.y_limits else []
-        drawing, box = _frame(self.title, self.x_label, self.y_label, legend, width, height)
         xs, ys = zip(*(point for one in drawn for point in one.points), strict=True)
-        x = _Axis([*xs, *_in_view(self.x_limits, xs)], box[0], box[2], may_be_log=True)
-        y = _Axis([*ys, *_in_view(self.y_limits, ys)], box[1], box[3], may_be_log=False)
+        x_limits, y_limits = _in_view(self.x_limits, xs), _in_view(self.y_limits, ys)
+        legend += [("Constraint", ALERT, "dashes")] if x_limits or y_limits else []
+        drawing, box = _frame(self.title, self.x_label, self.y_label, legend, width, height)
+        x = _Axis([*xs, *x_limits], box[0], box[2], may_be_log=True)
+        y = _Axis([*ys, *y_limits], box[1], box[3], may_be_log=False)
         _grid(drawing, box, y, x)
-        for limit in _in_view(self.x_limits, xs):
+        for limit in x_limits:
             drawing.add(_dashes(x.at(limit), box[1], x.at(limit), box[3]))
-        for limit in _in_view(self.y_limits, ys):
+        for limit in y_limits:
             drawing.add(_dashes(box[0], y.at(limit), box[2], y.at(limit)))
         for one in drawn:
             places = [(x.at(a), y.at(b)) for a, b in one.points]
@@ -141,7 +142,7 @@ class _Axis:
 
 def _in_view(limits: Sequence[float], values: Sequence[float]) -> list[float]:
     """A limit far beyond the data would squash it into a corner."""
-    return [limit for limit in limits if 0 < limit <= 20 * max(values)]
+    return [limit for limit in limits if 0 < limit <= 8 * max(values)]
 
 
 def _frame(

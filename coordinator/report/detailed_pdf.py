@@ -142,4 +142,4 @@ def _reproduce(report: Report, result: Result, board: Board, row: Estimate, comm
         report.code(commands)
     report.heading("The full config")
     for model, config in zip(result.sweep.models, result.served_configs(row.point.variant, board), strict=True):
-        report.code([f"# {model.name}/config.pbtxt", *model_config.render(config).splitlines()])
+        report.code([f"# {model.name}/config.pbtxt", *answer.field_lines(config)])

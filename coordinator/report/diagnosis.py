@@ -48,7 +48,7 @@ def findings(result: Result, board: Board, row: Estimate) -> list[Finding]:
             key=lambda stage: stage.queue_ms + 0.2 * stage.compute_ms * (stage.model != name),
             default=whole,
         )
-        if not limiting.compute_ms:
+        if not limiting.compute_ms or (not stages and working != {name}):  # A pipeline needs its members' figures.
             continue
         shape = row.point.variant.shapes[names.index(limiting.model)] if limiting.model in working else None
         inside = max(whole.queue_ms + whole.compute_ms, limiting.queue_ms + limiting.compute_ms)
@@ -96,10 +96,11 @@ class _Reading:
                 "Send smaller tensors or narrower types, or try shared memory (`shared-memory: system`).",
             )
         if self.client_busy >= 0.2 or self.outside_ms >= 0.5 * latency:
+            busy = f", and perf_analyzer is busy {self.client_busy:.0%} of its time" if self.client_busy >= 0.01 else ""
             claim(
                 "load_generator",
-                f"The load generator and the transport take {share(self.outside_ms)}, and perf_analyzer is busy "
-                f"{self.client_busy:.0%} of its time. The model could do more than this test shows.",
+                f"The load generator and the transport take {share(self.outside_ms)}{busy}. "
+                "The model could do more than this test shows.",
                 "Send larger client batches, use shared memory, or give perf_analyzer more cores.",
             )
         if shape and shape.batching and 0 < batch < 0.5 * shape.max_batch_size:

@@ -17,7 +17,7 @@ rl_config.shapeChecking = 0
 rl_config.useA85 = 0
 _MARGIN = 42
 WIDTH = A4[0] - 2 * _MARGIN - 12
-_CELL_SIZE, _CELL_PADDING = 8, 4
+_CELL_SIZE, _CELL_PADDING = 7.5, 5
 _LONGEST_CELL = 1500  # A row cannot break across pages.
 _TINT, _PAPER = HexColor("#E3F1FA"), HexColor("#F5F7FA")
 
@@ -64,8 +64,7 @@ class Report:
         self._story[-1].bookmark = text
 
     def code(self, lines: Sequence[str]) -> None:
-        indented = ("\u00a0" * (len(line) - len(line.lstrip())) + line.lstrip()[:_LONGEST_CELL] for line in lines)
-        self.text("\n".join(indented), "code")
+        self.text("\n".join(lines), "code")
 
     def new_page(self) -> None:
         self._story.append(PageBreak())
@@ -137,7 +136,7 @@ class Report:
 
 
 def _is_figure(text: str) -> bool:
-    return not text.strip("0123456789.,±%+-/ ")
+    return not text.strip("0123456789.,±%+-/()x \n")
 
 
 def _widths(header: Sequence[str], columns: Sequence[Sequence[str]]) -> list[float]:

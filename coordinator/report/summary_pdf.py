@@ -133,7 +133,7 @@ def _trade_off(report: Report, result: Result, board: Board) -> None:
     front = plots.pareto_front(board.rows)
     best_within: dict[float, Estimate] = {}
     for budget in (part * 10.0**power for power in range(-2, 7) for part in (1, 2, 5)):
-        within = [row for row in front if totals(row)[P99] <= budget]
+        within = [row for row in front if totals(row)[P99] + row.errors[0].get(P99, 0.0) <= budget]
         if within and within[-1] not in best_within.values():
             best_within[budget] = within[-1]
     if len(best_within) > 1:
@@ -181,7 +181,7 @@ def _sharing(report: Report, result: Result, board: Board) -> None:
             cells.append(f"{shared / alone[tag] - 1:+.0%}" if shared and alone.get(tag) else "")
         lines.append(cells)
     lines.append(["Total", words.number(totals(row)[THROUGHPUT]), *[""] * 5])
-    report.heading("What sharing costs each model")
+    report.heading("What sharing costs each model" if board.asides else "Each model")
     report.table(
         [
             "Model",

@@ -11,7 +11,7 @@ from tritune.coordinator.search.verdict import TIE, Verdict, judge
 
 USUAL_REPEATS = 3
 MOST_REPEATS = 7
-_WITHIN_REACH = 0.2  # A reading further behind the best than this is no finalist.
+_WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
 _MOST_CHALLENGERS = 6
 
 

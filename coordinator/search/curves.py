@@ -11,7 +11,7 @@ from tritune.coordinator.search.points import CURVE, IDLE, SEARCH, Point
 from tritune.coordinator.search.space import Space
 from tritune.coordinator.search.strategy import Strategy
 
-_CURVE_FACTORS = (1 / 16, 1 / 4, 1 / 2, 2)
+_CURVE_FACTORS = (1 / 8, 1 / 2, 2)
 _NEAR = math.log(1.35)
 
 

@@ -120,7 +120,7 @@ class Campaign:
 
     def _is_usable(self, measurement: Measurement) -> bool:
         failure = measurement.outcome.failure
-        return not failure or measurement.key in self._own or (self._trusts_failures and not failure.worth_retrying)
+        return not failure or measurement.key in self._own or (self._trusts_failures and failure.is_lasting)
 
     def _learn(self, ask: Ask, measurement: Measurement) -> Reading:
         reading = reading_of(measurement.outcome, ask.point, self._options.always_report_gpu_metrics)

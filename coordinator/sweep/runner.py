@@ -190,7 +190,7 @@ class Runner:
                     f"No agent is left for the remaining work. Waiting {wait:g} s for one (--agent-wait)."
                 )
             self._stranded_since = now
-        elif now - self._stranded_since > max(wait, 1.0):
+        elif now - self._stranded_since > max(wait, 2.0):
             if not self._ever_joined:
                 raise RunError(f"No agent could be used within {wait:g} s (--agent-wait).\n{self._fleet.reasons()}")
             slow = [name for name in self._seats if self.agenda.is_slow(name)]
