@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
-from tritune.agent import metrics_endpoint, readback
+from tritune.agent import metrics_endpoint
 from tritune.agent.failures import failed
 from tritune.agent.launchers.base import Launcher, Site
 from tritune.agent.launchers.remote_journal import Journal

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from tritune.common import model_config
 from tritune.common.metrics import (
     GPU_MEMORY,
-    GPU_UTILIZATION,
     METRICS,
     P99,
     PER_GPU,
@@ -68,9 +67,7 @@ def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
         if TOKEN_THROUGHPUT in figures
         else [GPU_MEMORY if GPU_MEMORY in figures else RAM]
     )
-    tags += (
-        [PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []
-    )
+    tags += [PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []
     return [tag for tag in dict.fromkeys(tags) if tag in figures][:5]
 
 

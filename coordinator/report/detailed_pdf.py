@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from tritune.common import model_config
 from tritune.common.metrics import (
     AVERAGE_LATENCY,
     GPU_MEMORY,

@@ -13,11 +13,14 @@ from tritune.coordinator.search.queueing import Array, Columns
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.surrogate import Surrogate, chance_of_working
 
-STOP_GAIN = 0.002
-_USUAL_POINTS = 16
-_FEWEST_POINTS = 8
+_STOP_GAIN = 0.001
+_BAR_DOUBLES_AFTER = 4
+_DELAY_COST = 0.005  # A queue delay hurts at lighter loads than the one measured, so it must earn its place.
+_USUAL_POINTS = 15
+_FEWEST_POINTS = 12
+_EARLY_SLACK = 0.15
 _MOST_POINTS = 48
-_MOST_CANDIDATES = 2500
+_MOST_CANDIDATES = 1800
 _MOST_READINGS = 100
 _NEARLY_AS_USEFUL = 0.8
 _MOST_FAILURES_AT_START = 8
@@ -33,9 +36,11 @@ class _Outlook:
     works: Array
     seconds: Array
 
-    def gain(self) -> Array:
+    def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
         count = len(self.candidates)
-        best = self.utility[:, count:].max(1, keepdims=True)
+        best = (
+            self.utility[:, count : None if with_pending else count + len(self.measured)].max(1, keepdims=True) - slack
+        )
         return np.asarray(np.maximum(self.utility[:, :count] - best, 0).mean(0) * self.works[:count])
 
 
@@ -49,15 +54,18 @@ class Guided(Strategy):
             return []
         if all(reading.failure for _, reading in results):
             return self._scatter(history, results)
-        outlook = self._outlook(history, results, [])
+        outlook = self._outlook(history, results, pending)
         if not len(outlook.candidates):
             return []
-        gain = outlook.gain()
-        if gain.max() < (STOP_GAIN if len(results) >= _FEWEST_POINTS else STOP_GAIN / 10):
+        # Among thousands of candidates some doubt always remains, so the bar rises as the search goes on.
+        choices = len(results) / self._allowance(1)
+        bar = _STOP_GAIN * 2 ** (max(0.0, choices - _FEWEST_POINTS) / _BAR_DOUBLES_AFTER)
+        # A few readings can make a wrong theory look sure, so near rivals of the best are tried before stopping.
+        slack = _EARLY_SLACK if choices < _FEWEST_POINTS and outlook.gain().max() < bar else 0.0
+        if outlook.gain(slack).max() < bar:
             return []
-        if pending:
-            outlook = self._outlook(history, results, pending)
-            gain = outlook.gain()
+        # Where the points in flight leave nothing to gain, the likeliest rival is the best use of an agent.
+        gain = outlook.gain(slack, with_pending=True) + 1e-3 * outlook.gain(_EARLY_SLACK, with_pending=True)
         # A heavy load on a slow variant needs long windows.
         worth = gain / outlook.seconds[: len(gain)] ** 0.4
         points, _, variants = self._candidates
@@ -93,7 +101,7 @@ class Guided(Strategy):
     def _candidates(self) -> tuple[list[Point], Columns, dict[Variant, int]]:
         entry = self.space.entries[0]
         variants = {variant: number for number, variant in enumerate(self.space.variants())}
-        crowded = len(variants) * len(entry.loads) * len(entry.batch_sizes) > 16 * _MOST_CANDIDATES
+        crowded = len(variants) * len(entry.loads) * len(entry.batch_sizes) > 20 * _MOST_CANDIDATES
         loads = entry.ladder if crowded else entry.loads
         points = [point for variant in variants for point in self.space.points(variant, [loads])]
         return points, Columns.of(points), variants
@@ -167,6 +175,7 @@ class Guided(Strategy):
         overloaded[:, len(candidates) : len(candidates) + len(seen)] = [reading.overloaded for _, reading in seen]
 
         score, excess = np.zeros(overloaded.shape, np.float32), overloaded.astype(np.float32)
+        score -= np.float32(_DELAY_COST) * (at.delay_ms > 0)
         for _, tag, share in self.goal.terms():
             if (draws := surrogate.draws(tag)) is not None:
                 score += np.float32(share) * draws

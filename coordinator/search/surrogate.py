@@ -15,10 +15,10 @@ from tritune.coordinator.search.process import Kernel, Process
 from tritune.coordinator.search.queueing import Array, Columns
 
 DRAWS = 128
-_THEORIES = 3000
-_REFINEMENTS = 40
+_THEORIES = 2000
+_REFINEMENTS = 30
 _WRITTEN_SPREAD = 0.25  # Configs that a user wrote may differ in anything, such as a model's own parameters.
-_IN_FLIGHT = np.geomspace(0.02, 512, 24).astype(np.float32)
+_IN_FLIGHT = np.geomspace(0.02, 512, 18).astype(np.float32)
 
 
 def _ones(at: Columns) -> Array:

@@ -241,8 +241,8 @@ def test_sizes_over_the_maximum_are_listed_as_skipped(plan):
 def test_members_stay_at_or_above_their_ensemble_and_take_their_own_ranges(user, plan):
     ensemble(sleeper(user.models, "gpu", kind="KIND_GPU"), "e", ["m", "gpu", "m"], batch=4)
     made = plan(
-        HEAD
-        + "profile_models: e\ncpu_only_composing_models: gpu\n" "ensemble_composing_models:\n  m:\n    run_config_search_max_instance_count: 2"
+        HEAD + "profile_models: e\ncpu_only_composing_models: gpu\n"
+        "ensemble_composing_models:\n  m:\n    run_config_search_max_instance_count: 2"
     )
     first, second, _ = made.space.members
     assert min(shape.max_batch_size for shape in first.shapes) == 4
@@ -253,8 +253,8 @@ def test_members_stay_at_or_above_their_ensemble_and_take_their_own_ranges(user,
 def test_old_names_and_doubled_keys_get_one_warning_each(user, tritune):
     sleeper(user.models)
     text = (
-        HEAD
-        + "analysis_models: m\nsummarize: true\nconcurrency: 1\nconcurrency: 2\n" "objectives: [perf_latency]\nconstraints: {perf_latency: {max: 5}}"
+        HEAD + "analysis_models: m\nsummarize: true\nconcurrency: 1\nconcurrency: 2\n"
+        "objectives: [perf_latency]\nconstraints: {perf_latency: {max: 5}}"
     )
     (user.folder / "c.yaml").write_text(text)
     output = tritune("analyze", "-f", "c.yaml", "--dry-run")
