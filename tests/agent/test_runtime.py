@@ -76,7 +76,8 @@ def test_a_config_that_triton_did_not_take_is_noticed():
     asked = model_config.parse(
         "max_batch_size: 16 instance_group { count: 2 } dynamic_batching { preferred_batch_size: [8, 4] }"
     )
-    served = 'name: "m" max_batch_size: 16 instance_group { name: "m_0" count: 2 kind: KIND_CPU } dynamic_batching { preferred_batch_size: [4, 8] }'
+    served = """name: "m" max_batch_size: 16 instance_group { name: "m_0" count: 2 kind: KIND_CPU }
+        dynamic_batching { preferred_batch_size: [4, 8] }"""
     assert readback.difference(asked, model_config.parse(served)) == ""
     assert readback.difference(asked, model_config.parse(served.replace("16", "8"))) == "max_batch_size is 8, not 16"
     assert "count is 1" in readback.difference(asked, model_config.parse(served.replace("count: 2", "count: 1")))
