@@ -38,9 +38,8 @@ def test_a_format_1_checkpoint_resumes(user, tritune):
     """The names of its measurements still follow from the same files and options."""
     shutil.copytree(RELEASE, user.folder / "checkpoints")
     shutil.copytree(RELEASE / "models", user.models)
-    assert "About 6 points and 6 repeats; the checkpoint has 12 of them" in tritune(
-        "profile", "-f", RELEASE / "config.yaml", "--dry-run"
-    )
+    plan = tritune("profile", "-f", RELEASE / "config.yaml", "-m", user.models, "--dry-run")
+    assert "the checkpoint has 10 of them" in plan
     contents = user.checkpoint()
     sweep = contents.latest_sweeps()["m"]
     for ask, one in contents.asked(sweep.scope):

@@ -1,0 +1,1 @@
+# Never run: the agents that measured it were simulated.
