@@ -14,6 +14,7 @@ class Lease:
     session: str
     holder: str
     ending: "asyncio.Task[None] | None" = None
+    is_over: asyncio.Event = field(default_factory=asyncio.Event)
     calls: set["asyncio.Task[Any]"] = field(default_factory=set)
 
     @contextlib.contextmanager
@@ -53,5 +54,6 @@ class Leases:
             finally:
                 self.current = None
 
+        lease.is_over.set()
         lease.ending = lease.ending or asyncio.create_task(clear())
         await asyncio.shield(lease.ending)

@@ -84,10 +84,15 @@ class AgentService:
             await context.abort(Code.ALREADY_EXISTS, f"busy, held by {self._leases.current.holder}")
             return
         _log.info("Held by %s.", lease.holder)
-        try:
-            while ping is not None and lease.ending is None:
+
+        async def answer_pings() -> bool:
+            while True:
                 await context.write(pb.Pong(draining=self._draining))
-                ping = await _next_ping(request_iterator)
+                if await _next_ping(request_iterator) is None:
+                    return True
+
+        try:
+            await tasks.race(answer_pings(), lease.is_over.wait())
         finally:
             _log.info("Released by %s.", lease.holder)
             await self._leases.end(lease)

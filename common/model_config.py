@@ -27,6 +27,11 @@ def copy(config: ModelConfig) -> ModelConfig:
     return twin
 
 
+def upsets_a_shell(text: str) -> bool:
+    """The Python backend starts its stub through bash, with the model's name and paths unquoted."""
+    return bool(set(text) & set(" \t\n'\"\\$`;&|<>()"))
+
+
 def is_ensemble(config: ModelConfig) -> bool:
     return bool(config.HasField("ensemble_scheduling") or config.platform == "ensemble")
 

@@ -5,6 +5,7 @@ import os
 import socket
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 
@@ -14,7 +15,7 @@ from tritune.agent.launchers import command_line
 from tritune.agent.launchers.base import Launcher, Site
 from tritune.common import outcome
 from tritune.common.hardware import Gpu, Hardware
-from tritune.common.model_config import ModelConfig
+from tritune.common.model_config import ModelConfig, upsets_a_shell
 from tritune.common.trial import ModelSetup, Server
 
 _PORT_TRIES = 5
@@ -99,6 +100,7 @@ class LocalLauncher(Launcher):
         if "strict-model-config" not in given and not command_line.needs_completion(models, self.site.repository):
             words.append("--disable-auto-complete-config")
         words += command_line.arguments(self.server, name, self.site.repository, "127.0.0.1", ports)
+        words = [_from_folder(word, self.site.folder) for word in words]
         with self._log_path.open("wb") as log:
             command, site = [self._triton.path, *words], self.site
             child = self._child = await process.spawn(command, self.environment(), site.folder, site.cores, log, name)
@@ -117,6 +119,14 @@ class LocalLauncher(Launcher):
                 return file.read(_LOG_EVENT_BYTES).decode(errors="replace"), file.tell()
         except OSError:
             return "", 0
+
+
+def _from_folder(word: str, folder: Path) -> str:
+    """A relative path leaves out a home folder with a space in its name, which the Python backend cannot bear."""
+    flag, _, path = word.partition("=")
+    if flag in ("--model-repository", "--backend-directory") and os.path.isabs(path) and upsets_a_shell(path):
+        return f"{flag}={os.path.relpath(os.path.realpath(path), folder.resolve())}"
+    return word
 
 
 def free_ports(count: int) -> list[int]:

@@ -169,8 +169,8 @@ class Fleet:
             self._told[link.address] = "lost"
         elif is_news and not self.hopeless():  # Or the error says it.
             self._tell_once(link.address, f"{self._label(link)}: {reason}.")
-        if self._local and reason.silent and self._addresses["local"] == [link.address]:
-            self._local.restart()
+        if self._local and reason.silent:
+            self._local.restart(link.address)
 
     def _found(self, source: str, addresses: list[str]) -> None:
         self._addresses[source] = addresses

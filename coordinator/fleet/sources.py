@@ -42,6 +42,7 @@ class LocalAgent:
         self._arguments = [f"--slots={slots}", f"--gpus={','.join(gpus)}"]
         self._patience_s = patience_s
         self._child: asyncio.subprocess.Process | None = None
+        self._address = ""
 
     async def run(self, found: Found, say: Say) -> NoReturn:
         failed_starts = 0
@@ -53,7 +54,7 @@ class LocalAgent:
             lines, listening = [], False
             try:
                 async with _child(arguments, self._patience_s) as child:
-                    self._child = child
+                    self._child, self._address = child, address
                     async for line in _lines(child):
                         if " is listening on unix:" in line:
                             listening = True
@@ -70,8 +71,9 @@ class LocalAgent:
             if failed_starts >= _FAILED_STARTS:
                 raise RunError(f"The local agent does not start: {lines[-1] if lines else 'it gave no reason'}")
 
-    def restart(self) -> None:
-        if self._child and self._child.returncode is None:
+    def restart(self, address: str) -> None:
+        """Ends the agent at that address, but not a successor that is still starting."""
+        if self._child and self._child.returncode is None and address == self._address:
             self._child.kill()
 
 

@@ -30,8 +30,17 @@ class Repository:
             )
             raise InputError(f"{where}: there is no model '{name}' in {self.path}. {mend or 'It holds no models.'}")
         path = self.path / name / CONFIG_FILE
-        if not path.exists():
-            return model_config.parse()
+        config = self._read(path, name) if path.exists() else model_config.parse()
+        is_python = config.backend == "python" if config.backend else any(path.parent.glob("*/model.py"))
+        if is_python and model_config.upsets_a_shell(name):
+            raise InputError(
+                f"{where}: Triton's Python backend cannot start '{name}', as it hands the name to a shell. "
+                "Rename the model's folder, without spaces, quotes or any of \\$`;&|<>()."
+            )
+        return config
+
+    @staticmethod
+    def _read(path: Path, name: str) -> ModelConfig:
         try:
             config = model_config.parse(read_text(path, MOST_CONFIG_MB).replace("\u00a0", " "))
         except (text_format.ParseError, ValueError, RecursionError) as error:

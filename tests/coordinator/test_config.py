@@ -315,6 +315,12 @@ def test_bad_input_gets_one_message_with_cause_line_and_mend(user, tritune, text
     assert not (user.folder / "checkpoints").exists()
 
 
+@pytest.mark.parametrize("name", ["two words", "m;reboot", "$(m)"])
+def test_a_name_that_the_python_backend_would_hand_to_a_shell_is_refused(user, tritune, name):
+    output = tritune("profile", "-m", sleeper(user.models, name), "--profile-models", name, status=2)
+    assert f"cannot start '{name}'" in output and "Rename" in output
+
+
 def test_bad_flags(user, tritune):
     (user.folder / "c.yaml").write_text(HEAD + "profile_models: m")
     assert "also given as a flag" in tritune("profile", "-f", "c.yaml", "--profile-models", "m", status=2)

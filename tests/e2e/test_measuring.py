@@ -7,6 +7,7 @@ import pytest
 from tests.support.models import sleeper, write_model
 from tests.support.processes import wait_for
 from tests.support.user import ONE_POINT
+from tritune.common.about import cache_dir
 
 
 def variants(**parameters):
@@ -125,11 +126,11 @@ def test_triton_completes_a_model_without_a_config(user):
 def test_sequences_strings_optional_inputs_and_own_placement_are_served_as_written(user):
     sleeper(user.models, "sequence", batch=2, extra="sequence_batching {}")
     sleeper(user.models, "strings", batch=0, data="STRING", dims="1", kind="KIND_MODEL")
-    sleeper(user.models, "an option", extra='input { name: "MAYBE" data_type: TYPE_INT32 dims: [1] optional: true }')
+    sleeper(user.models, "optional", extra='input { name: "MAYBE" data_type: TYPE_INT32 dims: [1] optional: true }')
     sizes = {"run_config_search_min_model_batch_size": 4, "run_config_search_max_model_batch_size": 4}
     counts = {"run_config_search_min_instance_count": 2, "run_config_search_max_instance_count": 2}
     user.profile(
-        profile_models="sequence,strings,an option", run_config_search_mode="brute", concurrency=2, **sizes, **counts
+        profile_models="sequence,strings,optional", run_config_search_mode="brute", concurrency=2, **sizes, **counts
     )
     assert user.counts() == (6, 0, 0)
     configs = {
@@ -198,3 +199,13 @@ def test_mig_instances_are_slots_with_their_own_cores_and_only_memory(user, gpus
     rows = user.rows("metrics-model-gpu.csv")
     assert {row["GPU UUID"]: float(row["GPU Memory Usage (MB)"]) for row in rows} == instances
     assert {row["GPU Utilization (%)"] + row["GPU Power Usage (W)"] for row in rows} == {""}
+
+
+def test_a_cache_folder_may_have_a_space_in_its_name(user):
+    sleeper(user.models)
+    cache = user.folder / "my cache"
+    cache.mkdir()
+    (cache / "runtime").symlink_to((cache_dir() / "runtime").resolve())
+    user.environment["TRITUNE_CACHE_DIR"] = str(cache)
+    user.profile(**ONE_POINT, concurrency=1)
+    assert user.counts() == (1, 0, 0)
