@@ -224,16 +224,17 @@ class Slot:
         """Ends the trial when a process dies or is frozen, which would otherwise cost a whole deadline."""
         before = ""
         while True:
+            clients = set(self.site.clients)
             await asyncio.sleep(_WATCH_INTERVAL_S)
             # Seen twice, as a stub that Triton has finished with is a zombie for a moment.
-            if (trouble := self._trouble()) and trouble == before:
+            if (trouble := self._trouble(lasting_clients=clients & self.site.clients)) and trouble == before:
                 raise failed(outcome.CRASHED, f"The trial was cut short: {trouble}.")
             before = trouble
 
-    def _trouble(self) -> str:
+    def _trouble(self, lasting_clients: set[int]) -> str:
         if self._launcher is None:
             return ""
-        watched: list[psutil.Process] = [child for pid in self.site.clients for child in process.descendants(pid)]
+        watched: list[psutil.Process] = [child for pid in lasting_clients for child in process.descendants(pid)]
         return self._launcher.trouble() or process.ailment(watched)
 
     async def _explain(self, error: Exception) -> outcome.Failure:

@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 import tritonclient.grpc.aio as grpc_client
 from google.protobuf import json_format
+from google.protobuf.message import Message
 from numpy.typing import NDArray
 from tritonclient.utils import InferenceServerException
 
@@ -98,7 +99,8 @@ class TritonClient:
     async def statistics(self, name: str) -> list[dict[str, Any]]:
         """One entry for each version. Over gRPC the numbers are strings, and zeros are left out."""
         with self._translated():
-            return list((await self._client.get_inference_statistics(name, **self._json)).get("model_stats", []))
+            answer = await self._client.get_inference_statistics(name, **self._options)
+        return list((_triton_json(answer) if self._is_grpc else answer).get("model_stats", []))
 
     async def infer(self, name: str, tensors: Sequence[Tensor], stream: bool, **options: Any) -> list[dict[str, int]]:
         """For each response, the number of elements in each output; -1 where a shape came without its data."""
@@ -143,8 +145,8 @@ class TritonClient:
             raise TritonError(message or type(error).__name__) from None
 
 
-def _triton_json(config: ModelConfig) -> dict[str, Any]:
-    return json_format.MessageToDict(config, preserving_proto_field_name=True)
+def _triton_json(message: Message) -> dict[str, Any]:
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
 
 
 def _grpc_tls(given: dict[str, str]) -> dict[str, Any]:

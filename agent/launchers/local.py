@@ -32,6 +32,7 @@ class LocalLauncher(Launcher):
         self._processes: list[psutil.Process] = []
         self._log_path = site.folder / "triton.log"
         self._log_read = 0
+        self._is_loaded = False
 
     async def identify(self, host: Hardware) -> Hardware:
         return self._with_versions(host, self._triton.version) if self._triton.version else await super().identify(host)
@@ -55,6 +56,7 @@ class LocalLauncher(Launcher):
 
     async def load(self, models: Sequence[ModelSetup]) -> dict[str, ModelConfig]:
         served = await super().load(models)
+        self._is_loaded = True
         self._find_processes()
         return served
 
@@ -72,7 +74,9 @@ class LocalLauncher(Launcher):
             return ""
         if self._child.returncode is not None:
             return f"Triton ended with status {self._child.returncode}"
-        self._find_processes()
+        # Finding them reads the whole process table, so it is done only while they may have changed.
+        if not self._is_loaded or not all(one.is_running() for one in self._processes):
+            self._find_processes()
         return process.ailment(self._processes)
 
     async def log(self) -> list[str]:
