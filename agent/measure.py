@@ -29,8 +29,8 @@ class Habits:
     """What a slot has learnt about a model, kept across its variants."""
 
     watched: bool = False
-    starts_slowly: bool = False
-    settle_s: float = 0.0
+    settle_s: float = 0.0  # How long a fresh load stays slow.
+    may_compile: bool = False  # The loaded variant's first inference was slow, so each new batch size may be.
     guess_factor: float = 1.0
 
 
@@ -55,7 +55,7 @@ class Measurer:
 
     async def measure(self, fresh: bool) -> Measured:
         # Inside perf_analyzer the model is loaded anew for each run, so no earlier run can warm it.
-        if self._launcher.client and (self._habits.starts_slowly or not self._habits.watched):
+        if self._launcher.client and self._needs_warm_up(fresh):
             self._emit(Phase("warming up"))
             await self._warm_up(fresh)
         self._emit(Phase("measuring"))
@@ -80,12 +80,18 @@ class Measurer:
     def in_background(self) -> contextlib.AbstractAsyncContextManager[None]:
         return self._driver.in_background(max(pacing.SHORTEST_SPAN_S / 2, 1.5 * self._latency_s))
 
+    def _needs_warm_up(self, fresh: bool) -> bool:
+        habits, work = self._habits, self._work
+        only_lone_items = work.load.batch_size == 1 and 1 in (work.capacity.batch_limit, work.load.concurrency)
+        return not habits.watched or (fresh and habits.settle_s > 0) or (habits.may_compile and not only_lone_items)
+
     async def _warm_up(self, fresh: bool) -> None:
         """Short runs, thrown away, until latency has stopped falling and no new batch size turns up."""
         habits = self._habits
         least_s = _FIRST_WARM_UP_S if not habits.watched else habits.settle_s if fresh else 0.0
         started = time.monotonic()
         seen: list[Pass] = []
+        met_new_size = False
         span = max(pacing.SHORTEST_SPAN_S, 2 * self._latency_s)
         while time.monotonic() - started < _LONGEST_WARM_UP_S:
             run = await self._driver.run(span, warm_up=True)
@@ -96,12 +102,17 @@ class Measurer:
             before, last = run.windows.counted
             self._latency_s = min(before.latency_s, last.latency_s)
             falling = max(before.latency_s, seen[-3:][0].latency_s / 1.1) > (1 + SETTLED_SPREAD) * last.latency_s
+            met_new_size |= _met_new_batch_size(run.windows)
             if not falling and not _met_new_batch_size(run.windows) and time.monotonic() - started >= least_s:
                 break
             span = max(pacing.SHORTEST_SPAN_S, 2 * self._latency_s)
         slow = [one.ended - started for one in seen if one.latency_s > _SLOW_START * self._latency_s]
-        if slow and seen[0].latency_s > _SLOW_START * self._latency_s and not habits.watched:
-            habits.starts_slowly, habits.settle_s = True, slow[-1] + span
+        # A busy host can fake either habit once, and it must not then cost time for the rest of the sweep.
+        if not habits.watched and slow and seen[0].latency_s > _SLOW_START * self._latency_s:
+            habits.settle_s = slow[-1] + span
+        elif not slow and span == pacing.SHORTEST_SPAN_S:  # Longer windows would hide a slow start.
+            habits.settle_s = 0.0 if fresh else habits.settle_s
+            habits.may_compile &= not met_new_size
         habits.watched = True
 
     async def _settled_run(self) -> Run:
@@ -128,7 +139,7 @@ class Measurer:
         return run
 
     def _is_unsettled(self, run: Run) -> bool:
-        compiling = self._habits.starts_slowly and _met_new_batch_size(run.windows)
+        compiling = self._habits.may_compile and _met_new_batch_size(run.windows)
         return compiling or run.windows.spread > SETTLED_SPREAD
 
     def _span(self) -> float:

@@ -209,7 +209,7 @@ class Slot:
                 log = [*str(error).splitlines()[1:], *await launcher.log()]
                 raise diagnose(outcome.MODEL_ERROR, f"One inference failed: {error}", log, hint) from None
             self._first_looks[look] = timings
-            habits.starts_slowly |= timings[0] > 2 * timings[1] + _SLOW_FIRST_S
+            habits.may_compile = timings[0] > 2 * timings[1] + _SLOW_FIRST_S
         first_s, lone_s = self._first_looks.get(look) or next(iter(self._first_looks.values()))
         metrics_url = "" if launcher.local_gpus or not gpus_count else launcher.metrics_url
         flags = workload.needed_flags(load, capacity)
