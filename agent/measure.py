@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from tritune.agent.perf_analyzer import Pass
 from tritune.agent.telemetry import Window
 from tritune.agent.workload import Workload
 from tritune.common import outcome
-from tritune.common.metrics import THROUGHPUT
+from tritune.common.metrics import P99, THROUGHPUT
 from tritune.common.outcome import SETTLED_SPREAD, Event, GpuReading, LoadResult, Log, Phase, Stage
 from tritune.common.trial import Flag, Trial
 
 _FIRST_WARM_UP_S = 1.8  # A slow start can look steady, so a model's first load is watched this long.
 _LONGEST_WARM_UP_S = 60.0
 _SLOW_START = 1.3  # Times the settled latency.
+_STALL_TAIL = 1.6  # A p99 of this many mean latencies may hold a stall.
 _UNSETTLED_TRIES = 2
 
 
@@ -54,16 +56,18 @@ class Measurer:
         self._latency_s = self._guess_s * habits.guess_factor
 
     async def measure(self, fresh: bool) -> Measured:
+        run = None
         # Inside perf_analyzer the model is loaded anew for each run, so no earlier run can warm it.
         if self._launcher.client and self._needs_warm_up(fresh):
             self._emit(Phase("warming up"))
-            await self._warm_up(fresh)
-        self._emit(Phase("measuring"))
-        run = await self._settled_run()
+            run = await self._warm_up(fresh)
+        if run is None or not self._trial.rough:
+            self._emit(Phase("measuring"))
+            run = await self._settled_run()
         load, windows = self._work.load, run.windows
         self._habits.guess_factor = windows.latency_s / self._guess_s
         metrics = windows.steady(run.row.metrics, load) if self._work.own_windows else run.row.metrics
-        if load.prompts:
+        if load.prompts and not self._trial.rough:
             metrics |= await asyncio.to_thread(self._driver.token_metrics, run.row, metrics[THROUGHPUT])
         result = LoadResult(
             load.model,
@@ -83,15 +87,18 @@ class Measurer:
     def _needs_warm_up(self, fresh: bool) -> bool:
         habits, work = self._habits, self._work
         only_lone_items = work.load.batch_size == 1 and 1 in (work.capacity.batch_limit, work.load.concurrency)
-        return not habits.watched or (fresh and habits.settle_s > 0) or (habits.may_compile and not only_lone_items)
+        # A lead-in meets most batch sizes, and a run that stalls on another is taken again. A repeat takes no chances.
+        led_in = work.own_windows and work.capacity.needs_lead_in(work.load) and not self._trial.repeat
+        exposed = habits.may_compile and not only_lone_items and not led_in
+        return not habits.watched or (fresh and habits.settle_s > 0) or exposed
 
-    async def _warm_up(self, fresh: bool) -> None:
-        """Short runs, thrown away, until latency has stopped falling and no new batch size turns up."""
+    async def _warm_up(self, fresh: bool) -> Run | None:
+        """Short runs until latency has stopped falling and no new batch size turns up. Returns the last."""
         habits = self._habits
         least_s = _FIRST_WARM_UP_S if not habits.watched else habits.settle_s if fresh else 0.0
         started = time.monotonic()
         seen: list[Pass] = []
-        met_new_size = False
+        run = None
         span = max(pacing.SHORTEST_SPAN_S, 2 * self._latency_s)
         while time.monotonic() - started < _LONGEST_WARM_UP_S:
             run = await self._driver.run(span, warm_up=True)
@@ -102,18 +109,16 @@ class Measurer:
             before, last = run.windows.counted
             self._latency_s = min(before.latency_s, last.latency_s)
             falling = max(before.latency_s, seen[-3:][0].latency_s / 1.1) > (1 + SETTLED_SPREAD) * last.latency_s
-            met_new_size |= _met_new_batch_size(run.windows)
             if not falling and not _met_new_batch_size(run.windows) and time.monotonic() - started >= least_s:
                 break
             span = max(pacing.SHORTEST_SPAN_S, 2 * self._latency_s)
         slow = [one.ended - started for one in seen if one.latency_s > _SLOW_START * self._latency_s]
-        # A busy host can fake either habit once, and it must not then cost time for the rest of the sweep.
         if not habits.watched and slow and seen[0].latency_s > _SLOW_START * self._latency_s:
             habits.settle_s = slow[-1] + span
-        elif not slow and span == pacing.SHORTEST_SPAN_S:  # Longer windows would hide a slow start.
-            habits.settle_s = 0.0 if fresh else habits.settle_s
-            habits.may_compile &= not met_new_size
+        elif fresh and not slow and span == pacing.SHORTEST_SPAN_S:  # Longer windows would hide a slow start.
+            habits.settle_s = 0.0  # A busy host had faked it.
         habits.watched = True
+        return run
 
     async def _settled_run(self) -> Run:
         span, unsettled = self._span(), 0
@@ -130,7 +135,10 @@ class Measurer:
             if span < 0.7 * self._span() and not (overloaded and span >= 2 * self._latency_s):
                 span = self._span()
             elif self._work.own_windows and not overloaded and unsettled < _UNSETTLED_TRIES and self._is_unsettled(run):
-                span, unsettled = 1.5 * min(span, 2 * self._span()), unsettled + 1
+                if self._has_compiled(run):
+                    await self._warm_up(fresh=False)
+                # A passing disturbance needs only another try. What comes back needs longer windows.
+                span, unsettled = (1 + unsettled) * min(span, 2 * self._span()), unsettled + 1
             else:
                 break
         if run is None:
@@ -139,12 +147,19 @@ class Measurer:
         return run
 
     def _is_unsettled(self, run: Run) -> bool:
-        compiling = self._habits.may_compile and _met_new_batch_size(run.windows)
-        return compiling or run.windows.spread > SETTLED_SPREAD
+        return self._has_compiled(run) or run.windows.spread > SETTLED_SPREAD
+
+    def _has_compiled(self, run: Run) -> bool:
+        stalled = run.row.metrics.get(P99, math.inf) > _STALL_TAIL * 1000 * min(
+            p.latency_s for p in run.windows.counted
+        )
+        return self._habits.may_compile and stalled and _met_new_batch_size(run.windows)
 
     def _span(self) -> float:
         work = self._work
         span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.repeat, work.gpus_count)
+        if self._trial.rough:
+            span = pacing.span_for(self._latency_s, work.load, work.capacity, repeat=False, gpus_count=False) / 2
         # Without the mean latency and our own windows, throughput is a plain count of whole batches.
         return span if work.own_windows and not any(flag.name == "percentile" for flag in work.flags) else 3 * span
 

@@ -84,6 +84,7 @@ class Trial(Struct, frozen=True):
     settings: Settings = field(default_factory=Settings)
     gpu_count: int = 0  # 0 for all of the slot's.
     repeat: bool = False  # Load afresh, and measure long enough for the percentiles.
+    rough: bool = False  # Only the mean latency is wanted, to within a tenth or so.
 
 
 def flag_values(flags: Iterable[Flag], name: str) -> list[str]:

@@ -680,9 +680,11 @@ class Trial(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     GPU_COUNT_FIELD_NUMBER: _builtins.int
     REPEAT_FIELD_NUMBER: _builtins.int
+    ROUGH_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
     repeat: _builtins.bool
+    rough: _builtins.bool
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSetup]: ...
     @_builtins.property
@@ -701,10 +703,11 @@ class Trial(_message.Message):
         settings: Global___Settings | None = ...,
         gpu_count: _builtins.int = ...,
         repeat: _builtins.bool = ...,
+        rough: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_count", b"gpu_count", "inputs", b"inputs", "loads", b"loads", "models", b"models", "repeat", b"repeat", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_count", b"gpu_count", "inputs", b"inputs", "loads", b"loads", "models", b"models", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

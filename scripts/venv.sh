@@ -8,6 +8,7 @@ use_venv() {
         }
     fi
     . .venv/bin/activate
+    unset PYTHONDONTWRITEBYTECODE # Modules are compiled on first use, which must not happen again in every process.
     if ! cmp -s pyproject.toml "$stamp"; then
         echo "Installing tritune into .venv" >&2
         pip install --quiet --no-compile --editable ".[$1]"

@@ -67,6 +67,8 @@ async def _sweep(
     running = asyncio.create_task(runner.run())
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    if not (options.skip_summary_reports and options.skip_detailed_reports):
+        asyncio.get_running_loop().run_in_executor(None, export.load_renderer)  # While the agents start.
     with progress.showing():
         try:
             await running

@@ -159,8 +159,8 @@ class Scheduler:
             return task
         claimed = {other.loaded for other in self._slots.values() if other.pool == slot.pool and not other.barred}
         queues = [tasks for group, tasks in groups.items() if group not in claimed]
-        if may_split:
-            queues += sorted(groups.values(), key=len, reverse=True)
+        if may_split:  # From the far end: heavy loads come last and take longest, so they must not be left till last.
+            queues += [tasks[::-1] for tasks in sorted(groups.values(), key=len, reverse=True)]
         return next(filter(None, (self._first_fit(tasks, name) for tasks in queues)), None)
 
     def _first_fit(self, tasks: list[Task], name: str) -> Task | None:

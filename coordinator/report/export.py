@@ -1,5 +1,6 @@
 """Writes a run's results in Model Analyzer's export tree, and says where they are."""
 
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,10 @@ from tritune.coordinator.terminal import Terminal
 
 if TYPE_CHECKING:  # ReportLab is imported only when a PDF is wanted.
     from tritune.coordinator.report.pdf import Report
+
+
+def load_renderer() -> None:
+    importlib.import_module("tritune.coordinator.report.summary_pdf")
 
 
 def write_all(results: list[Result], options: Options, terminal: Terminal, tally: Tally | None) -> None:

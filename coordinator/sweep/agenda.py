@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Outcome
 from tritune.common.trial import Trial
@@ -43,7 +45,8 @@ class Job:
     def trial(self, hardware: Hardware) -> Trial:
         if self.ask is None:
             return self.study.inspection_trial(hardware)
-        return self.study.plan.trial(self.ask.point, hardware, repeat=self.ask.repeat > 0)
+        trial = self.study.plan.trial(self.ask.point, hardware, repeat=self.ask.repeat > 0)
+        return replace(trial, rough=self.is_reference)
 
     def foregone_result(self) -> Outcome | None:
         failure = self.campaign.known_failure(self.ask) if self.campaign and self.ask else None
@@ -127,13 +130,16 @@ class Agenda:
                 return [self._job(campaign, ask) for ask in asks]
         return []
 
-    def references(self, place: Place) -> list[Job]:
-        """Where hosts' results are ranked together, each measures the reference before, during and after its work."""
+    def references(self, place: Place, is_spare: bool) -> list[Job]:
+        """Where hosts' results are ranked together, each measures the reference before, during and after its work.
+
+        A spare slot has found nothing to do. In the last stage it need not wait for the others to finish.
+        """
         for campaign in self.campaigns:
             class_id = campaign.hardware.class_id
             if class_id != place.hardware.class_id or campaign.reference is None:
                 continue
-            closing = not campaign.history.pending
+            closing = not campaign.history.pending or (is_spare and campaign.is_in_last_stage)
             if closing and campaign not in self._exhausted and not self.is_slow(place.name):
                 continue
             compared = len(self._places[class_id] | campaign.earlier_hosts) > 1

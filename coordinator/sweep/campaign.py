@@ -49,6 +49,13 @@ class Campaign:
         barren = not self.history.has_result and len(self.history.by_variant) > _MOST_BARREN_VARIANTS and automatic
         return bool(self.absent) or (barren and not self.history.pending)
 
+    @property
+    def is_in_last_stage(self) -> bool:
+        course = self.study.plan.course
+        if course.repeats:
+            return all(ask.repeat >= course.repeats for ask in self.history.pending.values())
+        return course.strategy.is_exhaustive and all(entry.loads_written for entry in self.study.plan.space.entries)
+
     def key(self, ask: Ask) -> str:
         variant = variant_id(self.study.subject.name, ask.point.variant)
         return digest(self.study.sweep.context, variant, ask.point.demands, self._class_id, ask.repeat)

@@ -168,10 +168,13 @@ class Runner:
             name = seat.place.name
             if not self.agenda.is_slow(name) and not self._scheduler.has_work_for(name):
                 self._submit(await self.agenda.propose(seat.place, seat.last))
-            self._submit(self.agenda.references(seat.place))
+            self._submit(self.agenda.references(seat.place, is_spare=False))
             self._tell(sched.Ready(name, may_split=False))
         for seat in idle:
             self._tell(sched.Ready(seat.place.name, may_split=True))
+            if seat.call is None:
+                self._submit(self.agenda.references(seat.place, is_spare=True))
+                self._tell(sched.Ready(seat.place.name, may_split=False))
 
     def _check_agents(self) -> None:
         """Waits a stated time while there is work that no agent can do."""

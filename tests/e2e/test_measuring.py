@@ -82,7 +82,7 @@ def test_a_point_that_is_disturbed_is_measured_again(user, victim, number):
 
 def test_a_slow_start_and_first_batches_are_not_measured(user):
     sleeper(user.models, own_ms=20, slow_start_s=1.3, compile_ms=400, extra="dynamic_batching {}")
-    user.profile(**ONE_POINT, concurrency=[1, 6], profile_models=variants(own_ms=["20.0"]))
+    user.profile(**ONE_POINT, concurrency=[1, 2, 6], profile_models=variants(own_ms=["20.0"]))
     for row in user.rows():
         assert float(row["p99 Latency (ms)"]) < (70 if row["Concurrency"] == "1" else 140), row
 
