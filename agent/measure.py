@@ -23,6 +23,7 @@ _FIRST_WARM_UP_S = 1.8  # A slow start can look steady, so a model's first load 
 _LONGEST_WARM_UP_S = 60.0
 _SLOW_START = 1.3  # Times the settled latency.
 _STALL_TAIL = 1.6  # A p99 of this many mean latencies may hold a stall.
+_SCATTER = 0.15  # One window in three that is off by this share moves the mean by 5%.
 _UNSETTLED_TRIES = 2
 
 
@@ -147,7 +148,9 @@ class Measurer:
         return run
 
     def _is_unsettled(self, run: Run) -> bool:
-        return self._has_compiled(run) or run.windows.spread > SETTLED_SPREAD
+        first, second, third = (one.latency_s for one in run.windows.passes[-3:])
+        is_strict = self._trial.repeat or first > second > third  # Falling latency may be a model that still warms up.
+        return self._has_compiled(run) or run.windows.spread > (SETTLED_SPREAD if is_strict else _SCATTER)
 
     def _has_compiled(self, run: Run) -> bool:
         stalled = run.row.metrics.get(P99, math.inf) > _STALL_TAIL * 1000 * min(
