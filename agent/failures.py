@@ -51,7 +51,8 @@ _CAUSES = (
         "If the model rejects random input, give `input-data` under perf_analyzer_flags.",
     ),
     (
-        r"No valid requests recorded",
+        # The second is what perf_analyzer says when one member of an ensemble ended no request within a window.
+        r"No valid requests recorded|failed to find the requested model version",
         outcome.UNSTABLE,
         "No request ended within a window. Raise measurement-interval, or leave it out.",
     ),

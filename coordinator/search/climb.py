@@ -13,6 +13,8 @@ from tritune.coordinator.search.space import Member
 from tritune.coordinator.search.strategy import Strategy
 
 _GAIN = 0.025  # Less may be noise.
+_SATURATED = 0.85  # The share of its time for which an instance is busy.
+_BACKLOG = 1.5  # A wait of this many batch times.
 _START_BATCH = 16
 _START_LOAD = 32
 _LOOK_AHEAD = 6  # Idle agents try the next moves, in case the first brings nothing.
@@ -63,13 +65,11 @@ class _Walk:
         if self._used[current].failure:
             current = first
         while not self._used[current].failure:
-            before = current
-            while better := self._first_better(current, self._load_moves(current)):
-                current = better
-            while better := self._first_better(current, self._config_moves(current)):
-                current = better
-            if current == before:
+            better = self._first_better(current, self._load_moves(current))
+            better = better or self._first_better(current, self._config_moves(current))
+            if better is None:
                 return
+            current = better
 
     def _read(self, points: Sequence[Point]) -> Reading:
         reading = self._history.first(points[0]) if self._history.asked(points[0], SEARCH) else None
@@ -97,6 +97,20 @@ class _Walk:
                 point = point.with_demand(index, demand.at(min(further, key=lambda x: abs(x - demand.load * factor))))
         return point
 
+    def _wants_only_capacity(self, point: Point) -> bool:
+        """Nothing is lost by a longer wait, so all that matters is the member that cannot do more."""
+        reading, entries = self._used[point], self._space.entries
+        is_free = len(entries) == 1 and not entries[0].is_rate and not self._climb.merit(reading)[0]
+        return is_free and self._only_rates and self._goal.latency_headroom(reading.figures, 0) is None
+
+    def _has_backlog(self, point: Point) -> bool:
+        """A member has more waiting than its next batches can take, so more load would only wait too."""
+        return any(
+            stage.queue_ms > _BACKLOG * stage.compute_ms > 0
+            for stage in self._used[point].stages
+            if stage.busy_instances
+        )
+
     def _load_moves(self, point: Point) -> Iterator[Point]:
         reading, entries = self._used[point], range(len(point.demands))
         headroom = {index: self._goal.latency_headroom(reading.figures, index) for index in entries}
@@ -104,6 +118,8 @@ class _Walk:
         factors = {index: 2.0 if room is None else min(room, 3.0) for index, room in headroom.items()}
         if reading.overloaded:
             factors = dict.fromkeys(entries, 0.6)
+        if self._wants_only_capacity(point) and self._has_backlog(point):
+            factors = {0: 1.0}
         yield self._scaled(point, factors)
         for index in entries:
             yield self._scaled(point, {index: factors[index]})
@@ -124,6 +140,15 @@ class _Walk:
         order = sorted(tunable, key=lambda index: -waits[index])
         shared = len(point.demands) > 1
         held_up = [index for index in order if shared or waits[index] >= 0.08 * waits[order[0]]]
+
+        def is_saturated(index: int) -> bool:
+            stage = stages.get(members[index].name)
+            return not stage or stage.busy_instances >= _SATURATED * shapes[index].instances
+
+        load_is_open = self._has_backlog(point) or point.demands[0].load < self._space.entries[0].loads[-1]
+        for_capacity = self._wants_only_capacity(point) and load_is_open
+        if for_capacity:
+            held_up = list(filter(is_saturated, held_up)) or held_up
 
         def is_full(index: int) -> bool:
             stage = stages.get(members[index].name)
@@ -150,10 +175,14 @@ class _Walk:
             return self._scaled(move, factors) if move != point and self._only_rates else move
 
         by_rate = any(entry.is_rate for entry in self._space.entries)
-        for indices in [held_up[:1], held_up, *([index] for index in held_up[1:])]:
+        # Loads are heavy and slow to measure when only capacity counts, so the long shots are left out.
+        for indices in [held_up[:1], held_up, *([index] for index in held_up[1:] if not for_capacity)]:
             yield with_room(moved(indices, 2.5, 1)) if by_rate else moved(indices, 2.5, 1)
             yield with_room(moved(indices, 1, 4))
         yield with_room(moved(held_up, 2.5, 4))
+        if for_capacity:
+            yield moved(held_up[:1], 1.01, 1)
+            return
         for index in order if not self._only_rates or self._climb.merit(self._used[point])[0] else held_up[:2]:
             yield moved([index], 1.01, 1)
             yield moved([index], 1, 0.5)

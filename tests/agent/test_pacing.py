@@ -57,6 +57,7 @@ def test_no_name_or_value_becomes_an_argument():
         ("Thread [0] had error: Stub process 'm_0' is not healthy.", "crashed"),
         ("Thread [0] had error: CUDA out of memory", "out_of_memory"),
         ("Failed to obtain stable measurement within 10 measurement windows", "unstable"),
+        ("Pass [4] cb::Error: failed to find the requested model version", "unstable"),
     ],
 )
 def test_perf_analyzers_messages_are_told_apart(line, kind):
