@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -29,7 +30,7 @@ EXAMPLES = {
 }
 
 
-def fetch(name, repository):
+def fetch(name: str, repository: Path) -> None:
     source, files = MODELS[name]
     shutil.copytree(HERE / "models" / source, repository / name, dirs_exist_ok=True)
     (repository / name / "1").mkdir(exist_ok=True)
@@ -44,7 +45,7 @@ def fetch(name, repository):
 
 
 @contextlib.contextmanager
-def agent(name, cores):
+def agent(name: str, cores: list[int]) -> Iterator[str]:
     """On cores of its own, as another host would be."""
     command = [sys.executable, "-m", "tritune.agent", "serve", "--listen=127.0.0.1:0", f"--name={name}"]
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
@@ -57,7 +58,7 @@ def agent(name, cores):
             child.terminate()
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("example", nargs="?", default="encoder", choices=EXAMPLES)
     parser.add_argument("--two-agents", action="store_true", help="start two agents, each on half of the cores")

@@ -4,12 +4,13 @@ import argparse
 import itertools
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import harness
 
 
-def sweep(folder, slowdown, confirm):
+def sweep(folder: Path, slowdown: float, confirm: int) -> Path:
     timings = {name: value * slowdown for name, value in harness.models.STAGED.items()}
     config = {"model_repository": harness.staged_repository(folder, **timings), "profile_models": "staged"}
     config |= harness.grid(2, 8, 16, (1, 8, 32)) | {"skip_summary_reports": True, "skip_detailed_reports": True}
@@ -17,7 +18,7 @@ def sweep(folder, slowdown, confirm):
     return folder
 
 
-def alarms(pairs):
+def alarms(pairs: Iterable[tuple[Path, ...]]) -> str:
     statuses = [subprocess.run([*harness.TRITUNE, "compare", *pair], capture_output=True).returncode for pair in pairs]
     assert set(statuses) <= {0, 1}
     return f"{sum(statuses)} of {len(statuses)}"

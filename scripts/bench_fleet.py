@@ -9,7 +9,7 @@ import harness
 from tests.support.processes import Agent
 
 
-def sweep(folder, repository, count):
+def sweep(folder: Path, repository: Path, count: int) -> float:
     config = {"model_repository": repository, "profile_models": "staged", "confirm": 0}
     config |= harness.grid(4, 8, 16, [2**power for power in range(8)])
     with contextlib.ExitStack() as stack:

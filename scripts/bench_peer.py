@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -26,7 +27,7 @@ PEER = "triton-model-analyzer==1.58.0"
 RETIMED = {"own_ms": 4, "own_ms_per_item": 0.7, "device_ms": 10, "device_ms_per_item": 0.6}
 
 
-def install_peer():
+def install_peer() -> Path:
     folder = cache_dir() / "peer"
     if not (folder / "bin/model-analyzer").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -34,7 +35,7 @@ def install_peer():
     return folder / "bin/model-analyzer"
 
 
-def run_peer(folder, config):
+def run_peer(folder: Path, config: dict[str, Any]) -> float:
     triton, client = toolchain.tritonserver(""), toolchain.perf_analyzer("")
     flags = {"http-address": "127.0.0.1", "grpc-address": "127.0.0.1", "metrics-address": "127.0.0.1"}
     flags |= dict(word.lstrip("-").split("=", 1) for word in triton.arguments)
@@ -48,7 +49,7 @@ def run_peer(folder, config):
     return harness.timed([install_peer(), "profile", "-f", "config.yaml"], folder, os.environ | triton.environment)
 
 
-def own_cpu_seconds(samples):
+def own_cpu_seconds(samples: list[tuple[float, float]]) -> None:
     """Of coordinator and agent, noted only while perf_analyzer runs."""
     family = psutil.Process().children(recursive=True)
     ours = [one for one in family if {"tritune.coordinator", "tritune.agent"} & set(one.cmdline())]
@@ -56,7 +57,7 @@ def own_cpu_seconds(samples):
         samples.append((time.monotonic(), sum(sum(one.cpu_times()[:2]) for one in ours)))
 
 
-def fixed_grid(folder, repository):
+def fixed_grid(folder: Path, repository: str | None) -> None:
     variants = {
         "max_batch_size": [8, 16],
         "dynamic_batching": {},
@@ -77,7 +78,7 @@ def fixed_grid(folder, repository):
     print(f"  tritune --help takes {statistics.median(helps):.2f} s (target 0.30)", flush=True)
 
 
-def long_run(repository, concurrency):
+def long_run(repository: Path, concurrency: int | str) -> tuple[float, float]:
     client = toolchain.perf_analyzer("")
     with own_triton(repository) as server:
         command = [
@@ -96,8 +97,8 @@ def long_run(repository, concurrency):
     return float(re.search(r"Throughput: ([\d.]+)", output)[1]), int(re.search(r"p99 latency: (\d+)", output)[1]) / 1000
 
 
-def quick_search(folder, repository, budget):
-    repository = harness.staged_repository(folder, repository, **RETIMED)
+def quick_search(folder: Path, given: str | None, budget: int) -> None:
+    repository = harness.staged_repository(folder, given, **RETIMED)
     config = {
         "model_repository": repository,
         "profile_models": {"staged": {"cpu_only": True}},

@@ -13,8 +13,8 @@ PIPELINES = {
 }
 
 
-def capacity(own, own_each, device, device_each):
-    def at(batch):
+def capacity(own: float, own_each: float, device: float, device_each: float) -> float:
+    def at(batch: int) -> float:
         on_device = device + batch * device_each
         overlapped = MOST_INSTANCES * batch / (own + batch * own_each + on_device)
         return 1000 * min(overlapped, batch / on_device if on_device else overlapped)

@@ -30,7 +30,7 @@ print(count, time.monotonic() - started, int(open("/proc/self/status").read().sp
 """
 
 
-def agents(folder, count):
+def agents(folder: Path, count: int) -> None:
     """Simulated agents over real gRPC: 2 s a point, with a sample five times a second, and 30 points each."""
     repository = harness.models.sleeper(folder / "models")
     variants = {"parameters": {"own_ms": {"string_value": [str(10 + index / 1000) for index in range(3 * count)]}}}
@@ -50,8 +50,8 @@ def agents(folder, count):
     )
 
 
-def checkpoint(folder, count):
-    def append_ms(path):
+def checkpoint(folder: Path, count: int) -> None:
+    def append_ms(path: Path) -> float:
         opened, times = contents.Checkpoint(path, print), []
         one = next(iter(opened.measurements.values()))
         for index in range(300):
@@ -73,7 +73,7 @@ def checkpoint(folder, count):
     )
 
 
-def endurance(folder, count):
+def endurance(folder: Path, count: int) -> None:
     """One real agent and a real Triton, with a new variant every ten points."""
     variants = {"parameters": {"own_ms": {"string_value": [str(1 + index / 1e4) for index in range(count // 10 - 1)]}}}
     config = {
@@ -87,7 +87,7 @@ def endurance(folder, count):
     with Agent(folder / "state") as agent:
         watched, samples = psutil.Process(agent.pid), []
 
-        def sample():
+        def sample() -> None:
             disk = sum(
                 os.lstat(Path(root, name)).st_size for root, _, names in os.walk(folder / "state") for name in names
             )
@@ -107,8 +107,8 @@ def endurance(folder, count):
     print(f"{harness.summary(folder)['run']['measured']} points on one agent, early to late: {changes}")
 
 
-def transfer(folder, megabytes):
-    def peaks(name, size):
+def transfer(folder: Path, megabytes: int) -> None:
+    def peaks(name: str, size: int) -> tuple[float, float, float]:
         repository = harness.models.sleeper(folder / name / "models")
         with (repository / "m/1/weights").open("wb") as file:
             file.writelines(os.urandom(10**6) for _ in range(size))
@@ -116,7 +116,7 @@ def transfer(folder, megabytes):
         with Agent(folder / name / "state") as agent:
             highest = {}
 
-            def sample():
+            def sample() -> None:
                 for child in psutil.Process().children():
                     status = Path(f"/proc/{child.pid}/status").read_text()
                     highest[child.pid == agent.pid] = int(status.split("VmHWM:")[1].split()[0]) / 1000

@@ -8,7 +8,7 @@ from replay import Surface, goal_of, replay
 from tritune.common.errors import InputError, run_command
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("surface", metavar="SURFACE.csv")
     parser.add_argument("--latency-budget", type=float, metavar="MS")

@@ -6,14 +6,17 @@ python scripts/bench_surfaces.py [--seeds N] [--agents] [SURFACE.csv...]
 import argparse
 import math
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, median
 
 from replay import Surface, goal_of, replay
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.search.goal import Goal
+from tritune.coordinator.search.points import Ask, Point, Variant
 
 
-def goals(surface):
+def goals(surface: Surface) -> list[Goal]:
     """No constraint, budgets from tight to loose, floors on throughput, and a memory cap where memory was read."""
     rows = [row for row in surface.rows.values() if row.get("perf_throughput")]
     quickest, top = min(row["perf_latency_p99"] for row in rows), max(row["perf_throughput"] for row in rows)
@@ -25,14 +28,16 @@ def goals(surface):
     return [goal for goal in found if surface.best(goal) is not None]
 
 
-def share(surface, goal, point):
+def share(surface: Surface, goal: Goal, point: Point | None) -> float:
     """Of the best row that passes with 5% to spare; at most 1, and 0 for a pick that breaks a constraint."""
     if point is None or not surface.rows[point] or not goal.passes([surface.rows[point]]):
         return 0.0
     return min(1.0, math.exp(goal.score([surface.rows[point]]) - surface.best(goal)))
 
 
-def trials(surface, noise, seeds, options=None):
+def trials(
+    surface: Surface, noise: float, seeds: int, options: Options | None = None
+) -> Iterator[tuple[float, int, bool]]:
     for goal in goals(surface):
         for seed in range(seeds):
             run = replay(surface.space, goal, lambda ask, seed=seed: surface.read(ask, noise, seed), options=options)
@@ -40,7 +45,7 @@ def trials(surface, noise, seeds, options=None):
             yield share(surface, goal, run.pick), len(run.searched), broke
 
 
-def quality(surfaces, seeds):
+def quality(surfaces: dict[str, Surface], seeds: int) -> None:
     cases = {
         "no noise": (0, 1, None),
         "no curves": (0, 1, Options(concurrency_sweep_disable=True)),
@@ -49,7 +54,7 @@ def quality(surfaces, seeds):
     print(f"{'':22}" + "".join(f"{name:>28}" for name in cases))
     everything = {name: [] for name in cases}
 
-    def cell(results):
+    def cell(results: list[tuple[float, int, bool]]) -> str:
         shares, counts, broke = map(fmean, zip(*results, strict=True))
         return f"{shares:.3f} in {counts:4.1f}, {broke:.1%} broke".rjust(28)
 
@@ -61,10 +66,10 @@ def quality(surfaces, seeds):
     print(f"{'all':22}" + "".join(map(cell, everything.values())))
 
 
-def more_agents(surfaces):
+def more_agents(surfaces: dict[str, Surface]) -> None:
     """On a simulated clock: 1 to 2 s a point, and half a second more for a load."""
 
-    def seconds(ask, loaded):
+    def seconds(ask: Ask, loaded: Variant | None) -> float:
         return random.Random(str(ask)).uniform(1, 2) + 0.5 * (ask.point.variant != loaded)
 
     for agents in (1, 4, 8):

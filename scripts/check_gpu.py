@@ -3,10 +3,12 @@
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import harness
 from tritune.agent.nvml import Nvml
+from tritune.common.hardware import Gpu
 
 # nvidia-smi's name for each reading, its unit in ours, and how far two readings a moment apart may differ.
 READINGS = {
@@ -17,7 +19,7 @@ READINGS = {
 }
 
 
-def compare_readings(nvml, gpu):
+def compare_readings(nvml: Nvml, gpu: Gpu) -> Iterator[bool]:
     query = ["nvidia-smi", f"--id={gpu.uuid}", f"--query-gpu={','.join(name for name, _, _ in READINGS.values())}"]
     cells = subprocess.check_output([*query, "--format=csv,noheader,nounits"], text=True).split(",")
     ours = nvml.read(gpu.uuid).metrics
@@ -28,7 +30,7 @@ def compare_readings(nvml, gpu):
         yield agree
 
 
-def short_sweep(folder, kind):
+def short_sweep(folder: Path, kind: str) -> bool:
     repository = harness.models.sleeper(folder / "models", kind=kind, **harness.models.STAGED)
     config = {"model_repository": repository, "profile_models": "m", "gpus": "0", "always_report_gpu_metrics": True}
     harness.profile(folder, config | harness.grid(1, 8, 8, (1, 8)) | {"confirm": 0})

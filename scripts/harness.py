@@ -8,7 +8,9 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -21,14 +23,14 @@ TRITUNE = [sys.executable, "-m", "tritune.coordinator"]
 _POINT_COLUMNS = ("Instance Group", "Max Batch Size", "Concurrency")
 
 
-def profile(folder, config, *arguments, environment=None):
+def profile(folder: Path, config: dict[str, Any], *arguments: str, environment: dict[str, str] | None = None) -> float:
     """Runs a sweep in `folder`, and returns its seconds."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.yaml").write_text(json.dumps(config, default=str))
     return timed([*TRITUNE, "profile", "-f", "config.yaml", *arguments], folder, environment)
 
 
-def timed(command, folder, environment=None):
+def timed(command: Sequence[Any], folder: Path, environment: dict[str, str] | None = None) -> float:
     started = time.monotonic()
     with (folder / "log.txt").open("w") as log:
         status = subprocess.run(command, cwd=folder, stdout=log, stderr=log, env=environment).returncode
@@ -38,11 +40,11 @@ def timed(command, folder, environment=None):
 
 
 @contextlib.contextmanager
-def watching(sample, interval_s):
+def watching(sample: Callable[[], None], interval_s: float) -> Iterator[None]:
     """Calls `sample` again and again while the block runs. Processes and files may vanish under it."""
     done = threading.Event()
 
-    def repeat():
+    def repeat() -> None:
         while not done.wait(interval_s):
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 sample()
@@ -56,35 +58,35 @@ def watching(sample, interval_s):
         thread.join()
 
 
-def inference_rows(folder):
+def inference_rows(folder: Path) -> list[dict[str, str]]:
     with Path(folder, "results/metrics-model-inference.csv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
-def throughputs(folder):
+def throughputs(folder: Path) -> dict[object, float]:
     """By a key that is the same for the same point, whichever tool named the variants."""
 
-    def key(row):
+    def key(row: dict[str, str]) -> object:
         return (row["Model Config Path"].endswith("default"), *(row[name] for name in _POINT_COLUMNS))
 
     return {key(row): float(row["Throughput (infer/sec)"]) for row in inference_rows(folder)}
 
 
-def median_difference(first, second):
+def median_difference(first: dict[object, float], second: dict[object, float]) -> float:
     assert first.keys() == second.keys(), "The two runs measured different points."
     return statistics.median(abs(second[key] / first[key] - 1) for key in first)
 
 
-def staged_repository(folder, given=None, **timings):
+def staged_repository(folder: Path, given: str | None = None, **timings: float) -> Path:
     """A repository with the model `staged`: the one given, or the sleeping test model timed alike."""
     return Path(given).resolve() if given else models.sleeper(folder / "models", "staged", **(timings or models.STAGED))
 
 
-def summary(folder):
+def summary(folder: Path) -> dict[str, Any]:
     return json.loads(Path(folder, "results/summary.json").read_text())
 
 
-def grid(instances, smallest_batch, largest_batch, concurrencies):
+def grid(instances: int, smallest_batch: int, largest_batch: int, concurrencies: Iterable[int]) -> dict[str, Any]:
     return {
         "run_config_search_mode": "brute",
         "run_config_search_max_instance_count": instances,

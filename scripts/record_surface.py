@@ -24,11 +24,11 @@ SURFACES = {
     "crowded": (5, {"own_ms": 5, "own_ms_per_item": 0.9, "device_ms": 1, "device_ms_per_item": 0.1, "crowding": 0.3}),
     "fixed-cost": (4, {"own_ms": 1.5, "own_ms_per_item": 0.25, "device_ms": 8, "device_ms_per_item": 0.05}),
     "padded": (4, {"own_ms": 3, "own_ms_per_item": 0.3, "device_ms": 3, "device_ms_per_item": 0.35, "padded": 1}),
-    "minilm": (4, None),
+    "minilm": (3, None),
 }
 
 
-def record(name, folder):
+def record(name: str, folder: Path) -> None:
     from tritune.coordinator.checkpoint import contents
 
     instances, timings = SURFACES[name]
@@ -42,7 +42,7 @@ def record(name, folder):
         fetch("encoder", folder / "models")
         config["perf_analyzer_flags"] = {"input-data": HERE.parent / "examples/token-ids.json"}
 
-    def control(when):
+    def control(when: str) -> float:
         harness.profile(folder / when, config | {"run_config_search_disable": True, "concurrency": 4, "confirm": 2})
         return next(iter(harness.throughputs(folder / when).values()))
 

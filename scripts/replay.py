@@ -5,7 +5,9 @@ import heapq
 import itertools
 import random
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tritune.common.errors import InputError
 from tritune.common.outcome import OUT_OF_MEMORY, Failure
@@ -13,7 +15,7 @@ from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.course import course_of
 from tritune.coordinator.search.goal import Aim, Goal, Limit
 from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import SEARCH, Demand, Point, Shape, Variant
+from tritune.coordinator.search.points import SEARCH, Ask, Demand, Point, Shape, Variant
 from tritune.coordinator.search.space import Entry, Member, Space
 from tritune.coordinator.search.verdict import judge
 
@@ -29,7 +31,7 @@ COLUMNS = {
 
 
 class Surface:
-    def __init__(self, path):
+    def __init__(self, path: str | Path) -> None:
         self.rows, self.names = {}, {}
         try:
             with open(path, encoding="utf-8-sig", newline="") as file:
@@ -47,8 +49,8 @@ class Surface:
         entry = Entry(0, loads, loads, sizes, batches_written=len(sizes) == 1)
         self.space = Space((member,), (entry,), only=frozenset(self.rows))
 
-    def _add(self, row):
-        def whole(name):
+    def _add(self, row: dict[str, str]) -> None:
+        def whole(name: str) -> int:
             return int(float(row[name]))
 
         key = ("default-" if whole("is_default") else "variant-") + row["variant"]
@@ -59,21 +61,23 @@ class Surface:
         point = Point(variant, (Demand(whole("client_batch_size"), whole("concurrency")),))
         self.rows[point] = {tag: float(row[column]) for column, tag in COLUMNS.items() if row.get(column)}
 
-    def read(self, ask, noise, seed):
+    def read(self, ask: Ask, noise: float, seed: int) -> Reading:
         figures = self.rows[ask.point]
         if not figures.get("perf_throughput"):
             return Reading(failure=Failure(OUT_OF_MEMORY, "The table has no figures for this row."))
         chance = random.Random(f"{seed} {ask.point} {ask.repeat}")
         return Reading(({tag: value * max(0.01, chance.gauss(1, noise)) for tag, value in figures.items()},))
 
-    def best(self, goal, spare=0.05):
+    def best(self, goal: Goal, spare: float = 0.05) -> float | None:
         """The best score among the rows that pass with that much to spare."""
         rows = [row for row in self.rows.values() if row.get("perf_throughput")]
         safe = [row for row in rows if all(limit.spare(row[limit.tag]) >= spare for _, limit in goal.limits())]
         return max((goal.score([row]) for row in safe), default=None)
 
 
-def goal_of(latency_budget=None, max_gpu_memory=None, min_throughput=None):
+def goal_of(
+    latency_budget: float | None = None, max_gpu_memory: float | None = None, min_throughput: float | None = None
+) -> Goal:
     bounds = (("perf_latency_p99", latency_budget, True), ("gpu_used_memory", max_gpu_memory, True))
     limits = [Limit(*bound) for bound in (*bounds, ("perf_throughput", min_throughput, False)) if bound[1] is not None]
     objective = "perf_throughput" if min_throughput is None else "perf_latency_p99"
@@ -87,7 +91,14 @@ class Run:
     searched: list[tuple[float, Point]] = field(default_factory=list)  # Each with the time at which it ended.
 
 
-def replay(space, goal, read, agents=1, seconds=lambda ask, loaded: 1.0, options=None):
+def replay(
+    space: Space,
+    goal: Goal,
+    read: Callable[[Ask], Reading],
+    agents: int = 1,
+    seconds: Callable[[Ask, Variant | None], float] = lambda ask, loaded: 1.0,
+    options: Options | None = None,
+) -> Run:
     """`read` answers an ask, and `seconds` says how long that takes. An agent asks again as soon as it is free."""
     course = course_of(space, goal, options or Options())
     run = Run(History())

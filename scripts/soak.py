@@ -13,7 +13,9 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -27,7 +29,7 @@ VICTIMS = {"triton": "tritonserver", "stub": "triton_python_b", "perf_analyzer":
 
 
 class Soak:
-    def __init__(self, folder, chance, hosts, disks):
+    def __init__(self, folder: Path, chance: random.Random, hosts: list[Any], disks: bool) -> None:
         self.folder, self.chance, self.hosts, self.disks = folder, chance, hosts, disks
         self.marked = Marked()
         self.repository = harness.models.sleeper(folder / "models", own_ms=4, own_ms_per_item=0.5)
@@ -37,7 +39,7 @@ class Soak:
         self.variants, self.coordinator = 5, None
         self.finished, self.undoing = {}, []
 
-    def start_agent(self, index):
+    def start_agent(self, index: int) -> Agent:
         host = self.hosts[index + 1] if self.hosts else None
         listen = (
             f"{host.address}:7710" if host else self.agents[index].address if hasattr(self, "agents") else "127.0.0.1:0"
@@ -46,7 +48,7 @@ class Soak:
         state = self.folder / f"state-{index}"
         return Agent(state, f"agent-{index}", *arguments, listen=listen, host=host, environment=self.marked.environment)
 
-    def keep_sweeping(self, grow=True):
+    def keep_sweeping(self, grow: bool = True) -> None:
         """Starts the coordinator again if it has ended. A sweep that has finished gets more variants."""
         if self.coordinator and self.coordinator.poll() is None:
             return
@@ -75,10 +77,10 @@ class Soak:
                 [*prefix, *command], cwd=self.folder, stdout=output, stderr=output, env=self.marked.environment
             )
 
-    def output(self):
+    def output(self) -> str:
         return (self.folder / "log.txt").read_text()
 
-    def audit(self):
+    def audit(self) -> None:
         """Every point that was ever in the checkpoint is still there, once, with the same figures."""
         found = []
         if self.checkpoint.exists():
@@ -89,12 +91,12 @@ class Soak:
         assert all(now.get(key) == outcome for key, outcome in self.finished.items()), "A finished point was lost."
         self.finished = now
 
-    def later(self, undo):
+    def later(self, undo: Callable[[], object]) -> None:
         # Most faults pass before anybody gives up; some outlast every heartbeat.
         self.undoing.append(threading.Timer(self.chance.choice([0.5, 1, 2, 3, 6, 13, 23]), undo))
         self.undoing[-1].start()
 
-    def strike(self, fault):
+    def strike(self, fault: str) -> bool:
         """False if there was nothing to strike."""
         action, _, target = fault.partition(" ")
         index = self.chance.randrange(AGENTS)
@@ -121,7 +123,7 @@ class Soak:
             return self.signal(action, target, index)
         return True
 
-    def signal(self, action, target, index):
+    def signal(self, action: str, target: str, index: int) -> bool:
         pids = {"coordinator": [self.coordinator.pid], "agent": [self.agents[index].pid]}.get(target)
         pids = pids or [one.pid for one in self.marked.alive() if one.info["name"].startswith(VICTIMS[target])]
         try:
@@ -130,7 +132,7 @@ class Soak:
         except (IndexError, psutil.Error):
             return False
 
-        def thaw():
+        def thaw() -> None:
             with contextlib.suppress(psutil.Error):
                 victim.resume()
 
@@ -141,7 +143,7 @@ class Soak:
             self.agents[index] = self.start_agent(index)
         return True
 
-    def run(self, count):
+    def run(self, count: int) -> Counter[str]:
         faults = [
             f"{action} {target}" for action in ("kill", "freeze") for target in ("coordinator", "agent", *VICTIMS)
         ]
@@ -172,14 +174,14 @@ class Soak:
         wait_for(lambda: {one.pid for one in self.marked.alive()} == {agent.pid for agent in self.agents}, 40)
         return struck
 
-    def close(self):
+    def close(self) -> None:
         for timer in self.undoing:
             timer.cancel()
         self.marked.kill_all()
 
 
 @contextlib.contextmanager
-def small_disk(path):
+def small_disk(path: Path) -> Iterator[bool]:
     path.mkdir()
     is_mounted = (
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", path], capture_output=True).returncode == 0
@@ -191,7 +193,7 @@ def small_disk(path):
             subprocess.run(["umount", "--lazy", path], check=True)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from tritune.common.metrics import METRICS
 from tritune.coordinator.config import kinds
@@ -33,14 +34,14 @@ The `*_output_fields` options also take `backend_parameter/NAME`, and these:
 """
 
 
-def default_of(name):
+def default_of(name: str) -> str:
     value = getattr(Options(), name)
     if value is False or value in (None, "", (), {}):
         return ""
     return f"`{','.join(value) if isinstance(value, tuple) else value}`"
 
 
-def options_page():
+def options_page() -> str:
     lines = [NOTICE, "# Options", "", OPTIONS_INTRO]
     for name, declared in DECLARED.items():
         if declared.group:
@@ -59,7 +60,7 @@ def options_page():
     return "\n".join(lines).replace("\n\n\n", "\n\n") + "\n"
 
 
-def schema():
+def schema() -> dict[str, Any]:
     by_name = kinds.section(others={"$ref": "#/$defs/model"})
     models = {"anyOf": [kinds.SCALAR, by_name, {"type": "array", "items": {"anyOf": [kinds.SCALAR, by_name]}}]}
     options = {
@@ -80,7 +81,7 @@ def schema():
     }
 
 
-def metrics_page():
+def metrics_page() -> str:
     rows = [
         f"| `{m.tag}` | {m.header} | {'higher' if m.higher_is_better else 'lower'} | {'adds' if m.adds else ''} |"
         for m in METRICS.values()

@@ -10,12 +10,12 @@ PADDING = 0
 
 
 class TritonPythonModel:
-    def initialize(self, args):
+    def initialize(self, args: dict[str, str]) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # So that the instance count decides how many cores work.
         self.session = onnxruntime.InferenceSession(str(Path(__file__).with_name("weights.onnx")), options)
 
-    def execute(self, requests):
+    def execute(self, requests: list["pb.InferenceRequest"]) -> list["pb.InferenceResponse"]:
         parts = [pb.get_input_tensor_by_name(request, "input_ids").as_numpy() for request in requests]
         ids = np.concatenate(parts)
         mask = (ids != PADDING).astype(np.int64)

@@ -10,12 +10,12 @@ LENGTH = 16
 
 
 class TritonPythonModel:
-    def initialize(self, args):
+    def initialize(self, args: dict[str, str]) -> None:
         self.tokenizer = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json")))
         self.tokenizer.enable_truncation(LENGTH)
         self.tokenizer.enable_padding(length=LENGTH)
 
-    def execute(self, requests):
+    def execute(self, requests: list["pb.InferenceRequest"]) -> list["pb.InferenceResponse"]:
         responses = []
         for request in requests:
             texts = pb.get_input_tensor_by_name(request, "text").as_numpy().flat
