@@ -24,6 +24,7 @@ _LONGEST_WARM_UP_S = 60.0
 _SLOW_START = 1.3  # Times the settled latency.
 _STALL_TAIL = 1.6  # A p99 of this many mean latencies may hold a stall.
 _SCATTER = 0.15  # One window in three that is off by this share moves the mean by 5%.
+_LONG_SPAN_S = 3.0
 _UNSETTLED_TRIES = 2
 
 
@@ -90,11 +91,15 @@ class Measurer:
         only_lone_items = work.load.batch_size == 1 and 1 in (work.capacity.batch_limit, work.load.concurrency)
         # A lead-in meets most batch sizes, and a run that stalls on another is taken again. A repeat takes no chances.
         led_in = work.own_windows and work.capacity.needs_lead_in(work.load) and not self._trial.repeat
-        exposed = habits.may_compile and not only_lone_items and not led_in
+        exposed = self._compiling_would_matter() and not only_lone_items and not led_in
         return not habits.watched or (fresh and habits.settle_s > 0) or exposed
 
+    def _compiling_would_matter(self) -> bool:
+        """The first inference tells roughly what a new batch size could cost."""
+        return self._habits.may_compile and self._work.first_s - self._work.lone_s > self._latency_s / 2
+
     async def _warm_up(self, fresh: bool) -> Run | None:
-        """Short runs until latency has stopped falling and no new batch size turns up. Returns the last."""
+        """Short runs until latency has stopped falling and no new batch size can be holding it up. Returns the last."""
         habits = self._habits
         least_s = _FIRST_WARM_UP_S if not habits.watched else habits.settle_s if fresh else 0.0
         started = time.monotonic()
@@ -110,7 +115,8 @@ class Measurer:
             before, last = run.windows.counted
             self._latency_s = min(before.latency_s, last.latency_s)
             falling = max(before.latency_s, seen[-3:][0].latency_s / 1.1) > (1 + SETTLED_SPREAD) * last.latency_s
-            if not falling and not _met_new_batch_size(run.windows) and time.monotonic() - started >= least_s:
+            compiling = _met_new_batch_size(run.windows) and (_has_stalled(run) or self._compiling_would_matter())
+            if not falling and not compiling and time.monotonic() - started >= least_s:
                 break
             span = max(pacing.SHORTEST_SPAN_S, 2 * self._latency_s)
         slow = [one.ended - started for one in seen if one.latency_s > _SLOW_START * self._latency_s]
@@ -149,14 +155,14 @@ class Measurer:
 
     def _is_unsettled(self, run: Run) -> bool:
         first, second, third = (one.latency_s for one in run.windows.passes[-3:])
-        is_strict = self._trial.repeat or first > second > third  # Falling latency may be a model that still warms up.
-        return self._has_compiled(run) or run.windows.spread > (SETTLED_SPREAD if is_strict else _SCATTER)
+        if first > second > third:  # It may still be warming up.
+            allowed = SETTLED_SPREAD
+        else:  # A span is long only when it holds few batches, and then windows differ by nature.
+            allowed = _SCATTER if run.windows.seconds < _LONG_SPAN_S else 2 * _SCATTER
+        return self._has_compiled(run) or run.windows.spread > allowed
 
     def _has_compiled(self, run: Run) -> bool:
-        stalled = run.row.metrics.get(P99, math.inf) > _STALL_TAIL * 1000 * min(
-            p.latency_s for p in run.windows.counted
-        )
-        return self._habits.may_compile and stalled and _met_new_batch_size(run.windows)
+        return self._habits.may_compile and _has_stalled(run) and _met_new_batch_size(run.windows)
 
     def _span(self) -> float:
         work = self._work
@@ -174,3 +180,8 @@ class Measurer:
 def _met_new_batch_size(windows: pacing.Windows) -> bool:
     """A GPU backend compiles and tunes on the first batch of each size."""
     return bool(stages.batch_sizes(windows.passes[-1].counters) - stages.batch_sizes(windows.passes[-4].counters))
+
+
+def _has_stalled(run: Run) -> bool:
+    usual_ms = 1000 * min(one.latency_s for one in run.windows.counted)
+    return run.row.metrics.get(P99, math.inf) > _STALL_TAIL * usual_ms
