@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tritune.agent import pacing, stages
 from tritune.agent.driver import Driver, Run
@@ -15,6 +15,7 @@ from tritune.agent.perf_analyzer import Pass
 from tritune.agent.telemetry import Window
 from tritune.agent.workload import Workload
 from tritune.common import outcome
+from tritune.common.digest import digest
 from tritune.common.metrics import P99, THROUGHPUT
 from tritune.common.outcome import SETTLED_SPREAD, Event, GpuReading, LoadResult, Log, Phase, Stage
 from tritune.common.trial import Flag, Trial
@@ -36,6 +37,7 @@ class Habits:
     settle_s: float = 0.0  # How long a fresh load stays slow.
     may_compile: bool = False  # The loaded variant's first inference was slow, so each new batch size may be.
     guess_factor: float = 1.0
+    latencies: dict[str, float] = field(default_factory=dict)  # By point, so that a repeat starts with the right span.
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class Measurer:
         self._launcher = launcher
         self._driver = Driver(launcher, work, self._keep_log)
         self._guess_s = work.capacity.guess_latency(work.load, work.lone_s)
-        self._latency_s = self._guess_s * habits.guess_factor
+        self._point = digest(trial.models, trial.loads, trial.gpu_count, work.load.model)
+        self._latency_s = habits.latencies.get(self._point, self._guess_s * habits.guess_factor)
 
     async def measure(self, fresh: bool) -> Measured:
         run = None
@@ -68,6 +71,7 @@ class Measurer:
             run = await self._settled_run()
         load, windows = self._work.load, run.windows
         self._habits.guess_factor = windows.latency_s / self._guess_s
+        self._habits.latencies[self._point] = windows.latency_s
         metrics = windows.steady(run.row.metrics, load) if self._work.own_windows else run.row.metrics
         if load.prompts and not self._trial.rough:
             metrics |= await asyncio.to_thread(self._driver.token_metrics, run.row, metrics[THROUGHPUT])

@@ -57,7 +57,8 @@ def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpu
     batches = min(_BATCHES_PER_SPAN * batch_period, max(_BATCHES_PER_SPAN / 2 * batch_period, 4.0))
     span = max(SHORTEST_SPAN_S, _LATENCIES_PER_SPAN * latency_s, batches)
     if repeat:
-        span = max(1.5 * span, _REPEAT_SPAN_S[0], min(_REPEAT_REQUESTS * latency_s / clients, _REPEAT_SPAN_S[1]))
+        wanted = max(1.5 * span, _REPEAT_SPAN_S[0], _REPEAT_REQUESTS * latency_s / clients)
+        span = max(span, min(wanted, _REPEAT_SPAN_S[1]))
     return max(span, 2.4 * UTILIZATION_PERIOD_S) if gpus_count else span
 
 
