@@ -17,7 +17,7 @@ SHORTEST_SPAN_S = 0.6
 _LATENCIES_PER_SPAN = 3
 _BATCHES_PER_SPAN = 12
 _REPEAT_REQUESTS = 160  # For a p99 that is more than the largest value.
-_REPEAT_SPAN_S = (1.6, 8.0)
+_REPEAT_SPAN_S = (1.2, 8.0)
 _BATCH_GROWTH = 0.1  # A first guess at the cost of one more item in a batch, as a share of a lone request's.
 
 
@@ -57,7 +57,9 @@ def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpu
     batches = min(_BATCHES_PER_SPAN * batch_period, max(_BATCHES_PER_SPAN / 2 * batch_period, 4.0))
     span = max(SHORTEST_SPAN_S, _LATENCIES_PER_SPAN * latency_s, batches)
     if repeat:
-        wanted = max(1.5 * span, _REPEAT_SPAN_S[0], _REPEAT_REQUESTS * latency_s / clients)
+        for_percentiles = max(_REPEAT_SPAN_S[0], _REPEAT_REQUESTS * latency_s / clients)
+        # Without a lead-in the span is two windows, and percentiles come from all three.
+        wanted = max(1.5 * span, for_percentiles / (1 if capacity.needs_lead_in(load) else 1.5))
         span = max(span, min(wanted, _REPEAT_SPAN_S[1]))
     return max(span, 2.4 * UTILIZATION_PERIOD_S) if gpus_count else span
 

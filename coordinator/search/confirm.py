@@ -37,11 +37,20 @@ class Confirmation:
     def propose(self, history: History) -> list[Ask]:
         finalists = self._finalists(history)
         begun = [point for point, record in history.records.items() if any(record.readings) and point not in finalists]
+        if self.most_repeats > self.repeats:  # The number is ours to choose, so the beaten stop after one repeat.
+            if (asks := self._repeats(history, finalists, 1)) or any(repeat == 1 for _, repeat in history.pending):
+                return asks
+            finalists = self._unbeaten(history, finalists)
         if asks := self._repeats(history, [*finalists, *begun], self.repeats):
             return asks
         if history.pending:
             return []
         verdict = judge(history, self.strategy.goal)
+        named = (verdict.winner, verdict.leader, *verdict.tied)
+        if asks := self._repeats(
+            history, dict.fromkeys(row.point for row in named if row and row.repeats), self.repeats
+        ):
+            return asks
         if len(begun) < _MOST_CHALLENGERS:
             challenge = self._repeats(history, self._challengers(verdict)[:2], self.repeats)
             if asks := challenge or self._step_back(history, verdict):
@@ -59,6 +68,23 @@ class Confirmation:
         by_reading = [p for p, merit in merits.items() if merit >= (best[0], best[1] - _WITHIN_REACH)][: self.top]
         chosen = [*by_reading, *self.strategy.favourites(history)[:2]]
         return list(dict.fromkeys([*chosen, *(point for variant, point in leaders.items() if variant.is_default)]))
+
+    def _unbeaten(self, history: History, finalists: list[Point]) -> list[Point]:
+        """Without those whose first reading and first repeat both lose to one that held in both of its own."""
+        merits = {
+            point: [self.strategy.merit(history.records[point].readings[repeat]) for repeat in (0, 1)]
+            for point in finalists
+        }
+        best = max(finalists, key=lambda point: (min(merits[point]), -point.load), default=None)
+        if best is None or min(merits[best])[0] < 0:
+            return finalists
+
+        def loses(point: Point) -> bool:
+            # More load on the same variant must gain something. Another variant need only keep up.
+            lead = -TIE / 2 if point.variant == best.variant and point.load > best.load else TIE
+            return all(own < (0, theirs[1] - lead) for own, theirs in zip(merits[point], merits[best], strict=True))
+
+        return [point for point in finalists if point.variant.is_default or not loses(point)]
 
     @staticmethod
     def _repeats(history: History, points: Iterable[Point], count: int) -> list[Ask]:

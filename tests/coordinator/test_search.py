@@ -198,6 +198,17 @@ def test_a_finalist_that_does_not_hold_has_its_load_stepped_back():
     assert 85 < lucky_at_first(Ask(run.pick, CONFIRM)).figures[0]["perf_latency_p99"] <= 97
 
 
+@pytest.mark.parametrize(("confirm", "fewest"), [(None, 1), (3, 3)])
+def test_a_beaten_finalist_stops_after_one_repeat_unless_a_number_was_given(confirm, fewest):
+    def by_instances(ask):
+        return Reading(({"perf_throughput": 100 * 1.04 ** ask.point.variant.shapes[0].instances},))
+
+    grid = space((8,), [shape for shape in SHAPES if shape.max_batch_size == 8], written=True)
+    run = replay(grid, goal_of(), by_instances, options=Options(confirm=confirm))
+    repeats = {point: len(record.readings) - 1 for point, record in run.history.records.items()}
+    assert repeats[run.pick] == 3 and min(filter(None, repeats.values())) == fewest
+
+
 def test_figures_come_from_the_repeats_and_a_tie_goes_to_the_one_that_needs_less():
     history = history_of(
         {
