@@ -24,7 +24,7 @@ SURFACES = {
     "crowded": (5, {"own_ms": 5, "own_ms_per_item": 0.9, "device_ms": 1, "device_ms_per_item": 0.1, "crowding": 0.3}),
     "fixed-cost": (4, {"own_ms": 1.5, "own_ms_per_item": 0.25, "device_ms": 8, "device_ms_per_item": 0.05}),
     "padded": (4, {"own_ms": 3, "own_ms_per_item": 0.3, "device_ms": 3, "device_ms_per_item": 0.35, "padded": 1}),
-    "minilm": (3, None),
+    "minilm": (2, None),
 }
 
 
