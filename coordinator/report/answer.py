@@ -49,7 +49,7 @@ class Gain:
         return "better" if (self.change > 0) == METRICS[self.tag].higher_is_better else "worse"
 
     def describe(self) -> str:
-        return f"{self.change:+,.1%}" + ("" if self.error is None else f" ± {self.error:,.1%}")
+        return f"{round(self.change, 3) + 0.0:+,.1%}" + ("" if self.error is None else f" ± {self.error:,.1%}")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tritune.common.metrics import AVERAGE_LATENCY, GPU_UTILIZATION, QUEUE
 from tritune.common.outcome import Stage
 from tritune.coordinator.report.results import Board, Result
@@ -50,6 +52,8 @@ def findings(result: Result, board: Board, row: Estimate) -> list[Finding]:
         )
         if not limiting.compute_ms or (not stages and working != {name}):  # A pipeline needs its members' figures.
             continue
+        if len(stages) == 1 and whole.compute_ms:  # The means of all repeats, as the tables show them.
+            limiting = replace(limiting, queue_ms=whole.queue_ms, input_ms=copy_in, infer_ms=infer, output_ms=copy_out)
         shape = row.point.variant.shapes[names.index(limiting.model)] if limiting.model in working else None
         inside = max(whole.queue_ms + whole.compute_ms, limiting.queue_ms + limiting.compute_ms)
         reading = _Reading(

@@ -15,6 +15,7 @@ BETWEEN_TOKENS = "inter_token_latency_avg"
 
 def number(value: float) -> str:
     """Three or four digits that mean something."""
+    value = round(value, 8) + 0.0  # What is left of a subtraction is zero, and has no sign.
     size = abs(value)
     if 0 < size < 0.1:
         return f"{value:.{min(9, 1 - math.floor(math.log10(size)))}f}"

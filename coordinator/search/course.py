@@ -1,5 +1,6 @@
 """The whole course of a sweep on one hardware class: search, curves, confirmation, side measurements."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -48,7 +49,11 @@ class Course:
         """The likely numbers of first readings and of repeats in the whole course."""
         finalists = min(self.top + 1, self.strategy.space.count_variants())
         extra = 3 * finalists if self._draws_curves else self.bisections
-        return self.strategy.expected(history) + extra, finalists * self.repeats
+        space = self.strategy.space
+        each = math.prod(
+            len(entry.loads) * len(entry.batch_sizes) * max(1, len(entry.lengths)) for entry in space.entries
+        )
+        return min(self.strategy.expected(history) + extra, each * space.count_variants()), finalists * self.repeats
 
     @property
     def _draws_curves(self) -> bool:
