@@ -22,7 +22,7 @@ def setting(result: Result, board: Board) -> str:
     hardware = board.hardware
     parts = [
         hardware.describe_gpus(),
-        f"{hardware.cores} cores of {hardware.cpu}" if hardware.cores else hardware.cpu,
+        f"{words.plural(hardware.cores, 'core')} of {hardware.cpu}" if hardware.cores else hardware.cpu,
         f"Triton {hardware.triton}" if hardware.triton else "",
     ]
     goal = words.describe_goal(result.goal, result.sweep.entries)

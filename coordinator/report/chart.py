@@ -44,6 +44,7 @@ class Chart:
     series: list[Series]
     x_limits: list[float] = field(default_factory=list)
     y_limits: list[float] = field(default_factory=list)
+    may_be_log: bool = True
 
     def draw(self, width: float, height: float) -> Drawing:
         drawn = [one for one in self.series if one.points]
@@ -52,7 +53,7 @@ class Chart:
         x_limits, y_limits = _in_view(self.x_limits, xs), _in_view(self.y_limits, ys)
         legend += [("Constraint", ALERT, "dashes")] if x_limits or y_limits else []
         drawing, box = _frame(self.title, self.x_label, self.y_label, legend, width, height)
-        x = _Axis([*xs, *x_limits], box[0], box[2], may_be_log=True)
+        x = _Axis([*xs, *x_limits], box[0], box[2], may_be_log=self.may_be_log)
         y = _Axis([*ys, *y_limits], box[1], box[3], may_be_log=False)
         _grid(drawing, box, y, x)
         for limit in x_limits:
@@ -172,7 +173,10 @@ def _frame(
     box = (_LEFT, below + _BOTTOM, width - 10, below + height - _TOP)
     drawing.add(_text(_fit(title, width - 8, fonts.BOLD, 9), 4, below + height - 11, 0, fonts.BOLD, 9, INK))
     drawing.add(_text(x_label, (box[0] + box[2]) / 2, below + 6, 0.5))
-    upright = _text(_fit(y_label, height - 14), 0, 0, 0.5)
+    room = box[3] - box[1] + _TOP / 2
+    if fonts.width(y_label, fonts.REGULAR, _SIZE) > room and y_label.endswith(")"):
+        y_label = y_label.rpartition("(")[2][:-1]  # The unit alone: the title names the metric.
+    upright = _text(_fit(y_label, room), 0, 0, 0.5)
     upright.transform = (0, 1, -1, 0, 10, (box[1] + box[3]) / 2)
     drawing.add(upright)
     return drawing, box

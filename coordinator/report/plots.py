@@ -168,7 +168,11 @@ def over_time(evidence: Evidence, with_gpus: bool) -> dict[str, Chart | Bars]:
         series = [chart.series(i, t.device, list(zip(t.seconds, t.values, strict=True))) for i, t in enumerate(traces)]
         if series:
             made[f"{tag}_v_time"] = Chart(
-                f"{METRICS[tag].name} over time", "Seconds into the measured window", words.heading(tag), series
+                f"{METRICS[tag].name} over time",
+                "Seconds into the measured window",
+                words.heading(tag),
+                series,
+                may_be_log=False,
             )
     return made
 

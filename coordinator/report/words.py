@@ -100,4 +100,4 @@ def describe_goal(goal: Goal, entries: Sequence[str]) -> str:
 
 
 def describe_slow_host(host: SlowHost) -> str:
-    return f"{host.agent} was {host.slowdown:.2f} times slower than its class, and is kept out of the ranking."
+    return f"{host.agent} was {host.slowdown:.2f} times slower than its class. What it measured then is not ranked."

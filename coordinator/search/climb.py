@@ -125,6 +125,8 @@ class _Walk:
             yield self._scaled(point, {index: factors[index]})
             if self._space.entries[index].is_rate or headroom[index] is not None:
                 yield self._scaled(point, {index: 1.25 if factors[index] > 1 else 0.8})
+            if factors[index] < 1:  # Over a limit, noise must not hide that a lighter load is the way back.
+                yield from (self._scaled(point, {index: factors[index] / cut}) for cut in (2, 4))
             if len(entries) > 1 or not self._only_rates:
                 yield self._scaled(point, {index: 0.5})
             sizes, demand = self._space.entries[index].batch_sizes, point.demands[index]

@@ -1,5 +1,6 @@
 """Confirmation: the finalists and the default are measured again, in turns, until the answer holds."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -88,12 +89,12 @@ class Confirmation:
 
     @staticmethod
     def _repeats(history: History, points: Iterable[Point], count: int) -> list[Ask]:
-        """Round by round, so that a slow spell of the host falls on all alike."""
-        points = list(points)
-        rounds = range(1, count + 1)
-        return [
-            Ask(point, CONFIRM, repeat) for repeat in rounds for point in points if not history.knows(point, repeat)
-        ]
+        """Round by round, so that a slow spell falls on all alike, and in turning order, so that hosts take turns."""
+        turn, asks = deque(points), []
+        for repeat in range(1, count + 1):
+            asks += [Ask(point, CONFIRM, repeat) for point in turn if not history.knows(point, repeat)]
+            turn.rotate(-1)
+        return asks
 
     @staticmethod
     def _bar(verdict: Verdict) -> float:

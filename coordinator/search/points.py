@@ -35,6 +35,11 @@ class Variant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
     def is_default(self) -> bool:
         return not self.gpu_count and all(shape.is_default for shape in self.shapes)
 
+    @property
+    def configs(self) -> tuple[object, ...]:
+        """Equal for the default and a variant that only spells it out."""
+        return (self.gpu_count, *(shape.key.removeprefix(f"{DEFAULT_KEY}-") for shape in self.shapes))
+
     def with_shape(self, member: int, shape: Shape) -> "Variant":
         return Variant((*self.shapes[:member], shape, *self.shapes[member + 1 :]), self.gpu_count)
 

@@ -45,6 +45,9 @@ def judge(history: History, goal: Goal, trust_repeats: bool = True) -> Verdict:
     leader = rows[0] if rows and standing(rows[0])[0] else None
     equals = [row for row in rows if leader and standing(row)[:2] == standing(leader)[:2] and is_tie(leader, row)]
     winner = min(equals, key=lambda row: row.point.needs, default=leader)
+    if winner and not winner.point.variant.is_default:  # Only noise can make the default's twin beat it.
+        peers = (row for row in rows if standing(row)[:2] == standing(winner)[:2] and row.point.variant.is_default)
+        winner = next((row for row in peers if _is_twin(row, winner)), winner)
     by_variant: dict[Variant, list[Estimate]] = {}
     for row in sorted(rows, key=lambda row: row is not winner):
         by_variant.setdefault(row.point.variant, []).append(row)
@@ -56,6 +59,10 @@ def judge(history: History, goal: Goal, trust_repeats: bool = True) -> Verdict:
     return Verdict(
         by_variant, winner, leader, tuple(reversed(others.values())), rows[0] if rows and not leader else None
     )
+
+
+def _is_twin(first: Estimate, second: Estimate) -> bool:
+    return (first.point.variant.configs, first.point.demands) == (second.point.variant.configs, second.point.demands)
 
 
 def is_tie(first: Estimate, second: Estimate) -> bool:

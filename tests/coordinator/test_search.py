@@ -222,6 +222,14 @@ def test_figures_come_from_the_repeats_and_a_tie_goes_to_the_one_that_needs_less
     assert [row.figures[0]["perf_throughput"] for row in verdict.tied] == [505]
 
 
+def test_a_variant_with_the_defaults_config_does_not_win_by_noise():
+    history = History()
+    for key, throughput in (("default-same", 100), ("same", 108)):
+        point = Point(Variant((Shape(1, 8, False, 0, key),)), (Demand(1, 4),))
+        history.add(Ask(point, SEARCH), Reading(({"perf_throughput": throughput},)))
+    assert judge(history, goal_of()).winner.point.variant.is_default
+
+
 def test_a_constraint_must_hold_with_its_margin():
     history = history_of({(2, 16): [(600, 90), (600, 91), (600, 104), (600, 93)], (2, 8): [(500, 70)] * 4})
     assert judge(history, goal_of(latency_budget=100)).winner.point.load == 8
