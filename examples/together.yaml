@@ -11,4 +11,3 @@ profile_models:
     latency_budget: 80
   encoder_fp32:
     latency_budget: 200
-time_budget: 240

@@ -133,7 +133,7 @@ def _trade_off(report: Report, result: Result, board: Board) -> None:
     front = plots.pareto_front(board.rows)
     best_within: dict[float, Estimate] = {}
     for budget in (part * 10.0**power for power in range(-2, 7) for part in (1, 2, 5)):
-        within = [row for row in front if totals(row)[P99] + row.errors[0].get(P99, 0.0) <= budget]
+        within = [row for row in front if _worst_p99(row) <= budget]
         if within and within[-1] not in best_within.values():
             best_within[budget] = within[-1]
     if len(best_within) > 1:
@@ -151,6 +151,11 @@ def _trade_off(report: Report, result: Result, board: Board) -> None:
         report.heading("The most throughput at other latency budgets")
         loads = blocks.load_heading([row for _, row in picks])
         report.table(["p99 budget (ms)", "Config", loads, words.heading(THROUGHPUT), words.heading(P99)], lines)
+
+
+def _worst_p99(row: Estimate) -> float:
+    """A budget must hold for each model, and with the whole interval."""
+    return max(one.get(P99, 0.0) + errors.get(P99, 0.0) for one, errors in zip(row.figures, row.errors, strict=True))
 
 
 def _top_configs(report: Report, result: Result, board: Board, options: Options) -> None:
