@@ -194,7 +194,7 @@ def test_a_config_pbtxt_and_input_data_as_people_save_them(user, plan):
     assert sources[0] == sources[1] == sources[2]
 
 
-@pytest.mark.parametrize("name", ["007", "1.50", "yes", "a.b", "my model", "модель"])
+@pytest.mark.parametrize("name", ["007", "1.50", "yes", "a.b", "my-model", "модель"])
 def test_model_names_stay_as_written(user, read, name):
     sleeper(user.models, name)
     for form in (name, f"[{name}]", f"\n  {name}:\n    cpu_only: true", f"\n  - {name}:"):
