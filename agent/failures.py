@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
-from tritune.common import outcome
+from tritune.common import outcome, tasks
 from tritune.common.outcome import Failure
 
 Result = TypeVar("Result")
@@ -93,7 +93,7 @@ def telling_lines(log: Sequence[str]) -> tuple[str, ...]:
 
 async def within(seconds: float, work: Awaitable[Result], step: str, option: str) -> Result:
     try:
-        return await asyncio.wait_for(work, seconds)
+        return await tasks.wait_for(work, seconds)
     except asyncio.TimeoutError:
         hint = f"If it is slow rather than hung, raise {option}."
         raise failed(outcome.TIMEOUT, f"{step} did not end within {seconds:g} s.", hint) from None

@@ -177,7 +177,7 @@ async def _run(slot: Slot, trial: Trial, events: "asyncio.Queue[Event]") -> None
 
 async def _next_ping(pings: AsyncIterator[pb.Ping]) -> pb.Ping | None:
     try:
-        return await asyncio.wait_for(pings.__anext__(), wire.COORDINATOR_SILENCE_S)
+        return await tasks.wait_for(pings.__anext__(), wire.COORDINATOR_SILENCE_S)
     except (asyncio.TimeoutError, StopAsyncIteration):
         return None
 

@@ -35,3 +35,19 @@ async def finish(work: Awaitable[Result]) -> Result:
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
         raise
+
+
+async def wait_for(work: Awaitable[Result], seconds: float) -> Result:
+    """As asyncio's, which before Python 3.12 swallows a cancellation that comes just as the work ends."""
+    task = asyncio.ensure_future(work)
+    try:
+        done, _ = await asyncio.wait([task], timeout=seconds)
+    finally:
+        if not task.done():
+            task.cancel()
+            await finish(asyncio.gather(task, return_exceptions=True))
+        elif not task.cancelled():
+            task.exception()  # Or one that the caller never gets to see would be logged.
+    if not done and task.cancelled():
+        raise asyncio.TimeoutError
+    return task.result()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tritune.agent.triton_client import TritonClient, TritonError
-from tritune.common import model_config
+from tritune.common import model_config, tasks
 from tritune.common.trial import ModelSetup, Server
 
 _POLL_S = 0.01
@@ -57,7 +57,7 @@ async def connect(server: Server, address: str, name: str, gone: Callable[[], bo
         client = TritonClient(address, server.protocol, server.client_flags)
         answered = None
         try:
-            answered = (await asyncio.wait_for(client.metadata(), 5))["name"]
+            answered = (await tasks.wait_for(client.metadata(), 5))["name"]
         except (TritonError, asyncio.TimeoutError):
             await asyncio.sleep(5 * _POLL_S)
         finally:

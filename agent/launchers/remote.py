@@ -9,7 +9,7 @@ from tritune.agent.failures import failed
 from tritune.agent.launchers.base import Launcher, Site
 from tritune.agent.launchers.remote_journal import Journal
 from tritune.agent.triton_client import TritonClient, TritonError
-from tritune.common import model_config, outcome
+from tritune.common import model_config, outcome, tasks
 from tritune.common.errors import RunError, suggest
 from tritune.common.hardware import Gpu, Hardware
 from tritune.common.model_config import ModelConfig
@@ -33,7 +33,7 @@ class RemoteLauncher(Launcher):
         self._journal.acquire()
         client = TritonClient(self.endpoint, self.server.protocol, self.server.client_flags)
         try:
-            await asyncio.wait_for(client.metadata(), _ANSWER_TIMEOUT_S)
+            await tasks.wait_for(client.metadata(), _ANSWER_TIMEOUT_S)
         except (TritonError, asyncio.TimeoutError) as error:
             await client.close()
             raise RunError(
@@ -76,7 +76,7 @@ class RemoteLauncher(Launcher):
     async def stop(self) -> None:
         try:
             if self.client and self._journal.originals:
-                await asyncio.wait_for(self._restore(self.client), _RESTORE_TIMEOUT_S)
+                await tasks.wait_for(self._restore(self.client), _RESTORE_TIMEOUT_S)
         except (TritonError, asyncio.TimeoutError) as error:
             _log.warning("Could not restore %s (%s). The next run will.", self.endpoint, error)
         finally:

@@ -7,7 +7,7 @@ import ssl
 
 import grpc
 
-from tritune.common import keys, wire
+from tritune.common import keys, tasks, wire
 from tritune.common.about import PROTOCOL
 from tritune.proto import agent_pb2 as pb
 from tritune.proto import agent_pb2_grpc
@@ -70,7 +70,7 @@ async def _why_unavailable(address: str, key: keys.Key | None) -> Unusable:
     if key:
         context.load_verify_locations(cadata=key.authority.decode())
     try:
-        _, writer = await asyncio.wait_for(
+        _, writer = await tasks.wait_for(
             asyncio.open_connection(*wire.split_address(address), ssl=context), CONTACT_TIMEOUT_S
         )
     except ssl.SSLCertVerificationError:

@@ -134,7 +134,7 @@ class Link:
         except asyncio.CancelledError:
             # Wait until the agent has let go, so that the next command finds it free.
             with contextlib.suppress(Exception):
-                await asyncio.wait_for(self._release(lease), _RELEASE_TIMEOUT_S if self.is_up else 1)
+                await tasks.wait_for(self._release(lease), _RELEASE_TIMEOUT_S if self.is_up else 1)
             raise
         finally:
             lease.cancel()
@@ -169,7 +169,7 @@ class Link:
             return await lease.read()
 
         try:
-            pong = await asyncio.wait_for(exchange(), wire.AGENT_SILENCE_S)
+            pong = await tasks.wait_for(exchange(), wire.AGENT_SILENCE_S)
         except asyncio.TimeoutError:
             raise Unusable(f"silent for {wire.AGENT_SILENCE_S:g} s", silent=True) from None
         if pong is grpc.aio.EOF:

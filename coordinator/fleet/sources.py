@@ -84,7 +84,7 @@ async def placed_by_ray(address: str, most: int, key: keys.Key, found: Found, sa
         child.stdin.write(json.dumps({"address": address, "most": most, "key": key.encode().decode()}).encode() + b"\n")
         messages = (json.loads(line[8:]) async for line in _lines(child) if line.startswith("tritune "))
         try:
-            first = await asyncio.wait_for(anext(messages), RAY_TIMEOUT_S)
+            first = await tasks.wait_for(anext(messages), RAY_TIMEOUT_S)
         except (asyncio.TimeoutError, StopAsyncIteration):
             first = {"error": f"nothing answered within {RAY_TIMEOUT_S} s"}
         if "error" in first:
@@ -117,7 +117,7 @@ async def _child(arguments: list[str], patience_s: float) -> AsyncIterator[async
         assert child.stdin is not None
         child.stdin.close()
         try:
-            await asyncio.wait_for(child.wait(), patience_s)
+            await tasks.wait_for(child.wait(), patience_s)
         except asyncio.TimeoutError:
             child.kill()
             await child.wait()

@@ -28,6 +28,10 @@ class Brute(Strategy):
 
     is_exhaustive = True
 
+    @property
+    def is_fixed(self) -> bool:
+        return not self._stops_early
+
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         untouched = (variant for variant in self._variants if variant not in history.by_variant)
         # The untouched come before the rest only because they are far cheaper to find.

@@ -18,6 +18,11 @@ class Strategy:
 
     is_exhaustive = False
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its points are the same whatever is read."""
+        return False
+
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         """Points of one variant for a slot that has `loaded`. None, with nothing in flight, ends the search."""
         raise NotImplementedError

@@ -20,7 +20,7 @@ from tritune.coordinator.fleet.scheduler import Task
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.report.summary_json import Tally
 from tritune.coordinator.report.words import describe_load
-from tritune.coordinator.search.points import CONFIRM, REFERENCE, Ask, Variant
+from tritune.coordinator.search.points import CONFIRM, REFERENCE, SEARCH, Ask, Variant
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.progress import Progress
 from tritune.coordinator.sweep.study import Study
@@ -158,7 +158,9 @@ class Agenda:
         if not job.is_reference:
             self._has_measured = True
             self._progress.result(place, job.describe(), campaign.record(ask, result, place), ask, result.seconds)
-            self._exhausted.pop(campaign, None)
+            # Asking again scans the whole grid, and a fixed one has nothing new until its last point is in.
+            if not (campaign.study.plan.course.strategy.is_fixed and campaign.history.waiting(SEARCH)):
+                self._exhausted.pop(campaign, None)
             return
         for slow in campaign.record_reference(result, place):
             self._exhausted.pop(campaign, None)

@@ -24,11 +24,13 @@ class Calibration:
         self._tolerance = tolerance
         self._hosts: dict[str, _Host] = defaultdict(_Host)
         self._earlier: list[float] = []
+        self._standard = 0.0
         self.is_on = tolerance > 0
 
     def recall(self, latency_ms: float) -> None:
         """A reading from an earlier run, whose host may be gone."""
         self._earlier.append(latency_ms)
+        self._standard = self._find_standard()
 
     def measured(self, host: str, key: str) -> None:
         self._hosts[host].unchecked.append(key)
@@ -49,6 +51,7 @@ class Calibration:
         """The hosts now found slow: each with its slowdown, and the measurements to take back."""
         own = self._hosts[name]
         own.latencies.append(latency_ms)
+        self._standard = self._find_standard()
         own.vouched.append(own.unchecked)
         own.unchecked, own.checked_at = [], now
         own.rechecks = own.rechecks + 1 if own.is_slow else 0
@@ -63,16 +66,16 @@ class Calibration:
                     if not self._exceeds(host.latencies[index]):
                         break
                     keys, host.vouched[index] = host.vouched[index] + keys, []
-                found.append((other, min(host.latencies[-2:]) / self._standard(), keys))
+                found.append((other, min(host.latencies[-2:]) / self._standard, keys))
         return found
 
     def _is_suspect(self, host: _Host) -> bool:
         return not host.is_slow and bool(host.latencies) and self._exceeds(host.latencies[-1])
 
-    def _standard(self) -> float:
+    def _find_standard(self) -> float:
         """The fastest host's usual reading: a disturbance only ever slows."""
         series = [self._earlier, *(host.latencies for host in self._hosts.values())]
         return min(median_low(values) for values in series if values)
 
     def _exceeds(self, latency_ms: float) -> bool:
-        return latency_ms > self._standard() * (1 + self._tolerance) + _JITTER_MS
+        return latency_ms > self._standard * (1 + self._tolerance) + _JITTER_MS

@@ -54,7 +54,7 @@ class Campaign:
         course = self.study.plan.course
         if course.repeats:
             return all(ask.repeat >= course.repeats for ask in self.history.pending.values())
-        return course.strategy.is_exhaustive and all(entry.loads_written for entry in self.study.plan.space.entries)
+        return course.strategy.is_fixed
 
     def key(self, ask: Ask) -> str:
         variant = variant_id(self.study.subject.name, ask.point.variant)

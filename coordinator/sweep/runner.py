@@ -57,7 +57,7 @@ class Runner:
         try:
             while True:
                 with contextlib.suppress(asyncio.TimeoutError):
-                    self._take(await asyncio.wait_for(self._events.get(), _TICK_S))
+                    self._take(await tasks.wait_for(self._events.get(), _TICK_S))
                 self._take_waiting()
                 await self._dispatch()
                 self._progress.tick(self.agenda.campaigns, len(self._seats), self.agenda.seconds_left)
