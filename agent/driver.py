@@ -1,131 +1,187 @@
-"""Drives perf_analyzer for one load: a run of a given length, or an endless one in the background."""
+"""Puts one load on the server: through perf_analyzer, or through our own client where perf_analyzer cannot."""
 
 import asyncio
 import contextlib
-import shlex
+import enum
+import math
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from tritune.agent import perf_analyzer, perf_csv, perf_export
-from tritune.agent.failures import TrialFailed, diagnose, failed
+from msgspec import structs
+
+from tritune.agent import own_client, pacing
+from tritune.agent.failures import SOME_FAILED, TrialFailed, diagnose, failed
+from tritune.agent.habits import Habits
 from tritune.agent.launchers.base import Launcher
-from tritune.agent.pacing import Windows
-from tritune.agent.perf_analyzer import Pass, PerfRun
+from tritune.agent.own_client import OwnClient
+from tritune.agent.perf_driver import PerfDriver, RequestFailed
+from tritune.agent.runs import Run
 from tritune.agent.workload import Workload
 from tritune.common import outcome, tasks
-from tritune.common.metrics import THROUGHPUT
-from tritune.common.trial import Flag
+from tritune.common.outcome import RowsSent
+from tritune.common.trial import Trial
 
-_WINDOW_PER_INTERVAL = 1.2  # perf_analyzer's window is this much longer than its --measurement-interval.
-_ANY_SPREAD = "100000"  # We judge stability ourselves: its test takes the steps of whole batches for noise.
-_TIMING_FLAGS = ("measurement-", "stability-", "max-trials")
 _STALL_S = 60.0
-_REPORT, _EXPORT = "report.csv", "export.json"
+_MOST_FAILING = 0.1  # Where more of the requests fail, the point fails.
+_FEWEST_TO_FAIL = 3
+_MOST_RESTARTS = 8
+# A hold is several runs, so that none piles up too many requests in the load generator's memory.
+_SHORTEST_RUN_S, _LONGEST_RUN_S = 2.0, 30.0
+_LATENCIES_PER_RUN = 20
+# perf_analyzer takes about 0.2 s and 100 MB to export this many numbers.
+_EXPORTED_VALUES = 2e6
+_VALUES_PER_REQUEST = 20  # What a request's timestamps cost, in numbers.
+_SEARCH_SHARE = 0.25  # Of those limits. A search has many short runs, and what each costs besides matters more.
+_SAMPLE_BYTES = 64e6
+_FEWEST_ROWS = 256
+_MOST_ROWS = 100_000
+_MOST_SHARED_ROWS = 256  # perf_analyzer makes a region of shared memory for each row.
 
 
-@dataclass(frozen=True)
-class Run:
-    windows: Windows
-    row: perf_csv.Row
-    client_busy: float
-    command: str
+class Purpose(enum.Enum):
+    WARM_UP = enum.auto()
+    READING = enum.auto()
+    HOLD = enum.auto()
+
+
+@dataclass
+class Errors:
+    attempts: int = 0
+    count: int = 0
+    message: str = ""
 
 
 class Driver:
-    def __init__(self, launcher: Launcher, work: Workload, keep_log: Callable[[str], None]) -> None:
-        self._launcher, self._work, self._keep_log = launcher, work, keep_log
-        self._folder = launcher.site.folder
-        self._untimed = [flag for flag in work.flags if not flag.name.startswith(_TIMING_FLAGS)]
+    def __init__(
+        self, launcher: Launcher, trial: Trial, work: Workload, habits: Habits, keep_log: Callable[[str], None]
+    ) -> None:
+        self._launcher, self._trial, self._work, self._habits = launcher, trial, work, habits
+        self._perf = PerfDriver(launcher, work, keep_log)
+        self._own = OwnClient(launcher, work) if own_client.can_send(work, launcher) else None
+        self._is_evidence = (trial.repeat or trial.hold_s > 0) and not trial.rough
+        self._next_row = 0
+        self.errors = Errors()
 
-    async def run(self, span_s: float, warm_up: bool = False) -> Run | None:
-        """None when a longer span may do better."""
-        work, load = self._work, self._work.load
-        flags = list(self._untimed if warm_up else work.flags)
-        names = {flag.name for flag in flags}
-        lead_in = work.own_windows and not warm_up and work.capacity.needs_lead_in(load)
-        adjustable = warm_up or not work.fixed_windows
-        if adjustable:
-            flags.append(_interval(span_s / (3 if lead_in else 2)))
-        if warm_up or work.own_windows:
-            flags.append(Flag("stability-percentage", _ANY_SPREAD))
-            flags += [] if "max-trials" in names else [Flag("max-trials", "5")]
-        if work.metrics_url and not warm_up:
-            wanted = {"collect-metrics": "", "metrics-url": work.metrics_url, "metrics-interval": "200"}
-            flags += [Flag(name, value) for name, value in wanted.items() if name not in names]
-        program, words = self._launcher.perf_analyzer(), perf_analyzer.arguments(load, flags, lead_in)
-        command = _for_reports([*program.arguments, *words]).replace(f"{self._folder}/", "")
-        words += ["-f", _REPORT, *([f"--profile-export-file={_EXPORT}"] if load.prompts and not warm_up else [])]
-        for name in (_REPORT, _EXPORT):
-            (self._folder / name).unlink(missing_ok=True)
-        async with perf_analyzer.running(program, words, self._launcher.site) as run:
+    async def run(self, span_s: float, latency_s: float, purpose: Purpose) -> Run | None:
+        """Counts for about `span_s`, or for less in a hold. None when a longer span may do better."""
+        restarts = 0
+        while True:
             try:
-                windows = Windows(await tasks.race(self._collect(run), self._stall(span_s)), lead_in)
-            finally:
-                self._keep_log("\n".join([command, *run.lines, ""]))
-        try:
-            report = self._folder / _REPORT
-            text = report.read_text(errors="replace") if report.exists() else ""
-            row = perf_csv.read_row(text, load.concurrency or load.request_rate)
-            if len(windows.passes) < 4 or not all(one.throughput for one in windows.counted):
-                raise perf_csv.BadReport("it printed fewer than three windows")
-        except perf_csv.BadReport as error:
-            failure = _failure(run, str(error))
-            if adjustable and failure.failure.kind == outcome.UNSTABLE:
-                return None
-            raise failure from None
-        return Run(windows, row, run.client_busy(), command)
+                return await tasks.race(self._run(span_s, latency_s, purpose), self._stall(span_s))
+            except RequestFailed as error:
+                self.note_failure(error)
+                restarts += 1
+                span_s /= 2 if purpose is Purpose.HOLD and self._own is None else 1
+                if restarts > _MOST_RESTARTS:
+                    hint = (
+                        "perf_analyzer ends at the first error, and no run got through. Only it can send sequences, "
+                        "streams and some of its flags, so mend the cause of these errors first."
+                    )
+                    raise TrialFailed(structs.replace(error.failure, hint=hint)) from None
+
+    def note_failure(self, error: RequestFailed) -> None:
+        """The run is lost, but its error counts, and the next runs expect more."""
+        if not self._trial.settings.count_errors:
+            raise TrialFailed(error.failure) from None
+        self._count(error.answered + 1, 1, error.message)
+        self._habits.has_errors = True
 
     @contextlib.asynccontextmanager
-    async def in_background(self, window_s: float) -> AsyncIterator[None]:
+    async def in_background(self, latency_s: float) -> AsyncIterator[None]:
         """Keeps the load on the server, from before the block starts until after it ends."""
-        endless = [_interval(window_s), Flag("stability-percentage", "0.00001"), Flag("max-trials", "1000000")]
-        words = perf_analyzer.arguments(self._work.load, [*self._untimed, *endless], lead_in=False)
-        async with perf_analyzer.running(self._launcher.perf_analyzer(), words, self._launcher.site) as run:
-            ramped = asyncio.Event()
+        window_s, rate = max(pacing.SHORTEST_SPAN_S / 2, 1.5 * latency_s), self._rate(latency_s)
+        rows = await self._choose_rows(rate * _LONGEST_RUN_S, 0)
+        if self._own and self._habits.has_errors:
+            async with self._own.sending(rows, rate):
+                await asyncio.sleep(window_s)
+                yield
+        else:
+            async with self._perf.in_background(window_s, rows):
+                yield
 
-            async def read() -> None:
-                async for one in run.passes():
-                    if one.throughput:
-                        ramped.set()
-                ramped.set()
+    async def _run(self, span_s: float, latency_s: float, purpose: Purpose) -> Run | None:
+        work, rate = self._work, self._rate(latency_s)
+        is_warm_up, is_hold = purpose is Purpose.WARM_UP, purpose is Purpose.HOLD
+        lead_in = work.own_windows and purpose is Purpose.READING and work.capacity.needs_lead_in(work.load)
+        exportable_s = 0.0 if is_warm_up or self._trial.rough else self._exportable_seconds(rate)
+        if is_hold:
+            seconds = min(span_s, max(_LONGEST_RUN_S, _LATENCIES_PER_RUN * latency_s)) + pacing.start_of(latency_s)
+            if exportable_s > max(_SHORTEST_RUN_S, _LATENCIES_PER_RUN * latency_s):
+                seconds = min(seconds, exportable_s)
+        else:  # Three windows, of which the first does not count unless a lead-in comes before.
+            seconds = (0.0 if is_warm_up else work.fixed_seconds) or span_s * (1 if lead_in else 1.5)
+        whole_s = seconds * (2 if lead_in else 1)
+        exports = whole_s <= exportable_s
+        rows = await self._choose_rows(rate * whole_s, 0 if is_warm_up else self._next_row)
+        needs_timeline = self._is_evidence and not is_warm_up and (is_hold or work.own_windows)
+        run: Run | None
+        if self._own and (self._habits.has_errors or (needs_timeline and not exports)):
+            run = await self._own.run(seconds * (1.5 if lead_in else 1), rows, rate)
+            self._take_reports(self._own)
+        else:
+            run = await self._perf.run(seconds, rows, lead_in, exports, own=purpose is not Purpose.READING)
+            self._habits.export_fails |= bool(run and exports and run.timeline is None and self._own)
+            self._count(round(run.windows.requests(work.load)) if run else 0, 0, "")
+        if run is None or not all(one.throughput for one in run.windows.counted):
+            return None
+        run = run.without_start()
+        return run if is_warm_up or work.rows is None else replace(run, rows=self._note_rows(run, len(rows)))
 
-            reader = asyncio.create_task(read())
-            try:
-                await ramped.wait()
-                if not reader.done():
-                    yield
-                if reader.done():
-                    raise _failure(run, "it stopped while the other models were measured")
-            finally:
-                await tasks.cancel(reader)
+    def _note_rows(self, run: Run, given: int) -> RowsSent:
+        """The rows behind a run's figures. The next run goes on where this one ended."""
+        load = self._work.load
+        sent, counted = (round(count * load.batch_size) for count in (run.windows.requests(load), run.requests(load)))
+        first = self._next_row + (max(0, sent - counted) if sent < given else 0)
+        self._next_row += min(sent, given)
+        return RowsSent(self._trial.draw, first, min(counted, given))
 
-    def token_metrics(self, row: perf_csv.Row, throughput: float) -> dict[str, float]:
-        """From the export of the last run."""
-        load, path = self._work.load, self._folder / _EXPORT
-        assert load.prompts is not None
-        responses = row.responses_per_s * load.batch_size / row.metrics[THROUGHPUT] if row.responses_per_s else 1.0
-        try:
-            with path.open("rb") as file:
-                return perf_export.token_metrics(
-                    file, responses, throughput / load.batch_size, load.prompts.token_output
-                )
-        except perf_csv.BadReport as error:
-            hint = "Name the output that holds the tokens in token_output. A NaN in any tensor also spoils the export."
-            raise failed(outcome.BAD_OUTPUT, f"perf_analyzer gave no token timings: {error}.", hint) from None
-        finally:
-            path.unlink(missing_ok=True)
+    def _rate(self, latency_s: float) -> float:
+        load = self._work.load
+        return load.request_rate or max(1, load.concurrency) / latency_s
 
-    async def _collect(self, run: PerfRun) -> list[Pass]:
-        passes = []
-        async for one in run.passes():
-            passes.append(one)
-            one.counters = await self._launcher.counters(self._work.models)
-        return passes
+    def _exportable_seconds(self, rate: float) -> float:
+        work = self._work
+        if work.load.prompts:  # Tokens are timed from the export, whatever it costs.
+            return math.inf
+        if self._habits.export_fails or work.has_half_floats:
+            return 0.0
+        values = _VALUES_PER_REQUEST + (0 if work.shares_memory else work.values * work.load.batch_size)
+        return _EXPORTED_VALUES * (1 if self._is_evidence else _SEARCH_SHARE) / (values * rate)
+
+    async def _choose_rows(self, requests: float, first: int) -> list[int]:
+        work = self._work
+        if work.rows is None:
+            return []
+        if self._trial.rough:  # A control must cost the same each time.
+            return [0]
+        # Three times what is expected, as a run that gets through its rows starts them again.
+        wanted = min(max(_FEWEST_ROWS, round(3 * requests * work.load.batch_size)), _MOST_ROWS)
+        wanted = min(wanted, _MOST_SHARED_ROWS) if work.shares_memory else wanted
+        most_bytes = round(_SAMPLE_BYTES * (1 if self._is_evidence else _SEARCH_SHARE))
+        return await asyncio.to_thread(work.rows.choose, self._trial.draw, first, wanted, most_bytes)
+
+    def _take_reports(self, client: OwnClient) -> None:
+        errors, answered = sum(one.errors for one in client.reports), sum(len(one.sent) for one in client.reports)
+        messages = [message for report in client.reports for message in report.messages]
+        self._count(errors + answered, errors, messages[0] if messages else "")
+        if not errors:
+            return
+        headline = f"{errors:,} of {errors + answered:,} requests failed."
+        error = diagnose(outcome.MODEL_ERROR, headline, [f"error: {text}" for text in messages], SOME_FAILED)
+        is_common = errors >= _FEWEST_TO_FAIL and errors > _MOST_FAILING * (errors + answered)
+        if is_common or error.failure.kind != outcome.MODEL_ERROR or not self._trial.settings.count_errors:
+            self._habits.has_errors = False  # It is this config that is broken, not the model that is unreliable.
+            raise error
+
+    def _count(self, attempts: int, errors: int, message: str) -> None:
+        self.errors.attempts += attempts
+        self.errors.count += errors
+        self.errors.message = self.errors.message or message.strip().split("\n")[0][:300]
 
     async def _stall(self, span_s: float) -> NoReturn:
-        """perf_analyzer waits for ever on a model that hangs."""
-        patience = max(_STALL_S, 10 * self._work.first_s, 5 * span_s)
+        """A load generator waits for ever on a model that hangs."""
+        patience = max(_STALL_S, 10 * self._work.first_s, 5 * min(span_s, _LONGEST_RUN_S))
         before = None
         while True:
             await asyncio.sleep(patience / 10 if before is None else patience)
@@ -133,24 +189,3 @@ class Driver:
             if now and now == before:
                 raise failed(outcome.TIMEOUT, f"The model hangs: it answered no request for {patience:.0f} s.")
             before = now
-
-
-def _failure(run: PerfRun, lack: str) -> TrialFailed:
-    status = run.child.returncode or 0
-    if status == 0 or status > 128:
-        # Ended by a signal or a full disk, unless its output says more.
-        reason = f"signal {status - 128} ended it" if status else lack
-        return diagnose(outcome.CRASHED, f"perf_analyzer gave no result: {reason}.", list(run.lines))
-    return diagnose(outcome.BAD_LOAD, f"perf_analyzer failed with exit status {status}.", list(run.lines))
-
-
-def _interval(window_s: float) -> Flag:
-    return Flag("measurement-interval", str(round(window_s / _WINDOW_PER_INTERVAL * 1000)))
-
-
-def _for_reports(words: list[str]) -> str:
-    """Without the values of headers, which may be secrets."""
-    pairs = zip(["", *words], words, strict=False)
-    return shlex.join(
-        ["perf_analyzer", *(f"{word.partition(':')[0]}:..." if flag == "-H" else word for flag, word in pairs)]
-    )

@@ -22,6 +22,7 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _RETRY = "It is tried again, on another host where there is one."
+SOME_FAILED = "A first request worked, so the model fails only under this load or on some of its inputs. See its error."
 _CAUSES = (
     (
         r"unable to find backend library|Could not determine backend|unable to find '?libtriton_",
@@ -45,11 +46,7 @@ _CAUSES = (
         outcome.UNSTABLE,
         "Raise stability-percentage or measurement-interval under perf_analyzer_flags, or leave both out.",
     ),
-    (
-        r"Thread \[\d+\] had error",
-        outcome.MODEL_ERROR,
-        "If the model rejects random input, give `input-data` under perf_analyzer_flags.",
-    ),
+    (r"Thread \[\d+\] had error", outcome.MODEL_ERROR, SOME_FAILED),
     (
         # The second is what perf_analyzer says when one member of an ensemble ended no request within a window.
         r"No valid requests recorded|failed to find the requested model version",

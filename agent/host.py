@@ -18,6 +18,7 @@ from tritune.agent.launchers.base import Site
 from tritune.agent.nvml import Nvml
 from tritune.agent.slot import Slot
 from tritune.agent.store import Store
+from tritune.common import tasks
 from tritune.common.about import cache_dir
 from tritune.common.errors import InputError, RunError
 from tritune.common.hardware import Gpu, Hardware
@@ -73,7 +74,7 @@ class Host:
         slot = self.slots[first]
         await slot.unload()
         if inputs:
-            self.store.lay_out(inputs, slot.site.inputs)
+            await tasks.finish(asyncio.to_thread(self.store.lay_out, inputs, slot.site.inputs))
         try:
             located = replace(server, client_flags=workload.locate(server.client_flags, slot.site.inputs))
             launcher = await launchers.create(located, slot.site, usable[first])

@@ -12,6 +12,18 @@ from tritune.common.hardware import Gpu
 from tritune.common.metrics import BYTES_PER_MB, GPU_MEMORY, GPU_POWER, GPU_UTILIZATION
 from tritune.common.outcome import GpuReading
 
+# The driver's reasons for lowering a clock. Idling and the owner's own settings are left out.
+_THROTTLE_REASONS = {
+    0x04: "its power limit",
+    0x08: "a hardware slowdown",
+    0x20: "heat",
+    0x40: "heat",
+    0x80: "the power supply's brake",
+}
+# Newer drivers know these calls under other names.
+_THROTTLE_CALLS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+_PROCESS_CALLS = ("nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetComputeRunningProcesses_v2")
+
 
 class Nvml:
     def __init__(self) -> None:
@@ -66,12 +78,27 @@ class Nvml:
                 metrics[GPU_POWER] = pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
         return GpuReading(uuid, metrics)
 
+    def throttle_reasons(self, uuid: str) -> set[str]:
+        bits = self._ask(_THROTTLE_CALLS, uuid) or 0
+        return {reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit}
+
+    def processes(self, uuid: str) -> dict[int, float]:
+        """The MB that each computing process has on a GPU."""
+        return {one.pid: (one.usedGpuMemory or 0) / BYTES_PER_MB for one in self._ask(_PROCESS_CALLS, uuid) or ()}
+
     def is_lost(self, uuid: str) -> bool:
         try:
             pynvml.nvmlDeviceGetMemoryInfo(self._handles[uuid])
         except pynvml.NVMLError as error:
             return bool(error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
         return False
+
+    def _ask(self, calls: Sequence[str], uuid: str) -> Any:
+        """The answer of the first call that the driver has."""
+        for call in calls:
+            with contextlib.suppress(pynvml.NVMLError):
+                return getattr(pynvml, call)(self._handles[uuid])
+        return None
 
     def _adopt(self, handle: Any) -> Gpu:
         uuid = pynvml.nvmlDeviceGetUUID(handle)

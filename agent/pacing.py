@@ -6,14 +6,19 @@ more at one client fewer come before, and all three count. Without, the first is
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
+from tritune.agent import stages
 from tritune.agent.perf_analyzer import Pass
 from tritune.agent.telemetry import UTILIZATION_PERIOD_S
 from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
 from tritune.common.trial import Load
 
 SHORTEST_SPAN_S = 0.6
+WINDOW_PER_INTERVAL = 1.2  # perf_analyzer's window is this much longer than its --measurement-interval.
+_CONNECTING_S = 0.1
+_ROUNDS_TO_SETTLE = 3
 _LATENCIES_PER_SPAN = 3
 _BATCHES_PER_SPAN = 12
 _REPEAT_REQUESTS = 160  # For a p99 that is more than the largest value.
@@ -23,9 +28,10 @@ _BATCH_GROWTH = 0.1  # A first guess at the cost of one more item in a batch, as
 
 @dataclass(frozen=True)
 class Capacity:
-    instances: int
+    instances: int  # Over all GPUs. In a pipeline, of the member that has the most.
     batch_limit: int
     in_sequence: bool
+    lanes: int = 1  # The instances of the member that has the fewest.
 
     def in_flight(self, load: Load) -> int:
         """Under a request rate, perf_analyzer's threads bound the queue. Its own 4 could not fill a batch."""
@@ -64,6 +70,24 @@ def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpu
     return max(span, 2.4 * UTILIZATION_PERIOD_S) if gpus_count else span
 
 
+def start_of(latency_s: float) -> float:
+    """The seconds that clients which start at once need to connect, and to fall out of step."""
+    return _CONNECTING_S + _ROUNDS_TO_SETTLE * latency_s
+
+
+def steady(metrics: dict[str, float], load: Load, counted: float, latency_s: float, seconds: float) -> dict[str, float]:
+    """perf_analyzer's means without the start, and its throughput without the steps of whole batches."""
+    refined = {**metrics, THROUGHPUT: counted}
+    for tag in (AVERAGE_LATENCY, QUEUE, "perf_client_response_wait"):
+        if metrics.get(tag) and AVERAGE_LATENCY in metrics:  # The start shortens only the wait in the queue.
+            refined[tag] = max(0.0, metrics[tag] + latency_s * 1000 - metrics[AVERAGE_LATENCY])
+    if in_flight := load.concurrency * load.batch_size:
+        # Little's law has no such steps. The count is off by what was in flight at most, and so bounds it.
+        doubt = in_flight / seconds
+        refined[THROUGHPUT] = min(max(in_flight / latency_s, counted - doubt), counted + doubt)
+    return refined
+
+
 @dataclass(frozen=True)
 class Windows:
     passes: list[Pass]
@@ -96,20 +120,18 @@ class Windows:
         latencies = [one.latency_s for one in self.counted]
         return max(*latencies, self.passes[-3].latency_s / 1.1) / max(min(latencies), 1e-9) - 1
 
+    def requests(self, load: Load) -> float:
+        """All that were answered, from the very start."""
+        items = sum(one.throughput * (one.ended - before.ended) for before, one in pairwise(self.passes))
+        return items / load.batch_size
+
+    def changes(self) -> stages.Counters:
+        return stages.changes(self.before.counters, self.passes[-1].counters)
+
     def steady(self, metrics: dict[str, float], load: Load) -> dict[str, float]:
-        """perf_analyzer's means without the start, and its throughput without the steps of whole batches."""
-        counted = self.throughput
-        refined = {**metrics, THROUGHPUT: counted}
         if not all(one.is_mean and one.latency_s for one in self.counted) or AVERAGE_LATENCY not in metrics:
-            return refined
-        for tag in (AVERAGE_LATENCY, QUEUE, "perf_client_response_wait"):
-            if metrics.get(tag):  # The start shortens only the wait in the queue.
-                refined[tag] = max(0.0, metrics[tag] + self.latency_s * 1000 - metrics[AVERAGE_LATENCY])
-        if in_flight := load.concurrency * load.batch_size:
-            # Little's law has no such steps. The count is off by what was in flight at most, and so bounds it.
-            doubt = in_flight / self.seconds
-            refined[THROUGHPUT] = min(max(in_flight / self.latency_s, counted - doubt), counted + doubt)
-        return refined
+            return {**metrics, THROUGHPUT: self.throughput}
+        return steady(metrics, load, self.throughput, self.latency_s, self.seconds)
 
     def is_overloaded(self, load: Load, random_arrivals: bool) -> bool:
         """perf_analyzer exits 0 above capacity, and shows a throughput below the rate."""

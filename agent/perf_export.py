@@ -1,21 +1,38 @@
-"""Token metrics from perf_analyzer's profile export, read as a stream: it holds every tensor, and can be huge."""
+"""Each request's times, from perf_analyzer's profile export. It holds every tensor too, so it can be huge."""
 
+import math
 import re
 from array import array
-from collections.abc import Iterator
+from itertools import pairwise
 from typing import IO, Any
 
 import ijson
+import msgspec
 import numpy as np
 
 from tritune.agent.perf_csv import BadReport
-from tritune.common.metrics import TOKEN_STATISTICS, TOKEN_THROUGHPUT
+from tritune.agent.timeline import Timeline, Tokens
 
 _TOKEN_OUTPUTS = ("output_ids", "token_ids", "output_token_ids", "tokens", "token", "text_output")
 # Raw model output is not always UTF-8, and only its length matters here.
 _TO_ASCII = bytes(range(128)) + b"?" * 128
 # The elements of a BYTES tensor are run together, each after the first behind its 4-byte length.
 _LENGTH_PREFIX = re.compile(r"(?s).\x00\x00\x00|..\x00\x00(?!\x00)")
+_REPORTED_WINDOWS = 3
+
+
+class _Request(msgspec.Struct, gc=False):
+    timestamp: int
+    response_timestamps: list[int]
+
+
+class _Experiment(msgspec.Struct):
+    requests: list[_Request]
+    window_boundaries: list[int]
+
+
+class _Export(msgspec.Struct):
+    experiments: list[_Experiment]
 
 
 class _Ascii:
@@ -26,51 +43,65 @@ class _Ascii:
         return self._file.read(size).translate(_TO_ASCII)
 
 
-def token_metrics(
-    file: IO[bytes], responses_per_request: float, requests_per_s: float, output: str
-) -> dict[str, float]:
-    """Over the requests that ended in the last two windows.
+def read_timeline(export: bytes) -> Timeline:
+    """The windows that perf_analyzer's report covers. A lead-in is an experiment of its own, and is left out."""
+    try:
+        experiment = msgspec.json.decode(export, type=_Export).experiments[-1]
+        began, ended = _reported_span(experiment.window_boundaries)
+        pairs = [(one.timestamp - began, one.response_timestamps[-1] - began) for one in experiment.requests]
+        sent, answered = np.array(pairs, np.float64).reshape(-1, 2).T / 1e9
+    except (ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise _unreadable(error) from None
+    return Timeline(0.0, 0.0, sent, answered).between(0.0, (ended - began) / 1e9)
+
+
+def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> Timeline:
+    """As `read_timeline`, with the tokens. Those need the tensors, so the export is read piece by piece.
 
     The empty final response has a timestamp too, and leftover bytes for its tensors. It shows as one timestamp
     more than the `responses_per_request` that perf_analyzer counted.
     """
+    sent, answered, counts, first, between = (array("d") for _ in range(5))
+    owners = array("q")
     try:
-        windows = [int(moment) for moment in _items(file, "window_boundaries")][-3:]
-        if len(windows) < 2:
-            raise BadReport("its export has no measured window")
-
-        def measured() -> Iterator[dict[str, Any]]:
-            for request in _items(file, "requests"):
-                moments = request["response_timestamps"]
-                if moments and windows[0] <= moments[-1] <= windows[-1]:
-                    yield request
-
-        counts = [len(request["response_timestamps"]) for request in measured()]
-        ends_empty = bool(counts) and sum(counts) / len(counts) - responses_per_request > 0.5
-        first, between, total = array("d"), array("d"), 0
-        for request in measured():
+        began, ended = _reported_span([int(moment) for moment in _items(file, "window_boundaries")])
+        lengths = [len(moments) for moments in _items(file, "requests", ".response_timestamps") if moments]
+        ends_empty = bool(lengths) and sum(lengths) / len(lengths) - responses_per_request > 0.5
+        for request in _items(file, "requests"):
             responses = list(zip(request["response_timestamps"], request["response_outputs"], strict=False))
-            sized = [(moment, _tokens(outputs, output)) for moment, outputs in responses[: -1 if ends_empty else None]]
-            sized = [(moment, tokens) for moment, tokens in sized if tokens]
-            total += sum(tokens for _, tokens in sized)
-            if sized:
-                first.append(float(sized[0][0] - request["timestamp"]) / 1e6)
-            for (before, _), (moment, tokens) in zip(sized, sized[1:], strict=False):  # noqa: RUF007
+            if not (responses := responses[: -1 if ends_empty else None]):
+                continue
+            sized = [(moment, tokens) for moment, outputs in responses if (tokens := _tokens(outputs, output))]
+            for (before, _), (moment, tokens) in pairwise(sized):
                 between.extend([float(moment - before) / 1e6 / tokens] * tokens)
+                owners.extend([len(sent)] * tokens)
+            sent.append(float(request["timestamp"] - began) / 1e9)
+            answered.append(float(responses[-1][0] - began) / 1e9)
+            counts.append(sum(tokens for _, tokens in sized))
+            first.append(float(sized[0][0] - request["timestamp"]) / 1e6 if sized else math.nan)
+        seconds = (ended - began) / 1e9
     except (ijson.JSONError, KeyError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
-        raise BadReport(f"its export cannot be read: {str(error).strip()[:100]}") from None
-    if not first:
+        raise _unreadable(error) from None
+    found = Tokens(np.array(counts), np.array(first), np.array(between), np.array(owners, np.intp))
+    timeline = Timeline(0.0, 0.0, np.array(sent), np.array(answered), found).between(0.0, seconds)
+    if not (timeline.tokens and timeline.tokens.counts.any()):
         raise BadReport("no response in its export holds a token")
-    return {
-        TOKEN_THROUGHPUT: requests_per_s * total / len(counts),
-        **_statistics("time_to_first_token", first),
-        **_statistics("inter_token_latency", between),
-    }
+    return timeline
 
 
-def _items(file: IO[bytes], name: str) -> Any:
+def _reported_span(boundaries: list[int]) -> tuple[int, int]:
+    if len(boundaries) < 2:
+        raise BadReport("its export has no measured window")
+    return boundaries[-_REPORTED_WINDOWS - 1 :][0], boundaries[-1]
+
+
+def _unreadable(error: Exception) -> BadReport:
+    return BadReport(f"its export cannot be read: {str(error).strip()[:100]}")
+
+
+def _items(file: IO[bytes], name: str, field: str = "") -> Any:
     file.seek(0)
-    return ijson.items(_Ascii(file), f"experiments.item.{name}.item")
+    return ijson.items(_Ascii(file), f"experiments.item.{name}.item{field}")
 
 
 def _tokens(outputs: dict[str, Any], chosen: str) -> int:
@@ -84,14 +115,3 @@ def _tokens(outputs: dict[str, Any], chosen: str) -> int:
         # A vector of floats is one result, such as a frame or an embedding. Whole numbers are token ids.
         return len(value) if named or all(isinstance(item, int) for item in value) else 1
     return 1
-
-
-def _statistics(prefix: str, values: "array[float]") -> dict[str, float]:
-    if not values:
-        return {}
-    data = np.asarray(values)
-    simple = {"avg": data.mean(), "min": data.min(), "max": data.max()}
-    return {
-        f"{prefix}_{name}": float(simple[name] if name in simple else np.percentile(data, int(name[1:])))
-        for name in TOKEN_STATISTICS
-    }

@@ -1,103 +1,108 @@
-"""One real inference, with the data that perf_analyzer will send. It does not look at outputs; we do."""
+"""Single requests of our own: to check a model's outputs, to time a lone request, and to try a full batch."""
 
-import base64
-import json
+import asyncio
+import math
 import random
 import time
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
-
-from tritune.agent.failures import failed
-from tritune.agent.triton_client import Tensor, TritonClient
+from tritune.agent import tensors
+from tritune.agent.failures import diagnose, failed
+from tritune.agent.input_rows import InputRows
+from tritune.agent.triton_client import Tensor, TritonClient, TritonError
 from tritune.common import model_config, outcome
-from tritune.common.input_data import first_request, given_shapes
 from tritune.common.model_config import ModelConfig
-from tritune.common.trial import Flag, Load, flag_values
+from tritune.common.trial import Load, flag_values
+
+_QUICK_S = 0.25
+_TRIES = 4  # A model that fails now and then must not be taken for one that does not work.
+_MOST_LONE_REQUESTS = 4
+_AS_QUICK_AS_EVER = 1.1
+_TEXT_BYTES_PER_VALUE = 10
 
 
 class Probe:
-    def __init__(self, load: Load, config: ModelConfig, in_sequence: bool) -> None:
-        self._load, self._in_sequence = load, in_sequence
-        self._has_outputs = bool(config.output)
-        try:
-            self._tensors = _tensors(config, load.flags)
-        except (ValueError, TypeError, KeyError, OverflowError, OSError) as error:
-            message = f"The input data does not fit the inputs of '{load.model}': {error}."
-            raise failed(outcome.BAD_LOAD, message, "Mend input-data or shape under perf_analyzer_flags.") from None
+    """It always sends the first row, so that its timings can be compared."""
 
-    async def run(self, client: TritonClient) -> float:
-        """The seconds that it took."""
-        options: dict[str, Any] = {"model_version": "".join(flag_values(self._load.flags, "model-version"))}
-        if self._in_sequence:
-            options |= {
-                "sequence_id": random.randrange(2**30, 2**31),
-                "sequence_start": True,
-                "sequence_end": True,
-            }
-        started = time.monotonic()
-        responses = await client.infer(self._load.model, self._tensors, self._load.prompts is not None, **options)
-        sizes = [size for response in responses for size in response.values()]
-        if self._has_outputs and (-1 in sizes or not any(sizes)):
+    def __init__(self, load: Load, config: ModelConfig, rows: InputRows | None, in_sequence: bool) -> None:
+        self._load, self._config, self._in_sequence = load, config, in_sequence
+        self.request = tensors.request_of(load, config, rows.first_request(0) if rows else None)
+        self._output_sizes: list[int] = []
+        self.first_s = 0.0  # The very first inference.
+        self.lone_s = math.inf  # The quickest on the idle server.
+
+    @property
+    def values(self) -> float:
+        """About how many numbers go to and fro in one request."""
+        sizes = (
+            sum(map(len, data.flat)) / _TEXT_BYTES_PER_VALUE if data_type == "BYTES" else data.size
+            for _, data_type, data in self.request
+        )
+        return sum(sizes) + sum(self._output_sizes)
+
+    async def take_first_look(self, client: TritonClient, instances: int) -> None:
+        """perf_analyzer does not look at outputs; we do."""
+        self.first_s = await self._run(client)
+        if self._config.output and (-1 in self._output_sizes or not any(self._output_sizes)):
             raise failed(
                 outcome.BAD_OUTPUT,
                 f"'{self._load.model}' answered with empty outputs, so its speed would mean nothing.",
                 "A Python backend built for numpy 1 does this under numpy 2: install 'numpy<2' for it. If the "
                 "model finds nothing in made-up input, give `input-data` under perf_analyzer_flags.",
             )
+        if instances > 1:
+            for _ in range(2 if self.first_s < _QUICK_S else 1):
+                await asyncio.gather(*(self._run(client) for _ in range(min(32, instances + 1))))
+        self.lone_s = await self._run(client)
+        if self.lone_s < _QUICK_S:
+            self.lone_s = min(self.lone_s, await self._run(client))
+
+    async def time_lone_request(self, client: TritonClient, thorough: bool) -> float:
+        """The quickest of a few, since a slow host slows them all, and a stall only one."""
+        times: list[float] = []
+        while len(times) < (_MOST_LONE_REQUESTS if self.lone_s < _QUICK_S else 2):
+            times.append(await self._run(client))
+            if not thorough and times[-1] <= _AS_QUICK_AS_EVER * self.lone_s:
+                break
+        return min(times)
+
+    async def send_full_batches(self, client: TritonClient, instances: int) -> bool:
+        """One large request for each instance, and behind them enough lone ones for a batch. False if it has none."""
+        size = model_config.batch_limit(self._config)
+        if size == 1 or self._in_sequence or self._load.prompts:
+            return False
+
+        async def send(request: list[Tensor]) -> None:
+            try:
+                await self._infer(client, request)
+            except TritonError as error:
+                # Many models refuse a client's own batches. That harms no other request, as a crash would.
+                if _is_fatal(error):
+                    raise
+
+        full = await asyncio.to_thread(tensors.batch_of, [self.request] * size)
+        await asyncio.gather(*map(send, [full] * instances + [self.request] * size))
+        return True
+
+    async def _run(self, client: TritonClient) -> float:
+        """The seconds that one inference takes."""
+        for tries_left in reversed(range(_TRIES)):
+            started = time.monotonic()
+            try:
+                responses = await self._infer(client, self.request)
+                break
+            except TritonError as error:
+                if not tries_left or _is_fatal(error):
+                    raise
+        self._output_sizes = [size for response in responses for size in response.values()]
         return time.monotonic() - started
 
-
-def _tensors(config: ModelConfig, flags: Sequence[Flag]) -> list[Tensor]:
-    source = next(iter(flag_values(flags, "input-data")), "random")
-    from_file = source not in ("random", "zero") and not Path(source).is_dir()
-    given = first_request(json.loads(Path(source).read_bytes())) if from_file else {}
-    shapes = given_shapes(flags)
-    tensors = []
-    for spec in config.input:
-        data_type = model_config.type_name(spec.data_type)
-        content = given.get(spec.name)
-        shape = shapes.get(spec.name, [max(1, size) for size in spec.dims])
-        if isinstance(content, dict):
-            shape, content = content.get("shape", shape), content.get("content", content)
-        if content is not None:
-            data = _from_json(content, data_type)
-        elif source in ("random", "zero"):
-            data = _made_up(int(np.prod(shape)), data_type, source, flags)
-        elif not from_file and (path := Path(source) / spec.name).exists():
-            text = data_type == "BYTES"
-            data = np.array(path.read_bytes().splitlines(), object) if text else _raw(path.read_bytes(), data_type)
-        elif spec.optional:
-            continue
-        else:
-            raise ValueError(f"it has no value for '{spec.name}'")
-        batched = config.max_batch_size > 0
-        tensors.append((spec.name, data_type, data.reshape([1, *shape] if batched else shape)))
-    return tensors
+    async def _infer(self, client: TritonClient, request: list[Tensor]) -> list[dict[str, int]]:
+        options: dict[str, Any] = {"model_version": "".join(flag_values(self._load.flags, "model-version"))}
+        if self._in_sequence:
+            options |= {"sequence_id": random.randrange(2**30, 2**31), "sequence_start": True, "sequence_end": True}
+        return await client.infer(self._load.model, request, self._load.prompts is not None, **options)
 
 
-def _from_json(content: Any, data_type: str) -> NDArray[Any]:
-    if isinstance(content, dict):
-        return _raw(base64.b64decode(content["b64"]), data_type)
-    if data_type == "BYTES":
-        return np.array([str(item).encode() for item in np.array(content, object).flat], object)
-    return np.array(content, triton_to_np_dtype(data_type))
-
-
-def _raw(data: bytes, data_type: str) -> NDArray[Any]:
-    if data_type != "BYTES":
-        return np.frombuffer(data, triton_to_np_dtype(data_type))
-    has_lengths = len(data) >= 4 and int.from_bytes(data[:4], "little") <= len(data) - 4
-    return np.array(deserialize_bytes_tensor(data) if has_lengths else [data], object)
-
-
-def _made_up(size: int, data_type: str, source: str, flags: Sequence[Flag]) -> NDArray[Any]:
-    if data_type == "BYTES":
-        length = int(next(iter(flag_values(flags, "string-length")), 128))
-        return np.array([next(iter(flag_values(flags, "string-data")), "a" * length).encode()] * size, object)
-    values = np.random.default_rng(0).random(size) if source == "random" else np.zeros(size)
-    return values.astype(triton_to_np_dtype(data_type))
+def _is_fatal(error: TritonError) -> bool:
+    return diagnose(outcome.MODEL_ERROR, str(error), []).failure.kind in (outcome.CRASHED, outcome.OUT_OF_MEMORY)

@@ -15,6 +15,7 @@ from tritune.agent import guard
 from tritune.common import tasks
 
 Process = asyncio.subprocess.Process
+DEAD_STUB = "a Python backend stub died"
 
 
 async def spawn(
@@ -62,5 +63,5 @@ def ailment(processes: Sequence[psutil.Process]) -> str:
             if status == psutil.STATUS_STOPPED:
                 return f"{process.name()} was frozen by a signal"
             if status == psutil.STATUS_ZOMBIE and process.name().startswith("triton_python"):
-                return "a Python backend stub died"
+                return DEAD_STUB
     return ""

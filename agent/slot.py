@@ -1,11 +1,8 @@
 """One measuring place on a host. It runs one trial at a time, and keeps the variant loaded for the next."""
 
 import asyncio
-import contextlib
 import shutil
 import time
-from collections import defaultdict
-from collections.abc import Callable
 from typing import NoReturn
 
 import psutil
@@ -14,9 +11,9 @@ from msgspec.structs import replace
 from tritune.agent import launchers, process, workload
 from tritune.agent.failures import TrialFailed, diagnose, failed, telling_lines, within
 from tritune.agent.launchers.base import Launcher, Site
-from tritune.agent.measure import Habits, Measured, Measurer
+from tritune.agent.neighbours import Neighbours
 from tritune.agent.nvml import Nvml
-from tritune.agent.probe import Probe
+from tritune.agent.served import Emit, Memory, Served
 from tritune.agent.store import Store
 from tritune.agent.telemetry import Telemetry
 from tritune.agent.triton_client import TritonError
@@ -25,13 +22,11 @@ from tritune.common.digest import digest
 from tritune.common.errors import RunError
 from tritune.common.hardware import Gpu
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
-from tritune.common.outcome import Event, Evidence, Log, Outcome, Phase
+from tritune.common.outcome import Log, Outcome, Phase
 from tritune.common.tree import is_plain_name
-from tritune.common.trial import Load, Trial
+from tritune.common.trial import Trial
 
-Emit = Callable[[Event], None]
 _WATCH_INTERVAL_S = 2.0
-_SLOW_FIRST_S = 0.1
 
 
 class Slot:
@@ -40,9 +35,8 @@ class Slot:
         self.busy = asyncio.Lock()
         self._launcher: Launcher | None = None
         self._loaded = ""
-        self._served: dict[str, ModelConfig] = {}
-        self._first_looks: dict[str, tuple[float, float]] = {}
-        self._habits: dict[str, Habits] = defaultdict(Habits)
+        self._served: Served | None = None
+        self._memory = Memory()
 
     def gpus(self, names: tuple[str, ...], count: int = 0) -> tuple[Gpu, ...]:
         """Those of the slot's GPUs that a sweep has asked for."""
@@ -66,58 +60,53 @@ class Slot:
         return replace(result, seconds=time.monotonic() - started)
 
     async def unload(self) -> None:
-        launcher, self._launcher, self._loaded = self._launcher, None, ""
+        launcher, self._launcher, self._served, self._loaded = self._launcher, None, None, ""
         if launcher:
             await tasks.finish(launcher.stop())
-        shutil.rmtree(self.site.folder, ignore_errors=True)
+        await tasks.finish(asyncio.to_thread(shutil.rmtree, self.site.folder, ignore_errors=True))
 
     async def release(self) -> None:
         await self.unload()
-        self._habits.clear()
+        self._memory = Memory()
 
     async def _run(self, trial: Trial, emit: Emit) -> Outcome:
         gpus = self.gpus(trial.server.gpus, trial.gpu_count)
         if len(gpus) < trial.gpu_count:
             raise failed(outcome.LOAD_REFUSED, f"The slot has {len(gpus)} GPUs, not {trial.gpu_count}.")
         identity = digest(trial.models, trial.inputs, trial.server, gpus)
-        fresh = trial.repeat or not trial.loads or identity != self._loaded
         idle = Outcome()
-        if fresh:
+        if self._served is None or trial.repeat or not trial.loads or identity != self._loaded:
             emit(Phase("loading"))
-            self._first_looks.clear()
-            launcher = await self._start(trial, gpus)
+            launcher, neighbours = await self._start(trial, gpus)
             if not trial.loads:
                 idle = await self._read_idle(launcher, trial, emit)
-            await self._load(launcher, trial)
+            self._served = Served(launcher, await self._load(launcher, trial), self._nvml, neighbours, self._memory)
             self._loaded = identity
+        served = self._served
         placement = {
             name: model_config.placement(config, len(gpus))
-            for name, config in self._served.items()
+            for name, config in served.configs.items()
             if not model_config.is_ensemble(config)
         }
         if not trial.loads:
-            configs = {name: model_config.render(config) for name, config in self._served.items()}
+            configs = {name: model_config.render(config) for name, config in served.configs.items()}
             return replace(idle, placement=placement, configs=configs)
-        return replace(await self._measure(trial, outcome.uses_gpu(placement), emit), placement=placement)
+        return replace(await served.measure(trial, outcome.uses_gpu(placement), emit), placement=placement)
 
-    async def _start(self, trial: Trial, gpus: tuple[Gpu, ...]) -> Launcher:
-        launcher = self._launcher
-        same_models = bool(trial.loads) and set(self._served) == {model.name for model in trial.models}
-        if (
-            launcher
-            and launcher.serves_many_variants
-            and same_models
-            and launcher.server == self._located(trial).server
-        ):
-            self._loaded = ""
-        else:
-            await self.unload()
-            self._lay_out(trial)
-            launcher = self._launcher = await launchers.create(self._located(trial).server, self.site, gpus)
-            seconds = trial.settings.start_timeout_s
-            await launcher.fetch()
-            await within(seconds, launcher.start(trial.models), "Starting Triton", "client_max_retries")
-        return launcher
+    async def _start(self, trial: Trial, gpus: tuple[Gpu, ...]) -> tuple[Launcher, Neighbours]:
+        launcher, served, server = self._launcher, self._served, self._located(trial).server
+        self._served, self._loaded = None, ""
+        same_models = trial.loads and served and set(served.configs) == {model.name for model in trial.models}
+        if launcher and launcher.serves_many_variants and same_models and launcher.server == server:
+            return launcher, Neighbours(self._nvml, ())
+        await self.unload()
+        await tasks.finish(asyncio.to_thread(self._lay_out, trial))
+        launcher = self._launcher = await launchers.create(server, self.site, gpus)
+        neighbours = await asyncio.to_thread(Neighbours, self._nvml, launcher.local_gpus)
+        await launcher.fetch()
+        seconds = trial.settings.start_timeout_s
+        await within(seconds, launcher.start(trial.models), outcome.STARTING_TRITON, "client_max_retries")
+        return launcher, neighbours
 
     def _located(self, trial: Trial) -> Trial:
         flags = workload.locate(trial.server.client_flags, self.site.inputs)
@@ -138,87 +127,23 @@ class Slot:
                     (folder / CONFIG_FILE).unlink(missing_ok=True)
                     (folder / CONFIG_FILE).write_text(model.config, encoding="utf-8")
 
-    async def _load(self, launcher: Launcher, trial: Trial) -> None:
+    async def _load(self, launcher: Launcher, trial: Trial) -> dict[str, ModelConfig]:
         seconds = trial.settings.load_timeout_s
         try:
-            self._served = await within(seconds, launcher.load(trial.models), "Loading", "model_load_timeout")
+            return await within(seconds, launcher.load(trial.models), outcome.LOADING, "model_load_timeout")
         except TritonError as error:
             # Many refusals say only "failed to poll from model repository". The reason is in the log.
             message = f"Triton refused to load the model: {error}"
             raise diagnose(outcome.LOAD_REFUSED, message, await launcher.log()) from None
 
     async def _read_idle(self, launcher: Launcher, trial: Trial, emit: Emit) -> Outcome:
-        telemetry = self._telemetry(launcher, emit)
+        telemetry = Telemetry(self._nvml, launcher, emit)
         started = time.monotonic()
         await telemetry.sample()
         if launcher.local_gpus:
-            async with telemetry.sampling(trial.settings.sample_interval_s):
-                await asyncio.sleep(trial.settings.idle_s)
+            await telemetry.during(asyncio.sleep(trial.settings.idle_s), trial.settings.sample_interval_s)
         idle = telemetry.summary([(started, time.monotonic())], at_rest=True)
         return Outcome(gpus=idle.gpus or await launcher.endpoint_readings(), host=idle.host)
-
-    async def _measure(self, trial: Trial, on_gpu: bool, emit: Emit) -> Outcome:
-        launcher = self._launcher
-        assert launcher is not None
-        fresh = not self._first_looks
-        gpus_count = on_gpu or trial.settings.always_watch_gpus
-        measurers = [await self._measurer(launcher, trial, load, gpus_count, emit) for load in trial.loads]
-        await launcher.hand_over()
-        telemetry = self._telemetry(launcher, emit)
-
-        async def among_the_others(measurer: Measurer) -> Measured:
-            async with contextlib.AsyncExitStack() as others:
-                for other in measurers:
-                    if other is not measurer:
-                        await others.enter_async_context(other.in_background())
-                return await measurer.measure(fresh)
-
-        limit = (trial.settings.perf_timeout_s, "perf_analyzer_timeout")
-        async with telemetry.sampling(trial.settings.sample_interval_s):
-            parts = [await within(limit[0], among_the_others(one), "Measuring", limit[1]) for one in measurers]
-        windows = [part.window for part in parts]
-        readings = telemetry.summary(windows)
-        seconds = sum(end - start for start, end in windows)
-        return Outcome(
-            loads=tuple(part.result for part in parts),
-            gpus=readings.gpus or parts[-1].gpus,
-            host=readings.host,
-            stages=parts[-1].stages,
-            evidence=Evidence(tuple(part.command for part in parts), telemetry.traces(windows), seconds),
-        )
-
-    async def _measurer(self, launcher: Launcher, trial: Trial, load: Load, gpus_count: bool, emit: Emit) -> Measurer:
-        if load.model not in self._served:
-            raise failed(outcome.BAD_LOAD, f"The trial puts a load on '{load.model}', but does not serve it.")
-        config = self._served[load.model]
-        others = {other.model for other in trial.loads} - {load.model}
-        configs = [served for name, served in self._served.items() if name not in others]
-        capacity = workload.capacity_of(configs)
-        data_file = self.site.folder / f"prompts-{trial.loads.index(load)}.json"
-        load = workload.with_input_data(load, config, self.site.inputs, data_file)
-        habits = self._habits[digest(load.model, [model.tree for model in trial.models])]
-        look = digest(load.model, load.prompts)
-        if look not in self._first_looks and launcher.client:
-            emit(Phase("checking"))
-            probe = await asyncio.to_thread(Probe, load, config, capacity.in_sequence)
-            checks = workload.first_look(probe, launcher.client, capacity.instances)
-            try:
-                timings = await within(trial.settings.perf_timeout_s, checks, "One inference", "perf_analyzer_timeout")
-            except TritonError as error:
-                hint = "If the model rejects made-up input, give `input-data` under perf_analyzer_flags."
-                log = [*str(error).splitlines()[1:], *await launcher.log()]
-                raise diagnose(outcome.MODEL_ERROR, f"One inference failed: {error}", log, hint) from None
-            self._first_looks[look] = timings
-            habits.may_compile = timings[0] > 2 * timings[1] + _SLOW_FIRST_S
-        first_s, lone_s = self._first_looks.get(look) or next(iter(self._first_looks.values()))
-        metrics_url = "" if launcher.local_gpus or not gpus_count else launcher.metrics_url
-        flags = workload.needed_flags(load, capacity)
-        watched = gpus_count and bool(launcher.local_gpus or metrics_url)
-        work = workload.Workload(load, flags, tuple(self._served), capacity, first_s, lone_s, watched, metrics_url)
-        return Measurer(launcher, trial, work, habits, emit)
-
-    def _telemetry(self, launcher: Launcher, emit: Emit) -> Telemetry:
-        return Telemetry(self._nvml, [gpu.uuid for gpu in launcher.local_gpus], launcher.processes, emit)
 
     async def _watch(self) -> NoReturn:
         """Ends the trial when a process dies or is frozen, which would otherwise cost a whole deadline."""
@@ -247,5 +172,8 @@ class Slot:
                 return outcome.Failure(outcome.HOST, f"The driver has lost {lost[0]}.", hint="Reset that GPU.")
             if failure.kind in (outcome.TIMEOUT, outcome.CRASHED):
                 failure = replace(failure, log=(*failure.log, *telling_lines(await self._launcher.log()))[-12:])
+            if failure.kind == outcome.CRASHED and self._served:
+                failure = replace(failure, server_died=failure.server_died or await self._launcher.has_died())
         # Until one inference has been checked, nothing that went wrong can be the load's doing.
-        return replace(failure, whole_variant=not self._first_looks and not failure.worth_retrying)
+        is_unchecked = not (self._served and self._served.is_checked)
+        return replace(failure, whole_variant=(failure.whole_variant or is_unchecked) and not failure.worth_retrying)

@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import ssl
 from collections.abc import AsyncIterator, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -15,17 +13,12 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 from tritonclient.utils import InferenceServerException
 
+from tritune.agent import tls
 from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
-from tritune.common.trial import Flag, flag_values
+from tritune.common.trial import Flag
 
 Tensor = tuple[str, str, NDArray[Any]]  # Name, data type, data.
-_CHANNEL = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-]
 
 
 class TritonError(Exception):
@@ -38,14 +31,14 @@ class TritonClient:
     def __init__(self, endpoint: str, protocol: str, flags: Sequence[Flag] = ()) -> None:
         self._is_grpc = protocol == "grpc"
         self._errors: tuple[type[Exception], ...] = (InferenceServerException, grpc.RpcError, OSError)
-        pairs = (value.partition(":") for value in flag_values(flags, "http-header"))
-        self._options: dict[str, Any] = {"headers": {name.lower(): value.strip() for name, _, value in pairs} or None}
+        self._options: dict[str, Any] = {"headers": tls.headers(flags) or None}
         self._json = {**self._options, "as_json": True} if self._is_grpc else self._options
-        given = {flag.name: flag.value for flag in flags}
         with self._translated():
             if self._is_grpc:
                 self._module = grpc_client
-                self._client = grpc_client.InferenceServerClient(endpoint, channel_args=_CHANNEL, **_grpc_tls(given))
+                self._client = grpc_client.InferenceServerClient(
+                    endpoint, channel_args=tls.CHANNEL_OPTIONS, creds=tls.grpc_credentials(flags)
+                )
             else:
                 import aiohttp
                 import tritonclient.http.aio as http_client
@@ -57,7 +50,7 @@ class TritonClient:
                     endpoint.split("://")[-1],
                     conn_timeout=None,
                     ssl=secure,
-                    ssl_context=_https(given) if secure else None,
+                    ssl_context=tls.https_context(flags) if secure else None,
                 )
 
     async def close(self) -> None:
@@ -147,21 +140,3 @@ class TritonClient:
 
 def _triton_json(message: Message) -> dict[str, Any]:
     return json_format.MessageToDict(message, preserving_proto_field_name=True)
-
-
-def _grpc_tls(given: dict[str, str]) -> dict[str, Any]:
-    if "ssl-grpc-use-ssl" not in given:
-        return {}
-    names = ("root-certifications", "private-key", "certificate-chain")
-    paths = (given.get(f"ssl-grpc-{name}-file") for name in names)
-    return {"creds": grpc.ssl_channel_credentials(*(Path(path).read_bytes() if path else None for path in paths))}
-
-
-def _https(given: dict[str, str]) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=given.get("ssl-https-ca-certificates-file"))
-    verify_peer = given.get("ssl-https-verify-peer") != "0"
-    context.check_hostname = verify_peer and given.get("ssl-https-verify-host") != "0"
-    context.verify_mode = ssl.CERT_REQUIRED if verify_peer else ssl.CERT_NONE
-    if certificate := given.get("ssl-https-client-certificate-file"):
-        context.load_cert_chain(certificate, given.get("ssl-https-private-key-file"))
-    return context

@@ -1,6 +1,5 @@
-"""Fits a load to the served model: its input data, the flags that it needs, and a first look at its speed."""
+"""Fits a load to the served model: its input data, and the flags that it needs."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,38 +8,76 @@ from msgspec.structs import replace
 
 from tritune.agent import prompts
 from tritune.agent.failures import failed
-from tritune.agent.pacing import Capacity
-from tritune.agent.probe import Probe
-from tritune.agent.triton_client import TritonClient
+from tritune.agent.input_rows import InputRows
+from tritune.agent.pacing import WINDOW_PER_INTERVAL, Capacity
+from tritune.agent.triton_client import Tensor
 from tritune.common import model_config, outcome
 from tritune.common.input_data import given_shapes
 from tritune.common.model_config import ModelConfig
 from tritune.common.tree import is_plain_path
-from tritune.common.trial import Flag, Load
+from tritune.common.trial import Flag, Load, flag_values
 
-_QUICK_S = 0.25
+_SLOW_FIRST_S = 0.1
+_COUNT_WINDOW_MS = "1000"  # perf_analyzer looks at a window of counted requests once a second.
 
 
 @dataclass(frozen=True)
 class Workload:
     load: Load
     flags: tuple[Flag, ...]  # The user's, and those that this kind of model or load needs.
-    models: tuple[str, ...]
+    configs: dict[str, ModelConfig]  # Of all the models that are served.
     capacity: Capacity
+    rows: InputRows | None  # Set where the input data has several rows.
+    sample_file: Path
     first_s: float  # The first inference after loading.
     lone_s: float  # One inference on the idle, warm server.
+    request: list[Tensor]  # What is sent where there are no rows.
+    values: float  # The numbers that go to and fro in one request.
     gpus_count: bool  # Whether the GPUs' readings will be reported.
     metrics_url: str  # Set where NVML does not see the server.
 
     @property
-    def fixed_windows(self) -> bool:
-        named = any(flag.name == "measurement-interval" for flag in self.flags)
-        return named or Flag("measurement-mode", "count_windows") in self.flags
+    def config(self) -> ModelConfig:
+        return self.configs[self.load.model]
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return tuple(self.configs)
+
+    @property
+    def timed_models(self) -> set[str]:
+        """Those whose times on the server add up to a request's."""
+        names = [self.load.model]
+        for name in names:
+            names += model_config.steps(self.configs[name])
+        return {name for name in names if not model_config.is_ensemble(self.configs[name])}
+
+    @property
+    def may_compile(self) -> bool:
+        """The first inference was slow, so the first of each new batch size may be too."""
+        return self.first_s > 2 * self.lone_s + _SLOW_FIRST_S
+
+    @property
+    def shares_memory(self) -> bool:
+        return any(value != "none" for value in flag_values(self.flags, "shared-memory"))
+
+    @property
+    def has_half_floats(self) -> bool:
+        """perf_analyzer cannot export them."""
+        types = (model_config.type_name(spec.data_type) for spec in (*self.config.input, *self.config.output))
+        return any(name in ("FP16", "BF16") for name in types)
+
+    @property
+    def fixed_seconds(self) -> float:
+        """The length of three windows, where the user has set it. Otherwise 0."""
+        counts = [_COUNT_WINDOW_MS] if Flag("measurement-mode", "count_windows") in self.flags else []
+        interval = next(iter([*counts, *flag_values(self.flags, "measurement-interval")]), 0)
+        return 3 * WINDOW_PER_INTERVAL * int(interval) / 1000
 
     @property
     def own_windows(self) -> bool:
         """False where the user has set how perf_analyzer measures; its figures are then taken as they are."""
-        return not self.fixed_windows and not any(flag.name == "stability-percentage" for flag in self.flags)
+        return not self.fixed_seconds and not any(flag.name == "stability-percentage" for flag in self.flags)
 
 
 def locate(flags: Sequence[Flag], inputs: Path) -> tuple[Flag, ...]:
@@ -60,10 +97,11 @@ def with_input_data(load: Load, config: ModelConfig, inputs: Path, target: Path)
     return replace(load, flags=flags)
 
 
-def capacity_of(configs: Sequence[ModelConfig]) -> Capacity:
+def capacity_of(configs: Sequence[ModelConfig], gpu_count: int) -> Capacity:
     working = [config for config in configs if not model_config.is_ensemble(config)] or configs
-    instances, batch_limit = max(map(model_config.instance_count, working)), max(map(model_config.batch_limit, working))
-    return Capacity(instances, batch_limit, any(map(model_config.is_sequence, working)))
+    instances = [model_config.total_instances(config, gpu_count) for config in working]
+    batch_limit, in_sequence = max(map(model_config.batch_limit, working)), any(map(model_config.is_sequence, working))
+    return Capacity(max(instances), batch_limit, in_sequence, min(instances))
 
 
 def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:
@@ -76,13 +114,3 @@ def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:
         )
     given = {flag.name for flag in load.flags}
     return (*load.flags, *(flag for flag in needed if flag.name not in given))
-
-
-async def first_look(probe: Probe, client: TritonClient, instances: int) -> tuple[float, float]:
-    """The time of the very first inference, and of a lone one once every instance has run."""
-    first_s = await probe.run(client)
-    if instances > 1:
-        for _ in range(2 if first_s < _QUICK_S else 1):
-            await asyncio.gather(*(probe.run(client) for _ in range(min(32, instances + 1))))
-    lone_s = await probe.run(client)
-    return first_s, min(lone_s, await probe.run(client)) if lone_s < _QUICK_S else lone_s

@@ -1,10 +1,10 @@
 """The metric table: every tag, with its header, unit and direction."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Source = Literal["client", "token", "gpu", "host", "derived"]
+Source = Literal["client", "token", "gpu", "host", "derived", "errors"]
 
 THROUGHPUT = "perf_throughput"
 P99 = "perf_latency_p99"
@@ -17,6 +17,8 @@ RAM = "cpu_used_ram"
 TOKEN_THROUGHPUT = "output_token_throughput"
 PER_GPU = "throughput_per_gpu"
 PER_JOULE = "inferences_per_joule"
+ERROR_RATE = "error_rate"
+LATENCY = "perf_latency"  # What the tags of the latency's percentiles start with.
 TOKEN_STATISTICS = ("avg", "min", "max", "p25", "p50", "p75", "p90", "p95", "p99")
 OLD_TAGS = {"perf_latency": P99, "cpu_free_ram": "cpu_available_ram"}
 BYTES_PER_MB = 1e6
@@ -41,6 +43,12 @@ class Metric:
     def is_timing(self) -> bool:
         """Whether it moves from one reading to the next, as memory does not."""
         return self.source in ("client", "token", "derived")
+
+    @property
+    def percentile(self) -> tuple[str, float] | None:
+        """The distribution that it is a percentile of, and the share of that which lies at or below it."""
+        name, _, number = self.tag.rpartition("_p")
+        return (name, int(number) / 100) if number.isdecimal() else None
 
 
 def _time(tag: str, name: str, *columns: str) -> Metric:
@@ -79,8 +87,16 @@ _ROWS = (
     Metric(TOKEN_THROUGHPUT, "Output Token Throughput", "infer/sec", "token", True, True),
     Metric(PER_GPU, "Throughput per GPU", "infer/sec", "derived", True),
     Metric(PER_JOULE, "Energy Efficiency", "infer/J", "derived", True),
+    Metric(ERROR_RATE, "Error Rate", "of requests", "errors"),
 )
 METRICS = {metric.tag: metric for metric in _ROWS}
+# Over time, memory counts at its worst. All else is averaged.
+WORST: dict[str, Callable[[Iterable[float]], float]] = {
+    GPU_MEMORY: max,
+    RAM: max,
+    "gpu_free_memory": min,
+    "cpu_available_ram": min,
+}
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:

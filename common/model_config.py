@@ -54,6 +54,11 @@ def instance_count(config: ModelConfig) -> int:
     return sum(max(1, group.count) for group in config.instance_group) or 1
 
 
+def total_instances(config: ModelConfig, gpu_count: int) -> int:
+    """Over all the GPUs that the server is given."""
+    return sum(_instances_by_kind(config, gpu_count).values())
+
+
 def batch_limit(config: ModelConfig) -> int:
     """The most items that the scheduler puts into one execution from separate requests."""
     gathers = config.HasField("dynamic_batching") or is_sequence(config)
@@ -62,12 +67,16 @@ def batch_limit(config: ModelConfig) -> int:
 
 def placement(config: ModelConfig, gpu_count: int) -> str:
     """Instances by kind, over all GPUs, such as `2:GPU + 1:CPU`."""
+    return " + ".join(f"{count}:{kind}" for kind, count in _instances_by_kind(config, gpu_count).items())
+
+
+def _instances_by_kind(config: ModelConfig, gpu_count: int) -> Counter[str]:
     counts: Counter[str] = Counter()
     for group in config.instance_group or [model_config_pb2.ModelInstanceGroup()]:
         kind = group.kind if group.kind != KIND_AUTO else KIND_GPU if gpu_count else KIND_CPU
         devices = (len(group.gpus) or gpu_count or 1) if kind == KIND_GPU else 1
         counts[model_config_pb2.ModelInstanceGroup.Kind.Name(kind)[5:]] += max(1, group.count) * devices
-    return " + ".join(f"{count}:{kind}" for kind, count in counts.items())
+    return counts
 
 
 def on_cpu(config: ModelConfig) -> ModelConfig:

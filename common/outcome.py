@@ -1,5 +1,7 @@
 """What comes back from a trial, while it runs and when it ends."""
 
+import re
+
 from msgspec import Struct, field
 
 # The configuration's fault: a result, which teaches the search.
@@ -18,6 +20,9 @@ HOST = "host"
 AGENT_LOST = "agent_lost"
 
 SETTLED_SPREAD = 0.1  # Windows whose latencies differ by more than this share have not settled.
+STARTING_TRITON = "Starting Triton"
+LOADING = "Loading"
+_DEATH_IN_WORDS = re.compile(r"is not healthy|stub died|Triton ended with")
 
 
 class Phase(Struct, frozen=True):
@@ -45,10 +50,22 @@ class Failure(Struct, frozen=True):
     log: tuple[str, ...] = ()
     hint: str = ""
     whole_variant: bool = False  # No other load would fare better.
+    server_died: bool = False
+
+    @property
+    def is_crash(self) -> bool:
+        """Whether Triton or the model's own process died. Agents of 0.1.0 say so only in words."""
+        return self.kind == CRASHED and (self.server_died or bool(_DEATH_IN_WORDS.search(self.explain())))
 
     @property
     def worth_retrying(self) -> bool:
-        return self.kind in (CRASHED, HOST, AGENT_LOST)
+        # Triton starts before it has seen a config, so a slow start is the host's doing.
+        is_slow_start = self.kind == TIMEOUT and self.message.startswith(STARTING_TRITON)
+        return self.kind in (CRASHED, HOST, AGENT_LOST) or is_slow_start
+
+    @property
+    def is_slow_load(self) -> bool:
+        return self.kind == TIMEOUT and self.message.startswith(LOADING)
 
     @property
     def is_lasting(self) -> bool:
@@ -59,6 +76,34 @@ class Failure(Struct, frozen=True):
         return "\n".join([self.message, *(f"    {line}" for line in self.log), self.hint]).rstrip()
 
 
+class Distribution(Struct, frozen=True, gc=False):
+    """All the timings of one kind in a reading."""
+
+    name: str  # What the tags of its percentiles start with, such as "perf_latency".
+    histogram: bytes
+    independent: float  # The number of separate chances that these timings had to be late.
+
+
+class Slice(Struct, frozen=True, gc=False):
+    """About a second of a hold."""
+
+    age_s: float  # Since the model was loaded.
+    seconds: float
+    requests: int
+    mean_ms: float
+    median_ms: float
+    ram_mb: float = 0.0
+    gpu_memory_mb: float = 0.0
+
+
+class RowsSent(Struct, frozen=True, gc=False):
+    """A stretch of the order that `row_order` gives for a draw."""
+
+    draw: int
+    first: int
+    count: int
+
+
 class LoadResult(Struct, frozen=True, gc=False):
     model: str
     metrics: dict[str, float]
@@ -66,6 +111,17 @@ class LoadResult(Struct, frozen=True, gc=False):
     overloaded: bool = False
     spread: float = 0.0  # How far the windows' latencies differ, as a share.
     client_busy: float = 0.0  # The share of its time that perf_analyzer spent not waiting for the server.
+    # Agents of 0.1.0 give none of what follows.
+    seconds: float = 0.0
+    batches: float = 0.0  # The executions that the requests were gathered into.
+    distributions: tuple[Distribution, ...] = ()
+    slices: tuple[Slice, ...] = ()
+    attempts: int = 0  # All requests that were sent, also in warm-ups and in runs that an error ended.
+    errors: int = 0  # Of those attempts.
+    error_message: str = ""
+    cached: float = 0.0  # The share of requests that a response cache answered.
+    file_rows: int = 0  # 0 for made-up input.
+    rows_sent: tuple[RowsSent, ...] = ()
 
 
 class Stage(Struct, frozen=True, gc=False):
@@ -103,6 +159,17 @@ class Evidence(Struct, frozen=True):
     window_s: float = 0.0
 
 
+class Conditions(Struct, frozen=True, gc=False):
+    """How the host was during a reading, seen apart from the reading's own figures."""
+
+    lone_ms: float = 0.0  # One fixed request on the idle server, just after the reading.
+    other_cores: float = 0.0  # The slot's CPU that other programs took.
+    starved: float = 0.0  # The share of its working time for which the server waited for a core because of them.
+    client_starved: float = 0.0  # The share of the latency for which the load generator waited for a core.
+    throttled: tuple[str, ...] = ()  # Why the driver lowered a GPU's clocks.
+    gpu_neighbours: tuple[str, ...] = ()  # Other processes on the GPUs.
+
+
 class Outcome(Struct, frozen=True, gc=False):
     failure: Failure | None = None
     loads: tuple[LoadResult, ...] = ()
@@ -113,6 +180,8 @@ class Outcome(Struct, frozen=True, gc=False):
     configs: dict[str, str] = field(default_factory=dict)  # Inspections only: each model's completed config.
     seconds: float = 0.0
     evidence: Evidence | None = None
+    conditions: Conditions | None = None
+    took_full_batch: bool = False  # The server lived through a batch of its largest size.
 
 
 def uses_gpu(placement: dict[str, str]) -> bool:

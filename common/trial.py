@@ -72,6 +72,7 @@ class Settings(Struct, frozen=True):
     always_watch_gpus: bool = False
     send_perf_log: bool = False
     send_triton_log: bool = False
+    count_errors: bool = False  # Without it one failed request fails the point, as a coordinator of 0.1.0 expects.
 
 
 class Trial(Struct, frozen=True):
@@ -85,6 +86,9 @@ class Trial(Struct, frozen=True):
     gpu_count: int = 0  # 0 for all of the slot's.
     repeat: bool = False  # Load afresh, and measure long enough for the percentiles.
     rough: bool = False  # Only the mean latency is wanted, to within a tenth or so.
+    hold_s: float = 0.0  # Keep the load on for this long.
+    draw: int = 0  # Chooses the order of the input rows. Points that are compared get the same.
+    fill_batch: bool = False  # Afterwards, see whether the server lives through a batch of its largest size.
 
 
 def flag_values(flags: Iterable[Flag], name: str) -> list[str]:

@@ -29,7 +29,7 @@ _EVENTS: dict[str, type[Event]] = {"phase": Phase, "sample": Sample, "log": Log,
 
 
 def to_wire(value: msgspec.Struct, kind: type[Wire]) -> Wire:
-    return kind(**msgspec.to_builtins(value))
+    return kind(**msgspec.to_builtins(value, builtin_types=(bytes,)))
 
 
 def from_wire(message: Message, kind: type[Value]) -> Value:
@@ -37,7 +37,7 @@ def from_wire(message: Message, kind: type[Value]) -> Value:
 
 
 def event_to_wire(event: Event) -> agent_pb2.Event:
-    return agent_pb2.Event(**{type(event).__name__.lower(): msgspec.to_builtins(event)})
+    return agent_pb2.Event(**{type(event).__name__.lower(): msgspec.to_builtins(event, builtin_types=(bytes,))})
 
 
 def event_from_wire(message: agent_pb2.Event) -> Event | None:

@@ -639,6 +639,7 @@ class Settings(_message.Message):
     ALWAYS_WATCH_GPUS_FIELD_NUMBER: _builtins.int
     SEND_PERF_LOG_FIELD_NUMBER: _builtins.int
     SEND_TRITON_LOG_FIELD_NUMBER: _builtins.int
+    COUNT_ERRORS_FIELD_NUMBER: _builtins.int
     start_timeout_s: _builtins.float
     load_timeout_s: _builtins.float
     perf_timeout_s: _builtins.float
@@ -648,6 +649,7 @@ class Settings(_message.Message):
     always_watch_gpus: _builtins.bool
     send_perf_log: _builtins.bool
     send_triton_log: _builtins.bool
+    count_errors: _builtins.bool
     def __init__(
         self,
         *,
@@ -660,10 +662,11 @@ class Settings(_message.Message):
         always_watch_gpus: _builtins.bool = ...,
         send_perf_log: _builtins.bool = ...,
         send_triton_log: _builtins.bool = ...,
+        count_errors: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_watch_gpus", b"always_watch_gpus", "idle_s", b"idle_s", "load_timeout_s", b"load_timeout_s", "max_adjusts", b"max_adjusts", "perf_timeout_s", b"perf_timeout_s", "sample_interval_s", b"sample_interval_s", "send_perf_log", b"send_perf_log", "send_triton_log", b"send_triton_log", "start_timeout_s", b"start_timeout_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_watch_gpus", b"always_watch_gpus", "count_errors", b"count_errors", "idle_s", b"idle_s", "load_timeout_s", b"load_timeout_s", "max_adjusts", b"max_adjusts", "perf_timeout_s", b"perf_timeout_s", "sample_interval_s", b"sample_interval_s", "send_perf_log", b"send_perf_log", "send_triton_log", b"send_triton_log", "start_timeout_s", b"start_timeout_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -681,10 +684,16 @@ class Trial(_message.Message):
     GPU_COUNT_FIELD_NUMBER: _builtins.int
     REPEAT_FIELD_NUMBER: _builtins.int
     ROUGH_FIELD_NUMBER: _builtins.int
+    HOLD_S_FIELD_NUMBER: _builtins.int
+    DRAW_FIELD_NUMBER: _builtins.int
+    FILL_BATCH_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
     repeat: _builtins.bool
     rough: _builtins.bool
+    hold_s: _builtins.float
+    draw: _builtins.int
+    fill_batch: _builtins.bool
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSetup]: ...
     @_builtins.property
@@ -704,10 +713,13 @@ class Trial(_message.Message):
         gpu_count: _builtins.int = ...,
         repeat: _builtins.bool = ...,
         rough: _builtins.bool = ...,
+        hold_s: _builtins.float = ...,
+        draw: _builtins.int = ...,
+        fill_batch: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_count", b"gpu_count", "inputs", b"inputs", "loads", b"loads", "models", b"models", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "loads", b"loads", "models", b"models", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -910,10 +922,12 @@ class Failure(_message.Message):
     LOG_FIELD_NUMBER: _builtins.int
     HINT_FIELD_NUMBER: _builtins.int
     WHOLE_VARIANT_FIELD_NUMBER: _builtins.int
+    SERVER_DIED_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     message: _builtins.str
     hint: _builtins.str
     whole_variant: _builtins.bool
+    server_died: _builtins.bool
     @_builtins.property
     def log(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -924,14 +938,102 @@ class Failure(_message.Message):
         log: _abc.Iterable[_builtins.str] | None = ...,
         hint: _builtins.str = ...,
         whole_variant: _builtins.bool = ...,
+        server_died: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "whole_variant", b"whole_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "whole_variant", b"whole_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
+
+@_typing.final
+class Distribution(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    HISTOGRAM_FIELD_NUMBER: _builtins.int
+    INDEPENDENT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    histogram: _builtins.bytes
+    independent: _builtins.float
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        histogram: _builtins.bytes = ...,
+        independent: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["histogram", b"histogram", "independent", b"independent", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Distribution: _TypeAlias = Distribution  # noqa: Y015
+
+@_typing.final
+class Slice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGE_S_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    MEAN_MS_FIELD_NUMBER: _builtins.int
+    MEDIAN_MS_FIELD_NUMBER: _builtins.int
+    RAM_MB_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_MB_FIELD_NUMBER: _builtins.int
+    age_s: _builtins.float
+    seconds: _builtins.float
+    requests: _builtins.int
+    mean_ms: _builtins.float
+    median_ms: _builtins.float
+    ram_mb: _builtins.float
+    gpu_memory_mb: _builtins.float
+    def __init__(
+        self,
+        *,
+        age_s: _builtins.float = ...,
+        seconds: _builtins.float = ...,
+        requests: _builtins.int = ...,
+        mean_ms: _builtins.float = ...,
+        median_ms: _builtins.float = ...,
+        ram_mb: _builtins.float = ...,
+        gpu_memory_mb: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "gpu_memory_mb", b"gpu_memory_mb", "mean_ms", b"mean_ms", "median_ms", b"median_ms", "ram_mb", b"ram_mb", "requests", b"requests", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slice: _TypeAlias = Slice  # noqa: Y015
+
+@_typing.final
+class RowsSent(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAW_FIELD_NUMBER: _builtins.int
+    FIRST_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    draw: _builtins.int
+    first: _builtins.int
+    count: _builtins.int
+    def __init__(
+        self,
+        *,
+        draw: _builtins.int = ...,
+        first: _builtins.int = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "draw", b"draw", "first", b"first"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RowsSent: _TypeAlias = RowsSent  # noqa: Y015
 
 @_typing.final
 class LoadResult(_message.Message):
@@ -963,13 +1065,36 @@ class LoadResult(_message.Message):
     OVERLOADED_FIELD_NUMBER: _builtins.int
     SPREAD_FIELD_NUMBER: _builtins.int
     CLIENT_BUSY_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    DISTRIBUTIONS_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    ERROR_MESSAGE_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
+    FILE_ROWS_FIELD_NUMBER: _builtins.int
+    ROWS_SENT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
     spread: _builtins.float
     client_busy: _builtins.float
+    seconds: _builtins.float
+    batches: _builtins.float
+    attempts: _builtins.int
+    errors: _builtins.int
+    error_message: _builtins.str
+    cached: _builtins.float
+    file_rows: _builtins.int
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def distributions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Distribution]: ...
+    @_builtins.property
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]: ...
+    @_builtins.property
+    def rows_sent(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowsSent]: ...
     def __init__(
         self,
         *,
@@ -979,10 +1104,20 @@ class LoadResult(_message.Message):
         overloaded: _builtins.bool = ...,
         spread: _builtins.float = ...,
         client_busy: _builtins.float = ...,
+        seconds: _builtins.float = ...,
+        batches: _builtins.float = ...,
+        distributions: _abc.Iterable[Global___Distribution] | None = ...,
+        slices: _abc.Iterable[Global___Slice] | None = ...,
+        attempts: _builtins.int = ...,
+        errors: _builtins.int = ...,
+        error_message: _builtins.str = ...,
+        cached: _builtins.float = ...,
+        file_rows: _builtins.int = ...,
+        rows_sent: _abc.Iterable[Global___RowsSent] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_busy", b"client_busy", "metrics", b"metrics", "model", b"model", "overloaded", b"overloaded", "requests", b"requests", "spread", b"spread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "metrics", b"metrics", "model", b"model", "overloaded", b"overloaded", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1107,6 +1242,42 @@ class Evidence(_message.Message):
 Global___Evidence: _TypeAlias = Evidence  # noqa: Y015
 
 @_typing.final
+class Conditions(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LONE_MS_FIELD_NUMBER: _builtins.int
+    OTHER_CORES_FIELD_NUMBER: _builtins.int
+    STARVED_FIELD_NUMBER: _builtins.int
+    CLIENT_STARVED_FIELD_NUMBER: _builtins.int
+    THROTTLED_FIELD_NUMBER: _builtins.int
+    GPU_NEIGHBOURS_FIELD_NUMBER: _builtins.int
+    lone_ms: _builtins.float
+    other_cores: _builtins.float
+    starved: _builtins.float
+    client_starved: _builtins.float
+    @_builtins.property
+    def throttled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def gpu_neighbours(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        lone_ms: _builtins.float = ...,
+        other_cores: _builtins.float = ...,
+        starved: _builtins.float = ...,
+        client_starved: _builtins.float = ...,
+        throttled: _abc.Iterable[_builtins.str] | None = ...,
+        gpu_neighbours: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_starved", b"client_starved", "gpu_neighbours", b"gpu_neighbours", "lone_ms", b"lone_ms", "other_cores", b"other_cores", "starved", b"starved", "throttled", b"throttled"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Conditions: _TypeAlias = Conditions  # noqa: Y015
+
+@_typing.final
 class Outcome(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1179,7 +1350,10 @@ class Outcome(_message.Message):
     CONFIGS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     EVIDENCE_FIELD_NUMBER: _builtins.int
+    CONDITIONS_FIELD_NUMBER: _builtins.int
+    TOOK_FULL_BATCH_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
+    took_full_batch: _builtins.bool
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -1196,6 +1370,8 @@ class Outcome(_message.Message):
     def configs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def evidence(self) -> Global___Evidence: ...
+    @_builtins.property
+    def conditions(self) -> Global___Conditions: ...
     def __init__(
         self,
         *,
@@ -1208,10 +1384,12 @@ class Outcome(_message.Message):
         configs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         seconds: _builtins.float = ...,
         evidence: Global___Evidence | None = ...,
+        conditions: Global___Conditions | None = ...,
+        took_full_batch: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence", "failure", b"failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["conditions", b"conditions", "evidence", b"evidence", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["configs", b"configs", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conditions", b"conditions", "configs", b"configs", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,21 +1,24 @@
 """What a slot needs from a Triton, however it was come by."""
 
 import abc
+import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
 
-from tritune.agent import readback, stages, toolchain
+from tritune.agent import process, readback, stages, toolchain
 from tritune.agent.failures import failed
 from tritune.agent.toolchain import Program
-from tritune.agent.triton_client import TritonClient
-from tritune.common import model_config, outcome
+from tritune.agent.triton_client import TritonClient, TritonError
+from tritune.common import model_config, outcome, tasks
 from tritune.common.hardware import Gpu, Hardware
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import GpuReading
 from tritune.common.trial import ModelSetup, Server
+
+_ANSWER_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,17 @@ class Launcher(abc.ABC):
 
     def trouble(self) -> str:
         return ""
+
+    async def has_died(self) -> bool:
+        """Asked after a failure. A server that is only frozen or hung has not died."""
+        try:
+            if self.client:
+                await tasks.wait_for(self.client.metadata(), _ANSWER_S)
+        except TritonError:
+            return True
+        except asyncio.TimeoutError:
+            return False
+        return process.DEAD_STUB in self.trouble()
 
     async def log(self) -> list[str]:
         return []

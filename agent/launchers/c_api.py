@@ -30,7 +30,7 @@ class CApiLauncher(LocalLauncher):
         return replace(self._perf_analyzer, environment=environment, arguments=arguments)
 
     def processes(self) -> Sequence[psutil.Process]:
-        return super().processes() or [child for pid in self.site.clients for child in process.descendants(pid)]
+        return super().processes() or [child for pid in list(self.site.clients) for child in process.descendants(pid)]
 
     def _find_triton(self) -> toolchain.Program:
         install = self.server.install_path

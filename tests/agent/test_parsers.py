@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.strategies import damaged, json_values
 from tritune.agent.perf_csv import BadReport, read_row
-from tritune.agent.perf_export import token_metrics
+from tritune.agent.perf_export import read_stream, read_timeline
 
 CSV = """p99 latency,Concurrency,Inferences/Second,Avg GPU Utilization,Max GPU Memory Usage,Total GPU Memory
 9000,8,400,GPU-a:0.5;GPU-b:0.25;,GPU-a:2000000000;,GPU-a:8000000000;
@@ -32,6 +32,10 @@ def export(outputs, requests=3, ends_empty=True):
     ]
     boundaries = [0, 500 * MS, 600 * MS, requests * 1000 * MS]
     return json.dumps({"experiments": [{"requests": made, "window_boundaries": boundaries}]}).encode()
+
+
+def tokens_per_request(file, responses):
+    return read_stream(file, responses, "").tokens.counts.mean()
 
 
 def test_columns_are_read_by_name_and_rows_by_load():
@@ -71,10 +75,20 @@ def test_the_recorded_samples(shared):
     ],
 )
 def test_tokens_are_counted_from_each_response(response, tokens, ends_empty):
-    metrics = token_metrics(io.BytesIO(export([response] * 4, ends_empty=ends_empty)), 4, 10, "")
-    assert metrics["output_token_throughput"] == 40 * tokens
-    assert metrics["time_to_first_token_p99"] == 50
-    assert metrics["inter_token_latency_max"] == metrics["inter_token_latency_min"] == 10 / tokens
+    timeline = read_stream(io.BytesIO(export([response] * 4, ends_empty=ends_empty)), 4, "")
+    assert list(timeline.tokens.counts) == [4 * tokens] * 3
+    timings = timeline.between(0.5, 3).timings()
+    assert list(timings["perf_latency"]) == pytest.approx([80, 80])
+    assert list(timings["time_to_first_token"]) == [50, 50]
+    assert list(timings["inter_token_latency"]) == [10 / tokens] * 6 * tokens
+
+
+def test_the_timeline_is_that_of_the_last_experiment_whatever_the_tensors_hold():
+    lead_in, real = (json.loads(export([{"OUT": "?"}], count, False))["experiments"][0] for count in (5, 3))
+    timeline = read_timeline(json.dumps({"experiments": [lead_in, real]}).encode().replace(b"?", b"\xff"))
+    assert timeline.seconds == 3 and list(timeline.latencies_ms) == pytest.approx([50] * 3)
+    with pytest.raises(BadReport):
+        read_timeline(b"")  # What perf_analyzer leaves when a tensor holds a NaN.
 
 
 def test_a_large_export_with_raw_bytes_is_read_in_little_memory(tmp_path):
@@ -82,7 +96,7 @@ def test_a_large_export_with_raw_bytes_is_read_in_little_memory(tmp_path):
     path.write_bytes(export([{"text_output": "?" * 5000}] * 4, requests=1500).replace(b"?", b"\xff"))
     tracemalloc.start()
     with path.open("rb") as file:
-        assert token_metrics(file, 4, 1, "")["output_token_throughput"] == 4
+        assert tokens_per_request(file, 4) == 4
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < path.stat().st_size / 10
@@ -99,6 +113,7 @@ def test_any_report_gives_a_row_or_a_clear_error(data):
 @given(damaged(export([{"text_output": "a"}] * 2)) | json_values(json.loads(export([{"ids": [1]}] * 2))))
 def test_any_export_gives_metrics_or_a_clear_error(data):
     try:
-        assert token_metrics(io.BytesIO(data), 2, 1, "")["output_token_throughput"] > 0
+        assert tokens_per_request(io.BytesIO(data), 2) > 0
+        assert read_timeline(data).seconds > 0
     except BadReport as error:
         assert "export" in str(error)

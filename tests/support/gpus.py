@@ -22,7 +22,7 @@ class Gpus:
     def add(self, name="Test-GPU", total=16000, used=1000, utilization=50, watts=100, parent=-1):
         identity = f"{'GPU' if parent < 0 else 'MIG'}-{uuid.uuid4()}"
         self.devices.append({"uuid": identity, "name": name, "total": total})
-        self.set(-1, used=used, utilization=utilization, watts=watts, parent=parent)
+        self.set(-1, used=used, utilization=utilization, watts=watts, parent=parent, throttle=0, pid=0)
         return identity
 
     def set(self, index, **readings):

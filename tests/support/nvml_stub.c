@@ -1,24 +1,26 @@
 /* A stand-in for the driver's libnvidia-ml.so.1, for the real pynvml binding.
  *
  * NVML_STUB names a file with a line for each device, read afresh on every call:
- *   UUID NAME TOTAL_MB USED_MB UTILIZATION WATTS PARENT
+ *   UUID NAME TOTAL_MB USED_MB UTILIZATION WATTS PARENT THROTTLE_BITS OTHER_PID
  * -1 is a reading that is not supported, and -2 a GPU that is lost. PARENT is the board of a MIG instance, or -1.
+ * OTHER_PID is a process that computes on the device, or 0.
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, GPU_IS_LOST = 15 };
-typedef struct { char uuid[96], name[96]; long total, used, utilization, watts, parent; } Device;
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
+typedef struct { char uuid[96], name[96]; long total, used, utilization, watts, parent, throttle, pid; } Device;
 typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned gpu, memory; } Utilization;
+typedef struct { unsigned pid; unsigned long long memory; unsigned instance, compute_instance; } Process;
 
 static int read_device(long index, Device *d) {
     FILE *file = fopen(getenv("NVML_STUB"), "r");
     int found = 0;
     for (long line = 0; file && !found; line++) {
-        if (fscanf(file, "%95s %95s %ld %ld %ld %ld %ld", d->uuid, d->name, &d->total, &d->used, &d->utilization,
-                   &d->watts, &d->parent) != 7) break;
+        if (fscanf(file, "%95s %95s %ld %ld %ld %ld %ld %ld %ld", d->uuid, d->name, &d->total, &d->used,
+                   &d->utilization, &d->watts, &d->parent, &d->throttle, &d->pid) != 9) break;
         found = line == index;
     }
     if (file) fclose(file);
@@ -57,7 +59,16 @@ int nvmlDeviceGetUtilizationRates(long handle, Utilization *rates) {
     return *rates = (Utilization){d.utilization, 0}, status(d.utilization);
 }
 int nvmlDeviceGetPowerUsage(long handle, unsigned *milliwatts) { DEVICE; return *milliwatts = d.watts * 1000, status(d.watts); }
-#ifndef WITHOUT_MIG
+#ifndef WITHOUT_MIG /* As an old driver, which lacks the rest too. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(long handle, unsigned long long *bits) { DEVICE; return *bits = d.throttle, OK; }
+int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, Process *found) {
+    DEVICE;
+    unsigned room = *count;
+    *count = d.pid != 0;
+    if (*count > room) return INSUFFICIENT_SIZE;
+    if (*count) *found = (Process){d.pid, 700000000, 0, 0};
+    return OK;
+}
 int nvmlDeviceGetMigMode(long handle, unsigned *current, unsigned *pending) {
     long child;
     return *current = *pending = find(handle - 1, 0, &child) == OK, OK;

@@ -1,0 +1,69 @@
+"""When each request of a run was sent and answered. Times are seconds on the monotonic clock."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritune.common.metrics import LATENCY
+
+Values = NDArray[np.float64]
+FIRST_TOKEN, BETWEEN_TOKENS = "time_to_first_token", "inter_token_latency"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    counts: Values  # For each request.
+    first_ms: Values  # Likewise, and NaN for one without a token.
+    between_ms: Values  # For each later token.
+    owners: NDArray[np.intp]  # The request of each later token.
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """It holds the requests that were answered between `began` and `ended`."""
+
+    began: float
+    ended: float
+    sent: Values
+    answered: Values
+    tokens: Tokens | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
+    @property
+    def requests(self) -> int:
+        return len(self.answered)
+
+    @property
+    def latencies_ms(self) -> Values:
+        return 1000 * (self.answered - self.sent)
+
+    def timings(self) -> dict[str, Values]:
+        """Each kind of timing that has percentiles."""
+        timings = {LATENCY: self.latencies_ms}
+        if tokens := self.tokens:
+            timings |= {FIRST_TOKEN: tokens.first_ms[~np.isnan(tokens.first_ms)], BETWEEN_TOKENS: tokens.between_ms}
+        return timings
+
+    def between(self, began: float, ended: float) -> "Timeline":
+        kept = (self.answered > began) & (self.answered <= ended)
+        tokens = self.tokens
+        if tokens:
+            later = kept[tokens.owners]
+            owners = (kept.cumsum() - 1)[tokens.owners[later]]
+            tokens = Tokens(tokens.counts[kept], tokens.first_ms[kept], tokens.between_ms[later], owners)
+        return Timeline(began, ended, self.sent[kept], self.answered[kept], tokens)
+
+    def ending_at(self, moment: float) -> "Timeline":
+        """The same, moved onto another clock."""
+        shift = moment - self.ended
+        return replace(
+            self, began=self.began + shift, ended=moment, sent=self.sent + shift, answered=self.answered + shift
+        )
+
+    def parts(self, count: int) -> list["Timeline"]:
+        return [self.between(*bounds) for bounds in pairwise(np.linspace(self.began, self.ended, count + 1).tolist())]
