@@ -123,7 +123,7 @@ class Driver:
             run = await self._perf.run(seconds, rows, lead_in, exports, own=purpose is not Purpose.READING)
             self._habits.export_fails |= bool(run and exports and run.timeline is None and self._own)
             self._count(round(run.windows.requests(work.load)) if run else 0, 0, "")
-        if run is None or not all(one.throughput for one in run.windows.counted):
+        if run is None or not (all if is_warm_up else any)(one.throughput for one in run.windows.counted):
             return None
         run = run.without_start()
         return run if is_warm_up or work.rows is None else replace(run, rows=self._note_rows(run, len(rows)))

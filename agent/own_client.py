@@ -169,7 +169,7 @@ def _raw(tensor: Tensor) -> bytes:
     if data_type == "BYTES" and data.size:
         return bytes(serialize_byte_tensor(data).item())
     if data_type == "BF16":  # The upper half of a float32, which is how older tritonclients hold it.
-        return (data.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
+        data = (data.astype("<f4").view("<u4") >> 16).astype("<u2")
     return data.tobytes()
 
 

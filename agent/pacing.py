@@ -117,7 +117,7 @@ class Windows:
     @property
     def spread(self) -> float:
         """A window that holds the start looks fast, so it matters only when it is slow."""
-        latencies = [one.latency_s for one in self.counted]
+        latencies = [one.latency_s or self.seconds for one in self.counted]  # A window without an answer is a stall.
         return max(*latencies, self.passes[-3].latency_s / 1.1) / max(min(latencies), 1e-9) - 1
 
     def requests(self, load: Load) -> float:

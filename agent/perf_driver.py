@@ -23,6 +23,8 @@ from tritune.common.outcome import Failure
 from tritune.common.trial import Flag
 
 _ANY_SPREAD = "100000"  # We judge stability ourselves: its test takes the steps of whole batches for noise.
+# It goes on until three windows running hold an answer. With an export, a stall in those before still counts.
+_TRIALS_WITH_EXPORT = "12"
 _TIMING_FLAGS = ("measurement-", "stability-", "max-trials")
 _REPORT, _EXPORT = "report.csv", "export.json"
 _THREAD_ERROR = re.compile(r"Thread \[\d+\] had error: *(.*)")
@@ -52,7 +54,7 @@ class PerfDriver:
             flags.append(_interval(seconds / 3))
         if own or work.own_windows:
             flags.append(Flag("stability-percentage", _ANY_SPREAD))
-            flags += [] if "max-trials" in names else [Flag("max-trials", "5")]
+            flags += [] if "max-trials" in names else [Flag("max-trials", _TRIALS_WITH_EXPORT if exports else "5")]
         if work.metrics_url:
             wanted = {"collect-metrics": "", "metrics-url": work.metrics_url, "metrics-interval": "200"}
             flags += [Flag(name, value) for name, value in wanted.items() if name not in names]

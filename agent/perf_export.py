@@ -18,7 +18,6 @@ _TOKEN_OUTPUTS = ("output_ids", "token_ids", "output_token_ids", "tokens", "toke
 _TO_ASCII = bytes(range(128)) + b"?" * 128
 # The elements of a BYTES tensor are run together, each after the first behind its 4-byte length.
 _LENGTH_PREFIX = re.compile(r"(?s).\x00\x00\x00|..\x00\x00(?!\x00)")
-_REPORTED_WINDOWS = 3
 
 
 class _Request(msgspec.Struct, gc=False):
@@ -44,10 +43,10 @@ class _Ascii:
 
 
 def read_timeline(export: bytes) -> Timeline:
-    """The windows that perf_analyzer's report covers. A lead-in is an experiment of its own, and is left out."""
+    """All windows, also those that perf_analyzer's report leaves out for a stall. A lead-in is an experiment apart."""
     try:
         experiment = msgspec.json.decode(export, type=_Export).experiments[-1]
-        began, ended = _reported_span(experiment.window_boundaries)
+        began, ended = _span(experiment.window_boundaries)
         pairs = [(one.timestamp - began, one.response_timestamps[-1] - began) for one in experiment.requests]
         sent, answered = np.array(pairs, np.float64).reshape(-1, 2).T / 1e9
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
@@ -64,7 +63,7 @@ def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> T
     sent, answered, counts, first, between = (array("d") for _ in range(5))
     owners = array("q")
     try:
-        began, ended = _reported_span([int(moment) for moment in _items(file, "window_boundaries")])
+        began, ended = _span([int(moment) for moment in _items(file, "window_boundaries")])
         lengths = [len(moments) for moments in _items(file, "requests", ".response_timestamps") if moments]
         ends_empty = bool(lengths) and sum(lengths) / len(lengths) - responses_per_request > 0.5
         for request in _items(file, "requests"):
@@ -89,10 +88,10 @@ def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> T
     return timeline
 
 
-def _reported_span(boundaries: list[int]) -> tuple[int, int]:
+def _span(boundaries: list[int]) -> tuple[int, int]:
     if len(boundaries) < 2:
         raise BadReport("its export has no measured window")
-    return boundaries[-_REPORTED_WINDOWS - 1 :][0], boundaries[-1]
+    return boundaries[0], boundaries[-1]
 
 
 def _unreadable(error: Exception) -> BadReport:

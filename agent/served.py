@@ -131,8 +131,7 @@ class Served:
             key = digest(trial.inputs, look, in_sequence, config.SerializeToString() if load.prompts else "")
             rows = self._memory.rows[key] = self._memory.rows.get(key) or InputRows(sources, in_sequence)
         probe = Probe(located, config, rows, in_sequence)
-        is_made_up = load.prompts and not load.prompts.file and not flag_values(load.flags, "input-data")
-        return _Entry(located, rows if rows and rows.count > 1 and not is_made_up else None, probe)
+        return _Entry(located, rows if rows and rows.count > 1 else None, probe)
 
     def _capacity(self, trial: Trial, load: Load) -> Capacity:
         others = {other.model for other in trial.loads} - {load.model}

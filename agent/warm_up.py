@@ -56,7 +56,7 @@ async def warm_up(driver: Driver, work: Workload, habits: Habits, latency_s: flo
 
 
 def settled_latency_s(run: Run) -> float:
-    return min(one.latency_s for one in run.windows.counted)
+    return min(one.latency_s for one in run.windows.counted if one.throughput)
 
 
 def has_compiled(work: Workload, run: Run) -> bool:

@@ -79,7 +79,10 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     agents = commands.add_parser("agents", help="list the agents that answer")
     for name in ("agent", "discover", "key"):
         _add_option(agents, name)
-    compare = commands.add_parser("compare", help="exit 1 if a checkpoint is slower than an older one")
+    compare = commands.add_parser(
+        "compare",
+        help="exit 1 if a checkpoint is worse than an older one, and 3 if the hosts were too unsteady to tell",
+    )
     compare.add_argument("old", type=_path, metavar="OLD_DIR")
     compare.add_argument("new", type=_path, metavar="NEW_DIR")
     compare.add_argument("--threshold", default="10", metavar="PERCENT", help="how much worse is too much; default: 10")

@@ -6,7 +6,6 @@ The peer is installed into a virtual environment of its own. Its PDFs need wkhtm
 import argparse
 import json
 import os
-import re
 import shutil
 import statistics
 import subprocess
@@ -19,7 +18,6 @@ from typing import Any
 import psutil
 
 import harness
-from tests.support.triton import own_triton
 from tritune.agent import toolchain
 from tritune.common.about import cache_dir
 
@@ -78,25 +76,6 @@ def fixed_grid(folder: Path, repository: str | None) -> None:
     print(f"  tritune --help takes {statistics.median(helps):.2f} s (target 0.30)", flush=True)
 
 
-def long_run(repository: Path, concurrency: int | str) -> tuple[float, float]:
-    client = toolchain.perf_analyzer("")
-    with own_triton(repository) as server:
-        command = [
-            client.path,
-            "-m",
-            "staged",
-            "-i",
-            "grpc",
-            "-u",
-            server.grpc,
-            "-p",
-            "8000",
-            f"--concurrency-range={concurrency}",
-        ]
-        output = subprocess.run(command, env=os.environ | client.environment, capture_output=True, text=True).stdout
-    return float(re.search(r"Throughput: ([\d.]+)", output)[1]), int(re.search(r"p99 latency: (\d+)", output)[1]) / 1000
-
-
 def quick_search(folder: Path, given: str | None, budget: int) -> None:
     repository = harness.staged_repository(folder, given, **RETIMED)
     config = {
@@ -125,7 +104,7 @@ def quick_search(folder: Path, given: str | None, budget: int) -> None:
             best["metrics"]["perf_throughput"],
         ),
     ):
-        throughput, p99 = long_run(winner, load)
+        throughput, p99 = harness.long_run(winner, "staged", load, 30)
         print(
             f"  The winner of {name} in a 30 s run: {throughput:.0f} infer/sec ({throughput / claim - 1:+.1%} "
             f"on its claim), p99 {p99:.1f} ms"

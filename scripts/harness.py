@@ -3,6 +3,8 @@
 import contextlib
 import csv
 import json
+import os
+import re
 import statistics
 import subprocess
 import sys
@@ -18,6 +20,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # For the test models and the examples.
 
 from tests.support import models  # noqa: E402
+from tests.support.triton import own_triton  # noqa: E402
+from tritune.agent import toolchain  # noqa: E402
 
 TRITUNE = [sys.executable, "-m", "tritune.coordinator"]
 _POINT_COLUMNS = ("Instance Group", "Max Batch Size", "Concurrency")
@@ -37,6 +41,19 @@ def timed(command: Sequence[Any], folder: Path, environment: dict[str, str] | No
     if status:
         sys.exit(f"{command[0]} failed:\n{(folder / 'log.txt').read_text()[-3000:]}")
     return time.monotonic() - started
+
+
+def long_run(
+    repository: Path, model: str, concurrency: int | str, seconds: float, *flags: str
+) -> tuple[float, float] | None:
+    """The throughput and p99 that perf_analyzer finds on a plain Triton. None if the model does not last."""
+    client = toolchain.perf_analyzer("")
+    with own_triton(repository) as server:
+        command = [client.path, "-m", model, "-i", "grpc", "-u", server.grpc, f"--concurrency-range={concurrency}"]
+        command += [f"--measurement-interval={round(seconds * 1000 / 3.6)}", "--stability-percentage=1000", *flags]
+        output = subprocess.run(command, env=os.environ | client.environment, capture_output=True, text=True).stdout
+    throughput, p99 = re.search(r"Throughput: ([\d.]+)", output), re.search(r"p99 latency: (\d+)", output)
+    return (float(throughput[1]), int(p99[1]) / 1000) if throughput and p99 else None
 
 
 @contextlib.contextmanager

@@ -1,23 +1,27 @@
-"""Runs the product's own search on a recorded table. The search sees only the rows that it asks for."""
+"""Runs the product's own sweep on a recorded table. It sees only the rows that it asks for."""
 
 import csv
-import heapq
-import itertools
 import random
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import machine
 from tritune.common.errors import InputError
-from tritune.common.outcome import OUT_OF_MEMORY, Failure
+from tritune.common.hardware import Hardware
+from tritune.common.outcome import OUT_OF_MEMORY, Failure, LoadResult, Outcome
+from tritune.coordinator.checkpoint.contents import Contents, Journal
+from tritune.coordinator.checkpoint.records import Model, NamedVariant, Sweep, variant_id
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.course import course_of
+from tritune.coordinator.search.course import Course
 from tritune.coordinator.search.goal import Aim, Goal, Limit
 from tritune.coordinator.search.history import History, Reading
 from tritune.coordinator.search.points import SEARCH, Ask, Demand, Point, Shape, Variant
 from tritune.coordinator.search.space import Entry, Member, Space
 from tritune.coordinator.search.verdict import judge
+from tritune.coordinator.sweep.events import StartTrial
+from tritune.coordinator.sweep.study import Study
 
 COLUMNS = {
     "throughput": "perf_throughput",
@@ -84,11 +88,46 @@ def goal_of(
     return Goal((Aim(((objective, 1.0),), tuple(limits)),))
 
 
+class SpaceStudy(Study):
+    """A subject that is only a space of points."""
+
+    def __init__(self, space: Space, goal: Goal, options: Options, journal: Journal) -> None:
+        super().__init__("model", options)
+        self._space, self._journal = space, journal
+        models = tuple(Model(member.name) for member in space.members)
+        self.sweep = Sweep("scope", "context", self.name, models, (self.name,), goal, hold_s=options.min_duration)
+        journal.save([self.sweep])
+
+    def recall_inspection(self, hardware: Hardware) -> bool:
+        return True
+
+    def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
+        return True
+
+    def course_on(self, hardware: Hardware) -> Course:
+        return course_of(replace(self._space, gpus=len(hardware.gpus)), self.sweep.goal, self.options)
+
+    def named(self, variant: Variant) -> NamedVariant:
+        identity = variant_id(self.name, variant)
+        if identity not in self._journal.contents.variants:
+            name = ",".join(shape.key for shape in variant.shapes)
+            self._journal.save([NamedVariant(identity, self.name, name, variant, (name,), ("",), ({},))])
+        return self._journal.contents.variants[identity]
+
+
 @dataclass
 class Run:
     history: History
-    pick: Point | None = None
-    searched: list[tuple[float, Point]] = field(default_factory=list)  # Each with the time at which it ended.
+    pick: Point | None
+    searched: list[tuple[float, Point]]  # Each with the time at which it ended.
+
+
+def outcome_of(reading: Reading, ask: Ask, seconds: float) -> Outcome:
+    """A table has only averages, as a reading of 0.1.0 has."""
+    loads = tuple(
+        LoadResult("model", one, overloaded=reading.overloaded, seconds=ask.hold_s) for one in reading.figures
+    )
+    return Outcome(reading.failure, loads, stages=reading.stages, seconds=seconds)
 
 
 def replay(
@@ -98,36 +137,18 @@ def replay(
     agents: int = 1,
     seconds: Callable[[Ask, Variant | None], float] = lambda ask, loaded: 1.0,
     options: Options | None = None,
+    hardware: Hardware = machine.HARDWARE,
 ) -> Run:
-    """`read` answers an ask, and `seconds` says how long that takes. An agent asks again as soon as it is free."""
-    course = course_of(space, goal, options or Options())
-    run = Run(History())
-    history, waiting, running, order = run.history, deque(), [], itertools.count()
-    idle, now = [None] * agents, 0.0  # The variant that each idle agent has loaded.
-    while True:
-        while idle:
-            if not waiting:
-                asks = course.propose(history, idle[-1])
-                if not asks:
-                    break
-                for ask in asks:
-                    if known := history.records.get(ask.point) and history.records[ask.point].readings.get(ask.repeat):
-                        history.add(ask, known)
-                    else:
-                        history.begin(ask)
-                        waiting.append(ask)
-                continue
-            ask = waiting.popleft()
-            heapq.heappush(running, (now + seconds(ask, idle.pop()), next(order), ask))
-        if not running:
-            break
-        now = running[0][0]
-        while running and running[0][0] == now:
-            ask = heapq.heappop(running)[2]
-            history.add(ask, read(ask))
-            idle.append(ask.point.variant)
-            if ask.role == SEARCH:
-                run.searched.append((now, ask.point))
+    """`read` answers an ask, and `seconds` says how long that takes. A table has no host to watch."""
+    journal, loaded = Journal(Contents()), {}
+    study = SpaceStudy(space, goal, replace(options or Options(), slow_host_tolerance=0), journal)
+
+    def answer(start: StartTrial, now: float) -> Outcome:
+        before, loaded[start.slot] = loaded.get(start.slot), start.ask.point.variant
+        return outcome_of(read(start.ask), start.ask, seconds(start.ask, before))
+
+    log = machine.drive([study], journal, answer, agents, hardware=hardware)
+    history = log.state.campaigns[0].history
     winner = judge(history, goal).winner
-    run.pick = winner.point if winner else None
-    return run
+    searched = [(moment, shown.ask.point) for moment, shown in log.shown if shown.ask.role == SEARCH]
+    return Run(history, winner.point if winner else None, searched)

@@ -1,12 +1,13 @@
 """A checkpoint's records, indexed in memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tritune.common.errors import InputError
 from tritune.coordinator.checkpoint import log, peer, records
 from tritune.coordinator.checkpoint.records import (
+    Ending,
     HardwareClass,
     Inspection,
     Measurement,
@@ -14,9 +15,10 @@ from tritune.coordinator.checkpoint.records import (
     Record,
     Reuse,
     SlowHost,
+    SlowSpell,
     Sweep,
 )
-from tritune.coordinator.search.points import Ask, Point
+from tritune.coordinator.search.points import CRASH, Ask, Point
 
 Warn = Callable[[str], None]
 
@@ -29,6 +31,8 @@ class Contents:
         self.inspections: dict[str, Inspection] = {}
         self.measurements: dict[str, Measurement] = {}
         self.slow_hosts: list[SlowHost] = []
+        self.slow_spells: dict[tuple[str, str, float, bool], SlowSpell] = {}
+        self.endings: dict[str, Ending] = {}  # By subject.
         self.roles: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)  # By scope, then by key.
 
     def take(self, payload: bytes) -> None:
@@ -39,6 +43,8 @@ class Contents:
         if isinstance(record, Measurement | Reuse):
             if isinstance(record, Measurement):
                 self.measurements[record.key] = record
+                if self.endings and (named := self.variants.get(record.variant)):
+                    self.endings.pop(named.subject, None)  # Another run has begun.
             roles = self.roles[record.scope]
             if record.role not in (known := roles.get(record.key, ())):
                 roles[record.key] = (*known, record.role)
@@ -46,12 +52,17 @@ class Contents:
             self.variants[record.id] = record
         elif isinstance(record, Sweep):
             self.sweeps.append(record)
+            self.endings.pop(record.subject, None)
+        elif isinstance(record, Ending):
+            self.endings[record.subject] = record
+        elif isinstance(record, SlowSpell):
+            self.slow_spells[record.scope, record.agent, record.began, bool(record.other_cores)] = record
         elif isinstance(record, Inspection):
             self.inspections[record.key] = record
         elif isinstance(record, HardwareClass):
             self.classes[record.hardware.class_id] = record
-        elif isinstance(record, SlowHost):
-            self.slow_hosts.append(record)
+        else:
+            self.slow_hosts += [record] if isinstance(record, SlowHost) else []
             for key in record.keys:
                 self.measurements.pop(key, None)
 
@@ -71,6 +82,29 @@ class Contents:
                 point = Point(named.variant, measurement.demands)
                 for role in roles:
                     yield Ask(point, role, measurement.repeat), measurement
+
+    def crashes(self, sweep: Sweep) -> list[tuple[Ask, Measurement]]:
+        """In any sweep of the same files and settings."""
+        related = (one for one in self.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
+        scopes = dict.fromkeys(one.scope for one in related)
+        return [(ask, one) for scope in scopes for ask, one in self.asked(scope) if ask.role == CRASH]
+
+
+class Journal:
+    """Takes records into the contents at once, and keeps them for whoever writes to the disk."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self._unwritten: list[Record] = []
+
+    def save(self, new: Iterable[Record]) -> None:
+        for record in new:
+            self.contents.add(record)
+            self._unwritten.append(record)
+
+    def drain(self) -> tuple[Record, ...]:
+        drained, self._unwritten = tuple(self._unwritten), []
+        return drained
 
 
 def read(folder: Path, warn: Warn) -> Contents:
@@ -96,10 +130,14 @@ class Checkpoint(Contents):
         self._writer = log.Writer(folder, self.take, warn)
 
     def save(self, new: Iterable[Record]) -> None:
-        if new := list(new):
-            self._writer.append(map(records.pack, new))
+        self.write(new := list(new))
         for record in new:
             self.add(record)
+
+    def write(self, new: Sequence[Record]) -> None:
+        """For records that a journal has already taken in."""
+        if new:
+            self._writer.append(map(records.pack, new))
 
     def close(self) -> None:
         self._writer.close()

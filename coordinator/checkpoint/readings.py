@@ -1,9 +1,13 @@
 """From an agent's outcome to the figures that are ranked."""
 
-from tritune.common.metrics import GPU_POWER, PER_GPU, PER_JOULE, THROUGHPUT, combine
-from tritune.common.outcome import GpuReading, Outcome, uses_gpu
+from msgspec.structs import replace
+
+from tritune.common.metrics import ERROR_RATE, GPU_POWER, PER_GPU, PER_JOULE, THROUGHPUT, combine
+from tritune.common.outcome import GpuReading, LoadResult, Outcome, uses_gpu
 from tritune.coordinator.search.history import Reading
-from tritune.coordinator.search.points import Point
+from tritune.coordinator.search.points import Demand, Point
+
+_IDLE = LoadResult("", {})
 
 
 def shown_gpus(outcome: Outcome, always: bool) -> tuple[GpuReading, ...]:
@@ -17,12 +21,23 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool) -> Reading:
     gpus = shown_gpus(outcome, always_gpus)
     shared = outcome.host | combine(gpu.metrics for gpu in gpus)
     results = iter(outcome.loads)
+    loads = tuple(_with_seconds(next(results), demand) if demand.batch_size else _IDLE for demand in point.demands)
     figures = []
-    for demand in point.demands:
-        own = next(results).metrics | shared if demand.batch_size else {}
+    for load in loads:
+        own = load.metrics | shared if load is not _IDLE else {}
         if THROUGHPUT in own and (count := point.variant.gpu_count or len(gpus)):
             own[PER_GPU] = own[THROUGHPUT] / count
         if THROUGHPUT in own and shared.get(GPU_POWER):
             own[PER_JOULE] = own[THROUGHPUT] / (shared[GPU_POWER] * len(gpus))
+        if load.attempts:
+            own[ERROR_RATE] = load.errors / load.attempts
         figures.append(own)
-    return Reading(tuple(figures), any(result.overloaded for result in outcome.loads), None, outcome.stages)
+    overloaded = any(result.overloaded for result in outcome.loads)
+    return Reading(tuple(figures), overloaded, None, outcome.stages, loads, outcome.conditions, outcome.took_full_batch)
+
+
+def _with_seconds(load: LoadResult, demand: Demand) -> LoadResult:
+    """0.1.0 gave only the number of requests."""
+    if load.seconds or not load.metrics.get(THROUGHPUT):
+        return load
+    return replace(load, seconds=load.requests * demand.batch_size / load.metrics[THROUGHPUT])

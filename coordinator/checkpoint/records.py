@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from tritune.common.digest import digest
 from tritune.common.hardware import Hardware
-from tritune.common.outcome import Evidence, Outcome
+from tritune.common.outcome import Evidence, Failure, Outcome
 from tritune.coordinator.search.goal import Goal
 from tritune.coordinator.search.points import Demand, Variant
 
@@ -48,6 +48,7 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     top_loads: tuple[int, ...] = ()  # The highest automatic load of each entry; 0 where loads were written.
     skipped: tuple[tuple[str, str], ...] = ()  # What, and why.
     presentation: dict[str, Any] = field(default_factory=dict)  # The report options that were given.
+    hold_s: float | None = None  # The least time for which a winner must be held. None where 0.1.0 measured.
 
 
 class NamedVariant(_Record, frozen=True, tag="variant"):
@@ -81,6 +82,7 @@ class Measurement(_Record, frozen=True, tag="measurement"):
     time: float
     outcome: Outcome
     packed_evidence: bytes = b""  # Most of a record's size, and needed only by a detailed report.
+    asked_for_sample: bool = False  # 0.1.0 sent each input file from its top.
 
     @property
     def evidence(self) -> Evidence:
@@ -96,7 +98,7 @@ class Reuse(_Record, frozen=True, tag="reuse"):
 
 
 class SlowHost(_Record, frozen=True, tag="slow_host"):
-    """Takes back the measurements of a host that was slower than its class."""
+    """A host was slower than its class. In 0.1.0 this also took its measurements back."""
 
     scope: str
     agent: str
@@ -104,7 +106,40 @@ class SlowHost(_Record, frozen=True, tag="slow_host"):
     keys: tuple[str, ...]
 
 
-Record = HardwareClass | Sweep | NamedVariant | Inspection | Measurement | Reuse | SlowHost
+class SlowSpell(_Record, frozen=True, tag="slow_spell"):
+    """A time in which a host was slow. It is saved again as it goes on, and the last with its start counts."""
+
+    scope: str
+    hardware: str
+    agent: str
+    began: float
+    ended: float
+    slowdown: float
+    other_cores: float  # Set where other programs were the cause.
+    retaken: int
+    kept: int  # Readings from it that still count.
+
+
+class TakenBack(_Record, frozen=True, tag="taken_back"):
+    """These measurements no longer count."""
+
+    keys: tuple[str, ...]
+
+
+class Ending(_Record, frozen=True, tag="ending"):
+    """How the last run of a subject ended. A run that was killed has none."""
+
+    subject: str
+    scope: str  # Empty if it never got as far as a plan.
+    failure: Failure | None = None  # Why it could not be measured at all.
+    lacks_points: bool = False  # Of those that the user asked for.
+    not_measured: tuple[tuple[str, str], ...] = ()  # What, and why.
+    passed_over: tuple[str, ...] = ()  # Readings that look better than the confirmed winner, but were not confirmed.
+
+
+Record = (
+    HardwareClass | Sweep | NamedVariant | Inspection | Measurement | Reuse | SlowHost | SlowSpell | TakenBack | Ending
+)
 _DECODER = msgspec.msgpack.Decoder(Record)
 
 

@@ -8,32 +8,38 @@ from tritune.common.errors import InputError
 from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.config.kinds import read_number
 from tritune.coordinator.config.nodes import Node
-from tritune.coordinator.config.options import Options
 from tritune.coordinator.report import words
 from tritune.coordinator.report.comparison import Change, compare
-from tritune.coordinator.report.results import Result, gather
 from tritune.coordinator.terminal import Terminal
 
 _HEADER = ("Point", "Metric", "Old", "New", "Change", "Noise", "Verdict")
 _MOST_ROWS = 60
+EXIT_INCONCLUSIVE = 3
 
 
 def run(given: argparse.Namespace) -> int:
     terminal = Terminal()
     threshold = read_number(Node(given.threshold.removesuffix("%"), "--threshold"), 0, 1000) / 100
-    comparison = compare(_results(given.old, terminal), _results(given.new, terminal), threshold)
+    comparison = compare(_read(given.old, terminal), _read(given.new, terminal), threshold)
     differences = list(dict.fromkeys(comparison.differences))
     if not comparison.changes and not comparison.broken:
         reasons = "".join(f"\n{line}" for line in differences)
         mend = "Measure the same models, configs and loads in both, on like hardware."
         raise InputError(f"{given.old} and {given.new} have no point in common. {mend}{reasons}")
-    changes = sorted(comparison.changes, key=lambda change: (change.regressed, change.worse), reverse=True)
+    changes = sorted(
+        comparison.changes, key=lambda change: (change.regressed, change.is_unclear, change.worse), reverse=True
+    )
     count = len({change.label for change in changes if change.regressed}) + len(comparison.broken)
     points = words.plural(len({change.label for change in changes}) + len(comparison.broken), "common point")
     verdict = f"Regression at {count} of {points}" if count else f"No regression at {points}"
+    unclear = len({change.label for change in changes if change.is_unclear})
+    if unclear and not count:
+        verdict = (
+            f"Inconclusive at {unclear} of {points}: the hosts were too unsteady to tell. Measure again on a quiet one"
+        )
     verdict += f" (threshold {threshold:.0%}; {comparison.unpaired} others have no counterpart)."
     rows = [_row(change, threshold) for change in changes[:_MOST_ROWS]]
-    notes = [*comparison.broken, *differences]
+    notes = [*comparison.broken, *dict.fromkeys(comparison.unsteady), *differences]
     notes += [f"{len(changes) - _MOST_ROWS} smaller changes are not shown."] if len(changes) > _MOST_ROWS else []
     if given.format == "markdown":
         table = [_HEADER, ("---",) * len(_HEADER), *(tuple(map(_escape, row)) for row in rows)]
@@ -51,24 +57,22 @@ def run(given: argparse.Namespace) -> int:
     else:
         terminal.table([_HEADER, *rows])
         terminal.say("\n".join(["", *notes, verdict]))
-    return 1 if count else 0
+    return 1 if count else EXIT_INCONCLUSIVE if unclear else 0
 
 
-def _results(folder: Path, terminal: Terminal) -> list[Result]:
+def _read(folder: Path, terminal: Terminal) -> checkpoint.Contents:
     inner = folder / "checkpoints"
-    contents = checkpoint.read(inner if inner.is_dir() else folder, terminal.warn)
-    return [gather(contents, sweep, Options()) for sweep in contents.latest_sweeps().values()]
+    return checkpoint.read(inner if inner.is_dir() else folder, terminal.warn)
 
 
 def _row(change: Change, threshold: float) -> tuple[str, ...]:
     better = -change.worse > max(threshold, change.noise)
-    verdict = (
-        "REGRESSION" if change.regressed else "noise" if change.worse > threshold else "better" if better else "ok"
-    )
+    verdict = "noise" if change.worse > threshold else "better" if better else "ok"
+    verdict = "REGRESSION" if change.regressed else "inconclusive" if change.is_unclear else verdict
     figures = (
         words.number(change.old),
         words.number(change.new),
-        f"{change.new / change.old - 1:+.1%}",
+        f"{round(change.new / change.old - 1, 3) + 0.0:+.1%}",
         f"{change.noise:.1%}",
     )
     return (change.label, words.heading(change.tag), *figures, verdict)

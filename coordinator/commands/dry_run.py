@@ -10,7 +10,7 @@ from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.report import words
 from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import REFERENCE
+from tritune.coordinator.search.points import CRASH, HOLD, REFERENCE
 from tritune.coordinator.search.space import Entry, Member
 from tritune.coordinator.sweep.progress import REPEAT_COST, USUAL_POINT_S
 from tritune.coordinator.sweep.study import plan_from
@@ -30,7 +30,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         log.scan(path, contents.take)
     timed = [m.outcome.seconds for m in contents.measurements.values() if m.outcome.seconds and not m.repeat]
     point_s = median(timed) if timed else USUAL_POINT_S
-    work = 0.0
+    work = holds_s = 0.0
     for first_plan in plans:
         plan = plan_from(first_plan.subject, contents, Outcome(), terminal.warn)
         space, strategy = plan.space, plan.course.strategy
@@ -48,13 +48,14 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         for what, reason in plan.skipped:
             terminal.say(f"  Skipped: {what}: {reason}")
         asked = contents.asked(plan.sweep(plan.subject.context()).scope)
-        stored = {(ask.point, ask.repeat) for ask, _ in asked if ask.role != REFERENCE}
+        stored = {(ask.point, ask.repeat) for ask, _ in asked if ask.role not in (REFERENCE, CRASH, HOLD)}
         firsts, repeats = plan.course.expected(History())
         stored_repeats = sum(repeat > 0 for _, repeat in stored)
         work += max(0, firsts - len(stored) + stored_repeats) + REPEAT_COST * max(0, repeats - stored_repeats)
+        holds_s += options.min_duration if repeats > stored_repeats else 0.0
         terminal.say(f"  About {firsts:,} points and {repeats} repeats; the checkpoint has {len(stored):,} of them.")
     slots = max(len(options.agent), options.slots)
-    seconds = min(work * point_s / slots, options.time_budget or float("inf"))
+    seconds = min(work * point_s / slots + holds_s, options.time_budget or float("inf"))
     basis = "as in the checkpoint" if timed else "as for a quick CPU model; on a GPU expect about 6 s"
     terminal.say(f"Likely time with {slots} at once: {words.duration(seconds)}, at {point_s:.1f} s a point ({basis}).")
 

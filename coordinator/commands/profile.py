@@ -17,9 +17,10 @@ from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import Subject, subjects
 from tritune.coordinator.report import export, repositories
 from tritune.coordinator.report.results import Result, gather
-from tritune.coordinator.sweep.agenda import Agenda
+from tritune.coordinator.report.summary_json import Tally
 from tritune.coordinator.sweep.progress import Progress
 from tritune.coordinator.sweep.runner import Runner
+from tritune.coordinator.sweep.state import SweepState
 from tritune.coordinator.terminal import Terminal
 
 
@@ -39,14 +40,14 @@ def run(given: argparse.Namespace) -> int:
     if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
         terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
     with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
-        agenda, stop = asyncio.run(_sweep(options, found, checkpoint, terminal))
-    sweeps = [study.sweep for study in agenda.studies if study.is_planned]
+        state, stop = asyncio.run(_sweep(options, found, checkpoint, terminal))
+    sweeps = [study.sweep for study in state.studies if study.is_planned]
     results = [gather(checkpoint, sweep, options) for sweep in sweeps]
-    stop = stop or _shortfall(agenda, results)
+    stop = stop or _shortfall(state, results)
     measured = [result for result in results if result.boards]
     if measured and not isinstance(stop, InputError):
         try:
-            export.write_all(measured, options, terminal, agenda.tally())
+            export.write_all(measured, options, terminal, _tally(state))
         except OSError:
             if not isinstance(stop, RunError):  # Or it is the same full disk, and that error says more.
                 raise
@@ -60,8 +61,8 @@ def run(given: argparse.Namespace) -> int:
 
 async def _sweep(
     options: Options, found: list[Subject], checkpoint: Checkpoint, terminal: Terminal
-) -> tuple[Agenda, BaseException | None]:
-    """The agenda as the sweep left it, and what cut the sweep short, if anything did."""
+) -> tuple[SweepState, BaseException | None]:
+    """The state as the sweep left it, and what cut the sweep short, if anything did."""
     progress = Progress(options, terminal)
     runner = Runner(options, found, checkpoint, progress)
     running = asyncio.create_task(runner.run())
@@ -73,18 +74,31 @@ async def _sweep(
         try:
             await running
         except asyncio.CancelledError:
-            return runner.agenda, KeyboardInterrupt()
+            return runner.state, KeyboardInterrupt()
         except RunError as error:
-            return runner.agenda, error
-    return runner.agenda, None
+            return runner.state, error
+    return runner.state, None
 
 
-def _shortfall(agenda: Agenda, results: list[Result]) -> RunError | None:
+def _tally(state: SweepState) -> Tally:
+    tally = Tally()
+    for reading, agent in (pair for campaign in state.campaigns for pair in campaign.searched()):
+        if reading.failure:
+            tally.failed += 1
+        elif agent is None:
+            tally.reused += 1
+        else:
+            tally.measured += 1
+            tally.by_agent[agent] = tally.by_agent.get(agent, 0) + 1
+    return tally
+
+
+def _shortfall(state: SweepState, results: list[Result]) -> RunError | None:
     """The error for subjects of which nothing could be measured or ranked."""
     by_name = {result.sweep.subject: result for result in results}
     problems = []
-    for study in agenda.studies:
-        name, result = study.subject.name, by_name.get(study.subject.name)
+    for study in state.studies:
+        name, result = study.name, by_name.get(study.name)
         if result and result.boards:
             if error := result.unrankable():
                 return error

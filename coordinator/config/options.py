@@ -175,13 +175,16 @@ class Options:
     confirm: int | None = _option(
         number(0, 100, True),
         None,
-        "Measure the finalists and the default this many more times; 0 turns that off. If not given: 3, and up "
-        "to 7 while the answer is in doubt.",
+        "Measure the finalists and the default this many more times; 0 turns that and the hold off. If not given: "
+        "3 for the winner, 2 for the others, and up to 7 while the answer is in doubt.",
+    )
+    min_duration: float = _option(
+        number(0, 1e6), 10, "The fewest seconds for which the winner is held under load. Its limits may need more."
     )
     time_budget: float | None = _option(
-        _SECONDS, None, "Seconds after which measuring ends. The search stops early enough to confirm."
+        _SECONDS, None, "Seconds after which measuring ends. The search stops early enough to confirm and hold."
     )
-    retry_failed: bool = _option(SWITCH, False, "Measure points again that failed in earlier runs.")
+    retry_failed: bool = _option(SWITCH, False, "Measure points again that failed in earlier runs, and forget crashes.")
     dry_run: bool = _option(SWITCH, False, "Show the plan and its likely time. Measure and write nothing.")
 
     run_config_profile_models_concurrently_enable: bool = _option(
@@ -224,7 +227,9 @@ class Options:
         number(0, 1e7), None, "Seconds to wait while no agent can be used. If not given: 25 at the start, and 60 later."
     )
     slow_host_tolerance: float = _option(
-        number(0, 10_000), 25, "The percent by which a host may be slower than its class. 0 turns the check off."
+        number(0, 10_000),
+        25,
+        "The percent by which a host may be slower than its class, or than itself at its best. 0 turns the check off.",
     )
     gpus: tuple[str, ...] = _option(NAMES, ("all",), "The GPUs to use, by index or UUID.", modes="local docker c_api")
     slots: int = _option(

@@ -93,6 +93,8 @@ def _why_unused(name: str, model: Options) -> str:
         return declared.unused
     if declared.modes and model.triton_launch_mode not in declared.modes:
         return f"it is for triton_launch_mode {' or '.join(declared.modes)}"
+    if name == "min_duration" and model.confirm == 0:
+        return "--confirm 0 turns the hold off"
     if _OPTUNA_OPTIONS.fullmatch(name) and model.run_config_search_mode != "optuna":
         return "it is for run_config_search_mode optuna"
     return ""

@@ -5,23 +5,26 @@ from typing import Any
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.search.brute import Brute
 from tritune.coordinator.search.climb import Climb
-from tritune.coordinator.search.confirm import MOST_REPEATS, USUAL_REPEATS
+from tritune.coordinator.search.confirm import Confirmation, Repeats
 from tritune.coordinator.search.course import Course
 from tritune.coordinator.search.goal import Goal
 from tritune.coordinator.search.guided import Guided
+from tritune.coordinator.search.hold import Hold
 from tritune.coordinator.search.space import Space
 from tritune.coordinator.search.strategy import Strategy
 
 
 def course_of(space: Space, goal: Goal, options: Options) -> Course:
-    repeats = USUAL_REPEATS if options.confirm is None else options.confirm
-    strategy = _strategy(space, goal, options, careful=repeats > 0)
-    bisects = strategy.is_exhaustive and (repeats or "run_config_search_max_binary_search_steps" in options.given)
+    confirms = options.confirm != 0
+    repeats = Repeats() if options.confirm is None else Repeats(*[options.confirm] * 3)
+    strategy = _strategy(space, goal, options, careful=confirms)
+    bisects = strategy.is_exhaustive and (confirms or "run_config_search_max_binary_search_steps" in options.given)
     open_loads = not all(entry.loads_written for entry in space.entries)
     return Course(
         strategy,
-        repeats,
-        MOST_REPEATS if options.confirm is None else repeats,
+        Confirmation(strategy, repeats, Hold(options.min_duration), options.num_configs_per_model)
+        if confirms
+        else None,
         top=options.num_configs_per_model,
         with_curves=not options.concurrency_sweep_disable,
         bisections=options.run_config_search_max_binary_search_steps if bisects and open_loads else 0,

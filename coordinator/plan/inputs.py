@@ -17,6 +17,7 @@ from tritune.coordinator.plan.files import Source, walk
 
 MOST_PROMPTS_MB = 100
 _CHECKED_MB = 64  # A larger input-data file travels unread, to spare memory.
+_ROWS_THAT_ANY_RUN_SENDS = 8
 _PROMPT_KEYS = ("text_input", "text", "prompt")
 
 
@@ -27,6 +28,7 @@ class Inputs:
     sources: dict[str, Source | None] = field(default_factory=dict)
     first: dict[str, Any] | None = None  # The first request of the input data, where it was read.
     unread: bool = False
+    has_many_rows: bool = False
 
 
 def gather(options: Options, config: ModelConfig, folder: str) -> Inputs:
@@ -49,18 +51,21 @@ def gather(options: Options, config: ModelConfig, folder: str) -> Inputs:
         inputs.flags += (Flag(given.name, name, is_file=True),)
     if options.prompts_file:
         inputs.prompts_file = f"{folder}/prompts.json"
-        inputs.sources[inputs.prompts_file] = json.dumps(_prompts(Path(options.prompts_file))).encode()
+        prompts = _prompts(Path(options.prompts_file))
+        inputs.sources[inputs.prompts_file] = json.dumps(prompts).encode()
+        inputs.has_many_rows |= len(prompts) > _ROWS_THAT_ANY_RUN_SENDS
     return inputs
 
 
 def _input_data(path: Path, given: Given, config: ModelConfig, inputs: Inputs) -> Source:
     if path.stat().st_size > _CHECKED_MB << 20:
-        inputs.unread = True
+        inputs.unread = inputs.has_many_rows = True
         return path
     document = _json(read_text(path, _CHECKED_MB), path)
     first = first_request(document)
     if not first:
         raise InputError(f'{path} ({given.where}) holds no request. Write {{"data": [{{"INPUT": [1, 2]}}]}}.')
+    inputs.has_many_rows |= inputs.first is not None or len(document["data"]) > _ROWS_THAT_ANY_RUN_SENDS
     inputs.first = inputs.first or first
     floats = {spec.name for spec in config.input if model_config.type_name(spec.data_type).startswith("FP")}
     try:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 from tritune.common import model_config
 from tritune.common.about import version
@@ -19,6 +19,7 @@ from tritune.coordinator.plan.course import course_of
 from tritune.coordinator.plan.goal import aim_of
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.subject import Subject
+from tritune.coordinator.search.course import Course
 from tritune.coordinator.search.goal import Goal
 from tritune.coordinator.search.points import Point, Variant
 from tritune.coordinator.search.space import Entry, Space, doubling, fine_steps
@@ -51,6 +52,10 @@ class Plan:
         self.course = course_of(self.space, self.goal, subject.lead)
         self._check_size()
 
+    def course_on(self, gpus: int) -> Course:
+        """For slots with that many GPUs, each of which gets a config's count of instances."""
+        return course_of(replace(self.space, gpus=gpus), self.goal, self.subject.lead)
+
     def sweep(self, context: str) -> Sweep:
         subject, space = self.subject, self.space
         models = []
@@ -78,6 +83,7 @@ class Plan:
             top_loads=tuple(0 if entry.loads_written else entry.loads[-1] for entry in space.entries),
             skipped=tuple(self.skipped),
             presentation=presentation_of(subject.options),
+            hold_s=subject.options.min_duration,
         )
 
     def configs(self, variant: Variant) -> list[ModelConfig]:

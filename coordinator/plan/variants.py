@@ -44,7 +44,7 @@ def default_config(config: ModelConfig, cpu_only: bool) -> ModelConfig:
 def choices(name: str, base: ModelConfig, served: ModelConfig, options: Options, floor: int, guided: bool) -> Choices:
     """`served` is the base as Triton completes it. `floor` is the largest max_batch_size among its ensembles."""
     default = shape_of(served, _key(base), is_default=True)
-    result = Choices(Member(name, default), {default.key: base})
+    result = Choices(Member(name, default, placements={default.key: _placement(base, default)}), {default.key: base})
     written = options.model_config_parameters
     if options.reload_model_disable and options.triton_launch_mode == "remote":
         result.skipped += [(_describe(name, changes), "reload_model_disable is set") for changes in written]
@@ -69,8 +69,17 @@ def choices(name: str, base: ModelConfig, served: ModelConfig, options: Options,
             continue
         shape = shape_of(completed, _key(config), is_default=False)
         shapes[shape.key], result.configs[shape.key] = shape, config
-    result.member = Member(name, default, tuple(shapes.values()), written=bool(written))
+    placements = {shape.key: _placement(result.configs[shape.key], shape) for shape in (default, *shapes.values())}
+    result.member = Member(name, default, tuple(shapes.values()), bool(written), placements)
     return result
+
+
+def _placement(config: ModelConfig, shape: Shape) -> tuple[int, int]:
+    """The instances that do not depend on the number of GPUs, and those that each GPU adds."""
+    if not config.instance_group:
+        return 0, shape.instances
+    on_one, on_two = (model_config.total_instances(config, gpus) for gpus in (1, 2))
+    return 2 * on_one - on_two, on_two - on_one
 
 
 def shape_of(config: ModelConfig, key: str, is_default: bool) -> Shape:

@@ -15,10 +15,11 @@ from tritune.common.metrics import (
     THROUGHPUT,
     TOKEN_THROUGHPUT,
 )
-from tritune.coordinator.report import words
+from tritune.coordinator.report import evidence, steadiness, words
 from tritune.coordinator.report.results import Board, Result
-from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.estimates import Estimate, Standing
 from tritune.coordinator.search.goal import Limit
+from tritune.coordinator.search.pooling import Interval
 
 _COMPARED = (
     THROUGHPUT,
@@ -33,6 +34,7 @@ _COMPARED = (
 
 
 _USUAL_NOISE = 0.03  # Between two lone readings.
+_NO_CHANGE = 0.005
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,29 @@ class Gain:
     entry: int
     tag: str
     change: float  # As a share of the default's figure.
-    error: float | None
+    interval: Interval | None
+
+    @property
+    def error(self) -> float | None:
+        """To the further end of the interval."""
+        return None if self.interval is None else max(self.change - self.interval[0], self.interval[1] - self.change)
 
     @property
     def verdict(self) -> str:
-        if abs(self.change) <= (_USUAL_NOISE if self.error is None else max(self.error, 0.005)):
+        low, high = self.interval or (self.change - _USUAL_NOISE, self.change + _USUAL_NOISE)
+        if low <= 0 <= high or abs(self.change) <= _NO_CHANGE:
             return "no clear change"
         return "better" if (self.change > 0) == METRICS[self.tag].higher_is_better else "worse"
 
     def describe(self) -> str:
-        return f"{round(self.change, 3) + 0.0:+,.1%}" + ("" if self.error is None else f" ± {self.error:,.1%}")
+        def signed(share: float) -> str:
+            return f"{round(share, 3) + 0.0:+,.1%}"
+
+        if self.interval is None or self.error is None:
+            return signed(self.change)
+        if self.error > words.NEARLY_EVEN * (1 + self.change):
+            return f"{signed(self.change)} ({signed(self.interval[0])} to {signed(self.interval[1])})"
+        return f"{signed(self.change)} ± {self.error:,.1%}"
 
 
 @dataclass(frozen=True)
@@ -57,7 +72,7 @@ class Margin:
     entry: int
     limit: Limit
     value: float | None
-    error: float | None
+    interval: Interval | None
 
     @property
     def spare(self) -> float | None:
@@ -66,7 +81,7 @@ class Margin:
     def describe(self) -> str:
         if self.value is None or self.spare is None:
             return "not measured, so it does not pass"
-        figure = f"{words.with_error(self.value, self.error)} {words.unit(self.limit.tag)}"
+        figure = f"{words.with_interval(self.value, self.interval)} {words.unit(self.limit.tag)}"
         return f"{figure}, {self.spare:.1%} to spare" if self.spare >= 0 else f"{figure}, missed by {-self.spare:.1%}"
 
 
@@ -82,19 +97,26 @@ def gains(result: Result, board: Board, row: Estimate) -> list[Gain]:
         for tag in dict.fromkeys([*asked, *_COMPARED, *([] if GPU_MEMORY in ours else [RAM])]):
             is_repeated = entry > 0 and METRICS[tag].source in ("gpu", "host")
             if ours.get(tag) and theirs.get(tag) and not is_repeated:
-                errors = [
-                    one.errors[entry][tag] / one.figures[entry][tag]
-                    for one in (row, default)
-                    if tag in one.errors[entry]
-                ]
-                ratio = ours[tag] / theirs[tag]
-                found.append(Gain(entry, tag, ratio - 1, ratio * math.hypot(*errors) if len(errors) == 2 else None))
+                found.append(
+                    Gain(entry, tag, ours[tag] / theirs[tag] - 1, _interval_of_change(row, default, entry, tag))
+                )
     return found
+
+
+def _interval_of_change(row: Estimate, base: Estimate, entry: int, tag: str) -> Interval | None:
+    """Worked out on logarithms, so that it never reaches a loss of more than all."""
+    ours, theirs = (one.intervals[entry].get(tag) for one in (row, base))
+    if not (ours and theirs and ours[0] > 0 and theirs[0] > 0):
+        return None
+    value, usual = row.figures[entry][tag], base.figures[entry][tag]
+    down = math.hypot(math.log(value / ours[0]), math.log(theirs[1] / usual))
+    up = math.hypot(math.log(ours[1] / value), math.log(usual / theirs[0]))
+    return value / usual * math.exp(-down) - 1, value / usual * math.exp(up) - 1
 
 
 def margins(result: Result, row: Estimate) -> list[Margin]:
     return [
-        Margin(i, limit, row.figures[i].get(limit.tag), row.errors[i].get(limit.tag))
+        Margin(i, limit, row.figures[i].get(limit.tag), row.intervals[i].get(limit.tag))
         for i, limit in result.goal.limits()
     ]
 
@@ -149,31 +171,36 @@ def headline(result: Result, board: Board) -> str:
     name = result.name_of(board.featured)
     if board.verdict.winner is None:
         return f"Nothing meets the constraints. Nearest: {name}"
+    if board.featured.standing == Standing.CRASHES:
+        return f"No config is safe to deploy. The best, {name}, has crashed"
     return f"Keep the default config, {name}" if board.featured.point.variant.is_default else f"Deploy {name}"
 
 
 def standing(result: Result, board: Board) -> list[str]:
     """How far the answer can be trusted."""
     row, verdict = board.featured, board.verdict
-    notes = []
-    if row.repeats:
-        intervals = "; ± is the 95% interval" if row.repeats > 1 else ""
-        notes.append(
-            f"Confirmed: its figures come from {words.plural(row.repeats, 'repeat')} on fresh loads{intervals}."
-        )
-    elif verdict.winner:
-        notes.append(
-            "Not confirmed: this is one reading, and may be lucky. A sweep with this goal and --confirm 3 repeats it."
-        )
-    if verdict.winner and row.repeats and not row.holds:
-        notes.append("Its margin is thin: it may break a constraint in a long run. No config holds with more to spare.")
+    behind, notes = evidence.evidence_of(board, row), []
+    source = f"its figures come from {behind.describe()}" if behind.requests else ""
+    if result.is_confirmed(row):
+        held = f" and a hold of {words.duration(row.held_s)}" if row.held_s else ""
+        repeats = words.plural(row.repeats, "repeat")
+        notes.append(f"Confirmed by {repeats} on fresh loads{held}{f': {source}' if source else ''}.")
+    elif verdict.winner and not any(one.repeats for one in board.rows):
+        notes.append(f"Not confirmed{f': {source}' if source else ''}. {evidence.why_unconfirmed(result, board, row)}")
+    elif source:  # A warning says why it is not confirmed.
+        notes.append(f"Not confirmed: {source}." if verdict.winner else f"{source.capitalize()}.")
+    if any(row.intervals):
+        notes.append("± and ranges are 95% intervals.")
+    if row.expected != row.figures:
+        p99 = words.number(row.expected[0].get(P99, 0.0))
+        notes.append(f"With the stalls that other readings met, its p99 would be about {p99} ms in a long run.")
     if row.overloaded:
         notes.append("It is overloaded: the server did not keep up with the request rate.")
     if verdict.tied:
         notes.append(f"Ties with {', '.join(map(result.name_of, verdict.tied))}; of those it needs the least.")
     if verdict.default is None:
         notes.append("The default config has no measurement to compare with.")
-    return notes
+    return [*notes, *filter(None, [steadiness.sentence(board)])]
 
 
 def whose(result: Result, entry: int, tag: str) -> str:

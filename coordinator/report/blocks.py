@@ -15,7 +15,7 @@ from tritune.common.metrics import (
 from tritune.coordinator.report import answer, diagnosis, plots, words
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Board, Result, totals
-from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.estimates import Estimate, Standing
 
 
 def setting(result: Result, board: Board) -> str:
@@ -35,7 +35,7 @@ def figure(row: Estimate, tag: str) -> str:
     if tag not in figures:
         return ""
     if len(row.figures) == 1 or not METRICS[tag].is_timing:
-        return words.with_error(figures[tag], row.errors[0].get(tag))
+        return words.with_interval(figures[tag], row.intervals[0].get(tag))
     each = " / ".join(words.number(own[tag]) for own in row.figures if tag in own)
     return f"{words.number(figures[tag])}\n({each})" if METRICS[tag].adds else each
 
@@ -51,6 +51,8 @@ def load_heading(rows: Sequence[Estimate]) -> str:
 
 
 def status(row: Estimate) -> str:
+    if row.standing == Standing.CRASHES:
+        return "Crashed"
     return "Overloaded" if row.overloaded else "Failed once" if row.broke else "Yes" if row.passes else "No"
 
 
@@ -86,7 +88,7 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Board, Estimate
             "\n".join(map(words.describe_batching, shapes, in_sequence)).replace(" delay", ""),
             load_cell(row),
             *(figure(row, tag) for tag in tags),
-            "" if all(one.passes for one in rows) else status(row),
+            "" if all(status(one) == "Yes" for one in rows) else status(row),
         ])  # fmt: skip
     header = [
         "Config",
@@ -108,7 +110,7 @@ def gains(report: Report, result: Result, board: Board, row: Estimate) -> None:
         [
             answer.whose(result, gain.entry, gain.tag) + words.heading(gain.tag),
             *(
-                words.with_error(one.figures[gain.entry][gain.tag], one.errors[gain.entry].get(gain.tag))
+                words.with_interval(one.figures[gain.entry][gain.tag], one.intervals[gain.entry].get(gain.tag))
                 for one in (default, row)
             ),
             gain.describe(),

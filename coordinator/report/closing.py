@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tritune.common.metrics import METRICS
-from tritune.coordinator.report import answer, diagnosis, words
+from tritune.coordinator.report import answer, diagnosis, warnings, words
 from tritune.coordinator.report.results import Board, Result
 
 _MOST_GAINS = 4
@@ -15,6 +15,7 @@ def closing_lines(result: Result) -> Iterator[str]:
         yield f"{result.sweep.subject} on {board.name}: {answer.headline(result, board)}"
         yield from (f"  {line}" for line in _details(result, board))
     yield from (f"  {words.describe_slow_host(host)}" for host in result.slow_hosts)
+    yield from (f"  warning ({kind}): {text}" for kind, text in warnings.warnings(result))
 
 
 def _details(result: Result, board: Board) -> Iterator[str]:
@@ -24,7 +25,7 @@ def _details(result: Result, board: Board) -> Iterator[str]:
         yield from (f"  {f'{model}: ' if len(result.sweep.models) > 1 else ''}{line}" for line in lines)
     yield (
         f"At {words.describe_load(row.point.demands)}: "
-        f"{words.describe_figures(row.figures, row.overloaded, row.errors)}"
+        f"{words.describe_figures(row.figures, row.overloaded, row.intervals)}"
     )
     gains = answer.gains(result, board, row)
     shown = [

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import NormalDist, median
 
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, P99, THROUGHPUT
+from tritune.coordinator.checkpoint.contents import Contents
+from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.variants import swept_fields
-from tritune.coordinator.report import words
-from tritune.coordinator.report.results import Board, Result
+from tritune.coordinator.report import losses, steadiness, words
+from tritune.coordinator.report.results import Board, Result, gather
 from tritune.coordinator.report.tables import other_swept_paths
 from tritune.coordinator.search.estimates import Estimate
 from tritune.coordinator.search.points import Point
@@ -32,37 +35,51 @@ class Change:
     noise: float
     is_repeated: bool
     body_worse: float  # For a p99: how much worse the p90 is.
+    old_host_doubt: float  # The share by which an unsteady host may have slowed each side.
+    new_host_doubt: float
     regressed: bool = False
+    is_unclear: bool = False  # The hosts were too unsteady to tell.
 
 
 @dataclass
 class Comparison:
     changes: list[Change] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
-    broken: list[str] = field(default_factory=list)  # Points that worked, and now fail or are overloaded.
+    broken: list[str] = field(default_factory=list)  # Models and points that worked, and now do not.
+    unsteady: list[str] = field(default_factory=list)  # How the hosts were, where that leaves a doubt.
     unpaired: int = 0
 
 
-def compare(old: list[Result], new: list[Result], threshold: float) -> Comparison:
+def compare(old: Contents, new: Contents, threshold: float) -> Comparison:
     comparison = Comparison()
-    earlier = {result.sweep.subject: result for result in old}
-    for name in sorted(earlier.keys() ^ {result.sweep.subject for result in new}):
-        comparison.differences.append(f"{name} is only in the {'old' if name in earlier else 'new'} checkpoint.")
-    for after in new:
-        if (before := earlier.get(after.sweep.subject)) is None:
-            continue
-        comparison.differences += _model_differences(before, after)
-        for theirs in before.boards:
-            alike = [board for board in after.boards if _is_alike(theirs.hardware, board.hardware)]
-            # Of several Triton versions in one checkpoint, the latest is the one in question.
-            rivals = [board for board in before.boards if _is_alike(theirs.hardware, board.hardware)]
-            if not alike:
-                comparison.differences.append(
-                    f"{after.sweep.subject} has no new results on hardware like {theirs.name}."
-                )
-            elif theirs is max(rivals, key=_latest):
-                _pair(comparison, before, theirs, after, max(alike, key=_latest), threshold)
+    earlier, later = (
+        {name: gather(contents, sweep, Options()) for name, sweep in contents.latest_sweeps().items()}
+        for contents in (old, new)
+    )
+    comparison.differences += [f"{name} is only in the new checkpoint." for name in sorted(later.keys() - earlier)]
+    has_overlap = bool(earlier.keys() & {*later, *new.endings})
+    for name, before in earlier.items():
+        after, ending = later.get(name), new.endings.get(name)
+        # Results of an earlier run in the same folder must not hide that the last one could not load the model.
+        if after and after.boards and not (ending and ending.failure and not ending.scope):
+            _compare_subject(comparison, before, after, threshold)
+        elif before.boards and has_overlap and (loss := losses.lost_model(name, new, after)):
+            comparison.broken.append(loss)
+        else:
+            comparison.differences.append(f"{name} is only in the old checkpoint.")
     return comparison
+
+
+def _compare_subject(comparison: Comparison, before: Result, after: Result, threshold: float) -> None:
+    comparison.differences += _model_differences(before, after)
+    for theirs in before.boards:
+        alike = [board for board in after.boards if _is_alike(theirs.hardware, board.hardware)]
+        # Of several Triton versions in one checkpoint, the latest is the one in question.
+        rivals = [board for board in before.boards if _is_alike(theirs.hardware, board.hardware)]
+        if not alike:
+            comparison.differences.append(f"{after.sweep.subject} has no new results on hardware like {theirs.name}.")
+        elif theirs is max(rivals, key=_latest):
+            _pair(comparison, before, theirs, after, max(alike, key=_latest), threshold)
 
 
 def _latest(board: Board) -> float:
@@ -130,10 +147,10 @@ def _pair(comparison: Comparison, before: Result, theirs: Board, after: Result, 
 
     old_rows = {key(before, row.point): row for row in theirs.rows}
     pairs = [(old_rows[k], row) for row in ours.rows if (k := key(after, row.point)) in old_rows]
-    measured = {row.point for row in ours.rows}
-    for point, failure in ours.failures:
-        if point not in measured and key(after, point) in old_rows and not failure.worth_retrying:
-            comparison.broken.append(f"{label(point)} now fails: {failure.message}")
+    lost: dict[Hashable, str] = {}
+    for same, text in losses.lost_points(before, theirs, partial(key, before), after, ours, partial(key, after)):
+        lost.setdefault(same, text)
+    comparison.broken += lost.values()
     comparison.unpaired += len(theirs.rows) + len(ours.rows) - 2 * len(pairs)
     for tag in (THROUGHPUT, P99):
         changes = [
@@ -152,24 +169,33 @@ def _pair(comparison: Comparison, before: Result, theirs: Board, after: Result, 
         ]
         _judge(changes, threshold)
         comparison.changes += changes
+        if any(change.is_unclear for change in changes):
+            comparison.unsteady += [
+                f"{after.sweep.subject}, {side} run: {steadiness.sentence(board)}"
+                for side, board in (("old", theirs), ("new", ours))
+                if steadiness.sentence(board)
+            ]
 
 
 def _change(label: str, tag: str, entry: int, *sides: tuple[Board, Estimate]) -> Change | None:
     old, new = (row.figures[entry] for _, row in sides)
     if not (old.get(tag) and new.get(tag)):
         return None
-    is_repeated = all(tag in row.errors[entry] for _, row in sides)
-    # A lone reading's doubt is how far its own windows differed.
+    is_repeated = all(tag in row.intervals[entry] for _, row in sides)
+    # The end of each interval that faces the other. A lone reading's doubt is how far its own windows differed.
+    ends = (1, 0) if new[tag] > old[tag] else (0, 1)
     doubts = [
-        row.errors[entry][tag] / row.figures[entry][tag]
-        if tag in row.errors[entry]
-        else board.behind(row.point)[-1].outcome.loads[entry].spread
-        for board, row in sides
+        abs(row.intervals[entry][tag][end] / row.figures[entry][tag] - 1)
+        if is_repeated
+        else min(one.outcome.loads[entry].spread for one in board.behind(row.point))
+        for (board, row), end in zip(sides, ends, strict=True)
     ]
     worse = (new[tag] / old[tag] - 1) * (-1 if METRICS[tag].higher_is_better else 1)
     body = new[_P90] / old[_P90] - 1 if tag == P99 and old.get(_P90) and new.get(_P90) else worse
+    old_host, new_host = (steadiness.doubt(board, row.point) for board, row in sides)
+    variant = sides[1][1].point.variant
     return Change(
-        label, sides[1][1].point.variant, tag, old[tag], new[tag], worse, math.hypot(*doubts), is_repeated, body
+        label, variant, tag, old[tag], new[tag], worse, math.hypot(*doubts), is_repeated, body, old_host, new_host
     )
 
 
@@ -193,3 +219,19 @@ def _judge(changes: list[Change], threshold: float) -> None:
             not neighbours or change.body_worse > 3 * threshold or any(x.body_worse > threshold / 2 for x in neighbours)
         )
         change.regressed = change.is_repeated or is_general or (change.body_worse > threshold and is_seconded)
+    for change in changes:
+        _allow_for_hosts(change, threshold)
+
+
+def _allow_for_hosts(change: Change, threshold: float) -> None:
+    """A slow new host can fake a regression, and a slow old one can hide one."""
+    sign = -1 if METRICS[change.tag].higher_is_better else 1
+
+    def worse_if_slowed_by(factor: float) -> float:
+        return float(sign * (change.new / change.old * factor**sign - 1))
+
+    if change.worse > threshold and change.new_host_doubt > threshold:
+        change.is_unclear = worse_if_slowed_by(1 / (1 + change.new_host_doubt)) <= max(threshold, change.noise)
+        change.regressed &= not change.is_unclear
+    if not change.regressed and change.old_host_doubt > threshold:
+        change.is_unclear |= worse_if_slowed_by(1 + change.old_host_doubt) > threshold

@@ -20,7 +20,7 @@ from tritune.coordinator.report import answer, blocks, plots, words
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Board, Result, totals
 from tritune.coordinator.search.estimates import Estimate
-from tritune.coordinator.search.points import Variant
+from tritune.coordinator.search.points import FIRST_HOLD, Variant
 
 
 def detailed(result: Result, variant: Variant, options: Options, own_plots: Sequence[Plot] = ()) -> Report:
@@ -41,7 +41,9 @@ def detailed(result: Result, variant: Variant, options: Options, own_plots: Sequ
         blocks.members(report, result, board, rows[0])
         _measurements(report, result, board, rows)
         _repeats(report, board, rows)
-        _reproduce(report, result, board, rows[0], evidence.commands)
+        # Our own client has no command to give, and a hold's is for a part of it.
+        readings = (one for one in reversed(board.behind(rows[0].point)) if one.repeat < FIRST_HOLD)
+        _reproduce(report, result, board, rows[0], next(filter(None, (x.evidence.commands for x in readings)), ()))
         if board is not boards[-1]:
             report.new_page()
     return report
@@ -54,12 +56,13 @@ def _facts(report: Report, result: Result, board: Board, rows: Sequence[Estimate
     place = "the winner" if row is board.verdict.winner else f"number {rank} of {len(board.verdict.by_variant)}"
     report.text(f"{result.sweep.subject} on {board.name}", "small")
     report.heading(result.name_of(row), "title")
-    trust = f"from {words.plural(row.repeats, 'repeat')}" if row.repeats else "from one reading, not confirmed"
+    trust = f"from {words.plural(row.repeats, 'repeat')}" if row.repeats else "from one reading"
+    trust += (" and a hold" if row.held_s else "") + ("" if result.is_confirmed(row) else ", not confirmed")
     report.text(
         f"This config is {place}: {answer.describe_config(result, board, row)}. In "
         f"{words.plural(count, 'measurement')}, its "
         f"{'best' if row.passes else 'nearest'} load is {words.describe_load(row.point.demands)}, with "
-        f"{words.describe_figures(row.figures, row.overloaded, row.errors)} ({trust})."
+        f"{words.describe_figures(row.figures, row.overloaded, row.intervals)} ({trust})."
     )
     report.text(blocks.setting(result, board), "small")
     blocks.gains(report, result, board, row)
@@ -103,7 +106,8 @@ def _measurements(report: Report, result: Result, board: Board, rows: Sequence[E
 def _repeats(report: Report, board: Board, rows: Sequence[Estimate]) -> None:
     lines = []
     for row in (row for row in rows if row.repeats):
-        for repeat in sorted(board.history.records[row.point].readings):
+        record = board.history.records[row.point]
+        for repeat in sorted(record.readings):
             one = board.measurements[row.point, repeat]
             reading = reading_of(one.outcome, row.point, board.always_gpus)
             figures = (
@@ -115,7 +119,7 @@ def _repeats(report: Report, board: Board, rows: Sequence[Estimate]) -> None:
             lines.append(
                 [
                     blocks.load_cell(row),
-                    f"Repeat {repeat}" if repeat else "First, not counted",
+                    _name_of_reading(repeat, repeat in record.counted),
                     one.agent,
                     figures,
                     requests,
@@ -124,6 +128,11 @@ def _repeats(report: Report, board: Board, rows: Sequence[Estimate]) -> None:
     if lines:
         report.heading("Repeats")
         report.table([blocks.load_heading(rows), "Reading", "Agent", "Figures", "Requests"], lines)
+
+
+def _name_of_reading(repeat: int, is_counted: bool) -> str:
+    name = "Hold" if repeat >= FIRST_HOLD else f"Repeat {repeat}" if repeat else "First"
+    return name if is_counted else f"{name}, not counted"
 
 
 def _reproduce(report: Report, result: Result, board: Board, row: Estimate, commands: Sequence[str]) -> None:

@@ -19,7 +19,7 @@ _MARGIN = 42
 WIDTH = A4[0] - 2 * _MARGIN - 12
 _CELL_SIZE, _CELL_PADDING = 7.5, 5
 _LONGEST_CELL = 1500  # A row cannot break across pages.
-_TINT, _PAPER = HexColor("#E3F1FA"), HexColor("#F5F7FA")
+_TINT, _PAPER, _AMBER = HexColor("#E3F1FA"), HexColor("#F5F7FA"), HexColor("#FDF3DC")
 
 
 def _style(size: float, font: str = fonts.REGULAR, colour: Any = INK, **more: Any) -> ParagraphStyle:
@@ -31,6 +31,7 @@ _STYLES = {
     "heading": _style(11.5, fonts.BOLD, spaceBefore=9, spaceAfter=3),
     "body": _style(9.5, spaceAfter=4),
     "strong": _style(9.5, fonts.BOLD, spaceAfter=2),
+    "warning": _style(8.5, backColor=_AMBER, borderPadding=2, spaceBefore=2, spaceAfter=6, leftIndent=2, rightIndent=2),
     "small": _style(8, colour=GREY, spaceAfter=3),
     "code": _style(
         7.8,
@@ -136,7 +137,7 @@ class Report:
 
 
 def _is_figure(text: str) -> bool:
-    return not text.strip("0123456789.,±%+-/()x \n")
+    return not text.replace(" to ", "").strip("0123456789.,±%+-/()x \n")
 
 
 def _widths(header: Sequence[str], columns: Sequence[Sequence[str]]) -> list[float]:

@@ -13,13 +13,14 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, GpuReading, Outcome
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
-from tritune.coordinator.checkpoint.records import Measurement, NamedVariant, SlowHost, Sweep
+from tritune.coordinator.checkpoint.records import Ending, Measurement, NamedVariant, SlowHost, SlowSpell, Sweep
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.variants import flatten, for_host
-from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search.estimates import Estimate, Standing
 from tritune.coordinator.search.goal import Goal
 from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import REFERENCE, Point, Variant
+from tritune.coordinator.search.hold import Hold
+from tritune.coordinator.search.points import CRASH, REFERENCE, Point, Variant
 from tritune.coordinator.search.verdict import Verdict, judge
 
 
@@ -34,6 +35,8 @@ class Board:
     measurements: dict[tuple[Point, int], Measurement]
     idle: Outcome
     always_gpus: bool
+    spells: list[SlowSpell]
+    first_crash: str  # What the first one showed.
 
     @functools.cached_property
     def rows(self) -> list[Estimate]:
@@ -49,7 +52,7 @@ class Board:
         """Points that are shown but not ranked."""
         readings = ((point, record.first) for point, record in self.history.records.items() if not record.is_ranked)
         return [
-            Estimate(point, one.figures, ({},) * len(one.figures), 0.0, 0.0, 0, one.overloaded, False, False, False)
+            Estimate(point, one.figures, ({},) * len(one.figures), overloaded=one.overloaded)
             for point, one in sorted(readings, key=lambda pair: pair[0])
             if one and not one.failure
         ]
@@ -60,10 +63,7 @@ class Board:
 
     def behind(self, point: Point) -> list[Measurement]:
         """The measurements that a point's figures come from."""
-        good = [
-            repeat for repeat, reading in sorted(self.history.records[point].readings.items()) if not reading.failure
-        ]
-        return [self.measurements[point, repeat] for repeat in [repeat for repeat in good if repeat] or good]
+        return [self.measurements[point, repeat] for repeat in self.history.records[point].counted]
 
     def gpus(self, point: Point) -> list[GpuReading]:
         """Repeats on other hosts have other GPUs, so the last host's stand for all."""
@@ -88,6 +88,7 @@ class Result:
     slow_hosts: list[SlowHost]
     first_failure: Failure | None
     default: NamedVariant | None
+    ending: Ending | None
     _configs: dict[Variant, list[ModelConfig]] = field(default_factory=dict)
     _flat: dict[Variant, list[dict[str, str]]] = field(default_factory=dict)
 
@@ -101,6 +102,17 @@ class Result:
         models = self.sweep.models
         indices = [index for index, model in enumerate(models) if not model.is_ensemble]
         return sorted(indices, key=lambda index: models[index].name not in self.sweep.entries)
+
+    @property
+    def not_measured(self) -> tuple[tuple[str, str], ...]:
+        return self.ending.not_measured if self.ending else ()
+
+    def is_confirmed(self, row: Estimate) -> bool:
+        """A point that does not win is never held, and need not be."""
+        if self.sweep.hold_s is None:  # What 0.1.0 confirmed stays so, with a warning, unless it failed meanwhile.
+            return row.repeats > 0 and not row.broke and row.standing != Standing.CRASHES
+        is_winner = any(row is board.verdict.winner for board in self.boards)
+        return Hold(self.sweep.hold_s).confirms(row) if is_winner else row.is_settled
 
     def name_of(self, row: Estimate) -> str:
         return self.variants[row.point.variant].name
@@ -161,22 +173,30 @@ def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None
         else None
     )
     first_failure = None
-    for ask, measurement in (pair for scope in scopes for pair in contents.asked(scope)):
+    first_crash: dict[str, str] = {}
+    ending = contents.endings.get(sweep.subject)
+    ending = ending if ending and ending.scope == sweep.scope else None
+    for ask, measurement in (*(pair for scope in scopes for pair in contents.asked(scope)), *contents.crashes(sweep)):
         is_old_default = current is not None and ask.point.variant.is_default and measurement.variant not in current
-        if ask.role == REFERENCE or is_old_default or measurement.hardware not in contents.classes:
+        if is_old_default or measurement.hardware not in contents.classes:
             continue
-        histories[measurement.hardware].add(
-            ask, reading_of(measurement.outcome, ask.point, options.always_report_gpu_metrics)
-        )
-        measurements[measurement.hardware][ask.point, ask.repeat] = measurement
+        history, failure = histories[measurement.hardware], measurement.outcome.failure
+        history.add(ask, reading_of(measurement.outcome, ask.point, options.always_report_gpu_metrics), measurement.key)
+        if failure and failure.is_crash:
+            first_crash.setdefault(
+                measurement.hardware, " ".join([failure.message, *failure.log[:1]]).rstrip(".") + "."
+            )
+        if ending and measurement.key in ending.passed_over:
+            history.passed_over.add(ask.point)
         variants[ask.point.variant] = contents.variants[measurement.variant]
-        first_failure = first_failure or measurement.outcome.failure
+        if ask.role not in (REFERENCE, CRASH):
+            measurements[measurement.hardware][ask.point, ask.repeat] = measurement
+            first_failure = first_failure or failure
     idle = {one.hardware: one.outcome for one in contents.inspections.values() if one.context == sweep.context}
     boards = []
     for class_id, history in histories.items():
-        known, verdict = contents.classes[class_id], judge(history, goal, trust_repeats=goal == sweep.goal)
+        known, verdict = contents.classes[class_id], judge(history, goal)
         if verdict.by_variant:
-            at_rest = idle.get(class_id, Outcome())
             boards.append(
                 Board(
                     known.name,
@@ -184,15 +204,17 @@ def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None
                     history,
                     verdict,
                     measurements[class_id],
-                    at_rest,
+                    idle.get(class_id, Outcome()),
                     options.always_report_gpu_metrics,
+                    [one for one in contents.slow_spells.values() if one.scope in scopes and one.hardware == class_id],
+                    first_crash.get(class_id, ""),
                 )
             )
     boards.sort(
-        key=lambda b: (b.verdict.winner is not None, -goal.excess(b.featured.figures), b.featured.score),
+        key=lambda b: (min(b.featured.standing, Standing.DOUBTFUL), -goal.excess(b.featured.figures), b.featured.score),
         reverse=True,
     )
     defaults = [one for one in contents.variants.values() if one.subject == sweep.subject and one.variant.is_default]
     default = next((one for one in defaults if one.variant in variants), defaults[-1] if defaults else None)
     slow = list({host.agent: host for host in contents.slow_hosts if host.scope in scopes}.values())
-    return Result(sweep, goal, variants, boards, slow, first_failure, default)
+    return Result(sweep, goal, variants, boards, slow, first_failure, default, ending)

@@ -1,12 +1,13 @@
 """results/summary.json. Keys may be added; none is ever removed or changes its meaning."""
 
+import dataclasses
 import json
 from typing import Any
 
 import msgspec
 
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.report import answer, diagnosis, economics
+from tritune.coordinator.report import answer, diagnosis, economics, evidence, steadiness, warnings
 from tritune.coordinator.report.results import Board, Result, totals
 from tritune.coordinator.search.estimates import Estimate
 from tritune.coordinator.search.points import Demand
@@ -47,6 +48,7 @@ def _subject(result: Result, options: Options) -> Json:
                 "inferences_per_joule": offer.per_joule,
                 "cost_per_million": offer.cost_per_million,
                 "hosts_needed": offer.hosts,
+                "steadiness": steadiness.sentence(offer.board) or None,
             }
             for offer in offers
         },
@@ -59,6 +61,8 @@ def _subject(result: Result, options: Options) -> Json:
         ],
         "skipped": [{"what": what, "reason": reason} for what, reason in result.sweep.skipped],
         "slow_hosts": [{"agent": host.agent, "slowdown": host.slowdown} for host in result.slow_hosts],
+        "not_measured": [{"what": what, "reason": reason} for what, reason in result.not_measured],
+        "warnings": [caution._asdict() for caution in warnings.warnings(result)],
     }
 
 
@@ -68,6 +72,7 @@ def _winner(result: Result, board: Board) -> Json:
         "tied_with": [result.name_of(other) for other in board.verdict.tied],
         "gains": [
             {"model": entries[gain.entry], "metric": gain.tag, "change": gain.change, "error": gain.error}
+            | ({"interval": gain.interval} if gain.interval else {})
             for gain in answer.gains(result, board, row)
         ],
         "limited_by": [
@@ -92,8 +97,10 @@ def _point(result: Result, board: Board, row: Estimate) -> Json:
         for model, label, shape in zip(sweep.models, named.labels, variant.shapes, strict=True)
     }
     by_model = {
-        name: {"load": _load((demand,)), "metrics": figures, "intervals": _intervals(figures, errors)}
-        for name, demand, figures, errors in zip(sweep.entries, row.point.demands, row.figures, row.errors, strict=True)
+        name: {"load": _load((demand,)), "metrics": figures, "intervals": intervals}
+        for name, demand, figures, intervals in zip(
+            sweep.entries, row.point.demands, row.figures, row.intervals, strict=True
+        )
     }
     return {
         **members[sweep.entries[0]],
@@ -105,7 +112,8 @@ def _point(result: Result, board: Board, row: Estimate) -> Json:
         "batch_size": row.point.demands[0].batch_size,
         "metrics": totals(row),
         "intervals": {} if result.is_shared else by_model[sweep.entries[0]]["intervals"],
-        "confirmed": row.repeats > 0,
+        "confirmed": result.is_confirmed(row),
+        "evidence": dataclasses.asdict(evidence.evidence_of(board, row)),
         "repeats": row.repeats,
         "overloaded": row.overloaded,
         "margins": [
@@ -120,10 +128,6 @@ def _point(result: Result, board: Board, row: Estimate) -> Json:
         "members": members,
         "by_model": by_model,
     }
-
-
-def _intervals(figures: dict[str, float], errors: dict[str, float]) -> Json:
-    return {tag: [figures[tag] - error, figures[tag] + error] for tag, error in errors.items()}
 
 
 def _load(demands: tuple[Demand, ...]) -> dict[str, int]:

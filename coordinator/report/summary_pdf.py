@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from tritune.common.metrics import METRICS, P99, RAM, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.report import answer, blocks, economics, plots, words
+from tritune.coordinator.report import answer, blocks, economics, plots, warnings, words
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Board, Result, totals
 from tritune.coordinator.search.estimates import Estimate
@@ -74,10 +74,14 @@ def _answer(report: Report, result: Result, board: Board) -> None:
         f"the {'best' if has_winner else 'nearest'} is {result.name_of(row)}: "
         f"{answer.describe_config(result, board, row)}. "
         f"At {words.describe_load(row.point.demands)} it gives "
-        f"{words.describe_figures(row.figures, row.overloaded, row.errors)}.{against}"
+        f"{words.describe_figures(row.figures, row.overloaded, row.intervals)}.{against}"
     )
     report.text(" ".join(answer.standing(result, board)))
     report.text(blocks.setting(result, board), "small")
+    if cautions := [*warnings.board_warnings(result, board), *warnings.left_out(result)]:
+        report.heading("Warnings", room=40)
+        for caution in cautions:
+            report.text(f"{caution.kind.replace('_', ' ').capitalize()}: {caution.text}", "warning")
     if has_winner and (changes := answer.config_changes(result, board, row)):
         report.heading("The lines of config.pbtxt that change")
         several = len(result.sweep.models) > 1
@@ -130,7 +134,7 @@ def _trade_off(report: Report, result: Result, board: Board) -> None:
         return
     report.heading("The trade-off", room=235)
     report.plot(chart, height=185)
-    front = plots.pareto_front(board.rows)
+    front = [row for row in plots.pareto_front(board.rows) if row.point.variant not in board.history.crashes]
     best_within: dict[float, Estimate] = {}
     for budget in (part * 10.0**power for power in range(-2, 7) for part in (1, 2, 5)):
         within = [row for row in front if _worst_p99(row) <= budget]
@@ -155,7 +159,8 @@ def _trade_off(report: Report, result: Result, board: Board) -> None:
 
 def _worst_p99(row: Estimate) -> float:
     """A budget must hold for each model, and with the whole interval."""
-    return max(one.get(P99, 0.0) + errors.get(P99, 0.0) for one, errors in zip(row.figures, row.errors, strict=True))
+    pairs = zip(row.expected, row.intervals, strict=True)
+    return max(max(figures.get(P99, 0.0), *ends.get(P99, (0.0, 0.0))) for figures, ends in pairs)
 
 
 def _top_configs(report: Report, result: Result, board: Board, options: Options) -> None:
@@ -169,7 +174,10 @@ def _top_configs(report: Report, result: Result, board: Board, options: Options)
     report.plot(plots.charts(result, wanted, curves, board.verdict.winner))
     blocks.config_table(report, [(result, board, rows[0]) for rows in shown])
     idle = f" The idle server takes {board.idle.host[RAM]:,.0f} MB of RAM." if RAM in board.idle.host else ""
-    report.text(f"Each config is shown at its best load. A figure without ± comes from one reading.{idle}", "small")
+    report.text(
+        f"Each config is shown at its best load. A figure without an interval has too few readings for one.{idle}",
+        "small",
+    )
 
 
 def _sharing(report: Report, result: Result, board: Board) -> None:
@@ -229,6 +237,7 @@ def _failures(report: Report, result: Result, board: Board) -> None:
         for start in range(0, len(points), _MOST_NAMED_FAILURES)
     ]
     lines += [[what, f"skipped: {reason}"] for what, reason in result.sweep.skipped]
+    lines += [[what, f"not measured: {reason}"] for what, reason in result.not_measured]
     lines += [[host.agent, words.describe_slow_host(host)] for host in result.slow_hosts]
     if lines:
         report.heading("Failed and skipped")

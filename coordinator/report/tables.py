@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tritune.common.metrics import (
+    ERROR_RATE,
     GPU_MEMORY,
     GPU_POWER,
     GPU_UTILIZATION,
@@ -52,6 +53,7 @@ def tables(results: list[Result], options: Options, warn: Callable[[str], None])
     extras = [
         *(tag for tag in _TOKEN_TAGS if any(tag in figures for row in rows for figures in row.figures)),
         *(["gpu_count", PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []),
+        *([ERROR_RATE] if any(figures.get(ERROR_RATE) for row in rows for figures in row.figures) else []),
         *(["overloaded"] if any(row.overloaded for row in rows) else []),
         *(_SWEPT + path for path in dict.fromkeys(path for result in results for path in other_swept_paths(result))),
     ]
@@ -134,7 +136,9 @@ def _cell(line: _Line, field: str) -> str:
         values = [result.flat_configs(variant)[index].get(path, "") for index in result.working]
         return ",".join(values) if any(values) else ""
     return {
-        "satisfies_constraints": "Yes" if result.goal.passes(row.figures) and not row.overloaded else "No",
+        "satisfies_constraints": "Yes"
+        if result.goal.passes(row.expected or row.figures) and not row.overloaded
+        else "No",
         "overloaded": "Yes" if row.overloaded else "No",
         "gpu_count": str(variant.gpu_count or len(line.board.hardware.gpus)),
         "repeats": str(row.repeats),
@@ -150,7 +154,7 @@ def _figure(line: _Line, tag: str) -> str:
         return ""
     if line.row and line.result.is_shared and METRICS[tag].is_timing:
         return f"{figures[tag]:.1f}, [{','.join(f'{own[tag]:.1f}' for own in line.row.figures)}]"
-    return f"{figures[tag]:.1f}"
+    return f"{figures[tag]:.{6 if tag == ERROR_RATE else 1}f}"
 
 
 def _csv(rows: Sequence[Sequence[str]]) -> bytes:

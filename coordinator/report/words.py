@@ -1,16 +1,18 @@
 """Figures and facts as phrases, the same in the terminal and on paper."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKEN_THROUGHPUT
-from tritune.coordinator.checkpoint.records import SlowHost
+from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
 from tritune.coordinator.search.estimates import Estimate
 from tritune.coordinator.search.goal import Figures, Goal
 from tritune.coordinator.search.points import Demand, Shape
+from tritune.coordinator.search.pooling import Interval
 
 FIRST_TOKEN = "time_to_first_token_p99"
 BETWEEN_TOKENS = "inter_token_latency_avg"
+NEARLY_EVEN = 0.1  # An interval is written with ± while neither end is further from its figure than this share.
 
 
 def number(value: float) -> str:
@@ -22,9 +24,17 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if size >= 1000 or not size else f"{value:.1f}" if size >= 10 else f"{value:.2f}"
 
 
-def with_error(value: float, error: float | None) -> str:
-    decimals = len(number(value).partition(".")[2])
-    return number(value) if error is None else f"{number(value)} ± {error:,.{decimals}f}"
+def share(value: float) -> str:
+    return f"{100 * value:.{2 if value < 0.995 else 3}g}%" if value >= 1e-6 or not value else "under 0.0001%"
+
+
+def with_interval(value: float, interval: Interval | None) -> str:
+    if interval is None:
+        return number(value)
+    error = max(value - interval[0], interval[1] - value)
+    if error > NEARLY_EVEN * value:
+        return f"{number(value)} ({number(interval[0])} to {number(interval[1])})"
+    return f"{number(value)} ± {error:,.{len(number(value).partition('.')[2])}f}"
 
 
 def unit(tag: str) -> str:
@@ -61,22 +71,28 @@ def describe_load(demands: Sequence[Demand]) -> str:
     return " and ".join(map(one, demands))
 
 
-def describe_figures(figures: Figures, overloaded: bool = False, errors: Figures = ()) -> str:
-    def one(own: dict[str, float], error: dict[str, float]) -> str:
+def describe_figures(
+    figures: Figures, overloaded: bool = False, intervals: Sequence[Mapping[str, Interval]] = ()
+) -> str:
+    def one(own: Mapping[str, float], ends: Mapping[str, Interval]) -> str:
         forms = {
             THROUGHPUT: "{} infer/sec",
             P99: "p99 {} ms",
             TOKEN_THROUGHPUT: "{} tokens/sec",
             FIRST_TOKEN: "first token {} ms",
         }
-        return ", ".join(form.format(with_error(own[tag], error.get(tag))) for tag, form in forms.items() if tag in own)
+        return ", ".join(
+            form.format(with_interval(own[tag], ends.get(tag))) for tag, form in forms.items() if tag in own
+        )
 
-    parts = (one(dict(own), dict(errors[index]) if errors else {}) for index, own in enumerate(figures) if own)
+    parts = (one(own, intervals[index] if intervals else {}) for index, own in enumerate(figures) if own)
     return " and ".join(parts) + (" (overloaded)" if overloaded else "")
 
 
 def describe_row(name: str, row: Estimate) -> str:
-    return f"{name} at {describe_load(row.point.demands)}: {describe_figures(row.figures, row.overloaded, row.errors)}"
+    return (
+        f"{name} at {describe_load(row.point.demands)}: {describe_figures(row.figures, row.overloaded, row.intervals)}"
+    )
 
 
 def describe_batching(shape: Shape, in_sequence: bool = False) -> str:
@@ -97,6 +113,12 @@ def describe_goal(goal: Goal, entries: Sequence[str]) -> str:
         whose = f"for {name} (weighting {aim.weight:g}), " if len(entries) > 1 else ""
         parts.append(f"{whose}{objectives}, with {limits or 'no constraints'}")
     return "; ".join(parts)
+
+
+def describe_trouble(spell: SlowSpell, verb: str = "was") -> str:
+    if spell.other_cores:
+        return f"{verb} short of cores, as other programs took {spell.other_cores:.1f} of them"
+    return f"{verb} {spell.slowdown:.1f} times slower than at its best"
 
 
 def describe_slow_host(host: SlowHost) -> str:

@@ -30,7 +30,7 @@ class Brute(Strategy):
 
     @property
     def is_fixed(self) -> bool:
-        return not self._stops_early
+        return not self.early_exit and all(entry.loads_written for entry in self.space.entries)
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         untouched = (variant for variant in self._variants if variant not in history.by_variant)
@@ -40,9 +40,13 @@ class Brute(Strategy):
                 return points
         return []
 
+    def unmeasured(self, history: History) -> list[Point]:
+        wanted = (variant for variant in self._variants if not self._is_pointless(variant, history))
+        return [point for variant in wanted for point in self._next(variant, history)]
+
     def expected(self, history: History) -> int:
         asked = sum(SEARCH in record.roles for record in history.records.values())
-        if not self._stops_early:
+        if self.is_fixed:
             return self._grid_size
         each = len(self._lines(self.space.default)) * min(_USUAL_LOADS, len(self.space.entries[0].ladder))
         return asked + each * sum(variant not in history.by_variant for variant in self._variants)
@@ -54,10 +58,6 @@ class Brute(Strategy):
     @functools.cached_property
     def _grid_size(self) -> int:
         return sum(len(line) for variant in self._variants for line in self._lines(variant))
-
-    @property
-    def _stops_early(self) -> bool:
-        return self.early_exit or not all(entry.loads_written for entry in self.space.entries)
 
     def _lines(self, variant: Variant) -> list[list[Point]]:
         """Each line is a sweep over one model's load, with all else fixed."""
@@ -73,7 +73,7 @@ class Brute(Strategy):
         return [point for point in points if not history.asked(point, SEARCH)]
 
     def _reach(self, line: list[Point], history: History) -> list[Point]:
-        if not self._stops_early:
+        if self.is_fixed:
             return line
         readings: list[Reading] = []
         for point in line:

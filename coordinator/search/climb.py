@@ -145,7 +145,7 @@ class _Walk:
 
         def is_saturated(index: int) -> bool:
             stage = stages.get(members[index].name)
-            return not stage or stage.busy_instances >= _SATURATED * shapes[index].instances
+            return not stage or stage.busy_instances >= _SATURATED * self._space.instances(point.variant, index)
 
         load_is_open = self._has_backlog(point) or point.demands[0].load < self._space.entries[0].loads[-1]
         for_capacity = self._wants_only_capacity(point) and load_is_open

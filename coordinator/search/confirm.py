@@ -1,19 +1,42 @@
-"""Confirmation: the finalists and the default are measured again, in turns, until the answer holds."""
+"""Confirmation: the finalists and the default are measured again, in turns, and then the winner is held."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.search import step_back
+from tritune.coordinator.search.estimates import Estimate, Standing
 from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import CONFIRM, CURVE, SEARCH, Ask, Point, Variant
+from tritune.coordinator.search.hold import Hold
+from tritune.coordinator.search.outlook import as_expected
+from tritune.coordinator.search.points import CONFIRM, CURVE, FIRST_HOLD, SEARCH, Ask, Point, Variant
+from tritune.coordinator.search.stalls import find_stalls
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.verdict import TIE, Verdict, judge
 
-USUAL_REPEATS = 3
-MOST_REPEATS = 7
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
-_MOST_CHALLENGERS = 6
+_MOST_CHALLENGERS = 8
+_MOST_HELD = 5
+_MOST_CRASHING = 20  # Variants. Where so many crash, the next will too.
+_WORTH_A_SHORTER_HOLD = 0.03  # Of the score.
+_SAFE_MARGIN = 0.15  # What a point should have to spare when there is no time to try another.
+
+
+@dataclass(frozen=True)
+class Repeats:
+    rival: int = 2  # With the first reading, enough for an interval.
+    winner: int = 3
+    most: int = 7
+
+
+@dataclass(frozen=True)
+class Clock:
+    """What a time budget leaves."""
+
+    is_search_over: bool = False
+    seconds_left: float = math.inf
+    repeat_s: float = 0.0  # What a repeat has cost so far, with its load.
 
 
 def leading_points(strategy: Strategy, history: History, *roles: str) -> dict[Variant, Point]:
@@ -31,49 +54,70 @@ def leading_points(strategy: Strategy, history: History, *roles: str) -> dict[Va
 @dataclass
 class Confirmation:
     strategy: Strategy
-    repeats: int
-    most_repeats: int
+    repeats: Repeats
+    hold: Hold
     top: int
 
-    def propose(self, history: History) -> list[Ask]:
-        finalists = self._finalists(history)
-        begun = [point for point, record in history.records.items() if any(record.readings) and point not in finalists]
-        if self.most_repeats > self.repeats:  # The number is ours to choose, so the beaten stop after one repeat.
+    def propose(self, history: History, clock: Clock) -> list[Ask]:
+        if math.isinf(clock.seconds_left):
+            return self._in_full(history, clock)
+        verdict = judge(history, self.strategy.goal)
+        if verdict.winner and not self._confirmed(verdict) and clock.seconds_left < self.reserve_s(verdict, clock):
+            # Time is short, and one confirmed answer is worth more than a closer comparison.
+            asks = [] if history.pending else self._settle(history, verdict, clock, repeats=1)
+            if asks or history.pending:
+                return asks
+        # One at a time, so that the clock is looked at again before each.
+        return self._in_full(history, clock)[:1] if clock.seconds_left > clock.repeat_s else []
+
+    def reserve_s(self, verdict: Verdict, clock: Clock) -> float:
+        """The time to hold the winner, and another if that one fails."""
+        return 2 * self._cost_s(verdict.winner, clock) + 2 * clock.repeat_s
+
+    def passed_over(self, history: History) -> list[Estimate]:
+        """Points that would take the win from a confirmed one, but that the sweep ended without confirming."""
+        verdict = judge(history, self.strategy.goal)
+        best = self._confirmed(verdict)
+        if best is None or best is verdict.winner:
+            return []
+        rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
+        return [row for row in rows if row.sober_score > best.score - TIE or row is verdict.winner]
+
+    def _in_full(self, history: History, clock: Clock) -> list[Ask]:
+        begun = [point for point, record in history.records.items() if any(record.readings)]
+        has_room = len(begun) < self.top + _MOST_CHALLENGERS
+        view = as_expected(history)
+        finalists = [point for point in self._finalists(view) if has_room or point in begun or point.variant.is_default]
+        if self.repeats.most > self.repeats.rival:  # The number is ours to choose, so the beaten stop after one repeat.
             if (asks := self._repeats(history, finalists, 1)) or any(repeat == 1 for _, repeat in history.pending):
                 return asks
-            finalists = self._unbeaten(history, finalists)
-        if asks := self._repeats(history, [*finalists, *begun], self.repeats):
+            finalists = self._unbeaten(view, finalists)
+        if (asks := self._repeats(history, finalists, self.repeats.rival)) or history.pending:
             return asks
-        if history.pending:
-            return []
         verdict = judge(history, self.strategy.goal)
-        named = (verdict.winner, verdict.leader, *verdict.tied)
-        if asks := self._repeats(
-            history, dict.fromkeys(row.point for row in named if row and row.repeats), self.repeats
-        ):
+        named = dict.fromkeys(
+            row.point for row in (verdict.winner, verdict.leader, *verdict.tied) if row and row.repeats
+        )
+        if asks := self._repeats(history, named, self.repeats.rival):
             return asks
-        if len(begun) < _MOST_CHALLENGERS:
-            challenge = self._repeats(history, self._challengers(verdict)[:2], self.repeats)
-            if asks := challenge or self._step_back(history, verdict):
-                return asks
-        doubtful = [row.point for row in self._doubtful(verdict)]
-        done = {point: max(history.records[point].readings) for point in doubtful}
-        return [Ask(point, CONFIRM, done[point] + 1) for point in doubtful if done[point] < self.most_repeats]
+        if has_room and self._has_time_for(verdict.winner, clock) and (asks := self._challenge(history, verdict)):
+            return asks
+        return self._break_tie(history, verdict) or self._settle(history, verdict, clock, self.repeats.winner)
 
-    def _finalists(self, history: History) -> list[Point]:
-        leaders = leading_points(self.strategy, history, SEARCH, CURVE)
-        merits = {point: self.strategy.merit(history.records[point].readings[0]) for point in leaders.values()}
+    def _finalists(self, view: History) -> list[Point]:
+        leaders = leading_points(self.strategy, view, SEARCH, CURVE)
+        merits = {point: self.strategy.merit(view.records[point].readings[0]) for point in leaders.values()}
         if not merits:
             return []
         best = max(merits.values())
         by_reading = [p for p, merit in merits.items() if merit >= (best[0], best[1] - _WITHIN_REACH)][: self.top]
-        chosen = [*by_reading, *self.strategy.favourites(history)[:2]]
+        chosen = [*by_reading, *self.strategy.favourites(view)[:2]]
         return list(dict.fromkeys([*chosen, *(point for variant, point in leaders.items() if variant.is_default)]))
 
-    def _unbeaten(self, history: History, finalists: list[Point]) -> list[Point]:
+    def _unbeaten(self, view: History, finalists: list[Point]) -> list[Point]:
         """Without those whose first reading and first repeat both lose to one that held in both of its own."""
         merits = {
-            point: [self.strategy.merit(history.records[point].readings[repeat]) for repeat in (0, 1)]
+            point: [self.strategy.merit(view.records[point].readings[repeat]) for repeat in (0, 1)]
             for point in finalists
         }
         best = max(finalists, key=lambda point: (min(merits[point]), -point.load), default=None)
@@ -90,58 +134,110 @@ class Confirmation:
     @staticmethod
     def _repeats(history: History, points: Iterable[Point], count: int) -> list[Ask]:
         """Round by round, so that a slow spell falls on all alike, and in turning order, so that hosts take turns."""
-        turn, asks = deque(points), []
+        turn, asks = deque(point for point in points if point.variant not in history.crashes), []
         for repeat in range(1, count + 1):
             asks += [Ask(point, CONFIRM, repeat) for point in turn if not history.knows(point, repeat)]
             turn.rotate(-1)
         return asks
 
-    @staticmethod
-    def _bar(verdict: Verdict) -> float:
-        confirmed = [row.score for row in verdict.rows if row.repeats and row.holds]
-        return max(confirmed, default=float("-inf"))
-
-    def _challengers(self, verdict: Verdict) -> list[Point]:
-        """Unconfirmed points that now look better than anything that has held."""
-        bar = self._bar(verdict) + TIE
-        rows = [row for row in verdict.rows if not row.repeats and row.holds and row.score > bar]
-        if not rows and verdict.winner and not verdict.winner.repeats:
-            rows = [verdict.winner]
-        return [row.point for row in sorted(rows, key=lambda row: -row.score)]
-
-    def _step_back(self, history: History, verdict: Verdict) -> list[Ask]:
-        """A lighter load for a finalist that would win, had it held its latency."""
-        space, goal = self.strategy.space, self.strategy.goal
-        bar = self._bar(verdict) + 2 * TIE
+    def _challenge(self, history: History, verdict: Verdict) -> list[Ask]:
+        """Points that were never repeated but now look best, or else a lighter load for one that did not hold."""
+        sound = [row for row in verdict.rows if row.standing == Standing.SOUND]
+        bar = max((row.score for row in sound if row.repeats), default=-math.inf) + TIE
+        lighter = (row for row in sound if not row.repeats and history.asked(row.point, CONFIRM) and row.score > bar)
+        rows = sorted(
+            (row for row in sound if not row.repeats and row.score > bar + row.luck / 2), key=lambda row: -row.score
+        )
+        first = 1 if self.repeats.most > self.repeats.rival else self.repeats.rival
+        if asks := self._repeats(history, [row.point for row in [*lighter, *rows][:1]], first):
+            return asks
         for row in sorted(verdict.rows, key=lambda row: -row.score):
-            if not row.repeats or row.holds or row.broke or row.score <= bar:
-                continue
-            pairs = zip(row.figures, row.errors, strict=True)
-            worst = [{tag: value + errors.get(tag, 0.0) for tag, value in figures.items()} for figures, errors in pairs]
-            point = row.point
-            for index, (entry, demand) in enumerate(zip(space.entries, point.demands, strict=True)):
-                room = 0.93 if entry.is_rate else goal.latency_headroom(worst, index)
-                lighter = [
-                    x for x in entry.loads if x < demand.load and space.allows(point.with_demand(index, demand.at(x)))
-                ]
-                if room is not None and room < 1 and lighter:
-                    load = max([x for x in lighter if x <= demand.load * max(room, 0.7)], default=lighter[0])
-                    point = point.with_demand(index, demand.at(load))
-            if not history.knows(point):
-                return [Ask(point, CONFIRM)]
+            was_tried = row.repeats or history.asked(row.point, CONFIRM)
+            fell_short = row.standing in (Standing.FAILS, Standing.DOUBTFUL) and not row.broke and row.score > bar + TIE
+            is_dear = row is verdict.winner and self.hold.is_dear(row) and not self._cheaper(verdict, row)
+            if was_tried and (fell_short or is_dear) and (asks := step_back.lighter_load(self.strategy, history, row)):
+                return asks
         return []
 
-    def _doubtful(self, verdict: Verdict) -> list[Estimate]:
-        """Those for which more repeats could change the answer."""
-        winner, leader, goal = verdict.winner, verdict.leader, self.strategy.goal
-        bar = self._bar(verdict) + TIE
-        # The figures keep the margin, but the interval is still too wide.
+    def _break_tie(self, history: History, verdict: Verdict) -> list[Ask]:
+        """More repeats, while only their scatter gives the win to the slower of two."""
+        winner, leader = verdict.winner, verdict.leader
+        if not (winner and leader) or leader.sober_score - winner.sober_score <= TIE or winner.held_s:
+            return []
+        counts = {row.point: min(row.repeats + 1, self.repeats.most) for row in (winner, leader) if row.repeats}
+        return [ask for point, count in counts.items() for ask in self._repeats(history, [point], count)]
+
+    def _settle(self, history: History, verdict: Verdict, clock: Clock, repeats: int) -> list[Ask]:
+        """The last repeats and the hold of the point that is to win."""
+        row = self._to_hold(history, verdict, clock)
+        if row is None or (self._confirmed(verdict) and not self._has_time_for(row, clock)):
+            return []
+        asks = self._repeats(history, [row.point], repeats)
+        return asks or self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
+
+    def _to_hold(self, history: History, verdict: Verdict, clock: Clock) -> Estimate | None:
+        held = [point for point, record in history.records.items() if FIRST_HOLD in record.readings]
+        row = self._spared_by_stalls(history, verdict) if len(held) < _MOST_HELD - 1 else None
+        row = row or verdict.winner
+        extra = sum(bool(one.repeats) for one in verdict.rows) - self.top - _MOST_CHALLENGERS
+        if row and not row.repeats and extra >= 0:  # One after another has let us down, so take one that has not.
+            repeated = (one for one in verdict.rows if one.repeats and one.standing == Standing.SOUND)
+            row = max(repeated, key=lambda one: one.score, default=self._safer(verdict, row) if extra < 3 else None)
+        if row is None or row.standing == Standing.CRASHES or len(history.crashes) > _MOST_CRASHING:
+            return None
+        if row.point not in held and not self._confirmed(verdict):
+            if len(held) >= _MOST_HELD - 1 or clock.seconds_left < 2 * self._cost_s(row, clock):
+                row = self._safer(verdict, row)
+        row = (self.hold.is_dear(row) and self._cheaper(verdict, row)) or row
+        begun = (one for one in verdict.rows if one.held_s and one.standing == Standing.SOUND)
+        # A hold that has begun is seen through, unless another point is now clearly better.
+        row = next(
+            (
+                one
+                for one in begun
+                if one.score > row.sober_score - _WORTH_A_SHORTER_HOLD and not self.hold.is_dear(one)
+            ),
+            row,
+        )
+        return row if row.point in held or len(held) < _MOST_HELD else None
+
+    def _spared_by_stalls(self, history: History, verdict: Verdict) -> Estimate | None:
+        """The best point that fails only by other configs' stalls, where those may be the other configs' alone."""
+        stalls = find_stalls(history)
+        if not (stalls.spared or any(member.written for member in self.strategy.space.members)):
+            return None
+        bar = verdict.winner.score + _WITHIN_REACH / 2 if verdict.winner else -math.inf
         rows = [
             row
             for row in verdict.rows
-            if row.repeats and row.passes and not row.holds and not row.broke and row.score > bar
-            if goal.excess(row.figures, careful=True) == 0
+            if not (row.passes or row.overloaded or row.broke or row.held_s) and row.score > bar
+            if row.point.variant not in stalls.stalled and row.point.variant not in history.crashes
+            if not self.strategy.goal.excess(row.figures, careful=True) and self.strategy.goal.passes(row.figures)
         ]
-        if winner and leader and leader.score - winner.score > TIE:
-            rows += [winner, leader]
-        return rows
+        return max(rows, key=lambda row: row.score, default=None)
+
+    def _safer(self, verdict: Verdict, row: Estimate) -> Estimate:
+        limits = [(entry, limit) for entry, limit in self.strategy.goal.limits() if limit.margin]
+        safe = [
+            one
+            for one in verdict.rows
+            if one.standing == Standing.SOUND and one.sober_score > row.sober_score - 2 * _SAFE_MARGIN
+            if all(limit.spare(one.expected[entry][limit.tag]) >= _SAFE_MARGIN for entry, limit in limits)
+        ]
+        return row if row in safe else max(safe, key=lambda one: one.sober_score, default=row)
+
+    def _cheaper(self, verdict: Verdict, row: Estimate) -> Estimate | None:
+        """A point that is nearly as good, and quicker to prove."""
+        near = (one for one in verdict.rows if one.score > row.score - _WORTH_A_SHORTER_HOLD)
+        rows = [one for one in near if one.standing == Standing.SOUND and not self.hold.is_dear(one)]
+        return max(rows, key=lambda one: (one.held_s > 0, one.sober_score), default=None)
+
+    def _confirmed(self, verdict: Verdict) -> Estimate | None:
+        rows = [row for row in verdict.rows if self.hold.confirms(row)]
+        return verdict.winner if verdict.winner in rows else max(rows, key=lambda row: row.score, default=None)
+
+    def _cost_s(self, row: Estimate | None, clock: Clock) -> float:
+        return (self.hold.seconds_left(row) if row else self.hold.least_s) + clock.repeat_s
+
+    def _has_time_for(self, row: Estimate | None, clock: Clock) -> bool:
+        return clock.seconds_left > max(self._cost_s(row, clock), self._cost_s(None, clock)) + clock.repeat_s

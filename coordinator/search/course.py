@@ -5,45 +5,58 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tritune.coordinator.search import curves, written
-from tritune.coordinator.search.confirm import Confirmation, leading_points
+from tritune.coordinator.search.brute import Brute
+from tritune.coordinator.search.confirm import Clock, Confirmation, leading_points
 from tritune.coordinator.search.history import History
+from tritune.coordinator.search.outlook import as_expected
 from tritune.coordinator.search.points import ASIDE, CURVE, SEARCH, Ask, Point, Variant
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.verdict import judge
 
 _DEFAULT_BISECTIONS = 2
+_NO_HURRY = Clock()
 
 
 @dataclass
 class Course:
     strategy: Strategy
-    repeats: int
-    most_repeats: int
+    confirmation: Confirmation | None
     top: int = 3
     with_curves: bool = True
     bisections: int = 0
     offline: bool = False
 
-    def propose(self, history: History, loaded: Variant | None = None, hurry: bool = False) -> list[Ask]:
+    def propose(self, history: History, loaded: Variant | None = None, clock: Clock = _NO_HURRY) -> list[Ask]:
         """What a free slot should measure. Nothing, with nothing in flight, is the end.
 
-        In a hurry the search and the curves are left as they are, and the time goes to confirmation.
+        Once the search's time is over, it and the curves are left as they are, and the rest goes to confirmation.
         """
-        first = self.strategy.space.first_point()
+        hurry, first = clock.is_search_over, self.strategy.space.first_point()
         if first and not self.strategy.is_exhaustive and not history.asked(first, SEARCH):
             return [Ask(first, SEARCH)]
-        if not (hurry and history.records) and (asks := _new(history, self._search(history, loaded), SEARCH)):
+        view = self._view(history)
+        if not (hurry and history.records) and (asks := _new(view, self._search(view, loaded), SEARCH)):
             return asks
         if history.waiting(SEARCH):
             return []
-        if not hurry and (asks := _new(history, self._curves(history), CURVE)):
+        if not hurry and (asks := _new(view, self._curves(view), CURVE)):
             return asks
         if history.waiting(CURVE):
             return []
-        confirmation = Confirmation(self.strategy, self.repeats, self.most_repeats, self.top)
-        if self.repeats and (asks := confirmation.propose(history)):
+        if self.confirmation and (asks := self.confirmation.propose(history, clock)):
             return asks
         return [] if history.pending else self._afterwards(history, hurry)
+
+    def left_out(self, history: History) -> tuple[list[Point], bool]:
+        """Of a search that was cut short: the points that the user asked for, and whether it wanted others too."""
+        view = self._view(history)
+        if isinstance(self.strategy, Brute):
+            return self.strategy.unmeasured(view), False
+        return written.unmeasured(self.strategy.space, view), bool(self.strategy.propose(view, None))
+
+    def _view(self, history: History) -> History:
+        """A grid is measured as it stands, whatever its readings say."""
+        return history if self.strategy.is_exhaustive else as_expected(history)
 
     def expected(self, history: History) -> tuple[int, int]:
         """The likely numbers of first readings and of repeats in the whole course."""
@@ -53,7 +66,9 @@ class Course:
         each = math.prod(
             len(entry.loads) * len(entry.batch_sizes) * max(1, len(entry.lengths)) for entry in space.entries
         )
-        return min(self.strategy.expected(history) + extra, each * space.count_variants()), finalists * self.repeats
+        counts = self.confirmation.repeats if self.confirmation else None
+        repeats = (finalists - 1) * counts.rival + counts.winner if counts else 0
+        return min(self.strategy.expected(history) + extra, each * space.count_variants()), repeats
 
     @property
     def _draws_curves(self) -> bool:
@@ -88,7 +103,8 @@ class Course:
         leaders = leading_points(strategy, history, SEARCH)
         best = list(leaders.values())[: self.top]
         if not self._draws_curves:
-            return [point for one in best for point in curves.bisect(strategy, history, one, self.bisections)]
+            safe = (one for one in best if one.variant not in history.crashes)
+            return [point for one in safe for point in curves.bisect(strategy, history, one, self.bisections)]
         points = [point for one in best for point in curves.curve(strategy.space, history, one, self.offline)]
         ladder = curves.default_ladder(strategy, history)
         rungs = [(strategy.merit(reading), point) for point in ladder if (reading := history.first(point))]
@@ -101,6 +117,7 @@ class Course:
         space = self.strategy.space
         verdict = judge(history, self.strategy.goal)
         tops = [rows[0].point for rows in list(verdict.by_variant.values())[: self.top]]
+        tops = [point for point in tops if point.variant not in history.crashes]
         if not tops or hurry:
             return []
         shown = [*tops, *([verdict.default.point] if verdict.default else [])]

@@ -1,124 +1,179 @@
-"""A point's figures from its repeats, with 95% intervals."""
+"""What is known of each point: its figures, their intervals, and how far it can be relied on."""
 
+import enum
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from statistics import fmean
+from dataclasses import dataclass
+from statistics import median
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from tritune.coordinator.search.goal import Goal
-from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import Point
+from tritune.common.metrics import ERROR_RATE, METRICS
+from tritune.coordinator.search import bounds, crashes, trends
+from tritune.coordinator.search.goal import Goal, Limit
+from tritune.coordinator.search.history import History, Record
+from tritune.coordinator.search.points import FIRST_HOLD, Point, Variant
+from tritune.coordinator.search.pooling import Interval, Pool
+from tritune.coordinator.search.proof import Proof, prove
+from tritune.coordinator.search.stalls import Stalls, find_stalls
+from tritune.coordinator.search.trends import Rise
 
-# Student's t for a two-sided 95% interval, by degrees of freedom.
-_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
-# A variance from three readings is a poor one, so it leans on the other finalists', for this many degrees at most.
-_BORROWED_DEGREES = 6
-_SCORE = (-1, "score")
-Key = tuple[int, str]
+_LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
+_RARE_ERRORS = 0.01
+_FEWEST_ATTEMPTS = 100
 
 
-def t_95(degrees: int) -> float:
-    return _T_95[degrees - 1] if degrees <= len(_T_95) else 1.96 + 2.6 / degrees
+class Standing(enum.IntEnum):
+    FAILS = 0  # It breaks a limit, is overloaded, or failed when it was repeated.
+    CRASHES = 1
+    DOUBTFUL = 2  # It passes, but without the margin, or with evidence against it.
+    SOUND = 3
 
 
 class Estimate(Struct, frozen=True, gc=False):
     point: Point
     figures: tuple[dict[str, float], ...]
-    errors: tuple[dict[str, float], ...]  # Half the width of each interval. Empty without two repeats.
-    score: float
-    score_error: float
-    repeats: int
-    overloaded: bool
-    passes: bool  # The figures keep the limits.
-    holds: bool  # They do so with the margin, and with the whole interval.
-    broke: bool  # A repeat failed.
+    intervals: tuple[dict[str, Interval], ...]
+    score: float = 0.0
+    overloaded: bool = False
+    passes: bool = False  # The figures keep the limits, also with the stalls that a long run would meet.
+    standing: Standing = Standing.FAILS
+    expected: tuple[dict[str, float], ...] = ()  # The figures with those stalls.
+    score_error: float = 0.0
+    luck: float = 0.0  # What is taken off the score of a reading that was never repeated.
+    repeats: int = 0
+    broke: bool = False  # A repeat failed.
+    held_s: float = 0.0
+    needs_s: float = 0.0  # The further hold that would prove its limits.
+    fewest_s: float = 0.0  # The least that this could be.
+    rises: tuple[tuple[int, Rise], ...] = ()  # Each with its model.
+    is_settled: bool = False  # It was repeated, its limits are proved, and nothing speaks against it.
+
+    @property
+    def sober_score(self) -> float:
+        return self.score - self.luck
 
 
 def estimates(history: History, goal: Goal) -> list[Estimate]:
-    """For each ranked point with a reading. Repeats replace the first reading, which chose the point by its luck."""
-    samples = {}
-    for point, record in history.records.items():
-        repeats = [reading for repeat, reading in record.readings.items() if repeat and not reading.failure]
-        if record.is_ranked and (repeats or (record.first and not record.first.failure)):
-            samples[point] = repeats
-    variances = {point: _variances(repeats, goal) for point, repeats in samples.items() if len(repeats) > 1}
-    pooled: dict[Key, list[float]] = defaultdict(lambda: [0.0, 0])
-    for point, by_key in variances.items():
-        for key, variance in by_key.items():
-            pooled[key][0] += variance * (len(samples[point]) - 1)
-            pooled[key][1] += len(samples[point]) - 1
-    results = []
-    for point, repeats in samples.items():
-        record = history.records[point]
-        readings = repeats or [record.readings[0]]
-        figures = mean_figures(readings)
-        shares = {key: _error(own, len(repeats), *pooled[key]) for key, own in variances.get(point, {}).items()}
-        errors = tuple(
-            {tag: shares[index, tag] * value for tag, value in one.items() if (index, tag) in shares}
-            for index, one in enumerate(figures)
-        )
-        overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
-        broke = any(one.failure and not one.failure.worth_retrying for one in record.readings.values())
-        passes = goal.passes(figures) and not overloaded
-        worst = (
-            (limit, figures[i][limit.tag], errors[i].get(limit.tag, 0.0) * (1 if limit.is_max else -1))
-            for i, limit in goal.limits()
-        )
-        holds = passes and not broke and not any(reading.overloaded for reading in readings)
-        holds = holds and all(
-            limit.spare(x) >= limit.margin and limit.spare(x + error) >= 0 for limit, x, error in worst
-        )
-        score = goal.score(figures)
-        results.append(
-            Estimate(
-                point,
-                figures,
-                errors,
-                score,
-                shares.get(_SCORE, 0.0),
-                len(repeats),
-                overloaded,
-                passes,
-                holds,
-                broke,
-            )
-        )
-    return results
-
-
-def mean_figures(readings: list[Reading]) -> tuple[dict[str, float], ...]:
-    if len(readings) == 1:
-        return readings[0].figures
-    return tuple(
-        {tag: fmean(one[tag] for one in same_model if tag in one) for tag in same_model[0]}
-        for same_model in zip(*(reading.figures for reading in readings), strict=True)
+    """For each ranked point with a reading."""
+    judge = _Judge(history, goal, find_stalls(history))
+    measured = (
+        (point, record)
+        for point, record in history.records.items()
+        if record.is_ranked and any(not reading.failure for reading in record.readings.values())
     )
+    rows = [judge.estimate(point, record) for point, record in measured]
+    if any(row.repeats for row in rows):
+        optimism = _Optimism.of(history, goal, rows)
+        rows = [row if row.repeats else optimism.sober(row, goal) for row in rows]
+    suspect = crashes.suspects(history) | _unreliable(history, goal)
+    doubted = (row.point.variant in suspect or row.point in history.passed_over for row in rows)
+    return [_doubt(row) if is_doubted else row for row, is_doubted in zip(rows, doubted, strict=True)]
 
 
-def _variances(repeats: list[Reading], goal: Goal) -> dict[Key, float]:
-    """Relative to the mean, so that points can be pooled."""
-    variances = {}
-    for index, means in enumerate(mean_figures(repeats)):
-        for tag, mean in means.items():
-            if mean > 0 and all(tag in reading.figures[index] for reading in repeats):
-                variances[index, tag] = _variance(reading.figures[index][tag] / mean for reading in repeats)
-    scores = [goal.score(reading.figures) for reading in repeats]
-    if all(map(math.isfinite, scores)):
-        variances[_SCORE] = _variance(scores)
-    return variances
+def pools_of(history: History, point: Point, stalls: Stalls) -> list[Pool]:
+    good = history.records[point].counted
+    late = stalls.late_share(point, [one.loads[0] for one in good.values() if one.loads])
+    return [
+        Pool(good, entry, demand.concurrency > 0, history.host_scatter, stalls.extra_ms, late)
+        for entry, demand in enumerate(point.demands)
+    ]
 
 
-def _variance(values: Iterable[float]) -> float:
-    values = list(values)
-    mean = fmean(values)
-    return sum((value - mean) ** 2 for value in values) / (len(values) - 1)
+@dataclass
+class _Judge:
+    history: History
+    goal: Goal
+    stalls: Stalls
+
+    def estimate(self, point: Point, record: Record) -> Estimate:
+        goal, pools = self.goal, pools_of(self.history, point, self.stalls)
+        readings, figures = pools[0].counted, tuple(pool.figures for pool in pools)
+        expected = (self.stalls.at_least(point, figures[0], pools[0].loads), *figures[1:])
+        overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
+        broke = any(one.failure and one.failure.is_lasting for one in record.readings.values())
+        passes, score = goal.passes(expected) and not overloaded, goal.score(figures)
+        standing = Standing.SOUND if passes and not broke and math.isfinite(score) else Standing.FAILS
+        if point.variant in self.history.crashes:
+            standing = min(standing, Standing.CRASHES)
+        row = Estimate(point, figures, ({},) * len(pools), score, overloaded, passes, standing, expected, broke=broke)
+        if any(pools[0].readings):
+            return self._repeated(row, pools)
+        tails = (pools[entry].tail(limit.tag) for entry, limit in goal.limits())
+        fewest_s = max((tail.fewest_seconds(share) for tail, share in filter(None, tails)), default=0.0)
+        return replace(row, needs_s=fewest_s, fewest_s=fewest_s)
+
+    def _repeated(self, row: Estimate, pools: list[Pool]) -> Estimate:
+        goal, readings = self.goal, pools[0].readings
+        holds = [reading for repeat, reading in readings.items() if repeat >= FIRST_HOLD]
+        proofs = [prove(pools[entry], limit, bool(holds)) for entry, limit in goal.limits() if row.passes] or [Proof()]
+        is_against = any(proof.is_against for proof in proofs) or any(one.overloaded for one in pools[0].counted)
+        if is_against or goal.excess(row.expected, careful=True):
+            row = _doubt(row)
+        rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))
+        will_break = any(rise.goes_on and _bears_on(rise, limit) for _, rise in rises for _, limit in goal.limits())
+        needs_s = max(proof.needs_s for proof in proofs)
+        terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in row.figures[entry])
+        return replace(
+            row,
+            intervals=tuple({tag: one for tag in pool.figures if (one := pool.interval(tag))} for pool in pools),
+            score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
+            repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
+            held_s=min(sum(one.loads[entry].seconds for one in holds) for entry in range(len(pools))),
+            needs_s=needs_s,
+            fewest_s=max(proof.fewest_s for proof in proofs),
+            rises=rises,
+            is_settled=row.standing == Standing.SOUND and not needs_s and not will_break,
+        )
 
 
-def _error(own: float, count: int, pooled_sum: float, pooled_degrees: float) -> float:
-    others = int(pooled_degrees) - (count - 1)
-    borrowed = min(others, _BORROWED_DEGREES)
-    theirs = max(0.0, pooled_sum - own * (count - 1)) / others if others else 0.0
-    variance = (own * (count - 1) + theirs * borrowed) / (count - 1 + borrowed)
-    return t_95(count - 1 + borrowed) * math.sqrt(variance / count)
+@dataclass(frozen=True)
+class _Optimism:
+    """How much better first readings looked than their points turned out to be. Others are likely as flattering."""
+
+    score: float
+    ratios: dict[tuple[int, Limit], float]
+
+    @classmethod
+    def of(cls, history: History, goal: Goal, rows: list[Estimate]) -> "_Optimism":
+        firsts = ((history.first(row.point), row) for row in rows if row.repeats)
+        pairs = [(first.figures, row) for first, row in firsts if first and not first.failure]
+        gaps = [gap for first, row in pairs if math.isfinite(gap := goal.score(first) - row.score)]
+        ratios = {}
+        for entry, limit in goal.limits():
+            values = ((first[entry].get(limit.tag), row.figures[entry].get(limit.tag)) for first, row in pairs)
+            found = [after / before for before, after in values if before and after]
+            ratios[entry, limit] = (max if limit.is_max else min)(1.0, median(found or [1.0]))
+        return cls(max(_LEAST_LUCK, median(gaps or [0.0])), ratios)
+
+    def sober(self, row: Estimate, goal: Goal) -> Estimate:
+        keeps_margins = row.passes and all(
+            limit.spare(row.expected[entry][limit.tag] * self.ratios[entry, limit]) >= limit.margin
+            for entry, limit in goal.limits()
+        )
+        return replace(row if keeps_margins else _doubt(row), luck=self.score)
+
+
+def _doubt(row: Estimate) -> Estimate:
+    return replace(row, standing=min(row.standing, Standing.DOUBTFUL), is_settled=False)
+
+
+def _bears_on(rise: Rise, limit: Limit) -> bool:
+    risen, limited = METRICS[rise.tag], METRICS[limit.tag]
+    return limited.is_timing if risen.is_timing else (limited.source, limited.unit) == (risen.source, risen.unit)
+
+
+def _unreliable(history: History, goal: Goal) -> set[Variant]:
+    """Variants that fail far more requests than another does. A limit on the error rate decides instead, if given."""
+    errors: dict[Variant, int] = defaultdict(int)
+    attempts: dict[Variant, int] = defaultdict(int)
+    for point, record in history.records.items():
+        for load in (load for reading in record.readings.values() for load in reading.loads):
+            errors[point.variant] += load.errors
+            attempts[point.variant] += load.attempts
+    if not any(errors.values()) or any(limit.tag == ERROR_RATE for _, limit in goal.limits()):
+        return set()
+    rates = {one: bounds.share_interval(errors[one], count) for one, count in attempts.items() if count}
+    best = min((high for one, (_, high) in rates.items() if attempts[one] >= _FEWEST_ATTEMPTS), default=1.0)
+    return {variant for variant, (low, _) in rates.items() if low > max(_RARE_ERRORS, best)}

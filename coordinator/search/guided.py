@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tritune.coordinator.search import crashes
 from tritune.coordinator.search.goal import SMALLEST_VALUE
 from tritune.coordinator.search.history import History, Reading
 from tritune.coordinator.search.points import SEARCH, Point, Variant
@@ -24,6 +25,7 @@ _MOST_CANDIDATES = 1800
 _MOST_READINGS = 100
 _NEARLY_AS_USEFUL = 0.8
 _MOST_FAILURES_AT_START = 8
+_MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Guided(Strategy):
             sorted(history.firsts(SEARCH), key=lambda pair: pair[0]),
             sorted(history.waiting(SEARCH)),
         )
-        if len(results) + len(pending) >= self._allowance(_MOST_POINTS):
+        if len(results) + len(pending) >= self._allowance(_MOST_POINTS) or len(history.crashes) >= _MOST_CRASHING:
             return []
         if all(reading.failure for _, reading in results):
             return self._scatter(history, results)
@@ -104,7 +106,7 @@ class Guided(Strategy):
         crowded = len(variants) * len(entry.loads) * len(entry.batch_sizes) > 20 * _MOST_CANDIDATES
         loads = entry.ladder if crowded else entry.loads
         points = [point for variant in variants for point in self.space.points(variant, [loads])]
-        return points, Columns.of(points), variants
+        return points, Columns.of(self.space, points), variants
 
     @functools.cached_property
     def _variant_numbers(self) -> NDArray[np.intp]:
@@ -169,8 +171,8 @@ class Guided(Strategy):
             seen = sorted(seen, key=lambda pair: self.merit(pair[1]))[-_MOST_READINGS:]
         measured = [point for point, _ in seen]
         candidates = self._shortlist(history, seen) if with_candidates else np.zeros(0, np.intp)
-        at = self._candidates[1].take(candidates).join(Columns.of([*measured, *pending]))
-        surrogate = Surrogate(seen, pending, at, self.space.members[0].written, self.space.entries[0].streams)
+        at = self._candidates[1].take(candidates).join(Columns.of(self.space, [*measured, *pending]))
+        surrogate = Surrogate(self.space, seen, pending, at)
         overloaded = surrogate.overloaded
         overloaded[:, len(candidates) : len(candidates) + len(seen)] = [reading.overloaded for _, reading in seen]
 
@@ -189,7 +191,17 @@ class Guided(Strategy):
         reference = reference if np.isfinite(reference) else 0.0
         utility = np.where(excess > 0, -0.3 * excess, np.exp(np.clip(score - np.float32(reference), -3, 1.5)))
 
-        failed = Columns.of([p for p, reading in results if reading.failure and not reading.failure.worth_retrying])
-        works = chance_of_working(Columns.of(measured), failed, at)
+        failed = [point for point, reading in results if reading.failure and not reading.failure.worth_retrying]
+        works = chance_of_working(Columns.of(self.space, measured), Columns.of(self.space, failed), at)
+        if history.crashes:
+            # A config must bear the fullest batch that it allows, whatever the load at which it is measured.
+            proven = crashes.proven(history)
+            safe, crashed = [p for p in measured if p.variant in proven], [p[0] for p in history.crashes.values()]
+            good, bad = (Columns.of(self.space, points).saturated() for points in (safe, crashed))
+            bears = chance_of_working(good, bad, at.saturated())
+            works = works * bears
+            for column, point in enumerate(measured, len(candidates)):
+                if point.variant not in proven and bears[column] < 0.5:
+                    utility[:, column] = 0.0
         seconds = np.maximum(1.0, 3 * np.exp(surrogate.log_latency.mean(0)) / 1000)
         return _Outlook(candidates, measured, utility, works, seconds)

@@ -1,13 +1,18 @@
 """The results so far on one hardware class, and the trials in flight."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from statistics import median
 
 from msgspec import Struct
 
 from tritune.common.metrics import THROUGHPUT
-from tritune.common.outcome import Failure, Stage
-from tritune.coordinator.search.points import ASIDE, Ask, Point, Variant
+from tritune.common.outcome import Conditions, Failure, LoadResult, Stage
+from tritune.coordinator.search.points import ASIDE, CRASH, FIRST_HOLD, REFERENCE, Ask, Point, Variant
+
+JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
+_MOST_SCATTER = 0.12  # A host that moves more has had a slow spell, which is reported as one.
 
 
 class Reading(Struct, frozen=True, gc=False):
@@ -15,10 +20,18 @@ class Reading(Struct, frozen=True, gc=False):
     overloaded: bool = False
     failure: Failure | None = None
     stages: tuple[Stage, ...] = ()
+    loads: tuple[LoadResult, ...] = ()  # For each entry: what stands behind its figures.
+    conditions: Conditions | None = None
+    took_full_batch: bool = False
 
     @property
     def throughput(self) -> float:
         return sum(figures.get(THROUGHPUT, 0.0) for figures in self.figures)
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether it is only a few averages, as the readings of 0.1.0 and of Model Analyzer are."""
+        return self.conditions is None
 
 
 class Record:
@@ -35,6 +48,12 @@ class Record:
         return self.readings.get(0)
 
     @property
+    def counted(self) -> dict[int, Reading]:
+        """The readings behind its figures. A first one of 0.1.0 gives way to repeats, as its luck cannot be weighed."""
+        good = {repeat: reading for repeat, reading in sorted(self.readings.items()) if not reading.failure}
+        return {repeat: one for repeat, one in good.items() if repeat or not one.is_averaged or not any(good)}
+
+    @property
     def is_ranked(self) -> bool:
         return self.roles != (ASIDE,)
 
@@ -44,16 +63,50 @@ class History:
         self.records: dict[Point, Record] = {}
         self.by_variant: dict[Variant, list[Point]] = defaultdict(list)
         self.pending: dict[tuple[Point, int], Ask] = {}
+        self.crashes: dict[Variant, list[Point]] = {}
+        self.controls: dict[object, float] = {}  # The times of a lone request on the default config, freshly loaded.
+        self.passed_over: set[Point] = set()  # The sweep ended without confirming them, and confirmed another.
         self.has_result = False
+        self._scatter: float | None = None
+
+    @property
+    def host_scatter(self) -> float:
+        """The control point's deviation through the sweep, as a share."""
+        if self._scatter is None:
+            usual = median(self.controls.values() or [1.0])
+            squares = [(max(0.0, abs(value - usual) - JITTER_MS) / usual) ** 2 for value in self.controls.values()]
+            self._scatter = min(_MOST_SCATTER, math.sqrt(sum(squares) / max(1, len(squares) - 1)))
+        return self._scatter
 
     def begin(self, ask: Ask) -> None:
         self._record(ask)
-        self.pending[ask.point, ask.repeat] = ask
+        self.pending.setdefault((ask.point, ask.repeat), ask)
 
-    def add(self, ask: Ask, reading: Reading) -> None:
-        self._record(ask).readings[ask.repeat] = reading
-        self.has_result |= not reading.failure
-        self.pending.pop((ask.point, ask.repeat), None)
+    def add(self, ask: Ask, reading: Reading, key: str = "") -> None:
+        """`key` tells one control from another, as they all have the same point."""
+        point = ask.point
+        if reading.failure and reading.failure.is_crash and point not in self.crashes.setdefault(point.variant, []):
+            self.crashes[point.variant].append(point)
+        is_fresh = ask.role == REFERENCE or 0 < ask.repeat < FIRST_HOLD or not (self.controls or ask.repeat)
+        if (
+            point.variant.is_default
+            and is_fresh
+            and ask.role != ASIDE
+            and reading.conditions
+            and reading.conditions.lone_ms
+        ):
+            self.controls[key if ask.role == REFERENCE else (point, ask.repeat)] = reading.conditions.lone_ms
+            self._scatter = None
+        if ask.role not in (REFERENCE, CRASH):
+            self._record(ask).readings[ask.repeat] = reading
+            self.has_result |= not reading.failure
+            self.pending.pop((point, ask.repeat), None)
+
+    def take_back(self, ask: Ask, key: str) -> None:
+        self.controls.pop(key if ask.role == REFERENCE else (ask.point, ask.repeat), None)
+        self._scatter = None
+        if ask.role != REFERENCE:
+            self.records[ask.point].readings.pop(ask.repeat, None)
 
     def knows(self, point: Point, repeat: int = 0) -> bool:
         """Whether it is measured or on its way."""
@@ -71,7 +124,7 @@ class History:
                 yield point, record.first
 
     def waiting(self, role: str) -> list[Point]:
-        return [ask.point for ask in self.pending.values() if ask.role == role]
+        return [point for point, repeat in self.pending if not repeat and role in self.records[point].roles]
 
     def _record(self, ask: Ask) -> Record:
         record = self.records.get(ask.point)

@@ -89,13 +89,15 @@ class OptunaSearch(Strategy):
         for index, member in enumerate(self.space.members):
             wanted = tuple(value for name, value in sorted(values.items()) if name.startswith(f"shape {index} "))
             shapes.append(next((shape for shape in member.shapes if _parts(member, shape) == wanted), member.default))
-        demands = []
+        variant, demands = Variant(tuple(shapes), values["gpus"]), []
         for index, entry in enumerate(self.space.entries):
-            by_formula = 2 * max(shape.instances * max(1, shape.max_batch_size) for shape in shapes)
+            by_formula = 2 * max(
+                self.space.instances(variant, i) * max(1, one.max_batch_size) for i, one in enumerate(shapes)
+            )
             demands.append(
                 entry.demand(values.get(f"load {index}", entry.nearest(by_formula)), values[f"batch {index}"])
             )
-        return Point(Variant(tuple(shapes), values["gpus"]), tuple(demands))
+        return Point(variant, tuple(demands))
 
 
 def _parts(member: Member, shape: Shape) -> tuple[Any, ...]:

@@ -10,7 +10,11 @@ SEARCH = "search"
 CURVE = "curve"
 CONFIRM = "confirm"
 ASIDE = "aside"  # Shown but never ranked: a model on its own, or a shorter prompt.
-REFERENCE = "reference"
+REFERENCE = "reference"  # The control point, by which a host is watched.
+HOLD = "hold"
+CRASH = "crash"  # A try that crashed. It stays on record whatever later tries give.
+
+FIRST_HOLD = 1000  # The steps of a hold are numbered as repeats, from here on.
 
 
 class Shape(Struct, frozen=True, order=True, cache_hash=True, gc=False):
@@ -98,3 +102,5 @@ class Ask(Struct, frozen=True, gc=False):
     point: Point
     role: str
     repeat: int = 0
+    hold_s: float = 0.0
+    is_retake: bool = False  # Its first reading fell into a slow spell.

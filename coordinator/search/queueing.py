@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritune.coordinator.search.points import Point
+from tritune.coordinator.search.space import Space
 
 Array = NDArray[np.floating[Any]]  # Single precision where it is large.
 DIMENSIONS = 14
@@ -32,14 +33,15 @@ class Columns:
     identity: Array  # Equal where the configs are.
 
     @classmethod
-    def of(cls, points: Sequence[Point]) -> "Columns":
+    def of(cls, space: Space, points: Sequence[Point]) -> "Columns":
         rows = []
         for point in points:
-            shape, demand, devices = point.variant.shapes[0], point.demands[0], point.variant.gpu_count or 1
+            shape, demand, instances = point.variant.shapes[0], point.demands[0], space.instances(point.variant)
+            devices = instances / max(1, shape.instances) or 1
             gather = max(1, shape.max_batch_size // demand.batch_size) if shape.batching else 1
             identity = int.from_bytes(shape.key.encode()[-12:], "little") % 16_777_213  # Exact in a float32.
             sizes = (max(1, shape.max_batch_size), gather, demand.batch_size)
-            rows.append((shape.instances * devices, devices, *sizes, shape.delay_us / 1000, demand.load or 1, identity))
+            rows.append((instances, devices, *sizes, shape.delay_us / 1000, demand.load or 1, identity))
         return cls(*np.array(rows, np.float32).reshape(-1, len(fields(cls))).T)
 
     def __len__(self) -> int:
@@ -53,6 +55,10 @@ class Columns:
 
     def at(self, load: Array) -> "Columns":
         return replace(self, load=load.astype(np.float32))
+
+    def saturated(self) -> "Columns":
+        """Under a load that fills every batch."""
+        return self.at(2 * (self.instances + 1) * self.gather)
 
     def fill(self, waiting: float | Array = 0.7) -> Array:
         """The batch that a load can fill. While each instance runs one, about `waiting` more is in the queue."""

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from tritune.coordinator.search.points import Demand, Point, Shape, Variant
 
@@ -14,6 +14,8 @@ class Member:
     default: Shape
     shapes: tuple[Shape, ...] = ()
     written: bool = False  # By the user, so each must be measured.
+    # By a shape's key: its instances on no GPU in particular, and those that each GPU gets. Left out, all are the first.
+    placements: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Space:
     entries: tuple[Entry, ...]
     gpu_counts: tuple[int, ...] = (0,)
     only: frozenset[Point] | None = None  # Set where not every combination exists, as in a recorded table.
+    gpus: int = 0  # Those of one slot.
 
     @property
     def default(self) -> Variant:
@@ -69,6 +72,12 @@ class Space:
     def count_variants(self) -> int:
         tuned = any(member.shapes for member in self.members) or self.gpu_counts != (0,)
         return 1 + tuned * len(self.gpu_counts) * math.prod(len(member.shapes) or 1 for member in self.members)
+
+    def instances(self, variant: Variant, member: int = 0) -> int:
+        """Over all GPUs. A config's own count is for each of them."""
+        shape = variant.shapes[member]
+        fixed, on_each = self.members[member].placements.get(shape.key, (shape.instances, 0))
+        return fixed + on_each * (variant.gpu_count or self.gpus or 1)
 
     def batch_sizes(self, variant: Variant, entry: Entry) -> list[int]:
         return [size for size in entry.batch_sizes if size <= max(1, variant.shapes[entry.member].max_batch_size)]

@@ -13,6 +13,7 @@ from tritune.coordinator.search.history import Reading
 from tritune.coordinator.search.points import Point
 from tritune.coordinator.search.process import Kernel, Process
 from tritune.coordinator.search.queueing import Array, Columns
+from tritune.coordinator.search.space import Space
 
 DRAWS = 128
 _THEORIES = 2000
@@ -85,19 +86,14 @@ class Surrogate:
     """`draws[tag]` holds the logarithm of a metric: a row for each draw, a column for each point of `at`."""
 
     def __init__(
-        self,
-        seen: Sequence[tuple[Point, Reading]],
-        pending: Sequence[Point],
-        at: Columns,
-        written: bool,
-        streams: bool,
+        self, space: Space, seen: Sequence[tuple[Point, Reading]], pending: Sequence[Point], at: Columns
     ) -> None:
         # Seeded by the count alone, so that equal results give equal proposals.
         self._chance = np.random.default_rng(len(seen))
-        self._own = _WRITTEN_SPREAD if written else 0.0
-        self._streams = streams
+        self._own = _WRITTEN_SPREAD if space.members[0].written else 0.0
+        self._streams = space.entries[0].streams
         self._figures = [reading.figures[0] for _, reading in seen]
-        self._seen = Columns.of([point for point, _ in seen])
+        self._seen = Columns.of(space, [point for point, _ in seen])
         self._log_rate = np.log([figures[THROUGHPUT] for figures in self._figures])
         by_rate = bool(seen[0][0].demands[0].request_rate)
         if by_rate:  # Little's law turns a reading at a rate into one at a number of requests in flight.
@@ -106,7 +102,7 @@ class Surrogate:
         self._seen_latency = np.log(1000 * self._seen.load * self._seen.client_batch) - self._log_rate
         self._lone_ms = float(np.exp(self._seen_latency).min())
         # Where a rate in flight will land is not known, so it is given no made-up reading.
-        self._pending = Columns.of([] if by_rate else pending)
+        self._pending = Columns.of(space, [] if by_rate else pending)
         self._process = Process(replace(_THROUGHPUT, own=self._own), self._seen)
         self._theories = self._fit_theories()
         self.overloaded = np.zeros((DRAWS, len(at)), bool)

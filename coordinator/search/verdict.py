@@ -1,15 +1,16 @@
-"""The ranking: who wins, who ties, and what came nearest when nothing passes."""
+"""The ranking: who wins, who ties, and what came nearest when nothing passes. Sweeps and reports both use it."""
 
 import math
 from dataclasses import dataclass
 
-from tritune.coordinator.search.estimates import Estimate, estimates
+from tritune.common.metrics import THROUGHPUT
+from tritune.coordinator.search.estimates import Estimate, Standing, estimates
 from tritune.coordinator.search.goal import Goal
 from tritune.coordinator.search.history import History
 from tritune.coordinator.search.points import Variant
 
 TIE = 0.01  # A gain below this is not worth anything, however sure.
-_LUCK = 0.05  # What one reading must have over a confirmed figure to count as better.
+_STANDARD_ERRORS = 2.0
 
 
 @dataclass(frozen=True)
@@ -29,24 +30,27 @@ class Verdict:
         return [row for rows in self.by_variant.values() for row in rows]
 
 
-def judge(history: History, goal: Goal, trust_repeats: bool = True) -> Verdict:
-    """`trust_repeats` is for the goal that the finalists were confirmed under; under another, they are not special."""
-    rows = estimates(history, goal)
-    wary = trust_repeats and any(row.repeats for row in rows)
+def judge(history: History, goal: Goal) -> Verdict:
+    def rank(row: Estimate) -> tuple[float, ...]:
+        if row.standing != Standing.FAILS:
+            return (row.standing, row.sober_score)
+        unread = sum(limit.tag not in row.figures[index] for index, limit in goal.limits())
+        # A reading that fails only by the stalls that it missed would look as if it passed.
+        shows_it = not goal.passes(row.figures) or row.broke
+        return (
+            row.standing,
+            not row.overloaded,
+            shows_it,
+            -goal.excess(row.expected) - unread + 1e-6 * max(row.score, -1e3),
+        )
 
-    def standing(row: Estimate) -> tuple[bool, bool, float]:
-        if not row.passes or row.broke or not math.isfinite(row.score):
-            unread = sum(limit.tag not in row.figures[index] for index, limit in goal.limits())
-            return (False, not row.overloaded, -goal.excess(row.figures) - unread + 1e-6 * max(row.score, -1e3))
-        return (True, row.holds or not wary, row.score - (_LUCK if wary and not row.repeats else 0.0))
-
-    rows.sort(key=lambda row: row.point.needs)
-    rows.sort(key=standing, reverse=True)
-    leader = rows[0] if rows and standing(rows[0])[0] else None
-    equals = [row for row in rows if leader and standing(row)[:2] == standing(leader)[:2] and is_tie(leader, row)]
-    winner = min(equals, key=lambda row: row.point.needs, default=leader)
+    rows = sorted(estimates(history, goal), key=lambda row: row.point.needs)
+    rows.sort(key=rank, reverse=True)
+    leader = rows[0] if rows and rows[0].standing != Standing.FAILS else None
+    equals = [row for row in rows if leader and row.standing == leader.standing and is_tie(leader, row, goal)]
+    winner = min(equals, key=_preference, default=leader)
     if winner and not winner.point.variant.is_default:  # Only noise can make the default's twin beat it.
-        peers = (row for row in rows if standing(row)[:2] == standing(winner)[:2] and row.point.variant.is_default)
+        peers = (row for row in rows if row.standing == winner.standing and row.point.variant.is_default)
         winner = next((row for row in peers if _is_twin(row, winner)), winner)
     by_variant: dict[Variant, list[Estimate]] = {}
     for row in sorted(rows, key=lambda row: row is not winner):
@@ -61,11 +65,19 @@ def judge(history: History, goal: Goal, trust_repeats: bool = True) -> Verdict:
     )
 
 
+def is_tie(first: Estimate, second: Estimate, goal: Goal) -> bool:
+    same_rates = first.point.demands == second.point.demands and all(d.request_rate for d in first.point.demands)
+    if same_rates and all(tag == THROUGHPUT for _, tag, _ in goal.terms()):
+        return True  # Both keep up, so their throughput is the rate that was sent.
+    doubt = max(TIE, _STANDARD_ERRORS * math.hypot(first.score_error, second.score_error))
+    return abs(first.sober_score - second.sober_score) <= doubt
+
+
+def _preference(row: Estimate) -> tuple[int, ...]:
+    """Among equals: what has been proved, and then what needs the least. One reading is no reason to change a config."""
+    is_proved = row.is_settled and row.held_s > 0
+    return (not is_proved, not row.repeats, not row.repeats and not row.point.variant.is_default, *row.point.needs)
+
+
 def _is_twin(first: Estimate, second: Estimate) -> bool:
     return (first.point.variant.configs, first.point.demands) == (second.point.variant.configs, second.point.demands)
-
-
-def is_tie(first: Estimate, second: Estimate) -> bool:
-    """Only repeats can show that two figures cannot be told apart."""
-    doubt = max(TIE, math.hypot(first.score_error, second.score_error))
-    return bool(first.repeats and second.repeats) and abs(first.score - second.score) <= doubt

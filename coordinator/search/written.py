@@ -1,6 +1,6 @@
 """What the user wrote is measured whole, whatever a guided search would prefer."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -27,13 +27,7 @@ def lists_at(space: Space, history: History, point: Point) -> list[Point]:
 def untried_config(space: Space, history: History, best: Point) -> list[Point]:
     """A written config or GPU count that has had no measurement, at the best load and beside the best of the rest."""
     tried = [variant for variant, points in history.by_variant.items() if any(history.asked(p, SEARCH) for p in points)]
-    variants = []
-    if space.is_single and space.members[0].written:
-        variants += _without(space.variants(), tried)
-    for index, member in enumerate(space.members):
-        if member.written and not space.is_single:
-            had = {variant.shapes[index] for variant in tried}
-            variants += [best.variant.with_shape(index, shape) for shape in member.shapes if shape not in had]
+    variants = _untried(space, best.variant, tried)
     variants += _without((Variant(best.variant.shapes, count) for count in space.gpu_counts if count), tried)
     for variant in variants:
         sizes = [space.batch_sizes(variant, entry) for entry in space.entries]
@@ -43,6 +37,27 @@ def untried_config(space: Space, history: History, best: Point) -> list[Point]:
             if space.allows(point):
                 return [point]
     return []
+
+
+def unmeasured(space: Space, history: History) -> list[Point]:
+    """The written configs that have had no point, and the written loads that a config which was tried still lacks."""
+    first = space.first_point()
+    if first is None:
+        return []
+    tried = {point.variant: point for point in history.records if history.asked(point, SEARCH)}
+    points = [Point(variant, ()) for variant in _untried(space, first.variant, tried)]
+    return points + [one for point in tried.values() if space.is_single for one in lists_at(space, history, point)]
+
+
+def _untried(space: Space, beside: Variant, tried: Collection[Variant]) -> list[Variant]:
+    variants = []
+    if space.is_single and space.members[0].written:
+        variants += _without(space.variants(), tried)
+    for index, member in enumerate(space.members):
+        if member.written and not space.is_single:
+            had = {variant.shapes[index] for variant in tried}
+            variants += [beside.with_shape(index, shape) for shape in member.shapes if shape not in had]
+    return variants
 
 
 def _without(variants: Iterable[Variant], tried: Iterable[Variant]) -> list[Variant]:

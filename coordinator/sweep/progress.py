@@ -16,7 +16,7 @@ from tritune.common.outcome import Event, Log, Phase, Sample
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.report import words
 from tritune.coordinator.search.history import Reading
-from tritune.coordinator.search.points import Ask
+from tritune.coordinator.search.points import FIRST_HOLD, HOLD, Ask
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.terminal import Terminal
 
@@ -84,7 +84,7 @@ class Progress:
 
     def result(self, place: str, point: str, reading: Reading, ask: Ask, seconds: float) -> None:
         self._rows[place].count += 1
-        if seconds:
+        if seconds and ask.role != HOLD:
             self._seconds.append(seconds / (REPEAT_COST if ask.repeat else 1))
         where = f" on {place}" if len(self._rows) > 1 else ""
         if failure := reading.failure:
@@ -111,19 +111,21 @@ class Progress:
         self._unprinted.clear()
 
     def _summarise(self, campaigns: Sequence[Campaign], slots: int, budget_left: float | None) -> None:
-        done, total, work = 0, 0, 0.0
+        done, total, work, holds_s = 0, 0, 0.0, 0.0
         best = []
         for campaign in campaigns:
             records = campaign.history.records.values()
             firsts = sum(0 in record.readings for record in records)
             repeats = sum(len(record.readings) for record in records) - firsts
             queued = [repeat > 0 for _, repeat in campaign.history.pending]
-            expected = campaign.study.plan.course.expected(campaign.history)
+            expected = campaign.course.expected(campaign.history)
             left = (max(expected[0] - firsts, queued.count(False)), max(expected[1] - repeats, queued.count(True)))
             done, total = done + firsts + repeats, total + firsts + repeats + sum(left)
             work += left[0] + REPEAT_COST * left[1]
+            if campaign.course.confirmation and not any(FIRST_HOLD in record.readings for record in records):
+                holds_s += campaign.course.confirmation.hold.least_s
             best += _best_so_far(campaign)
-        seconds = work * (median(self._seconds) if self._seconds else USUAL_POINT_S) / max(1, slots)
+        seconds = work * (median(self._seconds) if self._seconds else USUAL_POINT_S) / max(1, slots) + holds_s
         remaining = words.duration(min(seconds, seconds if budget_left is None else max(budget_left, 0)))
         if campaigns:
             self._headline = f"{done} of about {total} measurements, about {remaining} left"
@@ -156,12 +158,12 @@ class Progress:
 
 
 def _best_so_far(campaign: Campaign) -> list[str]:
-    goal = campaign.study.plan.goal
+    goal = campaign.course.strategy.goal
     passing = [
         (goal.score(reading.figures), point, reading)
         for point, record in campaign.history.records.items()
         if record.is_ranked and (reading := record.first) and reading.figures and not reading.overloaded
-        if goal.passes(reading.figures)
+        if goal.passes(reading.figures) and point.variant not in campaign.history.crashes
     ]
     if not passing:
         return []

@@ -1,58 +1,94 @@
 """One subject's share of a sweep: its plan, its names, and what the checkpoint knows of it."""
 
+import abc
+
+from msgspec.structs import replace
+
 from tritune.common import model_config, outcome
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Failure, Outcome
 from tritune.common.trial import ModelSetup, Trial
-from tritune.coordinator.checkpoint.contents import Checkpoint, Contents
+from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.names import VariantNames
 from tritune.coordinator.checkpoint.records import Inspection, NamedVariant, Sweep, variant_id
 from tritune.coordinator.config.nodes import Warn
+from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.plan import Plan, setups
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.plan.variants import swept_fields
-from tritune.coordinator.search.points import Variant
+from tritune.coordinator.search.course import Course
+from tritune.coordinator.search.points import REFERENCE, Ask, Variant
 
 
-class Study:
-    def __init__(self, subject: Subject, checkpoint: Checkpoint, warn: Warn) -> None:
-        self.subject, self._checkpoint, self._warn = subject, checkpoint, warn
+class Study(abc.ABC):
+    """All that the sweep's state machine needs to know of a subject. A replay brings its own."""
+
+    sweep: Sweep  # Set once it is planned.
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options = name, options
         self.failure: Failure | None = None  # Why it cannot be measured at all.
-        self._planned: tuple[Plan, Sweep, VariantNames] | None = None
+        self.has_many_rows = False
+        self.load_timeout_s = 0.0
+        self._warnings: list[str] = []
 
     @property
     def is_planned(self) -> bool:
-        return self._planned is not None
+        return hasattr(self, "sweep")
 
-    @property
-    def plan(self) -> Plan:
-        assert self._planned is not None
-        return self._planned[0]
+    @abc.abstractmethod
+    def recall_inspection(self, hardware: Hardware) -> bool:
+        """Whether it can be measured on that hardware without a look at the idle server first."""
 
-    @property
-    def sweep(self) -> Sweep:
-        assert self._planned is not None
-        return self._planned[1]
+    @abc.abstractmethod
+    def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
+        """Whether it can be measured on that hardware."""
 
-    def inspection_trial(self, hardware: Hardware) -> Trial:
+    @abc.abstractmethod
+    def course_on(self, hardware: Hardware) -> Course: ...
+
+    @abc.abstractmethod
+    def named(self, variant: Variant) -> NamedVariant: ...
+
+    def take_warnings(self) -> list[str]:
+        warnings, self._warnings = self._warnings, []
+        return warnings
+
+
+class SubjectStudy(Study):
+    def __init__(self, subject: Subject, journal: Journal) -> None:
+        super().__init__(subject.name, subject.options)
+        self.subject, self._journal = subject, journal
+        self.has_many_rows = any(inputs.has_many_rows for inputs in subject.inputs.values())
+        self.load_timeout_s = subject.settings().load_timeout_s
+
+    def trial(self, ask: Ask | None, hardware: Hardware, fresh: bool, fill_batch: bool) -> Trial:
         subject = self.subject
+        if ask is not None:
+            trial = self._plan.trial(ask.point, hardware, fresh)
+            return replace(
+                trial, rough=ask.role == REFERENCE, hold_s=ask.hold_s, draw=ask.repeat, fill_batch=fill_batch
+            )
         models = setups(subject, [part.config for part in subject.parts.values()], hardware)
         if subject.is_remote:  # Its default is whatever it serves.
             models = tuple(ModelSetup(name) for name in subject.parts)
         return Trial(models, (), subject.inputs_tree, subject.server(), subject.settings())
 
+    def read_files_for(self, inspected: Outcome) -> None:
+        """Only a remote server can tell which models a subject has. This reads files, so the state machine cannot."""
+        if self.subject.is_remote and not inspected.failure:
+            self.subject.find_parts(lambda name, _: model_config.parse(inspected.configs[name]))
+            self.subject.hash_files()
+
     def recall_inspection(self, hardware: Hardware) -> bool:
-        known = (
-            None if self.subject.is_remote else self._checkpoint.inspections.get(inspection_key(self.subject, hardware))
-        )
-        if known:
+        stored = {} if self.subject.is_remote else self._journal.contents.inspections
+        if known := stored.get(inspection_key(self.subject, hardware)):
             self._make_plan(known.outcome)
         return known is not None
 
     def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
-        """Whether the subject can be measured on that hardware."""
         subject = self.subject
         if result.failure:
             # Other variants may load where the default does not, but then the files must say all.
@@ -64,37 +100,35 @@ class Study:
                 if result.failure.kind == outcome.UNKNOWN_MODEL:
                     raise InputError(result.failure.explain())
                 return False
-        elif subject.is_remote:
-            subject.find_parts(lambda name, _: model_config.parse(result.configs[name]))
-            subject.hash_files()
         self._make_plan(result)
         if not result.failure:
             key = inspection_key(subject, hardware)
-            self._checkpoint.save([Inspection(key, self.sweep.context, hardware.class_id, result)])
+            self._journal.save([Inspection(key, self.sweep.context, hardware.class_id, result)])
         return True
 
+    def course_on(self, hardware: Hardware) -> Course:
+        return self._plan.course_on(len(hardware.gpus))
+
     def named(self, variant: Variant) -> NamedVariant:
-        assert self._planned is not None
-        known = self._checkpoint.variants.get(variant_id(self.subject.name, variant))
+        known = self._journal.contents.variants.get(variant_id(self.name, variant))
         if known is None:
-            configs, defaults = self.plan.configs(variant), self.plan.configs(self.plan.space.default)
+            configs, defaults = self._plan.configs(variant), self._plan.configs(self._plan.space.default)
             changes = list(map(swept_fields, defaults, configs))
-            known = self._planned[2].name(variant, list(map(model_config.render, configs)), changes)
-            self._checkpoint.save([known])
+            known = self._names.name(variant, list(map(model_config.render, configs)), changes)
+            self._journal.save([known])
         return known
 
     def _make_plan(self, inspected: Outcome) -> None:
-        if self._planned:
+        if self.is_planned:
             return
-        subject = self.subject
-        plan = plan_from(subject, self._checkpoint, inspected, self._warn)
-        sweep = plan.sweep(subject.context())
-        last = next((one for one in reversed(self._checkpoint.sweeps) if one.subject == subject.name), None)
-        self._checkpoint.save([sweep] if sweep != last else [])
+        subject, contents = self.subject, self._journal.contents
+        plan = self._plan = plan_from(subject, contents, inspected, self._warnings.append)
+        self.sweep = plan.sweep(subject.context())
+        last = next((one for one in reversed(contents.sweeps) if one.subject == subject.name), None)
+        self._journal.save([self.sweep] if self.sweep != last else [])
         entries = [entry.member for entry in plan.space.entries]
-        self._planned = (plan, sweep, VariantNames(self._checkpoint, subject.name, list(subject.parts), entries))
-        for what, reason in plan.skipped:
-            self._warn(f"Skipped {what}: {reason}.")
+        self._names = VariantNames(contents, subject.name, list(subject.parts), entries)
+        self._warnings += [f"Skipped {what}: {reason}." for what, reason in plan.skipped]
         self.named(plan.space.default)
 
 

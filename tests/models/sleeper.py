@@ -6,6 +6,7 @@ A batch takes `own` time, which instances overlap, and `device` time, which they
 import fcntl
 import json
 import os
+import random
 import time
 
 import numpy as np
@@ -21,6 +22,7 @@ class TritonPythonModel:
         folder = args["model_repository"]
         self.device = os.open(os.path.dirname(folder) if "shares_device" in self.given else folder, os.O_RDONLY)
         self.first_run, self.runs, self.sizes = None, 0, set()
+        self.answered, self.leaked = 0, []
         self.fault = self.given.get("fault")
         if self.fault == "import":
             import no_such_package  # noqa: F401
@@ -39,10 +41,16 @@ class TritonPythonModel:
     def execute(self, requests):
         tensors = [request.inputs()[0].as_numpy() for request in requests]
         items = sum(map(len, tensors)) if self.max_batch else 1
-        self.misbehave(tensors)
+        self.misbehave(tensors, items)
         factor = self.slowness(items)
         items = self.max_batch if "padded" in self.given else items
-        time.sleep(factor * (self.number("own_ms") + items * self.number("own_ms_per_item")) / 1000)
+        own_ms = self.number("own_ms") + items * self.number("own_ms_per_item")
+        own_ms += self.number("stall_ms") if random.random() < self.number("stall_share") else 0
+        own_ms += sum(float(tensor.flat[0]) for tensor in tensors) if "input_is_ms" in self.given else 0
+        time.sleep(factor * own_ms / 1000)
+        burn_until = time.thread_time() + self.number("cpu_ms") / 1000
+        while time.thread_time() < burn_until:
+            pass
         if device_ms := self.number("device_ms") + items * self.number("device_ms_per_item"):
             fcntl.flock(self.device, fcntl.LOCK_EX)
             time.sleep(factor * device_ms / 1000)
@@ -55,11 +63,23 @@ class TritonPythonModel:
                 ).exec()
         if self.fault == "empty":
             tensors = [np.zeros((len(tensor), 0), np.float32) for tensor in tensors]
-        return [pb.InferenceResponse([pb.Tensor("OUT", tensor)]) for tensor in tensors]
+        return [self.answer(tensor) for tensor in tensors]
+
+    def answer(self, tensor):
+        self.answered += 1
+        if "fail_every" in self.given and self.answered % self.number("fail_every") == 0:
+            return pb.InferenceResponse(error=pb.TritonError("the sleeper overslept"))
+        return pb.InferenceResponse([pb.Tensor("OUT", tensor)])
+
+    def exists(self, name):
+        return name in self.given and os.path.exists(self.given[name])
 
     def slowness(self, items):
         self.first_run = self.first_run or time.monotonic()
         factor = float(os.environ.get("SLEEPER_SLOWDOWN", 1)) * (1 + self.number("crowding") * (self.instances - 1))
+        factor *= (3 if self.exists("slow_while") else 1) * (
+            1 + self.number("ageing") * (time.monotonic() - self.first_run)
+        )
         if items > self.number("cliff_at", float("inf")):
             factor *= self.number("cliff")
         if time.monotonic() - self.first_run < self.number("slow_start_s"):
@@ -69,8 +89,11 @@ class TritonPythonModel:
             time.sleep(self.number("compile_ms") / 1000)
         return factor
 
-    def misbehave(self, tensors):
+    def misbehave(self, tensors, items):
         self.runs += 1
+        self.leaked.append(b"x" * round(1000 * self.number("leak_kb")))
+        if items > self.number("crash_above", items) or (self.exists("crash_while") and self.answered > 20):
+            os._exit(1)
         if "expects" in self.given and tensors[0].flat[0] != self.number("expects"):
             raise ValueError("this model rejects made-up input")
         if self.runs <= self.number("healthy_runs"):

@@ -1,0 +1,120 @@
+"""What stands behind a point's figures, and what that is enough to say."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99
+from tritune.common.outcome import LoadResult
+from tritune.common.row_order import row_order
+from tritune.coordinator.report import words
+from tritune.coordinator.report.results import Board, Result
+from tritune.coordinator.search import bounds
+from tritune.coordinator.search.estimates import Estimate, Standing, pools_of
+from tritune.coordinator.search.goal import Limit
+from tritune.coordinator.search.pooling import Pool
+from tritune.coordinator.search.stalls import Stalls
+
+
+@dataclass(frozen=True)
+class Evidence:
+    requests: int
+    seconds: float
+    input_rows: int | None  # Different ones. None where 0.1.0 measured, which did not count them.
+    file_rows: int | None
+    independent_batches: int | None
+    held_seconds: float
+
+    def describe(self) -> str:
+        batches = f" ({self.independent_batches:,} independent batches)" if self.independent_batches else ""
+        rows = f", with {self.input_rows:,} of the {self.file_rows:,} input rows" if self.file_rows else ""
+        return f"{words.plural(self.requests, 'request')}{batches} in {words.duration(self.seconds)}{rows}"
+
+
+def evidence_of(board: Board, row: Estimate) -> Evidence:
+    pools = pools_of(board.history, row.point, Stalls())
+    tails = [found[0] for pool in pools if (found := pool.tail(P99))]
+    return Evidence(
+        requests=sum(load.requests for pool in pools for load in pool.loads),
+        seconds=min(sum(load.seconds for load in pool.loads) for pool in pools),
+        input_rows=None if pools[0].is_averaged else sum(_different_rows(pool.loads) for pool in pools),
+        file_rows=sum(max(load.file_rows for load in pool.loads) for pool in pools) or None,
+        independent_batches=round(min(tail.samples for tail in tails)) if tails else None,
+        held_seconds=row.held_s,
+    )
+
+
+def why_unconfirmed(result: Result, board: Board, row: Estimate) -> str:
+    """For a winner that is not confirmed: the cause, and what to do."""
+    if row.standing == Standing.CRASHES:
+        return "It has crashed, and so has every other config that meets the constraints."
+    pools = pools_of(board.history, row.point, Stalls())
+    known = [text for entry, limit in result.goal.limits() if (text := _what_is_known(pools[entry], limit))]
+    if not row.repeats:
+        return " ".join(
+            [
+                "This is one reading, and may be lucky.",
+                *known,
+                "A sweep with this goal and without --confirm 0 repeats and holds it.",
+            ]
+        )
+    if any(rise.goes_on for _, rise in row.rises):
+        return "It was still getting worse when its hold ended, so it may break a limit later. Find the cause, or give a longer --min-duration."
+    if row.standing != Standing.SOUND:
+        return " ".join(
+            [
+                "Its margin is thin: it may break a constraint in a long run, and no config holds with more to spare.",
+                *known,
+            ]
+        )
+    if known and np.isfinite(row.needs_s):
+        return " ".join(
+            [
+                *known,
+                f"A proof needs a hold of about {row.held_s + row.needs_s:,.0f} s: give that as --min-duration, and allow the time.",
+            ]
+        )
+    least_s = result.sweep.hold_s or 0
+    return (
+        " ".join(known)
+        or f"It was held for {row.held_s:.0f} s of the {least_s:g} s that are asked for. The same command again, with time to spare, goes on."
+    )
+
+
+def _what_is_known(pool: Pool, limit: Limit) -> str:
+    """Of a limit that takes counting to prove. Empty where it is proved, or takes none."""
+    metric = METRICS[limit.tag]
+    if limit.tag == ERROR_RATE and limit.is_max and 0 < limit.bound < 1:
+        most = bounds.share_interval(pool.figures[ERROR_RATE] * pool.error_samples, pool.error_samples)[1]
+        return f"Its requests show only that at most {words.share(most)} of them fail." if most > limit.bound else ""
+    if not (metric.percentile and limit.is_max):
+        return ""
+    if not (found := pool.tail(limit.tag)):
+        return (
+            f"The times of single requests were not kept, so the {metric.name} cannot be proved."
+            if any(pool.readings)
+            else ""
+        )
+    tail, share = found
+    if not tail.seconds_to_prove(share, limit.bound, pool.spread(limit.tag)):
+        return ""
+    late = tail.histogram.split(limit.bound)[1].total / tail.histogram.total
+    most = bounds.share_interval(late * tail.samples, tail.samples)[1]
+    what = "requests take" if metric.percentile[0] == LATENCY else "tokens take"
+    return (
+        f"Its {tail.samples:,.0f} independent batches show only that at most {words.share(most)} of {what} over "
+        f"{limit.bound:g} ms; to prove {words.share(1 - share)} takes {bounds.fewest_samples(1 - share):,.0f} or more."
+    )
+
+
+def _different_rows(loads: list[LoadResult]) -> int:
+    """Made-up input is one row."""
+    total = max(load.file_rows for load in loads)
+    if not total:
+        return 1
+    places = defaultdict(list)
+    for sent in (sent for load in loads for sent in load.rows_sent):
+        places[sent.draw].append(np.arange(sent.first, sent.first + sent.count) % total)
+    rows = [row_order(total, draw)[np.concatenate(stretches)] for draw, stretches in places.items()]
+    return len(np.unique(np.concatenate(rows)))

@@ -1,0 +1,74 @@
+"""What worked in an older checkpoint and does not in a newer one: models, configs and points."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+from tritune.common.metrics import ERROR_RATE
+from tritune.coordinator.checkpoint.contents import Contents
+from tritune.coordinator.report import words
+from tritune.coordinator.report.results import Board, Result
+from tritune.coordinator.search import bounds
+from tritune.coordinator.search.points import Point
+
+Key = Callable[[Point], Hashable]  # Equal for a point and its counterpart.
+
+
+def lost_model(name: str, new: Contents, result: Result | None) -> str:
+    """Why a model of the old checkpoint has no result in the new one. Empty where it was plainly not asked for."""
+    ending = new.endings.get(name)
+    if failure := (ending and ending.failure) or (result and result.first_failure):
+        return f"{name} could not be measured: {failure.message}"
+    if ending or result:
+        return f"{name} has no results: its sweep ended before the first."
+    if any(sweep.hold_s is None and sweep.launch_mode != "imported" for sweep in new.latest_sweeps().values()):
+        return f"{name} has no results, and a checkpoint of 0.1.0 does not say whether it failed to load."
+    return ""
+
+
+def lost_points(
+    before: Result, theirs: Board, old_key: Key, after: Result, ours: Board, new_key: Key
+) -> Iterator[tuple[Hashable, str]]:
+    """Each with its key, and a sentence."""
+
+    def label(result: Result, point: Point) -> str:
+        on = f" on {ours.name}" if after.boards[1:] else ""
+        return f"{result.variants[point.variant].name} at {words.describe_load(point.demands)}{on}"
+
+    old_rows = {old_key(row.point): row for row in theirs.rows}
+    new_rows = {new_key(row.point): row for row in ours.rows}
+    crashed_before = {old_key(point) for points in theirs.history.crashes.values() for point in points}
+    for point in (point for points in ours.history.crashes.values() for point in points):
+        key = new_key(point)
+        if key not in crashed_before and (key in old_rows or not crashed_before):
+            yield key, f"{label(after, point)} now crashes. {ours.first_crash}"
+    for point, failure in ours.failures:
+        key = new_key(point)
+        if key in old_rows and (key not in new_rows or new_rows[key].broke) and not old_rows[key].broke:
+            yield key, f"{label(after, point)} now fails: {failure.message}"
+    for key, row in old_rows.items():
+        if key in new_rows and new_rows[key].overloaded and not row.overloaded:
+            yield key, f"{label(after, new_rows[key].point)} is now overloaded."
+    is_unfinished = after.ending.lacks_points if after.ending else after.sweep.hold_s is not None
+    reason = "the new sweep ended before it" if is_unfinished else ""
+    if newly_skipped := [why for what, why in after.sweep.skipped if (what, why) not in before.sweep.skipped]:
+        reason = reason or f"it was skipped, as {newly_skipped[0]}"
+    for key, row in old_rows.items() if reason and not any(after.sweep.top_loads) else ():
+        if key not in new_rows:
+            yield key, f"{label(before, row.point)} has no new result: {reason}."
+    if text := _more_errors(theirs, ours):
+        yield ERROR_RATE, f"{after.sweep.subject} {text}"
+
+
+def _more_errors(theirs: Board, ours: Board) -> str:
+    old, new = ([load for one in board.measurements.values() for load in one.outcome.loads] for board in (theirs, ours))
+    errors, attempts = sum(load.errors for load in new), sum(load.attempts for load in new)
+    errors_before, attempts_before = (
+        sum(load.errors for load in old),
+        sum(load.attempts or load.requests for load in old),
+    )
+    if not (errors and attempts_before):
+        return ""
+    if bounds.share_interval(errors, attempts)[0] <= bounds.share_interval(errors_before, attempts_before)[1]:
+        return ""
+    message = next(load.error_message for load in new if load.errors)
+    shares = words.share(errors / attempts), words.share(errors_before / attempts_before)
+    return f"now fails {shares[0]} of its requests, where it failed {shares[1]}: {message}"

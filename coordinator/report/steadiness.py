@@ -1,0 +1,44 @@
+"""How steady the hosts of a hardware class were through a sweep."""
+
+from tritune.coordinator.report import words
+from tritune.coordinator.report.results import Board
+from tritune.coordinator.search.points import Point
+
+_STEADY = 0.1  # The most by which a control point varies on a host that is called steady.
+_BUSY_CORES = 0.5
+
+
+def sentence(board: Board) -> str:
+    """Empty for readings that no control stands beside, as those of Model Analyzer."""
+    controls = list(board.history.controls.values())
+    if board.spells:
+        spell = max(board.spells, key=lambda one: (one.ended - one.began) * (one.slowdown - 1))
+        others = f", one of {len(board.spells)}" if board.spells[1:] else ""
+        return f"The host had a slow spell{others}: for about {words.duration(spell.ended - spell.began)}, {spell.agent} {words.describe_trouble(spell)}."
+    if not controls:
+        return ""
+    if len(controls) < 2:
+        return "The host's control point was measured only once, so how steady the host was is not known."
+    varied = max(controls) / min(controls) - 1
+    is_steady = varied <= _STEADY or not board.history.host_scatter
+    text = f"The host was {'steady' if is_steady else 'not quite steady'}: a control point, measured {len(controls)} times through the sweep, varied by {varied:.1%}."
+    conditions = (one.outcome.conditions for one in board.measurements.values())
+    if (cores := max((one.other_cores for one in conditions if one), default=0.0)) >= _BUSY_CORES:
+        text += f" Other programs used up to {cores:.1f} of its cores at times."
+    return text
+
+
+def doubt(board: Board, point: Point) -> float:
+    """The share by which a point's timings may be too slow through no fault of the model."""
+    measurements = board.behind(point)
+    # Where spells come again and again, some will have gone unseen.
+    recurring = [spell.slowdown for spell in board.spells if not spell.other_cores]
+    overlapping = [
+        spell.slowdown
+        for spell in board.spells
+        for one in measurements
+        if spell.kept and not spell.other_cores and one.agent == spell.agent and spell.began <= one.time <= spell.ended
+    ]
+    starved = max((one.outcome.conditions.starved for one in measurements if one.outcome.conditions), default=0.0)
+    slowdown = max([*overlapping, *(recurring if recurring[1:] else ()), 1 / max(0.1, 1 - starved)])
+    return max(slowdown - 1, 2 * board.history.host_scatter)

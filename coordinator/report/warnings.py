@@ -1,0 +1,249 @@
+"""What a reader must know before trusting the answer. Each warning gives its cause, and what to do."""
+
+import itertools
+from collections.abc import Iterator
+from statistics import median_low
+from typing import NamedTuple
+
+from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99
+from tritune.common.outcome import Conditions, LoadResult
+from tritune.coordinator.report import evidence, words
+from tritune.coordinator.report.results import Board, Result
+from tritune.coordinator.search import bounds
+from tritune.coordinator.search.history import JITTER_MS
+from tritune.coordinator.search.stalls import STALLED, find_stalls
+
+_MOST_NAMED = 6
+# Stalls are worth a word if they are at least this frequent or this long. Less is any host's hiccups.
+_TELLING_STALLS = 0.003
+_TELLING_STALL_MS = 20.0
+_LONG_STALL_MS = 100.0
+_SLOW_STRETCH = 1.25
+_CACHED = 0.01
+_RARE_ROWS = 0.01  # A sample should be large enough to meet rows that are this rare, nineteen times in twenty.
+_CLIENT_STARVED = 0.2
+
+
+class Caution(NamedTuple):
+    kind: str
+    text: str
+
+
+def warnings(result: Result) -> list[Caution]:
+    found = []
+    for board in result.boards:
+        where = f"On {board.name}: " if result.boards[1:] else ""
+        found += [Caution(kind, where + text) for kind, text in board_warnings(result, board)]
+    return [*found, *left_out(result)]
+
+
+def board_warnings(result: Result, board: Board) -> list[Caution]:
+    checks = {
+        "crashes": _crashes,
+        "unconfirmed": _unconfirmed,
+        "cached": _cached,
+        "errors": _errors,
+        "stalls": _stalls,
+        "degrades": _degrades,
+        "drift": _drift,
+        "input_coverage": _input_coverage,
+        "throttled": _throttled,
+        "shared_gpu": _shared_gpu,
+        "load_generator": _load_generator,
+    }
+    return [Caution(kind, text) for kind, check in checks.items() for text in check(result, board)]
+
+
+def left_out(result: Result) -> list[Caution]:
+    found = []
+    for reason, group in itertools.groupby(result.not_measured, key=lambda pair: pair[1]):
+        mend = "The same command again goes on from here, and more time lets it finish."
+        text = f"Left out because {reason}: {_list([what for what, _ in group])}. {mend}"
+        found.append(Caution("not_measured", text))
+    if skipped := [f"{what}, as {reason}" for what, reason in result.sweep.skipped]:
+        found.append(
+            Caution(
+                "not_measured", f"Skipped: {_list(skipped)}. Change the options or the config to have them measured."
+            )
+        )
+    return found
+
+
+def _list(items: list[str]) -> str:
+    more = f"; and {len(items) - _MOST_NAMED:,} more" if items[_MOST_NAMED:] else ""
+    return "; ".join(items[:_MOST_NAMED]) + more
+
+
+def _loads(board: Board, only_answer: bool = False) -> list[LoadResult]:
+    measurements = board.behind(board.featured.point) if only_answer else board.measurements.values()
+    return [load for one in measurements for load in one.outcome.loads]
+
+
+def _conditions(board: Board) -> list[Conditions]:
+    return [one.outcome.conditions for one in board.behind(board.featured.point) if one.outcome.conditions]
+
+
+def _crashes(result: Result, board: Board) -> Iterator[str]:
+    if crashes := board.history.crashes:
+        where = [
+            f"{result.variants[variant].name} (max batch size {max(shape.max_batch_size for shape in variant.shapes)}) "
+            f"at {words.describe_load(min(points).demands)}"
+            for variant, points in sorted(crashes.items(), key=lambda pair: pair[0].shapes[0].max_batch_size)
+        ]
+        yield (
+            f"The server or the model's process died under {words.plural(len(crashes), 'config')}: {_list(where)}. "
+            f"{board.first_crash} A config that crashed is never confirmed. Find the cause in Triton's log "
+            "(--triton-output-path); once it is mended, --retry-failed tries them again."
+        )
+
+
+def _unconfirmed(result: Result, board: Board) -> Iterator[str]:
+    winner = board.verdict.winner
+    if winner is None or not any(row.repeats for row in board.rows):
+        return
+    if not result.is_confirmed(winner):
+        yield f"The winner is not confirmed. {evidence.why_unconfirmed(result, board, winner)}"
+    elif result.sweep.hold_s is None:
+        yield (
+            "tritune 0.1.0 confirmed this winner by short repeats, which can miss stalls and rare errors. Run the "
+            "same sweep again: it keeps these readings, and holds the winner under load."
+        )
+
+
+def _cached(_: Result, board: Board) -> Iterator[str]:
+    answer, anywhere = (max((load.cached for load in _loads(board, only)), default=0.0) for only in (True, False))
+    if anywhere >= _CACHED:
+        where = "behind the answer" if answer >= _CACHED else "at some points"
+        yield (
+            f"Triton's response cache answered {words.share(answer if answer >= _CACHED else anywhere)} of the requests "
+            f"{where}, so those figures are the cache's and not the model's. Turn response_cache off while you tune, "
+            "or give input-data in which rows come back only as often as in real traffic."
+        )
+
+
+def _errors(_: Result, board: Board) -> Iterator[str]:
+    loads = _loads(board)
+    if errors := sum(load.errors for load in loads):
+        attempts, message = (
+            sum(load.attempts for load in loads),
+            next(load.error_message for load in loads if load.errors),
+        )
+        rate = max(figures.get(ERROR_RATE, 0.0) for figures in board.featured.figures)
+        yield (
+            f"{errors:,} of the sweep's {attempts:,} requests failed, and {words.share(rate)} of those behind the "
+            f'answer. The server said: "{message}". Throughput and latency count only the requests that worked. '
+            "Mend the cause, or give a constraint on error_rate."
+        )
+
+
+def _stalls(_: Result, board: Board) -> Iterator[str]:
+    stalls, row = find_stalls(board.history), board.featured
+    mend = "Look for pauses in the model or on the host, or for input rows that cost far more than the others."
+    is_frequent = stalls.per_batch >= _TELLING_STALLS and stalls.extra_ms >= _TELLING_STALL_MS
+    if is_frequent or (stalls.per_batch and stalls.extra_ms >= _LONG_STALL_MS):
+        doomed = sum(not one.passes and not one.overloaded and one.expected != one.figures for one in board.rows)
+        missed = (
+            f" Short readings miss such stalls, so {words.plural(doomed, 'point')} that fail only with them are not taken."
+            if doomed
+            else ""
+        )
+        yield f"About {words.share(stalls.per_batch)} of batches took {words.number(stalls.extra_ms)} ms longer than the rest.{missed} {mend}"
+        return
+    for demand, figures in zip(row.point.demands, row.figures, strict=True):
+        # At a request rate, queues make a long tail by themselves.
+        name = "p50" if demand.concurrency else "p90"
+        usual, tail = figures.get(f"{LATENCY}_{name}"), figures.get(P99, 0.0)
+        if usual and tail > max(STALLED * usual, usual + _TELLING_STALL_MS):
+            yield f"A few requests took far longer than the rest: the p99 is {words.number(tail)} ms, and the {name} {words.number(usual)} ms. {mend}"
+
+
+def _degrades(result: Result, board: Board) -> Iterator[str]:
+    risen = [row for row in board.rows if row.rises]
+    for row in risen[:1]:
+        for _, rise in row.rises:
+            unit, trend = (
+                METRICS[rise.tag].unit,
+                "and had not levelled off" if rise.goes_on else "and then levelled off",
+            )
+            yield (
+                f"While {result.name_of(row)} was held for {words.duration(rise.seconds)}, its {METRICS[rise.tag].name} "
+                f"rose from {words.number(rise.before)} to {words.number(rise.after)} {unit}, {trend}. Look for a leak, a "
+                "growing cache or heat; a longer --min-duration shows where it ends."
+            )
+
+
+def _drift(_: Result, board: Board) -> Iterator[str]:
+    if spells := board.spells:
+        retaken, kept = sum(spell.retaken for spell in spells), sum(spell.kept for spell in spells)
+        each = [
+            f"for about {words.duration(one.ended - one.began)}, {one.agent} {words.describe_trouble(one)}"
+            for one in spells
+        ]
+        done = [
+            f"{words.plural(retaken, 'reading')} from then {'was' if retaken == 1 else 'were'} taken again."
+        ] * bool(retaken)
+        if kept:
+            done.append(
+                f"{words.plural(kept, 'reading')} from then still count, as the host did not settle: measure again on a quiet host, in a new checkpoint directory."
+            )
+        else:
+            done.append("If the host that will serve has such spells too, expect them there.")
+        yield f"The host was slower for a part of the sweep: {_list(each)}. {' '.join(done)}"
+    elif not board.featured.rises:
+        for load in _loads(board, only_answer=True):
+            usual = median_low([one.median_ms for one in load.slices] or [0.0])
+            slow = [one.median_ms > _SLOW_STRETCH * usual + JITTER_MS for one in load.slices]
+            if any(map(all, itertools.pairwise(slow))):
+                yield (
+                    f"For about {sum(slow)} s of the hold, all requests were slower, by the host's doing or the "
+                    "model's. That time counts in the figures. If the host is shared, measure again on a quiet one."
+                )
+                return
+
+
+def _input_coverage(result: Result, board: Board) -> Iterator[str]:
+    row, client = board.featured, result.sweep.client
+    found = evidence.evidence_of(board, row)
+    has_file = "--input-data=" in client.replace("--input-data=random", "").replace("--input-data=zero", "")
+    if found.input_rows is None and has_file:
+        yield (
+            "tritune 0.1.0 sent the input file from its top in every run, so a file with many rows was measured by "
+            "its first ones alone. Run the sweep again with the current release on every agent."
+        )
+    is_made_up = not has_file and all(demand.input_length for demand in row.point.demands)
+    if found.input_rows and found.file_rows and not is_made_up:
+        enough = min(bounds.fewest_samples(_RARE_ROWS, 0.05), 0.95 * found.file_rows)
+        if found.input_rows < enough:
+            yield (
+                f"Only {found.input_rows:,} of the {found.file_rows:,} input rows stand behind the answer. They are from "
+                "all over the file, but may miss rare rows that cost more. Hold the winner for longer with --min-duration, and without --confirm 0."
+            )
+
+
+def _throttled(_: Result, board: Board) -> Iterator[str]:
+    everywhere = (one.outcome.conditions for one in board.measurements.values())
+    reasons = [one.throttled for one in everywhere if one and one.throttled]
+    if reasons:
+        answer = ", the answer's among them" if any(one.throttled for one in _conditions(board)) else ""
+        yield (
+            f"The driver lowered a GPU's clocks during {words.plural(len(reasons), 'reading')}{answer}, because of "
+            f"{' and '.join(sorted({reason for some in reasons for reason in some}))}. A host with other cooling or "
+            "another power limit will give other figures: check both with `nvidia-smi -q -d PERFORMANCE`."
+        )
+
+
+def _shared_gpu(_: Result, board: Board) -> Iterator[str]:
+    everywhere = (one.outcome.conditions for one in board.measurements.values())
+    if others := next((one.gpu_neighbours for one in everywhere if one and one.gpu_neighbours), ()):
+        yield (
+            f"Another program was on the GPU: {_list(list(others))}. Its memory and work count in the GPU figures, and "
+            "may slow the model. Stop it, or choose other GPUs with --gpus."
+        )
+
+
+def _load_generator(_: Result, board: Board) -> Iterator[str]:
+    if median_low([one.client_starved for one in _conditions(board)] or [0.0]) >= _CLIENT_STARVED:
+        yield (
+            "The load generator was short of cores, so a part of the latency is its own, and the model may do more "
+            "than this shows. Give the agent more cores or fewer --slots, or send larger client batches."
+        )

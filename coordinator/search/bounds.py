@@ -1,0 +1,47 @@
+"""What a number of samples can prove. SciPy is imported on use, as it takes longer to load than many reports to write."""
+
+import math
+
+import numpy as np
+
+OUTSIDE = 0.025  # The chance that the truth lies beyond one end of a 95% interval.
+RISK = 0.01  # The chance of confirming a limit that is only just broken. MLPerf's LoadGen takes the same.
+_MORE_SAMPLES = np.geomspace(1, 1000, 140)
+
+
+def student(degrees: float) -> float:
+    """Half a 95% interval, in standard errors."""
+    from scipy import special
+
+    return float(special.stdtrit(degrees, 1 - OUTSIDE))
+
+
+def share_interval(events: float, samples: float) -> tuple[float, float]:
+    """Clopper and Pearson's. The counts need not be whole, as they are those of independent samples."""
+    from scipy import special
+
+    low = float(special.betaincinv(events, samples - events + 1, OUTSIDE)) if events > 0 else 0.0
+    return low, float(special.betaincinv(events + 1, samples - events, 1 - OUTSIDE)) if events < samples else 1.0
+
+
+def fewest_samples(allowed: float, risk: float = RISK) -> float:
+    """Those that prove a share to be below `allowed`, if none of them is an event: 459 for a share of 1%."""
+    return math.ceil(math.log(risk) / math.log1p(-allowed)) if allowed < 1 else 0.0
+
+
+def samples_to_prove(seen: float, allowed: float, samples: float) -> float:
+    """How many prove a share to be below `allowed`, if events go on coming at the share that was seen."""
+    from scipy import special
+
+    if seen >= allowed:
+        return math.inf
+    counts = max(samples, fewest_samples(allowed)) * _MORE_SAMPLES
+    proves = special.betaincinv(seen * counts + 1, (1 - seen) * counts, 1 - RISK) <= allowed
+    return float(counts[proves.argmax()]) if proves.any() else math.inf
+
+
+def events_at(chance: float, share: float, samples: float) -> float:
+    """The count that the events stay at or below with the given chance, where each sample is one with that share."""
+    from scipy import special
+
+    return float(special.bdtrik(chance, samples, share))

@@ -1,0 +1,35 @@
+"""What crashes say about the configs that have not crashed yet."""
+
+from tritune.coordinator.search.history import History
+from tritune.coordinator.search.points import Variant
+
+
+def proven(history: History) -> set[Variant]:
+    """Variants that never crashed, and whose largest batch is no larger than one that has been run."""
+    largest = max((size for size, variant in _batches_run(history) if variant not in history.crashes), default=1)
+    return {one for one in history.by_variant if one not in history.crashes and _batch_limit(one) <= largest}
+
+
+def suspects(history: History) -> set[Variant]:
+    """Where batches above some size are what crashes, every variant that allows them will crash in a burst."""
+    if not history.crashes or any(len(variant.shapes) > 1 for variant in history.crashes):
+        return set()
+    safe = proven(history)
+    smallest = min(map(_batch_limit, history.crashes))
+    if any(_batch_limit(variant) >= smallest for variant in safe):
+        return set()
+    return {variant for variant in history.by_variant if _batch_limit(variant) >= smallest}
+
+
+def _batch_limit(variant: Variant) -> int:
+    return max(shape.max_batch_size if shape.batching else 1 for shape in variant.shapes)
+
+
+def _batches_run(history: History) -> set[tuple[int, Variant]]:
+    found = set()
+    for point, record in history.records.items():
+        for reading in record.readings.values():
+            sizes = [size for stage in reading.stages for size in stage.batch_sizes]
+            sizes += [_batch_limit(point.variant)] * reading.took_full_batch
+            found.add((max(sizes, default=1), point.variant))
+    return found

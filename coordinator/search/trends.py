@@ -1,0 +1,42 @@
+"""Whether latency or memory rose while a point was held."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from msgspec import Struct
+
+from tritune.common.metrics import GPU_MEMORY, RAM
+from tritune.common.outcome import Slice
+
+MEDIAN_LATENCY = "perf_latency_p50"
+_FIRST_SLICES = 3
+# The field of a slice, and the least rise that counts: as a share, and in its own unit.
+_WATCHED = {
+    MEDIAN_LATENCY: ("median_ms", 0.1, 0.5),
+    RAM: ("ram_mb", 0.03, 15.0),
+    GPU_MEMORY: ("gpu_memory_mb", 0.01, 30.0),
+}
+
+
+class Rise(Struct, frozen=True):
+    tag: str
+    before: float
+    after: float
+    seconds: float
+    goes_on: bool  # It had not levelled off by the end.
+
+
+def rises(slices: Sequence[Slice]) -> list[Rise]:
+    """By the age of the server, since a leak starts anew with each load."""
+    ordered = sorted(slices, key=lambda one: one.age_s)
+    third = len(ordered) // 3
+    found = []
+    for tag, (name, least_share, least) in _WATCHED.items() if third >= 2 else ():
+        values = [getattr(one, name) for one in ordered]
+        first, middle, last = values[: min(third, _FIRST_SLICES)], values[third:-third], values[-third:]
+        before, after = median(first), median(last)
+        # Every late slice must be above every early one, which scatter alone seldom does.
+        if before and min(last) > max(first) and after - before > max(least_share * before, least):
+            goes_on = after - median(middle) > (after - before) / 5
+            found.append(Rise(tag, before, after, ordered[-1].age_s - ordered[0].age_s, goes_on))
+    return found

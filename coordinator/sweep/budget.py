@@ -1,0 +1,47 @@
+"""How a time budget is shared: among the subjects, and between the search and confirmation."""
+
+import math
+from collections import deque
+from statistics import median
+
+from tritune.coordinator.search.confirm import Clock
+from tritune.coordinator.search.course import Course
+from tritune.coordinator.search.history import History
+from tritune.coordinator.search.points import HOLD, Ask
+from tritune.coordinator.search.verdict import judge
+
+# Confirmation gets what it is likely to need, within these shares of a subject's time.
+_LEAST_RESERVE, _MOST_RESERVE = 0.4, 0.7
+_USUAL_REPEATS = 6
+_REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
+_ESTIMATE_EVERY_S = 2.0
+
+
+class Budget:
+    """One campaign's part. It ends at `deadline`, and has `share_s` seconds."""
+
+    def __init__(self, deadline: float = math.inf, share_s: float = math.inf) -> None:
+        self._deadline, self.share_s = deadline, share_s
+        self._points: deque[float] = deque(maxlen=12)
+        self._repeats: deque[float] = deque(maxlen=6)
+        self._reserve_s = 0.0
+        self._estimated_at = -math.inf
+        self.is_search_over = False
+
+    def note(self, ask: Ask, seconds: float) -> None:
+        if seconds and ask.role != HOLD:
+            (self._repeats if ask.repeat else self._points).append(seconds)
+
+    def clock(self, course: Course, history: History, now: float) -> Clock:
+        """Time never runs out before the first result: a budget too small for anything still gives that."""
+        if math.isinf(self._deadline) or not history.has_result:
+            return Clock()
+        repeat_s = median(self._repeats) if self._repeats else _REPEAT_COST * median(self._points or [0.0])
+        clock = Clock(self.is_search_over, self._deadline - now, repeat_s)
+        if course.confirmation and not self.is_search_over and now - self._estimated_at > _ESTIMATE_EVERY_S:
+            verdict = judge(history, course.strategy.goal)
+            needed_s = course.confirmation.reserve_s(verdict, clock) + _USUAL_REPEATS * repeat_s
+            self._reserve_s = min(max(needed_s, _LEAST_RESERVE * self.share_s), _MOST_RESERVE * self.share_s)
+            self._estimated_at = now
+        self.is_search_over |= clock.seconds_left <= self._reserve_s
+        return Clock(self.is_search_over, clock.seconds_left, repeat_s)

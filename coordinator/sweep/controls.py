@@ -1,0 +1,172 @@
+"""What a campaign does about slow hosts: when they measure the control, when they wait, and what is taken back."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from tritune.common.metrics import AVERAGE_LATENCY, P99
+from tritune.common.outcome import Conditions, Outcome
+from tritune.coordinator.search.points import ASIDE, REFERENCE, SEARCH, Ask, Point
+from tritune.coordinator.sweep.host_watch import HostWatch, Look, Spell
+
+LONGEST_WAIT_S = 60.0  # For a spell to pass, where no other host can take over.
+_PAUSE_S = 2.0  # Between controls while the sweep waits.
+_RECHECK_S, _LONGEST_RECHECK_S = 15.0, 120.0  # For a host whose work the others do.
+_MOST_SPELLS = 2  # A host that has more is unsteady by nature, and its slow readings are part of the truth.
+_MOST_RETAKES = 2
+_MOST_FAILURES = 2
+BRIEF_S = 4.0  # A spell that is shorter is put right, but says nothing about the host.
+
+
+@dataclass
+class Finding:
+    """A spell that is new, or that has changed."""
+
+    host: str
+    spell: Spell
+    is_new: bool
+    is_outlier: bool  # Other hosts of its class are doing well.
+    retaken: list[str]  # The keys to take back now.
+    retaken_in_all: int
+    kept: int
+
+
+@dataclass
+class _Trouble:
+    spell: Spell
+    found_at: float
+    retaken: set[str] = field(default_factory=set)
+    controls_before: int = 0
+
+
+class Controls:
+    def __init__(self, point: Point | None, tolerance: float, patience_s: float) -> None:
+        self.point, self._tolerance, self._patience_s = point, tolerance, patience_s
+        self._watch = HostWatch(tolerance)
+        self._troubles: dict[str, dict[str, _Trouble]] = {}  # By host, then by the key of the spell's first look.
+        self._retakes: Counter[str] = Counter()
+        self._failures = 0
+        self._retry_at: dict[str, float] = {}
+        self._waited_s = 0.0
+
+    def recall(self, stored: list[tuple[Ask, Outcome]]) -> None:
+        looks = (self._look(ask, result, "", 0.0) for ask, result in stored if ask.point == self.point)
+        self._watch.recall([look for look in looks if look and look.is_control])
+
+    def add(self, host: str, ask: Ask, result: Outcome, key: str, now: float) -> None:
+        if not self._tolerance:
+            return
+        if result.failure and ask.point == self.point and ask.role in (SEARCH, REFERENCE):
+            self._failures += 1 if result.failure.worth_retrying else _MOST_FAILURES
+            self._retry_at[host] = now + _RECHECK_S
+        elif self._failures >= _MOST_FAILURES and not result.failure and ask.role == SEARCH:
+            # The default does not work, so a point that does takes its place.
+            self.point, self._watch, self._failures = ask.point, HostWatch(self._tolerance), 0
+            self._troubles.clear()
+        if look := self._look(ask, result, key, now):
+            self._failures = 0 if look.is_control else self._failures
+            self._watch.add(host, look)
+
+    def findings(self, host: str, is_control: bool, present: Collection[str], now: float) -> list[Finding]:
+        """After a trial on `host`. A control can move the standard, and so show that any host was slow."""
+        names = self._watch.hosts if is_control else [host]
+        changed = [(name, *change) for name in names for change in self._update(name, now)]
+        found = []
+        for name, trouble, is_new in changed:
+            spell, is_outlier = trouble.spell, not trouble.spell.is_over and self._has_relief(name, present)
+            retaken = []
+            if is_outlier or (spell.is_over and self._is_exception(name, trouble)):
+                fresh = (look.key for look in spell.spoilt if look.key not in trouble.retaken)
+                retaken = [key for key in fresh if self._retakes[key] < _MOST_RETAKES]
+                trouble.retaken.update(retaken)
+                self._retakes.update(retaken)
+            readings = {look.key for look in spell.spoilt if look.is_reading}
+            counts = len(readings & trouble.retaken), len(readings - trouble.retaken)
+            found.append(Finding(name, spell, is_new, is_outlier, retaken, *counts))
+        return found
+
+    def is_barred(self, host: str, present: Collection[str], now: float) -> bool:
+        return self._ongoing(host) is not None and (self._has_relief(host, present) or self.is_waiting(host, now))
+
+    def is_awaited(self, host: str, present: Collection[str], now: float) -> bool:
+        """Whether a campaign that has nothing else to do must still hear from this host."""
+        if self._ongoing(host) and self._has_relief(host, present):
+            return False
+        return self.is_waiting(host, now) or self.is_urgent(host, now) or self.is_due(host, present, now, True)
+
+    def is_waiting(self, host: str, now: float) -> bool:
+        """Whether the campaign waits for this host to recover."""
+        trouble = self._ongoing(host)
+        if trouble is None or not trouble.spell.follows_calm or not self._is_exception(host, trouble):
+            return False
+        return now - trouble.found_at < min(self._patience_s, 1.5 * self._patience_s - self._waited_s)
+
+    def is_urgent(self, host: str, now: float) -> bool:
+        return self._can_measure(host, now) and self._watch.is_urgent(host, now)
+
+    def is_due(self, host: str, present: Collection[str], now: float, is_last_chance: bool) -> bool:
+        if not self._can_measure(host, now):
+            return False
+        controls, trouble = self._watch.controls_of(host), self._ongoing(host)
+        if trouble and self.is_barred(host, present, now):
+            rechecks = min(8, len(controls) - trouble.controls_before)
+            pause_s = min(_LONGEST_RECHECK_S, _RECHECK_S * 2**rechecks) if self._has_relief(host, present) else _PAUSE_S
+            return now - max([trouble.found_at, *(look.ended for look in controls[-1:])]) > pause_s
+        # Where hosts are ranked together, each shows its speed before it gets any work.
+        is_newcomer = not controls and len(present) > 1 and not is_last_chance
+        return is_newcomer or self._watch.is_due(host, now, is_last_chance)
+
+    def needs_fresh_load(self, host: str) -> bool:
+        """A server that has grown slow with use must not be taken for a slow host."""
+        return self._watch.is_suspect(host)
+
+    def _can_measure(self, host: str, now: float) -> bool:
+        is_usable = self._tolerance > 0 and self.point is not None and self._failures < _MOST_FAILURES
+        return is_usable and now >= self._retry_at.get(host, 0.0)
+
+    def _update(self, host: str, now: float) -> list[tuple[_Trouble, bool]]:
+        known, changed = self._troubles.setdefault(host, {}), []
+        spells = {f"{bool(one.other_cores)} {one.spoilt[0].began}": one for one in self._watch.spells(host)}
+        for name in known.keys() - spells.keys():  # A new standard has joined it to another.
+            del known[name]
+        for name, spell in spells.items():
+            if (trouble := known.get(name)) is None:
+                known[name] = _Trouble(spell, now, controls_before=len(self._watch.controls_of(host)))
+                changed.append((known[name], True))
+            elif trouble.spell != spell:
+                if spell.is_over and not trouble.spell.is_over:
+                    self._waited_s += min(self._patience_s, now - trouble.found_at)
+                trouble.spell = spell
+                changed.append((trouble, False))
+        return changed
+
+    def _ongoing(self, host: str) -> _Trouble | None:
+        return next((one for one in self._troubles.get(host, {}).values() if not one.spell.is_over), None)
+
+    def _has_relief(self, host: str, present: Collection[str]) -> bool:
+        return any(other != host and self._ongoing(other) is None for other in present)
+
+    def _is_exception(self, host: str, trouble: _Trouble) -> bool:
+        spells = (one.spell for one in self._troubles[host].values())
+        earlier = (one for one in spells if one.ended < trouble.spell.began and one.ended - one.began > BRIEF_S)
+        return len({(bool(one.other_cores), one.began) for one in earlier}) < _MOST_SPELLS
+
+    def _look(self, ask: Ask, result: Outcome, key: str, now: float) -> Look | None:
+        if result.failure:
+            return None
+        point, conditions = ask.point, result.conditions or Conditions()
+        delay_ms = sum(shape.delay_us for shape in point.variant.shapes if shape.max_batch_size > 1) / 1000
+        is_comparable = conditions.lone_ms > delay_ms and ask.role != ASIDE
+        return Look(
+            began=now - result.seconds,
+            ended=now,
+            key=key,
+            setup=point.variant,
+            is_control=point == self.point and (ask.role == REFERENCE or not ask.repeat),
+            is_reading=ask.role != REFERENCE,
+            lone_ms=conditions.lone_ms - delay_ms if is_comparable else 0.0,
+            # Latency shows a slow host under a fixed rate too, where throughput would not.
+            latency_ms=sum(load.metrics.get(AVERAGE_LATENCY) or load.metrics.get(P99, 0.0) for load in result.loads),
+            other_cores=conditions.other_cores,
+            starved=conditions.starved,
+        )

@@ -1,0 +1,53 @@
+"""What a subject's sweep leaves undone, put on record for reports and for `compare`."""
+
+from collections import defaultdict
+
+from tritune.coordinator.checkpoint.records import Ending
+from tritune.coordinator.report import words
+from tritune.coordinator.search.points import SEARCH, Ask, Point, Variant
+from tritune.coordinator.search.verdict import judge
+from tritune.coordinator.sweep.campaign import Campaign
+from tritune.coordinator.sweep.study import Study
+
+OUT_OF_TIME = "the time budget ran out"
+_MOST_LISTED = 200
+_WORTH_TELLING = 0.05  # What a point that was passed over must seem to gain.
+
+
+def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign, str]) -> Ending:
+    """`unfinished` has the reason for each campaign that did not get to its own end."""
+    not_measured, passed_over, is_short = [], [], False
+    for campaign in campaigns:
+        where = f" on {campaign.hardware.short_name}" if campaigns[1:] else ""
+        reason = unfinished.get(campaign) or (OUT_OF_TIME if campaign.budget.is_search_over else "")
+        campaign.history.pending.clear()
+        if reason and not campaign.is_hopeless:
+            points, wants_more = campaign.course.left_out(campaign.history)
+            is_short |= bool(points)
+            not_measured += [(what + where, reason) for what in _describe(study, points)]
+            not_measured += [(f"The rest of the search{where}", reason)] * wants_more
+        confirmation = campaign.course.confirmation
+        rows = confirmation.passed_over(campaign.history) if confirmation else []
+        passed_over += [campaign.key(Ask(row.point, SEARCH)) for row in rows]
+        campaign.history.passed_over = {row.point for row in rows}
+        if rows and (winner := judge(campaign.history, campaign.course.strategy.goal).winner):
+            best = max(rows, key=lambda row: row.sober_score)
+            if best.sober_score > winner.score + _WORTH_TELLING:
+                what = f"The confirmation of {words.describe_row(study.named(best.point.variant).name, best)}{where}"
+                not_measured.append((what, reason or "too many others had been tried"))
+    scope = study.sweep.scope if study.is_planned else ""
+    return Ending(study.name, scope, study.failure, is_short, tuple(not_measured), tuple(passed_over))
+
+
+def _describe(study: Study, points: list[Point]) -> list[str]:
+    by_variant: dict[Variant, list[Point]] = defaultdict(list)
+    for point in points:
+        by_variant[point.variant].append(point)
+    lines = []
+    for variant, own in list(by_variant.items())[:_MOST_LISTED]:
+        named = study.named(variant)
+        changes = ", ".join(f"{path} {value}" for fields in named.changes for path, value in fields.items())
+        loads = "; ".join(words.describe_load(point.demands) for point in own[:4] if point.demands)
+        loads += f"; and {len(own) - 4} more loads" if own[4:] else ""
+        lines.append(named.name + (f" ({changes})" if changes else "") + (f" at {loads}" if loads else ""))
+    return lines + [f"{len(by_variant) - _MOST_LISTED:,} more configs"] * (len(by_variant) > _MOST_LISTED)

@@ -1,0 +1,83 @@
+"""What the sweep's state machine is told, and what it asks for."""
+
+from dataclasses import dataclass
+
+from tritune.common.hardware import Hardware
+from tritune.common.outcome import Outcome
+from tritune.coordinator.checkpoint.records import Record
+from tritune.coordinator.search.history import Reading
+from tritune.coordinator.search.points import Ask
+from tritune.coordinator.sweep.study import Study
+
+
+@dataclass(frozen=True)
+class SlotJoined:
+    slot: str
+    hardware: Hardware
+
+
+@dataclass(frozen=True)
+class SlotLeft:
+    slot: str
+    blame: bool = True  # Whether its trial may have been the cause.
+
+
+@dataclass(frozen=True)
+class TrialEnded:
+    slot: str
+    attempt: int
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed. Work is handed out only on a tick, so that all that has arrived is known first."""
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The sweep is cut short from outside."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class StartTrial:
+    slot: str
+    attempt: int
+    study: Study
+    ask: Ask | None  # None for the inspection of the idle server and the default config.
+    description: str
+    fresh: bool = False
+    fill_batch: bool = False
+
+
+@dataclass(frozen=True)
+class Save:
+    """These must be on disk before any later instruction is followed."""
+
+    records: tuple[Record, ...]
+
+
+@dataclass(frozen=True)
+class ShowReading:
+    slot: str
+    description: str
+    ask: Ask
+    reading: Reading
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Tell:
+    text: str
+    level: str = "note"  # Or "warn", or "detail".
+
+
+@dataclass(frozen=True)
+class End:
+    """Nothing more will be asked for."""
+
+
+Event = SlotJoined | SlotLeft | TrialEnded | Tick | Stopped
+Instruction = StartTrial | Save | ShowReading | Tell | End

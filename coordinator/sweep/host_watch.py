@@ -1,0 +1,174 @@
+"""Finds the spells in which a host was slow, and the readings that they spoilt. Pure.
+
+Nothing here looks at a reading's own figures. The signs are a control point, which is the default config at its
+lightest load; a lone request after each reading, which costs nothing and says when a control is worth a reload; and
+the time for which other programs kept the server off its cores.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from statistics import median_low
+
+from tritune.coordinator.search.history import JITTER_MS
+
+_INTERVAL_S = 120.0
+_SPOILT_BY_FEWEST_CORES = 0.25  # Less is the coordinator and the system.
+_QUIET_AFTER_FALSE_ALARM = 10  # Times the control's own seconds, so that false alarms cost a tenth at most.
+
+
+@dataclass(frozen=True)
+class Look:
+    """What one trial showed of its host."""
+
+    began: float
+    ended: float
+    key: str
+    setup: Hashable  # Equal where lone requests should take equally long.
+    is_control: bool
+    is_reading: bool  # The sweep's first reading is a control too.
+    lone_ms: float  # Without the queue delay. 0 where the agent could not time one.
+    latency_ms: float
+    other_cores: float = 0.0
+    starved: float = 0.0
+
+
+@dataclass(frozen=True)
+class Spell:
+    began: float
+    ended: float
+    is_over: bool
+    slowdown: float
+    other_cores: float  # Set where other programs were the cause.
+    spoilt: tuple[Look, ...]
+    follows_calm: bool  # The host has been seen to do better, so waiting may help.
+
+
+@dataclass
+class _Host:
+    looks: list[Look] = field(default_factory=list)
+    controls: list[Look] = field(default_factory=list)
+    quickest: dict[Hashable, float] = field(default_factory=dict)  # Lone requests, by setup.
+    is_suspect: bool = False
+    is_starved: bool = False  # At any time.
+    quiet_until: float = 0.0
+
+
+class HostWatch:
+    def __init__(self, tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._hosts: dict[str, _Host] = defaultdict(_Host)
+        self._earlier: list[Look] = []
+        self._lone_ms = self._latency_ms = 0.0  # What the control takes on a host at its best.
+
+    @property
+    def hosts(self) -> list[str]:
+        return [name for name, host in self._hosts.items() if host.looks]
+
+    def recall(self, controls: list[Look]) -> None:
+        """From earlier runs, whose hosts may be gone."""
+        self._earlier = controls
+        self._find_standard()
+
+    def add(self, name: str, look: Look) -> None:
+        host = self._hosts[name]
+        host.looks.append(look)
+        host.is_starved |= self._is_starved(look)
+        if look.is_control:
+            host.controls.append(look)
+            self._find_standard()
+            if host.is_suspect and not self._is_slow(look):
+                host.quiet_until = look.ended + _QUIET_AFTER_FALSE_ALARM * (look.ended - look.began)
+            host.is_suspect = False
+        elif look.lone_ms and self._lone_ms and host.controls:
+            is_usual = self._are_alike(look.lone_ms, host.quickest.get(look.setup, self._lone_ms))
+            # In a slow spell it is the usual time that is news.
+            host.is_suspect |= (
+                self._are_alike(look.lone_ms, self._lone_ms) if self._is_slow(host.controls[-1]) else not is_usual
+            )
+        if look.lone_ms:
+            host.quickest[look.setup] = min(look.lone_ms, host.quickest.get(look.setup, look.lone_ms))
+
+    def is_urgent(self, name: str, now: float) -> bool:
+        """Whether a control must come before any other work."""
+        host = self._hosts[name]
+        slow = [self._is_slow(control) for control in host.controls[-2:]]
+        is_unsure = slow[-1:] == [True] and slow != [True, True]  # One slow control may be chance.
+        return is_unsure or (host.is_suspect and now >= host.quiet_until)
+
+    def is_due(self, name: str, now: float, is_last_chance: bool) -> bool:
+        host = self._hosts[name]
+        is_unchecked = bool(host.looks) and not host.looks[-1].is_control
+        return is_unchecked and (is_last_chance or not host.controls or now - host.controls[-1].ended > _INTERVAL_S)
+
+    def controls_of(self, name: str) -> list[Look]:
+        return self._hosts[name].controls
+
+    def is_suspect(self, name: str) -> bool:
+        return self._hosts[name].is_suspect
+
+    def spells(self, name: str) -> list[Spell]:
+        host = self._hosts[name]
+        slow = self._slow_spells(host.looks) if any(map(self._is_slow, host.controls)) else ()
+        return [*slow, *(self._crowded_spells(host.looks) if host.is_starved else ())]
+
+    def _slow_spells(self, looks: list[Look]) -> Iterator[Spell]:
+        """Each stretch between two good controls that holds a slow one."""
+        stretches = [
+            list(group)
+            for is_good, group in itertools.groupby(looks, lambda x: x.is_control and not self._is_slow(x))
+            if not is_good
+        ]
+        stretches = [stretch for stretch in stretches if any(look.is_control for look in stretch)]
+        inside = {look.key for stretch in stretches for look in stretch}
+        calm: dict[Hashable, float] = {}
+        for look in (look for look in looks if look.lone_ms and look.key not in inside):
+            calm[look.setup] = min(look.lone_ms, calm.get(look.setup, look.lone_ms))
+        for stretch in stretches:
+            is_calm = [self._are_alike(look.lone_ms, calm.get(look.setup, self._lone_ms)) for look in stretch]
+            # A reading is cleared by calm lone requests on both sides of it.
+            pairs = zip(stretch, [True, *is_calm], is_calm, strict=False)
+            spoilt = [look for look, before, after in pairs if look.is_control or not (before and after)]
+            controls, is_over = [look for look in stretch if look.is_control], stretch[-1] is not looks[-1]
+            witnesses = [look for look, after in zip(stretch, is_calm, strict=True) if look.lone_ms and not after]
+            if len(controls) > 1 or (is_over and len(witnesses) > 1):
+                slowdown = median_low(map(self._slowdown, controls))
+                yield Spell(spoilt[0].began, spoilt[-1].ended, is_over, slowdown, 0.0, tuple(spoilt), True)
+
+    def _crowded_spells(self, looks: list[Look]) -> Iterator[Spell]:
+        """Each stretch in which other programs used the cores, and kept the server waiting at least once."""
+        follows_calm = False
+        for is_crowded, group in itertools.groupby(looks, lambda look: look.other_cores >= _SPOILT_BY_FEWEST_CORES):
+            stretch = list(group)
+            if spoilt := tuple(filter(self._is_starved, stretch)):
+                slowdown = 1 / max(0.1, 1 - median_low(look.starved for look in spoilt))
+                cores, is_over = median_low(look.other_cores for look in stretch), stretch[-1] is not looks[-1]
+                yield Spell(stretch[0].began, stretch[-1].ended, is_over, slowdown, cores, spoilt, follows_calm)
+            follows_calm |= not is_crowded
+
+    def _find_standard(self) -> None:
+        """A disturbance only ever slows. A lone request is the quickest of several, but a mean can be lucky."""
+        series = [self._earlier, *(host.controls for host in self._hosts.values())]
+        self._lone_ms = min((look.lone_ms for looks in series for look in looks if look.lone_ms), default=0.0)
+        self._latency_ms = min(
+            (median_low(look.latency_ms for look in looks) for looks in series if looks), default=0.0
+        )
+
+    def _slowdown(self, control: Look) -> float:
+        return control.lone_ms / self._lone_ms if control.lone_ms else control.latency_ms / self._latency_ms
+
+    def _is_slow(self, control: Look) -> bool:
+        value, standard = (
+            (control.lone_ms, self._lone_ms) if control.lone_ms else (control.latency_ms, self._latency_ms)
+        )
+        return value > standard and not self._are_alike(value, standard)
+
+    def _is_starved(self, look: Look) -> bool:
+        return look.other_cores >= _SPOILT_BY_FEWEST_CORES and (1 - look.starved) * (1 + self._tolerance) < 1
+
+    def _are_alike(self, first_ms: float, second_ms: float) -> bool:
+        return (
+            0 < max(first_ms, second_ms) <= min(first_ms, second_ms) * (1 + self._tolerance) + JITTER_MS
+            and min(first_ms, second_ms) > 0
+        )

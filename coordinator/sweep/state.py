@@ -1,0 +1,381 @@
+"""The whole policy of a sweep, as one state machine: events and the time in, instructions out.
+
+It reads no clock and touches no file or socket. The real run, the replays and the tests all drive this one.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tritune.common import outcome
+from tritune.common.hardware import Hardware
+from tritune.common.outcome import Failure, Outcome
+from tritune.coordinator.checkpoint.contents import Journal
+from tritune.coordinator.checkpoint.names import name_class
+from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
+from tritune.coordinator.fleet import scheduler as sched
+from tritune.coordinator.report import words
+from tritune.coordinator.search.points import CONFIRM, FIRST_HOLD, HOLD, REFERENCE, SEARCH, Ask, Variant
+from tritune.coordinator.sweep import events
+from tritune.coordinator.sweep.budget import Budget
+from tritune.coordinator.sweep.campaign import Campaign
+from tritune.coordinator.sweep.controls import BRIEF_S, Finding
+from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
+from tritune.coordinator.sweep.events import Event, Instruction, Tell
+from tritune.coordinator.sweep.study import Study
+
+_LONGEST_REST_S = 8.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    task: sched.Task
+    study: Study
+    hardware: Hardware
+    campaign: Campaign | None = None  # This and the ask are None for an inspection.
+    ask: Ask | None = None
+
+    @property
+    def is_control(self) -> bool:
+        return self.ask is not None and self.ask.role == REFERENCE
+
+    def describe(self) -> str:
+        if self.ask is None:
+            return f"{self.study.name}, the idle server and the default config"
+        ask = self.ask
+        why = (
+            "control"
+            if self.is_control
+            else "held"
+            if ask.role == HOLD
+            else f"repeat {ask.repeat}"
+            if ask.repeat
+            else ""
+        )
+        text = f"{self.study.named(ask.point.variant).name} at {words.describe_load(ask.point.demands)}"
+        return f"{text} ({why})" if why else text
+
+
+@dataclass
+class _Slot:
+    hardware: Hardware
+    last: _Job | None = None
+    attempt: int | None = None  # Of the trial that it runs.
+    faults: int = 0
+    rests_until: float = 0.0
+
+
+class SweepState:
+    def __init__(self, studies: Sequence[Study], journal: Journal, time_budget: float | None, now: float) -> None:
+        self.studies, self._journal, self._time_budget = studies, journal, time_budget
+        self.campaigns: list[Campaign] = []
+        self.is_over = False
+        self._scheduler = sched.Scheduler()
+        self._slots: dict[str, _Slot] = {}
+        self._present: dict[str, set[str]] = defaultdict(set)  # The slots of each hardware class.
+        self._jobs: dict[str, _Job] = {}
+        self._exhausted: dict[
+            Campaign, bool
+        ] = {}  # Those with nothing to ask for now, and whether the search was over.
+        self._numbers = itertools.count()
+        self._out: list[Instruction] = []
+        self._started = self._now = now
+        self._has_measured = False
+
+    @property
+    def slot_count(self) -> int:
+        return len(self._slots)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self._time_budget is None else self._started + self._time_budget - self._now
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether all the work that is left needs hardware of which no slot is there."""
+        asking = {campaign.hardware.class_id for campaign in self.campaigns if campaign not in self._exhausted}
+        wanted = asking | {job.task.pool for job in self._jobs.values()}
+        return not self._present or (bool(wanted) and not any(self._present[class_id] for class_id in wanted))
+
+    def handle(self, event: Event, now: float) -> list[Instruction]:
+        self._now = now
+        match event:
+            case _ if self.is_over:
+                pass
+            case events.SlotJoined(name, hardware):
+                self._leave(name, blame=True)
+                self._join(name, hardware)
+            case events.SlotLeft(name, blame):
+                self._leave(name, blame)
+            case events.TrialEnded(name, attempt, result) if name in self._slots:
+                self._take_result(name, attempt, result)
+            case events.Tick():
+                self._tick()
+            case events.Stopped(reason):
+                self._end(reason)
+        out, self._out = self._out, []
+        saved = self._journal.drain()
+        return [events.Save(saved), *out] if saved else out
+
+    def _join(self, name: str, hardware: Hardware) -> None:
+        """The first slot of a hardware class opens that class's campaigns."""
+        is_first = hardware.class_id not in self._present
+        self._slots[name] = _Slot(hardware)
+        self._present[hardware.class_id].add(name)
+        self._tell(sched.Joined(name, hardware.class_id))
+        if hardware.class_id not in self._journal.contents.classes:
+            self._journal.save([name_class(self._journal.contents, hardware)])
+        for study in self.studies if is_first else ():
+            if study.recall_inspection(hardware):
+                self._open(study, hardware)
+            else:
+                self._submit(_Job(self._task(hardware, (study, None)), study, hardware))
+
+    def _leave(self, name: str, blame: bool) -> None:
+        if slot := self._slots.pop(name, None):
+            self._present[slot.hardware.class_id].discard(name)
+            lost = Failure(outcome.AGENT_LOST, f"{name} was lost while it measured this.", hint="It may be the cause.")
+            self._tell(sched.Left(name, blame), Outcome(lost), name)
+
+    def _open(self, study: Study, hardware: Hardware) -> None:
+        budget = Budget()
+        if self._time_budget is not None:  # Subjects get equal shares, one after the other.
+            share_s = self._time_budget / len(self.studies)
+            budget = Budget(self._started + share_s * (self.studies.index(study) + 1), share_s)
+        campaign = Campaign(study, hardware, self._journal, budget)
+        self.campaigns.append(campaign)
+        self._out += [Tell(text, "warn") for text in study.take_warnings()]
+        if campaign.unfair:
+            count = words.plural(campaign.unfair, "stored reading")
+            self._out.append(
+                Tell(f"{count} of {study.name} took input rows from the top of the file alone, and will not be used.")
+            )
+
+    def _take_result(self, name: str, attempt: int, result: Outcome) -> None:
+        slot = self._slots[name]
+        if slot.attempt != attempt or (job := slot.last) is None:
+            return
+        failure = result.failure
+        again = bool(failure and failure.worth_retrying)
+        if job.campaign and job.ask:
+            again = job.campaign.note_try(job.ask, result, name, self._now)
+        slot.attempt, slot.faults = None, slot.faults + 1 if again else 0
+        if failure and again:  # A host in trouble must not burn through the queue.
+            slot.rests_until = self._now + min(_LONGEST_REST_S, 0.1 * 2 ** min(slot.faults, 10))
+            self._out.append(Tell(f"{name}: {failure.explain()}", "detail"))
+        self._tell(sched.Finished(name, attempt, again), result, name)
+
+    def _tell(self, event: sched.Event, result: Outcome | None = None, slot: str = "") -> None:
+        """`result` is what the event brought, in case it ends a task."""
+        for instruction in self._scheduler.handle(event):
+            if isinstance(instruction, sched.Start):
+                self._start(instruction)
+                continue
+            job = self._jobs.pop(instruction.task.id)
+            if result is not None:
+                self._settle(job, result, slot)
+            elif job.campaign and job.ask:
+                job.campaign.drop(job.ask)
+                self._exhausted.pop(job.campaign, None)
+
+    def _start(self, start: sched.Start) -> None:
+        slot, job = self._slots[start.slot], self._jobs[start.task.id]
+        campaign, ask = job.campaign, job.ask
+        slot.last, slot.attempt = job, start.attempt
+        if campaign is None or ask is None:
+            self._out.append(events.StartTrial(start.slot, start.attempt, job.study, None, job.describe()))
+        elif failure := campaign.known_failure(ask):
+            slot.attempt = None
+            self._tell(sched.Finished(start.slot, start.attempt, False), Outcome(failure), start.slot)
+        else:
+            fresh = campaign.controls.needs_fresh_load(start.slot) if job.is_control else 0 < ask.repeat < FIRST_HOLD
+            details = (job.describe(), fresh, campaign.fills_batch(ask))
+            self._out.append(events.StartTrial(start.slot, start.attempt, job.study, ask, *details))
+
+    def _settle(self, job: _Job, result: Outcome, slot: str) -> None:
+        campaign, ask = job.campaign, job.ask
+        if campaign is None or ask is None:
+            if job.study.take_inspection(result, job.hardware):
+                self._open(job.study, job.hardware)
+            return
+        reading = campaign.record(ask, result, slot, self._now)
+        if not job.is_control:
+            self._has_measured = True
+            self._out.append(events.ShowReading(slot, job.describe(), ask, reading, result.seconds))
+            # Asking again scans the whole grid, and a fixed one has nothing new until its last point is in.
+            if not (campaign.course.strategy.is_fixed and campaign.history.waiting(SEARCH)):
+                self._exhausted.pop(campaign, None)
+        present = self._present[campaign.hardware.class_id]
+        for finding in campaign.controls.findings(slot, ask.point == campaign.controls.point, present, self._now):
+            self._follow(campaign, finding)
+
+    def _follow(self, campaign: Campaign, found: Finding) -> None:
+        spell, scope = found.spell, campaign.study.sweep.scope
+        for ask in campaign.take_back(found.retaken):
+            self._submit(self._job(campaign, ask))
+        if found.retaken:
+            self._exhausted.pop(campaign, None)
+        is_slow_host = found.is_outlier and not spell.other_cores
+        if is_slow_host and found.is_new:
+            self._journal.save([SlowHost(scope, found.host, spell.slowdown, ())])
+            text = (
+                f"{found.host} is slower than its class: the control point takes {spell.slowdown:.2f} times as long "
+                f"there. It is kept out of the ranking, and {found.retaken_in_all} of its measurements are taken back."
+            )
+            self._out.append(Tell(text, "warn"))
+        record = SlowSpell(
+            scope, campaign.hardware.class_id, found.host, spell.began, spell.ended, spell.slowdown, spell.other_cores,
+            found.retaken_in_all, found.kept,
+        )  # fmt: skip
+        if found.kept or spell.ended - spell.began > BRIEF_S or not spell.other_cores:
+            self._journal.save([record])
+        if found.is_new and not found.is_outlier and campaign.controls.is_waiting(found.host, self._now):
+            self._out.append(
+                Tell(f"{found.host} {words.describe_trouble(record, 'is')}. Waiting a while for that to pass.")
+            )
+        elif found.retaken_in_all and spell.is_over:
+            count = words.plural(found.retaken_in_all, "reading")
+            self._out.append(Tell(f"{found.host} {words.describe_trouble(record)}. Measuring {count} again."))
+
+    def _tick(self) -> None:
+        if self.seconds_left is not None and self.seconds_left <= 0 and self._has_measured:
+            self._out.append(Tell("The time budget is spent. The same command again would go on from here."))
+            self._end(OUT_OF_TIME)
+            return
+        for job in [job for job in self._jobs.values() if self._is_pointless(job)]:
+            self._tell(sched.Withdrawn(job.task.id))
+        self._dispatch()
+        if self._present and not self._jobs and all(map(self._is_finished, self.campaigns)):
+            self._end("")
+
+    def _dispatch(self) -> None:
+        """Each idle slot takes its own variant, or a new one, or else splits another slot's."""
+        idle = [name for name in self._scheduler.idle() if self._slots[name].rests_until <= self._now]
+        for name in self._slots if idle else ():
+            self._scheduler.handle(sched.Barred(name, self._is_barred(name)))
+        for name in idle:
+            # A failure that is known beforehand ends at once, and leaves the slot free.
+            while self._slots[name].attempt is None and self._offer_work(name):
+                pass
+        for name in (name for name in idle if self._slots[name].attempt is None):
+            self._tell(sched.Ready(name, may_split=True))
+            if self._slots[name].attempt is None and self._order_control(name, is_spare=True):
+                self._tell(sched.Ready(name, may_split=False))
+
+    def _offer_work(self, name: str) -> bool:
+        """Whether the slot took any."""
+        before = self._slots[name].last
+        urgent = (one for one in self._campaigns_of(name) if one.controls.is_urgent(name, self._now))
+        if campaign := next(urgent, None):
+            self._submit_control(campaign, name)
+        else:
+            if not self._is_barred(name) and not self._scheduler.has_work_for(name):
+                self._propose(name)
+            self._order_control(name, is_spare=False)
+        self._tell(sched.Ready(name, may_split=False))
+        return self._slots[name].last is not before
+
+    def _propose(self, name: str) -> None:
+        """From the subject that the slot has loaded if it can, or else from the first that wants anything."""
+        last = self._slots[name].last
+        for campaign in sorted(self._campaigns_of(name), key=lambda one: last is None or one is not last.campaign):
+            loaded = last.ask.point.variant if last and last.ask and last.campaign is campaign else None
+            if asks := self._asks(campaign, loaded):
+                for ask in asks:
+                    self._submit(self._job(campaign, ask))
+                return
+
+    def _asks(self, campaign: Campaign, loaded: Variant | None) -> list[Ask]:
+        clock = campaign.budget.clock(campaign.course, campaign.history, self._now)
+        while self._exhausted.get(campaign) != clock.is_search_over:
+            is_open = clock.seconds_left > 0 and not campaign.is_hopeless
+            wanted, is_news = campaign.admit(
+                campaign.course.propose(campaign.history, loaded, clock) if is_open else []
+            )
+            if wanted:
+                self._exhausted.pop(campaign, None)
+                return wanted
+            if not is_news:  # The same history would give the same proposal for ever.
+                self._exhausted[campaign] = clock.is_search_over
+        return []
+
+    def _order_control(self, name: str, is_spare: bool) -> bool:
+        """A spare slot has found nothing to do. In the last stage its closing control need not wait for the others."""
+        last = self._slots[name].last
+        for campaign in self._campaigns_of(name):
+            history, is_exhausted = campaign.history, campaign in self._exhausted
+            is_last_chance = is_exhausted and (not history.pending or (is_spare and self._is_in_last_stage(campaign)))
+            is_holding = last and last.ask and any(one.role == HOLD for one in history.pending.values())
+            is_active = is_last_chance or (history.pending and not is_holding) or self._is_barred(name)
+            present = self._present[campaign.hardware.class_id]
+            if is_active and campaign.controls.is_due(name, present, self._now, is_last_chance):
+                if not self._is_finished(campaign) or not campaign.controls.is_barred(name, present, self._now):
+                    self._submit_control(campaign, name)
+                    return True
+        return False
+
+    def _submit_control(self, campaign: Campaign, name: str) -> None:
+        assert campaign.controls.point is not None
+        if not any(job.task.pinned == name for job in self._jobs.values()):  # One that failed waits for its next try.
+            self._submit(self._job(campaign, Ask(campaign.controls.point, REFERENCE), pinned=name))
+
+    def _is_in_last_stage(self, campaign: Campaign) -> bool:
+        if campaign.course.confirmation:
+            return all(ask.role == HOLD for ask in campaign.history.pending.values())
+        return campaign.course.strategy.is_fixed
+
+    def _is_finished(self, campaign: Campaign) -> bool:
+        if campaign not in self._exhausted or campaign.history.pending:
+            return False
+        present, controls = self._present[campaign.hardware.class_id], campaign.controls
+        return not any(controls.is_awaited(name, present, self._now) for name in present)
+
+    def _is_barred(self, name: str) -> bool:
+        """A host that was slow for one subject is judged afresh for the next."""
+        present = self._present[self._slots[name].hardware.class_id]
+        barring = (one for one in self._campaigns_of(name) if one.controls.is_barred(name, present, self._now))
+        return not all(map(self._is_finished, barring))
+
+    def _is_pointless(self, job: _Job) -> bool:
+        campaign, ask = job.campaign, job.ask
+        if campaign is None or ask is None or job.is_control:
+            return False
+        if ask.repeat and ask.point.variant in campaign.history.crashes:
+            return True
+        if self._time_budget is None:
+            return False
+        clock = campaign.budget.clock(campaign.course, campaign.history, self._now)
+        return clock.seconds_left <= 0 or (
+            clock.is_search_over and ask.role not in (CONFIRM, HOLD) and not ask.is_retake
+        )
+
+    def _end(self, reason: str) -> None:
+        unfinished = {one: reason for one in self.campaigns if one not in self._exhausted or one.history.pending}
+        for study in self.studies:
+            ending = ending_of(study, [one for one in self.campaigns if one.study is study], unfinished)
+            self._journal.save([ending] if ending != self._journal.contents.endings.get(study.name) else [])
+        self.is_over = True
+        self._out.append(events.End())
+
+    def _campaigns_of(self, name: str) -> list[Campaign]:
+        class_id = self._slots[name].hardware.class_id
+        own = (campaign for campaign in self.campaigns if campaign.hardware.class_id == class_id)
+        return sorted(own, key=lambda campaign: self.studies.index(campaign.study))
+
+    def _submit(self, job: _Job) -> None:
+        self._jobs[job.task.id] = job
+        self._tell(sched.Submitted(job.task))
+
+    def _job(self, campaign: Campaign, ask: Ask, pinned: str = "") -> _Job:
+        # A hold goes on where its variant was repeated last, so it has that repeat's group.
+        repeats = (
+            [one for one in campaign.history.records[ask.point].readings if one < FIRST_HOLD]
+            if ask.role == HOLD
+            else []
+        )
+        group = (campaign.study, ask.point.variant, max(repeats, default=ask.repeat))
+        return _Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, ask)
+
+    def _task(self, hardware: Hardware, group: tuple[object, ...], pinned: str = "") -> sched.Task:
+        return sched.Task(str(next(self._numbers)), hardware.class_id, group, pinned)

@@ -1,0 +1,170 @@
+"""An agent whose Triton and model are simulated, request by request. It sums up its runs with the real agent's code."""
+
+import heapq
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from tritune.agent import pacing, runs, workload
+from tritune.agent.pacing import Windows
+from tritune.agent.perf_analyzer import Pass
+from tritune.agent.timeline import Timeline
+from tritune.common import model_config
+from tritune.common.model_config import ModelConfig
+from tritune.common.outcome import CRASHED, Conditions, Failure, Outcome, RowsSent, Slice
+from tritune.common.row_order import row_order
+from tritune.common.trial import Trial
+
+LOAD_S = 2.0
+_ROUND_TRIP_S = 0.0004
+
+
+class Crash(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Unruly:
+    """Timed as the sleeping test model is. Each fault is off unless it is given."""
+
+    own_ms: float = 6.0
+    own_ms_per_item: float = 0.5
+    device_ms: float = 8.0
+    device_ms_per_item: float = 1.0
+    jitter: float = 0.02  # Of each batch.
+    load_scatter: float = 0.005  # Of each load of the model.
+    stall_share: float = 0.0
+    stall_ms: float = 0.0
+    crash_above: float = math.inf
+    crash_during: tuple[float, float] = (0.0, 0.0)
+    fail_every: int = 0
+    slow_during: tuple[float, float] = (0.0, 0.0)
+    slowdown: float = 3.0
+    row_ms: tuple[float, ...] = ()  # What each input row costs besides.
+    ageing: float = 0.0  # The share by which it slows for each second since its load.
+
+
+class SimulatedHost:
+    def __init__(self, model: Unruly, seed: int) -> None:
+        self.model, self._chance = model, random.Random(seed)
+        self._loaded, self._loaded_at, self._speed = "", 0.0, 1.0
+
+    def run(self, trial: Trial, now: float) -> Outcome:
+        text, started = trial.models[0].config, now
+        if not trial.loads:
+            return Outcome(configs={one.name: one.config for one in trial.models}, seconds=LOAD_S)
+        if trial.repeat or text != self._loaded:
+            now += LOAD_S
+            self._loaded, self._loaded_at = text, now
+            self._speed = self._chance.lognormvariate(0, self.model.load_scatter)
+        try:
+            result, now = self._measure(trial, model_config.parse(text), now)
+        except Crash:
+            self._loaded = ""
+            return Outcome(Failure(CRASHED, "The stub died.", server_died=True), seconds=now - started + 2)
+        return replace(result, seconds=now - started)
+
+    def long_run(self, config: ModelConfig, clients: int, seconds: float) -> tuple[float, float]:
+        """The true throughput and p99: over many loads of the model, on the host at its best."""
+        self._speed, self._loaded_at, self.model = 1.0, 0.0, Unruly(**vars(self.model) | {"slow_during": (0, 0)})
+        timeline = self._serve(config, clients, 0.0, seconds, 1)[0].between(2.0, seconds)
+        return timeline.requests / timeline.seconds, float(np.quantile(timeline.latencies_ms, 0.99))
+
+    def _measure(self, trial: Trial, config: ModelConfig, now: float) -> tuple[Outcome, float]:
+        load, capacity, model = trial.loads[0], workload.capacity_of([config], 0), self.model
+        latency_s = float(np.median(self._serve(config, load.concurrency, now, 2.0, 0)[0].latencies_ms)) / 1000
+        span = pacing.span_for(latency_s, load, capacity, trial.repeat, gpus_count=False) / (2 if trial.rough else 1)
+        lead_in = capacity.needs_lead_in(load) and not trial.hold_s
+        seconds = trial.hold_s + 0.1 + pacing.start_of(latency_s) if trial.hold_s else span * (2 if lead_in else 1.5)
+        window_s, began = seconds / (6 if lead_in else 3), now + lead_in * span
+        while True:  # As perf_analyzer does, it goes on until three windows running hold an answer.
+            state = self._chance.getstate()
+            timeline, sizes = self._serve(config, load.concurrency, now, seconds, trial.draw)
+            timeline = timeline.between(began, now + seconds)
+            parts = timeline.parts(round(timeline.seconds / window_s))[-3:]
+            if all(part.requests for part in parts):
+                break
+            self._chance.setstate(state)
+            seconds, window_s = seconds + window_s, window_s * (3 if seconds > 20 * window_s else 1)
+        passes = [Pass(parts[0].began)]
+        passes += [
+            Pass(part.ended, part.requests / part.seconds, float(part.latencies_ms.mean()) / 1000) for part in parts
+        ]
+        passes[-4 if lead_in else -3].counters = {load.model: sizes - sizes}
+        passes[-1].counters = {load.model: sizes}
+        run = runs.Run(Windows(passes, lead_in), {"perf_latency_avg": 1.0}, "", timeline).without_start()
+        result = runs.pool([run], load, capacity, as_reported=False)
+        errors = int(result.requests / model.fail_every + self._chance.random()) if model.fail_every else 0
+        slices = (
+            Slice(one.ended - self._loaded_at, one.seconds, one.requests, one.latencies_ms.mean().item(), median)
+            for one in (runs.slices_of(run.timeline) if trial.hold_s else ())
+            for median in [np.median(one.latencies_ms).item()]
+        )
+        result = replace(
+            result,
+            attempts=result.requests + errors,
+            errors=errors,
+            error_message="the feature store timed out" * bool(errors),
+            slices=tuple(slices),
+            file_rows=len(model.row_ms),
+            rows_sent=(RowsSent(trial.draw, 0, min(result.requests, len(model.row_ms))),) * bool(model.row_ms),
+        )
+        now += seconds + 0.15
+        fills = trial.fill_batch and capacity.batch_limit > 1
+        if fills and capacity.batch_limit > model.crash_above:
+            raise Crash
+        lone_ms = min(self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) for _ in range(4)) * 1000
+        lone_ms += config.dynamic_batching.max_queue_delay_microseconds / 1000 * (capacity.batch_limit > 1)
+        stages, placement = runs.stages_of([run]), {load.model: model_config.placement(config, 0)}
+        conditions = Conditions(lone_ms + 1000 * _ROUND_TRIP_S)
+        outcome = Outcome(None, (result,), stages=stages, placement=placement, conditions=conditions)
+        return replace(outcome, took_full_batch=fills), now
+
+    def _serve(self, config: ModelConfig, clients: int, start: float, seconds: float, draw: int) -> tuple:
+        """A closed loop. Requests wait in groups that were sent together."""
+        model, limit = self.model, model_config.batch_limit(config)
+        delay_s = config.dynamic_batching.max_queue_delay_microseconds / 1e6 * (limit > 1)
+        free, device_free = [start] * model_config.instance_count(config), start
+        waiting, groups, sizes, row = [(start, 1), (start + 1e-4, clients - 1)][: min(2, clients)], [], Counter(), 0
+        costs = np.array(model.row_ms)[row_order(len(model.row_ms), draw)] if model.row_ms else None
+        while (begin := max(heapq.heappop(free), waiting[0][0])) < start + seconds:
+            if sum(count for sent, count in waiting if sent <= begin) < limit:
+                begin = max(begin, waiting[0][0] + delay_s)
+            batch, items = [], 0
+            while waiting and waiting[0][0] <= begin and items < limit:
+                sent, count = heapq.heappop(waiting)
+                batch.append((sent, taken := min(count, limit - items)))
+                items += taken
+                if count > taken:
+                    heapq.heappush(waiting, (sent, count - taken))
+            if items > model.crash_above or model.crash_during[0] <= begin < model.crash_during[1]:
+                raise Crash
+            rows_ms = 0.0 if costs is None else costs.take(range(row, row + items), mode="wrap").sum()
+            row += items
+            end = begin + self._batch_s(items, begin, rows_ms, on_device=False)
+            if device_s := self._batch_s(items, begin, 0.0, on_device=True):
+                end = device_free = max(end, device_free) + device_s
+            groups += [(sent, end + _ROUND_TRIP_S, count) for sent, count in batch]
+            sizes.update({items: 1, "requests": items})
+            heapq.heappush(free, end)
+            # The first client to be answered is the first to send again, and may find an instance idle.
+            heapq.heappush(waiting, (end + _ROUND_TRIP_S, 1))
+            if items > 1:
+                heapq.heappush(waiting, (end + _ROUND_TRIP_S + 1e-4, items - 1))
+        sent, answered, counts = np.array(groups).T
+        return Timeline(start, start + seconds, *(one.repeat(counts.astype(int)) for one in (sent, answered))), sizes
+
+    def _batch_s(self, items: int, now: float, rows_ms: float, on_device: bool) -> float:
+        model, chance = self.model, self._chance
+        if on_device:
+            ms = model.device_ms + items * model.device_ms_per_item
+        else:
+            ms = model.own_ms + items * model.own_ms_per_item + rows_ms
+            ms += model.stall_ms if chance.random() < model.stall_share else 0.0
+        slowdown = model.slowdown if model.slow_during[0] <= now < model.slow_during[1] else 1.0
+        aged = 1 + model.ageing * (now - self._loaded_at)
+        return ms / 1000 * self._speed * slowdown * aged * chance.lognormvariate(0, model.jitter)

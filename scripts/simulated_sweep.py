@@ -1,0 +1,68 @@
+"""A whole sweep of a simulated model, from a config file's options to summary.json."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import harness
+import machine
+from simulated_host import SimulatedHost, Unruly
+from tritune.common.model_config import ModelConfig
+from tritune.common.outcome import Outcome
+from tritune.coordinator.checkpoint.contents import Contents, Journal
+from tritune.coordinator.config.load import load
+from tritune.coordinator.config.options import PROFILE, Options
+from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.report import summary_json
+from tritune.coordinator.report.results import Result, gather
+from tritune.coordinator.sweep import events
+from tritune.coordinator.sweep.study import SubjectStudy
+
+
+@dataclass
+class Swept:
+    log: machine.Log
+    contents: Contents
+    options: Options
+    results: list[Result]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The first model's part of summary.json."""
+        document = json.loads(summary_json.summary(self.results[:1], self.options, summary_json.Tally()))
+        return document["models"][self.results[0].sweep.subject]
+
+    @property
+    def winning_config(self) -> ModelConfig:
+        return self.results[0].configs(self.results[0].boards[0].featured.point.variant)[0]
+
+
+def sweep(
+    models: Unruly | list[Unruly],
+    seed: int = 0,
+    contents: Contents | None = None,
+    surprises: tuple[tuple[float, events.Event], ...] = (),
+    **given: Any,
+) -> Swept:
+    """With a list of models there is an agent for each, on which the model behaves like that."""
+    each = models if isinstance(models, list) else [models]
+    hosts = {f"agent-{number}": SimulatedHost(model, seed + 1000 * number) for number, model in enumerate(each)}
+    journal = Journal(contents or Contents())
+    with tempfile.TemporaryDirectory() as folder:
+        config = {"model_repository": f"{folder}/models", "profile_models": "m"} | given
+        for name in ("m", "other"):
+            harness.models.sleeper(config["model_repository"], name)
+        Path(folder, "config.yaml").write_text(json.dumps(config))
+        options = load(PROFILE, {"config_file": f"{folder}/config.yaml"}, print)
+        studies = [SubjectStudy(subject, journal) for subject in subjects(options, print)]
+        for study in studies:
+            study.subject.hash_files()
+
+    def answer(start: events.StartTrial, now: float) -> Outcome:
+        return hosts[start.slot].run(start.study.trial(start.ask, machine.HARDWARE, start.fresh, start.fill_batch), now)
+
+    log = machine.drive(studies, journal, answer, len(hosts), options.time_budget, surprises=surprises)
+    results = [gather(journal.contents, study.sweep, options) for study in studies if study.is_planned]
+    return Swept(log, journal.contents, options, results)
