@@ -35,7 +35,8 @@ _VALUES_PER_REQUEST = 20  # What a request's timestamps cost, in numbers.
 _SEARCH_SHARE = 0.25  # Of those limits. A search has many short runs, and what each costs besides matters more.
 _SAMPLE_BYTES = 64e6
 _FEWEST_ROWS = 256
-_MOST_ROWS = 100_000
+_MOST_ROWS = 20_000
+_ROWS_TIMES_THREADS = 250_000  # perf_analyzer readies each row for each thread, and needs a second for this many.
 _MOST_SHARED_ROWS = 256  # perf_analyzer makes a region of shared memory for each row.
 
 
@@ -155,10 +156,13 @@ class Driver:
             return []
         if self._trial.rough:  # A control must cost the same each time.
             return [0]
-        # Three times what is expected, as a run that gets through its rows starts them again.
-        wanted = min(max(_FEWEST_ROWS, round(3 * requests * work.load.batch_size)), _MOST_ROWS)
+        # Twice what is expected, as a run that gets through its rows starts them again.
+        wanted = min(max(_FEWEST_ROWS, round(2 * requests * work.load.batch_size)), _MOST_ROWS)
         wanted = min(wanted, _MOST_SHARED_ROWS) if work.shares_memory else wanted
-        most_bytes = round(_SAMPLE_BYTES * (1 if self._is_evidence else _SEARCH_SHARE))
+        share = 1 if self._is_evidence else _SEARCH_SHARE
+        threads = work.capacity.in_flight(work.load)
+        wanted = min(wanted, max(_FEWEST_ROWS // 2, round(share * _ROWS_TIMES_THREADS / threads)))
+        most_bytes = round(share * _SAMPLE_BYTES)
         return await asyncio.to_thread(work.rows.choose, self._trial.draw, first, wanted, most_bytes)
 
     def _take_reports(self, client: OwnClient) -> None:

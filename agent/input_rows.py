@@ -1,5 +1,6 @@
 """The rows of the user's input files. perf_analyzer sends a file from its top, so each run gets a sample of its own."""
 
+import functools
 import json
 import re
 from array import array
@@ -18,7 +19,7 @@ _STRUCTURE = re.compile(rb'[\[\]{}]|"[^"\\]*(?:\\.[^"\\]*)*"|"', re.DOTALL)
 _ROW_DEPTH = 2  # Within the document, and within its list.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Spans:
     """Where each entry of a list starts and ends in its file."""
 
@@ -39,7 +40,7 @@ class InputRows:
 
     def __init__(self, paths: Sequence[Path], in_sequence: bool) -> None:
         found = [_find_rows(path, in_sequence) for path in paths]
-        self._data, self._expected = ([one[key] for one in found] for key in (_DATA, _EXPECTED))
+        self._data, self._expected = (tuple(one[key] for one in found) for key in (_DATA, _EXPECTED))
         self.count = sum(map(len, self._data))
 
     def first_request(self, number: int) -> dict[str, Any]:
@@ -54,17 +55,17 @@ class InputRows:
     def choose(self, draw: int, first: int, wanted: int, most_bytes: int) -> list[int]:
         """The numbers of the rows from place `first` of a draw on. Fewer than are wanted, if the rows are large."""
         size = sum(spans.bounds[-1] - spans.bounds[0] for spans in self._data if spans.bounds) / self.count
-        count = max(1, min(wanted, self.count, int(most_bytes / size)))
-        return list(row_order(self.count, draw).take(range(first, first + count), mode="wrap").tolist())
+        return list(row_order(self.count, draw, first, max(1, min(wanted, int(most_bytes / size)))).tolist())
 
     def write(self, numbers: Sequence[int], target: Path) -> None:
         """Rows are copied byte for byte, so perf_analyzer reads what the user wrote."""
         has_expected = sum(map(len, self._expected)) == self.count
         lists = {_DATA: self._data} | ({_EXPECTED: self._expected} if has_expected else {})
+        read = functools.cache(_read)  # A small file's rows come many times.
         with target.open("wb") as file:
             for opening, (key, spans) in zip((b"{", b","), lists.items(), strict=False):
                 file.write(opening + key + b":[")
-                file.writelines(b"," * bool(place) + _read(spans, number) for place, number in enumerate(numbers))
+                file.writelines(b"," * bool(place) + read(spans, number) for place, number in enumerate(numbers))
                 file.write(b"]")
             file.write(b"}")
 

@@ -104,8 +104,9 @@ class OwnClient:
     def _write_orders(self, root: Path, rows: Sequence[int], rate: float) -> list[Path]:
         """A folder for each process."""
         work, load, server = self._work, self._work.load, self._launcher.server
-        data = map(work.rows.first_request, rows) if work.rows else ()
-        requests = [tensors.request_of(load, work.config, row) for row in data] or [work.request]
+        data = {number: work.rows.first_request(number) for number in set(rows)} if work.rows else {}
+        by_number = {number: tensors.request_of(load, work.config, row) for number, row in data.items()}
+        requests = [by_number[number] for number in rows] or [work.request]
         version = "".join(flag_values(work.flags, "model-version"))
         payloads = []
         for start in range(0, len(requests), load.batch_size):

@@ -18,6 +18,10 @@ from tritune.common.trial import Flag, Load
 MEDIAN = f"{LATENCY}_p50"
 _SLICE_S = 1.0
 _LATENCIES_PER_SLICE = 4
+# A stall adds more than each of these to the median latency.
+_STALL_BATCHES = 1.5
+_STALL_SHARE = 0.4
+_SHORTEST_STALL_MS = 5.0
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         metrics[TOKEN_THROUGHPUT] = metrics[THROUGHPUT] / load.batch_size * float(np.concatenate(counts).mean())
     in_batch = _requests_per_batch(stages_of(runs), load, capacity)
     timed_s = sum(timeline.seconds for timeline in timelines)
+    distributions = tuple(distribution(*timing, timed_s, in_batch, capacity.lanes) for timing in timings.items())
+    stalled_above_ms = _stall_bound_ms(timings[LATENCY], distributions[0], in_batch) if timings else 0.0
     is_poisson = Flag("request-distribution", "poisson") in load.flags
     return LoadResult(
         load.model,
@@ -89,7 +95,9 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         client_busy=fmean(run.client_busy for run in runs),
         seconds=sum(seconds),
         batches=sum(requests) / in_batch,
-        distributions=tuple(distribution(*timing, timed_s, in_batch, capacity.lanes) for timing in timings.items()),
+        distributions=distributions,
+        stalls=sum(timeline.episodes_above(stalled_above_ms) for timeline in timelines),
+        stalled_above_ms=stalled_above_ms,
         cached=stages.cached_share(stages.total(run.windows.changes() for run in runs)),
         rows_sent=tuple(run.rows for run in runs if run.rows),
     )
@@ -109,6 +117,13 @@ def distribution(name: str, values_ms: Values, seconds: float, in_batch: float, 
 def slices_of(timeline: Timeline) -> list[Timeline]:
     length_s = max(_SLICE_S, _LATENCIES_PER_SLICE * float(np.median(timeline.latencies_ms)) / 1000)
     return [part for part in timeline.parts(max(1, round(timeline.seconds / length_s))) if part.requests]
+
+
+def _stall_bound_ms(latencies_ms: Values, pooled: Distribution, in_batch: float) -> float:
+    """A request that just misses a batch waits for one more, so a stall is what takes clearly longer than that."""
+    median_ms = float(np.median(latencies_ms))
+    batch_ms = median_ms * in_batch * pooled.independent / len(latencies_ms)
+    return median_ms + max(_STALL_BATCHES * batch_ms, _STALL_SHARE * median_ms, _SHORTEST_STALL_MS)
 
 
 def _by(tag: str, seconds: list[float], requests: list[float]) -> list[float]:

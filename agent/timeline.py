@@ -58,6 +58,13 @@ class Timeline:
             tokens = Tokens(tokens.counts[kept], tokens.first_ms[kept], tokens.between_ms[later], owners)
         return Timeline(began, ended, self.sent[kept], self.answered[kept], tokens)
 
+    def episodes_above(self, bound_ms: float) -> int:
+        """Slow requests that were in flight together are one episode."""
+        slow = np.flatnonzero(self.latencies_ms > bound_ms)
+        slow = slow[np.argsort(self.sent[slow])]
+        over_by = np.maximum.accumulate(self.answered[slow])
+        return int(len(slow) > 0) + int((self.sent[slow][1:] > over_by[:-1]).sum())
+
     def ending_at(self, moment: float) -> "Timeline":
         """The same, moved onto another clock."""
         shift = moment - self.ended

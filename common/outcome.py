@@ -115,6 +115,8 @@ class LoadResult(Struct, frozen=True, gc=False):
     seconds: float = 0.0
     batches: float = 0.0  # The executions that the requests were gathered into.
     distributions: tuple[Distribution, ...] = ()
+    stalls: int = 0  # Separate times at which requests took far longer than the rest.
+    stalled_above_ms: float = 0.0
     slices: tuple[Slice, ...] = ()
     attempts: int = 0  # All requests that were sent, also in warm-ups and in runs that an error ended.
     errors: int = 0  # Of those attempts.

@@ -1075,6 +1075,8 @@ class LoadResult(_message.Message):
     CACHED_FIELD_NUMBER: _builtins.int
     FILE_ROWS_FIELD_NUMBER: _builtins.int
     ROWS_SENT_FIELD_NUMBER: _builtins.int
+    STALLS_FIELD_NUMBER: _builtins.int
+    STALLED_ABOVE_MS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1087,6 +1089,8 @@ class LoadResult(_message.Message):
     error_message: _builtins.str
     cached: _builtins.float
     file_rows: _builtins.int
+    stalls: _builtins.int
+    stalled_above_ms: _builtins.float
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -1114,10 +1118,12 @@ class LoadResult(_message.Message):
         cached: _builtins.float = ...,
         file_rows: _builtins.int = ...,
         rows_sent: _abc.Iterable[Global___RowsSent] | None = ...,
+        stalls: _builtins.int = ...,
+        stalled_above_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "metrics", b"metrics", "model", b"model", "overloaded", b"overloaded", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "metrics", b"metrics", "model", b"model", "overloaded", b"overloaded", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -94,7 +94,7 @@ def replayed(seed: int) -> Case:
         "device_ms_per_item": has_device * chance.uniform(0.2, 1),
     }
     faults, options = made_up(fault, chance)
-    model = Unruly(**timings, **faults)
+    model = Unruly(**timings, **faults, stalls_on_device=chance.random() < 0.5)
     budget_ms = round(sum(timings.values()) * chance.uniform(2.5, 7) + model.stall_ms * chance.choice([0, 0.5, 1, 1.2]))
     swept = simulated_sweep.sweep(model, seed, latency_budget=budget_ms, **options)
     best, truth = swept.summary["best"] if swept.results[0].boards else None, None
@@ -172,7 +172,8 @@ def score(cases: list[Case]) -> str:
         f"{len(cases):3} sweeps of {statistics.median(case.seconds for case in cases):3.0f} s; "
         f"{sum(case.is_broken for case in confirmed)} of {len(confirmed):3} confirmed winners break the budget, and "
         f"{sum(case.is_broken for case in others)} of {len(others)} unconfirmed; the truth is in "
-        f"{sum(covered[0])} of {len(covered[0])} intervals of throughput, and {sum(covered[1])} of {len(covered[1])} of p99"
+        f"{sum(covered[0])} of {len(covered[0])} intervals of throughput, "
+        f"and {sum(covered[1])} of {len(covered[1])} of p99"
     )
 
 
@@ -185,10 +186,8 @@ def calm(release: str, runs: int) -> None:
                 arguments = ["-m", harness.staged_repository(folder), "--profile-models=staged", "--latency-budget=100"]
                 seconds[name].append(harness.timed([*command, "profile", *arguments], folder))
                 best = harness.summary(folder)["models"]["staged"]["best"]
-            print(
-                f"{name}: {seconds[name][-1]:.0f} s, {best['metrics'][THROUGHPUT]:.0f} infer/sec, confirmed: {best['confirmed']}",
-                flush=True,
-            )
+            found = f"{best['metrics'][THROUGHPUT]:.0f} infer/sec, confirmed: {best['confirmed']}"
+            print(f"{name}: {seconds[name][-1]:.0f} s, {found}", flush=True)
     ours, theirs = (statistics.fmean(seconds[name]) for name in ("this", "release"))
     print(
         f"A calm sweep takes {ours:.0f} s, and {theirs:.0f} s in the release: {ours / theirs:.2f} times (target 1.20)"

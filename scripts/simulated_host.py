@@ -39,6 +39,7 @@ class Unruly:
     load_scatter: float = 0.005  # Of each load of the model.
     stall_share: float = 0.0
     stall_ms: float = 0.0
+    stalls_on_device: bool = False  # And so holds up every instance.
     crash_above: float = math.inf
     crash_during: tuple[float, float] = (0.0, 0.0)
     fail_every: int = 0
@@ -111,7 +112,7 @@ class SimulatedHost:
             error_message="the feature store timed out" * bool(errors),
             slices=tuple(slices),
             file_rows=len(model.row_ms),
-            rows_sent=(RowsSent(trial.draw, 0, min(result.requests, len(model.row_ms))),) * bool(model.row_ms),
+            rows_sent=(RowsSent(trial.draw, 0, result.requests),) * bool(model.row_ms),
         )
         now += seconds + 0.15
         fills = trial.fill_batch and capacity.batch_limit > 1
@@ -130,7 +131,8 @@ class SimulatedHost:
         delay_s = config.dynamic_batching.max_queue_delay_microseconds / 1e6 * (limit > 1)
         free, device_free = [start] * model_config.instance_count(config), start
         waiting, groups, sizes, row = [(start, 1), (start + 1e-4, clients - 1)][: min(2, clients)], [], Counter(), 0
-        costs = np.array(model.row_ms)[row_order(len(model.row_ms), draw)] if model.row_ms else None
+        rows = 1_000_000 if seconds > 100 else max(256, min(20_000, 250_000 // clients))  # As the agent samples them.
+        costs = np.array(model.row_ms)[row_order(len(model.row_ms), draw, 0, rows)] if model.row_ms else None
         while (begin := max(heapq.heappop(free), waiting[0][0])) < start + seconds:
             if sum(count for sent, count in waiting if sent <= begin) < limit:
                 begin = max(begin, waiting[0][0] + delay_s)
@@ -146,8 +148,11 @@ class SimulatedHost:
             rows_ms = 0.0 if costs is None else costs.take(range(row, row + items), mode="wrap").sum()
             row += items
             end = begin + self._batch_s(items, begin, rows_ms, on_device=False)
+            stall_s = model.stall_ms / 1000 * (self._chance.random() < model.stall_share)
             if device_s := self._batch_s(items, begin, 0.0, on_device=True):
-                end = device_free = max(end, device_free) + device_s
+                device_free = max(end, device_free) + device_s + stall_s * model.stalls_on_device
+                end, stall_s = device_free, stall_s * (not model.stalls_on_device)
+            end += stall_s
             groups += [(sent, end + _ROUND_TRIP_S, count) for sent, count in batch]
             sizes.update({items: 1, "requests": items})
             heapq.heappush(free, end)
@@ -164,7 +169,6 @@ class SimulatedHost:
             ms = model.device_ms + items * model.device_ms_per_item
         else:
             ms = model.own_ms + items * model.own_ms_per_item + rows_ms
-            ms += model.stall_ms if chance.random() < model.stall_share else 0.0
         slowdown = model.slowdown if model.slow_during[0] <= now < model.slow_during[1] else 1.0
         aged = 1 + model.ageing * (now - self._loaded_at)
         return ms / 1000 * self._speed * slowdown * aged * chance.lognormvariate(0, model.jitter)

@@ -173,6 +173,8 @@ def headline(result: Result, board: Board) -> str:
         return f"Nothing meets the constraints. Nearest: {name}"
     if board.featured.standing == Standing.CRASHES:
         return f"No config is safe to deploy. The best, {name}, has crashed"
+    if any(row.repeats for row in board.rows) and not result.is_confirmed(board.featured):
+        return f"No config is confirmed. The best so far is {name}"
     return f"Keep the default config, {name}" if board.featured.point.variant.is_default else f"Deploy {name}"
 
 

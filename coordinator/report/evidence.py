@@ -1,6 +1,6 @@
 """What stands behind a point's figures, and what that is enough to say."""
 
-from collections import defaultdict
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,6 @@ from tritune.coordinator.search import bounds
 from tritune.coordinator.search.estimates import Estimate, Standing, pools_of
 from tritune.coordinator.search.goal import Limit
 from tritune.coordinator.search.pooling import Pool
-from tritune.coordinator.search.stalls import Stalls
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Evidence:
 
 
 def evidence_of(board: Board, row: Estimate) -> Evidence:
-    pools = pools_of(board.history, row.point, Stalls())
+    pools = pools_of(board.history, row.point, board.stalls)
     tails = [found[0] for pool in pools if (found := pool.tail(P99))]
     return Evidence(
         requests=sum(load.requests for pool in pools for load in pool.loads),
@@ -49,37 +48,25 @@ def why_unconfirmed(result: Result, board: Board, row: Estimate) -> str:
     """For a winner that is not confirmed: the cause, and what to do."""
     if row.standing == Standing.CRASHES:
         return "It has crashed, and so has every other config that meets the constraints."
-    pools = pools_of(board.history, row.point, Stalls())
+    pools = pools_of(board.history, row.point, board.stalls)
     known = [text for entry, limit in result.goal.limits() if (text := _what_is_known(pools[entry], limit))]
     if not row.repeats:
-        return " ".join(
-            [
-                "This is one reading, and may be lucky.",
-                *known,
-                "A sweep with this goal and without --confirm 0 repeats and holds it.",
-            ]
-        )
-    if any(rise.goes_on for _, rise in row.rises):
-        return "It was still getting worse when its hold ended, so it may break a limit later. Find the cause, or give a longer --min-duration."
-    if row.standing != Standing.SOUND:
-        return " ".join(
-            [
-                "Its margin is thin: it may break a constraint in a long run, and no config holds with more to spare.",
-                *known,
-            ]
-        )
-    if known and np.isfinite(row.needs_s):
-        return " ".join(
-            [
-                *known,
-                f"A proof needs a hold of about {row.held_s + row.needs_s:,.0f} s: give that as --min-duration, and allow the time.",
-            ]
-        )
-    least_s = result.sweep.hold_s or 0
-    return (
-        " ".join(known)
-        or f"It was held for {row.held_s:.0f} s of the {least_s:g} s that are asked for. The same command again, with time to spare, goes on."
-    )
+        cause, mend = "This is one reading, and may be lucky.", "A sweep with this goal and time to confirm holds it."
+    elif any(rise.goes_on for _, rise in row.rises):
+        cause = "It was still getting worse when its hold ended, so it may break a limit later."
+        mend = "Find the cause, or give a longer --min-duration."
+    elif row.standing != Standing.SOUND:
+        cause = "Its margin is thin, so it may break a constraint in a long run."
+        mend = "No config holds with more to spare: loosen the constraint, or lighten the load."
+    elif known and math.isinf(row.needs_s):
+        cause, mend = "", "Use the current release on every agent, and a launch mode other than c_api."
+    elif known:
+        cause = f"A proof needs a hold of about {row.held_s + row.needs_s:,.0f} s."
+        mend = "Give that as --min-duration, and allow the time."
+    else:
+        cause = f"It was held for {row.held_s:.0f} s of the {result.sweep.hold_s or 0:g} s that are asked for."
+        mend = "The same command again, with time to spare, goes on."
+    return " ".join(filter(None, [cause, *known, mend]))
 
 
 def _what_is_known(pool: Pool, limit: Limit) -> str:
@@ -113,8 +100,5 @@ def _different_rows(loads: list[LoadResult]) -> int:
     total = max(load.file_rows for load in loads)
     if not total:
         return 1
-    places = defaultdict(list)
-    for sent in (sent for load in loads for sent in load.rows_sent):
-        places[sent.draw].append(np.arange(sent.first, sent.first + sent.count) % total)
-    rows = [row_order(total, draw)[np.concatenate(stretches)] for draw, stretches in places.items()]
+    rows = [row_order(total, sent.draw, sent.first, sent.count) for load in loads for sent in load.rows_sent]
     return len(np.unique(np.concatenate(rows)))

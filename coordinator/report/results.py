@@ -21,6 +21,7 @@ from tritune.coordinator.search.goal import Goal
 from tritune.coordinator.search.history import History
 from tritune.coordinator.search.hold import Hold
 from tritune.coordinator.search.points import CRASH, REFERENCE, Point, Variant
+from tritune.coordinator.search.stalls import Stalls, find_stalls
 from tritune.coordinator.search.verdict import Verdict, judge
 
 
@@ -41,6 +42,10 @@ class Board:
     @functools.cached_property
     def rows(self) -> list[Estimate]:
         return self.verdict.rows
+
+    @functools.cached_property
+    def stalls(self) -> Stalls:
+        return find_stalls(self.history)
 
     @property
     def featured(self) -> Estimate:

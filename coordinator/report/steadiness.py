@@ -13,15 +13,15 @@ def sentence(board: Board) -> str:
     controls = list(board.history.controls.values())
     if board.spells:
         spell = max(board.spells, key=lambda one: (one.ended - one.began) * (one.slowdown - 1))
-        others = f", one of {len(board.spells)}" if board.spells[1:] else ""
-        return f"The host had a slow spell{others}: for about {words.duration(spell.ended - spell.began)}, {spell.agent} {words.describe_trouble(spell)}."
+        count = f"{len(board.spells)} slow spells, and in the worst" if board.spells[1:] else "a slow spell"
+        return f"The host had {count}: {words.describe_spell(spell)}."
     if not controls:
         return ""
     if len(controls) < 2:
         return "The host's control point was measured only once, so how steady the host was is not known."
     varied = max(controls) / min(controls) - 1
-    is_steady = varied <= _STEADY or not board.history.host_scatter
-    text = f"The host was {'steady' if is_steady else 'not quite steady'}: a control point, measured {len(controls)} times through the sweep, varied by {varied:.1%}."
+    how = "steady" if varied <= _STEADY or not board.history.host_scatter else "not quite steady"
+    text = f"The host was {how}: a control point, measured {len(controls)} times in the sweep, varied by {varied:.1%}."
     conditions = (one.outcome.conditions for one in board.measurements.values())
     if (cores := max((one.other_cores for one in conditions if one), default=0.0)) >= _BUSY_CORES:
         text += f" Other programs used up to {cores:.1f} of its cores at times."

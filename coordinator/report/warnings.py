@@ -11,13 +11,13 @@ from tritune.coordinator.report import evidence, words
 from tritune.coordinator.report.results import Board, Result
 from tritune.coordinator.search import bounds
 from tritune.coordinator.search.history import JITTER_MS
-from tritune.coordinator.search.stalls import STALLED, find_stalls
 
 _MOST_NAMED = 6
 # Stalls are worth a word if they are at least this frequent or this long. Less is any host's hiccups.
 _TELLING_STALLS = 0.003
 _TELLING_STALL_MS = 20.0
 _LONG_STALL_MS = 100.0
+_LONG_TAIL = 2.5
 _SLOW_STRETCH = 1.25
 _CACHED = 0.01
 _RARE_ROWS = 0.01  # A sample should be large enough to meet rows that are this rare, nineteen times in twenty.
@@ -113,11 +113,11 @@ def _unconfirmed(result: Result, board: Board) -> Iterator[str]:
 def _cached(_: Result, board: Board) -> Iterator[str]:
     answer, anywhere = (max((load.cached for load in _loads(board, only)), default=0.0) for only in (True, False))
     if anywhere >= _CACHED:
-        where = "behind the answer" if answer >= _CACHED else "at some points"
+        share, where = (answer, "behind the answer") if answer >= _CACHED else (anywhere, "at some points")
         yield (
-            f"Triton's response cache answered {words.share(answer if answer >= _CACHED else anywhere)} of the requests "
-            f"{where}, so those figures are the cache's and not the model's. Turn response_cache off while you tune, "
-            "or give input-data in which rows come back only as often as in real traffic."
+            f"Triton's response cache answered {words.share(share)} of the requests {where}, so those figures are the "
+            "cache's and not the model's. Turn response_cache off while you tune, or give input-data in which rows "
+            "come back only as often as in real traffic."
         )
 
 
@@ -137,37 +137,33 @@ def _errors(_: Result, board: Board) -> Iterator[str]:
 
 
 def _stalls(_: Result, board: Board) -> Iterator[str]:
-    stalls, row = find_stalls(board.history), board.featured
+    stalls, row = board.stalls, board.featured
     mend = "Look for pauses in the model or on the host, or for input rows that cost far more than the others."
     is_frequent = stalls.per_batch >= _TELLING_STALLS and stalls.extra_ms >= _TELLING_STALL_MS
     if is_frequent or (stalls.per_batch and stalls.extra_ms >= _LONG_STALL_MS):
         doomed = sum(not one.passes and not one.overloaded and one.expected != one.figures for one in board.rows)
-        missed = (
-            f" Short readings miss such stalls, so {words.plural(doomed, 'point')} that fail only with them are not taken."
-            if doomed
-            else ""
-        )
-        yield f"About {words.share(stalls.per_batch)} of batches took {words.number(stalls.extra_ms)} ms longer than the rest.{missed} {mend}"
+        text = f"About {words.share(stalls.per_batch)} of batches took {stalls.extra_ms:,.0f} ms longer than the rest."
+        if doomed:
+            text += f" That rules out {words.plural(doomed, 'point')} whose short readings happened to miss it."
+        yield f"{text} {mend}"
         return
     for demand, figures in zip(row.point.demands, row.figures, strict=True):
         # At a request rate, queues make a long tail by themselves.
         name = "p50" if demand.concurrency else "p90"
         usual, tail = figures.get(f"{LATENCY}_{name}"), figures.get(P99, 0.0)
-        if usual and tail > max(STALLED * usual, usual + _TELLING_STALL_MS):
-            yield f"A few requests took far longer than the rest: the p99 is {words.number(tail)} ms, and the {name} {words.number(usual)} ms. {mend}"
+        if usual and tail > max(_LONG_TAIL * usual, usual + _TELLING_STALL_MS):
+            both = f"the p99 is {words.number(tail)} ms, and the {name} {words.number(usual)} ms"
+            yield f"A few requests took far longer than the rest: {both}. {mend}"
 
 
 def _degrades(result: Result, board: Board) -> Iterator[str]:
-    risen = [row for row in board.rows if row.rises]
-    for row in risen[:1]:
+    """Of the best point in which anything rose."""
+    for row in [row for row in board.rows if row.rises][:1]:
         for _, rise in row.rises:
-            unit, trend = (
-                METRICS[rise.tag].unit,
-                "and had not levelled off" if rise.goes_on else "and then levelled off",
-            )
+            metric, trend = METRICS[rise.tag], "and had not levelled off" if rise.goes_on else "and then levelled off"
             yield (
-                f"While {result.name_of(row)} was held for {words.duration(rise.seconds)}, its {METRICS[rise.tag].name} "
-                f"rose from {words.number(rise.before)} to {words.number(rise.after)} {unit}, {trend}. Look for a leak, a "
+                f"While {result.name_of(row)} was held for {words.duration(rise.seconds)}, its {metric.name} rose from "
+                f"{words.number(rise.before)} to {words.number(rise.after)} {metric.unit}, {trend}. Look for a leak, a "
                 "growing cache or heat; a longer --min-duration shows where it ends."
             )
 
@@ -175,20 +171,14 @@ def _degrades(result: Result, board: Board) -> Iterator[str]:
 def _drift(_: Result, board: Board) -> Iterator[str]:
     if spells := board.spells:
         retaken, kept = sum(spell.retaken for spell in spells), sum(spell.kept for spell in spells)
-        each = [
-            f"for about {words.duration(one.ended - one.began)}, {one.agent} {words.describe_trouble(one)}"
-            for one in spells
-        ]
-        done = [
-            f"{words.plural(retaken, 'reading')} from then {'was' if retaken == 1 else 'were'} taken again."
-        ] * bool(retaken)
+        text = f"The host was slower for a part of the sweep: {_list(list(map(words.describe_spell, spells)))}."
+        if retaken:
+            text += f" The sweep took {words.plural(retaken, 'reading')} from then again."
         if kept:
-            done.append(
-                f"{words.plural(kept, 'reading')} from then still count, as the host did not settle: measure again on a quiet host, in a new checkpoint directory."
-            )
+            text += f" The host did not settle, so it kept {words.plural(kept, 'reading')} from then."
+            yield f"{text} Measure again on a quiet host, in a new checkpoint directory."
         else:
-            done.append("If the host that will serve has such spells too, expect them there.")
-        yield f"The host was slower for a part of the sweep: {_list(each)}. {' '.join(done)}"
+            yield f"{text} The answer is for the host at its usual speed; leave room if production has such spells."
     elif not board.featured.rises:
         for load in _loads(board, only_answer=True):
             usual = median_low([one.median_ms for one in load.slices] or [0.0])
@@ -215,8 +205,9 @@ def _input_coverage(result: Result, board: Board) -> Iterator[str]:
         enough = min(bounds.fewest_samples(_RARE_ROWS, 0.05), 0.95 * found.file_rows)
         if found.input_rows < enough:
             yield (
-                f"Only {found.input_rows:,} of the {found.file_rows:,} input rows stand behind the answer. They are from "
-                "all over the file, but may miss rare rows that cost more. Hold the winner for longer with --min-duration, and without --confirm 0."
+                f"Only {found.input_rows:,} of the {found.file_rows:,} input rows stand behind the answer. They are "
+                "from all over the file, but may miss rare rows that cost more. Hold the winner for longer, with "
+                "--min-duration and without --confirm 0."
             )
 
 

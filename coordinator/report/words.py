@@ -121,5 +121,9 @@ def describe_trouble(spell: SlowSpell, verb: str = "was") -> str:
     return f"{verb} {spell.slowdown:.1f} times slower than at its best"
 
 
+def describe_spell(spell: SlowSpell) -> str:
+    return f"for about {duration(spell.ended - spell.began)}, {spell.agent} {describe_trouble(spell)}"
+
+
 def describe_slow_host(host: SlowHost) -> str:
     return f"{host.agent} was {host.slowdown:.2f} times slower than its class. What it measured then is not ranked."

@@ -1,4 +1,4 @@
-"""What a number of samples can prove. SciPy is imported on use, as it takes longer to load than many reports to write."""
+"""What a number of samples can prove. SciPy is imported on use, as loading it takes half a second."""
 
 import math
 

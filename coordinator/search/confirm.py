@@ -6,21 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tritune.coordinator.search import step_back
+from tritune.coordinator.search.candidate import Candidates
 from tritune.coordinator.search.estimates import Estimate, Standing
 from tritune.coordinator.search.history import History
 from tritune.coordinator.search.hold import Hold
 from tritune.coordinator.search.outlook import as_expected
-from tritune.coordinator.search.points import CONFIRM, CURVE, FIRST_HOLD, SEARCH, Ask, Point, Variant
-from tritune.coordinator.search.stalls import find_stalls
+from tritune.coordinator.search.points import CONFIRM, CURVE, SEARCH, Ask, Point, Variant
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.verdict import TIE, Verdict, judge
 
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
 _MOST_CHALLENGERS = 8
-_MOST_HELD = 5
-_MOST_CRASHING = 20  # Variants. Where so many crash, the next will too.
-_WORTH_A_SHORTER_HOLD = 0.03  # Of the score.
-_SAFE_MARGIN = 0.15  # What a point should have to spare when there is no time to try another.
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,8 @@ class Confirmation:
         if math.isinf(clock.seconds_left):
             return self._in_full(history, clock)
         verdict = judge(history, self.strategy.goal)
-        if verdict.winner and not self._confirmed(verdict) and clock.seconds_left < self.reserve_s(verdict, clock):
+        is_open = verdict.winner and not self._candidates(history, verdict).confirmed
+        if is_open and clock.seconds_left < self.reserve_s(verdict, clock):
             # Time is short, and one confirmed answer is worth more than a closer comparison.
             asks = [] if history.pending else self._settle(history, verdict, clock, repeats=1)
             if asks or history.pending:
@@ -77,7 +74,7 @@ class Confirmation:
     def passed_over(self, history: History) -> list[Estimate]:
         """Points that would take the win from a confirmed one, but that the sweep ended without confirming."""
         verdict = judge(history, self.strategy.goal)
-        best = self._confirmed(verdict)
+        best = self._candidates(history, verdict).confirmed
         if best is None or best is verdict.winner:
             return []
         rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
@@ -85,8 +82,8 @@ class Confirmation:
 
     def _in_full(self, history: History, clock: Clock) -> list[Ask]:
         begun = [point for point, record in history.records.items() if any(record.readings)]
-        has_room = len(begun) < self.top + _MOST_CHALLENGERS
-        view = as_expected(history)
+        has_room = self._room(history) > 0
+        view = as_expected(history, self.strategy.goal)
         finalists = [point for point in self._finalists(view) if has_room or point in begun or point.variant.is_default]
         if self.repeats.most > self.repeats.rival:  # The number is ours to choose, so the beaten stop after one repeat.
             if (asks := self._repeats(history, finalists, 1)) or any(repeat == 1 for _, repeat in history.pending):
@@ -151,10 +148,12 @@ class Confirmation:
         first = 1 if self.repeats.most > self.repeats.rival else self.repeats.rival
         if asks := self._repeats(history, [row.point for row in [*lighter, *rows][:1]], first):
             return asks
+        candidates = self._candidates(history, verdict)
         for row in sorted(verdict.rows, key=lambda row: -row.score):
-            was_tried = row.repeats or history.asked(row.point, CONFIRM)
+            # A step back that fails by stalls alone shows that a lighter load is no cure.
+            was_tried = row.repeats or (history.asked(row.point, CONFIRM) and row.expected == row.figures)
             fell_short = row.standing in (Standing.FAILS, Standing.DOUBTFUL) and not row.broke and row.score > bar + TIE
-            is_dear = row is verdict.winner and self.hold.is_dear(row) and not self._cheaper(verdict, row)
+            is_dear = row is verdict.winner and candidates.wants_cheaper(row) and not candidates.cheaper(row)
             if was_tried and (fell_short or is_dear) and (asks := step_back.lighter_load(self.strategy, history, row)):
                 return asks
         return []
@@ -169,72 +168,19 @@ class Confirmation:
 
     def _settle(self, history: History, verdict: Verdict, clock: Clock, repeats: int) -> list[Ask]:
         """The last repeats and the hold of the point that is to win."""
-        row = self._to_hold(history, verdict, clock)
-        if row is None or (self._confirmed(verdict) and not self._has_time_for(row, clock)):
+        candidates = self._candidates(history, verdict)
+        row = candidates.choose(self._room(history), clock.seconds_left < 2 * self._cost_s(verdict.winner, clock))
+        if row is None or (candidates.confirmed and not self._has_time_for(row, clock)):
             return []
-        asks = self._repeats(history, [row.point], repeats)
+        asks = self._repeats(history, [row.point], repeats)[:1] if not row.held_s else []
         return asks or self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
 
-    def _to_hold(self, history: History, verdict: Verdict, clock: Clock) -> Estimate | None:
-        held = [point for point, record in history.records.items() if FIRST_HOLD in record.readings]
-        row = self._spared_by_stalls(history, verdict) if len(held) < _MOST_HELD - 1 else None
-        row = row or verdict.winner
-        extra = sum(bool(one.repeats) for one in verdict.rows) - self.top - _MOST_CHALLENGERS
-        if row and not row.repeats and extra >= 0:  # One after another has let us down, so take one that has not.
-            repeated = (one for one in verdict.rows if one.repeats and one.standing == Standing.SOUND)
-            row = max(repeated, key=lambda one: one.score, default=self._safer(verdict, row) if extra < 3 else None)
-        if row is None or row.standing == Standing.CRASHES or len(history.crashes) > _MOST_CRASHING:
-            return None
-        if row.point not in held and not self._confirmed(verdict):
-            if len(held) >= _MOST_HELD - 1 or clock.seconds_left < 2 * self._cost_s(row, clock):
-                row = self._safer(verdict, row)
-        row = (self.hold.is_dear(row) and self._cheaper(verdict, row)) or row
-        begun = (one for one in verdict.rows if one.held_s and one.standing == Standing.SOUND)
-        # A hold that has begun is seen through, unless another point is now clearly better.
-        row = next(
-            (
-                one
-                for one in begun
-                if one.score > row.sober_score - _WORTH_A_SHORTER_HOLD and not self.hold.is_dear(one)
-            ),
-            row,
-        )
-        return row if row.point in held or len(held) < _MOST_HELD else None
+    def _candidates(self, history: History, verdict: Verdict) -> Candidates:
+        return Candidates(self.strategy, self.hold, history, verdict)
 
-    def _spared_by_stalls(self, history: History, verdict: Verdict) -> Estimate | None:
-        """The best point that fails only by other configs' stalls, where those may be the other configs' alone."""
-        stalls = find_stalls(history)
-        if not (stalls.spared or any(member.written for member in self.strategy.space.members)):
-            return None
-        bar = verdict.winner.score + _WITHIN_REACH / 2 if verdict.winner else -math.inf
-        rows = [
-            row
-            for row in verdict.rows
-            if not (row.passes or row.overloaded or row.broke or row.held_s) and row.score > bar
-            if row.point.variant not in stalls.stalled and row.point.variant not in history.crashes
-            if not self.strategy.goal.excess(row.figures, careful=True) and self.strategy.goal.passes(row.figures)
-        ]
-        return max(rows, key=lambda row: row.score, default=None)
-
-    def _safer(self, verdict: Verdict, row: Estimate) -> Estimate:
-        limits = [(entry, limit) for entry, limit in self.strategy.goal.limits() if limit.margin]
-        safe = [
-            one
-            for one in verdict.rows
-            if one.standing == Standing.SOUND and one.sober_score > row.sober_score - 2 * _SAFE_MARGIN
-            if all(limit.spare(one.expected[entry][limit.tag]) >= _SAFE_MARGIN for entry, limit in limits)
-        ]
-        return row if row in safe else max(safe, key=lambda one: one.sober_score, default=row)
-
-    def _cheaper(self, verdict: Verdict, row: Estimate) -> Estimate | None:
-        """A point that is nearly as good, and quicker to prove."""
-        near = (one for one in verdict.rows if one.score > row.score - _WORTH_A_SHORTER_HOLD)
-        rows = [one for one in near if one.standing == Standing.SOUND and not self.hold.is_dear(one)]
-        return max(rows, key=lambda one: (one.held_s > 0, one.sober_score), default=None)
-
-    def _confirmed(self, verdict: Verdict) -> Estimate | None:
-        rows = [row for row in verdict.rows if self.hold.confirms(row)]
-        return verdict.winner if verdict.winner in rows else max(rows, key=lambda row: row.score, default=None)
+    def _room(self, history: History) -> int:
+        """For points that have not been repeated yet."""
+        return self.top + _MOST_CHALLENGERS - sum(any(record.readings) for record in history.records.values())
 
     def _cost_s(self, row: Estimate | None, clock: Clock) -> float:
         return (self.hold.seconds_left(row) if row else self.hold.least_s) + clock.repeat_s

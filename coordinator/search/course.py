@@ -56,7 +56,7 @@ class Course:
 
     def _view(self, history: History) -> History:
         """A grid is measured as it stands, whatever its readings say."""
-        return history if self.strategy.is_exhaustive else as_expected(history)
+        return history if self.strategy.is_exhaustive else as_expected(history, self.strategy.goal)
 
     def expected(self, history: History) -> tuple[int, int]:
         """The likely numbers of first readings and of repeats in the whole course."""

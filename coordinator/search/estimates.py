@@ -20,6 +20,7 @@ from tritune.coordinator.search.stalls import Stalls, find_stalls
 from tritune.coordinator.search.trends import Rise
 
 _LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
+_FEWEST_LETDOWNS = 6
 _RARE_ERRORS = 0.01
 _FEWEST_ATTEMPTS = 100
 
@@ -57,13 +58,16 @@ class Estimate(Struct, frozen=True, gc=False):
 
 def estimates(history: History, goal: Goal) -> list[Estimate]:
     """For each ranked point with a reading."""
-    judge = _Judge(history, goal, find_stalls(history))
+    judge = _Judge(history, goal, find_stalls(history), wary=False)
     measured = (
         (point, record)
         for point, record in history.records.items()
         if record.is_ranked and any(not reading.failure for reading in record.readings.values())
     )
     rows = [judge.estimate(point, record) for point, record in measured]
+    if judge.stalls.per_batch and _has_only_letdowns(history, goal, rows):
+        judge.wary = True
+        rows = [row if row.held_s else judge.estimate(row.point, history.records[row.point]) for row in rows]
     if any(row.repeats for row in rows):
         optimism = _Optimism.of(history, goal, rows)
         rows = [row if row.repeats else optimism.sober(row, goal) for row in rows]
@@ -74,9 +78,10 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
 
 def pools_of(history: History, point: Point, stalls: Stalls) -> list[Pool]:
     good = history.records[point].counted
-    late = stalls.late_share(point, [one.loads[0] for one in good.values() if one.loads])
+    loads = [one.loads[0] for one in good.values() if one.loads]
+    of_stalls = (stalls.extra_ms, stalls.late_share(point, loads), stalls.reach(point, loads))
     return [
-        Pool(good, entry, demand.concurrency > 0, history.host_scatter, stalls.extra_ms, late)
+        Pool(good, entry, demand.concurrency > 0, history.host_scatter, *of_stalls)
         for entry, demand in enumerate(point.demands)
     ]
 
@@ -86,11 +91,12 @@ class _Judge:
     history: History
     goal: Goal
     stalls: Stalls
+    wary: bool
 
     def estimate(self, point: Point, record: Record) -> Estimate:
         goal, pools = self.goal, pools_of(self.history, point, self.stalls)
         readings, figures = pools[0].counted, tuple(pool.figures for pool in pools)
-        expected = (self.stalls.at_least(point, figures[0], pools[0].loads), *figures[1:])
+        expected = (self.stalls.at_least(point, figures[0], pools[0].loads, self.wary), *figures[1:])
         overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
         broke = any(one.failure and one.failure.is_lasting for one in record.readings.values())
         passes, score = goal.passes(expected) and not overloaded, goal.score(figures)
@@ -153,6 +159,14 @@ class _Optimism:
             for entry, limit in goal.limits()
         )
         return replace(row if keeps_margins else _doubt(row), luck=self.score)
+
+
+def _has_only_letdowns(history: History, goal: Goal, rows: list[Estimate]) -> bool:
+    """Whether no hold has gone well, and many points broke a limit that their first readings had kept."""
+    held = [row for row in rows if row.held_s]
+    firsts = (history.first(row.point) for row in rows if row.repeats and not row.passes)
+    letdowns = sum(bool(first and first.figures and goal.passes(first.figures)) for first in firsts)
+    return bool(held) and letdowns >= _FEWEST_LETDOWNS and not any(row.standing == Standing.SOUND for row in held)
 
 
 def _doubt(row: Estimate) -> Estimate:

@@ -1,21 +1,26 @@
 """The history as a search should see it: what each first reading says about a long run."""
 
+from statistics import median
+
 from msgspec.structs import replace
 
 from tritune.common import outcome
+from tritune.common.metrics import LATENCY
+from tritune.coordinator.search.goal import Goal
 from tritune.coordinator.search.history import History, Reading
 from tritune.coordinator.search.points import SEARCH, Ask
-from tritune.coordinator.search.stalls import find_stalls
+from tritune.coordinator.search.stalls import MEDIAN, PERCENTILES, find_stalls
+from tritune.coordinator.search.tails import tail_of
 
-_CRASH = Reading(
-    failure=outcome.Failure(outcome.CRASHED, "This config has crashed.", whole_variant=True, server_died=True)
-)
+_CRASH = Reading(failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, server_died=True))
+_FEWEST_LETDOWNS = 3
+_LETDOWN = 1.15  # Times the percentile that the first reading had.
 
 
-def as_expected(history: History) -> History:
-    """Each reading gets its fair share of the stalls, and every point of a config that crashed is a failure."""
-    stalls = find_stalls(history)
-    if not stalls.count and not history.crashes:
+def as_expected(history: History, goal: Goal) -> History:
+    """Each reading gets the tail that it is likely to have missed, and every point of a config that crashed fails."""
+    stalls, gaps = find_stalls(history), _missed_tails(history, goal)
+    if not (stalls.count or gaps or history.crashes):
         return history
     view = History()
     view.crashes = history.crashes
@@ -23,8 +28,13 @@ def as_expected(history: History) -> History:
         for repeat, reading in record.readings.items():
             if point.variant in history.crashes:
                 reading = _CRASH
-            elif reading.loads and len(point.demands) == 1:
-                reading = replace(reading, figures=(stalls.expected(point, reading),))
+            elif len(reading.loads) == 1 and MEDIAN in reading.figures[0]:
+                figures = stalls.expected(point, reading)
+                usual_ms = figures[MEDIAN]
+                tails = {
+                    tag: max(figures[tag], min(usual_ms + gap, usual_ms * ratio)) for tag, (gap, ratio) in gaps.items()
+                }
+                reading = replace(reading, figures=(figures | tails,))
             for role in record.roles or (SEARCH,):
                 view.add(Ask(point, role, repeat), reading)
     for point in (point for points in history.crashes.values() for point in points if not history.knows(point)):
@@ -33,3 +43,26 @@ def as_expected(history: History) -> History:
         for role in (ask.role, *history.records[ask.point].roles):
             view.begin(replace(ask, role=role))
     return view
+
+
+def _missed_tails(history: History, goal: Goal) -> dict[str, tuple[float, float]]:
+    """Where finalist after finalist broke a limit that it had seemed to keep: its tail less its median, and over it."""
+    repeated = [record for record in history.records.values() if any(record.readings) and record.first]
+    gaps = {}
+    for limit in (
+        limit for _, limit in goal.limits() if limit.tag in PERCENTILES and limit.is_max and not goal.aims[1:]
+    ):
+        found = []
+        for record in repeated:
+            tail = tail_of((one.loads[0] for one in record.counted.values() if one.loads), LATENCY)
+            first_ms = record.first.figures[0].get(limit.tag) if record.first and record.first.figures else None
+            if tail and first_ms:
+                pooled_ms = tail.histogram.quantile(PERCENTILES[limit.tag])
+                if pooled_ms > _LETDOWN * first_ms and limit.spare(pooled_ms) < limit.margin:
+                    found.append((pooled_ms, tail.histogram.quantile(0.5)))
+        if len(found) >= _FEWEST_LETDOWNS:
+            gaps[limit.tag] = (
+                median(tail - usual for tail, usual in found),
+                median(tail / usual for tail, usual in found),
+            )
+    return gaps

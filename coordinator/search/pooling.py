@@ -31,6 +31,7 @@ class Pool:
     host_scatter: float = 0.0  # The deviation of the control point, as a share.
     stall_ms: float = 0.0
     stalled_share: float = 0.0  # Of the requests, in a long run.
+    stall_reach: float = 1.0
 
     @cached_property
     def counted(self) -> list[Reading]:
@@ -98,7 +99,7 @@ class Pool:
     @cached_property
     def _tails(self) -> dict[str, Tail | None]:
         names = {one.name for load in self.loads for one in load.distributions}
-        return {name: tail_of(self.loads, name) for name in names}
+        return {name: tail_of(self.loads, name, self.stall_reach) for name in names}
 
     @property
     def _lasting_error(self) -> float:

@@ -14,7 +14,7 @@ class Member:
     default: Shape
     shapes: tuple[Shape, ...] = ()
     written: bool = False  # By the user, so each must be measured.
-    # By a shape's key: its instances on no GPU in particular, and those that each GPU gets. Left out, all are the first.
+    # By a shape's key: the instances that do not depend on the number of GPUs, and those that each GPU adds.
     placements: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 

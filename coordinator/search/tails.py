@@ -47,10 +47,10 @@ class Tail:
         return max(0.0, samples) * self.seconds / self.samples
 
 
-def tail_of(loads: Iterable[LoadResult], name: str) -> Tail | None:
-    """Of all the readings that kept their timings of that kind."""
+def tail_of(loads: Iterable[LoadResult], name: str, reach: float = 1.0) -> Tail | None:
+    """Of all the readings that kept their timings of that kind. `reach` samples are late together."""
     kept = [(one, load.seconds) for load in loads for one in load.distributions if one.name == name]
     if not kept:
         return None
     histogram = Histogram.decode(one.histogram for one, _ in kept)
-    return Tail(histogram, sum(one.independent for one, _ in kept), sum(seconds for _, seconds in kept))
+    return Tail(histogram, sum(one.independent for one, _ in kept) / reach, sum(seconds for _, seconds in kept))

@@ -74,7 +74,7 @@ def is_tie(first: Estimate, second: Estimate, goal: Goal) -> bool:
 
 
 def _preference(row: Estimate) -> tuple[int, ...]:
-    """Among equals: what has been proved, and then what needs the least. One reading is no reason to change a config."""
+    """Among equals: what is proved, and then what needs the least. One reading is no reason to change a config."""
     is_proved = row.is_settled and row.held_s > 0
     return (not is_proved, not row.repeats, not row.repeats and not row.point.variant.is_default, *row.point.needs)
 

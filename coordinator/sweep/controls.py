@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tritune.common.metrics import AVERAGE_LATENCY, P99
 from tritune.common.outcome import Conditions, Outcome
-from tritune.coordinator.search.points import ASIDE, REFERENCE, SEARCH, Ask, Point
+from tritune.coordinator.search.points import ASIDE, FIRST_HOLD, REFERENCE, SEARCH, Ask, Point
 from tritune.coordinator.sweep.host_watch import HostWatch, Look, Spell
 
 LONGEST_WAIT_S = 60.0  # For a spell to pass, where no other host can take over.
@@ -50,7 +50,7 @@ class Controls:
         self._waited_s = 0.0
 
     def recall(self, stored: list[tuple[Ask, Outcome]]) -> None:
-        looks = (self._look(ask, result, "", 0.0) for ask, result in stored if ask.point == self.point)
+        looks = (self._look(ask, result, "", 0.0) for ask, result in stored)
         self._watch.recall([look for look in looks if look and look.is_control])
 
     def add(self, host: str, ask: Ask, result: Outcome, key: str, now: float) -> None:
@@ -67,9 +67,10 @@ class Controls:
             self._failures = 0 if look.is_control else self._failures
             self._watch.add(host, look)
 
-    def findings(self, host: str, is_control: bool, present: Collection[str], now: float) -> list[Finding]:
+    def findings(self, host: str, present: Collection[str], now: float) -> list[Finding]:
         """After a trial on `host`. A control can move the standard, and so show that any host was slow."""
-        names = self._watch.hosts if is_control else [host]
+        was_control = any(look.ended == now for look in self._watch.controls_of(host)[-1:])
+        names = self._watch.hosts if was_control else [host]
         changed = [(name, *change) for name in names for change in self._update(name, now)]
         found = []
         for name, trouble, is_new in changed:
@@ -157,16 +158,19 @@ class Controls:
         point, conditions = ask.point, result.conditions or Conditions()
         delay_ms = sum(shape.delay_us for shape in point.variant.shapes if shape.max_batch_size > 1) / 1000
         is_comparable = conditions.lone_ms > delay_ms and ask.role != ASIDE
+        is_the_point = point == self.point and (ask.role == REFERENCE or not ask.repeat)
+        is_its_config = self.point is not None and point.variant == self.point.variant
+        # Latency shows a slow host under a fixed rate too, where throughput would not.
+        latencies = (load.metrics.get(AVERAGE_LATENCY) or load.metrics.get(P99, 0.0) for load in result.loads)
         return Look(
             began=now - result.seconds,
             ended=now,
             key=key,
             setup=point.variant,
-            is_control=point == self.point and (ask.role == REFERENCE or not ask.repeat),
+            is_control=is_the_point or (is_its_config and is_comparable and 0 < ask.repeat < FIRST_HOLD),
             is_reading=ask.role != REFERENCE,
             lone_ms=conditions.lone_ms - delay_ms if is_comparable else 0.0,
-            # Latency shows a slow host under a fixed rate too, where throughput would not.
-            latency_ms=sum(load.metrics.get(AVERAGE_LATENCY) or load.metrics.get(P99, 0.0) for load in result.loads),
+            latency_ms=sum(latencies) if is_the_point else 0.0,
             other_cores=conditions.other_cores,
             starved=conditions.starved,
         )

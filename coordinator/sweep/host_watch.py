@@ -27,9 +27,9 @@ class Look:
     key: str
     setup: Hashable  # Equal where lone requests should take equally long.
     is_control: bool
-    is_reading: bool  # The sweep's first reading is a control too.
+    is_reading: bool  # The default config's fresh readings are controls too.
     lone_ms: float  # Without the queue delay. 0 where the agent could not time one.
-    latency_ms: float
+    latency_ms: float  # At the control point, for agents that time no lone request. 0 at any other point.
     other_cores: float = 0.0
     starved: float = 0.0
 
@@ -82,11 +82,10 @@ class HostWatch:
                 host.quiet_until = look.ended + _QUIET_AFTER_FALSE_ALARM * (look.ended - look.began)
             host.is_suspect = False
         elif look.lone_ms and self._lone_ms and host.controls:
+            is_as_control = self._are_alike(look.lone_ms, self._lone_ms)
             is_usual = self._are_alike(look.lone_ms, host.quickest.get(look.setup, self._lone_ms))
             # In a slow spell it is the usual time that is news.
-            host.is_suspect |= (
-                self._are_alike(look.lone_ms, self._lone_ms) if self._is_slow(host.controls[-1]) else not is_usual
-            )
+            host.is_suspect |= is_as_control if self._is_slow(host.controls[-1]) else not is_usual
         if look.lone_ms:
             host.quickest[look.setup] = min(look.lone_ms, host.quickest.get(look.setup, look.lone_ms))
 
@@ -99,8 +98,15 @@ class HostWatch:
 
     def is_due(self, name: str, now: float, is_last_chance: bool) -> bool:
         host = self._hosts[name]
-        is_unchecked = bool(host.looks) and not host.looks[-1].is_control
-        return is_unchecked and (is_last_chance or not host.controls or now - host.controls[-1].ended > _INTERVAL_S)
+        if not host.looks or host.looks[-1].is_control:
+            return False
+        if not host.controls:
+            return True
+        if not is_last_chance:
+            return now - host.controls[-1].ended > _INTERVAL_S
+        # The last lone request is as good as a closing control, where it took as long as the control does.
+        is_calm = self._are_alike(host.looks[-1].lone_ms, self._lone_ms) and not self._is_slow(host.controls[-1])
+        return host.is_suspect or not (is_calm and host.controls[1:])
 
     def controls_of(self, name: str) -> list[Look]:
         return self._hosts[name].controls
@@ -151,9 +157,8 @@ class HostWatch:
         """A disturbance only ever slows. A lone request is the quickest of several, but a mean can be lucky."""
         series = [self._earlier, *(host.controls for host in self._hosts.values())]
         self._lone_ms = min((look.lone_ms for looks in series for look in looks if look.lone_ms), default=0.0)
-        self._latency_ms = min(
-            (median_low(look.latency_ms for look in looks) for looks in series if looks), default=0.0
-        )
+        means = ([look.latency_ms for look in looks if look.latency_ms] for looks in series)
+        self._latency_ms = min(map(median_low, filter(None, means)), default=0.0)
 
     def _slowdown(self, control: Look) -> float:
         return control.lone_ms / self._lone_ms if control.lone_ms else control.latency_ms / self._latency_ms
@@ -168,7 +173,5 @@ class HostWatch:
         return look.other_cores >= _SPOILT_BY_FEWEST_CORES and (1 - look.starved) * (1 + self._tolerance) < 1
 
     def _are_alike(self, first_ms: float, second_ms: float) -> bool:
-        return (
-            0 < max(first_ms, second_ms) <= min(first_ms, second_ms) * (1 + self._tolerance) + JITTER_MS
-            and min(first_ms, second_ms) > 0
-        )
+        quicker, slower = sorted((first_ms, second_ms))
+        return quicker > 0 and slower <= quicker * (1 + self._tolerance) + JITTER_MS

@@ -207,7 +207,7 @@ class SweepState:
             if not (campaign.course.strategy.is_fixed and campaign.history.waiting(SEARCH)):
                 self._exhausted.pop(campaign, None)
         present = self._present[campaign.hardware.class_id]
-        for finding in campaign.controls.findings(slot, ask.point == campaign.controls.point, present, self._now):
+        for finding in campaign.controls.findings(slot, present, self._now):
             self._follow(campaign, finding)
 
     def _follow(self, campaign: Campaign, found: Finding) -> None:
@@ -309,10 +309,10 @@ class SweepState:
             is_holding = last and last.ask and any(one.role == HOLD for one in history.pending.values())
             is_active = is_last_chance or (history.pending and not is_holding) or self._is_barred(name)
             present = self._present[campaign.hardware.class_id]
-            if is_active and campaign.controls.is_due(name, present, self._now, is_last_chance):
-                if not self._is_finished(campaign) or not campaign.controls.is_barred(name, present, self._now):
-                    self._submit_control(campaign, name)
-                    return True
+            is_wanted = is_active and not self._is_finished(campaign)
+            if is_wanted and campaign.controls.is_due(name, present, self._now, is_last_chance):
+                self._submit_control(campaign, name)
+                return True
         return False
 
     def _submit_control(self, campaign: Campaign, name: str) -> None:

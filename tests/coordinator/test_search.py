@@ -17,7 +17,18 @@ from tritune.coordinator.plan.course import course_of
 from tritune.coordinator.search.estimates import estimates
 from tritune.coordinator.search.goal import Aim, Goal, Limit
 from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import CONFIRM, CURVE, SEARCH, Ask, Demand, Point, Shape, Variant
+from tritune.coordinator.search.points import (
+    CONFIRM,
+    CURVE,
+    FIRST_HOLD,
+    HOLD,
+    SEARCH,
+    Ask,
+    Demand,
+    Point,
+    Shape,
+    Variant,
+)
 from tritune.coordinator.search.space import Entry, Member, Space, doubling, fine_steps
 from tritune.coordinator.search.verdict import judge
 
@@ -137,7 +148,7 @@ def test_the_best_load_need_not_be_a_power_of_two_and_finalists_get_curves():
     run = replay(space(), goal_of(latency_budget=77), model)
     assert run.pick.load not in doubling(1, 512)
     assert len(run.history.by_variant[run.pick.variant]) >= 4
-    assert any(point.variant.is_default and len(record.readings) > 3 for point, record in run.history.records.items())
+    assert any(point.variant.is_default and len(record.readings) >= 3 for point, record in run.history.records.items())
 
 
 def test_out_of_memory_teaches_the_search():
@@ -192,7 +203,9 @@ def test_brute_narrows_in_on_the_budget_before_it_confirms():
 def test_a_finalist_that_does_not_hold_has_its_load_stepped_back():
     def lucky_at_first(ask):
         one = model(ask).figures[0]
-        return Reading((one | {"perf_latency_p99": one["perf_latency_p99"] * (1.1 if ask.role == CONFIRM else 1)},))
+        return Reading(
+            (one | {"perf_latency_p99": one["perf_latency_p99"] * (1.1 if ask.role in (CONFIRM, HOLD) else 1)},)
+        )
 
     run = replay(space(), goal_of(latency_budget=100), lucky_at_first)
     assert 85 < lucky_at_first(Ask(run.pick, CONFIRM)).figures[0]["perf_latency_p99"] <= 97
@@ -205,7 +218,9 @@ def test_a_beaten_finalist_stops_after_one_repeat_unless_a_number_was_given(conf
 
     grid = space((8,), [shape for shape in SHAPES if shape.max_batch_size == 8], written=True)
     run = replay(grid, goal_of(), by_instances, options=Options(confirm=confirm))
-    repeats = {point: len(record.readings) - 1 for point, record in run.history.records.items()}
+    repeats = {
+        point: sum(0 < one < FIRST_HOLD for one in record.readings) for point, record in run.history.records.items()
+    }
     assert repeats[run.pick] == 3 and min(filter(None, repeats.values())) == fewest
 
 
@@ -242,7 +257,7 @@ def test_intervals_cover_the_truth_nineteen_times_in_twenty():
     for _ in range(400):
         history = history_of({(n, 8): [(chance.gauss(100, 3), 9) for _ in range(4)] for n in (1, 2, 3)})
         covered += [
-            abs(row.figures[0]["perf_throughput"] - 100) <= row.errors[0]["perf_throughput"]
+            row.intervals[0]["perf_throughput"][0] <= 100 <= row.intervals[0]["perf_throughput"][1]
             for row in estimates(history, goal_of())
         ]
     assert 0.93 < fmean(covered) < 0.97

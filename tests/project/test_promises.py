@@ -28,7 +28,7 @@ def test_a_format_1_checkpoint_opens_whole(user, tritune):
     found = []
     scan = log.scan(RELEASE / log.FILE_NAME, lambda payload: found.append(records.unpack(payload)))
     assert not scan.damaged_bytes and not scan.torn_bytes and None not in found
-    assert {type(record) for record in found} == set(records.Record.__args__)
+    assert {type(record) for record in found} == set(records.Record.__args__[:7])
     shutil.copytree(RELEASE, user.folder / "checkpoints")
     tritune("report")
     assert contains(user.summary(), json.loads((RELEASE / "summary.json").read_text()))

@@ -1,0 +1,101 @@
+"""Which point to hold. It is the ranking's winner, unless another gets to a confirmed answer far sooner or surer."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tritune.coordinator.search.estimates import Estimate, Standing
+from tritune.coordinator.search.history import History
+from tritune.coordinator.search.hold import Hold
+from tritune.coordinator.search.points import FIRST_HOLD, Point
+from tritune.coordinator.search.stalls import find_stalls
+from tritune.coordinator.search.strategy import Strategy
+from tritune.coordinator.search.verdict import Verdict
+
+_MOST_HELD = 5
+_MOST_CRASHING = 20  # Variants. Where so many crash, the next will too.
+_LAST_TRIES = 3
+_HOLDS_TO_SHOP_AROUND = 2  # After that many, late requests are the model's nature, and no other point is cheaper.
+_NEARLY_AS_GOOD = 0.03  # Of the score.
+_CLEARLY_BETTER = 0.05
+_SAFE_MARGIN = 0.15  # What a point should have to spare when there is no chance to try another.
+_PRICE_OF_SAFETY = 0.3  # Of the score.
+
+
+@dataclass
+class Candidates:
+    strategy: Strategy
+    hold: Hold
+    history: History
+    verdict: Verdict
+
+    @cached_property
+    def confirmed(self) -> Estimate | None:
+        rows = [row for row in self._sound if self.hold.confirms(row)]
+        return (
+            self.verdict.winner if self.verdict.winner in rows else max(rows, key=lambda row: row.score, default=None)
+        )
+
+    def choose(self, room: int, is_last_chance: bool) -> Estimate | None:
+        """`room` is how many more points may be repeated. With the last chance, time is left for one hold only."""
+        row = self._spared_by_stalls() or self.verdict.winner
+        if row is None or row.standing == Standing.CRASHES or len(self.history.crashes) > _MOST_CRASHING:
+            return None
+        if not row.repeats and room <= 0:  # One after another has let us down, so take one that has not.
+            repeated = [one for one in self._sound if one.repeats]
+            if not repeated and room <= -_LAST_TRIES:
+                return None
+            row = max(repeated, key=lambda one: one.score, default=self._safer(row))
+        if row.point not in self._held and not self.confirmed and (is_last_chance or len(self._held) >= _MOST_HELD - 1):
+            row = self._safer(row)
+        if self.wants_cheaper(row):
+            row = self.cheaper(row) or row
+        # A hold that has begun is seen through, unless another point is now clearly better and may still be held.
+        may_begin = len(self._held) < _MOST_HELD
+        bar = row.sober_score - _NEARLY_AS_GOOD if may_begin else -math.inf
+        begun = [one for one in self._sound if one.held_s and one.score > bar and not self.wants_cheaper(one)]
+        return max(begun, key=lambda one: one.score, default=row if may_begin or row.point in self._held else None)
+
+    def wants_cheaper(self, row: Estimate) -> bool:
+        return len(self._held) < _HOLDS_TO_SHOP_AROUND + bool(self.confirmed) and self.hold.is_dear(row)
+
+    def cheaper(self, row: Estimate) -> Estimate | None:
+        """A point that is nearly as good, and quicker to prove."""
+        rows = [one for one in self._sound if one.score > row.score - _NEARLY_AS_GOOD and not self.hold.is_dear(one)]
+        return max(rows, key=lambda one: (one.held_s > 0, one.sober_score), default=None)
+
+    @cached_property
+    def _sound(self) -> list[Estimate]:
+        return [row for row in self.verdict.rows if row.standing == Standing.SOUND]
+
+    @cached_property
+    def _held(self) -> set[Point]:
+        return {
+            point for point, record in self.history.records.items() if max(record.readings, default=0) >= FIRST_HOLD
+        }
+
+    def _safer(self, row: Estimate) -> Estimate:
+        limits = [(entry, limit) for entry, limit in self.strategy.goal.limits() if limit.margin]
+        safe = [
+            one
+            for one in self._sound
+            if one.sober_score > row.sober_score - _PRICE_OF_SAFETY
+            if all(limit.spare(one.expected[entry][limit.tag]) >= _SAFE_MARGIN for entry, limit in limits)
+        ]
+        return row if row in safe else max(safe, key=lambda one: one.sober_score, default=row)
+
+    def _spared_by_stalls(self) -> Estimate | None:
+        """The best point that fails only by other configs' stalls, where those may be the other configs' alone."""
+        stalls, goal, winner = find_stalls(self.history), self.strategy.goal, self.verdict.winner
+        may_differ = stalls.spared or any(member.written for member in self.strategy.space.members)
+        if not may_differ or len(self._held) >= _MOST_HELD - 1:
+            return None
+        rows = [
+            row
+            for row in self.verdict.rows
+            if not (row.passes or row.overloaded or row.broke or row.held_s)
+            if winner is None or row.score > winner.score + _CLEARLY_BETTER
+            if row.point.variant not in stalls.stalled and row.point.variant not in self.history.crashes
+            if goal.passes(row.figures) and not goal.excess(row.figures, careful=True)
+        ]
+        return max(rows, key=lambda row: row.score, default=None)
