@@ -13,18 +13,20 @@ import psutil
 from tritune.agent import process
 from tritune.agent.launchers.base import Site
 
-_MOST_THREADS = 24  # perf_analyzer has a thread for each client. This many stand for all.
+_MOST_CLIENT_THREADS = 24  # perf_analyzer has a thread for each client. This many stand for all.
+
+Threads = dict[int, tuple[float, float]]  # The seconds that each has run, and has waited for a core.
 
 
 @dataclass(frozen=True)
 class Interval:
-    """What happened between two samples, in seconds of one core."""
+    """What happened between two samples."""
 
     began: float
     ended: float
-    others: float  # Work of other programs, and time that the hypervisor took.
-    server_waited: float
-    client_waited: float
+    other_cores: float  # Used by other programs, or taken by the hypervisor.
+    starved: float  # The share of the time for which they kept the server's working threads waiting.
+    clients_waiting: float  # The number of the load generator's threads that were waiting for a core.
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class _Totals:
     busy: float
     stolen: float
     own: dict[int, float]  # By process.
-    server_waits: dict[int, float]  # By thread, scaled up for the threads that are not read.
-    client_waits: dict[int, float]
+    server: Threads
+    clients: Threads
 
 
 class CpuWatch:
@@ -50,11 +52,16 @@ class CpuWatch:
         self._last = now
         if before is None or before.own.keys() != now.own.keys():
             return None
-        others = max(0.0, now.busy - before.busy - _growth(before.own, now.own))
-        server_waited = _growth(before.server_waits, now.server_waits) + now.stolen - before.stolen
-        return Interval(
-            before.moment, now.moment, others, server_waited, _growth(before.client_waits, now.client_waits)
-        )
+        seconds, busy = now.moment - before.moment, now.busy - before.busy
+        others = max(0.0, busy - sum(now.own.values()) + sum(before.own.values()))
+        server = _changes(before.server, now.server)
+        # A thread counts by the work that it does: the many that only pass a request on decide little.
+        waiting = sum(ran * waited for ran, waited in server) / (sum(ran for ran, _ in server) or 1.0) / seconds
+        waiting += (now.stolen - before.stolen) / seconds / len(self._cores)
+        # The server's own threads also wait for each other, which is no fault of the host.
+        starved = min(waiting, others / busy if busy else 0.0)
+        clients_waiting = sum(waited for _, waited in _changes(before.clients, now.clients)) / seconds
+        return Interval(before.moment, now.moment, others / seconds, starved, clients_waiting)
 
     def _read(self) -> _Totals:
         self._clients = {pid: self._clients.get(pid) or process.descendants(pid) for pid in list(self._site.clients)}
@@ -66,20 +73,23 @@ class CpuWatch:
         times = [one for core, one in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
         stolen = sum(one.steal for one in times)
         busy = sum(one.user + one.nice + one.system for one in times) + stolen
-        return _Totals(time.monotonic(), busy, stolen, own, _waits(server, math.inf), _waits(clients, _MOST_THREADS))
+        threads = _threads(server, math.inf), _threads(clients, _MOST_CLIENT_THREADS)
+        return _Totals(time.monotonic(), busy, stolen, own, *threads)
 
 
-def _waits(processes: Sequence[psutil.Process], most_threads: float) -> dict[int, float]:
-    waits = {}
+def _threads(processes: Sequence[psutil.Process], most: float) -> Threads:
+    """Where a process has more than `most`, those that are read count for their neighbours too."""
+    found = {}
     for one in processes:
-        with contextlib.suppress(OSError, IndexError, ValueError):
+        with contextlib.suppress(OSError, ValueError):
             threads = os.listdir(f"/proc/{one.pid}/task")
-            step = max(1, math.ceil(len(threads) / most_threads))
+            step = max(1, math.ceil(len(threads) / most))
             for thread in threads[::step]:
-                nanoseconds = Path(f"/proc/{one.pid}/task/{thread}/schedstat").read_bytes().split()[1]
-                waits[int(thread)] = step * int(nanoseconds) / 1e9
-    return waits
+                ran_ns, waited_ns, _ = Path(f"/proc/{one.pid}/task/{thread}/schedstat").read_bytes().split()
+                found[int(thread)] = (step * int(ran_ns) / 1e9, step * int(waited_ns) / 1e9)
+    return found
 
 
-def _growth(before: dict[int, float], now: dict[int, float]) -> float:
-    return sum(max(0.0, value - before.get(key, value)) for key, value in now.items())
+def _changes(before: Threads, now: Threads) -> list[tuple[float, float]]:
+    both = now.keys() & before.keys()
+    return [(max(0.0, now[one][0] - before[one][0]), max(0.0, now[one][1] - before[one][1])) for one in both]

@@ -16,7 +16,8 @@ from tritune.common.trial import Load, flag_values
 
 _QUICK_S = 0.25
 _TRIES = 4  # A model that fails now and then must not be taken for one that does not work.
-_MOST_LONE_REQUESTS = 4
+_MOST_LONE_REQUESTS = 10
+_LONE_REQUESTS_S = 0.1
 _AS_QUICK_AS_EVER = 1.1
 _TEXT_BYTES_PER_VALUE = 10
 
@@ -60,7 +61,7 @@ class Probe:
     async def time_lone_request(self, client: TritonClient, thorough: bool) -> float:
         """The quickest of a few, since a slow host slows them all, and a stall only one."""
         times: list[float] = []
-        while len(times) < (_MOST_LONE_REQUESTS if self.lone_s < _QUICK_S else 2):
+        while len(times) < 2 or (len(times) < _MOST_LONE_REQUESTS and sum(times) < _LONE_REQUESTS_S):
             times.append(await self._run(client))
             if not thorough and times[-1] <= _AS_QUICK_AS_EVER * self.lone_s:
                 break

@@ -25,11 +25,11 @@ from tritune.agent.perf_driver import RequestFailed
 from tritune.agent.probe import Probe
 from tritune.agent.telemetry import Telemetry, Window
 from tritune.agent.triton_client import TritonError
-from tritune.common import model_config, outcome, tasks
+from tritune.common import outcome, tasks
 from tritune.common.digest import digest
 from tritune.common.metrics import AVERAGE_LATENCY, GPU_MEMORY, RAM
 from tritune.common.model_config import ModelConfig
-from tritune.common.outcome import Conditions, Event, Evidence, LoadResult, Outcome, Phase, Slice, Stage
+from tritune.common.outcome import Conditions, Event, Evidence, LoadResult, Outcome, Phase, Slice
 from tritune.common.trial import Load, Trial, flag_values
 
 Emit = Callable[[Event], None]
@@ -86,8 +86,7 @@ class Served:
         parts = await telemetry.during(measure_each(), trial.settings.sample_interval_s)
         windows = [(run.windows.before.ended, run.windows.passes[-1].ended) for part in parts for run in part.runs]
         results = tuple(self._with_slices(part, telemetry) if trial.hold_s else part.result for part in parts)
-        stages = runs.stages_of(parts[-1].runs)
-        conditions = await self._conditions(telemetry, windows, parts, stages, gpus_count)
+        conditions = await self._conditions(telemetry, windows, parts, gpus_count)
         if launcher.client:
             lone = (entry.probe.time_lone_request(launcher.client, fresh or trial.rough) for entry in entries)
             conditions = replace(conditions, lone_ms=1000 * sum([await self._ask(trial, one) for one in lone]))
@@ -99,7 +98,7 @@ class Served:
             loads=results,
             gpus=readings.gpus or parts[-1].runs[-1].gpus,
             host=readings.host,
-            stages=stages,
+            stages=runs.stages_of(parts[-1].runs),
             evidence=Evidence(commands, telemetry.traces(windows), sum(end - start for start, end in windows)),
             conditions=conditions,
             took_full_batch=self._took_full_batch,
@@ -201,15 +200,9 @@ class Served:
         return replace(part.result, slices=tuple(slices))
 
     async def _conditions(
-        self,
-        telemetry: Telemetry,
-        windows: Sequence[Window],
-        parts: Sequence[Measured],
-        stages: Sequence[Stage],
-        gpus_count: bool,
+        self, telemetry: Telemetry, windows: Sequence[Window], parts: Sequence[Measured], gpus_count: bool
     ) -> Conditions:
-        others, server_waited, client_waited = telemetry.cores(windows)
-        working = sum(one.busy_instances for one in stages if not model_config.is_ensemble(self.configs[one.model]))
+        cores = telemetry.cores(windows)
         in_flight = sum(
             part.result.requests / part.result.seconds * part.result.metrics.get(AVERAGE_LATENCY, 0.0) / 1000
             for part in parts
@@ -218,10 +211,9 @@ class Served:
         is_flat_out = any(run.own_client_busy > _FLAT_OUT for part in parts for run in part.runs)
         neighbours = await asyncio.to_thread(self._neighbours.find, self._launcher.processes()) if gpus_count else ()
         return Conditions(
-            other_cores=others,
-            # The server's own threads also wait for each other, which is no fault of the host.
-            starved=min(others, server_waited) / max(1.0, working),
-            client_starved=1.0 if is_flat_out else min(1.0, client_waited / max(1.0, in_flight)),
+            other_cores=cores.other_cores,
+            starved=cores.starved,
+            client_starved=1.0 if is_flat_out else min(1.0, cores.clients_waiting / max(1.0, in_flight)),
             throttled=telemetry.throttling(windows) if gpus_count else (),
             gpu_neighbours=neighbours,
         )

@@ -54,15 +54,12 @@ class Telemetry:
         self._intervals += filter(None, [interval])
         self._emit(sample)
 
-    def cores(self, windows: Sequence[Window]) -> tuple[float, float, float]:
-        """The cores that other programs used, and those that the server and the load generator waited for."""
+    def cores(self, windows: Sequence[Window]) -> Interval:
+        """The means over the windows."""
         inside = [one for one in self._intervals if _is_inside((one.began + one.ended) / 2, windows)]
-        seconds = sum(one.ended - one.began for one in inside) or 1.0
-        return (
-            sum(one.others for one in inside) / seconds,
-            sum(one.server_waited for one in inside) / seconds,
-            sum(one.client_waited for one in inside) / seconds,
-        )
+        names = ("other_cores", "starved", "clients_waiting")
+        means = (fmean([getattr(one, name) for one in inside] or [0.0]) for name in names)
+        return Interval(windows[0][0], windows[-1][1], *means)
 
     def throttling(self, windows: Sequence[Window]) -> tuple[str, ...]:
         inside = [reasons for moment, reasons in self._throttling if _is_inside(moment, windows)]

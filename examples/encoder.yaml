@@ -6,4 +6,4 @@ run_config_search_max_model_batch_size: 32
 run_config_search_max_concurrency: 64
 perf_analyzer_flags:
   input-data: examples/token-ids.json
-time_budget: 200
+time_budget: 240

@@ -31,7 +31,7 @@ class Contents:
         self.inspections: dict[str, Inspection] = {}
         self.measurements: dict[str, Measurement] = {}
         self.slow_hosts: list[SlowHost] = []
-        self.slow_spells: dict[tuple[str, str, float, bool], SlowSpell] = {}
+        self.slow_spells: list[SlowSpell] = []
         self.endings: dict[str, Ending] = {}  # By subject.
         self.roles: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)  # By scope, then by key.
 
@@ -56,7 +56,7 @@ class Contents:
         elif isinstance(record, Ending):
             self.endings[record.subject] = record
         elif isinstance(record, SlowSpell):
-            self.slow_spells[record.scope, record.agent, record.began, bool(record.other_cores)] = record
+            self.slow_spells = [*(one for one in self.slow_spells if not record.replaces(one)), record]
         elif isinstance(record, Inspection):
             self.inspections[record.key] = record
         elif isinstance(record, HardwareClass):

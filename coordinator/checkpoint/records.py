@@ -107,7 +107,7 @@ class SlowHost(_Record, frozen=True, tag="slow_host"):
 
 
 class SlowSpell(_Record, frozen=True, tag="slow_spell"):
-    """A time in which a host was slow. It is saved again as it goes on, and the last with its start counts."""
+    """A time in which a host was slow. It is saved again as it goes on, and the last counts."""
 
     scope: str
     hardware: str
@@ -118,6 +118,10 @@ class SlowSpell(_Record, frozen=True, tag="slow_spell"):
     other_cores: float  # Set where other programs were the cause.
     retaken: int
     kept: int  # Readings from it that still count.
+
+    def replaces(self, other: "SlowSpell") -> bool:
+        is_alike = (self.scope, self.agent, not self.other_cores) == (other.scope, other.agent, not other.other_cores)
+        return is_alike and self.began < other.ended and other.began < self.ended
 
 
 class TakenBack(_Record, frozen=True, tag="taken_back"):

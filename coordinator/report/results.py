@@ -211,7 +211,7 @@ def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None
                     measurements[class_id],
                     idle.get(class_id, Outcome()),
                     options.always_report_gpu_metrics,
-                    [one for one in contents.slow_spells.values() if one.scope in scopes and one.hardware == class_id],
+                    [one for one in contents.slow_spells if one.scope in scopes and one.hardware == class_id],
                     first_crash.get(class_id, ""),
                 )
             )

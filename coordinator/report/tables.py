@@ -18,6 +18,7 @@ from tritune.common.metrics import (
     TOKEN_THROUGHPUT,
 )
 from tritune.common.outcome import GpuReading
+from tritune.coordinator.checkpoint import peer
 from tritune.coordinator.config.goals import FIELDS, PARAMETER_FIELD
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.report.results import Board, Result, totals
@@ -39,7 +40,7 @@ class _Line:
 
 def tables(results: list[Result], options: Options, warn: Callable[[str], None]) -> Iterator[tuple[str, bytes]]:
     """File names and contents. A table without rows is left out."""
-    lines = [_Line(result, board, row) for result in results for board in result.boards for row in _rows(board)]
+    lines = [_Line(result, board, row) for result in results for board in result.boards for row in _rows(result, board)]
     by_gpu = [
         _Line(one.result, one.board, one.row, gpu) for one in lines if one.row for gpu in one.board.gpus(one.row.point)
     ]
@@ -89,8 +90,13 @@ def other_swept_paths(result: Result) -> list[str]:
     return [path for path in dict.fromkeys(paths) if not USUAL_PATHS.fullmatch(path)]
 
 
-def _rows(board: Board) -> Iterator[Estimate]:
-    for variant, rows in board.verdict.by_variant.items():
+def _rows(result: Result, board: Board) -> Iterator[Estimate]:
+    groups = board.verdict.by_variant
+    if result.sweep.launch_mode == peer.LAUNCH_MODE:  # These stay as Model Analyzer wrote them, and it knows no ties.
+        groups = {}
+        for row in sorted(board.rows, key=lambda row: (row.passes, row.score if row.passes else 0), reverse=True):
+            groups.setdefault(row.point.variant, []).append(row)
+    for variant, rows in groups.items():
         yield from rows
         yield from (row for row in board.asides if row.point.variant == variant and all(row.figures))
 

@@ -151,6 +151,7 @@ class _Optimism:
             values = ((first[entry].get(limit.tag), row.figures[entry].get(limit.tag)) for first, row in pairs)
             found = [after / before for before, after in values if before and after]
             ratios[entry, limit] = (max if limit.is_max else min)(1.0, median(found or [1.0]))
+            ratios[entry, limit] *= history.host_allowance ** ((1 if limit.is_max else -1) * bool(limit.margin))
         return cls(max(_LEAST_LUCK, median(gaps or [0.0])), ratios)
 
     def sober(self, row: Estimate, goal: Goal) -> Estimate:

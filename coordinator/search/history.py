@@ -12,6 +12,8 @@ from tritune.common.outcome import Conditions, Failure, LoadResult, Stage
 from tritune.coordinator.search.points import ASIDE, CRASH, FIRST_HOLD, REFERENCE, Ask, Point, Variant
 
 JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
+_NORMAL = 1.96
+_NOTABLE_SCATTER = 0.015  # Less is within the margin that every limit has.
 _MOST_SCATTER = 0.12  # A host that moves more has had a slow spell, which is reported as one.
 
 
@@ -77,6 +79,11 @@ class History:
             squares = [(max(0.0, abs(value - usual) - JITTER_MS) / usual) ** 2 for value in self.controls.values()]
             self._scatter = min(_MOST_SCATTER, math.sqrt(sum(squares) / max(1, len(squares) - 1)))
         return self._scatter
+
+    @property
+    def host_allowance(self) -> float:
+        """The factor by which timings must stay inside their limits, on a host that scatters so."""
+        return math.exp(_NORMAL * self.host_scatter) if self.host_scatter > _NOTABLE_SCATTER else 1.0
 
     def begin(self, ask: Ask) -> None:
         self._record(ask)

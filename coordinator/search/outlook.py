@@ -20,8 +20,9 @@ _LETDOWN = 1.15  # Times the percentile that the first reading had.
 def as_expected(history: History, goal: Goal) -> History:
     """Each reading gets the tail that it is likely to have missed, and every point of a config that crashed fails."""
     stalls, gaps = find_stalls(history), _missed_tails(history, goal)
-    if not (stalls.count or gaps or history.crashes):
+    if not (stalls.count or gaps or history.crashes or history.host_allowance > 1):
         return history
+    limited = {limit.tag for _, limit in goal.limits() if limit.tag in PERCENTILES}
     view = History()
     view.crashes = history.crashes
     for point, record in history.records.items():
@@ -34,7 +35,9 @@ def as_expected(history: History, goal: Goal) -> History:
                 tails = {
                     tag: max(figures[tag], min(usual_ms + gap, usual_ms * ratio)) for tag, (gap, ratio) in gaps.items()
                 }
-                reading = replace(reading, figures=(figures | tails,))
+                figures = figures | tails
+                allowed = {tag: figures[tag] * history.host_allowance for tag in limited if tag in figures}
+                reading = replace(reading, figures=(figures | allowed,))
             for role in record.roles or (SEARCH,):
                 view.add(Ask(point, role, repeat), reading)
     for point in (point for points in history.crashes.values() for point in points if not history.knows(point)):

@@ -103,4 +103,3 @@ class Ask(Struct, frozen=True, gc=False):
     role: str
     repeat: int = 0
     hold_s: float = 0.0
-    is_retake: bool = False  # Its first reading fell into a slow spell.

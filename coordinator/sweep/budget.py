@@ -12,6 +12,7 @@ from tritune.coordinator.search.verdict import judge
 
 # Confirmation gets what it is likely to need, within these shares of a subject's time.
 _LEAST_RESERVE, _MOST_RESERVE = 0.4, 0.7
+_NEVER_WAITED = 0.15  # The last share, in which a hold on a slow host is better than none.
 _USUAL_REPEATS = 6
 _REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
 _ESTIMATE_EVERY_S = 2.0
@@ -31,6 +32,14 @@ class Budget:
     def note(self, ask: Ask, seconds: float) -> None:
         if seconds and ask.role != HOLD:
             (self._repeats if ask.repeat else self._points).append(seconds)
+
+    def spare_s(self, now: float) -> float:
+        """What may go into measuring things again."""
+        left_s = self._deadline - now
+        return left_s / 2 if self.is_search_over else left_s - self._reserve_s
+
+    def may_wait(self, now: float) -> bool:
+        return math.isinf(self._deadline) or self._deadline - now > _NEVER_WAITED * self.share_s
 
     def clock(self, course: Course, history: History, now: float) -> Clock:
         """Time never runs out before the first result: a budget too small for anything still gives that."""

@@ -14,22 +14,20 @@ from tritune.coordinator.checkpoint.readings import reading_of
 from tritune.coordinator.checkpoint.records import Measurement, Reuse, TakenBack, variant_id
 from tritune.coordinator.fleet.scheduler import MOST_TRIES
 from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import CRASH, HOLD, REFERENCE, SEARCH, Ask, Point, Variant
+from tritune.coordinator.search.points import CRASH, REFERENCE, SEARCH, Ask, Point, Variant
 from tritune.coordinator.sweep.budget import Budget
-from tritune.coordinator.sweep.controls import LONGEST_WAIT_S, Controls
+from tritune.coordinator.sweep.controls import Controls
 from tritune.coordinator.sweep.study import Study
 
 _MOST_BARREN_VARIANTS = 8
-_WAITING_SHARE = 0.25  # Of a time budget.
 
 
 class Campaign:
     def __init__(self, study: Study, hardware: Hardware, journal: Journal, budget: Budget) -> None:
         self.study, self.hardware, self._journal, self.budget = study, hardware, journal, budget
         self.course, self._options, self._scope = study.course_on(hardware), study.options, study.sweep.scope
-        patience_s = min(LONGEST_WAIT_S, _WAITING_SHARE * budget.share_s)
         self.controls = Controls(
-            self.course.strategy.space.first_point(), self._options.slow_host_tolerance / 100, patience_s
+            self.course.strategy.space.first_point(), self._options.slow_host_tolerance / 100, budget
         )
         self.history = History()
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
@@ -112,15 +110,13 @@ class Campaign:
         return self._learn(ask, measurement)
 
     def take_back(self, keys: list[str]) -> list[Ask]:
-        """Those that are to be measured again. A hold is asked for anew, as its length may change."""
+        """Those that are to be measured again. Confirmation asks anew for the repeats that it still needs."""
         asks = {key: self._asks.pop(key) for key in keys if key in self._asks}
         for key, ask in asks.items():
             self.history.take_back(ask, key)
             self.measured_by.pop(key, None)
         self._journal.save([TakenBack(tuple(asks))] if asks else [])
-        return self.admit([replace(ask, is_retake=True) for ask in asks.values() if ask.role not in (REFERENCE, HOLD)])[
-            0
-        ]
+        return self.admit([ask for ask in asks.values() if ask.role != REFERENCE and not ask.repeat])[0]
 
     def drop(self, ask: Ask) -> None:
         if ask.role != REFERENCE:

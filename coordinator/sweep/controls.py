@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tritune.common.metrics import AVERAGE_LATENCY, P99
 from tritune.common.outcome import Conditions, Outcome
 from tritune.coordinator.search.points import ASIDE, FIRST_HOLD, REFERENCE, SEARCH, Ask, Point
+from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.host_watch import HostWatch, Look, Spell
 
-LONGEST_WAIT_S = 60.0  # For a spell to pass, where no other host can take over.
+_LONGEST_WAIT_S = 60.0  # For a spell to pass, where no other host can take over.
+_WAITING_SHARE = 0.25  # Of a time budget.
 _PAUSE_S = 2.0  # Between controls while the sweep waits.
 _RECHECK_S, _LONGEST_RECHECK_S = 15.0, 120.0  # For a host whose work the others do.
 _MOST_SPELLS = 2  # A host that has more is unsteady by nature, and its slow readings are part of the truth.
@@ -35,16 +37,18 @@ class Finding:
 class _Trouble:
     spell: Spell
     found_at: float
-    retaken: set[str] = field(default_factory=set)
-    controls_before: int = 0
+    controls_before: int
+    is_exception: bool  # Rather than what this host is like.
 
 
 class Controls:
-    def __init__(self, point: Point | None, tolerance: float, patience_s: float) -> None:
-        self.point, self._tolerance, self._patience_s = point, tolerance, patience_s
+    def __init__(self, point: Point | None, tolerance: float, budget: Budget) -> None:
+        self.point, self._tolerance, self._budget = point, tolerance, budget
+        self._patience_s = min(_LONGEST_WAIT_S, _WAITING_SHARE * budget.share_s)
         self._watch = HostWatch(tolerance)
-        self._troubles: dict[str, dict[str, _Trouble]] = {}  # By host, then by the key of the spell's first look.
+        self._troubles: dict[str, dict[str, _Trouble]] = {}  # By host, then by the spell's kind and start.
         self._retakes: Counter[str] = Counter()
+        self._retaken: set[Look] = set()
         self._failures = 0
         self._retry_at: dict[str, float] = {}
         self._waited_s = 0.0
@@ -75,15 +79,15 @@ class Controls:
         found = []
         for name, trouble, is_new in changed:
             spell, is_outlier = trouble.spell, not trouble.spell.is_over and self._has_relief(name, present)
-            retaken = []
-            if is_outlier or (spell.is_over and self._is_exception(name, trouble)):
-                fresh = (look.key for look in spell.spoilt if look.key not in trouble.retaken)
-                retaken = [key for key in fresh if self._retakes[key] < _MOST_RETAKES]
-                trouble.retaken.update(retaken)
-                self._retakes.update(retaken)
-            readings = {look.key for look in spell.spoilt if look.is_reading}
-            counts = len(readings & trouble.retaken), len(readings - trouble.retaken)
-            found.append(Finding(name, spell, is_new, is_outlier, retaken, *counts))
+            looks = [x for x in spell.spoilt if x not in self._retaken and self._retakes[x.key] < _MOST_RETAKES]
+            is_affordable = sum(x.ended - x.began for x in looks if x.is_reading) <= self._budget.spare_s(now)
+            if not (is_outlier or (spell.is_over and trouble.is_exception and is_affordable)):
+                looks = []
+            self._retaken.update(looks)
+            self._retakes.update(look.key for look in looks)
+            readings = {look for look in spell.spoilt if look.is_reading}
+            counts = len(readings & self._retaken), len(readings - self._retaken)
+            found.append(Finding(name, spell, is_new, is_outlier, [look.key for look in looks], *counts))
         return found
 
     def is_barred(self, host: str, present: Collection[str], now: float) -> bool:
@@ -98,7 +102,11 @@ class Controls:
     def is_waiting(self, host: str, now: float) -> bool:
         """Whether the campaign waits for this host to recover."""
         trouble = self._ongoing(host)
-        if trouble is None or not trouble.spell.follows_calm or not self._is_exception(host, trouble):
+        if (
+            trouble is None
+            or not trouble.spell.follows_calm
+            or not (trouble.is_exception and self._budget.may_wait(now))
+        ):
             return False
         return now - trouble.found_at < min(self._patience_s, 1.5 * self._patience_s - self._waited_s)
 
@@ -132,7 +140,9 @@ class Controls:
             del known[name]
         for name, spell in spells.items():
             if (trouble := known.get(name)) is None:
-                known[name] = _Trouble(spell, now, controls_before=len(self._watch.controls_of(host)))
+                others = (one.spell for one in known.values() if one.spell.is_over)
+                is_exception = sum(one.ended - one.began > BRIEF_S for one in others) < _MOST_SPELLS
+                known[name] = _Trouble(spell, now, len(self._watch.controls_of(host)), is_exception)
                 changed.append((known[name], True))
             elif trouble.spell != spell:
                 if spell.is_over and not trouble.spell.is_over:
@@ -146,11 +156,6 @@ class Controls:
 
     def _has_relief(self, host: str, present: Collection[str]) -> bool:
         return any(other != host and self._ongoing(other) is None for other in present)
-
-    def _is_exception(self, host: str, trouble: _Trouble) -> bool:
-        spells = (one.spell for one in self._troubles[host].values())
-        earlier = (one for one in spells if one.ended < trouble.spell.began and one.ended - one.began > BRIEF_S)
-        return len({(bool(one.other_cores), one.began) for one in earlier}) < _MOST_SPELLS
 
     def _look(self, ask: Ask, result: Outcome, key: str, now: float) -> Look | None:
         if result.failure:

@@ -6,7 +6,8 @@ the time for which other programs kept the server off its cores.
 """
 
 import itertools
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from statistics import median_low
@@ -14,6 +15,8 @@ from statistics import median_low
 from tritune.coordinator.search.history import JITTER_MS
 
 _INTERVAL_S = 120.0
+# A real model's lone requests scatter by themselves. Only what is this many of their usual steps apart is a change.
+_STEPS_OF_NOISE = 6
 _SPOILT_BY_FEWEST_CORES = 0.25  # Less is the coordinator and the system.
 _QUIET_AFTER_FALSE_ALARM = 10  # Times the control's own seconds, so that false alarms cost a tenth at most.
 
@@ -42,7 +45,7 @@ class Spell:
     slowdown: float
     other_cores: float  # Set where other programs were the cause.
     spoilt: tuple[Look, ...]
-    follows_calm: bool  # The host has been seen to do better, so waiting may help.
+    follows_calm: bool  # The host is usually better, so waiting may help.
 
 
 @dataclass
@@ -50,6 +53,7 @@ class _Host:
     looks: list[Look] = field(default_factory=list)
     controls: list[Look] = field(default_factory=list)
     quickest: dict[Hashable, float] = field(default_factory=dict)  # Lone requests, by setup.
+    latest: dict[Hashable, float] = field(default_factory=dict)
     is_suspect: bool = False
     is_starved: bool = False  # At any time.
     quiet_until: float = 0.0
@@ -60,6 +64,8 @@ class HostWatch:
         self._tolerance = tolerance
         self._hosts: dict[str, _Host] = defaultdict(_Host)
         self._earlier: list[Look] = []
+        self._steps: deque[float] = deque(maxlen=60)  # Between one lone request and the next of its setup.
+        self._lone_tolerance = tolerance
         self._lone_ms = self._latency_ms = 0.0  # What the control takes on a host at its best.
 
     @property
@@ -74,6 +80,8 @@ class HostWatch:
     def add(self, name: str, look: Look) -> None:
         host = self._hosts[name]
         host.looks.append(look)
+        if look.lone_ms:
+            self._learn_noise(host, look)
         host.is_starved |= self._is_starved(look)
         if look.is_control:
             host.controls.append(look)
@@ -144,14 +152,23 @@ class HostWatch:
 
     def _crowded_spells(self, looks: list[Look]) -> Iterator[Spell]:
         """Each stretch in which other programs used the cores, and kept the server waiting at least once."""
-        follows_calm = False
-        for is_crowded, group in itertools.groupby(looks, lambda look: look.other_cores >= _SPOILT_BY_FEWEST_CORES):
+        # A large host is never idle, so what counts as crowded follows from the readings that were starved.
+        crowd = max(_SPOILT_BY_FEWEST_CORES, median_low(x.other_cores for x in looks if self._is_starved(x)) / 2)
+        calm_lead_s = 0.0
+        for is_crowded, group in itertools.groupby(looks, lambda x: x.other_cores >= crowd or self._is_starved(x)):
             stretch = list(group)
             if spoilt := tuple(filter(self._is_starved, stretch)):
                 slowdown = 1 / max(0.1, 1 - median_low(look.starved for look in spoilt))
                 cores, is_over = median_low(look.other_cores for look in stretch), stretch[-1] is not looks[-1]
-                yield Spell(stretch[0].began, stretch[-1].ended, is_over, slowdown, cores, spoilt, follows_calm)
-            follows_calm |= not is_crowded
+                yield Spell(stretch[0].began, stretch[-1].ended, is_over, slowdown, cores, spoilt, calm_lead_s > 0)
+            calm_lead_s += (stretch[-1].ended - stretch[0].began) * (-1 if is_crowded else 1)
+
+    def _learn_noise(self, host: _Host, look: Look) -> None:
+        if before_ms := host.latest.get(look.setup):
+            self._steps.append(abs(math.log(look.lone_ms / before_ms)))
+        host.latest[look.setup] = look.lone_ms
+        if len(self._steps) > 2:  # Or the start and the end of a spell would be the usual step.
+            self._lone_tolerance = max(self._tolerance, math.expm1(_STEPS_OF_NOISE * median_low(self._steps)))
 
     def _find_standard(self) -> None:
         """A disturbance only ever slows. A lone request is the quickest of several, but a mean can be lucky."""
@@ -174,4 +191,4 @@ class HostWatch:
 
     def _are_alike(self, first_ms: float, second_ms: float) -> bool:
         quicker, slower = sorted((first_ms, second_ms))
-        return quicker > 0 and slower <= quicker * (1 + self._tolerance) + JITTER_MS
+        return quicker > 0 and slower <= quicker * (1 + self._lone_tolerance) + JITTER_MS

@@ -234,7 +234,7 @@ class SweepState:
             self._out.append(
                 Tell(f"{found.host} {words.describe_trouble(record, 'is')}. Waiting a while for that to pass.")
             )
-        elif found.retaken_in_all and spell.is_over:
+        elif found.retaken and found.retaken_in_all and spell.is_over:
             count = words.plural(found.retaken_in_all, "reading")
             self._out.append(Tell(f"{found.host} {words.describe_trouble(record)}. Measuring {count} again."))
 
@@ -346,9 +346,7 @@ class SweepState:
         if self._time_budget is None:
             return False
         clock = campaign.budget.clock(campaign.course, campaign.history, self._now)
-        return clock.seconds_left <= 0 or (
-            clock.is_search_over and ask.role not in (CONFIRM, HOLD) and not ask.is_retake
-        )
+        return clock.seconds_left <= 0 or (clock.is_search_over and ask.role not in (CONFIRM, HOLD))
 
     def _end(self, reason: str) -> None:
         unfinished = {one: reason for one in self.campaigns if one not in self._exhausted or one.history.pending}

@@ -5,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tritune.coordinator.fleet import scheduler as s
-from tritune.coordinator.sweep.calibration import Calibration
 
 SLOTS = {"a1": "a", "a2": "a", "a3": "a", "b1": "b"}
 
@@ -84,15 +83,3 @@ def test_a_hosts_fault_is_tried_elsewhere():
     (first,) = scheduler.handle(s.Ready("x", True))
     scheduler.handle(s.Finished("x", first.attempt, True))
     assert not scheduler.handle(s.Ready("x", True)) and scheduler.handle(s.Ready("y", False))
-
-
-def test_one_slow_reference_is_checked_again_and_two_take_back_the_points_since_the_last_good_one():
-    calibration = Calibration(0.25)
-    calibration.add("quick", 10, 0), calibration.add("other", 10.5, 0)
-    calibration.measured("other", "before")
-    calibration.add("other", 10.2, 1)
-    calibration.measured("other", "after")
-    assert calibration.add("other", 20, 2) == [] and calibration.is_due("other", 2, closing=False)
-    assert calibration.add("other", 20, 3) == [("other", 2.0, ["after"])] and calibration.is_slow("other")
-    calibration.add("other", 10, 60)
-    assert not calibration.is_slow("other")

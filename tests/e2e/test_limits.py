@@ -5,6 +5,7 @@ import pytest
 from tests.support.models import sleeper
 from tests.support.user import ONE_POINT
 
+REPEATED = {"confirm": 2, "min_duration": 2}
 CASES = {
     "compute": ({"own_ms": 20}, 1),
     "queueing": ({"own_ms": 10}, 8),
@@ -22,7 +23,7 @@ def test_the_limit_is_named(user, limit):
     sleeper(user.models, **model)
     flags = {"shared-memory": "system"} if limit == "copying" else None
     user.profile(
-        **ONE_POINT, concurrency=concurrency, perf_analyzer_flags=flags, confirm=2 if limit == "copying" else 0
+        **ONE_POINT, concurrency=concurrency, perf_analyzer_flags=flags, **(REPEATED if limit == "copying" else {})
     )
     assert user.best()["limited_by"][0]["kind"] == limit
 
@@ -31,5 +32,5 @@ def test_a_load_generator_that_cannot_keep_up_is_named(user):
     """Spelling tensors out as JSON costs the client and the transport far more than the model takes."""
     sleeper(user.models, dims="30000", data="INT32", own_ms=0)
     flags = {"input-tensor-format": "json", "output-tensor-format": "json"}
-    user.profile(**ONE_POINT, client_protocol="http", perf_analyzer_flags=flags, confirm=2)
+    user.profile(**ONE_POINT, client_protocol="http", perf_analyzer_flags=flags, **REPEATED)
     assert "load_generator" in [finding["kind"] for finding in user.best()["limited_by"]]

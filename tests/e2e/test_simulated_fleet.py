@@ -55,7 +55,7 @@ def test_a_point_that_takes_down_its_host_is_tried_three_times(user):
 
 
 def test_a_guided_search_keeps_several_agents_busy_and_resumes_on_others(user):
-    with simulated.fleet(user.folder, [{}] * 4, point_s=0.3) as (agents, _):
+    with simulated.fleet(user.folder, [{"keeps_timings": True}] * 4, point_s=0.3) as (agents, _):
         user.profile(agent=agents[:3], latency_budget=100, confirm=None)
         best, run = user.best(), user.summary()["run"]
         assert len(run["by_agent"]) == 3 and best["confirmed"]

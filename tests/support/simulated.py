@@ -9,13 +9,25 @@ import time
 from pathlib import Path
 
 import grpc
+import numpy as np
 from msgspec.structs import replace
 
 from tests.support.processes import Child
 from tritune.common import model_config, wire
 from tritune.common.about import PROTOCOL
 from tritune.common.hardware import Gpu, Hardware
-from tritune.common.outcome import Evidence, GpuReading, LoadResult, Outcome, Sample, Stage, Trace
+from tritune.common.histogram import Histogram
+from tritune.common.outcome import (
+    Conditions,
+    Distribution,
+    Evidence,
+    GpuReading,
+    LoadResult,
+    Outcome,
+    Sample,
+    Stage,
+    Trace,
+)
 from tritune.common.trial import Load, Trial
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.contents import Checkpoint
@@ -74,6 +86,17 @@ def work_out(config, load, hardware, slowdown=1.0, watts=200.0):
         seconds=2.0,
         evidence=Evidence((f"perf_analyzer -m {load.model} --concurrency-range={clients}",), traces, 2.4),
     )
+
+
+def with_timings(result, seconds, slowdown=1.0):
+    """As a current agent gives it. Without this, an outcome is one of 0.1.0."""
+    (load,), (stage,) = result.loads, result.stages
+    requests = round(seconds * load.metrics["perf_throughput"])
+    latencies = np.linspace(0.88, 1.12, requests) * load.metrics["perf_latency_avg"]
+    timings = Distribution("perf_latency", Histogram.of(latencies).encode(), batches := requests / stage.mean_batch)
+    load = replace(load, requests=requests, attempts=requests, seconds=seconds, batches=batches)
+    load = replace(load, distributions=(timings,), stalled_above_ms=2 * latencies[-1].item())
+    return replace(result, loads=(load,), conditions=Conditions(15.5 * slowdown))
 
 
 def write_checkpoint(
@@ -166,6 +189,8 @@ class _Agent:
             slowdown,
             self.host.get("watts", 200),
         )
+        if self.host.get("keeps_timings"):
+            result = with_timings(result, trial.hold_s or 2.4, slowdown)
         sample = wire.event_to_wire(Sample(result.gpus, result.host))
         while (left := started + self.point_s - time.time()) > 0:
             yield sample
