@@ -6,14 +6,14 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from tritune.agent import process
 from tritune.agent.launchers.base import Site
 
-_MOST_CLIENT_THREADS = 24  # perf_analyzer has a thread for each client. This many stand for all.
+_MOST_CLIENT_THREADS = 12  # perf_analyzer has a thread for each client. This many stand for all.
+_WORTH_A_LOOK = 0.15  # Cores that other programs use. Below that, the server's threads are not worth their reading.
 
 Threads = dict[int, tuple[float, float]]  # The seconds that each has run, and has waited for a core.
 
@@ -24,7 +24,7 @@ class Interval:
 
     began: float
     ended: float
-    other_cores: float  # Used by other programs, or taken by the hypervisor.
+    other_cores: float  # Used by other programs.
     starved: float  # The share of the time for which they kept the server's working threads waiting.
     clients_waiting: float  # The number of the load generator's threads that were waiting for a core.
 
@@ -33,7 +33,6 @@ class Interval:
 class _Totals:
     moment: float
     busy: float
-    stolen: float
     own: dict[int, float]  # By process.
     server: Threads
     clients: Threads
@@ -45,6 +44,7 @@ class CpuWatch:
         self._cores = set(site.cores or os.sched_getaffinity(0))
         self._clients: dict[int, list[psutil.Process]] = {}  # By guard. Finding them reads the whole process table.
         self._last: _Totals | None = None
+        self._has_company = True
 
     def sample(self) -> Interval | None:
         """None where a process of ours came or went, as its work would count as another program's."""
@@ -54,10 +54,10 @@ class CpuWatch:
             return None
         seconds, busy = now.moment - before.moment, now.busy - before.busy
         others = max(0.0, busy - sum(now.own.values()) + sum(before.own.values()))
+        self._has_company = others / seconds >= _WORTH_A_LOOK
         server = _changes(before.server, now.server)
         # A thread counts by the work that it does: the many that only pass a request on decide little.
         waiting = sum(ran * waited for ran, waited in server) / (sum(ran for ran, _ in server) or 1.0) / seconds
-        waiting += (now.stolen - before.stolen) / seconds / len(self._cores)
         # The server's own threads also wait for each other, which is no fault of the host.
         starved = min(waiting, others / busy if busy else 0.0)
         clients_waiting = sum(waited for _, waited in _changes(before.clients, now.clients)) / seconds
@@ -71,10 +71,10 @@ class CpuWatch:
             with contextlib.suppress(psutil.Error):
                 own[one.pid] = sum(one.cpu_times()[:2])
         times = [one for core, one in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
-        stolen = sum(one.steal for one in times)
-        busy = sum(one.user + one.nice + one.system for one in times) + stolen
-        threads = _threads(server, math.inf), _threads(clients, _MOST_CLIENT_THREADS)
-        return _Totals(time.monotonic(), busy, stolen, own, *threads)
+        # Stolen time is left out: a virtual machine loses some whenever an idle core wakes, and controls show the rest.
+        busy = sum(one.user + one.nice + one.system for one in times)
+        threads = _threads(server if self._has_company else (), math.inf), _threads(clients, _MOST_CLIENT_THREADS)
+        return _Totals(time.monotonic(), busy, own, *threads)
 
 
 def _threads(processes: Sequence[psutil.Process], most: float) -> Threads:
@@ -85,7 +85,8 @@ def _threads(processes: Sequence[psutil.Process], most: float) -> Threads:
             threads = os.listdir(f"/proc/{one.pid}/task")
             step = max(1, math.ceil(len(threads) / most))
             for thread in threads[::step]:
-                ran_ns, waited_ns, _ = Path(f"/proc/{one.pid}/task/{thread}/schedstat").read_bytes().split()
+                with open(f"/proc/{one.pid}/task/{thread}/schedstat", "rb", buffering=0) as file:
+                    ran_ns, waited_ns, _ = file.read(100).split()
                 found[int(thread)] = (step * int(ran_ns) / 1e9, step * int(waited_ns) / 1e9)
     return found
 

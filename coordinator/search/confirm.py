@@ -161,10 +161,10 @@ class Confirmation:
     def _break_tie(self, history: History, verdict: Verdict) -> list[Ask]:
         """More repeats, while only their scatter gives the win to the slower of two."""
         winner, leader = verdict.winner, verdict.leader
-        if not (winner and leader) or leader.sober_score - winner.sober_score <= TIE or winner.held_s:
+        if not (winner and leader and leader.repeats) or leader.score - winner.score <= 2 * TIE or winner.held_s:
             return []
-        counts = {row.point: min(row.repeats + 1, self.repeats.most) for row in (winner, leader) if row.repeats}
-        return [ask for point, count in counts.items() for ask in self._repeats(history, [point], count)]
+        count = min(winner.repeats + 1, leader.repeats + 1, self.repeats.most)
+        return self._repeats(history, [winner.point, leader.point], count)
 
     def _settle(self, history: History, verdict: Verdict, clock: Clock, repeats: int) -> list[Ask]:
         """The last repeats and the hold of the point that is to win."""

@@ -20,6 +20,7 @@ Interval = tuple[float, float]
 _METHOD_ERROR = 0.015
 _BLOCKS = 6  # A hold is cut into this many, each long enough to be nearly independent of the next.
 _FEWEST_RUNS = 3  # Two give an interval so wide that it says nothing.
+_NOTABLE_STALL = 0.1  # Of the median latency.
 _NORMAL = 1.96
 
 
@@ -99,7 +100,13 @@ class Pool:
     @cached_property
     def _tails(self) -> dict[str, Tail | None]:
         names = {one.name for load in self.loads for one in load.distributions}
-        return {name: tail_of(self.loads, name, self.stall_reach) for name in names}
+        return {name: tail_of(self.loads, name, self.stall_reach, self._minds_stalls) for name in names}
+
+    @property
+    def _minds_stalls(self) -> bool:
+        """Whether the model is known to have stalls that are long enough to matter here."""
+        median_ms = self.counted[0].figures[self.entry].get(f"{LATENCY}_p50", 0.0)
+        return self.stalled_share > 0 and self.stall_ms > _NOTABLE_STALL * median_ms
 
     @property
     def _lasting_error(self) -> float:

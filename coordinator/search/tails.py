@@ -8,6 +8,10 @@ from tritune.common.histogram import Histogram
 from tritune.common.outcome import LoadResult
 from tritune.coordinator.search import bounds
 
+# A deep queue gives few independent samples, and minutes would go into ruling out stalls of which there is no sign.
+# Until one is seen, its batches count singly up to this rate, at which a p99 takes 46 s.
+_CALM_SAMPLES_PER_S = 10.0
+
 
 @dataclass(frozen=True)
 class Tail:
@@ -47,10 +51,14 @@ class Tail:
         return max(0.0, samples) * self.seconds / self.samples
 
 
-def tail_of(loads: Iterable[LoadResult], name: str, reach: float = 1.0) -> Tail | None:
+def tail_of(loads: Iterable[LoadResult], name: str, reach: float = 1.0, stalls_are_known: bool = True) -> Tail | None:
     """Of all the readings that kept their timings of that kind. `reach` samples are late together."""
-    kept = [(one, load.seconds) for load in loads for one in load.distributions if one.name == name]
+    kept = [(one, load) for load in loads for one in load.distributions if one.name == name]
     if not kept:
         return None
     histogram = Histogram.decode(one.histogram for one, _ in kept)
-    return Tail(histogram, sum(one.independent for one, _ in kept) / reach, sum(seconds for _, seconds in kept))
+    samples, seconds = sum(one.independent for one, _ in kept) / reach, sum(load.seconds for _, load in kept)
+    if not stalls_are_known and not any(load.stalls for _, load in kept):
+        batches = histogram.total * sum(load.batches for _, load in kept) / sum(load.requests for _, load in kept)
+        samples = max(samples, min(batches, seconds * _CALM_SAMPLES_PER_S))
+    return Tail(histogram, samples, seconds)
