@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Outcome
 from tritune.coordinator.checkpoint.contents import Journal
+from tritune.coordinator.checkpoint.records import Record
 from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.state import SweepState
 from tritune.coordinator.sweep.study import Study
@@ -25,6 +26,7 @@ class Log:
     state: SweepState
     started: list[tuple[float, events.StartTrial]] = field(default_factory=list)
     shown: list[tuple[float, events.ShowReading]] = field(default_factory=list)
+    saved: list[Record] = field(default_factory=list)
     told: list[str] = field(default_factory=list)
     seconds: float = 0.0
 
@@ -59,6 +61,8 @@ def drive(
                     heapq.heappush(coming, (log.seconds + result.seconds, next(order), ended))
                 elif isinstance(instruction, events.ShowReading):
                     log.shown.append((log.seconds, instruction))
+                elif isinstance(instruction, events.Save):
+                    log.saved += instruction.records
                 elif isinstance(instruction, events.Tell):
                     log.told.append(instruction.text)
         busy_until = max([busy_until, *(moment for moment, _, _ in coming)])

@@ -96,6 +96,6 @@ class Candidates:
             if not (row.passes or row.overloaded or row.broke or row.held_s)
             if winner is None or row.score > winner.score + _CLEARLY_BETTER
             if row.point.variant not in stalls.stalled and row.point.variant not in self.history.crashes
-            if goal.passes(row.figures) and not goal.excess(row.figures, careful=True)
+            if goal.keeps_margins(row.figures)
         ]
         return max(rows, key=lambda row: row.score, default=None)

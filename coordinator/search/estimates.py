@@ -115,7 +115,7 @@ class _Judge:
         holds = [reading for repeat, reading in readings.items() if repeat >= FIRST_HOLD]
         proofs = [prove(pools[entry], limit, bool(holds)) for entry, limit in goal.limits() if row.passes] or [Proof()]
         is_against = any(proof.is_against for proof in proofs) or any(one.overloaded for one in pools[0].counted)
-        if is_against or goal.excess(row.expected, careful=True):
+        if is_against or not goal.keeps_margins(row.expected):
             row = _doubt(row)
         rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))
         will_break = any(rise.goes_on and _bears_on(rise, limit) for _, rise in rises for _, limit in goal.limits())

@@ -10,6 +10,7 @@ from tritune.common.metrics import METRICS, THROUGHPUT
 Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
 SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
 TIMING_MARGIN = 0.03  # A long run meets slower moments than a short one, so timings keep this much in hand.
+_TAIL_AIM = 0.05  # A percentile can seldom be proved with less to spare.
 
 
 class Limit(Struct, frozen=True):
@@ -24,6 +25,11 @@ class Limit(Struct, frozen=True):
     @property
     def margin(self) -> float:
         return TIMING_MARGIN if METRICS[self.tag].is_timing else 0.0
+
+    @property
+    def aim(self) -> float:
+        """What a search should leave to spare, so that confirmation is likely to agree."""
+        return _TAIL_AIM if METRICS[self.tag].percentile else self.margin
 
     def describe(self) -> str:
         metric = METRICS[self.tag]
@@ -72,7 +78,10 @@ class Goal(Struct, frozen=True):
     def excess(self, figures: Figures, careful: bool = False) -> float:
         """By how much the limits that were read are broken, in shares of their bounds."""
         read = ((limit, figures[index][limit.tag]) for index, limit in self.limits() if limit.tag in figures[index])
-        return sum(max(0.0, careful * limit.margin - limit.spare(value)) for limit, value in read)
+        return sum(max(0.0, careful * limit.aim - limit.spare(value)) for limit, value in read)
+
+    def keeps_margins(self, figures: Figures) -> bool:
+        return self.passes(figures) and all(x.spare(figures[i][x.tag]) >= x.margin for i, x in self.limits())
 
     def absent_objectives(self, figures: Figures) -> list[str]:
         return [tag for index, tag, _ in self.terms() if tag not in figures[index]]
@@ -80,7 +89,7 @@ class Goal(Struct, frozen=True):
     def latency_headroom(self, figures: Figures, entry: int) -> float | None:
         """The factor by which a model's times may grow, or None where nothing limits them."""
         ratios = [
-            limit.bound * (1 - 2 * limit.margin) / max(figures[entry][limit.tag], SMALLEST_VALUE)
+            limit.bound * (1 - limit.margin - limit.aim) / max(figures[entry][limit.tag], SMALLEST_VALUE)
             for limit in self.aims[entry].limits
             if limit.is_max and METRICS[limit.tag].unit == "ms" and limit.tag in figures[entry]
         ]

@@ -183,7 +183,7 @@ class Guided(Strategy):
                 score += np.float32(share) * draws
         for _, limit in self.goal.limits():
             if (draws := surrogate.draws(limit.tag)) is not None:
-                margin = self.careful * limit.margin
+                margin = self.careful * limit.aim
                 bound = np.log(max(limit.bound * (1 - margin if limit.is_max else 1 + margin), SMALLEST_VALUE))
                 excess += np.maximum((draws - np.float32(bound)) * (1 if limit.is_max else -1), 0)
         # Utility is 1 at the best reading that passes. A point that does not pass is below zero.

@@ -18,6 +18,7 @@ from tritune.coordinator.search.tails import Tail, tail_of
 Interval = tuple[float, float]
 # Runs of a few seconds and a run of minutes differ by about this much, however well each repeats itself.
 _METHOD_ERROR = 0.015
+_TAIL_ERROR = 0.04  # A tail also moves with the host's hiccups, which come and go over minutes.
 _BLOCKS = 6  # A hold is cut into this many, each long enough to be nearly independent of the next.
 _FEWEST_RUNS = 3  # Two give an interval so wide that it says nothing.
 _NOTABLE_STALL = 0.1  # Of the median latency.
@@ -84,7 +85,8 @@ class Pool:
         between, degrees, _ = self._standard_errors(mean) if mean in self.figures else (0.0, 0, 0.0)
         # Before a hold this only guesses at what will be known after it.
         factor = bounds.student(degrees) if self.slices and degrees > 1 else _NORMAL
-        return math.hypot(factor * between, self._lasting_error)
+        is_tail = not tag.endswith("_p50")
+        return math.hypot(factor * between, self._lasting_error(_TAIL_ERROR if is_tail else _METHOD_ERROR))
 
     def standard_error(self, tag: str) -> float:
         """As a share. It leaves out what is the same for all points, so it is for comparing them."""
@@ -108,9 +110,8 @@ class Pool:
         median_ms = self.counted[0].figures[self.entry].get(f"{LATENCY}_p50", 0.0)
         return self.stalled_share > 0 and self.stall_ms > _NOTABLE_STALL * median_ms
 
-    @property
-    def _lasting_error(self) -> float:
-        return 0.0 if self.is_averaged else math.hypot(_METHOD_ERROR, _NORMAL * self.host_scatter)
+    def _lasting_error(self, of_method: float) -> float:
+        return 0.0 if self.is_averaged else math.hypot(of_method, _NORMAL * self.host_scatter)
 
     def _figure(self, tag: str) -> float:
         if found := self.tail(tag):
@@ -148,7 +149,7 @@ class Pool:
 
     def _half_width(self, tag: str) -> float:
         between, degrees, within = self._standard_errors(tag)
-        lasting = self._lasting_error if METRICS[tag].is_timing else 0.0
+        lasting = self._lasting_error(_METHOD_ERROR) if METRICS[tag].is_timing else 0.0
         return math.hypot(bounds.student(degrees) * between, bounds.student(_BLOCKS - 1) * within, lasting)
 
     def _standard_errors(self, tag: str) -> tuple[float, int, float]:

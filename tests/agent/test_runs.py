@@ -1,0 +1,74 @@
+"""From runs to a reading."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tritune.agent import runs, workload
+from tritune.agent.launchers.base import Site
+from tritune.agent.neighbours import Neighbours
+from tritune.agent.pacing import Capacity, Windows
+from tritune.agent.perf_analyzer import Pass
+from tritune.agent.telemetry import Telemetry
+from tritune.agent.timeline import Timeline
+from tritune.common import model_config
+from tritune.common.hardware import Gpu
+from tritune.common.trial import Load
+
+
+def run_of(batch_ms, batch=8, in_line=1):
+    """One instance that runs full batches, with `in_line` of them in flight."""
+    ends = np.cumsum([0] * in_line + batch_ms) / 1000
+    timeline = Timeline(0.0, ends[-1], ends[:-in_line].repeat(batch), ends[in_line:].repeat(batch))
+    passes = [Pass(part.ended, part.requests / part.seconds, 0.02) for part in timeline.parts(3)]
+    passes[-1].counters = {"m": Counter({"requests": timeline.requests, batch: len(batch_ms)})}
+    windows = Windows([Pass(0.0, counters={"m": Counter()}), *passes], had_lead_in=True)
+    return runs.Run(windows, {"perf_latency_avg": 20.0}, "", timeline)
+
+
+def pooled(some, clients):
+    return runs.pool(some, Load("m", 1, clients), Capacity(1, 8, False), as_reported=False)
+
+
+def test_a_percentile_comes_from_all_the_requests_and_a_stalled_run_counts():
+    calm, stalled = run_of([20] * 50), run_of([20] * 48 + [220] * 2)
+    result = pooled([calm, stalled, calm], 8)
+    assert result.metrics["perf_latency_p99"] == pytest.approx(220)
+    assert result.metrics["perf_latency_p95"] == pytest.approx(20)
+    assert result.metrics["perf_throughput"] == pytest.approx(1200 / 3.4)
+    assert (result.requests, result.seconds) == (1200, pytest.approx(3.4))
+
+
+def test_a_batch_and_those_that_queue_behind_it_are_one_sample():
+    assert pooled([run_of([20] * 400)], 8).distributions[0].independent == pytest.approx(400)
+    queued = pooled([run_of([20] * 200 + [220] + [20] * 199, in_line=4)], 32)
+    assert queued.distributions[0].independent == pytest.approx(100, rel=0.01)
+    assert (queued.batches, queued.stalls) == (400, 1)
+
+
+def test_an_instance_count_is_for_each_gpu():
+    config = model_config.parse("instance_group { kind: KIND_GPU count: 2 } instance_group { kind: KIND_CPU }")
+    assert workload.capacity_of([config], 4).instances == 9
+
+
+def test_an_error_in_sampling_ends_the_reading(tmp_path):
+    def broken(_):
+        raise OSError("the driver has gone")
+
+    launcher = SimpleNamespace(site=Site(tmp_path), processes=tuple, local_gpus=[Gpu("GPU-a")])
+    telemetry = Telemetry(SimpleNamespace(read=broken), launcher, print)
+    with pytest.raises(OSError, match="driver has gone"):
+        asyncio.run(telemetry.during(asyncio.sleep(30), 0.1))
+
+
+@pytest.mark.parametrize("server_pid", [20, 7], ids=["on the host", "in a container"])
+def test_the_server_is_no_neighbour_of_its_own(server_pid):
+    on_gpu = {10: 500.0}
+    neighbours = Neighbours(SimpleNamespace(processes=lambda _: on_gpu), [Gpu("GPU-a")])
+    on_gpu[20] = 900.0
+    assert neighbours.find([SimpleNamespace(pid=server_pid)]) == ("process 10 on GPU-a, with 500 MB",)
+    on_gpu[30] = on_gpu.pop(10)
+    assert neighbours.find([SimpleNamespace(pid=server_pid)]) == ("process 30 on GPU-a, with 500 MB",)

@@ -1,0 +1,63 @@
+"""The gate, on whole sweeps of simulated models."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from simulated_sweep import sweep
+from tests.coordinator.test_unruly import GRID, PLAIN
+from tritune.common.outcome import Failure
+from tritune.coordinator.checkpoint.contents import Checkpoint
+from tritune.coordinator.checkpoint.records import Ending
+from tritune.coordinator.sweep import events
+
+
+@pytest.fixture
+def swept(user):
+    numbers = itertools.count()
+
+    def write(model=PLAIN, more=(), **options):
+        number = next(numbers)
+        checkpoint = Checkpoint(user.folder / str(number), print)
+        checkpoint.save([*sweep(model, number, **GRID | {"confirm": 0} | options).log.saved, *more])
+        checkpoint.close()
+        return user.folder / str(number)
+
+    return write
+
+
+def test_a_rerun_passes_and_a_slower_model_fails(tritune, swept):
+    old = swept(confirm=None)
+    assert "No regression" in tritune("compare", old, swept(confirm=None))
+    assert "No regression" in tritune("compare", old, swept(concurrency=[1, 8]))
+    assert "REGRESSION" in tritune("compare", old, swept(replace(PLAIN, own_ms=24, own_ms_per_item=0.6)), status=1)
+
+
+@pytest.mark.parametrize(
+    ("faults", "options", "text"),
+    [
+        ({"crash_above": 12}, {}, "at concurrency 32 now crashes"),
+        ({"crash_during": (10, 10.5)}, {}, "now crashes"),
+        ({"fail_every": 200}, {}, "the feature store timed out"),
+        ({}, {"time_budget": 15}, "has no new result"),
+        ({}, {"surprises": ((15, events.Stopped("the sweep was interrupted")),)}, "has no new result"),
+    ],
+    ids=["at some loads", "once", "errors", "out of time", "interrupted"],
+)
+def test_what_worked_and_now_does_not_fails(tritune, swept, faults, options, text):
+    assert text in tritune("compare", swept(), swept(replace(PLAIN, **faults), **options), status=1)
+
+
+def test_one_of_several_models_that_does_not_load_fails_but_one_that_was_not_asked_for_passes(tritune, swept):
+    old, refused = swept(profile_models=["m", "other"]), Ending("other", "", Failure("load_refused", "No such file."))
+    assert "other could not be measured: No such file." in tritune("compare", old, swept(more=[refused]), status=1)
+    assert "other is only in the old checkpoint" in tritune("compare", old, swept())
+
+
+def test_a_host_that_stayed_slow_makes_either_side_inconclusive_and_one_that_recovered_does_not(tritune, swept):
+    calm, unsteady = swept(), swept(replace(PLAIN, slow_during=(12, 1e9)))
+    for pair in ((calm, unsteady), (unsteady, calm)):
+        output = tritune("compare", *pair, status=3)
+        assert "Inconclusive" in output and "times slower than at its best" in output
+    assert "No regression" in tritune("compare", calm, swept(replace(PLAIN, slow_during=(12, 30))))

@@ -1,0 +1,61 @@
+"""Pooling, intervals and proof."""
+
+import math
+import random
+from statistics import fmean
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from replay import goal_of
+from tests.coordinator.test_search import history_of
+from tritune.common.histogram import Histogram
+from tritune.coordinator.report.answer import Gain
+from tritune.coordinator.search.estimates import estimates
+from tritune.coordinator.search.tails import Tail
+
+TIMINGS = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=60)
+
+
+def tail(on_time, late=0, batch=8):
+    return Tail(Histogram.of([50.0] * on_time * batch + [250.0] * late * batch), on_time + late, 10.0)
+
+
+@given(TIMINGS, TIMINGS, st.sampled_from([0.5, 0.9, 0.99]))
+def test_merged_histograms_give_the_percentile_of_all_their_timings(first, second, share):
+    merged = Histogram.decode(Histogram.of(values).encode() for values in (first, second))
+    exact = np.quantile(first + second, share, method="inverted_cdf")
+    assert merged.quantile(share) == pytest.approx(exact, rel=0.0021)
+
+
+@pytest.mark.parametrize(("late", "needed"), [(0, 459), (1, 662), (2, 838)])
+def test_a_p99_is_proved_by_as_many_batches_as_loadgen_asks_for(late, needed):
+    assert tail(needed - late, late).seconds_to_prove(0.99, 100, 0) == 0
+    assert 0 < tail(needed - late - 1, late).seconds_to_prove(0.99, 100, 0) < math.inf
+    assert tail(needed, 10).seconds_to_prove(0.99, 100, 0) == math.inf
+
+
+def test_a_percentile_has_no_interval_until_its_samples_bound_it_and_then_it_holds_the_truth():
+    assert tail(367).interval(0.99, 0) is None
+    chance, truth = np.random.default_rng(0), 20 * math.exp(0.5 * 2.3263)
+    samples = (chance.lognormal(math.log(20), 0.5, 700).repeat(8) for _ in range(400))
+    intervals = [Tail(Histogram.of(values), 700, 10.0).interval(0.99, 0) for values in samples]
+    assert 0.94 < fmean(low <= truth <= high for low, high in intervals) < 0.999
+
+
+def test_a_noisy_finalist_among_calm_ones_gets_its_own_interval_which_stays_above_zero():
+    chance, covered = random.Random(2), []
+    for _ in range(300):
+        noisy = [(100 * chance.lognormvariate(0, 0.4), 9) for _ in range(4)]
+        calm = {(count, 8): [(chance.gauss(100, 0.5), 9) for _ in range(4)] for count in (2, 3)}
+        low, high = estimates(history_of({(1, 8): noisy} | calm), goal_of())[0].intervals[0]["perf_throughput"]
+        assert 0 < low < high < math.inf
+        covered.append(low <= 100 * math.exp(0.08) <= high)
+    assert fmean(covered) > 0.93
+
+
+def test_a_gain_whose_interval_holds_zero_is_no_clear_change():
+    gain = Gain(0, "perf_throughput", 4.057, (-0.2, 30.0))
+    assert (gain.verdict, gain.describe()) == ("no clear change", "+405.7% (-20.0% to +3,000.0%)")
