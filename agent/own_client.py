@@ -62,7 +62,7 @@ class OwnClient:
         """`rate` is the number of requests a second to expect."""
         launcher, work = self._launcher, self._work
         async with self.sending(rows, rate):
-            passes = [Pass(time.monotonic())]
+            passes = [Pass(time.monotonic(), counters=await launcher.counters(work.models))]
             for window in range(1, _WINDOWS + 1):
                 await asyncio.sleep(passes[0].ended + window * seconds / _WINDOWS - time.monotonic())
                 passes.append(Pass(time.monotonic(), counters=await launcher.counters(work.models)))

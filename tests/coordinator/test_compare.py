@@ -38,7 +38,7 @@ def test_a_rerun_passes_and_a_slower_model_fails(tritune, swept):
     ("faults", "options", "text"),
     [
         ({"crash_above": 12}, {}, "at concurrency 32 now crashes"),
-        ({"crash_during": (10, 10.5)}, {}, "now crashes"),
+        ({"crash_during": (10, 13)}, {}, "now crashes"),
         ({"fail_every": 200}, {}, "the feature store timed out"),
         ({}, {"time_budget": 15}, "has no new result"),
         ({}, {"surprises": ((15, events.Stopped("the sweep was interrupted")),)}, "has no new result"),

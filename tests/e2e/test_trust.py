@@ -106,7 +106,7 @@ def test_one_slow_start_of_the_server_costs_no_variant(user):
     triton, wrapper = toolchain.tritonserver(""), user.folder / "tritonserver"
     wrapper.write_text(f"""#!/bin/sh
 echo >> {user.folder}/starts
-[ $(wc -l < {user.folder}/starts) = 3 ] && sleep 30
+[ $(wc -l < {user.folder}/starts) = 2 ] && sleep 30
 exec {triton.path} {" ".join(triton.arguments)} "$@"
 """)
     wrapper.chmod(0o755)
