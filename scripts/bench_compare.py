@@ -18,19 +18,24 @@ def sweep(folder: Path, slowdown: float, confirm: int) -> Path:
     return folder
 
 
-def alarms(pairs: Iterable[tuple[Path, ...]]) -> str:
+def verdicts(pairs: Iterable[tuple[Path, ...]]) -> str:
     statuses = [subprocess.run([*harness.TRITUNE, "compare", *pair], capture_output=True).returncode for pair in pairs]
-    assert set(statuses) <= {0, 1}
-    return f"{sum(statuses)} of {len(statuses)}"
+    assert set(statuses) <= {0, 1, 3}
+    return f"of {len(statuses)} pairs, {statuses.count(1)} fail the gate and {statuses.count(3)} are inconclusive"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--slower-runs", type=int, default=2)
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         # Half of the runs confirm their finalists, as both kinds of figure must be safe.
-        same = [sweep(Path(scratch, f"run-{index}"), 1, 3 * (index % 2)) for index in range(parser.parse_args().runs)]
-        print(f"False alarms: {alarms(itertools.permutations(same, 2))} pairs of reruns", flush=True)
+        same = [sweep(Path(scratch, f"run-{index}"), 1, 3 * (index % 2)) for index in range(given.runs)]
+        print(f"Plain reruns: {verdicts(itertools.permutations(same, 2))}", flush=True)
         for percent in (5, 20):
-            slower = sweep(Path(scratch, f"slower-{percent}"), 1 + percent / 100, 0)
-            print(f"Alarms for a model that sleeps {percent}% longer: {alarms((old, slower) for old in same)}")
+            slower = [
+                sweep(Path(scratch, f"slower-{percent}-{index}"), 1 + percent / 100, 3 * (index % 2))
+                for index in range(given.slower_runs)
+            ]
+            print(f"A model that sleeps {percent}% longer: {verdicts(itertools.product(same, slower))}", flush=True)

@@ -43,7 +43,9 @@ def test_a_mixed_fleet_has_a_winner_for_each_class(user):
 def test_a_host_that_slows_down_in_mid_sweep_has_its_points_measured_again(user):
     with simulated.fleet(user.folder, [{}, {"slowdown": 2, "slow_after": 4}], point_s=0.2) as (agents, _):
         assert "sim-1 is slower than its class" in user.profile(**GRID, agent=agents)
-    assert user.summary()["run"]["by_agent"] == {"sim-0": 21}
+        mixed = sorted(user.column("Throughput (infer/sec)"))
+        user.profile(**GRID, agent=agents[0], checkpoint_directory="good-host-alone")
+    assert len(mixed) == 21 and mixed == sorted(user.column("Throughput (infer/sec)"))
 
 
 def test_a_point_that_takes_down_its_host_is_tried_three_times(user):
