@@ -44,15 +44,7 @@ class _Job:
         if self.ask is None:
             return f"{self.study.name}, the idle server and the default config"
         ask = self.ask
-        why = (
-            "control"
-            if self.is_control
-            else "held"
-            if ask.role == HOLD
-            else f"repeat {ask.repeat}"
-            if ask.repeat
-            else ""
-        )
+        why = {REFERENCE: "control", HOLD: "held"}.get(ask.role, f"repeat {ask.repeat}" if ask.repeat else "")
         text = f"{self.study.named(ask.point.variant).name} at {words.describe_load(ask.point.demands)}"
         return f"{text} ({why})" if why else text
 
@@ -75,9 +67,8 @@ class SweepState:
         self._slots: dict[str, _Slot] = {}
         self._present: dict[str, set[str]] = defaultdict(set)  # The slots of each hardware class.
         self._jobs: dict[str, _Job] = {}
-        self._exhausted: dict[
-            Campaign, bool
-        ] = {}  # Those with nothing to ask for now, and whether the search was over.
+        # Campaigns with nothing to ask for now, and whether their search was over then.
+        self._exhausted: dict[Campaign, bool] = {}
         self._numbers = itertools.count()
         self._out: list[Instruction] = []
         self._started = self._now = now
