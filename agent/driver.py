@@ -155,7 +155,7 @@ class Driver:
         if work.rows is None:
             return []
         if self._trial.rough:  # A control must cost the same each time.
-            return [0]
+            return [work.probe_row]
         # Twice what is expected, as a run that gets through its rows starts them again.
         wanted = min(max(_FEWEST_ROWS, round(2 * requests * work.load.batch_size)), _MOST_ROWS)
         wanted = min(wanted, _MOST_SHARED_ROWS) if work.shares_memory else wanted
@@ -191,5 +191,5 @@ class Driver:
             await asyncio.sleep(patience / 10 if before is None else patience)
             now = await self._launcher.counters(self._work.models)
             if now and now == before:
-                raise failed(outcome.TIMEOUT, f"The model hangs: it answered no request for {patience:.0f} s.")
+                raise failed(outcome.TIMEOUT, f"{outcome.HANGS}: it answered no request for {patience:.0f} s.")
             before = now

@@ -78,10 +78,10 @@ def diagnose(kind: str, message: str, log: Sequence[str], hint: str = "") -> Tri
     return TrialFailed(Failure(kind, message.strip().split("\n")[0][:400], lines, hint))
 
 
-def telling_lines(log: Sequence[str]) -> tuple[str, ...]:
+def telling_lines(log: Sequence[str], or_last: bool = True) -> tuple[str, ...]:
     usage = next((index for index, line in enumerate(log) if line.startswith("Usage: ")), len(log))
     plain = [line.rstrip() for line in log[:usage] if line.strip() and not _HARMLESS.search(line)]
-    telling = [line for line in plain if _TELLING.search(line)] or plain[-3:]
+    telling = [line for line in plain if _TELLING.search(line)] or (plain[-3:] if or_last else [])
     # Triton writes a Python traceback on one line, with escaped line ends.
     parts = (part.strip() for line in telling for part in _LOG_PREFIX.sub("", line).rstrip('"').split("\\n"))
     unique = dict.fromkeys(re.sub(r"^Thread \[\d+\]", "Thread [0]", part)[:300] for part in parts if part)

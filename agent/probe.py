@@ -12,10 +12,12 @@ from tritune.agent.input_rows import InputRows
 from tritune.agent.triton_client import Tensor, TritonClient, TritonError
 from tritune.common import model_config, outcome
 from tritune.common.model_config import ModelConfig
+from tritune.common.row_order import row_order
 from tritune.common.trial import Load, flag_values
 
 _QUICK_S = 0.25
 _TRIES = 4  # A model that fails now and then must not be taken for one that does not work.
+_MOST_ROWS_TRIED = 8
 _MOST_LONE_REQUESTS = 10
 _LONE_REQUESTS_S = 0.1
 _AS_QUICK_AS_EVER = 1.1
@@ -23,10 +25,11 @@ _TEXT_BYTES_PER_VALUE = 10
 
 
 class Probe:
-    """It always sends the first row, so that its timings can be compared."""
+    """It always sends the same row, the first that the model takes, so that its timings can be compared."""
 
     def __init__(self, load: Load, config: ModelConfig, rows: InputRows | None, in_sequence: bool) -> None:
-        self._load, self._config, self._in_sequence = load, config, in_sequence
+        self._load, self._config, self._rows, self._in_sequence = load, config, rows, in_sequence
+        self.row = 0
         self.request = tensors.request_of(load, config, rows.first_request(0) if rows else None)
         self._output_sizes: list[int] = []
         self.first_s = 0.0  # The very first inference.
@@ -43,7 +46,7 @@ class Probe:
 
     async def take_first_look(self, client: TritonClient, instances: int) -> None:
         """perf_analyzer does not look at outputs; we do."""
-        self.first_s = await self._run(client)
+        self.first_s = await self._run_first(client)
         if self._config.output and (-1 in self._output_sizes or not any(self._output_sizes)):
             raise failed(
                 outcome.BAD_OUTPUT,
@@ -84,6 +87,28 @@ class Probe:
         full = await asyncio.to_thread(tensors.batch_of, [self.request] * size)
         await asyncio.gather(*map(send, [full] * instances + [self.request] * size))
         return True
+
+    async def still_works(self, client: TritonClient) -> bool:
+        try:
+            await self._run(client)
+        except TritonError:
+            return False
+        return True
+
+    async def _run_first(self, client: TritonClient) -> float:
+        """Real input holds rows that the model rejects, and one of them may stand at the top."""
+        rows = self._rows
+        others = row_order(rows.count, 0, 0, min(rows.count, _MOST_ROWS_TRIED)).tolist() if rows else []
+        others = [number for number in others if number]
+        while True:
+            try:
+                return await self._run(client)
+            except TritonError as error:
+                if not (rows and others) or _is_fatal(error):
+                    raise
+            self.row = others.pop(0)
+            data = await asyncio.to_thread(rows.first_request, self.row)
+            self.request = await asyncio.to_thread(tensors.request_of, self._load, self._config, data)
 
     async def _run(self, client: TritonClient) -> float:
         """The seconds that one inference takes."""

@@ -22,6 +22,7 @@ _LATENCIES_PER_SLICE = 4
 _STALL_BATCHES = 1.5
 _STALL_SHARE = 0.4
 _SHORTEST_STALL_MS = 5.0
+_LONGEST_RANDOM_GAP = 14  # Times the mean gap. One in a million of Poisson arrivals waits longer for the next.
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         distributions=distributions,
         stalls=sum(timeline.episodes_above(stalled_above_ms) for timeline in timelines),
         stalled_above_ms=stalled_above_ms,
+        pause_ms=_pause_ms(timelines, load, is_poisson),
         cached=stages.cached_share(stages.total(run.windows.changes() for run in runs)),
         rows_sent=tuple(run.rows for run in runs if run.rows),
     )
@@ -124,6 +126,15 @@ def _stall_bound_ms(latencies_ms: Values, pooled: Distribution, in_batch: float)
     median_ms = float(np.median(latencies_ms))
     batch_ms = median_ms * in_batch * pooled.independent / len(latencies_ms)
     return median_ms + max(_STALL_BATCHES * batch_ms, _STALL_SHARE * median_ms, _SHORTEST_STALL_MS)
+
+
+def _pause_ms(timelines: Sequence[Timeline], load: Load, is_poisson: bool) -> float:
+    """The silence that neither the gaps between requests nor their usual latency explain."""
+    if not load.request_rate or load.prompts:
+        return 0.0
+    gap_s = (_LONGEST_RANDOM_GAP if is_poisson else 1) / load.request_rate
+    pauses = (1000 * (one.longest_silence_s - gap_s) - float(np.median(one.latencies_ms)) for one in timelines)
+    return max([0.0, *pauses])
 
 
 def _by(tag: str, seconds: list[float], requests: list[float]) -> list[float]:

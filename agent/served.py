@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ Emit = Callable[[Event], None]
 Result = TypeVar("Result")
 _MOST_BACKGROUND_ERRORS = 4
 _FLAT_OUT = 0.85  # Of a core.
+_LONE_REQUEST_PATIENCE_S = 30.0
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Served:
     ) -> None:
         self._launcher, self._nvml, self._neighbours, self._memory = launcher, nvml, neighbours, memory
         self.configs = configs
-        self._loaded_at = time.monotonic()
+        self._loaded_at, self._id = time.monotonic(), uuid.uuid4().hex[:12]
         self._entries: dict[str, _Entry] = {}
         self._took_full_batch = False
 
@@ -104,6 +106,19 @@ class Served:
             took_full_batch=self._took_full_batch,
         )
 
+    async def has_stopped_working(self) -> bool:
+        """After a load has failed: whether that was the load's doing alone, or a lone request now fails too."""
+        if (client := self._launcher.client) is None:
+            return False
+        for entry in self._entries.values():
+            try:
+                seconds = max(_LONE_REQUEST_PATIENCE_S, 10 * entry.probe.first_s)
+                if not await tasks.wait_for(entry.probe.still_works(client), seconds):
+                    return True
+            except asyncio.TimeoutError:
+                return True
+        return False
+
     async def _entry(self, trial: Trial, load: Load, emit: Emit) -> _Entry:
         if load.model not in self.configs:
             raise failed(outcome.BAD_LOAD, f"The trial puts a load on '{load.model}', but does not serve it.")
@@ -112,7 +127,8 @@ class Served:
             emit(Phase("checking"))
             entry = await tasks.finish(asyncio.to_thread(self._prepare, trial, load, look))
             if client := self._launcher.client:
-                await self._ask(trial, entry.probe.take_first_look(client, self._capacity(trial, load).instances))
+                first_look = entry.probe.take_first_look(client, self._capacity(trial, load).instances)
+                await self._ask(trial, first_look, _hint_for_rejected_input(entry.load))
             else:  # The server has been handed over to perf_analyzer, so an earlier look must do.
                 earlier = next(iter(self._entries.values())).probe
                 entry.probe.first_s, entry.probe.lone_s = earlier.first_s, earlier.lone_s
@@ -151,6 +167,7 @@ class Served:
             first_s=entry.probe.first_s,
             lone_s=entry.probe.lone_s,
             request=entry.probe.request,
+            probe_row=entry.probe.row,
             values=entry.probe.values,
             gpus_count=gpus_count and bool(launcher.local_gpus or metrics_url),
             metrics_url=metrics_url,
@@ -158,14 +175,13 @@ class Served:
         habits = self._memory.habits[digest(load.model, [model.tree for model in trial.models])]
         return Measurer(launcher, trial, work, habits, emit)
 
-    async def _ask(self, trial: Trial, requests: Awaitable[Result]) -> Result:
+    async def _ask(self, trial: Trial, requests: Awaitable[Result], hint: str = "") -> Result:
         try:
             return await within(trial.settings.perf_timeout_s, requests, "One inference", "perf_analyzer_timeout")
         except TritonError as error:
-            hint = "If the model rejects made-up input, give `input-data` under perf_analyzer_flags."
             log = [*str(error).splitlines()[1:], *await self._launcher.log()]
             message = f"One inference failed: {error}"
-            raise diagnose(outcome.MODEL_ERROR, message, log, "" if self.is_checked else hint) from None
+            raise diagnose(outcome.MODEL_ERROR, message, log, hint) from None
 
     async def _send_full_batches(self, trial: Trial, entry: _Entry) -> bool:
         if self._launcher.client is None:
@@ -216,7 +232,14 @@ class Served:
             client_starved=1.0 if is_flat_out else min(1.0, cores.clients_waiting / max(1.0, in_flight)),
             throttled=telemetry.throttling(windows) if gpus_count else (),
             gpu_neighbours=neighbours,
+            server_id=self._id,
         )
+
+
+def _hint_for_rejected_input(load: Load) -> str:
+    if load.prompts or all(one in tensors.MADE_UP for one in flag_values(load.flags, "input-data")):
+        return "If the model rejects made-up input, give `input-data` under perf_analyzer_flags."
+    return "The model rejected each row of input-data that was tried. Check the rows against its message."
 
 
 async def _among(measurer: Measurer, measurers: Sequence[Measurer], fresh: bool) -> Measured:

@@ -167,13 +167,19 @@ class Slot:
             kind = outcome.CRASHED if isinstance(error, TritonError) else outcome.HOST
             error = diagnose(kind, str(error), [])
         failure = error.failure
+        is_checked = bool(self._served and self._served.is_checked)
         if self._launcher:
             if lost := [gpu.uuid for gpu in self._launcher.local_gpus if self._nvml.is_lost(gpu.uuid)]:
                 return outcome.Failure(outcome.HOST, f"The driver has lost {lost[0]}.", hint="Reset that GPU.")
             if failure.kind in (outcome.TIMEOUT, outcome.CRASHED):
-                failure = replace(failure, log=(*failure.log, *telling_lines(await self._launcher.log()))[-12:])
+                # Once the model has worked, the log's last lines are only those of its start.
+                lines = telling_lines(await self._launcher.log(), or_last=not is_checked)
+                failure = replace(failure, log=(*failure.log, *lines)[-12:])
             if failure.kind == outcome.CRASHED and self._served:
                 failure = replace(failure, server_died=failure.server_died or await self._launcher.has_died())
+            is_answer = failure.kind in (outcome.MODEL_ERROR, outcome.OUT_OF_MEMORY)
+            if is_answer and self._served and await self._served.has_stopped_working():
+                hint = "The model had worked, and now fails even a lone request. Look for a resource that runs out."
+                failure = replace(failure, stays_broken=True, hint=hint)
         # Until one inference has been checked, nothing that went wrong can be the load's doing.
-        is_unchecked = not (self._served and self._served.is_checked)
-        return replace(failure, whole_variant=(failure.whole_variant or is_unchecked) and not failure.worth_retrying)
+        return replace(failure, whole_variant=(failure.whole_variant or not is_checked) and not failure.worth_retrying)

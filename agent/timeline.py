@@ -65,6 +65,11 @@ class Timeline:
         over_by = np.maximum.accumulate(self.answered[slow])
         return int(len(slow) > 0) + int((self.sent[slow][1:] > over_by[:-1]).sum())
 
+    @property
+    def longest_silence_s(self) -> float:
+        """The longest time without an answer. At the very end, it is all that shows of requests that still wait."""
+        return float(np.diff([self.began, *np.sort(self.answered), self.ended]).max())
+
     def ending_at(self, moment: float) -> "Timeline":
         """The same, moved onto another clock."""
         shift = moment - self.ended

@@ -32,6 +32,7 @@ class Workload:
     first_s: float  # The first inference after loading.
     lone_s: float  # One inference on the idle, warm server.
     request: list[Tensor]  # What is sent where there are no rows.
+    probe_row: int  # One that the model is known to take.
     values: float  # The numbers that go to and fro in one request.
     gpus_count: bool  # Whether the GPUs' readings will be reported.
     metrics_url: str  # Set where NVML does not see the server.

@@ -22,6 +22,7 @@ AGENT_LOST = "agent_lost"
 SETTLED_SPREAD = 0.1  # Windows whose latencies differ by more than this share have not settled.
 STARTING_TRITON = "Starting Triton"
 LOADING = "Loading"
+HANGS = "The model hangs"
 _DEATH_IN_WORDS = re.compile(r"is not healthy|stub died|Triton ended with")
 
 
@@ -51,11 +52,13 @@ class Failure(Struct, frozen=True):
     hint: str = ""
     whole_variant: bool = False  # No other load would fare better.
     server_died: bool = False
+    stays_broken: bool = False  # It had worked, and afterwards not even a lone request did.
 
     @property
     def is_crash(self) -> bool:
-        """Whether Triton or the model's own process died. Agents of 0.1.0 say so only in words."""
-        return self.kind == CRASHED and (self.server_died or bool(_DEATH_IN_WORDS.search(self.explain())))
+        """Whether a process died, or the model stopped serving. Agents of 0.1.0 say so only in words."""
+        has_died = self.kind == CRASHED and (self.server_died or bool(_DEATH_IN_WORDS.search(self.explain())))
+        return has_died or self.stays_broken or (self.kind == TIMEOUT and self.message.startswith(HANGS))
 
     @property
     def worth_retrying(self) -> bool:
@@ -117,6 +120,7 @@ class LoadResult(Struct, frozen=True, gc=False):
     distributions: tuple[Distribution, ...] = ()
     stalls: int = 0  # Separate times at which requests took far longer than the rest.
     stalled_above_ms: float = 0.0
+    pause_ms: float = 0.0  # Under a request rate, the longest time for which an answer was due and none came.
     slices: tuple[Slice, ...] = ()
     attempts: int = 0  # All requests that were sent, also in warm-ups and in runs that an error ended.
     errors: int = 0  # Of those attempts.
@@ -170,6 +174,7 @@ class Conditions(Struct, frozen=True, gc=False):
     client_starved: float = 0.0  # The share of the latency for which the load generator waited for a core.
     throttled: tuple[str, ...] = ()  # Why the driver lowered a GPU's clocks.
     gpu_neighbours: tuple[str, ...] = ()  # Other processes on the GPUs.
+    server_id: str = ""  # New with each load of the model.
 
 
 class Outcome(Struct, frozen=True, gc=False):

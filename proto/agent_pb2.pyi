@@ -923,11 +923,13 @@ class Failure(_message.Message):
     HINT_FIELD_NUMBER: _builtins.int
     WHOLE_VARIANT_FIELD_NUMBER: _builtins.int
     SERVER_DIED_FIELD_NUMBER: _builtins.int
+    STAYS_BROKEN_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     message: _builtins.str
     hint: _builtins.str
     whole_variant: _builtins.bool
     server_died: _builtins.bool
+    stays_broken: _builtins.bool
     @_builtins.property
     def log(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -939,10 +941,11 @@ class Failure(_message.Message):
         hint: _builtins.str = ...,
         whole_variant: _builtins.bool = ...,
         server_died: _builtins.bool = ...,
+        stays_broken: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "whole_variant", b"whole_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1077,6 +1080,7 @@ class LoadResult(_message.Message):
     ROWS_SENT_FIELD_NUMBER: _builtins.int
     STALLS_FIELD_NUMBER: _builtins.int
     STALLED_ABOVE_MS_FIELD_NUMBER: _builtins.int
+    PAUSE_MS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1091,6 +1095,7 @@ class LoadResult(_message.Message):
     file_rows: _builtins.int
     stalls: _builtins.int
     stalled_above_ms: _builtins.float
+    pause_ms: _builtins.float
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -1120,10 +1125,11 @@ class LoadResult(_message.Message):
         rows_sent: _abc.Iterable[Global___RowsSent] | None = ...,
         stalls: _builtins.int = ...,
         stalled_above_ms: _builtins.float = ...,
+        pause_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "metrics", b"metrics", "model", b"model", "overloaded", b"overloaded", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "metrics", b"metrics", "model", b"model", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1257,10 +1263,12 @@ class Conditions(_message.Message):
     CLIENT_STARVED_FIELD_NUMBER: _builtins.int
     THROTTLED_FIELD_NUMBER: _builtins.int
     GPU_NEIGHBOURS_FIELD_NUMBER: _builtins.int
+    SERVER_ID_FIELD_NUMBER: _builtins.int
     lone_ms: _builtins.float
     other_cores: _builtins.float
     starved: _builtins.float
     client_starved: _builtins.float
+    server_id: _builtins.str
     @_builtins.property
     def throttled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1274,10 +1282,11 @@ class Conditions(_message.Message):
         client_starved: _builtins.float = ...,
         throttled: _abc.Iterable[_builtins.str] | None = ...,
         gpu_neighbours: _abc.Iterable[_builtins.str] | None = ...,
+        server_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_starved", b"client_starved", "gpu_neighbours", b"gpu_neighbours", "lone_ms", b"lone_ms", "other_cores", b"other_cores", "starved", b"starved", "throttled", b"throttled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_starved", b"client_starved", "gpu_neighbours", b"gpu_neighbours", "lone_ms", b"lone_ms", "other_cores", b"other_cores", "server_id", b"server_id", "starved", b"starved", "throttled", b"throttled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

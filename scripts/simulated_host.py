@@ -15,7 +15,7 @@ from tritune.agent.perf_analyzer import Pass
 from tritune.agent.timeline import Timeline
 from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
-from tritune.common.outcome import CRASHED, Conditions, Failure, Outcome, RowsSent, Slice
+from tritune.common.outcome import CRASHED, HANGS, TIMEOUT, Conditions, Failure, Outcome, RowsSent, Slice
 from tritune.common.row_order import row_order
 from tritune.common.trial import Trial
 
@@ -42,6 +42,7 @@ class Unruly:
     stalls_on_device: bool = False  # And so holds up every instance.
     crash_above: float = math.inf
     crash_during: tuple[float, float] = (0.0, 0.0)
+    hang_after: float = math.inf  # Requests since its load.
     fail_every: int = 0
     slow_during: tuple[float, float] = (0.0, 0.0)
     slowdown: float = 3.0
@@ -52,7 +53,7 @@ class Unruly:
 class SimulatedHost:
     def __init__(self, model: Unruly, seed: int) -> None:
         self.model, self._chance = model, random.Random(seed)
-        self._loaded, self._loaded_at, self._speed = "", 0.0, 1.0
+        self._loaded, self._loaded_at, self._speed, self._served = "", 0.0, 1.0, 0
 
     def run(self, trial: Trial, now: float) -> Outcome:
         text, started = trial.models[0].config, now
@@ -60,13 +61,17 @@ class SimulatedHost:
             return Outcome(configs={one.name: one.config for one in trial.models}, seconds=LOAD_S)
         if trial.repeat or text != self._loaded:
             now += LOAD_S
-            self._loaded, self._loaded_at = text, now
+            self._loaded, self._loaded_at, self._served = text, now, 0
             self._speed = self._chance.lognormvariate(0, self.model.load_scatter)
         try:
             result, now = self._measure(trial, model_config.parse(text), now)
         except Crash:
             self._loaded = ""
             return Outcome(Failure(CRASHED, "The stub died.", server_died=True), seconds=now - started + 2)
+        self._served += result.loads[0].requests
+        if self._served > self.model.hang_after:
+            self._loaded = ""
+            return Outcome(Failure(TIMEOUT, f"{HANGS}: it answered no request for 60 s."), seconds=now - started + 60)
         return replace(result, seconds=now - started)
 
     def long_run(self, config: ModelConfig, clients: int, seconds: float) -> tuple[float, float]:
@@ -121,7 +126,7 @@ class SimulatedHost:
         lone_ms = min(self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) for _ in range(4)) * 1000
         lone_ms += config.dynamic_batching.max_queue_delay_microseconds / 1000 * (capacity.batch_limit > 1)
         stages, placement = runs.stages_of([run]), {load.model: model_config.placement(config, 0)}
-        conditions = Conditions(lone_ms + 1000 * _ROUND_TRIP_S)
+        conditions = Conditions(lone_ms + 1000 * _ROUND_TRIP_S, server_id=f"{id(self)} {self._loaded_at}")
         outcome = Outcome(None, (result,), stages=stages, placement=placement, conditions=conditions)
         return replace(outcome, took_full_batch=fills), now
 

@@ -17,7 +17,7 @@ def shown_gpus(outcome: Outcome, always: bool) -> tuple[GpuReading, ...]:
 
 def reading_of(outcome: Outcome, point: Point, always_gpus: bool) -> Reading:
     if outcome.failure:
-        return Reading(failure=outcome.failure)
+        return Reading(failure=outcome.failure, failed_after_s=outcome.seconds)
     gpus = shown_gpus(outcome, always_gpus)
     shared = outcome.host | combine(gpu.metrics for gpu in gpus)
     results = iter(outcome.loads)

@@ -29,11 +29,15 @@ def run(given: argparse.Namespace) -> int:
     changes = sorted(
         comparison.changes, key=lambda change: (change.regressed, change.is_unclear, change.worse), reverse=True
     )
-    count = len({change.label for change in changes if change.regressed}) + len(comparison.broken)
-    points = words.plural(len({change.label for change in changes}) + len(comparison.broken), "common point")
-    verdict = f"Regression at {count} of {points}" if count else f"No regression at {points}"
+    worse = len({change.label for change in changes if change.regressed})
+    points = words.plural(len({change.label for change in changes}), "common point")
+    verdict = f"Regression at {worse} of {points}" if worse else f"No regression at {points}"
+    if comparison.broken:
+        failures = words.plural(len(comparison.broken), "new failure")
+        verdict = f"{verdict}, and {failures}" if worse else f"Regression: {failures}"
+    has_failed = bool(worse or comparison.broken)
     unclear = len({change.label for change in changes if change.is_unclear})
-    if unclear and not count:
+    if unclear and not has_failed:
         verdict = (
             f"Inconclusive at {unclear} of {points}: the hosts were too unsteady to tell. Measure again on a quiet one"
         )
@@ -57,7 +61,7 @@ def run(given: argparse.Namespace) -> int:
     else:
         terminal.table([_HEADER, *rows])
         terminal.say("\n".join(["", *notes, verdict]))
-    return 1 if count else EXIT_INCONCLUSIVE if unclear else 0
+    return 1 if has_failed else EXIT_INCONCLUSIVE if unclear else 0
 
 
 def _read(folder: Path, terminal: Terminal) -> checkpoint.Contents:
@@ -67,7 +71,9 @@ def _read(folder: Path, terminal: Terminal) -> checkpoint.Contents:
 
 def _row(change: Change, threshold: float) -> tuple[str, ...]:
     better = -change.worse > max(threshold, change.noise)
-    verdict = "noise" if change.worse > threshold else "better" if better else "ok"
+    verdict = "better" if better else "ok"
+    if change.worse > threshold:
+        verdict = "noise" if change.worse <= change.noise else "lone blip"
     verdict = "REGRESSION" if change.regressed else "inconclusive" if change.is_unclear else verdict
     figures = (
         words.number(change.old),

@@ -35,7 +35,8 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         plan = plan_from(first_plan.subject, contents, Outcome(), terminal.warn)
         space, strategy = plan.space, plan.course.strategy
         terminal.say(
-            f"{plan.subject.name}: {_METHODS[type(strategy).__name__]}, over {space.count_variants():,} variants"
+            f"{plan.subject.name}: {_METHODS[type(strategy).__name__]}, "
+            f"over {words.plural(space.count_variants(), 'variant')}"
         )
         for line in (
             *map(_describe_member, space.members),
@@ -53,7 +54,8 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         stored_repeats = sum(repeat > 0 for _, repeat in stored)
         work += max(0, firsts - len(stored) + stored_repeats) + REPEAT_COST * max(0, repeats - stored_repeats)
         holds_s += options.min_duration if repeats > stored_repeats else 0.0
-        terminal.say(f"  About {firsts:,} points and {repeats} repeats; the checkpoint has {len(stored):,} of them.")
+        planned = f"{words.plural(firsts, 'point')} and {words.plural(repeats, 'repeat')}"
+        terminal.say(f"  About {planned}; the checkpoint has {len(stored):,} of them.")
     slots = max(len(options.agent), options.slots)
     seconds = min(work * point_s / slots + holds_s, options.time_budget or float("inf"))
     basis = "as in the checkpoint" if timed else "as for a quick CPU model; on a GPU expect about 6 s"

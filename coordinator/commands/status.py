@@ -32,8 +32,8 @@ def run(given: argparse.Namespace) -> int:
         for board in result.boards:
             agents = Counter(measurement.agent for measurement in board.measurements.values())
             terminal.say(
-                f"  {board.name}: {len(board.rows)} points of {len(board.verdict.by_variant)} variants, "
-                f"{len(board.failures)} failed"
+                f"  {board.name}: {words.plural(len(board.rows), 'point')} of "
+                f"{words.plural(len(board.verdict.by_variant), 'variant')}, {len(board.failures)} failed"
             )
             terminal.say(f"    Measured by {', '.join(f'{name} ({count})' for name, count in agents.most_common(12))}")
             best = board.verdict.winner

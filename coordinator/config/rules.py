@@ -31,6 +31,12 @@ def check(options: Options, warn: Warn) -> None:
             _require("optuna", "The optuna mode")
         if "CUDA_VISIBLE_DEVICES" in model.triton_server_environment:
             warn("'CUDA_VISIBLE_DEVICES' has no effect here: each slot sets it to its own GPUs. Use --gpus.")
+        if (
+            "min_duration" in model.given
+            and model.confirm != 0
+            and 0 < (options.time_budget or 0) <= model.min_duration
+        ):
+            warn("--time-budget leaves no room for a hold of --min-duration, so no winner can be confirmed.")
         for name in model.given:
             if reason := _why_unused(name, model):
                 warn(f"'{name}' has no effect here: {reason}.")

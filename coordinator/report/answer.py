@@ -169,6 +169,8 @@ def describe_config(result: Result, board: Board, row: Estimate) -> str:
 
 def headline(result: Result, board: Board) -> str:
     name = result.name_of(board.featured)
+    if board.verdict.winner is None and board.featured.broke and board.featured.passes:
+        return f"No config is safe to deploy. The best, {name}, failed when it was measured again"
     if board.verdict.winner is None:
         return f"Nothing meets the constraints. Nearest: {name}"
     if board.featured.standing == Standing.CRASHES:
@@ -186,7 +188,8 @@ def standing(result: Result, board: Board) -> list[str]:
     if result.is_confirmed(row):
         held = f" and a hold of {words.duration(row.held_s)}" if row.held_s else ""
         repeats = words.plural(row.repeats, "repeat")
-        notes.append(f"Confirmed by {repeats} on fresh loads{held}{f': {source}' if source else ''}.")
+        loads = "fresh loads" if row.repeats > 1 else "a fresh load"
+        notes.append(f"Confirmed by {repeats} on {loads}{held}{f': {source}' if source else ''}.")
     elif verdict.winner and not any(one.repeats for one in board.rows):
         notes.append(f"Not confirmed{f': {source}' if source else ''}. {evidence.why_unconfirmed(result, board, row)}")
     elif source:  # A warning says why it is not confirmed.

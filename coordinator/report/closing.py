@@ -40,6 +40,6 @@ def _details(result: Result, board: Board) -> Iterator[str]:
     yield from diagnosis.edges(result, board, row) if board.verdict.winner else ()
     if failures := board.failures:
         yield (
-            f"{words.plural(len(failures), 'point')} failed, such as: {failures[0][1].message} (--retry-failed "
-            "tries again)"
+            f"{words.plural(len(failures), 'measurement')} failed, such as: {failures[0][1].message} "
+            "(--retry-failed tries again)"
         )

@@ -10,10 +10,13 @@ from tritune.common.outcome import LoadResult
 from tritune.common.row_order import row_order
 from tritune.coordinator.report import words
 from tritune.coordinator.report.results import Board, Result
-from tritune.coordinator.search import bounds
+from tritune.coordinator.search import bounds, candidate, crashes
 from tritune.coordinator.search.estimates import Estimate, Standing, pools_of
 from tritune.coordinator.search.goal import Limit
 from tritune.coordinator.search.pooling import Pool
+from tritune.coordinator.search.proof import LONGEST_HOLD_S, counted_tail
+
+_SPARE = 1.1  # So that a hold of the length that is advised does not fall just short.
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,16 @@ def why_unconfirmed(result: Result, board: Board, row: Estimate) -> str:
     """For a winner that is not confirmed: the cause, and what to do."""
     if row.standing == Standing.CRASHES:
         return "It has crashed, and so has every other config that meets the constraints."
-    pools = pools_of(board.history, row.point, board.stalls)
+    history, asked_s = board.history, result.sweep.hold_s or 0.0
+    pools = pools_of(history, row.point, board.stalls)
     known = [text for entry, limit in result.goal.limits() if (text := _what_is_known(pools[entry], limit))]
-    if not row.repeats:
+    whole_s = max(asked_s, row.held_s + row.needs_s)
+    if not row.held_s and candidate.has_given_up(history):
+        cause = "It was not held, because the better points that were tried first crashed or broke a constraint."
+        mend = "Mend the crashes first." if history.crashes else "Loosen the constraint, or lighten the load."
+    elif row.point.variant in crashes.suspects(history):
+        cause, mend = "It allows batches as large as those of configs that crashed.", "Mend the crashes first."
+    elif not row.repeats:
         cause, mend = "This is one reading, and may be lucky.", "A sweep with this goal and time to confirm holds it."
     elif any(rise.goes_on for _, rise in row.rises):
         cause = "It was still getting worse when its hold ended, so it may break a limit later."
@@ -58,14 +68,14 @@ def why_unconfirmed(result: Result, board: Board, row: Estimate) -> str:
     elif row.standing != Standing.SOUND:
         cause = "Its margin is thin, so it may break a constraint in a long run."
         mend = "No config holds with more to spare: loosen the constraint, or lighten the load."
-    elif known and math.isinf(row.needs_s):
+    elif math.isinf(whole_s):
         cause, mend = "", "Use the current release on every agent, and a launch mode other than c_api."
-    elif known:
-        cause = f"A proof needs a hold of about {row.held_s + row.needs_s:,.0f} s."
-        mend = "Give that as --min-duration, and allow the time."
+    elif whole_s > max(asked_s, LONGEST_HOLD_S):
+        cause = f"A proof needs a hold of about {whole_s:,.0f} s."
+        mend = f"Give --min-duration {math.ceil(_SPARE * whole_s)}, and allow the time."
     else:
-        cause = f"It was held for {row.held_s:.0f} s of the {result.sweep.hold_s or 0:g} s that are asked for."
-        mend = "The same command again, with time to spare, goes on."
+        cause = f"The sweep ended after {row.held_s:.0f} s of a hold that takes about {whole_s:.0f} s."
+        mend = "The same command again holds it anew; a --time-budget must leave room for that."
     return " ".join(filter(None, [cause, *known, mend]))
 
 
@@ -77,7 +87,7 @@ def _what_is_known(pool: Pool, limit: Limit) -> str:
         return f"Its requests show only that at most {words.share(most)} of them fail." if most > limit.bound else ""
     if not (metric.percentile and limit.is_max):
         return ""
-    if not (found := pool.tail(limit.tag)):
+    if not (found := counted_tail(pool, limit)):
         return (
             f"The times of single requests were not kept, so the {metric.name} cannot be proved."
             if any(pool.readings)

@@ -16,6 +16,7 @@ from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
 from tritune.coordinator.checkpoint.records import Ending, Measurement, NamedVariant, SlowHost, SlowSpell, Sweep
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.variants import flatten, for_host
+from tritune.coordinator.report import words
 from tritune.coordinator.search.estimates import Estimate, Standing
 from tritune.coordinator.search.goal import Goal
 from tritune.coordinator.search.history import History
@@ -188,9 +189,7 @@ def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None
         history, failure = histories[measurement.hardware], measurement.outcome.failure
         history.add(ask, reading_of(measurement.outcome, ask.point, options.always_report_gpu_metrics), measurement.key)
         if failure and failure.is_crash:
-            first_crash.setdefault(
-                measurement.hardware, " ".join([failure.message, *failure.log[:1]]).rstrip(".") + "."
-            )
+            first_crash.setdefault(measurement.hardware, words.describe_failure(failure))
         if ending and measurement.key in ending.passed_over:
             history.passed_over.add(ask.point)
         variants[ask.point.variant] = contents.variants[measurement.variant]

@@ -5,6 +5,7 @@ from tritune.coordinator.report.results import Board
 from tritune.coordinator.search.points import Point
 
 _STEADY = 0.1  # The most by which a control point varies on a host that is called steady.
+_UNSTEADY = 0.3
 _BUSY_CORES = 0.5
 
 
@@ -19,13 +20,25 @@ def sentence(board: Board) -> str:
         return ""
     if len(controls) < 2:
         return "The host's control point was measured only once, so how steady the host was is not known."
-    varied = max(controls) / min(controls) - 1
-    how = "steady" if varied <= _STEADY or not board.history.host_scatter else "not quite steady"
+    varied = variation(board)
+    is_steady = varied <= _STEADY or not board.history.host_scatter
+    how = "steady" if is_steady else "unsteady" if is_unsteady(board) else "not quite steady"
     text = f"The host was {how}: a control point, measured {len(controls)} times in the sweep, varied by {varied:.1%}."
     conditions = (one.outcome.conditions for one in board.measurements.values())
     if (cores := max((one.other_cores for one in conditions if one), default=0.0)) >= _BUSY_CORES:
         text += f" Other programs used up to {cores:.1f} of its cores at times."
     return text
+
+
+def variation(board: Board) -> float:
+    """By how much the slowest control exceeded the fastest, as a share."""
+    controls = board.history.controls.values() or [1.0]
+    return max(controls) / min(controls) - 1
+
+
+def is_unsteady(board: Board) -> bool:
+    """A control that takes a millisecond varies by a large share on any host, and that needs no allowance."""
+    return variation(board) > _UNSTEADY and board.history.host_allowance > 1
 
 
 def doubt(board: Board, point: Point) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99
 from tritune.common.outcome import Conditions, LoadResult
-from tritune.coordinator.report import evidence, words
+from tritune.coordinator.report import evidence, steadiness, words
 from tritune.coordinator.report.results import Board, Result
 from tritune.coordinator.search import bounds
 from tritune.coordinator.search.history import JITTER_MS
@@ -40,6 +40,7 @@ def warnings(result: Result) -> list[Caution]:
 def board_warnings(result: Result, board: Board) -> list[Caution]:
     checks = {
         "crashes": _crashes,
+        "failed_later": _failed_later,
         "unconfirmed": _unconfirmed,
         "cached": _cached,
         "errors": _errors,
@@ -91,9 +92,21 @@ def _crashes(result: Result, board: Board) -> Iterator[str]:
             for variant, points in sorted(crashes.items(), key=lambda pair: pair[0].shapes[0].max_batch_size)
         ]
         yield (
-            f"The server or the model's process died under {words.plural(len(crashes), 'config')}: {_list(where)}. "
+            f"The server died or the model stopped working under {words.plural(len(crashes), 'config')}: "
+            f"{_list(where)}. "
             f"{board.first_crash} A config that crashed is never confirmed. Find the cause in Triton's log "
             "(--triton-output-path); once it is mended, --retry-failed tries them again."
+        )
+
+
+def _failed_later(result: Result, board: Board) -> Iterator[str]:
+    if broke := [row for row in board.rows if row.broke]:
+        where = [f"{result.name_of(row)} at {words.describe_load(row.point.demands)}" for row in broke]
+        failure = next(one for point, one in board.failures if point == broke[0].point)
+        yield (
+            f"{words.plural(len(broke), 'point')} worked at first, and failed in a repeat or a hold: {_list(where)}. "
+            f"{words.describe_failure(failure)} The cause may strike the answer too, later. Find it in Triton's log "
+            "(--triton-output-path), or hold the answer for longer with --min-duration."
         )
 
 
@@ -147,13 +160,19 @@ def _stalls(_: Result, board: Board) -> Iterator[str]:
             text += f" That rules out {words.plural(doomed, 'point')} whose short readings happened to miss it."
         yield f"{text} {mend}"
         return
+    if (pause_ms := stalls.pause_ms(row.point)) >= _LONG_STALL_MS:
+        yield (
+            f"In one reading the server answered nothing for {pause_ms:,.0f} ms or more. Under a request rate, all "
+            f"that arrive in such a pause wait for it to end, so a long run may have a far higher p99. {mend}"
+        )
+        return
     for demand, figures in zip(row.point.demands, row.figures, strict=True):
         # At a request rate, queues make a long tail by themselves.
         name = "p50" if demand.concurrency else "p90"
         usual, tail = figures.get(f"{LATENCY}_{name}"), figures.get(P99, 0.0)
         if usual and tail > max(_LONG_TAIL * usual, usual + _TELLING_STALL_MS):
             both = f"the p99 is {words.number(tail)} ms, and the {name} {words.number(usual)} ms"
-            yield f"A few requests took far longer than the rest: {both}. {mend}"
+            yield f"Some requests took far longer than the rest: {both}. {mend}"
 
 
 def _degrades(result: Result, board: Board) -> Iterator[str]:
@@ -179,10 +198,18 @@ def _drift(_: Result, board: Board) -> Iterator[str]:
             yield f"{text} Measure again on a quiet host, in a new checkpoint directory."
         else:
             yield f"{text} The answer is for the host at its usual speed; leave room if production has such spells."
+    elif steadiness.is_unsteady(board):
+        yield (
+            f"The host's speed varied by {steadiness.variation(board):.0%} between measurements of a control point, "
+            "too briefly for a slow spell to be found. The intervals and margins allow for it, but close configs may "
+            "be ranked wrongly. If the host is shared, measure again on a quiet one."
+        )
     elif not board.featured.rises:
-        for load in _loads(board, only_answer=True):
-            usual = median_low([one.median_ms for one in load.slices] or [0.0])
-            slow = [one.median_ms > _SLOW_STRETCH * usual + JITTER_MS for one in load.slices]
+        loads = _loads(board, only_answer=True)
+        for model in dict.fromkeys(load.model for load in loads):
+            medians = [one.median_ms for load in loads if load.model == model for one in load.slices]
+            usual_ms = median_low(medians or [0.0])
+            slow = [ms > _SLOW_STRETCH * usual_ms + JITTER_MS for ms in medians]
             if any(map(all, itertools.pairwise(slow))):
                 yield (
                     f"For about {sum(slow)} s of the hold, all requests were slower, by the host's doing or the "

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.outcome import Failure
 from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
 from tritune.coordinator.search.estimates import Estimate
 from tritune.coordinator.search.goal import Figures, Goal
@@ -113,6 +114,11 @@ def describe_goal(goal: Goal, entries: Sequence[str]) -> str:
         whose = f"for {name} (weighting {aim.weight:g}), " if len(entries) > 1 else ""
         parts.append(f"{whose}{objectives}, with {limits or 'no constraints'}")
     return "; ".join(parts)
+
+
+def describe_failure(failure: Failure) -> str:
+    """Its message and the first line of its log, ending as a sentence does."""
+    return " ".join([failure.message, *failure.log[:1]]).rstrip(".") + "."
 
 
 def describe_trouble(spell: SlowSpell, verb: str = "was") -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from tritune.coordinator.search.estimates import Estimate, Standing
 from tritune.coordinator.search.history import History
 from tritune.coordinator.search.hold import Hold
-from tritune.coordinator.search.points import FIRST_HOLD, Point
+from tritune.coordinator.search.points import Point
 from tritune.coordinator.search.stalls import find_stalls
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.verdict import Verdict
@@ -20,6 +20,15 @@ _NEARLY_AS_GOOD = 0.03  # Of the score.
 _CLEARLY_BETTER = 0.05
 _SAFE_MARGIN = 0.15  # What a point should have to spare when there is no chance to try another.
 _PRICE_OF_SAFETY = 0.3  # Of the score.
+
+
+def held_points(history: History) -> set[Point]:
+    return {point for point, record in history.records.items() if record.hold_steps}
+
+
+def has_given_up(history: History) -> bool:
+    """Whether no further point will be held."""
+    return len(held_points(history)) >= _MOST_HELD or len(history.crashes) > _MOST_CRASHING
 
 
 @dataclass
@@ -70,9 +79,7 @@ class Candidates:
 
     @cached_property
     def _held(self) -> set[Point]:
-        return {
-            point for point, record in self.history.records.items() if max(record.readings, default=0) >= FIRST_HOLD
-        }
+        return held_points(self.history)
 
     def _safer(self, row: Estimate) -> Estimate:
         limits = [(entry, limit) for entry, limit in self.strategy.goal.limits() if limit.margin]

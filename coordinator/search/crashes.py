@@ -3,6 +3,21 @@
 from tritune.coordinator.search.history import History
 from tritune.coordinator.search.points import Variant
 
+_LONGEST_STEP_S = 30.0  # Of a hold. The rest of a failed step's time went into waiting for a model that hung.
+_WELL_PAST = 1.5
+
+
+def items_to_outlast(history: History) -> float:
+    """A config that crashed in its hold may have worn out, and a slower one would only take longer to get there."""
+    served = [0.0]
+    for record in history.records.values():
+        failed = [one for one in record.hold_steps.values() if one.failure and one.failure.is_crash]
+        if failed and record.counted:
+            last = list(record.counted.values())[-1]
+            before_s = record.held_s + max(load.seconds for load in last.loads)
+            served.append(last.throughput * (before_s + min(failed[0].failed_after_s, _LONGEST_STEP_S)))
+    return _WELL_PAST * max(served)
+
 
 def proven(history: History) -> set[Variant]:
     """Variants that never crashed, and whose largest batch is no larger than one that has been run."""

@@ -9,13 +9,13 @@ from statistics import median
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tritune.common.metrics import ERROR_RATE, METRICS
+from tritune.common.metrics import ERROR_RATE, METRICS, THROUGHPUT
 from tritune.coordinator.search import bounds, crashes, trends
 from tritune.coordinator.search.goal import Goal, Limit
 from tritune.coordinator.search.history import History, Record
 from tritune.coordinator.search.points import FIRST_HOLD, Point, Variant
 from tritune.coordinator.search.pooling import Interval, Pool
-from tritune.coordinator.search.proof import Proof, prove
+from tritune.coordinator.search.proof import LONGEST_HOLD_S, Proof, counted_tail, prove
 from tritune.coordinator.search.stalls import Stalls, find_stalls
 from tritune.coordinator.search.trends import Rise
 
@@ -23,6 +23,7 @@ _LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count
 _FEWEST_LETDOWNS = 6
 _RARE_ERRORS = 0.01
 _FEWEST_ATTEMPTS = 100
+_LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S
 
 
 class Standing(enum.IntEnum):
@@ -44,9 +45,9 @@ class Estimate(Struct, frozen=True, gc=False):
     score_error: float = 0.0
     luck: float = 0.0  # What is taken off the score of a reading that was never repeated.
     repeats: int = 0
-    broke: bool = False  # A repeat failed.
-    held_s: float = 0.0
-    needs_s: float = 0.0  # The further hold that would prove its limits.
+    broke: bool = False  # A repeat or the hold failed, other than by a crash.
+    held_s: float = 0.0  # On one server.
+    needs_s: float = 0.0  # The further hold that would prove its limits, and outlast the configs that crashed.
     fewest_s: float = 0.0  # The least that this could be.
     rises: tuple[tuple[int, Rise], ...] = ()  # Each with its model.
     is_settled: bool = False  # It was repeated, its limits are proved, and nothing speaks against it.
@@ -58,7 +59,7 @@ class Estimate(Struct, frozen=True, gc=False):
 
 def estimates(history: History, goal: Goal) -> list[Estimate]:
     """For each ranked point with a reading."""
-    judge = _Judge(history, goal, find_stalls(history), wary=False)
+    judge = _Judge(history, goal, find_stalls(history), crashes.items_to_outlast(history), wary=False)
     measured = (
         (point, record)
         for point, record in history.records.items()
@@ -79,7 +80,7 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
 def pools_of(history: History, point: Point, stalls: Stalls) -> list[Pool]:
     good = history.records[point].counted
     loads = [one.loads[0] for one in good.values() if one.loads]
-    of_stalls = (stalls.extra_ms, stalls.late_share(point, loads), stalls.reach(point, loads))
+    of_stalls = (stalls.extra_ms, stalls.late_share(point, loads), stalls.reach(point, loads), stalls.pause_ms(point))
     return [
         Pool(good, entry, demand.concurrency > 0, history.host_scatter, *of_stalls)
         for entry, demand in enumerate(point.demands)
@@ -91,6 +92,7 @@ class _Judge:
     history: History
     goal: Goal
     stalls: Stalls
+    items_to_outlast: float
     wary: bool
 
     def estimate(self, point: Point, record: Record) -> Estimate:
@@ -98,19 +100,20 @@ class _Judge:
         readings, figures = pools[0].counted, tuple(pool.figures for pool in pools)
         expected = (self.stalls.at_least(point, figures[0], pools[0].loads, self.wary), *figures[1:])
         overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
-        broke = any(one.failure and one.failure.is_lasting for one in record.readings.values())
+        failures = (one.failure for one in record.readings.values() if one.failure)
+        broke = any(failure.is_lasting and not failure.is_crash for failure in failures)
         passes, score = goal.passes(expected) and not overloaded, goal.score(figures)
         standing = Standing.SOUND if passes and not broke and math.isfinite(score) else Standing.FAILS
         if point.variant in self.history.crashes:
             standing = min(standing, Standing.CRASHES)
         row = Estimate(point, figures, ({},) * len(pools), score, overloaded, passes, standing, expected, broke=broke)
         if any(pools[0].readings):
-            return self._repeated(row, pools)
-        tails = (pools[entry].tail(limit.tag) for entry, limit in goal.limits())
+            return self._repeated(row, pools, record.held_s)
+        tails = (counted_tail(pools[entry], limit) for entry, limit in goal.limits())
         fewest_s = max((tail.fewest_seconds(share) for tail, share in filter(None, tails)), default=0.0)
         return replace(row, needs_s=fewest_s, fewest_s=fewest_s)
 
-    def _repeated(self, row: Estimate, pools: list[Pool]) -> Estimate:
+    def _repeated(self, row: Estimate, pools: list[Pool], held_s: float) -> Estimate:
         goal, readings = self.goal, pools[0].readings
         holds = [reading for repeat, reading in readings.items() if repeat >= FIRST_HOLD]
         proofs = [prove(pools[entry], limit, bool(holds)) for entry, limit in goal.limits() if row.passes] or [Proof()]
@@ -119,16 +122,18 @@ class _Judge:
             row = _doubt(row)
         rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))
         will_break = any(rise.goes_on and _bears_on(rise, limit) for _, rise in rises for _, limit in goal.limits())
-        needs_s = max(proof.needs_s for proof in proofs)
+        throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
+        outlast_s = min(self.items_to_outlast / max(throughput, 1e-9), _LONGEST_OUTLASTING_S) - held_s
+        needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in row.figures[entry])
         return replace(
             row,
             intervals=tuple({tag: one for tag in pool.figures if (one := pool.interval(tag))} for pool in pools),
             score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
-            held_s=min(sum(one.loads[entry].seconds for one in holds) for entry in range(len(pools))),
+            held_s=held_s,
             needs_s=needs_s,
-            fewest_s=max(proof.fewest_s for proof in proofs),
+            fewest_s=max(outlast_s, *(proof.fewest_s for proof in proofs)),
             rises=rises,
             is_settled=row.standing == Standing.SOUND and not needs_s and not will_break,
         )

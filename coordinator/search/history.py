@@ -25,6 +25,7 @@ class Reading(Struct, frozen=True, gc=False):
     loads: tuple[LoadResult, ...] = ()  # For each entry: what stands behind its figures.
     conditions: Conditions | None = None
     took_full_batch: bool = False
+    failed_after_s: float = 0.0
 
     @property
     def throughput(self) -> float:
@@ -54,6 +55,19 @@ class Record:
         """The readings behind its figures. A first one of 0.1.0 gives way to repeats, as its luck cannot be weighed."""
         good = {repeat: reading for repeat, reading in sorted(self.readings.items()) if not reading.failure}
         return {repeat: one for repeat, one in good.items() if repeat or not one.is_averaged or not any(good)}
+
+    @property
+    def hold_steps(self) -> dict[int, Reading]:
+        return {repeat: one for repeat, one in self.readings.items() if repeat >= FIRST_HOLD}
+
+    @property
+    def held_s(self) -> float:
+        """The longest time on one server. What goes wrong with age starts anew with each load of the model."""
+        seconds: dict[str, float] = defaultdict(float)
+        for one in (one for one in self.hold_steps.values() if one.loads):
+            server = one.conditions.server_id if one.conditions else ""
+            seconds[server] += min(load.seconds for load in one.loads)
+        return max(seconds.values(), default=0.0)
 
     @property
     def is_ranked(self) -> bool:

@@ -38,7 +38,7 @@ class Hold:
         return self.seconds_left(row) > max(row.fewest_s, self.least_s - row.held_s) + _DEAR_S
 
     def next_step(self, history: History, row: Estimate, time_left_s: float = math.inf) -> list[Ask]:
-        steps = {repeat: one for repeat, one in history.records[row.point].readings.items() if repeat >= FIRST_HOLD}
+        steps = history.records[row.point].hold_steps
         is_stuck = any(one.failure for one in steps.values()) or (
             sum(one.is_averaged for one in steps.values()) >= _MOST_STEPS_WITHOUT_GAIN + self.least_s
         )

@@ -34,6 +34,7 @@ class Pool:
     stall_ms: float = 0.0
     stalled_share: float = 0.0  # Of the requests, in a long run.
     stall_reach: float = 1.0
+    pause_ms: float = 0.0  # The longest time for which the server is known to answer nothing.
 
     @cached_property
     def counted(self) -> list[Reading]:

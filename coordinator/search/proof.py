@@ -1,12 +1,13 @@
 """Whether a point's readings prove that it keeps a limit, and how much longer it must be held if they do not."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tritune.common.metrics import ERROR_RATE, METRICS
 from tritune.coordinator.search import bounds
 from tritune.coordinator.search.goal import Limit
 from tritune.coordinator.search.pooling import Pool
+from tritune.coordinator.search.tails import Tail
 
 LONGEST_HOLD_S = 300.0  # Unless --min-duration asks for more.
 
@@ -20,7 +21,7 @@ class Proof:
 
 def prove(pool: Pool, limit: Limit, is_held: bool) -> Proof:
     value, seconds = pool.figures[limit.tag], sum(load.seconds for load in pool.loads)
-    if limit.is_max and (found := pool.tail(limit.tag)):
+    if limit.is_max and (found := counted_tail(pool, limit)):
         tail, share = found
         needs_s = tail.seconds_to_prove(share, limit.bound, pool.spread(limit.tag))
         return _by_counting(needs_s, tail.fewest_seconds(share), tail.seconds)
@@ -35,6 +36,15 @@ def prove(pool: Pool, limit: Limit, is_held: bool) -> Proof:
     is_against = interval is not None and min(map(limit.spare, interval)) < 0
     is_uncounted = limit.is_max and METRICS[limit.tag].percentile is not None
     return Proof(math.inf if is_against or is_uncounted else 0.0, is_against=is_against)
+
+
+def counted_tail(pool: Pool, limit: Limit) -> tuple[Tail, float] | None:
+    """Under a request rate, a pause makes late all the requests that arrive early in it. They are one sample."""
+    if not (found := pool.tail(limit.tag)):
+        return None
+    tail, share = found
+    late_s = (pool.pause_ms + tail.histogram.quantile(0.5) - limit.bound) / 1000 if pool.pause_ms else 0.0
+    return replace(tail, samples=min(tail.samples, tail.seconds / late_s)) if late_s > 0 else tail, share
 
 
 def _by_counting(needs_s: float, fewest_s: float, had_s: float) -> Proof:

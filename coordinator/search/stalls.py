@@ -8,7 +8,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tritune.common.histogram import Histogram
 from tritune.common.metrics import AVERAGE_LATENCY, LATENCY, METRICS, THROUGHPUT
@@ -44,6 +44,13 @@ class Stalls:
     blocking: float = 0.0  # The share of the other instances that a stall holds up too, as one on their GPU does.
     spared: frozenset[Variant] = frozenset()  # Those that have run long enough to show that they stall far less.
     stalled: frozenset[Variant] = frozenset()
+    pauses_ms: dict[int, float] = field(default_factory=dict)  # The longest under a request rate, by instance count.
+
+    def pause_ms(self, point: Point) -> float:
+        """The longest that a point under a request rate must expect. More instances may have others take over."""
+        if not any(demand.request_rate for demand in point.demands):
+            return 0.0
+        return max((ms for count, ms in self.pauses_ms.items() if count >= _instances(point.variant)), default=0.0)
 
     def reach(self, point: Point, loads: Sequence[LoadResult]) -> float:
         """The number of samples that one stall makes late together, which are then not independent."""
@@ -85,6 +92,19 @@ class Stalls:
 
 
 def find_stalls(history: History) -> Stalls:
+    pauses_ms: dict[int, float] = {}
+    for point, record in history.records.items():
+        for load in (load for reading in record.readings.values() for load in reading.loads if load.pause_ms):
+            count = _instances(point.variant)
+            pauses_ms[count] = max(load.pause_ms, pauses_ms.get(count, 0.0))
+    return replace(_of_closed_loops(history), pauses_ms=pauses_ms)
+
+
+def _instances(variant: Variant) -> int:
+    return min(shape.instances for shape in variant.shapes)
+
+
+def _of_closed_loops(history: History) -> Stalls:
     timed = [
         (point, load)
         for point, record in history.records.items()

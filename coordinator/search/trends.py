@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
+import numpy as np
 from msgspec import Struct
 
 from tritune.common.metrics import GPU_MEMORY, RAM
@@ -10,6 +11,9 @@ from tritune.common.outcome import Slice
 
 MEDIAN_LATENCY = "perf_latency_p50"
 _FIRST_SLICES = 3
+# A smaller rise counts too, if it goes from slice to slice and is at least this fast. It doubles in eight minutes.
+_STEADY_SHARE_PER_S = 0.002
+_STEADY_CORRELATION = 0.9
 # The field of a slice, and the least rise that counts: as a share, and in its own unit.
 _WATCHED = {
     MEDIAN_LATENCY: ("median_ms", 0.1, 0.5),
@@ -35,8 +39,15 @@ def rises(slices: Sequence[Slice]) -> list[Rise]:
         values = [getattr(one, name) for one in ordered]
         first, middle, last = values[: min(third, _FIRST_SLICES)], values[third:-third], values[-third:]
         before, after = median(first), median(last)
+        seconds = ordered[-1].age_s - ordered[0].age_s
+        share = min(least_share, _STEADY_SHARE_PER_S * seconds) if _climbs_steadily(values) else least_share
         # Every late slice must be above every early one, which scatter alone seldom does.
-        if before and min(last) > max(first) and after - before > max(least_share * before, least):
+        if before and min(last) > max(first) and after - before > max(share * before, least):
             goes_on = after - median(middle) > (after - before) / 5
-            found.append(Rise(tag, before, after, ordered[-1].age_s - ordered[0].age_s, goes_on))
+            found.append(Rise(tag, before, after, seconds, goes_on))
     return found
+
+
+def _climbs_steadily(values: Sequence[float]) -> bool:
+    ranks = np.argsort(np.argsort(values))
+    return bool(np.corrcoef(ranks, range(len(values)))[0, 1] >= _STEADY_CORRELATION)

@@ -93,7 +93,7 @@ class Campaign:
         self._learn(
             crash := replace(ask, role=CRASH), self._save(self._unique_key(agent, now), crash, result, agent, now)
         )
-        return not is_known_fault and not ask.repeat
+        return failure.worth_retrying and not is_known_fault and not ask.repeat
 
     def record(self, ask: Ask, result: Outcome, agent: str, now: float) -> Reading:
         key = self._unique_key(agent, now) if ask.role == REFERENCE else self.key(ask)

@@ -15,8 +15,10 @@ from tritune.common.metrics import GPU_MEMORY, GPU_POWER, GPU_UTILIZATION, RAM
 from tritune.common.outcome import Event, Log, Phase, Sample
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.report import words
+from tritune.coordinator.search.estimates import Estimate, Standing
 from tritune.coordinator.search.history import Reading
-from tritune.coordinator.search.points import FIRST_HOLD, HOLD, Ask
+from tritune.coordinator.search.points import HOLD, Ask
+from tritune.coordinator.search.verdict import judge
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.terminal import Terminal
 
@@ -42,7 +44,7 @@ class Progress:
         self._seconds: deque[float] = deque(maxlen=30)
         self._explained: set[str] = set()
         self._unprinted: list[str] = []
-        self._headline, self._best = "Starting", list[str]()
+        self._headline, self._best = "Starting", dict[object, str]()
         self._count = ""
         self._next_refresh = 0.0
         self._live: Any = None
@@ -112,7 +114,7 @@ class Progress:
 
     def _summarise(self, campaigns: Sequence[Campaign], slots: int, budget_left: float | None) -> None:
         done, total, work, holds_s = 0, 0, 0.0, 0.0
-        best = []
+        best: dict[object, str] = {}
         for campaign in campaigns:
             records = campaign.history.records.values()
             firsts = sum(0 in record.readings for record in records)
@@ -122,16 +124,19 @@ class Progress:
             left = (max(expected[0] - firsts, queued.count(False)), max(expected[1] - repeats, queued.count(True)))
             done, total = done + firsts + repeats, total + firsts + repeats + sum(left)
             work += left[0] + REPEAT_COST * left[1]
-            if campaign.course.confirmation and not any(FIRST_HOLD in record.readings for record in records):
-                holds_s += campaign.course.confirmation.hold.least_s
-            best += _best_so_far(campaign)
+            row = _best_so_far(campaign, is_confirming=repeats > 0)
+            if confirmation := campaign.course.confirmation:
+                holds_s += confirmation.hold.seconds_left(row) if row else confirmation.hold.least_s * (not repeats)
+            if row:
+                name = campaign.study.named(row.point.variant).name
+                best[campaign, row.point] = f"Best so far: {words.describe_row(name, row)}"
         seconds = work * (median(self._seconds) if self._seconds else USUAL_POINT_S) / max(1, slots) + holds_s
         remaining = words.duration(min(seconds, seconds if budget_left is None else max(budget_left, 0)))
         if campaigns:
             self._headline = f"{done} of about {total} measurements, about {remaining} left"
             self._count = f"{done}/{total}, {remaining} left"
         if not self._live:
-            self._unprinted += [line for line in best if line not in self._best]
+            self._unprinted += [line for key, line in best.items() if key not in self._best]
         self._best = best
 
     def _view(self) -> Any:
@@ -145,7 +150,8 @@ class Progress:
                 *(Text(printable(cell)) for cell in (place, row.point, row.phase, row.readings, str(row.count)))
             )
         more = [f"and {len(self._rows) - _MOST_ROWS} more agents"] if len(self._rows) > _MOST_ROWS else []
-        return Group(Text(self._headline, "bold"), table, *(Text(printable(line)) for line in (*more, *self._best)))
+        lines = (Text(printable(line)) for line in (*more, *self._best.values()))
+        return Group(Text(self._headline, "bold"), table, *lines)
 
     def _keep_log(self, log: Log) -> None:
         path = self._options.triton_output_path if log.source == "triton" else self._options.perf_output_path
@@ -157,8 +163,12 @@ class Progress:
             print(printable(log.text), file=sys.stdout, flush=True)
 
 
-def _best_so_far(campaign: Campaign) -> list[str]:
+def _best_so_far(campaign: Campaign, is_confirming: bool) -> Estimate | None:
+    """Until there are repeats, a glance at the first readings does as well as the ranking, and costs far less."""
     goal = campaign.course.strategy.goal
+    if is_confirming:
+        winner = judge(campaign.history, goal).winner
+        return winner if winner and winner.standing != Standing.CRASHES else None
     passing = [
         (goal.score(reading.figures), point, reading)
         for point, record in campaign.history.records.items()
@@ -166,10 +176,9 @@ def _best_so_far(campaign: Campaign) -> list[str]:
         if goal.passes(reading.figures) and point.variant not in campaign.history.crashes
     ]
     if not passing:
-        return []
+        return None
     _, point, reading = max(passing, key=lambda entry: entry[0])
-    name, figures = campaign.study.named(point.variant).name, words.describe_figures(reading.figures)
-    return [f"Best so far: {name} at {words.describe_load(point.demands)}: {figures}"]
+    return Estimate(point, reading.figures, ())
 
 
 def _readings(sample: Sample) -> str:

@@ -258,7 +258,7 @@ class SweepState:
         """Whether the slot took any."""
         before = self._slots[name].last
         urgent = (one for one in self._campaigns_of(name) if one.controls.is_urgent(name, self._now))
-        if campaign := next(urgent, None):
+        if (campaign := next(urgent, None)) and not self._goes_on_holding(name):
             self._submit_control(campaign, name)
         else:
             if not self._is_barred(name) and not self._scheduler.has_work_for(name):
@@ -266,6 +266,18 @@ class SweepState:
             self._order_control(name, is_spare=False)
         self._tell(sched.Ready(name, may_split=False))
         return self._slots[name].last is not before
+
+    def _goes_on_holding(self, name: str) -> bool:
+        """A control loads another server, after which a hold starts anew. So only its first step may be checked."""
+        last = self._slots[name].last
+        if not (last and last.campaign and last.ask and last.ask.role == HOLD) or self._is_barred(name):
+            return False
+        history, point = last.campaign.history, last.ask.point
+        if len(history.records[point].hold_steps) < 2:
+            return False
+        if not self._scheduler.has_work_for(name):
+            self._propose(name)
+        return any(ask.role == HOLD and ask.point == point for ask in history.pending.values())
 
     def _propose(self, name: str) -> None:
         """From the subject that the slot has loaded if it can, or else from the first that wants anything."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,6 +48,14 @@ def test_a_batch_and_those_that_queue_behind_it_are_one_sample():
     queued = pooled([run_of([20] * 200 + [220] + [20] * 199, in_line=4)], 32)
     assert queued.distributions[0].independent == pytest.approx(100, rel=0.01)
     assert (queued.batches, queued.stalls) == (400, 1)
+
+
+@pytest.mark.parametrize(("stops_at_s", "pause_ms"), [(4.0, 0), (3.5, 500)])
+def test_a_pause_under_a_request_rate_shows_though_its_requests_are_still_unanswered(stops_at_s, pause_ms):
+    sent = np.arange(0, stops_at_s, 1 / 40)
+    run = replace(run_of([20] * 200), timeline=Timeline(0.0, 4.0, sent, sent + 0.02))
+    result = runs.pool([run], Load("m", 1, request_rate=40), Capacity(1, 8, False), as_reported=False)
+    assert result.pause_ms == pytest.approx(pause_ms, rel=0.1)
 
 
 def test_an_instance_count_is_for_each_gpu():

@@ -29,6 +29,7 @@ FAULTS = [
     SLOW_START,
     SLOW_LOAD,
     Failure(outcome.CRASHED, "The stub died.", server_died=True),
+    Failure(outcome.MODEL_ERROR, "All requests failed.", stays_broken=True),
     Failure(outcome.HOST, "The disk is full."),
     Failure(outcome.OUT_OF_MEMORY, "It does not fit.", whole_variant=True),
     Failure(outcome.UNSTABLE, "It never settled."),

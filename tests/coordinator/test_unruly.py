@@ -9,6 +9,7 @@ from simulated_host import SimulatedHost, Unruly
 from simulated_sweep import sweep
 from tritune.coordinator.report.results import gather
 from tritune.coordinator.search.points import HOLD, REFERENCE
+from tritune.coordinator.sweep import events
 
 PLAIN = Unruly(own_ms=20, own_ms_per_item=0.5, device_ms=0, device_ms_per_item=0)
 SMALL = {"run_config_search_max_instance_count": 2, "run_config_search_max_model_batch_size": 64}
@@ -55,6 +56,15 @@ def test_a_resumed_sweep_measures_nothing_but_the_longer_hold_that_is_asked_for(
     assert longer.summary["best"]["evidence"]["held_seconds"] >= 70
 
 
+def test_a_hold_that_is_interrupted_says_so_and_starts_anew_on_the_next_server():
+    options = {"run_config_search_disable": True, "min_duration": 100}
+    stop = start_of(sweep(PLAIN, **options), HOLD) + 70, events.Stopped("it was interrupted")
+    stopped = sweep(PLAIN, surprises=(stop,), **options)
+    assert "ended after 60 s of a hold that takes about 100 s" in warnings(stopped)["unconfirmed"]
+    resumed = sweep(PLAIN, contents=stopped.contents, **options)
+    assert resumed.summary["best"]["confirmed"] and resumed.log.seconds > 100
+
+
 def test_without_confirmation_nothing_is_held():
     swept = sweep(PLAIN, confirm=0, **GRID)
     assert not swept.summary["best"]["confirmed"] and not any(shown.ask.repeat for _, shown in swept.log.shown)
@@ -97,6 +107,16 @@ def test_a_config_that_crashes_once_in_its_hold_does_not_win_until_crashes_are_f
 def test_a_crash_that_a_second_try_gets_past_still_counts():
     swept = sweep(replace(PLAIN, crash_during=(4, 4.5)), run_config_search_disable=True)
     assert not swept.summary["failed"] and not swept.summary["best"]["confirmed"] and "crashes" in warnings(swept)
+
+
+def test_a_config_that_hangs_in_its_hold_is_not_confirmed_at_a_lighter_load():
+    swept = sweep(replace(PLAIN, hang_after=400), run_config_search_disable=True, concurrency=[1, 16])
+    assert not swept.summary["best"]["confirmed"] and "The model hangs" in warnings(swept)["crashes"]
+
+
+def test_a_slow_config_is_held_past_the_point_at_which_a_fast_one_wore_out():
+    swept = sweep(replace(PLAIN, hang_after=3000), **GRID)
+    assert not swept.summary["best"]["confirmed"] and "thin" not in warnings(swept)["unconfirmed"]
 
 
 @pytest.mark.parametrize("confirm", [None, 0])
@@ -148,8 +168,9 @@ def test_hosts_are_still_compared_after_a_control_has_failed():
     assert min(throughputs(swept).values()) > 45
 
 
-def test_a_model_that_keeps_slowing_is_reported_and_not_confirmed_under_a_limit():
-    swept = sweep(replace(PLAIN, ageing=0.03), latency_budget=100, run_config_search_disable=True)
+@pytest.mark.parametrize("ageing", [0.03, 0.005])
+def test_a_model_that_keeps_slowing_is_reported_and_not_confirmed_under_a_limit(ageing):
+    swept = sweep(replace(PLAIN, ageing=ageing), latency_budget=100, run_config_search_disable=True)
     assert not swept.summary["best"]["confirmed"] and swept.summary["best"]["evidence"]["held_seconds"] >= 30
     assert "had not levelled off" in warnings(swept)["degrades"] and "drift" not in warnings(swept)
 

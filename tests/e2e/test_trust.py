@@ -59,6 +59,14 @@ def test_a_config_that_only_a_burst_would_crash_does_not_win(user):
     assert "m_config_0" in warnings(user)["crashes"] and "full batch of 16" in warnings(user)["crashes"]
 
 
+def test_a_model_that_wears_out_has_crashed_and_a_rejected_first_row_ends_no_sweep(user):
+    sleeper(user.models, own_ms=10, fail_after=450, rejects=7)
+    (user.folder / "rows.json").write_text(json.dumps({"data": [{"IN": [7] * 4}, *[{"IN": [0] * 4}] * 999]}))
+    output = user.profile(**ONE_POINT, **HELD | {"min_duration": 6}, perf_analyzer_flags={"input-data": "rows.json"})
+    assert "No config is safe to deploy" in output and not user.best()["confirmed"]
+    assert "run out of sheep" in warnings(user)["crashes"]
+
+
 def test_answers_of_the_response_cache_are_named(user):
     sleeper(user.models, own_ms=50, extra="response_cache { enable: true }")
     user.profile(**ONE_POINT, triton_server_flags={"cache-config": "local,size=1048576"})
