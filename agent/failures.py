@@ -21,7 +21,7 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|bad_alloc|ALLOC_FAILED|failed to allocate memory|\bOOM\b",
     re.IGNORECASE,
 )
-_RETRY = "It is tried again, on another host where there is one."
+_RETRY = "The cause may be the host, so a first reading is tried again, on another host where there is one."
 SOME_FAILED = "A first request worked, so the model fails only under this load or on some of its inputs. See its error."
 _CAUSES = (
     (

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from tritune.coordinator.search import crashes
 from tritune.coordinator.search.estimates import Estimate, Standing
 from tritune.coordinator.search.history import History
 from tritune.coordinator.search.hold import Hold
@@ -18,6 +19,7 @@ _LAST_TRIES = 3
 _HOLDS_TO_SHOP_AROUND = 2  # After that many, late requests are the model's nature, and no other point is cheaper.
 _NEARLY_AS_GOOD = 0.03  # Of the score.
 _CLEARLY_BETTER = 0.05
+_FAR_BETTER = 0.2
 _SAFE_MARGIN = 0.15  # What a point should have to spare when there is no chance to try another.
 _PRICE_OF_SAFETY = 0.3  # Of the score.
 
@@ -73,6 +75,21 @@ class Candidates:
         rows = [one for one in self._sound if one.score > row.score - _NEARLY_AS_GOOD and not self.hold.is_dear(one)]
         return max(rows, key=lambda one: (one.held_s > 0, one.sober_score), default=None)
 
+    def most_promising_doubted(self) -> list[Estimate]:
+        """One finalist's letdown casts doubt on all first readings. The safest of the far better ones gets a chance."""
+        winner, goal, suspects = self.verdict.winner, self.strategy.goal, crashes.suspects(self.history)
+        rows = [
+            row
+            for row in self.verdict.rows
+            if winner and row.standing == Standing.DOUBTFUL and not row.repeats and row.point.variant not in suspects
+            if row.score > winner.score + _FAR_BETTER and goal.keeps_margins(row.expected)
+        ]
+        return sorted(rows, key=self._least_spare)[-1:]
+
+    def _least_spare(self, row: Estimate) -> float:
+        limits = ((entry, limit) for entry, limit in self.strategy.goal.limits() if limit.margin)
+        return min((limit.spare(row.expected[entry][limit.tag]) for entry, limit in limits), default=math.inf)
+
     @cached_property
     def _sound(self) -> list[Estimate]:
         return [row for row in self.verdict.rows if row.standing == Standing.SOUND]
@@ -82,12 +99,10 @@ class Candidates:
         return held_points(self.history)
 
     def _safer(self, row: Estimate) -> Estimate:
-        limits = [(entry, limit) for entry, limit in self.strategy.goal.limits() if limit.margin]
         safe = [
             one
             for one in self._sound
-            if one.sober_score > row.sober_score - _PRICE_OF_SAFETY
-            if all(limit.spare(one.expected[entry][limit.tag]) >= _SAFE_MARGIN for entry, limit in limits)
+            if one.sober_score > row.sober_score - _PRICE_OF_SAFETY and self._least_spare(one) >= _SAFE_MARGIN
         ]
         return row if row in safe else max(safe, key=lambda one: one.sober_score, default=row)
 

@@ -156,7 +156,7 @@ class Confirmation:
             is_dear = row is verdict.winner and candidates.wants_cheaper(row) and not candidates.cheaper(row)
             if was_tried and (fell_short or is_dear) and (asks := step_back.lighter_load(self.strategy, history, row)):
                 return asks
-        return []
+        return self._repeats(history, [row.point for row in candidates.most_promising_doubted()], first)
 
     def _break_tie(self, history: History, verdict: Verdict) -> list[Ask]:
         """More repeats, while only their scatter gives the win to the slower of two."""

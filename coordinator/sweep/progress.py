@@ -47,6 +47,7 @@ class Progress:
         self._headline, self._best = "Starting", dict[object, str]()
         self._count = ""
         self._next_refresh = 0.0
+        self._costs_s: deque[float] = deque([0.0], maxlen=2)
         self._live: Any = None
 
     @contextlib.contextmanager
@@ -102,7 +103,9 @@ class Progress:
         if (self._live or self._unprinted) and (now >= self._next_refresh):
             self._summarise(campaigns, slots, budget_left)
             # In a huge sweep, looking at everything must stay a small share of the time.
-            self._next_refresh = now + max(_REFRESH_S, 50 * (time.monotonic() - now))
+            # One slow look, such as the one that imports a library, says nothing about the next.
+            self._costs_s.append(time.monotonic() - now)
+            self._next_refresh = now + max(_REFRESH_S, 50 * min(self._costs_s))
             if self._live:
                 self._live.update(self._view(), refresh=True)
         self._flush()

@@ -3,6 +3,7 @@
 import math
 import random
 from statistics import fmean
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from tests.coordinator.test_search import history_of
 from tritune.common.histogram import Histogram
 from tritune.common.outcome import Conditions, Distribution, LoadResult
 from tritune.coordinator.report.answer import Gain
+from tritune.coordinator.search.candidate import Candidates
 from tritune.coordinator.search.estimates import estimates
 from tritune.coordinator.search.history import History, Reading
+from tritune.coordinator.search.hold import Hold
 from tritune.coordinator.search.points import FIRST_HOLD, HOLD, SEARCH, Ask, Demand, Point, Shape, Variant
 from tritune.coordinator.search.tails import Tail
 from tritune.coordinator.search.verdict import judge
@@ -58,6 +61,17 @@ def test_a_noisy_finalist_among_calm_ones_gets_its_own_interval_which_stays_abov
         assert 0 < low < high < math.inf
         covered.append(low <= 100 * math.exp(0.08) <= high)
     assert fmean(covered) > 0.93
+
+
+@pytest.mark.parametrize(("safe_throughput", "loads"), [(100, [8]), (215, [])])
+def test_after_a_letdown_the_safest_of_the_far_faster_points_gets_a_chance(safe_throughput, loads):
+    letdown, safe = [(300, 60), (300, 150), (300, 150)], [(safe_throughput, 20)] * 3
+    history = history_of({(3, 32): letdown, (1, 1): safe, (2, 8): [(180, 70)], (2, 16): [(220, 90)]})
+    goal = goal_of(latency_budget=100)
+    verdict = judge(history, goal)
+    assert verdict.winner.point.load == 1
+    candidates = Candidates(SimpleNamespace(goal=goal), Hold(10), history, verdict)
+    assert [row.point.load for row in candidates.most_promising_doubted()] == loads
 
 
 def at_rate(instances, rate):
