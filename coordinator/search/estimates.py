@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tritune.common.metrics import ERROR_RATE, METRICS, THROUGHPUT
-from tritune.coordinator.search import bounds, crashes, trends
+from tritune.coordinator.search import averages, bounds, crashes, trends
 from tritune.coordinator.search.goal import Goal, Limit
 from tritune.coordinator.search.history import History, Record
 from tritune.coordinator.search.points import FIRST_HOLD, Point, Variant
@@ -118,6 +118,8 @@ class _Judge:
         holds = [reading for repeat, reading in readings.items() if repeat >= FIRST_HOLD]
         proofs = [prove(pools[entry], limit, bool(holds)) for entry, limit in goal.limits() if row.passes] or [Proof()]
         is_against = any(proof.is_against for proof in proofs) or any(one.overloaded for one in pools[0].counted)
+        if pools[0].is_averaged:
+            is_against |= any(averages.may_break(self.history, row.point, *limited) for limited in goal.limits())
         if is_against or not goal.keeps_margins(row.expected):
             row = _doubt(row)
         rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))

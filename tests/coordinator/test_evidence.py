@@ -74,6 +74,13 @@ def test_after_a_letdown_the_safest_of_the_far_faster_points_gets_a_chance(safe_
     assert [row.point.load for row in candidates.most_promising_doubted()] == loads
 
 
+@pytest.mark.parametrize(("p99s", "winning_load"), [((78, 82), 16), ((65, 99), 8)])
+def test_two_repeats_of_averages_put_a_point_in_doubt_only_where_they_scatter(p99s, winning_load):
+    safe, fast = [(500, p99) for p99 in (50, 51, 49, 50)], [(800, p99) for p99 in (80, *p99s)]
+    history = history_of({(2, 8): safe, (2, 16): fast})
+    assert judge(history, goal_of(latency_budget=100)).winner.point.load == winning_load
+
+
 def at_rate(instances, rate):
     return Point(
         Variant((Shape(instances, 8, True, 0, "other" if instances > 1 else "default"),)), (Demand(1, 0, rate),)

@@ -99,10 +99,11 @@ def history_of(readings):
     return history
 
 
-def test_recorded_surfaces_are_searched_well_in_few_measurements():
+@pytest.mark.parametrize("noise", [0, 0.03])
+def test_recorded_surfaces_are_searched_well_in_few_measurements(noise):
     surfaces = [Surface(SCRIPTS / f"surfaces/surface-{name}.csv") for name in ("cliff", "host-bound")]
     shares, counts, broke = zip(
-        *(one for surface in surfaces for one in bench_surfaces.trials(surface, 0, 1)), strict=True
+        *(one for surface in surfaces for one in bench_surfaces.trials(surface, noise, 1)), strict=True
     )
     assert fmean(shares) >= 0.97 and fmean(counts) <= 20 and not any(broke)
 
