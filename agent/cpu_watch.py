@@ -27,12 +27,14 @@ class Interval:
     other_cores: float  # Used by other programs.
     starved: float  # The share of the time for which they kept the server's working threads waiting.
     clients_waiting: float  # The number of the load generator's threads that were waiting for a core.
+    stolen: float  # The share of the working cores' time, or of one core's, that a hypervisor kept back.
 
 
 @dataclass(frozen=True)
 class _Totals:
     moment: float
     busy: float
+    stolen: float
     own: dict[int, float]  # By process.
     server: Threads
     clients: Threads
@@ -61,7 +63,9 @@ class CpuWatch:
         # The server's own threads also wait for each other, which is no fault of the host.
         starved = min(waiting, others / busy if busy else 0.0)
         clients_waiting = sum(waited for _, waited in _changes(before.clients, now.clients)) / seconds
-        return Interval(before.moment, now.moment, others / seconds, starved, clients_waiting)
+        stolen_s = max(0.0, now.stolen - before.stolen)
+        stolen = stolen_s / max(seconds, busy + stolen_s)
+        return Interval(before.moment, now.moment, others / seconds, starved, clients_waiting, stolen)
 
     def _read(self) -> _Totals:
         self._clients = {pid: self._clients.get(pid) or process.descendants(pid) for pid in list(self._site.clients)}
@@ -71,10 +75,10 @@ class CpuWatch:
             with contextlib.suppress(psutil.Error):
                 own[one.pid] = sum(one.cpu_times()[:2])
         times = [one for core, one in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
-        # Stolen time is left out: a virtual machine loses some whenever an idle core wakes, and controls show the rest.
+        # Stolen time is kept apart, as some virtual machines lose a little whenever an idle core wakes.
         busy = sum(one.user + one.nice + one.system for one in times)
         threads = _threads(server if self._has_company else (), math.inf), _threads(clients, _MOST_CLIENT_THREADS)
-        return _Totals(time.monotonic(), busy, own, *threads)
+        return _Totals(time.monotonic(), busy, sum(one.steal for one in times), own, *threads)
 
 
 def _threads(processes: Sequence[psutil.Process], most: float) -> Threads:

@@ -233,6 +233,7 @@ class Served:
             throttled=telemetry.throttling(windows) if gpus_count else (),
             gpu_neighbours=neighbours,
             server_id=self._id,
+            stolen=cores.stolen,
         )
 
 

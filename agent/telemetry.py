@@ -57,7 +57,7 @@ class Telemetry:
     def cores(self, windows: Sequence[Window]) -> Interval:
         """The means over the windows."""
         inside = [one for one in self._intervals if _is_inside((one.began + one.ended) / 2, windows)]
-        names = ("other_cores", "starved", "clients_waiting")
+        names = ("other_cores", "starved", "clients_waiting", "stolen")
         means = (fmean([getattr(one, name) for one in inside] or [0.0]) for name in names)
         return Interval(windows[0][0], windows[-1][1], *means)
 

@@ -175,6 +175,7 @@ class Conditions(Struct, frozen=True, gc=False):
     throttled: tuple[str, ...] = ()  # Why the driver lowered a GPU's clocks.
     gpu_neighbours: tuple[str, ...] = ()  # Other processes on the GPUs.
     server_id: str = ""  # New with each load of the model.
+    stolen: float = 0.0  # The share of its time that a virtual machine lost to its hypervisor.
 
 
 class Outcome(Struct, frozen=True, gc=False):

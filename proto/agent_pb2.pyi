@@ -1264,11 +1264,13 @@ class Conditions(_message.Message):
     THROTTLED_FIELD_NUMBER: _builtins.int
     GPU_NEIGHBOURS_FIELD_NUMBER: _builtins.int
     SERVER_ID_FIELD_NUMBER: _builtins.int
+    STOLEN_FIELD_NUMBER: _builtins.int
     lone_ms: _builtins.float
     other_cores: _builtins.float
     starved: _builtins.float
     client_starved: _builtins.float
     server_id: _builtins.str
+    stolen: _builtins.float
     @_builtins.property
     def throttled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1283,10 +1285,11 @@ class Conditions(_message.Message):
         throttled: _abc.Iterable[_builtins.str] | None = ...,
         gpu_neighbours: _abc.Iterable[_builtins.str] | None = ...,
         server_id: _builtins.str = ...,
+        stolen: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_starved", b"client_starved", "gpu_neighbours", b"gpu_neighbours", "lone_ms", b"lone_ms", "other_cores", b"other_cores", "server_id", b"server_id", "starved", b"starved", "throttled", b"throttled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_starved", b"client_starved", "gpu_neighbours", b"gpu_neighbours", "lone_ms", b"lone_ms", "other_cores", b"other_cores", "server_id", b"server_id", "starved", b"starved", "stolen", b"stolen", "throttled", b"throttled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,6 +20,7 @@ from tritune.coordinator.search.points import Point
 _P90 = "perf_latency_p90"
 _FALSE_ALARMS = 0.01  # For all pairs together.
 _FEWEST_FOR_CONSENSUS = 3
+_REACH_OF_STOLEN_TIME = 4  # It comes in bursts, so it can move a tail by several times its share.
 
 
 @dataclass
@@ -193,6 +194,10 @@ def _change(label: str, tag: str, entry: int, *sides: tuple[Board, Estimate]) ->
     worse = (new[tag] / old[tag] - 1) * (-1 if METRICS[tag].higher_is_better else 1)
     body = new[_P90] / old[_P90] - 1 if tag == P99 and old.get(_P90) and new.get(_P90) else worse
     old_host, new_host = (steadiness.doubt(board, row.point) for board, row in sides)
+    # Some virtual machines always lose time, so only the difference counts.
+    old_stolen, new_stolen = (steadiness.stolen(board, row.point) for board, row in sides)
+    old_host = max(old_host, old_stolen - new_stolen)
+    new_host = max(new_host, _REACH_OF_STOLEN_TIME * (new_stolen - old_stolen))
     variant = sides[1][1].point.variant
     return Change(
         label, variant, tag, old[tag], new[tag], worse, math.hypot(*doubts), is_repeated, body, old_host, new_host
@@ -230,7 +235,7 @@ def _allow_for_hosts(change: Change, threshold: float) -> None:
     def worse_if_slowed_by(factor: float) -> float:
         return float(sign * (change.new / change.old * factor**sign - 1))
 
-    if change.worse > threshold and change.new_host_doubt > threshold:
+    if change.regressed and change.new_host_doubt > threshold:
         change.is_unclear = worse_if_slowed_by(1 / (1 + change.new_host_doubt)) <= max(threshold, change.noise)
         change.regressed &= not change.is_unclear
     if not change.regressed and change.old_host_doubt > threshold:

@@ -7,6 +7,7 @@ from tritune.coordinator.search.points import Point
 _STEADY = 0.1  # The most by which a control point varies on a host that is called steady.
 _UNSTEADY = 0.3
 _BUSY_CORES = 0.5
+_NOTABLY_STOLEN = 0.05
 
 
 def sentence(board: Board) -> str:
@@ -24,9 +25,11 @@ def sentence(board: Board) -> str:
     is_steady = varied <= _STEADY or not board.history.host_scatter
     how = "steady" if is_steady else "unsteady" if is_unsteady(board) else "not quite steady"
     text = f"The host was {how}: a control point, measured {len(controls)} times in the sweep, varied by {varied:.1%}."
-    conditions = (one.outcome.conditions for one in board.measurements.values())
-    if (cores := max((one.other_cores for one in conditions if one), default=0.0)) >= _BUSY_CORES:
+    conditions = [one.outcome.conditions for one in board.measurements.values() if one.outcome.conditions]
+    if (cores := max((one.other_cores for one in conditions), default=0.0)) >= _BUSY_CORES:
         text += f" Other programs used up to {cores:.1f} of its cores at times."
+    if (share := max((one.stolen for one in conditions), default=0.0)) >= _NOTABLY_STOLEN:
+        text += f" It is a virtual machine, and lost up to {share:.0%} of a reading's time to its hypervisor."
     return text
 
 
@@ -39,6 +42,11 @@ def variation(board: Board) -> float:
 def is_unsteady(board: Board) -> bool:
     """A control that takes a millisecond varies by a large share on any host, and that needs no allowance."""
     return variation(board) > _UNSTEADY and board.history.host_allowance > 1
+
+
+def stolen(board: Board, point: Point) -> float:
+    """The largest share of its time that one of a point's readings lost to a hypervisor."""
+    return max((one.outcome.conditions.stolen for one in board.behind(point) if one.outcome.conditions), default=0.0)
 
 
 def doubt(board: Board, point: Point) -> float:

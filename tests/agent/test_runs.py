@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tritune.agent import runs, workload
+from tritune.agent import cpu_watch, runs, workload
 from tritune.agent.launchers.base import Site
 from tritune.agent.neighbours import Neighbours
 from tritune.agent.pacing import Capacity, Windows
@@ -81,3 +81,14 @@ def test_the_server_is_no_neighbour_of_its_own(server_pid):
     assert neighbours.find([SimpleNamespace(pid=server_pid)]) == ("process 10 on GPU-a, with 500 MB",)
     on_gpu[30] = on_gpu.pop(10)
     assert neighbours.find([SimpleNamespace(pid=server_pid)]) == ("process 30 on GPU-a, with 500 MB",)
+
+
+@pytest.mark.parametrize(("busy_s", "share"), [(0.1, 0.2), (7.8, 0.025)])
+def test_stolen_time_is_a_share_of_one_core_or_of_all_that_work(monkeypatch, tmp_path, busy_s, share):
+    watch = cpu_watch.CpuWatch(Site(tmp_path, cores=(0,)), list)
+    for second in (0, 1):
+        core = SimpleNamespace(user=second * busy_s, nice=0, system=0, steal=50 + second * 0.2)
+        monkeypatch.setattr(cpu_watch.psutil, "cpu_times", lambda percpu, core=core: [core])
+        monkeypatch.setattr(cpu_watch, "time", SimpleNamespace(monotonic=lambda second=second: second))
+        interval = watch.sample()
+    assert interval.stolen == pytest.approx(share)

@@ -4,12 +4,13 @@ import itertools
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from simulated_sweep import sweep
 from tests.coordinator.test_unruly import GRID, PLAIN
 from tritune.common.outcome import Failure
 from tritune.coordinator.checkpoint.contents import Checkpoint
-from tritune.coordinator.checkpoint.records import Ending
+from tritune.coordinator.checkpoint.records import Ending, Measurement
 from tritune.coordinator.sweep import events
 
 
@@ -61,3 +62,26 @@ def test_a_host_that_stayed_slow_makes_either_side_inconclusive_and_one_that_rec
         output = tritune("compare", *pair, status=3)
         assert "Inconclusive" in output and "times slower than at its best" in output
     assert "No regression" in tritune("compare", calm, swept(replace(PLAIN, slow_during=(12, 30))))
+
+
+def test_time_lost_to_a_hypervisor_leaves_a_doubt_unless_both_runs_lost_as_much(tritune, user):
+    def with_stolen(record, share):
+        if not isinstance(record, Measurement) or not record.outcome.conditions:
+            return record
+        conditions = structs.replace(record.outcome.conditions, stolen=share)
+        return structs.replace(record, outcome=structs.replace(record.outcome, conditions=conditions))
+
+    def write(own_ms, share):
+        folder, saved = (
+            user.folder / f"{own_ms}-{share}",
+            sweep(replace(PLAIN, own_ms=own_ms), confirm=0, **GRID).log.saved,
+        )
+        checkpoint = Checkpoint(folder, print)
+        checkpoint.save([with_stolen(record, share) for record in saved])
+        checkpoint.close()
+        return folder
+
+    quiet, slower = write(20, 0.0), write(25, 0.08)
+    assert "lost up to 8% of a reading's time" in tritune("compare", quiet, slower, status=3)
+    assert "REGRESSION" in tritune("compare", write(20, 0.08), slower, status=1)
+    assert "No regression" in tritune("compare", quiet, write(20.2, 0.08))
