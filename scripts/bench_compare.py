@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import harness
+from tritune.coordinator.checkpoint import contents
 
 
 def sweep(folder: Path, slowdown: float, confirm: int) -> Path:
@@ -16,6 +17,12 @@ def sweep(folder: Path, slowdown: float, confirm: int) -> Path:
     config |= harness.grid(2, 8, 16, (1, 8, 32)) | {"skip_summary_reports": True, "skip_detailed_reports": True}
     harness.profile(folder, config | {"confirm": confirm})
     return folder
+
+
+def most_stolen(folder: Path) -> float:
+    """Says how quiet a virtual machine was: the largest share of a reading's time that its hypervisor kept back."""
+    measurements = contents.read(folder / "checkpoints", print).measurements.values()
+    return max(one.outcome.conditions.stolen for one in measurements if one.outcome.conditions)
 
 
 def verdicts(pairs: Iterable[tuple[Path, ...]]) -> str:
@@ -32,6 +39,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         # Half of the runs confirm their finalists, as both kinds of figure must be safe.
         same = [sweep(Path(scratch, f"run-{index}"), 1, 3 * (index % 2)) for index in range(given.runs)]
+        print("Most time stolen in each run:", ", ".join(f"{most_stolen(folder):.0%}" for folder in same))
         print(f"Plain reruns: {verdicts(itertools.permutations(same, 2))}", flush=True)
         for percent in (5, 20):
             slower = [
