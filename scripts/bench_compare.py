@@ -1,7 +1,9 @@
 """How often `tritune compare` fails a plain rerun, and how often it catches a model that is really slower."""
 
 import argparse
+import contextlib
 import itertools
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -12,6 +14,8 @@ from tritune.coordinator.checkpoint import contents
 
 
 def sweep(folder: Path, slowdown: float, confirm: int) -> Path:
+    if (folder / "results/summary.json").exists():
+        return folder
     timings = {name: value * slowdown for name, value in harness.models.STAGED.items()}
     config = {"model_repository": harness.staged_repository(folder, **timings), "profile_models": "staged"}
     config |= harness.grid(2, 8, 16, (1, 8, 32)) | {"skip_summary_reports": True, "skip_detailed_reports": True}
@@ -35,8 +39,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--slower-runs", type=int, default=2)
+    parser.add_argument("--keep", type=os.path.abspath, help="leave the runs there, and use those that it already has")
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    with contextlib.nullcontext(given.keep) if given.keep else tempfile.TemporaryDirectory() as scratch:
         # Half of the runs confirm their finalists, as both kinds of figure must be safe.
         same = [sweep(Path(scratch, f"run-{index}"), 1, 3 * (index % 2)) for index in range(given.runs)]
         print("Most time stolen in each run:", ", ".join(f"{most_stolen(folder):.0%}" for folder in same))

@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import harness
@@ -51,6 +53,7 @@ class Case:
     truth: tuple[float, float] | None  # Throughput and p99. None if the winner crashes in the long run.
     seconds: float
     warnings: list[str]
+    stolen_s: tuple[float, float] | None = None  # What a hypervisor kept back in a live sweep, and in its long run.
 
     @property
     def is_confirmed(self) -> bool:
@@ -140,7 +143,9 @@ def live(fault: str, folder: Path, long_s: int) -> Case:
         config["perf_analyzer_flags"] = {"input-data": rows}
     for seconds, action in zip(SPELLS.get(fault, ()), (flag.touch, flag.unlink), strict=False):
         threading.Timer(seconds, action).start()
+    stolen_before = psutil.cpu_times().steal
     seconds = harness.profile(folder, config)
+    stolen_after = psutil.cpu_times().steal
     found = harness.summary(folder)["models"]["m"]
     best, truth = found["best"], None
     if best:
@@ -150,7 +155,8 @@ def live(fault: str, folder: Path, long_s: int) -> Case:
         rows.write_text(json.dumps({"data": [{"IN": [ms] * 4} for ms in random.Random(1).choices(costs, k=100_000)]}))
         flags = [f"--input-data={rows}"] if "input_is_ms" in parameters else []
         truth = harness.long_run(served.parents[1], "m", best["load"]["concurrency"], long_s, *flags)
-    return Case(fault, budget_ms, best, truth, seconds, [one["kind"] for one in found["warnings"]])
+    stolen_s = (stolen_after - stolen_before, psutil.cpu_times().steal - stolen_after)
+    return Case(fault, budget_ms, best, truth, seconds, [one["kind"] for one in found["warnings"]], stolen_s)
 
 
 def describe(case: Case) -> str:
@@ -161,7 +167,8 @@ def describe(case: Case) -> str:
         for tag, truth in zip((THROUGHPUT, P99), case.truth or (0, 0), strict=True):
             ends = " to ".join(f"{end:.1f}" for end in best["intervals"].get(tag, ()))
             text += f"; {best['metrics'][tag]:.1f} ({ends}), truly {truth:.1f}{'!' * (case.covers(tag) is False)}"
-    return f"{text}{'' if best else 'nothing passes'}{' BROKEN' * case.is_broken} {sorted(set(case.warnings))}"
+    text += f"{'' if best else 'nothing passes'}{' BROKEN' * case.is_broken} {sorted(set(case.warnings))}"
+    return text + (" stolen: {:.1f} s, and {:.1f} s in the long run".format(*case.stolen_s) if case.stolen_s else "")
 
 
 def score(cases: list[Case]) -> str:
