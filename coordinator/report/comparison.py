@@ -21,6 +21,7 @@ _P90 = "perf_latency_p90"
 _FALSE_ALARMS = 0.01  # For all pairs together.
 _FEWEST_FOR_CONSENSUS = 3
 _REACH_OF_STOLEN_TIME = 4  # It comes in bursts, so it can move a tail by several times its share.
+_MOST_STEADILY_STOLEN = 0.1  # Beyond this share, two runs that lost as much were not slowed alike.
 
 
 @dataclass
@@ -194,10 +195,11 @@ def _change(label: str, tag: str, entry: int, *sides: tuple[Board, Estimate]) ->
     worse = (new[tag] / old[tag] - 1) * (-1 if METRICS[tag].higher_is_better else 1)
     body = new[_P90] / old[_P90] - 1 if tag == P99 and old.get(_P90) and new.get(_P90) else worse
     old_host, new_host = (steadiness.doubt(board, row.point) for board, row in sides)
-    # Some virtual machines always lose time, so only the difference counts.
+    # Some virtual machines always lose time, so a little that both runs lost does not count.
     old_stolen, new_stolen = (steadiness.stolen(board, row.point) for board, row in sides)
-    old_host = max(old_host, old_stolen - new_stolen)
-    new_host = max(new_host, _REACH_OF_STOLEN_TIME * (new_stolen - old_stolen))
+    usual = min(old_stolen, new_stolen, _MOST_STEADILY_STOLEN)
+    old_host = max(old_host, old_stolen - usual)
+    new_host = max(new_host, _REACH_OF_STOLEN_TIME * (new_stolen - usual))
     variant = sides[1][1].point.variant
     return Change(
         label, variant, tag, old[tag], new[tag], worse, math.hypot(*doubts), is_repeated, body, old_host, new_host

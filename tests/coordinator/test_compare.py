@@ -64,7 +64,7 @@ def test_a_host_that_stayed_slow_makes_either_side_inconclusive_and_one_that_rec
     assert "No regression" in tritune("compare", calm, swept(replace(PLAIN, slow_during=(12, 30))))
 
 
-def test_time_lost_to_a_hypervisor_leaves_a_doubt_unless_both_runs_lost_as_much(tritune, user):
+def test_time_lost_to_a_hypervisor_leaves_a_doubt_unless_both_runs_lost_a_little(tritune, user):
     def with_stolen(record, share):
         if not isinstance(record, Measurement) or not record.outcome.conditions:
             return record
@@ -85,3 +85,4 @@ def test_time_lost_to_a_hypervisor_leaves_a_doubt_unless_both_runs_lost_as_much(
     assert "lost up to 8% of a reading's time" in tritune("compare", quiet, slower, status=3)
     assert "REGRESSION" in tritune("compare", write(20, 0.08), slower, status=1)
     assert "No regression" in tritune("compare", quiet, write(20.2, 0.08))
+    assert "lost up to 40% of a reading's time" in tritune("compare", write(20, 0.4), write(25, 0.4), status=3)
