@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 
-from tritune.agent.host import Host
+from tritune.agent.service.host import Host
 from tritune.common.errors import RunError
 from tritune.common.metrics import METRICS, THROUGHPUT
 from tritune.common.tree import File, Tree
@@ -45,7 +45,7 @@ async def check(host: Host, server: Server) -> None:
     model = ModelSetup("echo", _CONFIG, hashlib.sha256(tree).hexdigest())
     trial = Trial((model,), (Load("echo", concurrency=1),), server=server, settings=Settings(perf_timeout_s=60))
     try:
-        result = await host.slots[0].run(trial, lambda _: None)
+        result = await host.runners[0].run(trial, lambda _: None)
     finally:
         await host.release()
     if result.failure:

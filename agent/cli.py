@@ -66,12 +66,13 @@ def _run(options: argparse.Namespace) -> int:
 
     key = keys.read(options.key, keys.AGENT) if getattr(options, "key", None) else None
     if options.command == "health":
-        from tritune.agent.health import ask
+        from tritune.agent.service.health import ask
 
         asyncio.run(ask(options.listen, key))
         return 0
 
-    from tritune.agent import check, host, serve
+    from tritune.agent import check
+    from tritune.agent.service import host, serve
     from tritune.common.trial import Server
 
     if options.command == "serve" and key is None and not serve.is_private(options.listen):

@@ -10,7 +10,7 @@ from tritune.common.outcome import Failure
 
 Result = TypeVar("Result")
 
-_MOST_LINES = 12
+MOST_LOG_LINES = 12
 _LOG_PREFIX = re.compile(r'^[IWEF]\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] "?')
 _TELLING = re.compile(r"^[EF]\d{4} |error|exception|fail|unable|invalid|out of memory|unrecognized", re.IGNORECASE)
 # Printed on every start without a GPU.
@@ -85,7 +85,7 @@ def telling_lines(log: Sequence[str], or_last: bool = True) -> tuple[str, ...]:
     # Triton writes a Python traceback on one line, with escaped line ends.
     parts = (part.strip() for line in telling for part in _LOG_PREFIX.sub("", line).rstrip('"').split("\\n"))
     unique = dict.fromkeys(re.sub(r"^Thread \[\d+\]", "Thread [0]", part)[:300] for part in parts if part)
-    return tuple(line for line in unique if line != "At:")[-_MOST_LINES:]
+    return tuple(line for line in unique if line != "At:")[-MOST_LOG_LINES:]
 
 
 async def within(seconds: float, work: Awaitable[Result], step: str, option: str) -> Result:

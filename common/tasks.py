@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
+import async_timeout
+
 Result = TypeVar("Result")
 
 
@@ -38,16 +40,6 @@ async def finish(work: Awaitable[Result]) -> Result:
 
 
 async def wait_for(work: Awaitable[Result], seconds: float) -> Result:
-    """As asyncio's, which before Python 3.12 swallows a cancellation that comes just as the work ends."""
-    task = asyncio.ensure_future(work)
-    try:
-        done, _ = await asyncio.wait([task], timeout=seconds)
-    finally:
-        if not task.done():
-            task.cancel()
-            await finish(asyncio.gather(task, return_exceptions=True))
-        elif not task.cancelled():
-            task.exception()  # Or one that the caller never gets to see would be logged.
-    if not done and task.cancelled():
-        raise asyncio.TimeoutError
-    return task.result()
+    """Use this and not asyncio's, which before Python 3.12 swallows a cancellation that comes as the work ends."""
+    async with async_timeout.timeout(seconds):
+        return await work

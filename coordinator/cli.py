@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 from tritune.common.about import PrintVersion
 from tritune.common.errors import InputError, nearest, run_command
 from tritune.coordinator.config.kinds import NAMES, SWITCH
-from tritune.coordinator.config.options import DECLARED, PROFILE, REPORT, flag_of
+from tritune.coordinator.config.options import DECLARED
+from tritune.coordinator.config.options.declaration import PROFILE, REPORT, flag_of
 
 
 class _Parser(argparse.ArgumentParser):

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 import harness
-from tritune.agent import toolchain
+from tritune.agent.host import toolchain
 from tritune.common.about import cache_dir
 
 PEER = "triton-model-analyzer==1.58.0"

@@ -25,7 +25,10 @@ def main() -> int:
             raise InputError(f"{given.surface} has no figures for {limit.tag}. Leave out that constraint.")
     for seed in range(given.seeds):
         run = replay(
-            surface.space, goal, lambda ask, seed=seed: surface.read(ask, given.noise, seed), max(1, given.parallel)
+            surface.space,
+            goal,
+            lambda proposal, seed=seed: surface.read(proposal, given.noise, seed),
+            max(1, given.parallel),
         )
         line = {
             "seed": seed,

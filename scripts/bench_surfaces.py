@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import fmean, median
 
 from replay import Surface, goal_of, replay
+from tritune.common.points import Point, Proposal, Variant
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.search.goal import Goal
-from tritune.coordinator.search.points import Ask, Point, Variant
+from tritune.coordinator.ranking.goal import Goal
 
 
 def goals(surface: Surface) -> list[Goal]:
@@ -40,7 +40,9 @@ def trials(
 ) -> Iterator[tuple[float, int, bool]]:
     for goal in goals(surface):
         for seed in range(seeds):
-            run = replay(surface.space, goal, lambda ask, seed=seed: surface.read(ask, noise, seed), options=options)
+            run = replay(
+                surface.space, goal, lambda proposal, seed=seed: surface.read(proposal, noise, seed), options=options
+            )
             broke = run.pick is not None and not goal.passes([surface.rows[run.pick]])
             yield share(surface, goal, run.pick), len(run.searched), broke
 
@@ -69,14 +71,14 @@ def quality(surfaces: dict[str, Surface], seeds: int) -> None:
 def more_agents(surfaces: dict[str, Surface]) -> None:
     """On a simulated clock: 1 to 2 s a point, and half a second more for a load."""
 
-    def seconds(ask: Ask, loaded: Variant | None) -> float:
-        return random.Random(str(ask)).uniform(1, 2) + 0.5 * (ask.point.variant != loaded)
+    def seconds(proposal: Proposal, loaded: Variant | None) -> float:
+        return random.Random(str(proposal)).uniform(1, 2) + 0.5 * (proposal.point.variant != loaded)
 
     for agents in (1, 4, 8):
         reached, ended, counts = [], [], []
         for surface in surfaces.values():
             for goal in goals(surface):
-                run = replay(surface.space, goal, lambda ask, s=surface: s.read(ask, 0, 0), agents, seconds)
+                run = replay(surface.space, goal, lambda proposal, s=surface: s.read(proposal, 0, 0), agents, seconds)
                 reached.append(next((t for t, point in run.searched if share(surface, goal, point) >= 0.97), math.inf))
                 ended.append(run.searched[-1][0])
                 counts.append(len(run.searched))

@@ -100,7 +100,7 @@ def replayed(seed: int) -> Case:
     model = Unruly(**timings, **faults, stalls_on_device=chance.random() < 0.5)
     budget_ms = round(sum(timings.values()) * chance.uniform(2.5, 7) + model.stall_ms * chance.choice([0, 0.5, 1, 1.2]))
     swept = simulated_sweep.sweep(model, seed, latency_budget=budget_ms, **options)
-    best, truth = swept.summary["best"] if swept.results[0].boards else None, None
+    best, truth = swept.summary["best"] if swept.results[0].rankings else None, None
     if best:
         try:
             host = SimulatedHost(Unruly(**vars(model) | {"crash_during": (0, 0)}), -seed)
@@ -108,7 +108,7 @@ def replayed(seed: int) -> Case:
             truth = None if best["dynamic_batching"] and best["max_batch_size"] > model.crash_above else truth
         except Crash:
             pass
-    kinds = [one["kind"] for one in swept.summary["warnings"]] if swept.results[0].boards else []
+    kinds = [one["kind"] for one in swept.summary["warnings"]] if swept.results[0].rankings else []
     return Case(fault, budget_ms, best, truth, swept.log.seconds, kinds)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import harness
-from tritune.agent.nvml import Nvml
+from tritune.agent.host.nvml import Nvml
 from tritune.common.hardware import Gpu
 
 # nvidia-smi's name for each reading, its unit in ours, and how far two readings a moment apart may differ.

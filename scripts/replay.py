@@ -10,16 +10,16 @@ import machine
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import OUT_OF_MEMORY, Failure, LoadResult, Outcome
+from tritune.common.points import SEARCH, Demand, ModelVariant, Point, Proposal, Variant
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.records import Model, NamedVariant, Sweep, variant_id
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.plan.course import course_of
-from tritune.coordinator.search.course import Course
-from tritune.coordinator.search.goal import Aim, Goal, Limit
-from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import SEARCH, Ask, Demand, Point, Shape, Variant
+from tritune.coordinator.plan.strategies import proposer_of
+from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
+from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Entry, Member, Space
-from tritune.coordinator.search.verdict import judge
 from tritune.coordinator.sweep.events import StartTrial
 from tritune.coordinator.sweep.study import Study
 
@@ -45,11 +45,16 @@ class Surface:
             raise InputError(f"{path} is not a surface table: {error!r}. See scripts/surfaces for examples.") from None
         if not self.rows:
             raise InputError(f"{path} has no rows.")
-        shapes = [variant.shapes[0] for variant in self.names]
-        default = next((shape for shape in shapes if shape.is_default), Shape(1, 1, False, 0, "default"))
+        model_variants = [variant.models[0] for variant in self.names]
+        default = next(
+            (model_variant for model_variant in model_variants if model_variant.is_default),
+            ModelVariant(1, 1, False, 0, "default"),
+        )
         demands = [point.demands[0] for point in self.rows]
         loads, sizes = (tuple(sorted({getattr(one, name) for one in demands})) for name in ("load", "batch_size"))
-        member = Member("model", default, tuple(shape for shape in shapes if shape != default))
+        member = Member(
+            "model", default, tuple(model_variant for model_variant in model_variants if model_variant != default)
+        )
         entry = Entry(0, loads, loads, sizes, batches_written=len(sizes) == 1)
         self.space = Space((member,), (entry,), only=frozenset(self.rows))
 
@@ -59,17 +64,17 @@ class Surface:
 
         key = ("default-" if whole("is_default") else "variant-") + row["variant"]
         variant = Variant(
-            (Shape(whole("instance_count"), whole("max_batch_size"), bool(whole("dynamic_batching")), 0, key),)
+            (ModelVariant(whole("instance_count"), whole("max_batch_size"), bool(whole("dynamic_batching")), 0, key),)
         )
         self.names[variant] = row["variant"]
         point = Point(variant, (Demand(whole("client_batch_size"), whole("concurrency")),))
         self.rows[point] = {tag: float(row[column]) for column, tag in COLUMNS.items() if row.get(column)}
 
-    def read(self, ask: Ask, noise: float, seed: int) -> Reading:
-        figures = self.rows[ask.point]
+    def read(self, proposal: Proposal, noise: float, seed: int) -> Reading:
+        figures = self.rows[proposal.point]
         if not figures.get("perf_throughput"):
             return Reading(failure=Failure(OUT_OF_MEMORY, "The table has no figures for this row."))
-        chance = random.Random(f"{seed} {ask.point} {ask.repeat}")
+        chance = random.Random(f"{seed} {proposal.point} {proposal.repeat}")
         return Reading(({tag: value * max(0.01, chance.gauss(1, noise)) for tag, value in figures.items()},))
 
     def best(self, goal: Goal, spare: float = 0.05) -> float | None:
@@ -85,7 +90,7 @@ def goal_of(
     bounds = (("perf_latency_p99", latency_budget, True), ("gpu_used_memory", max_gpu_memory, True))
     limits = [Limit(*bound) for bound in (*bounds, ("perf_throughput", min_throughput, False)) if bound[1] is not None]
     objective = "perf_throughput" if min_throughput is None else "perf_latency_p99"
-    return Goal((Aim(((objective, 1.0),), tuple(limits)),))
+    return Goal((ModelGoal(((objective, 1.0),), tuple(limits)),))
 
 
 class SpaceStudy(Study):
@@ -104,13 +109,13 @@ class SpaceStudy(Study):
     def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
         return True
 
-    def course_on(self, hardware: Hardware) -> Course:
-        return course_of(replace(self._space, gpus=len(hardware.gpus)), self.sweep.goal, self.options)
+    def proposer_on(self, hardware: Hardware) -> Proposer:
+        return proposer_of(replace(self._space, gpus=len(hardware.gpus)), self.sweep.goal, self.options)
 
     def named(self, variant: Variant) -> NamedVariant:
         identity = variant_id(self.name, variant)
         if identity not in self._journal.contents.variants:
-            name = ",".join(shape.key for shape in variant.shapes)
+            name = ",".join(model_variant.key for model_variant in variant.models)
             self._journal.save([NamedVariant(identity, self.name, name, variant, (name,), ("",), ({},))])
         return self._journal.contents.variants[identity]
 
@@ -122,10 +127,10 @@ class Run:
     searched: list[tuple[float, Point]]  # Each with the time at which it ended.
 
 
-def outcome_of(reading: Reading, ask: Ask, seconds: float) -> Outcome:
+def outcome_of(reading: Reading, proposal: Proposal, seconds: float) -> Outcome:
     """A table has only averages, as a reading of 0.1.0 has."""
     loads = tuple(
-        LoadResult("model", one, overloaded=reading.overloaded, seconds=ask.hold_s) for one in reading.figures
+        LoadResult("model", one, overloaded=reading.overloaded, seconds=proposal.hold_s) for one in reading.figures
     )
     return Outcome(reading.failure, loads, stages=reading.stages, seconds=seconds)
 
@@ -133,9 +138,9 @@ def outcome_of(reading: Reading, ask: Ask, seconds: float) -> Outcome:
 def replay(
     space: Space,
     goal: Goal,
-    read: Callable[[Ask], Reading],
+    read: Callable[[Proposal], Reading],
     agents: int = 1,
-    seconds: Callable[[Ask, Variant | None], float] = lambda ask, loaded: 1.0,
+    seconds: Callable[[Proposal, Variant | None], float] = lambda proposal, loaded: 1.0,
     options: Options | None = None,
     hardware: Hardware = machine.HARDWARE,
 ) -> Run:
@@ -144,11 +149,11 @@ def replay(
     study = SpaceStudy(space, goal, replace(options or Options(), slow_host_tolerance=0), journal)
 
     def answer(start: StartTrial, now: float) -> Outcome:
-        before, loaded[start.slot] = loaded.get(start.slot), start.ask.point.variant
-        return outcome_of(read(start.ask), start.ask, seconds(start.ask, before))
+        before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant
+        return outcome_of(read(start.proposal), start.proposal, seconds(start.proposal, before))
 
     log = machine.drive([study], journal, answer, agents, hardware=hardware)
     history = log.state.campaigns[0].history
     winner = judge(history, goal).winner
-    searched = [(moment, shown.ask.point) for moment, shown in log.shown if shown.ask.role == SEARCH]
+    searched = [(moment, shown.proposal.point) for moment, shown in log.shown if shown.proposal.role == SEARCH]
     return Run(history, winner.point if winner else None, searched)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from tritune.agent import pacing, runs, workload
-from tritune.agent.pacing import Windows
-from tritune.agent.perf_analyzer import Pass
-from tritune.agent.timeline import Timeline
+from tritune.agent.load import pacing, runs, workload
+from tritune.agent.load.pacing import Windows
+from tritune.agent.load.perf_analyzer import Pass
+from tritune.agent.load.timeline import Timeline
 from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import CRASHED, HANGS, TIMEOUT, Conditions, Failure, Outcome, RowsSent, Slice

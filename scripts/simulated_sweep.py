@@ -13,7 +13,8 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Outcome
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.config.load import load
-from tritune.coordinator.config.options import PROFILE, Options
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.plan.subject import subjects
 from tritune.coordinator.report import summary_json
 from tritune.coordinator.report.results import Result, gather
@@ -36,7 +37,7 @@ class Swept:
 
     @property
     def winning_config(self) -> ModelConfig:
-        return self.results[0].configs(self.results[0].boards[0].featured.point.variant)[0]
+        return self.results[0].configs(self.results[0].rankings[0].featured.point.variant)[0]
 
 
 def sweep(
@@ -61,7 +62,9 @@ def sweep(
             study.subject.hash_files()
 
     def answer(start: events.StartTrial, now: float) -> Outcome:
-        return hosts[start.slot].run(start.study.trial(start.ask, machine.HARDWARE, start.fresh, start.fill_batch), now)
+        return hosts[start.slot].run(
+            start.study.trial(start.proposal, machine.HARDWARE, start.fresh, start.fill_batch), now
+        )
 
     log = machine.drive(studies, journal, answer, len(hosts), options.time_budget, surprises=surprises)
     results = [gather(journal.contents, study.sweep, options) for study in studies if study.is_planned]

@@ -8,7 +8,8 @@ from typing import Any
 from tritune.common.metrics import METRICS
 from tritune.coordinator.config import kinds
 from tritune.coordinator.config.goals import FIELDS
-from tritune.coordinator.config.options import DECLARED, MODEL, MODELS, PARAMETERS, PROFILE, REPORT, Options
+from tritune.coordinator.config.options import DECLARED, PARAMETERS, Options
+from tritune.coordinator.config.options.declaration import MODEL, MODELS, PROFILE, REPORT
 
 NOTICE = "<!-- Written by scripts/generate. Edit the declarations, not this page. -->"
 OPTIONS_INTRO = """Each option is a YAML key, and a flag with hyphens for underscores: `latency_budget` is

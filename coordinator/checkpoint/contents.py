@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tritune.common.errors import InputError
+from tritune.common.points import CRASH, Point, Proposal
 from tritune.coordinator.checkpoint import log, peer, records
 from tritune.coordinator.checkpoint.records import (
     Ending,
@@ -18,7 +19,6 @@ from tritune.coordinator.checkpoint.records import (
     SlowSpell,
     Sweep,
 )
-from tritune.coordinator.search.points import CRASH, Ask, Point
 
 Warn = Callable[[str], None]
 
@@ -74,20 +74,20 @@ class Contents:
                 latest[sweep.subject] = sweep
         return latest
 
-    def asked(self, scope: str) -> Iterator[tuple[Ask, Measurement]]:
+    def asked(self, scope: str) -> Iterator[tuple[Proposal, Measurement]]:
         """A scope's measurements, once for each role. Those whose variant was lost to damage are left out."""
         for key, roles in self.roles.get(scope, {}).items():
             measurement = self.measurements.get(key)
             if measurement and (named := self.variants.get(measurement.variant)):
                 point = Point(named.variant, measurement.demands)
                 for role in roles:
-                    yield Ask(point, role, measurement.repeat), measurement
+                    yield Proposal(point, role, measurement.repeat), measurement
 
-    def crashes(self, sweep: Sweep) -> list[tuple[Ask, Measurement]]:
+    def crashes(self, sweep: Sweep) -> list[tuple[Proposal, Measurement]]:
         """In any sweep of the same files and settings."""
         related = (one for one in self.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
         scopes = dict.fromkeys(one.scope for one in related)
-        return [(ask, one) for scope in scopes for ask, one in self.asked(scope) if ask.role == CRASH]
+        return [(proposal, one) for scope in scopes for proposal, one in self.asked(scope) if proposal.role == CRASH]
 
 
 class Journal:

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tritune.common.hardware import Hardware
+from tritune.common.points import Variant
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.records import HardwareClass, NamedVariant, variant_id
-from tritune.coordinator.search.points import Variant
 
 
 def name_class(contents: Contents, hardware: Hardware) -> HardwareClass:
@@ -40,9 +40,11 @@ class VariantNames:
     def _identity(self, variant: Variant, index: int) -> tuple[object, ...]:
         """The name of a model that takes requests stands for its members' configs too."""
         if index not in self._entries:
-            return (0, variant.shapes[index].key)
-        members = (shape.key for other, shape in enumerate(variant.shapes) if other not in self._entries)
-        return (variant.gpu_count, variant.shapes[index].key, *members)
+            return (0, variant.models[index].key)
+        members = (
+            model_variant.key for other, model_variant in enumerate(variant.models) if other not in self._entries
+        )
+        return (variant.gpu_count, variant.models[index].key, *members)
 
     def _label(self, variant: Variant, index: int) -> str:
         model, identity = self._models[index], self._identity(variant, index)

@@ -16,6 +16,7 @@ from tritune.common.hardware import Gpu, Hardware
 from tritune.common.metrics import BYTES_PER_MB, METRICS, OLD_TAGS, THROUGHPUT
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import GpuReading, LoadResult, Outcome
+from tritune.common.points import SEARCH, Demand, Variant
 from tritune.common.text import read_text
 from tritune.coordinator.checkpoint.records import (
     HardwareClass,
@@ -27,9 +28,8 @@ from tritune.coordinator.checkpoint.records import (
     Sweep,
     variant_id,
 )
-from tritune.coordinator.plan.variants import shape_of, swept_fields
-from tritune.coordinator.search.goal import Aim, Goal
-from tritune.coordinator.search.points import SEARCH, Demand, Variant
+from tritune.coordinator.engines.triton.variants import model_variant_of, swept_fields
+from tritune.coordinator.ranking.goal import Goal, ModelGoal
 
 MOST_MB = 500
 LAUNCH_MODE = "imported"
@@ -73,10 +73,10 @@ def _starts_with(path: Path, mark: bytes) -> bool:
 
 def _records(document: dict[str, Any], source: str, moment: float) -> Iterator[Record]:
     idle = _gpu_readings(document.get("ResultManager.server_only_data") or {})
-    boards = document.get("MetricsManager.gpus") or {reading.uuid: {} for reading in idle}
+    rankings = document.get("MetricsManager.gpus") or {reading.uuid: {} for reading in idle}
     gpus = tuple(
         Gpu(uuid, str(board.get("name", "")), _whole(board.get("total_memory") or 0, BYTES_PER_MB))
-        for uuid, board in boards.items()
+        for uuid, board in rankings.items()
     )
     hardware = Hardware(gpus, cpu="as measured by Model Analyzer")
     yield HardwareClass(hardware, hardware.short_name)
@@ -96,7 +96,7 @@ def _records(document: dict[str, Any], source: str, moment: float) -> Iterator[R
         )
         # The peer shows GPU readings unless it was told that a model is for the CPU alone.
         shown = {"always_report_gpu_metrics": not all(_stored_variant(model).get("cpu_only") for model in runs[0])}
-        goal = Goal((Aim(),) * len(entries))
+        goal = Goal((ModelGoal(),) * len(entries))
         yield Sweep(scope, scope, subject, models, entries, goal, launch_mode=LAUNCH_MODE, presentation=shown)
         yield Inspection(scope, scope, hardware.class_id, Outcome(gpus=idle))
         for one, (_, measurements) in zip(served, by_variant.values(), strict=True):
@@ -162,14 +162,16 @@ def _variant(
     default: dict[str, tuple[str, ModelConfig]],
     entries: tuple[str, ...],
 ) -> NamedVariant:
-    shapes = tuple(
-        shape_of(config, digest(source, label), label.endswith("_default"))
+    model_variants = tuple(
+        model_variant_of(config, digest(source, label), label.endswith("_default"))
         for label, config in zip(labels, configs, strict=True)
     )
     changes = tuple(swept_fields(base, config) for (_, base), config in zip(default.values(), configs, strict=True))
     name = ",".join(labels[list(default).index(entry)] for entry in entries)
     texts = tuple(map(model_config.render, configs))
-    return NamedVariant(variant_id(subject, Variant(shapes)), subject, name, Variant(shapes), labels, texts, changes)
+    return NamedVariant(
+        variant_id(subject, Variant(model_variants)), subject, name, Variant(model_variants), labels, texts, changes
+    )
 
 
 def _demand(parameters: dict[str, Any]) -> Demand:

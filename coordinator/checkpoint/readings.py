@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from tritune.common.metrics import ERROR_RATE, GPU_POWER, PER_GPU, PER_JOULE, THROUGHPUT, combine
 from tritune.common.outcome import GpuReading, LoadResult, Outcome, uses_gpu
-from tritune.coordinator.search.history import Reading
-from tritune.coordinator.search.points import Demand, Point
+from tritune.common.points import Demand, Point
+from tritune.coordinator.ranking.history import Reading
 
 _IDLE = LoadResult("", {})
 

@@ -9,8 +9,8 @@ from msgspec import Struct, field
 from tritune.common.digest import digest
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Evidence, Failure, Outcome
-from tritune.coordinator.search.goal import Goal
-from tritune.coordinator.search.points import Demand, Variant
+from tritune.common.points import Demand, Variant
+from tritune.coordinator.ranking.goal import Goal
 
 
 class _Record(Struct, frozen=True, tag_field="type", gc=False):
@@ -148,7 +148,14 @@ _DECODER = msgspec.msgpack.Decoder(Record)
 
 
 def variant_id(subject: str, variant: Variant) -> str:
-    return digest(subject, [shape.key for shape in variant.shapes], variant.gpu_count)
+    return digest(subject, [model_variant.key for model_variant in variant.models], variant.gpu_count)
+
+
+def measurement_key(context: str, variant: str, demands: tuple[Demand, ...], hardware: str, repeat: int) -> str:
+    """Spells the load out field by field, so that a new field of `Demand` leaves the stored keys as they are."""
+    names = ("batch_size", "concurrency", "request_rate", "input_length", "output_length")
+    loads = [{name: getattr(demand, name) for name in names} for demand in demands]
+    return digest(context, variant, loads, hardware, repeat)
 
 
 def pack(value: Record | Evidence) -> bytes:

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from tritune.common.errors import InputError
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.config.kinds import read_number
 from tritune.coordinator.config.nodes import Node
-from tritune.coordinator.report import words
 from tritune.coordinator.report.comparison import Change, compare
 from tritune.coordinator.terminal import Terminal
 

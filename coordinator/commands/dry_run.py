@@ -4,24 +4,17 @@ from pathlib import Path
 from statistics import median
 
 from tritune.common.outcome import Outcome
+from tritune.common.points import CRASH, HOLD, REFERENCE
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.report import words
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import CRASH, HOLD, REFERENCE
+from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.space import Entry, Member
 from tritune.coordinator.sweep.progress import REPEAT_COST, USUAL_POINT_S
 from tritune.coordinator.sweep.study import plan_from
 from tritune.coordinator.terminal import Terminal
-
-_METHODS = {
-    "Brute": "every point",
-    "Guided": "a model-guided search",
-    "Climb": "a search that relieves the limiting model",
-    "OptunaSearch": "Optuna's search",
-}
 
 
 def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
@@ -33,10 +26,9 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
     work = holds_s = 0.0
     for first_plan in plans:
         plan = plan_from(first_plan.subject, contents, Outcome(), terminal.warn)
-        space, strategy = plan.space, plan.course.strategy
+        space, strategy = plan.space, plan.proposer.strategy
         terminal.say(
-            f"{plan.subject.name}: {_METHODS[type(strategy).__name__]}, "
-            f"over {words.plural(space.count_variants(), 'variant')}"
+            f"{plan.subject.name}: {strategy.description}, over {words.plural(space.count_variants(), 'variant')}"
         )
         for line in (
             *map(_describe_member, space.members),
@@ -49,8 +41,10 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         for what, reason in plan.skipped:
             terminal.say(f"  Skipped: {what}: {reason}")
         asked = contents.asked(plan.sweep(plan.subject.context()).scope)
-        stored = {(ask.point, ask.repeat) for ask, _ in asked if ask.role not in (REFERENCE, CRASH, HOLD)}
-        firsts, repeats = plan.course.expected(History())
+        stored = {
+            (proposal.point, proposal.repeat) for proposal, _ in asked if proposal.role not in (REFERENCE, CRASH, HOLD)
+        }
+        firsts, repeats = plan.proposer.expected(History())
         stored_repeats = sum(repeat > 0 for _, repeat in stored)
         work += max(0, firsts - len(stored) + stored_repeats) + REPEAT_COST * max(0, repeats - stored_repeats)
         holds_s += options.min_duration if repeats > stored_repeats else 0.0
@@ -63,14 +57,14 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
 
 
 def _describe_member(member: Member) -> str:
-    if member.written or not member.shapes:
+    if member.written or not member.variants:
         return f"{member.name}: the default config" + (
-            f" and {len(member.shapes)} written ones" if member.shapes else ""
+            f" and {len(member.variants)} written ones" if member.variants else ""
         )
     axes = {
-        "instances": {shape.instances for shape in member.shapes},
-        "max batch size": {shape.max_batch_size for shape in member.shapes},
-        "queue delay (us)": {shape.delay_us for shape in member.shapes},
+        "instances": {model_variant.instances for model_variant in member.variants},
+        "max batch size": {model_variant.max_batch_size for model_variant in member.variants},
+        "queue delay (us)": {model_variant.delay_us for model_variant in member.variants},
     }
     return f"{member.name}: " + "; ".join(
         f"{name} {_span(sorted(values))}" for name, values in axes.items() if any(values)

@@ -11,7 +11,8 @@ from tritune.coordinator.checkpoint import log, peer
 from tritune.coordinator.checkpoint.contents import Checkpoint
 from tritune.coordinator.commands.dry_run import show_plan
 from tritune.coordinator.commands.options import read_options
-from tritune.coordinator.config.options import PROFILE, Options
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.fleet.fleet import read_key
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import Subject, subjects
@@ -44,7 +45,7 @@ def run(given: argparse.Namespace) -> int:
     sweeps = [study.sweep for study in state.studies if study.is_planned]
     results = [gather(checkpoint, sweep, options) for sweep in sweeps]
     stop = stop or _shortfall(state, results)
-    measured = [result for result in results if result.boards]
+    measured = [result for result in results if result.rankings]
     if measured and not isinstance(stop, InputError):
         try:
             export.write_all(measured, options, terminal, _tally(state))
@@ -99,7 +100,7 @@ def _shortfall(state: SweepState, results: list[Result]) -> RunError | None:
     problems = []
     for study in state.studies:
         name, result = study.name, by_name.get(study.name)
-        if result and result.boards:
+        if result and result.rankings:
             if error := result.unrankable():
                 return error
             continue

@@ -9,12 +9,13 @@ from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.commands.options import read_options
 from tritune.coordinator.config import rules
-from tritune.coordinator.config.options import REPORT, Options
-from tritune.coordinator.plan.goal import aim_of
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.declaration import REPORT
+from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.presentation import with_presentation
+from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.report import export, repositories
 from tritune.coordinator.report.results import Result, gather
-from tritune.coordinator.search.goal import Goal
 
 
 def run(given: argparse.Namespace) -> int:
@@ -31,9 +32,9 @@ def run(given: argparse.Namespace) -> int:
 
     def result_of(sweep: Sweep, asked: Options) -> Result:
         own = (options.profile_models.get(name, options) for name in sweep.entries)
-        return gather(contents, sweep, asked, Goal(tuple(map(aim_of, own, sweep.goal.aims))))
+        return gather(contents, sweep, asked, Goal(tuple(map(model_goal_of, own, sweep.goal.models))))
 
-    results = [result for sweep in sweeps if (result := result_of(sweep, options)).boards]
+    results = [result for sweep in sweeps if (result := result_of(sweep, options)).rankings]
     if not results:
         raise RunError(f"The checkpoint in {options.checkpoint_directory} has no result yet. Run `tritune profile`.")
     for result in results:

@@ -4,11 +4,11 @@ import argparse
 import time
 from collections import Counter
 
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.checkpoint import log
-from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.plan.presentation import with_presentation
-from tritune.coordinator.report import words
 from tritune.coordinator.report.results import gather
 from tritune.coordinator.terminal import Terminal
 
@@ -25,18 +25,18 @@ def run(given: argparse.Namespace) -> int:
         latest = max(measurement.time for measurement in contents.measurements.values())
         terminal.say(f"The latest is from {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(latest))}.")
     for sweep in contents.latest_sweeps().values():
-        result = gather(contents, sweep, with_presentation(Options(), sweep.presentation))
+        result = gather(contents, sweep, with_presentation(ReportOptions(), sweep.presentation))
         terminal.say(f"\n{sweep.subject}: {words.describe_goal(sweep.goal, sweep.entries)}")
-        if failure := not result.boards and result.first_failure:
+        if failure := not result.rankings and result.first_failure:
             terminal.say(f"  Every point has failed so far: {failure.message}")
-        for board in result.boards:
-            agents = Counter(measurement.agent for measurement in board.measurements.values())
+        for ranking in result.rankings:
+            agents = Counter(measurement.agent for measurement in ranking.measurements.values())
             terminal.say(
-                f"  {board.name}: {words.plural(len(board.rows), 'point')} of "
-                f"{words.plural(len(board.verdict.by_variant), 'variant')}, {len(board.failures)} failed"
+                f"  {ranking.name}: {words.plural(len(ranking.rows), 'point')} of "
+                f"{words.plural(len(ranking.verdict.by_variant), 'variant')}, {len(ranking.failures)} failed"
             )
             terminal.say(f"    Measured by {', '.join(f'{name} ({count})' for name, count in agents.most_common(12))}")
-            best = board.verdict.winner
+            best = ranking.verdict.winner
             terminal.say(
                 "    Best so far: "
                 f"{words.describe_row(result.name_of(best), best) if best else 'nothing meets the constraints'}"

@@ -10,7 +10,8 @@ from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.text import read_text
 from tritune.coordinator.config import kinds, nodes, rules
 from tritune.coordinator.config.nodes import Node, Warn
-from tritune.coordinator.config.options import DECLARED, MODEL, MODELS, PARAMETERS, PROFILE, Options, flag_of
+from tritune.coordinator.config.options import DECLARED, PARAMETERS, Options
+from tritune.coordinator.config.options.declaration import MODEL, MODELS, PROFILE, flag_of
 from tritune.coordinator.config.tool_flags import GENAI_OPTIONS, PERF_OPTIONS
 
 MOST_CONFIG_MB = 2

@@ -14,7 +14,7 @@ from typing import Any
 from tritune.common import keys, tasks, wire
 from tritune.common.errors import InputError, RunError
 from tritune.common.hardware import Hardware
-from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.fleet import FleetOptions
 from tritune.coordinator.fleet import sources
 from tritune.coordinator.fleet.contact import Unusable
 from tritune.coordinator.fleet.link import Link, Terms
@@ -25,7 +25,7 @@ _RESTORE_PATIENCE_S = 310
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class AgentSlot:
     """A slot of an agent, for as long as one connection lasts."""
 
     name: str
@@ -35,17 +35,17 @@ class Place:
 
 
 @dataclass(frozen=True)
-class PlaceUp:
-    place: Place
+class SlotUp:
+    slot: AgentSlot
 
 
 @dataclass(frozen=True)
-class PlaceDown:
-    place: Place
+class SlotDown:
+    slot: AgentSlot
     blame: bool = True
 
 
-def read_key(options: Options) -> keys.Key | None:
+def read_key(options: FleetOptions) -> keys.Key | None:
     for address in options.agent:
         wire.split_address(address)
     return (
@@ -56,9 +56,9 @@ def read_key(options: Options) -> keys.Key | None:
 class Fleet:
     def __init__(
         self,
-        options: Options,
+        options: FleetOptions,
         subject: Subject,
-        post: Callable[[PlaceUp | PlaceDown | Exception], None],
+        post: Callable[[SlotUp | SlotDown | Exception], None],
         say: sources.Say,
     ) -> None:
         self._options, self._post, self._say = options, post, say
@@ -70,7 +70,7 @@ class Fleet:
         self._addresses: dict[str, list[str]] = {}  # By source.
         self._links: dict[str, tuple[Link, asyncio.Task[Any]]] = {}
         self._claims: dict[Link, tuple[str, str]] = {}  # The instance and name of each agent that is held.
-        self._places: dict[Link, list[Place]] = {}
+        self._slots: dict[Link, list[AgentSlot]] = {}
         self._told: dict[str, str] = {}
         self._sources: list[asyncio.Task[Any]] = []
         self._local: sources.LocalAgent | None = None
@@ -85,7 +85,7 @@ class Fleet:
                 sources.placed_by_ray(options.ray, options.ray_max_agents, self._ray_keys[keys.AGENT], found, self._say)
             )
         if not work:
-            remote = options.triton_launch_mode == "remote"
+            remote = self._terms.server.launch_mode == "remote"
             self._local = sources.LocalAgent(
                 1 if remote else options.slots,
                 self._terms.server.gpus or ("all",),
@@ -152,17 +152,17 @@ class Fleet:
         self._told.pop(link.address, None)
         for note in notes:
             self._tell_once(note, note)
-        self._places[link] = [
-            Place(link.name if len(slots) == 1 else f"{link.name}/{index}", link, index, hardware)
+        self._slots[link] = [
+            AgentSlot(link.name if len(slots) == 1 else f"{link.name}/{index}", link, index, hardware)
             for index, hardware in slots.items()
         ]
-        for place in self._places[link]:
-            self._post(PlaceUp(place))
+        for slot in self._slots[link]:
+            self._post(SlotUp(slot))
 
     def lost(self, link: Link, reason: Unusable) -> None:
         self._claims.pop(link, None)
-        for place in self._places.pop(link, []):
-            self._post(PlaceDown(place))
+        for slot in self._slots.pop(link, []):
+            self._post(SlotDown(slot))
         is_news = not reason.silent or (link.address in self._options.agent and link.address not in self._told)
         if link.is_up:
             self._say(f"{self._label(link)} was lost: {reason}. Its points move, and it is used again if it returns.")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from tritune.common import model_config
 from tritune.common.about import version
@@ -10,18 +10,19 @@ from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.model_config import ModelConfig
+from tritune.common.points import Point, Variant
 from tritune.common.trial import Flag, Load, ModelSetup, Prompts, Trial
 from tritune.coordinator.checkpoint.records import Model, Sweep
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.plan import checks, variants
-from tritune.coordinator.plan.course import course_of
-from tritune.coordinator.plan.goal import aim_of
+from tritune.coordinator.engines.triton import variants
+from tritune.coordinator.plan import checks
+from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.presentation import presentation_of
+from tritune.coordinator.plan.strategies import proposer_of
 from tritune.coordinator.plan.subject import Subject
-from tritune.coordinator.search.course import Course
-from tritune.coordinator.search.goal import Goal
-from tritune.coordinator.search.points import Point, Variant
+from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Entry, Space, doubling, fine_steps
 
 MOST_POINTS = 100_000
@@ -48,28 +49,33 @@ class Plan:
         self.skipped = [skip for choice in self._choices for skip in choice.skipped]
         entries = tuple(self._entry(name, options, guided) for name, options in subject.entries.items())
         self.space = Space(tuple(choice.member for choice in self._choices), entries, subject.lead.gpu_counts or (0,))
-        self.goal = Goal(tuple(map(aim_of, subject.entries.values())))
-        self.course = course_of(self.space, self.goal, subject.lead)
+        self.goal = Goal(tuple(map(model_goal_of, subject.entries.values())))
+        self.proposer = proposer_of(self.space, self.goal, subject.lead)
         self._check_size()
 
-    def course_on(self, gpus: int) -> Course:
+    def proposer_on(self, gpus: int) -> Proposer:
         """For slots with that many GPUs, each of which gets a config's count of instances."""
-        return course_of(replace(self.space, gpus=gpus), self.goal, self.subject.lead)
+        return proposer_of(replace(self.space, gpus=gpus), self.goal, self.subject.lead)
 
     def sweep(self, context: str) -> Sweep:
         subject, space = self.subject, self.space
         models = []
         for member, part in zip(space.members, subject.parts.values(), strict=True):
-            automatic = () if member.written else member.shapes
-            counts, sizes = [shape.instances for shape in automatic], [shape.max_batch_size for shape in automatic]
+            automatic = () if member.written else member.variants
+            counts, sizes = (
+                [model_variant.instances for model_variant in automatic],
+                [model_variant.max_batch_size for model_variant in automatic],
+            )
             ranges = [(min(values, default=0), max(values, default=0)) for values in (counts, sizes)]
             served = self._served[member.name]
             platform = served.platform or served.backend
             models.append(Model(member.name, part.tree, platform, model_config.is_ensemble(served), *ranges))
-        shapes = [[shape.key for shape in (member.default, *member.shapes)] for member in space.members]
-        method = (type(self.course.strategy).__name__, subject.lead.early_exit_enable)
+        model_variants = [
+            [model_variant.key for model_variant in (member.default, *member.variants)] for member in space.members
+        ]
+        method = (self.proposer.strategy.stored_name, subject.lead.early_exit_enable)
         return Sweep(
-            scope=digest(context, shapes, [astuple(entry) for entry in space.entries], space.gpu_counts, method),
+            scope=digest(context, model_variants, list(map(_stored_entry, space.entries)), space.gpu_counts, method),
             context=context,
             subject=subject.name,
             models=tuple(models),
@@ -87,7 +93,10 @@ class Plan:
         )
 
     def configs(self, variant: Variant) -> list[ModelConfig]:
-        return [choice.configs[shape.key] for choice, shape in zip(self._choices, variant.shapes, strict=True)]
+        return [
+            choice.configs[model_variant.key]
+            for choice, model_variant in zip(self._choices, variant.models, strict=True)
+        ]
 
     def trial(self, point: Point, hardware: Hardware, repeat: bool) -> Trial:
         subject = self.subject
@@ -128,19 +137,21 @@ class Plan:
         if options.run_config_search_disable:
             written = written or ((low,) if is_rate else (1,))
 
-        largest = max(1, *(shape.max_batch_size for shape in (member.default, *member.shapes)))
+        largest = max(1, *(model_variant.max_batch_size for model_variant in (member.default, *member.variants)))
         in_sequence = model_config.is_sequence(config)
         sweeps_batches = guided and options.mode == "offline" and not options.batch_sizes and not in_sequence
         sizes = doubling(1, largest) if sweeps_batches and not options.run_config_search_disable else ()
         asked = options.batch_sizes or (1,)
         if name in self._known:
             asked = self._fitting_batches(name, options, asked, 1 if in_sequence else largest)
-            for shape in (member.default, *member.shapes) if member.written else (member.default,):
-                if over := [size for size in asked if size > max(1, shape.max_batch_size)]:
-                    whose = "its default config" if shape.is_default else "a variant"
-                    reason = f"the max_batch_size of {whose} is {shape.max_batch_size}"
+            for model_variant in (member.default, *member.variants) if member.written else (member.default,):
+                if over := [size for size in asked if size > max(1, model_variant.max_batch_size)]:
+                    whose = "its default config" if model_variant.is_default else "a variant"
+                    reason = f"the max_batch_size of {whose} is {model_variant.max_batch_size}"
                     self._skip(f"{name} at batch size {', '.join(map(str, over))}", reason)
-            if not member.written and any(max(asked) > max(1, shape.max_batch_size) for shape in member.shapes):
+            if not member.written and any(
+                max(asked) > max(1, model_variant.max_batch_size) for model_variant in member.variants
+            ):
                 self._skip(
                     f"{name} at batch size {max(asked)}", "variants with a smaller max_batch_size do not take it"
                 )
@@ -174,7 +185,7 @@ class Plan:
             self.skipped.append((what, reason))
 
     def _check_size(self) -> None:
-        space, whole = self.space, self.course.strategy.is_exhaustive
+        space, whole = self.space, self.proposer.strategy.is_exhaustive
         sizes = (len(entry.ladder) * len(entry.batch_sizes) * len(entry.lengths) for entry in space.entries)
         variants_at_most = space.count_variants() if whole or space.is_single else 2
         if (count := variants_at_most * math.prod(sizes)) > MOST_POINTS:
@@ -182,6 +193,12 @@ class Plan:
                 f"The sweep of '{self.subject.name}' has {count:,} points, and the limit is {MOST_POINTS:,}. "
                 f"Shorten the lists or narrow the ranges{', or use the quick search' if whole else ''}."
             )
+
+
+def _stored_entry(entry: Entry) -> tuple[object, ...]:
+    """Spells out what goes into a scope, as a new field of the class must not change the stored ones."""
+    loads = (entry.loads, entry.ladder, entry.batch_sizes, entry.is_rate, entry.loads_written, entry.batches_written)
+    return (entry.member, *loads, entry.lengths, entry.streams)
 
 
 def _spelt(flags: tuple[Flag, ...]) -> list[str]:

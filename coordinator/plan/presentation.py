@@ -1,11 +1,13 @@
 """The report options that a checkpoint remembers, so that `tritune report` gives the same results again."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
 import msgspec
 
-from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.report import ReportOptions
+
+Reporting = TypeVar("Reporting", bound=ReportOptions)
 
 _REMEMBERED = (
     "mode",
@@ -25,13 +27,12 @@ _REMEMBERED = (
 )
 
 
-def presentation_of(options: Options) -> dict[str, Any]:
+def presentation_of(options: ReportOptions) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in _REMEMBERED if name in options.given}
     return msgspec.json.decode(msgspec.json.encode(given), type=dict[str, Any])
 
 
-def with_presentation(options: Options, remembered: dict[str, Any]) -> Options:
+def with_presentation(options: Reporting, remembered: dict[str, Any]) -> Reporting:
     names = [name for name in _REMEMBERED if name in remembered and name not in options.given]
-    return replace(
-        options, **{name: msgspec.convert(remembered[name], Options.__annotations__[name]) for name in names}
-    )
+    types = {one.name: one.type for one in fields(options)}
+    return replace(options, **{name: msgspec.convert(remembered[name], types[name]) for name in names})

@@ -12,10 +12,10 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.trial import Docker, Flag, Server, Settings
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.triton.variants import default_config
 from tritune.coordinator.plan import files
 from tritune.coordinator.plan.inputs import Inputs, gather
 from tritune.coordinator.plan.repository import Repository
-from tritune.coordinator.plan.variants import default_config
 
 _SHORTEST_LOAD_TIMEOUT_S = 20
 Lookup = Callable[[str, str], ModelConfig]  # From a model's name, and where it was named.

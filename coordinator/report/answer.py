@@ -15,11 +15,12 @@ from tritune.common.metrics import (
     THROUGHPUT,
     TOKEN_THROUGHPUT,
 )
-from tritune.coordinator.report import evidence, steadiness, words
-from tritune.coordinator.report.results import Board, Result
-from tritune.coordinator.search.estimates import Estimate, Standing
-from tritune.coordinator.search.goal import Limit
-from tritune.coordinator.search.pooling import Interval
+from tritune.coordinator import words
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.ranking.goal import Limit
+from tritune.coordinator.ranking.pooling import Interval
+from tritune.coordinator.report import evidence, steadiness
+from tritune.coordinator.report.results import Ranking, Result
 
 _COMPARED = (
     THROUGHPUT,
@@ -85,15 +86,15 @@ class Margin:
         return f"{figure}, {self.spare:.1%} to spare" if self.spare >= 0 else f"{figure}, missed by {-self.spare:.1%}"
 
 
-def gains(result: Result, board: Board, row: Estimate) -> list[Gain]:
+def gains(result: Result, ranking: Ranking, row: Estimate) -> list[Gain]:
     """Against the default's own best point under the same goal."""
-    default = board.verdict.default
+    default = ranking.verdict.default
     if default is None or row.point.variant.is_default:
         return []
     found = []
-    for entry, aim in enumerate(result.goal.aims):
+    for entry, model_goal in enumerate(result.goal.models):
         ours, theirs = row.figures[entry], default.figures[entry]
-        asked = [*(tag for tag, _ in aim.objectives), *(limit.tag for limit in aim.limits)]
+        asked = [*(tag for tag, _ in model_goal.objectives), *(limit.tag for limit in model_goal.limits)]
         for tag in dict.fromkeys([*asked, *_COMPARED, *([] if GPU_MEMORY in ours else [RAM])]):
             is_repeated = entry > 0 and METRICS[tag].source in ("gpu", "host")
             if ours.get(tag) and theirs.get(tag) and not is_repeated:
@@ -121,13 +122,13 @@ def margins(result: Result, row: Estimate) -> list[Margin]:
     ]
 
 
-def config_changes(result: Result, board: Board, row: Estimate) -> dict[str, list[str]]:
+def config_changes(result: Result, ranking: Ranking, row: Estimate) -> dict[str, list[str]]:
     """For each model that changes, the top-level fields of config.pbtxt that go and come, a line each."""
     if result.default is None:
         return {}
     pairs = zip(
-        result.served_configs(result.default.variant, board),
-        result.served_configs(row.point.variant, board),
+        result.served_configs(result.default.variant, ranking),
+        result.served_configs(row.point.variant, ranking),
         strict=True,
     )
     changes = {}
@@ -149,49 +150,52 @@ def field_lines(config: model_config.ModelConfig) -> list[str]:
     return lines
 
 
-def describe_config(result: Result, board: Board, row: Estimate) -> str:
-    placement = board.behind(row.point)[-1].outcome.placement
+def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
+    placement = ranking.behind(row.point)[-1].outcome.placement
     parts = []
     for index in result.working:
-        model, shape = result.sweep.models[index], row.point.variant.shapes[index]
-        count, _, kind = placement.get(model.name, str(shape.instances)).partition(":")
+        model, model_variant = result.sweep.models[index], row.point.variant.models[index]
+        count, _, kind = placement.get(model.name, str(model_variant.instances)).partition(":")
         instances = (
             words.plural(int(count), f"{kind} instance".strip()) if "+" not in kind else f"instances {count}:{kind}"
         )
-        batching = f"dynamic batching {words.describe_batching(shape)}"
+        batching = f"dynamic batching {words.describe_batching(model_variant)}"
         if model_config.is_sequence(result.configs(row.point.variant)[index]):
             batching = "its sequence batcher"
-        text = f"{instances}, max batch size {shape.max_batch_size}, {batching}, platform {model.platform or 'unknown'}"
+        platform = model.platform or "unknown"
+        text = f"{instances}, max batch size {model_variant.max_batch_size}, {batching}, platform {platform}"
         parts.append(f"{model.name}: {text}" if len(result.sweep.models) > 1 else text)
     gpus = f", on {words.plural(row.point.variant.gpu_count, 'GPU')}" if row.point.variant.gpu_count else ""
     return "; ".join(parts) + gpus
 
 
-def headline(result: Result, board: Board) -> str:
-    name = result.name_of(board.featured)
-    if board.verdict.winner is None and board.featured.broke and board.featured.passes:
+def headline(result: Result, ranking: Ranking) -> str:
+    name = result.name_of(ranking.featured)
+    if ranking.verdict.winner is None and ranking.featured.broke and ranking.featured.passes:
         return f"No config is safe to deploy. The best, {name}, failed when it was measured again"
-    if board.verdict.winner is None:
+    if ranking.verdict.winner is None:
         return f"Nothing meets the constraints. Nearest: {name}"
-    if board.featured.standing == Standing.CRASHES:
+    if ranking.featured.standing == Standing.CRASHES:
         return f"No config is safe to deploy. The best, {name}, has crashed"
-    if any(row.repeats for row in board.rows) and not result.is_confirmed(board.featured):
+    if any(row.repeats for row in ranking.rows) and not result.is_confirmed(ranking.featured):
         return f"No config is confirmed. The best so far is {name}"
-    return f"Keep the default config, {name}" if board.featured.point.variant.is_default else f"Deploy {name}"
+    return f"Keep the default config, {name}" if ranking.featured.point.variant.is_default else f"Deploy {name}"
 
 
-def standing(result: Result, board: Board) -> list[str]:
+def standing(result: Result, ranking: Ranking) -> list[str]:
     """How far the answer can be trusted."""
-    row, verdict = board.featured, board.verdict
-    behind, notes = evidence.evidence_of(board, row), []
+    row, verdict = ranking.featured, ranking.verdict
+    behind, notes = evidence.evidence_of(ranking, row), []
     source = f"its figures come from {behind.describe()}" if behind.requests else ""
     if result.is_confirmed(row):
         held = f" and a hold of {words.duration(row.held_s)}" if row.held_s else ""
         repeats = words.plural(row.repeats, "repeat")
         loads = "fresh loads" if row.repeats > 1 else "a fresh load"
         notes.append(f"Confirmed by {repeats} on {loads}{held}{f': {source}' if source else ''}.")
-    elif verdict.winner and not any(one.repeats for one in board.rows):
-        notes.append(f"Not confirmed{f': {source}' if source else ''}. {evidence.why_unconfirmed(result, board, row)}")
+    elif verdict.winner and not any(one.repeats for one in ranking.rows):
+        notes.append(
+            f"Not confirmed{f': {source}' if source else ''}. {evidence.why_unconfirmed(result, ranking, row)}"
+        )
     elif source:  # A warning says why it is not confirmed.
         notes.append(f"Not confirmed: {source}." if verdict.winner else f"{source.capitalize()}.")
     if any(row.intervals):
@@ -205,7 +209,7 @@ def standing(result: Result, board: Board) -> list[str]:
         notes.append(f"Ties with {', '.join(map(result.name_of, verdict.tied))}; of those it needs the least.")
     if verdict.default is None:
         notes.append("The default config has no measurement to compare with.")
-    return [*notes, *filter(None, [steadiness.sentence(board)])]
+    return [*notes, *filter(None, [steadiness.sentence(ranking)])]
 
 
 def whose(result: Result, entry: int, tag: str) -> str:

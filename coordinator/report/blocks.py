@@ -12,21 +12,22 @@ from tritune.common.metrics import (
     THROUGHPUT,
     TOKEN_THROUGHPUT,
 )
-from tritune.coordinator.report import answer, diagnosis, plots, words
+from tritune.coordinator import words
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.report import answer, diagnosis, plots
 from tritune.coordinator.report.pdf import Report
-from tritune.coordinator.report.results import Board, Result, totals
-from tritune.coordinator.search.estimates import Estimate, Standing
+from tritune.coordinator.report.results import Ranking, Result, totals
 
 
-def setting(result: Result, board: Board) -> str:
-    hardware = board.hardware
+def setting(result: Result, ranking: Ranking) -> str:
+    hardware = ranking.hardware
     parts = [
         hardware.describe_gpus(),
         f"{words.plural(hardware.cores, 'core')} of {hardware.cpu}" if hardware.cores else hardware.cpu,
         f"Triton {hardware.triton}" if hardware.triton else "",
     ]
     goal = words.describe_goal(result.goal, result.sweep.entries)
-    return f"Hardware {board.name}: {', '.join(filter(None, parts))}. Goal: {goal}."
+    return f"Hardware {ranking.name}: {', '.join(filter(None, parts))}. Goal: {goal}."
 
 
 def figure(row: Estimate, tag: str) -> str:
@@ -73,19 +74,19 @@ def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
     return [tag for tag in dict.fromkeys(tags) if tag in figures][:5]
 
 
-def config_table(report: Report, entries: Sequence[tuple[Result, Board, Estimate]]) -> None:
+def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estimate]]) -> None:
     rows = [row for _, _, row in entries]
     tags = key_tags(entries[0][0], rows)
     lines = []
-    for result, board, row in entries:
-        variant, placement = row.point.variant, board.behind(row.point)[-1].outcome.placement
-        shapes = [variant.shapes[index] for index in result.working]
+    for result, ranking, row in entries:
+        variant, placement = row.point.variant, ranking.behind(row.point)[-1].outcome.placement
+        model_variants = [variant.models[index] for index in result.working]
         in_sequence = [model_config.is_sequence(result.configs(variant)[index]) for index in result.working]
         lines.append([
             result.name_of(row).replace(",", ",\n") if result.is_shared else result.name_of(row),
             "\n".join(placement.get(result.sweep.models[index].name, "") for index in result.working),
-            "\n".join(str(shape.max_batch_size) for shape in shapes),
-            "\n".join(map(words.describe_batching, shapes, in_sequence)).replace(" delay", ""),
+            "\n".join(str(model_variant.max_batch_size) for model_variant in model_variants),
+            "\n".join(map(words.describe_batching, model_variants, in_sequence)).replace(" delay", ""),
             load_cell(row),
             *(figure(row, tag) for tag in tags),
             "" if all(status(one) == "Yes" for one in rows) else status(row),
@@ -99,12 +100,14 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Board, Estimate
         *map(words.heading, tags),
         "Passes",
     ]
-    report.table(header, lines, [index for index, (_, board, row) in enumerate(entries) if row is board.verdict.winner])
+    report.table(
+        header, lines, [index for index, (_, ranking, row) in enumerate(entries) if row is ranking.verdict.winner]
+    )
 
 
-def gains(report: Report, result: Result, board: Board, row: Estimate) -> None:
-    default = board.verdict.default
-    if default is None or not (found := answer.gains(result, board, row)):
+def gains(report: Report, result: Result, ranking: Ranking, row: Estimate) -> None:
+    default = ranking.verdict.default
+    if default is None or not (found := answer.gains(result, ranking, row)):
         return
     lines = [
         [
@@ -130,35 +133,35 @@ def margins(report: Report, result: Result, row: Estimate) -> None:
     report.table(["Constraint", "Measured"], lines)
 
 
-def why(report: Report, result: Result, board: Board, row: Estimate) -> None:
+def why(report: Report, result: Result, ranking: Ranking, row: Estimate) -> None:
     report.heading("What limits it", room=60)
-    found = diagnosis.findings(result, board, row)
+    found = diagnosis.findings(result, ranking, row)
     for finding in found:
         where = f"{finding.model}: " if len(result.sweep.models) > 1 else ""
         report.text(f"{where}{finding.claim} Next: {finding.advice}")
     if not found:
         report.text("The evidence does not single out one limit.")
-    for note in diagnosis.edges(result, board, row) if row is board.verdict.winner else ():
+    for note in diagnosis.edges(result, ranking, row) if row is ranking.verdict.winner else ():
         report.text(note)
 
 
-def members(report: Report, result: Result, board: Board, row: Estimate) -> None:
+def members(report: Report, result: Result, ranking: Ranking, row: Estimate) -> None:
     models, named = result.sweep.models, result.variants[row.point.variant]
     if len(models) == len(result.sweep.entries):
         return
-    outcome = board.behind(row.point)[-1].outcome
+    outcome = ranking.behind(row.point)[-1].outcome
     stages = {stage.model: stage for stage in outcome.stages}
     report.heading("Member by member", room=230 if stages else 90)
     if timed := [stages[models[index].name] for index in result.working if models[index].name in stages]:
         report.plot(plots.member_times(timed), height=150)
     lines = []
     for index in result.working:
-        shape, stage = row.point.variant.shapes[index], stages.get(models[index].name)
+        model_variant, stage = row.point.variant.models[index], stages.get(models[index].name)
         times = (stage.queue_ms, stage.compute_ms, stage.mean_batch, stage.busy_instances) if stage else ()
         setup = [
             outcome.placement.get(models[index].name, ""),
-            str(shape.max_batch_size),
-            words.describe_batching(shape),
+            str(model_variant.max_batch_size),
+            words.describe_batching(model_variant),
         ]
         lines.append([named.labels[index], *setup, *(list(map(words.number, times)) or [""] * 4)])
     report.table(

@@ -3,42 +3,43 @@
 from collections.abc import Iterator
 
 from tritune.common.metrics import METRICS
-from tritune.coordinator.report import answer, diagnosis, warnings, words
-from tritune.coordinator.report.results import Board, Result
+from tritune.coordinator import words
+from tritune.coordinator.report import answer, diagnosis, warnings
+from tritune.coordinator.report.results import Ranking, Result
 
 _MOST_GAINS = 4
 
 
 def closing_lines(result: Result) -> Iterator[str]:
-    for board in result.boards:
+    for ranking in result.rankings:
         yield ""
-        yield f"{result.sweep.subject} on {board.name}: {answer.headline(result, board)}"
-        yield from (f"  {line}" for line in _details(result, board))
+        yield f"{result.sweep.subject} on {ranking.name}: {answer.headline(result, ranking)}"
+        yield from (f"  {line}" for line in _details(result, ranking))
     yield from (f"  {words.describe_slow_host(host)}" for host in result.slow_hosts)
     yield from (f"  warning ({kind}): {text}" for kind, text in warnings.warnings(result))
 
 
-def _details(result: Result, board: Board) -> Iterator[str]:
-    row = board.featured
-    yield answer.describe_config(result, board, row)
-    for model, lines in answer.config_changes(result, board, row).items() if board.verdict.winner else ():
+def _details(result: Result, ranking: Ranking) -> Iterator[str]:
+    row = ranking.featured
+    yield answer.describe_config(result, ranking, row)
+    for model, lines in answer.config_changes(result, ranking, row).items() if ranking.verdict.winner else ():
         yield from (f"  {f'{model}: ' if len(result.sweep.models) > 1 else ''}{line}" for line in lines)
     yield (
         f"At {words.describe_load(row.point.demands)}: "
         f"{words.describe_figures(row.figures, row.overloaded, row.intervals)}"
     )
-    gains = answer.gains(result, board, row)
+    gains = answer.gains(result, ranking, row)
     shown = [
         gain for entry in range(len(row.figures)) for gain in [g for g in gains if g.entry == entry][: _MOST_GAINS // 2]
     ]
-    if shown and board.verdict.default:
+    if shown and ranking.verdict.default:
         parts = (f"{answer.whose(result, g.entry, g.tag)}{METRICS[g.tag].name} {g.describe()}" for g in shown)
-        yield f"Against the default at {words.describe_load(board.verdict.default.point.demands)}: {', '.join(parts)}"
+        yield f"Against the default at {words.describe_load(ranking.verdict.default.point.demands)}: {', '.join(parts)}"
     for margin in answer.margins(result, row):
         yield f"{answer.whose(result, margin.entry, margin.limit.tag)}{margin.limit.describe()}: {margin.describe()}"
-    yield from answer.standing(result, board)
-    yield from diagnosis.edges(result, board, row) if board.verdict.winner else ()
-    if failures := board.failures:
+    yield from answer.standing(result, ranking)
+    yield from diagnosis.edges(result, ranking, row) if ranking.verdict.winner else ()
+    if failures := ranking.failures:
         yield (
             f"{words.plural(len(failures), 'measurement')} failed, such as: {failures[0][1].message} "
             "(--retry-failed tries again)"

@@ -8,14 +8,15 @@ from statistics import NormalDist, median
 
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, P99, THROUGHPUT
+from tritune.common.points import Point
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.plan.variants import swept_fields
-from tritune.coordinator.report import losses, steadiness, words
-from tritune.coordinator.report.results import Board, Result, gather
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.engines.triton.variants import swept_fields
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report import losses, steadiness
+from tritune.coordinator.report.results import Ranking, Result, gather
 from tritune.coordinator.report.tables import other_swept_paths
-from tritune.coordinator.search.estimates import Estimate
-from tritune.coordinator.search.points import Point
 
 _P90 = "perf_latency_p90"
 _FALSE_ALARMS = 0.01  # For all pairs together.
@@ -55,7 +56,7 @@ class Comparison:
 def compare(old: Contents, new: Contents, threshold: float) -> Comparison:
     comparison = Comparison()
     earlier, later = (
-        {name: gather(contents, sweep, Options()) for name, sweep in contents.latest_sweeps().items()}
+        {name: gather(contents, sweep, ReportOptions()) for name, sweep in contents.latest_sweeps().items()}
         for contents in (old, new)
     )
     comparison.differences += [f"{name} is only in the new checkpoint." for name in sorted(later.keys() - earlier)]
@@ -63,9 +64,9 @@ def compare(old: Contents, new: Contents, threshold: float) -> Comparison:
     for name, before in earlier.items():
         after, ending = later.get(name), new.endings.get(name)
         # Results of an earlier run in the same folder must not hide that the last one could not load the model.
-        if after and after.boards and not (ending and ending.failure and not ending.scope):
+        if after and after.rankings and not (ending and ending.failure and not ending.scope):
             _compare_subject(comparison, before, after, threshold)
-        elif before.boards and has_overlap and (loss := losses.lost_model(name, new, after)):
+        elif before.rankings and has_overlap and (loss := losses.lost_model(name, new, after)):
             comparison.broken.append(loss)
         else:
             comparison.differences.append(f"{name} is only in the old checkpoint.")
@@ -74,18 +75,18 @@ def compare(old: Contents, new: Contents, threshold: float) -> Comparison:
 
 def _compare_subject(comparison: Comparison, before: Result, after: Result, threshold: float) -> None:
     comparison.differences += _model_differences(before, after)
-    for theirs in before.boards:
-        alike = [board for board in after.boards if _is_alike(theirs.hardware, board.hardware)]
+    for theirs in before.rankings:
+        alike = [ranking for ranking in after.rankings if _is_alike(theirs.hardware, ranking.hardware)]
         # Of several Triton versions in one checkpoint, the latest is the one in question.
-        rivals = [board for board in before.boards if _is_alike(theirs.hardware, board.hardware)]
+        rivals = [ranking for ranking in before.rankings if _is_alike(theirs.hardware, ranking.hardware)]
         if not alike:
             comparison.differences.append(f"{after.sweep.subject} has no new results on hardware like {theirs.name}.")
         elif theirs is max(rivals, key=_latest):
             _pair(comparison, before, theirs, after, max(alike, key=_latest), threshold)
 
 
-def _latest(board: Board) -> float:
-    return max(measurement.time for measurement in board.measurements.values())
+def _latest(ranking: Ranking) -> float:
+    return max(measurement.time for measurement in ranking.measurements.values())
 
 
 def _is_alike(first: Hardware, second: Hardware) -> bool:
@@ -118,7 +119,9 @@ def _model_differences(before: Result, after: Result) -> Iterator[str]:
             yield f"{after.sweep.subject}: the {what.replace('_', ' ')} settings were '{a}', and are '{b}'."
 
 
-def _pair(comparison: Comparison, before: Result, theirs: Board, after: Result, ours: Board, threshold: float) -> None:
+def _pair(
+    comparison: Comparison, before: Result, theirs: Ranking, after: Result, ours: Ranking, threshold: float
+) -> None:
     for what, name in (
         ("triton", "Triton"),
         ("perf_analyzer", "perf_analyzer"),
@@ -133,9 +136,14 @@ def _pair(comparison: Comparison, before: Result, theirs: Board, after: Result, 
         variant = point.variant
         swept = [
             None
-            if shape.is_default
-            else (shape.instances, shape.max_batch_size, shape.batching, *(flat.get(p) for p in paths))
-            for shape, flat in zip(variant.shapes, result.flat_configs(variant), strict=True)
+            if model_variant.is_default
+            else (
+                model_variant.instances,
+                model_variant.max_batch_size,
+                model_variant.batching,
+                *(flat.get(p) for p in paths),
+            )
+            for model_variant, flat in zip(variant.models, result.flat_configs(variant), strict=True)
         ]
         return (
             frozenset((m.name, one) for m, one in zip(result.sweep.models, swept, strict=True) if one),
@@ -144,7 +152,7 @@ def _pair(comparison: Comparison, before: Result, theirs: Board, after: Result, 
         )
 
     def label(point: Point) -> str:
-        on = f" on {ours.name}" if len(after.boards) > 1 else ""
+        on = f" on {ours.name}" if len(after.rankings) > 1 else ""
         return f"{after.variants[point.variant].name} at {words.describe_load(point.demands)}{on}"
 
     old_rows = {key(before, row.point): row for row in theirs.rows}
@@ -173,13 +181,13 @@ def _pair(comparison: Comparison, before: Result, theirs: Board, after: Result, 
         comparison.changes += changes
         if any(change.is_unclear for change in changes):
             comparison.unsteady += [
-                f"{after.sweep.subject}, {side} run: {steadiness.sentence(board)}"
-                for side, board in (("old", theirs), ("new", ours))
-                if steadiness.sentence(board)
+                f"{after.sweep.subject}, {side} run: {steadiness.sentence(ranking)}"
+                for side, ranking in (("old", theirs), ("new", ours))
+                if steadiness.sentence(ranking)
             ]
 
 
-def _change(label: str, tag: str, entry: int, *sides: tuple[Board, Estimate]) -> Change | None:
+def _change(label: str, tag: str, entry: int, *sides: tuple[Ranking, Estimate]) -> Change | None:
     old, new = (row.figures[entry] for _, row in sides)
     if not (old.get(tag) and new.get(tag)):
         return None
@@ -189,14 +197,14 @@ def _change(label: str, tag: str, entry: int, *sides: tuple[Board, Estimate]) ->
     doubts = [
         abs(row.intervals[entry][tag][end] / row.figures[entry][tag] - 1)
         if is_repeated
-        else min(one.outcome.loads[entry].spread for one in board.behind(row.point))
-        for (board, row), end in zip(sides, ends, strict=True)
+        else min(one.outcome.loads[entry].spread for one in ranking.behind(row.point))
+        for (ranking, row), end in zip(sides, ends, strict=True)
     ]
     worse = (new[tag] / old[tag] - 1) * (-1 if METRICS[tag].higher_is_better else 1)
     body = new[_P90] / old[_P90] - 1 if tag == P99 and old.get(_P90) and new.get(_P90) else worse
-    old_host, new_host = (steadiness.doubt(board, row.point) for board, row in sides)
+    old_host, new_host = (steadiness.doubt(ranking, row.point) for ranking, row in sides)
     # Some virtual machines always lose time, so a little that both runs lost does not count.
-    old_stolen, new_stolen = (steadiness.stolen(board, row.point) for board, row in sides)
+    old_stolen, new_stolen = (steadiness.stolen(ranking, row.point) for ranking, row in sides)
     usual = min(old_stolen, new_stolen, _MOST_STEADILY_STOLEN)
     old_host = max(old_host, old_stolen - usual)
     new_host = max(new_host, _REACH_OF_STOLEN_TIME * (new_stolen - usual))

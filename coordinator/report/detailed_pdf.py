@@ -13,64 +13,65 @@ from tritune.common.metrics import (
     THROUGHPUT,
     TOKEN_THROUGHPUT,
 )
+from tritune.common.points import FIRST_HOLD, Variant
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint.readings import reading_of
 from tritune.coordinator.config.goals import Plot
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.report import answer, blocks, plots, words
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report import answer, blocks, plots
 from tritune.coordinator.report.pdf import Report
-from tritune.coordinator.report.results import Board, Result, totals
-from tritune.coordinator.search.estimates import Estimate
-from tritune.coordinator.search.points import FIRST_HOLD, Variant
+from tritune.coordinator.report.results import Ranking, Result, totals
 
 
-def detailed(result: Result, variant: Variant, options: Options, own_plots: Sequence[Plot] = ()) -> Report:
+def detailed(result: Result, variant: Variant, options: ReportOptions, own_plots: Sequence[Plot] = ()) -> Report:
     name = result.variants[variant].name
     report = Report(f"tritune: {name}")
-    boards = [board for board in result.boards if variant in board.verdict.by_variant]
-    for board in boards:
-        rows = board.verdict.by_variant[variant]
-        _facts(report, result, board, rows)
+    rankings = [ranking for ranking in result.rankings if variant in ranking.verdict.by_variant]
+    for ranking in rankings:
+        rows = ranking.verdict.by_variant[variant]
+        _facts(report, result, ranking, rows)
         report.heading("Latency and resources", room=220)
         report.plot(plots.latency_breakdown(rows), height=175)
         wanted = own_plots or options.plots or plots.detailed_plots(options.mode == "offline")
-        report.plot(plots.charts(result, wanted, [(name, rows)], board.verdict.winner), height=145)
-        evidence = board.behind(rows[0].point)[-1].evidence
-        if charts := plots.over_time(evidence, with_gpus=bool(board.gpus(rows[0].point))):
+        report.plot(plots.charts(result, wanted, [(name, rows)], ranking.verdict.winner), height=145)
+        evidence = ranking.behind(rows[0].point)[-1].evidence
+        if charts := plots.over_time(evidence, with_gpus=bool(ranking.gpus(rows[0].point))):
             report.heading(f"Samples at {words.describe_load(rows[0].point.demands)}", room=180)
             report.plot(charts, height=125)
-        blocks.members(report, result, board, rows[0])
-        _measurements(report, result, board, rows)
-        _repeats(report, board, rows)
+        blocks.members(report, result, ranking, rows[0])
+        _measurements(report, result, ranking, rows)
+        _repeats(report, ranking, rows)
         # Our own client has no command to give, and a hold's is for a part of it.
-        readings = (one for one in reversed(board.behind(rows[0].point)) if one.repeat < FIRST_HOLD)
-        _reproduce(report, result, board, rows[0], next(filter(None, (x.evidence.commands for x in readings)), ()))
-        if board is not boards[-1]:
+        readings = (one for one in reversed(ranking.behind(rows[0].point)) if one.repeat < FIRST_HOLD)
+        _reproduce(report, result, ranking, rows[0], next(filter(None, (x.evidence.commands for x in readings)), ()))
+        if ranking is not rankings[-1]:
             report.new_page()
     return report
 
 
-def _facts(report: Report, result: Result, board: Board, rows: Sequence[Estimate]) -> None:
+def _facts(report: Report, result: Result, ranking: Ranking, rows: Sequence[Estimate]) -> None:
     row = rows[0]
-    rank = list(board.verdict.by_variant).index(row.point.variant) + 1
-    count = sum(point.variant == row.point.variant for point, _ in board.measurements)
-    place = "the winner" if row is board.verdict.winner else f"number {rank} of {len(board.verdict.by_variant)}"
-    report.text(f"{result.sweep.subject} on {board.name}", "small")
+    rank = list(ranking.verdict.by_variant).index(row.point.variant) + 1
+    count = sum(point.variant == row.point.variant for point, _ in ranking.measurements)
+    place = "the winner" if row is ranking.verdict.winner else f"number {rank} of {len(ranking.verdict.by_variant)}"
+    report.text(f"{result.sweep.subject} on {ranking.name}", "small")
     report.heading(result.name_of(row), "title")
     trust = f"from {words.plural(row.repeats, 'repeat')}" if row.repeats else "from one reading"
     trust += (" and a hold" if row.held_s else "") + ("" if result.is_confirmed(row) else ", not confirmed")
     report.text(
-        f"This config is {place}: {answer.describe_config(result, board, row)}. In "
+        f"This config is {place}: {answer.describe_config(result, ranking, row)}. In "
         f"{words.plural(count, 'measurement')}, its "
         f"{'best' if row.passes else 'nearest'} load is {words.describe_load(row.point.demands)}, with "
         f"{words.describe_figures(row.figures, row.overloaded, row.intervals)} ({trust})."
     )
-    report.text(blocks.setting(result, board), "small")
-    blocks.gains(report, result, board, row)
+    report.text(blocks.setting(result, ranking), "small")
+    blocks.gains(report, result, ranking, row)
     blocks.margins(report, result, row)
-    blocks.why(report, result, board, row)
+    blocks.why(report, result, ranking, row)
 
 
-def _measurements(report: Report, result: Result, board: Board, rows: Sequence[Estimate]) -> None:
+def _measurements(report: Report, result: Result, ranking: Ranking, rows: Sequence[Estimate]) -> None:
     figures = totals(rows[0])
     tags = [THROUGHPUT, P99, AVERAGE_LATENCY, QUEUE, "perf_server_compute_infer"]
     if TOKEN_THROUGHPUT in figures:
@@ -79,7 +80,7 @@ def _measurements(report: Report, result: Result, board: Board, rows: Sequence[E
     ordered = sorted(rows, key=lambda row: row.point.demands)
 
     def mean_batch(row: Estimate) -> str:
-        stages = board.behind(row.point)[-1].outcome.stages
+        stages = ranking.behind(row.point)[-1].outcome.stages
         return f"{stages[0].mean_batch:.1f}" if len(stages) == 1 and stages[0].mean_batch else ""
 
     has_limits = any(result.goal.limits()) or not all(row.passes for row in rows)
@@ -98,18 +99,18 @@ def _measurements(report: Report, result: Result, board: Board, rows: Sequence[E
         lines,
         [ordered.index(rows[0])],
     )
-    for point, failure in board.failures:
+    for point, failure in ranking.failures:
         if point.variant == rows[0].point.variant:
             report.text(f"Failed at {words.describe_load(point.demands)}: {failure.message}", "small")
 
 
-def _repeats(report: Report, board: Board, rows: Sequence[Estimate]) -> None:
+def _repeats(report: Report, ranking: Ranking, rows: Sequence[Estimate]) -> None:
     lines = []
     for row in (row for row in rows if row.repeats):
-        record = board.history.records[row.point]
+        record = ranking.history.records[row.point]
         for repeat in sorted(record.readings):
-            one = board.measurements[row.point, repeat]
-            reading = reading_of(one.outcome, row.point, board.always_gpus)
+            one = ranking.measurements[row.point, repeat]
+            reading = reading_of(one.outcome, row.point, ranking.always_gpus)
             figures = (
                 reading.failure.message
                 if reading.failure
@@ -135,8 +136,8 @@ def _name_of_reading(repeat: int, is_counted: bool) -> str:
     return name if is_counted else f"{name}, not counted"
 
 
-def _reproduce(report: Report, result: Result, board: Board, row: Estimate, commands: Sequence[str]) -> None:
-    hardware = board.hardware
+def _reproduce(report: Report, result: Result, ranking: Ranking, row: Estimate, commands: Sequence[str]) -> None:
+    hardware = ranking.hardware
     if commands:
         report.heading("To reproduce the best point")
         driver = f", driver {hardware.driver}" if hardware.driver else ""
@@ -149,5 +150,5 @@ def _reproduce(report: Report, result: Result, board: Board, row: Estimate, comm
         )
         report.code(commands)
     report.heading("The full config")
-    for model, config in zip(result.sweep.models, result.served_configs(row.point.variant, board), strict=True):
+    for model, config in zip(result.sweep.models, result.served_configs(row.point.variant, ranking), strict=True):
         report.code([f"# {model.name}/config.pbtxt", *answer.field_lines(config)])

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from tritune.common.metrics import AVERAGE_LATENCY, GPU_UTILIZATION, QUEUE
 from tritune.common.outcome import Stage
-from tritune.coordinator.report.results import Board, Result
-from tritune.coordinator.report.words import number, plural
-from tritune.coordinator.search.estimates import Estimate
-from tritune.coordinator.search.points import Shape
+from tritune.common.points import ModelVariant
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report.results import Ranking, Result
+from tritune.coordinator.words import number, plural
 
 _FEWEST_REQUESTS = 20
 _MOST_SPREAD = 0.25
@@ -24,9 +24,9 @@ class Finding:
     advice: str
 
 
-def findings(result: Result, board: Board, row: Estimate) -> list[Finding]:
+def findings(result: Result, ranking: Ranking, row: Estimate) -> list[Finding]:
     """For each model that takes requests, its limit and at most one lesser one."""
-    measurements = board.behind(row.point)
+    measurements = ranking.behind(row.point)
     outcome = measurements[-1].outcome
     names = [model.name for model in result.sweep.models]
     found = []
@@ -54,11 +54,11 @@ def findings(result: Result, board: Board, row: Estimate) -> list[Finding]:
             continue
         if len(stages) == 1 and whole.compute_ms:  # The means of all repeats, as the tables show them.
             limiting = replace(limiting, queue_ms=whole.queue_ms, input_ms=copy_in, infer_ms=infer, output_ms=copy_out)
-        shape = row.point.variant.shapes[names.index(limiting.model)] if limiting.model in working else None
+        model_variant = row.point.variant.models[names.index(limiting.model)] if limiting.model in working else None
         inside = max(whole.queue_ms + whole.compute_ms, limiting.queue_ms + limiting.compute_ms)
         reading = _Reading(
             limiting,
-            shape,
+            model_variant,
             latency,
             max(0.0, latency - inside),
             loads[-1].client_busy,
@@ -71,14 +71,14 @@ def findings(result: Result, board: Board, row: Estimate) -> list[Finding]:
 @dataclass(frozen=True)
 class _Reading:
     stage: Stage
-    shape: Shape | None
+    model_variant: ModelVariant | None
     latency: float
     outside_ms: float
     client_busy: float
     utilization: float | None
 
     def findings(self, is_member: bool) -> list[Finding]:
-        stage, shape, latency = self.stage, self.shape, self.latency
+        stage, model_variant, latency = self.stage, self.model_variant, self.latency
         found = []
 
         def share(ms: float) -> str:
@@ -107,12 +107,12 @@ class _Reading:
                 "The model could do more than this test shows.",
                 "Send larger client batches, use shared memory, or give perf_analyzer more cores.",
             )
-        if shape and shape.batching and 0 < batch < 0.5 * shape.max_batch_size:
-            delayed = shape.delay_us >= 500 * stage.queue_ms and stage.queue_ms >= 0.1 * latency
+        if model_variant and model_variant.batching and 0 < batch < 0.5 * model_variant.max_batch_size:
+            delayed = model_variant.delay_us >= 500 * stage.queue_ms and stage.queue_ms >= 0.1 * latency
             claim(
                 "unfilled_batches",
-                f"Batches do not fill: Triton formed {batch:.1f} items on average, of the {shape.max_batch_size} "
-                f"allowed{f', and waiting for more takes {share(stage.queue_ms)}' if delayed else ''}.",
+                f"Batches do not fill: Triton formed {batch:.1f} items on average, of the "
+                f"{model_variant.max_batch_size} allowed{f', and waiting for more takes {share(stage.queue_ms)}' if delayed else ''}.",
                 "Shorten the queue delay, or raise the load."
                 if delayed
                 else "A higher load or fewer instances would give larger batches.",
@@ -127,7 +127,7 @@ class _Reading:
                 "another GPU"
                 if saturated
                 else "more instances or larger batches"
-                if shape and shape.batching
+                if model_variant and model_variant.batching
                 else "more instances or dynamic batching"
             )
             text = f"Queueing takes {share(stage.queue_ms)}{busy}.{gpu}"
@@ -144,32 +144,32 @@ class _Reading:
         return found
 
 
-def edges(result: Result, board: Board, row: Estimate) -> list[str]:
+def edges(result: Result, ranking: Ranking, row: Estimate) -> list[str]:
     """Where the winner sits at the end of a searched range, a better config may lie beyond it."""
     if row.point.variant.is_default:
         return []
-    stages = {stage.model: stage for stage in board.behind(row.point)[-1].outcome.stages}
+    stages = {stage.model: stage for stage in ranking.behind(row.point)[-1].outcome.stages}
     notes = []
 
     def note(what: str, option: str) -> None:
         notes.append(f"The winner is at the edge of the searched range, with {what}. Widen run_config_search_{option}.")
 
-    for model, shape in zip(result.sweep.models, row.point.variant.shapes, strict=True):
+    for model, model_variant in zip(result.sweep.models, row.point.variant.models, strict=True):
         of = f" of {model.name}" if len(result.sweep.models) > 1 else ""
         (fewest, most), (smallest, largest) = model.tuned_instances, model.tuned_batch
-        if fewest < most and shape.instances in (most, fewest if fewest > 1 else 0):
+        if fewest < most and model_variant.instances in (most, fewest if fewest > 1 else 0):
             note(
-                plural(shape.instances, "instance") + of,
-                f"{'max' if shape.instances == most else 'min'}_instance_count",
+                plural(model_variant.instances, "instance") + of,
+                f"{'max' if model_variant.instances == most else 'min'}_instance_count",
             )
-        fills = model.name not in stages or stages[model.name].mean_batch >= 0.5 * shape.max_batch_size
-        if smallest < largest == shape.max_batch_size and fills:
+        fills = model.name not in stages or stages[model.name].mean_batch >= 0.5 * model_variant.max_batch_size
+        if smallest < largest == model_variant.max_batch_size and fills:
             note(f"max batch size {largest}{of}", "max_model_batch_size")
     for top, demand in zip(result.sweep.top_loads, row.point.demands, strict=False):
         if (
             top > 1
             and 2 * demand.load > top
-            and not any(r.point.load > row.point.load for r in board.verdict.by_variant[row.point.variant])
+            and not any(r.point.load > row.point.load for r in ranking.verdict.by_variant[row.point.variant])
         ):
             note(f"a load of {demand.load}", "max_request_rate" if demand.request_rate else "max_concurrency")
     return notes

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 from tritune.common.metrics import PER_JOULE, THROUGHPUT
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.report.results import Board, Result, totals
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.report.results import Ranking, Result, totals
 
 
 @dataclass(frozen=True)
 class Offer:
-    board: Board
+    ranking: Ranking
     throughput: float | None  # None where nothing meets the constraints.
     per_joule: float | None
     cost_per_million: float | None
@@ -18,16 +18,16 @@ class Offer:
     cost_per_hour: float | None  # Of all those hosts.
 
 
-def offers(result: Result, options: Options) -> list[Offer]:
+def offers(result: Result, options: ReportOptions) -> list[Offer]:
     found = []
-    for board in result.boards:
-        figures = totals(board.verdict.winner) if board.verdict.winner else {}
-        rate, price = figures.get(THROUGHPUT), options.prices_per_hour.get(board.name)
+    for ranking in result.rankings:
+        figures = totals(ranking.verdict.winner) if ranking.verdict.winner else {}
+        rate, price = figures.get(THROUGHPUT), options.prices_per_hour.get(ranking.name)
         hosts = math.ceil(options.target_rate / rate) if rate and options.target_rate else None
         cost = price / (rate * 3600) * 1e6 if rate and price is not None else None
         found.append(
             Offer(
-                board,
+                ranking,
                 rate,
                 figures.get(PER_JOULE),
                 cost,

@@ -8,13 +8,14 @@ import numpy as np
 from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99
 from tritune.common.outcome import LoadResult
 from tritune.common.row_order import row_order
-from tritune.coordinator.report import words
-from tritune.coordinator.report.results import Board, Result
-from tritune.coordinator.search import bounds, candidate, crashes
-from tritune.coordinator.search.estimates import Estimate, Standing, pools_of
-from tritune.coordinator.search.goal import Limit
-from tritune.coordinator.search.pooling import Pool
-from tritune.coordinator.search.proof import LONGEST_HOLD_S, counted_tail
+from tritune.coordinator import words
+from tritune.coordinator.ranking import bounds, crashes
+from tritune.coordinator.ranking.estimates import Estimate, Standing, pools_of
+from tritune.coordinator.ranking.goal import Limit
+from tritune.coordinator.ranking.pooling import Pool
+from tritune.coordinator.ranking.proof import LONGEST_HOLD_S, counted_tail
+from tritune.coordinator.report.results import Ranking, Result
+from tritune.coordinator.search import candidate
 
 _SPARE = 1.1  # So that a hold of the length that is advised does not fall just short.
 
@@ -34,8 +35,8 @@ class Evidence:
         return f"{words.plural(self.requests, 'request')}{batches} in {words.duration(self.seconds)}{rows}"
 
 
-def evidence_of(board: Board, row: Estimate) -> Evidence:
-    pools = pools_of(board.history, row.point, board.stalls)
+def evidence_of(ranking: Ranking, row: Estimate) -> Evidence:
+    pools = pools_of(ranking.history, row.point, ranking.stalls)
     tails = [found[0] for pool in pools if (found := pool.tail(P99))]
     return Evidence(
         requests=sum(load.requests for pool in pools for load in pool.loads),
@@ -47,12 +48,12 @@ def evidence_of(board: Board, row: Estimate) -> Evidence:
     )
 
 
-def why_unconfirmed(result: Result, board: Board, row: Estimate) -> str:
+def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
     """For a winner that is not confirmed: the cause, and what to do."""
     if row.standing == Standing.CRASHES:
         return "It has crashed, and so has every other config that meets the constraints."
-    history, asked_s = board.history, result.sweep.hold_s or 0.0
-    pools = pools_of(history, row.point, board.stalls)
+    history, asked_s = ranking.history, result.sweep.hold_s or 0.0
+    pools = pools_of(history, row.point, ranking.stalls)
     known = [text for entry, limit in result.goal.limits() if (text := _what_is_known(pools[entry], limit))]
     whole_s = max(asked_s, row.held_s + row.needs_s)
     if not row.held_s and candidate.has_given_up(history):

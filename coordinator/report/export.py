@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tritune.common.errors import InputError, suggest
-from tritune.coordinator.config.options import Options
+from tritune.common.points import Variant
+from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.report import repositories
 from tritune.coordinator.report.closing import closing_lines
 from tritune.coordinator.report.output import Output
 from tritune.coordinator.report.results import Result
 from tritune.coordinator.report.summary_json import Tally, summary
 from tritune.coordinator.report.tables import tables
-from tritune.coordinator.search.points import Variant
 from tritune.coordinator.terminal import Terminal
 
 if TYPE_CHECKING:  # ReportLab is imported only when a PDF is wanted.
@@ -23,9 +23,9 @@ def load_renderer() -> None:
     importlib.import_module("tritune.coordinator.report.summary_pdf")
 
 
-def write_all(results: list[Result], options: Options, terminal: Terminal, tally: Tally | None) -> None:
+def write_all(results: list[Result], options: ReportOptions, terminal: Terminal, tally: Tally | None) -> None:
     output = Output(Path(options.export_path))
-    classes = {board.name for result in results for board in result.boards}
+    classes = {ranking.name for result in results for ranking in result.rankings}
     for name in options.prices_per_hour.keys() - classes:
         terminal.warn(
             f"The price of '{name}' has no effect here: no hardware class has that name. {suggest(name, classes)}"
@@ -55,7 +55,7 @@ def write_all(results: list[Result], options: Options, terminal: Terminal, tally
         output.close(())
         raise
     output.close([result.sweep.subject for result in results])
-    if any(result.boards[0].verdict.winner for result in results) and (output.root / repositories.BEST).is_dir():
+    if any(result.rankings[0].verdict.winner for result in results) and (output.root / repositories.BEST).is_dir():
         files.append(("Serve", output.root / repositories.BEST))
     lines = [line for result in results for line in closing_lines(result)]
     if tally:
@@ -67,12 +67,12 @@ def write_all(results: list[Result], options: Options, terminal: Terminal, tally
         terminal.say(line)
 
 
-def write_detailed(results: list[Result], options: Options, terminal: Terminal) -> None:
+def write_detailed(results: list[Result], options: ReportOptions, terminal: Terminal) -> None:
     measured = {
         result.variants[variant].name: (result, variant)
         for result in results
-        for board in result.boards
-        for variant in board.verdict.by_variant
+        for ranking in result.rankings
+        for variant in ranking.verdict.by_variant
     }
     wanted, asked = [], list(options.report_model_configs)
     while asked:
@@ -91,12 +91,12 @@ def write_detailed(results: list[Result], options: Options, terminal: Terminal) 
     output.close(())
 
 
-def _top(result: Result, options: Options) -> list[Variant]:
-    best = list(result.boards[0].verdict.by_variant)[: options.num_configs_per_model]
-    return list(dict.fromkeys([*best, *(board.featured.point.variant for board in result.boards)]))
+def _top(result: Result, options: ReportOptions) -> list[Variant]:
+    best = list(result.rankings[0].verdict.by_variant)[: options.num_configs_per_model]
+    return list(dict.fromkeys([*best, *(ranking.featured.point.variant for ranking in result.rankings)]))
 
 
-def _write_summaries(results: list[Result], options: Options, output: Output) -> list[Path]:
+def _write_summaries(results: list[Result], options: ReportOptions, output: Output) -> list[Path]:
     from tritune.coordinator.report import summary_pdf
 
     reports = [(result.sweep.subject, result.sweep.subject, summary_pdf.summary(result, options)) for result in results]
@@ -108,7 +108,7 @@ def _write_summaries(results: list[Result], options: Options, output: Output) ->
     ]
 
 
-def _write_detail(result: Result, variant: Variant, options: Options, output: Output) -> Path:
+def _write_detail(result: Result, variant: Variant, options: ReportOptions, output: Output) -> Path:
     from tritune.coordinator.report.detailed_pdf import detailed
 
     name = result.variants[variant].name
@@ -117,7 +117,7 @@ def _write_detail(result: Result, variant: Variant, options: Options, output: Ou
 
 
 def _write_report(
-    report: "Report", subject: str, place: tuple[str, str, str], options: Options, output: Output
+    report: "Report", subject: str, place: tuple[str, str, str], options: ReportOptions, output: Output
 ) -> Path:
     from tritune.coordinator.report import chart
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Hashable, Iterator
 
 from tritune.common.metrics import ERROR_RATE
+from tritune.common.points import Point
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
-from tritune.coordinator.report import words
-from tritune.coordinator.report.results import Board, Result
-from tritune.coordinator.search import bounds
-from tritune.coordinator.search.points import Point
+from tritune.coordinator.ranking import bounds
+from tritune.coordinator.report.results import Ranking, Result
 
 Key = Callable[[Point], Hashable]  # Equal for a point and its counterpart.
 
@@ -25,12 +25,12 @@ def lost_model(name: str, new: Contents, result: Result | None) -> str:
 
 
 def lost_points(
-    before: Result, theirs: Board, old_key: Key, after: Result, ours: Board, new_key: Key
+    before: Result, theirs: Ranking, old_key: Key, after: Result, ours: Ranking, new_key: Key
 ) -> Iterator[tuple[Hashable, str]]:
     """Each with its key, and a sentence."""
 
     def label(result: Result, point: Point) -> str:
-        on = f" on {ours.name}" if after.boards[1:] else ""
+        on = f" on {ours.name}" if after.rankings[1:] else ""
         return f"{result.variants[point.variant].name} at {words.describe_load(point.demands)}{on}"
 
     old_rows = {old_key(row.point): row for row in theirs.rows}
@@ -58,8 +58,10 @@ def lost_points(
         yield ERROR_RATE, f"{after.sweep.subject} {text}"
 
 
-def _more_errors(theirs: Board, ours: Board) -> str:
-    old, new = ([load for one in board.measurements.values() for load in one.outcome.loads] for board in (theirs, ours))
+def _more_errors(theirs: Ranking, ours: Ranking) -> str:
+    old, new = (
+        [load for one in ranking.measurements.values() for load in one.outcome.loads] for ranking in (theirs, ours)
+    )
     errors, attempts = sum(load.errors for load in new), sum(load.attempts for load in new)
     errors_before, attempts_before = (
         sum(load.errors for load in old),

@@ -15,11 +15,12 @@ from tritune.common.metrics import (
     TOKEN_THROUGHPUT,
 )
 from tritune.common.outcome import Evidence, Stage
+from tritune.coordinator import words
 from tritune.coordinator.config.goals import LOAD_AXES, Plot
-from tritune.coordinator.report import chart, words
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report import chart
 from tritune.coordinator.report.chart import Bars, Chart, Pair, Series
-from tritune.coordinator.report.results import Board, Result, totals
-from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.report.results import Ranking, Result, totals
 
 Curves = Sequence[tuple[str, Sequence[Estimate]]]
 _MOST_BARS = 14
@@ -45,8 +46,8 @@ _SPECIAL = (
 )
 
 
-def summary_plots(board: Board, offline: bool) -> list[Plot]:
-    memory = _GPU_MEMORY if GPU_MEMORY in totals(board.featured) else _RAM
+def summary_plots(ranking: Ranking, offline: bool) -> list[Plot]:
+    memory = _GPU_MEMORY if GPU_MEMORY in totals(ranking.featured) else _RAM
     return [*([_BY_BATCH._replace(name="through_v_batch_size")] if offline else [_THROUGHPUT, memory]), *_SPECIAL]
 
 
@@ -104,15 +105,15 @@ def pareto_front(rows: Iterable[Estimate]) -> list[Estimate]:
     return front
 
 
-def trade_off(result: Result, board: Board) -> dict[str, Chart | Bars]:
-    plot, verdict = _THROUGHPUT._replace(title="Every measurement, and the best trade-offs"), board.verdict
+def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
+    plot, verdict = _THROUGHPUT._replace(title="Every measurement, and the best trade-offs"), ranking.verdict
     default = next((rows for variant, rows in verdict.by_variant.items() if variant.is_default), [])
     series = [
-        Series("Measured", _pairs((row for row in board.rows if not row.overloaded), plot), chart.PALE, "dot", False),
-        Series("Overloaded", _pairs((row for row in board.rows if row.overloaded), plot), chart.GREY, "cross", False),
-        Series("Pareto front", _pairs(pareto_front(board.rows), plot), chart.PALETTE[0]),
+        Series("Measured", _pairs((row for row in ranking.rows if not row.overloaded), plot), chart.PALE, "dot", False),
+        Series("Overloaded", _pairs((row for row in ranking.rows if row.overloaded), plot), chart.GREY, "cross", False),
+        Series("Pareto front", _pairs(pareto_front(ranking.rows), plot), chart.PALETTE[0]),
         Series("Default", _pairs(default, plot), chart.INK, "square", False),
-        Series("Winner" if verdict.winner else "Nearest", _pairs([board.featured], plot), chart.ALERT, "star", False),
+        Series("Winner" if verdict.winner else "Nearest", _pairs([ranking.featured], plot), chart.ALERT, "star", False),
     ]
     return {"pareto_front": _chart(result, plot, series)} if series[-1].points else {}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
-from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.plan.files import Bundle, model_files
 from tritune.coordinator.report.output import Output, replace_file, safe_name
 from tritune.coordinator.report.results import Result
@@ -17,7 +17,7 @@ BEST = "best_model_repository"
 _SIGNATURE = b"# Written by tritune.\n"
 
 
-def check_output_repository(options: Options, models: Iterable[str]) -> None:
+def check_output_repository(options: ReportOptions, models: Iterable[str]) -> None:
     for path in _variant_configs(options, models):
         if path.parent.is_symlink() or (not _is_ours(path) and not options.override_output_model_repository):
             mend = (
@@ -30,12 +30,12 @@ def check_output_repository(options: Options, models: Iterable[str]) -> None:
             )
 
 
-def write_variants(results: list[Result], options: Options) -> None:
+def write_variants(results: list[Result], options: ReportOptions) -> None:
     current = {}
     for result in results:
         for variant, named in result.variants.items():
-            board = next((one for one in result.boards if variant in one.history.by_variant), result.boards[0])
-            for label, config in zip(named.labels, result.served_configs(variant, board), strict=True):
+            ranking = next((one for one in result.rankings if variant in one.history.by_variant), result.rankings[0])
+            for label, config in zip(named.labels, result.served_configs(variant, ranking), strict=True):
                 current[Path(options.output_model_repository_path, safe_name(label), CONFIG_FILE)] = config
     for path in _variant_configs(options, {model.name for result in results for model in result.sweep.models}):
         if path not in current and _is_ours(path):
@@ -46,13 +46,13 @@ def write_variants(results: list[Result], options: Options) -> None:
         replace_file(path, _text(config))
 
 
-def write_best(results: list[Result], options: Options, output: Output) -> list[str]:
+def write_best(results: list[Result], options: ReportOptions, output: Output) -> list[str]:
     """Returns what the user should know about it."""
     notes = []
     written: dict[str, tuple[str, bytes]] = {}
     for result in results:
-        board, subject = result.boards[0], result.sweep.subject
-        if board.verdict.winner is None:
+        ranking, subject = result.rankings[0], result.sweep.subject
+        if ranking.verdict.winner is None:
             continue
         source = options.model_repository or result.sweep.repository
         sources, lack = _sources(result, source)
@@ -61,7 +61,7 @@ def write_best(results: list[Result], options: Options, output: Output) -> list[
             notes.append(
                 f"There is no {BEST} for {subject}: {lack} Its winning config.pbtxt is in {output.root / folder}."
             )
-        configs = result.served_configs(board.featured.point.variant, board)
+        configs = result.served_configs(ranking.featured.point.variant, ranking)
         for model, config in zip(result.sweep.models, configs, strict=True):
             earlier, text = written.setdefault(model.name, (subject, _text(config)))
             if text != _text(config):
@@ -89,7 +89,7 @@ def _sources(result: Result, repository: str) -> tuple[dict[str, dict[str, Path 
     return sources, ""
 
 
-def _variant_configs(options: Options, models: Iterable[str]) -> list[Path]:
+def _variant_configs(options: ReportOptions, models: Iterable[str]) -> list[Path]:
     root = Path(options.output_model_repository_path)
     return [path for model in models for path in root.glob(f"{glob.escape(safe_name(model))}_config_*/{CONFIG_FILE}")]
 

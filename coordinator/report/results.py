@@ -11,23 +11,23 @@ from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, combine
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, GpuReading, Outcome
+from tritune.common.points import CRASH, REFERENCE, Point, Variant
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
 from tritune.coordinator.checkpoint.records import Ending, Measurement, NamedVariant, SlowHost, SlowSpell, Sweep
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.plan.variants import flatten, for_host
-from tritune.coordinator.report import words
-from tritune.coordinator.search.estimates import Estimate, Standing
-from tritune.coordinator.search.goal import Goal
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.hold import Hold
-from tritune.coordinator.search.points import CRASH, REFERENCE, Point, Variant
-from tritune.coordinator.search.stalls import Stalls, find_stalls
-from tritune.coordinator.search.verdict import Verdict, judge
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.engines.triton.variants import flatten, for_host
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.hold import Hold
+from tritune.coordinator.ranking.stalls import Stalls, find_stalls
+from tritune.coordinator.ranking.verdict import Verdict, judge
 
 
 @dataclass
-class Board:
+class Ranking:
     """The results on one hardware class."""
 
     name: str
@@ -90,7 +90,7 @@ class Result:
     sweep: Sweep
     goal: Goal
     variants: dict[Variant, NamedVariant]
-    boards: list[Board]  # The best class first.
+    rankings: list[Ranking]  # The best class first.
     slow_hosts: list[SlowHost]
     first_failure: Failure | None
     default: NamedVariant | None
@@ -117,7 +117,7 @@ class Result:
         """A point that does not win is never held, and need not be."""
         if self.sweep.hold_s is None:  # What 0.1.0 confirmed stays so, with a warning, unless it failed meanwhile.
             return row.repeats > 0 and not row.broke and row.standing != Standing.CRASHES
-        is_winner = any(row is board.verdict.winner for board in self.boards)
+        is_winner = any(row is ranking.verdict.winner for ranking in self.rankings)
         return Hold(self.sweep.hold_s).confirms(row) if is_winner else row.is_settled
 
     def name_of(self, row: Estimate) -> str:
@@ -135,13 +135,13 @@ class Result:
             self._flat[variant] = list(map(flatten, self.configs(variant)))
         return self._flat[variant]
 
-    def served_configs(self, variant: Variant, board: Board) -> list[ModelConfig]:
-        has_gpu = bool(board.hardware.gpus) or self.sweep.launch_mode in ("remote", "imported")
+    def served_configs(self, variant: Variant, ranking: Ranking) -> list[ModelConfig]:
+        has_gpu = bool(ranking.hardware.gpus) or self.sweep.launch_mode in ("remote", "imported")
         return [for_host(config, has_gpu, variant.gpu_count) for config in self.configs(variant)]
 
     def unrankable(self) -> InputError | None:
         """An objective that was read nowhere would make every config a tie."""
-        absent = [self.goal.absent_objectives(row.figures) for board in self.boards for row in board.rows]
+        absent = [self.goal.absent_objectives(row.figures) for ranking in self.rankings for row in ranking.rows]
         if not absent or not all(absent):
             return None
         tag = absent[0][0]
@@ -164,7 +164,7 @@ def totals(row: Estimate) -> dict[str, float]:
     return combine(active) | common | derived
 
 
-def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None = None) -> Result:
+def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal | None = None) -> Result:
     goal = goal or sweep.goal
     scopes = [sweep.scope]
     if options.all_points:
@@ -174,7 +174,7 @@ def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None
     measurements: dict[str, dict[tuple[Point, int], Measurement]] = defaultdict(dict)
     variants: dict[Variant, NamedVariant] = {}
     current = (
-        {one.variant for ask, one in contents.asked(sweep.scope) if ask.point.variant.is_default}
+        {one.variant for proposal, one in contents.asked(sweep.scope) if proposal.point.variant.is_default}
         if scopes[1:]
         else None
     )
@@ -182,27 +182,36 @@ def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None
     first_crash: dict[str, str] = {}
     ending = contents.endings.get(sweep.subject)
     ending = ending if ending and ending.scope == sweep.scope else None
-    for ask, measurement in (*(pair for scope in scopes for pair in contents.asked(scope)), *contents.crashes(sweep)):
-        is_old_default = current is not None and ask.point.variant.is_default and measurement.variant not in current
+    for proposal, measurement in (
+        *(pair for scope in scopes for pair in contents.asked(scope)),
+        *contents.crashes(sweep),
+    ):
+        is_old_default = (
+            current is not None and proposal.point.variant.is_default and measurement.variant not in current
+        )
         if is_old_default or measurement.hardware not in contents.classes:
             continue
         history, failure = histories[measurement.hardware], measurement.outcome.failure
-        history.add(ask, reading_of(measurement.outcome, ask.point, options.always_report_gpu_metrics), measurement.key)
+        history.add(
+            proposal,
+            reading_of(measurement.outcome, proposal.point, options.always_report_gpu_metrics),
+            measurement.key,
+        )
         if failure and failure.is_crash:
             first_crash.setdefault(measurement.hardware, words.describe_failure(failure))
         if ending and measurement.key in ending.passed_over:
-            history.passed_over.add(ask.point)
-        variants[ask.point.variant] = contents.variants[measurement.variant]
-        if ask.role not in (REFERENCE, CRASH):
-            measurements[measurement.hardware][ask.point, ask.repeat] = measurement
+            history.passed_over.add(proposal.point)
+        variants[proposal.point.variant] = contents.variants[measurement.variant]
+        if proposal.role not in (REFERENCE, CRASH):
+            measurements[measurement.hardware][proposal.point, proposal.repeat] = measurement
             first_failure = first_failure or failure
     idle = {one.hardware: one.outcome for one in contents.inspections.values() if one.context == sweep.context}
-    boards = []
+    rankings = []
     for class_id, history in histories.items():
         known, verdict = contents.classes[class_id], judge(history, goal)
         if verdict.by_variant:
-            boards.append(
-                Board(
+            rankings.append(
+                Ranking(
                     known.name,
                     known.hardware,
                     history,
@@ -214,11 +223,11 @@ def gather(contents: Contents, sweep: Sweep, options: Options, goal: Goal | None
                     first_crash.get(class_id, ""),
                 )
             )
-    boards.sort(
+    rankings.sort(
         key=lambda b: (min(b.featured.standing, Standing.DOUBTFUL), -goal.excess(b.featured.figures), b.featured.score),
         reverse=True,
     )
     defaults = [one for one in contents.variants.values() if one.subject == sweep.subject and one.variant.is_default]
     default = next((one for one in defaults if one.variant in variants), defaults[-1] if defaults else None)
     slow = list({host.agent: host for host in contents.slow_hosts if host.scope in scopes}.values())
-    return Result(sweep, goal, variants, boards, slow, first_failure, default, ending)
+    return Result(sweep, goal, variants, rankings, slow, first_failure, default, ending)

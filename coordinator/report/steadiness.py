@@ -1,8 +1,8 @@
 """How steady the hosts of a hardware class were through a sweep."""
 
-from tritune.coordinator.report import words
-from tritune.coordinator.report.results import Board
-from tritune.coordinator.search.points import Point
+from tritune.common.points import Point
+from tritune.coordinator import words
+from tritune.coordinator.report.results import Ranking
 
 _STEADY = 0.1  # The most by which a control point varies on a host that is called steady.
 _UNSTEADY = 0.3
@@ -10,22 +10,22 @@ _BUSY_CORES = 0.5
 _NOTABLY_STOLEN = 0.05
 
 
-def sentence(board: Board) -> str:
+def sentence(ranking: Ranking) -> str:
     """Empty for readings that no control stands beside, as those of Model Analyzer."""
-    controls = list(board.history.controls.values())
-    if board.spells:
-        spell = max(board.spells, key=lambda one: (one.ended - one.began) * (one.slowdown - 1))
-        count = f"{len(board.spells)} slow spells, and in the worst" if board.spells[1:] else "a slow spell"
+    controls = list(ranking.history.controls.values())
+    if ranking.spells:
+        spell = max(ranking.spells, key=lambda one: (one.ended - one.began) * (one.slowdown - 1))
+        count = f"{len(ranking.spells)} slow spells, and in the worst" if ranking.spells[1:] else "a slow spell"
         return f"The host had {count}: {words.describe_spell(spell)}."
     if not controls:
         return ""
     if len(controls) < 2:
         return "The host's control point was measured only once, so how steady the host was is not known."
-    varied = variation(board)
-    is_steady = varied <= _STEADY or not board.history.host_scatter
-    how = "steady" if is_steady else "unsteady" if is_unsteady(board) else "not quite steady"
+    varied = variation(ranking)
+    is_steady = varied <= _STEADY or not ranking.history.host_scatter
+    how = "steady" if is_steady else "unsteady" if is_unsteady(ranking) else "not quite steady"
     text = f"The host was {how}: a control point, measured {len(controls)} times in the sweep, varied by {varied:.1%}."
-    conditions = [one.outcome.conditions for one in board.measurements.values() if one.outcome.conditions]
+    conditions = [one.outcome.conditions for one in ranking.measurements.values() if one.outcome.conditions]
     if (cores := max((one.other_cores for one in conditions), default=0.0)) >= _BUSY_CORES:
         text += f" Other programs used up to {cores:.1f} of its cores at times."
     if (share := max((one.stolen for one in conditions), default=0.0)) >= _NOTABLY_STOLEN:
@@ -33,33 +33,33 @@ def sentence(board: Board) -> str:
     return text
 
 
-def variation(board: Board) -> float:
+def variation(ranking: Ranking) -> float:
     """By how much the slowest control exceeded the fastest, as a share."""
-    controls = board.history.controls.values() or [1.0]
+    controls = ranking.history.controls.values() or [1.0]
     return max(controls) / min(controls) - 1
 
 
-def is_unsteady(board: Board) -> bool:
+def is_unsteady(ranking: Ranking) -> bool:
     """A control that takes a millisecond varies by a large share on any host, and that needs no allowance."""
-    return variation(board) > _UNSTEADY and board.history.host_allowance > 1
+    return variation(ranking) > _UNSTEADY and ranking.history.host_allowance > 1
 
 
-def stolen(board: Board, point: Point) -> float:
+def stolen(ranking: Ranking, point: Point) -> float:
     """The largest share of its time that one of a point's readings lost to a hypervisor."""
-    return max((one.outcome.conditions.stolen for one in board.behind(point) if one.outcome.conditions), default=0.0)
+    return max((one.outcome.conditions.stolen for one in ranking.behind(point) if one.outcome.conditions), default=0.0)
 
 
-def doubt(board: Board, point: Point) -> float:
+def doubt(ranking: Ranking, point: Point) -> float:
     """The share by which a point's timings may be too slow through no fault of the model."""
-    measurements = board.behind(point)
+    measurements = ranking.behind(point)
     # Where spells come again and again, some will have gone unseen.
-    recurring = [spell.slowdown for spell in board.spells if not spell.other_cores]
+    recurring = [spell.slowdown for spell in ranking.spells if not spell.other_cores]
     overlapping = [
         spell.slowdown
-        for spell in board.spells
+        for spell in ranking.spells
         for one in measurements
         if spell.kept and not spell.other_cores and one.agent == spell.agent and spell.began <= one.time <= spell.ended
     ]
     starved = max((one.outcome.conditions.starved for one in measurements if one.outcome.conditions), default=0.0)
     slowdown = max([*overlapping, *(recurring if recurring[1:] else ()), 1 / max(0.1, 1 - starved)])
-    return max(slowdown - 1, 2 * board.history.host_scatter)
+    return max(slowdown - 1, 2 * ranking.history.host_scatter)

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from tritune.coordinator.config.options import Options
+from tritune.common.points import Demand
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.report import answer, diagnosis, economics, evidence, steadiness, warnings
-from tritune.coordinator.report.results import Board, Result, totals
-from tritune.coordinator.search.estimates import Estimate
-from tritune.coordinator.search.points import Demand
+from tritune.coordinator.report.results import Ranking, Result, totals
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -25,15 +25,17 @@ class Tally(msgspec.Struct):
     by_agent: dict[str, int] = msgspec.field(default_factory=dict)
 
 
-def summary(results: list[Result], options: Options, tally: Tally) -> bytes:
+def summary(results: list[Result], options: ReportOptions, tally: Tally) -> bytes:
     models = {result.sweep.subject: _subject(result, options) for result in results}
     document = {"format": FORMAT, "run": msgspec.to_builtins(tally), "models": models}
     return json.dumps(document, indent=2, allow_nan=False).encode() + b"\n"
 
 
-def _subject(result: Result, options: Options) -> Json:
-    first = result.boards[0]
-    winners = {board.name: _winner(result, board) if board.verdict.winner else None for board in result.boards}
+def _subject(result: Result, options: ReportOptions) -> Json:
+    first = result.rankings[0]
+    winners = {
+        ranking.name: _winner(result, ranking) if ranking.verdict.winner else None for ranking in result.rankings
+    }
     offers = economics.offers(result, options)
     cheapest = economics.cheapest(offers)
     return {
@@ -42,22 +44,22 @@ def _subject(result: Result, options: Options) -> Json:
         "nearest": None if first.verdict.winner else _point(result, first, first.featured),
         "default": _point(result, first, first.verdict.default) if first.verdict.default else None,
         "hardware": {
-            offer.board.name: msgspec.to_builtins(offer.board.hardware)
+            offer.ranking.name: msgspec.to_builtins(offer.ranking.hardware)
             | {
-                "idle_server": offer.board.idle.host,
+                "idle_server": offer.ranking.idle.host,
                 "inferences_per_joule": offer.per_joule,
                 "cost_per_million": offer.cost_per_million,
                 "hosts_needed": offer.hosts,
-                "steadiness": steadiness.sentence(offer.board) or None,
+                "steadiness": steadiness.sentence(offer.ranking) or None,
             }
             for offer in offers
         },
-        "cheapest_class": cheapest.board.name if cheapest else None,
+        "cheapest_class": cheapest.ranking.name if cheapest else None,
         "failed": [
-            {"variant": result.variants[point.variant].name, "hardware": board.name, "load": _load(point.demands)}
+            {"variant": result.variants[point.variant].name, "hardware": ranking.name, "load": _load(point.demands)}
             | {"kind": failure.kind, "message": failure.message, "log": failure.log, "hint": failure.hint}
-            for board in result.boards
-            for point, failure in board.failures
+            for ranking in result.rankings
+            for point, failure in ranking.failures
         ],
         "skipped": [{"what": what, "reason": reason} for what, reason in result.sweep.skipped],
         "slow_hosts": [{"agent": host.agent, "slowdown": host.slowdown} for host in result.slow_hosts],
@@ -66,35 +68,35 @@ def _subject(result: Result, options: Options) -> Json:
     }
 
 
-def _winner(result: Result, board: Board) -> Json:
-    row, entries = board.featured, result.sweep.entries
-    return _point(result, board, row) | {
-        "tied_with": [result.name_of(other) for other in board.verdict.tied],
+def _winner(result: Result, ranking: Ranking) -> Json:
+    row, entries = ranking.featured, result.sweep.entries
+    return _point(result, ranking, row) | {
+        "tied_with": [result.name_of(other) for other in ranking.verdict.tied],
         "gains": [
             {"model": entries[gain.entry], "metric": gain.tag, "change": gain.change, "error": gain.error}
             | ({"interval": gain.interval} if gain.interval else {})
-            for gain in answer.gains(result, board, row)
+            for gain in answer.gains(result, ranking, row)
         ],
         "limited_by": [
             {"kind": one.kind, "model": one.model, "evidence": one.claim, "next": one.advice}
-            for one in diagnosis.findings(result, board, row)
+            for one in diagnosis.findings(result, ranking, row)
         ],
-        "at_edge": bool(diagnosis.edges(result, board, row)),
+        "at_edge": bool(diagnosis.edges(result, ranking, row)),
     }
 
 
-def _point(result: Result, board: Board, row: Estimate) -> Json:
+def _point(result: Result, ranking: Ranking, row: Estimate) -> Json:
     variant, sweep = row.point.variant, result.sweep
     named = result.variants[variant]
     members = {
         model.name: {
             "variant": label,
-            "instances": shape.instances,
-            "max_batch_size": shape.max_batch_size,
-            "dynamic_batching": shape.batching,
-            "queue_delay_microseconds": shape.delay_us,
+            "instances": model_variant.instances,
+            "max_batch_size": model_variant.max_batch_size,
+            "dynamic_batching": model_variant.batching,
+            "queue_delay_microseconds": model_variant.delay_us,
         }
-        for model, label, shape in zip(sweep.models, named.labels, variant.shapes, strict=True)
+        for model, label, model_variant in zip(sweep.models, named.labels, variant.models, strict=True)
     }
     by_model = {
         name: {"load": _load((demand,)), "metrics": figures, "intervals": intervals}
@@ -105,15 +107,15 @@ def _point(result: Result, board: Board, row: Estimate) -> Json:
     return {
         **members[sweep.entries[0]],
         "variant": named.name,
-        "instances": sum(shape.instances for shape in variant.shapes),
+        "instances": sum(model_variant.instances for model_variant in variant.models),
         "gpu_count": variant.gpu_count or None,
-        "hardware": board.name,
+        "hardware": ranking.name,
         "load": _load(row.point.demands),
         "batch_size": row.point.demands[0].batch_size,
         "metrics": totals(row),
         "intervals": {} if result.is_shared else by_model[sweep.entries[0]]["intervals"],
         "confirmed": result.is_confirmed(row),
-        "evidence": dataclasses.asdict(evidence.evidence_of(board, row)),
+        "evidence": dataclasses.asdict(evidence.evidence_of(ranking, row)),
         "repeats": row.repeats,
         "overloaded": row.overloaded,
         "margins": [

@@ -3,11 +3,12 @@
 from collections import defaultdict
 
 from tritune.common.metrics import METRICS, P99, RAM, THROUGHPUT, TOKEN_THROUGHPUT
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.report import answer, blocks, economics, plots, warnings, words
+from tritune.coordinator import words
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report import answer, blocks, economics, plots, warnings
 from tritune.coordinator.report.pdf import Report
-from tritune.coordinator.report.results import Board, Result, totals
-from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.report.results import Ranking, Result, totals
 
 ACROSS_MODELS = "Best Configs Across All Models"
 _MOST_BUDGETS = 6
@@ -15,94 +16,100 @@ _MOST_CURVES = 6
 _MOST_NAMED_FAILURES = 12
 
 
-def summary(result: Result, options: Options) -> Report:
+def summary(result: Result, options: ReportOptions) -> Report:
     report = Report(f"tritune: {result.sweep.subject}")
-    for board in result.boards:
-        _answer(report, result, board)
-        if board is result.boards[0] and (len(result.boards) > 1 or options.prices_per_hour or options.target_rate):
+    for ranking in result.rankings:
+        _answer(report, result, ranking)
+        if ranking is result.rankings[0] and (
+            len(result.rankings) > 1 or options.prices_per_hour or options.target_rate
+        ):
             _which_hardware(report, result, options)
-        _trade_off(report, result, board)
-        _top_configs(report, result, board, options)
-        blocks.members(report, result, board, board.featured)
-        _sharing(report, result, board)
-        _lengths(report, result, board)
-        _failures(report, result, board)
-        if board is not result.boards[-1]:
+        _trade_off(report, result, ranking)
+        _top_configs(report, result, ranking, options)
+        blocks.members(report, result, ranking, ranking.featured)
+        _sharing(report, result, ranking)
+        _lengths(report, result, ranking)
+        _failures(report, result, ranking)
+        if ranking is not result.rankings[-1]:
             report.new_page()
     return report
 
 
-def across_models(results: list[Result], options: Options) -> Report:
+def across_models(results: list[Result], options: ReportOptions) -> Report:
     """By the first model's objectives, on the hardware class that suits it best."""
     report, first = Report(f"tritune: {ACROSS_MODELS}"), results[0]
-    boards = [(result, board) for result in results for board in result.boards if board.name == first.boards[0].name]
-    entries = [(result, board, rows[0]) for result, board in boards for rows in board.verdict.by_variant.values()]
+    rankings = [
+        (result, ranking) for result in results for ranking in result.rankings if ranking.name == first.rankings[0].name
+    ]
+    entries = [
+        (result, ranking, rows[0]) for result, ranking in rankings for rows in ranking.verdict.by_variant.values()
+    ]
     entries.sort(
-        key=lambda entry: (entry[2].passes, first.goal.score([totals(entry[2])] * len(first.goal.aims))),
+        key=lambda entry: (entry[2].passes, first.goal.score([totals(entry[2])] * len(first.goal.models))),
         reverse=True,
     )
     entries = entries[: options.num_top_model_configs]
-    result, board, row = entries[0]
+    result, ranking, row = entries[0]
     report.heading(ACROSS_MODELS, "title")
-    count = sum(len(board.measurements) for _, board in boards)
+    count = sum(len(ranking.measurements) for _, ranking in rankings)
     lead = "the best is" if row.passes else "nothing meets the constraints. The first is"
     report.text(
-        f"In {words.plural(count, 'measurement')} of {words.plural(len(boards), 'model')}, {lead} "
-        f"{words.describe_row(result.name_of(row), row)}. It has {answer.describe_config(result, board, row)}."
+        f"In {words.plural(count, 'measurement')} of {words.plural(len(rankings), 'model')}, {lead} "
+        f"{words.describe_row(result.name_of(row), row)}. It has {answer.describe_config(result, ranking, row)}."
     )
-    report.text(blocks.setting(first, first.boards[0]), "small")
-    curves = [(result.name_of(row), board.verdict.by_variant[row.point.variant]) for result, board, row in entries]
-    wanted = options.plots or plots.summary_plots(board, options.mode == "offline")
+    report.text(blocks.setting(first, first.rankings[0]), "small")
+    curves = [(result.name_of(row), ranking.verdict.by_variant[row.point.variant]) for result, ranking, row in entries]
+    wanted = options.plots or plots.summary_plots(ranking, options.mode == "offline")
     report.plot(plots.charts(first, wanted, curves[:_MOST_CURVES], None))
     blocks.config_table(report, entries)
     return report
 
 
-def _answer(report: Report, result: Result, board: Board) -> None:
-    row, has_winner = board.featured, board.verdict.winner is not None
-    report.text(f"{result.sweep.subject} on {board.name}", "small")
-    report.heading(answer.headline(result, board), "title")
-    gain = next(iter(answer.gains(result, board, row)), None)
+def _answer(report: Report, result: Result, ranking: Ranking) -> None:
+    row, has_winner = ranking.featured, ranking.verdict.winner is not None
+    report.text(f"{result.sweep.subject} on {ranking.name}", "small")
+    report.heading(answer.headline(result, ranking), "title")
+    gain = next(iter(answer.gains(result, ranking, row)), None)
     against = (
         f" {answer.whose(result, 0, gain.tag)}{METRICS[gain.tag].name} is {gain.describe()} against the default."
         if gain
         else ""
     )
     report.text(
-        f"In {words.plural(len(board.measurements), 'measurement')} of "
-        f"{words.plural(len(board.history.by_variant), 'config')}, "
+        f"In {words.plural(len(ranking.measurements), 'measurement')} of "
+        f"{words.plural(len(ranking.history.by_variant), 'config')}, "
         f"the {'best' if has_winner else 'nearest'} is {result.name_of(row)}: "
-        f"{answer.describe_config(result, board, row)}. "
+        f"{answer.describe_config(result, ranking, row)}. "
         f"At {words.describe_load(row.point.demands)} it gives "
         f"{words.describe_figures(row.figures, row.overloaded, row.intervals)}.{against}"
     )
-    report.text(" ".join(answer.standing(result, board)))
-    report.text(blocks.setting(result, board), "small")
-    if cautions := [*warnings.board_warnings(result, board), *warnings.left_out(result)]:
+    report.text(" ".join(answer.standing(result, ranking)))
+    report.text(blocks.setting(result, ranking), "small")
+    if cautions := [*warnings.ranking_warnings(result, ranking), *warnings.left_out(result)]:
         report.heading("Warnings", room=40)
         for caution in cautions:
             report.text(f"{caution.kind.replace('_', ' ').capitalize()}: {caution.text}", "warning")
-    if has_winner and (changes := answer.config_changes(result, board, row)):
+    if has_winner and (changes := answer.config_changes(result, ranking, row)):
         report.heading("The lines of config.pbtxt that change")
         several = len(result.sweep.models) > 1
         report.code([line for model, lines in changes.items() for line in ([f"# {model}"] if several else []) + lines])
-    if answer.gains(result, board, row) or any(result.goal.limits()):
+    if answer.gains(result, ranking, row) or any(result.goal.limits()):
         report.heading("Gains and margins")
-        blocks.gains(report, result, board, row)
+        blocks.gains(report, result, ranking, row)
         blocks.margins(report, result, row)
-    blocks.why(report, result, board, row)
+    blocks.why(report, result, ranking, row)
 
 
-def _which_hardware(report: Report, result: Result, options: Options) -> None:
+def _which_hardware(report: Report, result: Result, options: ReportOptions) -> None:
     def optional(value: float | None) -> str:
         return "" if value is None else words.number(value)
 
     offers = economics.offers(result, options)
     lines = [
         [
-            offer.board.name,
-            offer.board.hardware.describe_gpus(),
-            result.name_of(offer.board.featured) if offer.throughput else "nothing passes",
+            offer.ranking.name,
+            offer.ranking.hardware.describe_gpus(),
+            result.name_of(offer.ranking.featured) if offer.throughput else "nothing passes",
             *map(optional, (offer.throughput, offer.per_joule, offer.cost_per_million)),
             str(offer.hosts or ""),
             optional(offer.cost_per_hour),
@@ -125,16 +132,16 @@ def _which_hardware(report: Report, result: Result, options: Options) -> None:
     target = f" for {options.target_rate:,g} infer/sec" if options.target_rate else ""
     if cheapest or target:
         report.text(
-            f"The cheapest class{target} is {cheapest.board.name}." if cheapest else f"Hosts are counted{target}."
+            f"The cheapest class{target} is {cheapest.ranking.name}." if cheapest else f"Hosts are counted{target}."
         )
 
 
-def _trade_off(report: Report, result: Result, board: Board) -> None:
-    if not (chart := plots.trade_off(result, board)):
+def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:
+    if not (chart := plots.trade_off(result, ranking)):
         return
     report.heading("The trade-off", room=235)
     report.plot(chart, height=185)
-    front = [row for row in plots.pareto_front(board.rows) if row.point.variant not in board.history.crashes]
+    front = [row for row in plots.pareto_front(ranking.rows) if row.point.variant not in ranking.history.crashes]
     best_within: dict[float, Estimate] = {}
     for budget in (part * 10.0**power for power in range(-2, 7) for part in (1, 2, 5)):
         within = [row for row in front if _worst_p99(row) <= budget]
@@ -163,29 +170,29 @@ def _worst_p99(row: Estimate) -> float:
     return max(max(figures.get(P99, 0.0), *ends.get(P99, (0.0, 0.0))) for figures, ends in pairs)
 
 
-def _top_configs(report: Report, result: Result, board: Board, options: Options) -> None:
-    groups = list(board.verdict.by_variant.values())
+def _top_configs(report: Report, result: Result, ranking: Ranking, options: ReportOptions) -> None:
+    groups = list(ranking.verdict.by_variant.values())
     count = options.num_configs_per_model
     shown = [*groups[:count], *(rows for rows in groups[count:] if rows[0].point.variant.is_default)]
     charted = shown if len(shown) <= _MOST_CURVES else [*shown[: _MOST_CURVES - 1], shown[-1]]
     curves = [(result.name_of(rows[0]), rows) for rows in charted]
-    wanted = options.plots or plots.summary_plots(board, options.mode == "offline")
+    wanted = options.plots or plots.summary_plots(ranking, options.mode == "offline")
     report.heading("The top configs and the default", room=240)
-    report.plot(plots.charts(result, wanted, curves, board.verdict.winner))
-    blocks.config_table(report, [(result, board, rows[0]) for rows in shown])
-    idle = f" The idle server takes {board.idle.host[RAM]:,.0f} MB of RAM." if RAM in board.idle.host else ""
+    report.plot(plots.charts(result, wanted, curves, ranking.verdict.winner))
+    blocks.config_table(report, [(result, ranking, rows[0]) for rows in shown])
+    idle = f" The idle server takes {ranking.idle.host[RAM]:,.0f} MB of RAM." if RAM in ranking.idle.host else ""
     report.text(
         f"Each config is shown at its best load. A figure without an interval has too few readings for one.{idle}",
         "small",
     )
 
 
-def _sharing(report: Report, result: Result, board: Board) -> None:
+def _sharing(report: Report, result: Result, ranking: Ranking) -> None:
     if not result.is_shared:
         return
-    row, lines = board.featured, []
+    row, lines = ranking.featured, []
     for entry, name in enumerate(result.sweep.entries):
-        same = (one for one in board.asides if one.point.variant == row.point.variant and not all(one.figures))
+        same = (one for one in ranking.asides if one.point.variant == row.point.variant and not all(one.figures))
         alone = next((one.figures[entry] for one in same if one.point.demands[entry] == row.point.demands[entry]), {})
         cells = [name]
         for tag in (THROUGHPUT, P99):
@@ -194,7 +201,7 @@ def _sharing(report: Report, result: Result, board: Board) -> None:
             cells.append(f"{shared / alone[tag] - 1:+.0%}" if shared and alone.get(tag) else "")
         lines.append(cells)
     lines.append(["Total", words.number(totals(row)[THROUGHPUT]), *[""] * 5])
-    report.heading("What sharing costs each model" if board.asides else "Each model")
+    report.heading("What sharing costs each model" if ranking.asides else "Each model")
     report.table(
         [
             "Model",
@@ -209,11 +216,11 @@ def _sharing(report: Report, result: Result, board: Board) -> None:
     )
 
 
-def _lengths(report: Report, result: Result, board: Board) -> None:
-    best = board.featured.point
+def _lengths(report: Report, result: Result, ranking: Ranking) -> None:
+    best = ranking.featured.point
     rows = [
         row
-        for row in board.asides
+        for row in ranking.asides
         if row.point.variant == best.variant and all(row.figures) and row.point.load == best.load
     ]
     if rows:
@@ -221,14 +228,14 @@ def _lengths(report: Report, result: Result, board: Board) -> None:
         report.heading("At other lengths")
         lines = [
             [words.describe_load(row.point.demands), *(blocks.figure(row, tag) for tag in tags)]
-            for row in (*rows, board.featured)
+            for row in (*rows, ranking.featured)
         ]
         report.table(["Load", *map(words.heading, tags)], lines, [len(rows)])
 
 
-def _failures(report: Report, result: Result, board: Board) -> None:
+def _failures(report: Report, result: Result, ranking: Ranking) -> None:
     by_cause = defaultdict(list)
-    for point, failure in board.failures:
+    for point, failure in ranking.failures:
         cause = "\n".join([f"{failure.kind}: {failure.message}", *failure.log[-2:], failure.hint]).strip()
         by_cause[cause].append(f"{result.variants[point.variant].name} at {words.describe_load(point.demands)}")
     lines = [

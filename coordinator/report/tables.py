@@ -20,9 +20,9 @@ from tritune.common.metrics import (
 from tritune.common.outcome import GpuReading
 from tritune.coordinator.checkpoint import peer
 from tritune.coordinator.config.goals import FIELDS, PARAMETER_FIELD
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.report.results import Board, Result, totals
-from tritune.coordinator.search.estimates import Estimate
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report.results import Ranking, Result, totals
 
 _GPU_TAGS = (GPU_MEMORY, GPU_UTILIZATION, GPU_POWER)
 _TOKEN_TAGS = ("inter_token_latency_p99", "time_to_first_token_p99", TOKEN_THROUGHPUT)
@@ -33,22 +33,30 @@ USUAL_PATHS = re.compile(r"max_batch_size|dynamic_batching|instance_group(\[\d+\
 @dataclass(frozen=True)
 class _Line:
     result: Result
-    board: Board
+    ranking: Ranking
     row: Estimate | None = None  # None for the idle server.
     gpu: GpuReading | None = None
 
 
-def tables(results: list[Result], options: Options, warn: Callable[[str], None]) -> Iterator[tuple[str, bytes]]:
+def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], None]) -> Iterator[tuple[str, bytes]]:
     """File names and contents. A table without rows is left out."""
-    lines = [_Line(result, board, row) for result in results for board in result.boards for row in _rows(result, board)]
-    by_gpu = [
-        _Line(one.result, one.board, one.row, gpu) for one in lines if one.row for gpu in one.board.gpus(one.row.point)
+    lines = [
+        _Line(result, ranking, row)
+        for result in results
+        for ranking in result.rankings
+        for row in _rows(result, ranking)
     ]
-    boards = {line.board.name: line for line in by_gpu}
-    idle = [_Line(line.result, line.board, None, gpu) for line in boards.values() for gpu in line.board.idle.gpus]
+    by_gpu = [
+        _Line(one.result, one.ranking, one.row, gpu)
+        for one in lines
+        if one.row
+        for gpu in one.ranking.gpus(one.row.point)
+    ]
+    rankings = {line.ranking.name: line for line in by_gpu}
+    idle = [_Line(line.result, line.ranking, None, gpu) for line in rankings.values() for gpu in line.ranking.idle.gpus]
     rows = [line.row for line in lines if line.row]
     demands = [demand for row in rows for demand in row.point.demands]
-    hardware = ["hardware"] * (len({line.board.name for line in lines}) > 1)
+    hardware = ["hardware"] * (len({line.ranking.name for line in lines}) > 1)
     loads = [name for name in ("concurrency", "request_rate") if any(getattr(demand, name) for demand in demands)]
     loads += [name for name in ("input_length", "output_length") if len({getattr(d, name) for d in demands} - {0}) > 1]
     extras = [
@@ -90,15 +98,15 @@ def other_swept_paths(result: Result) -> list[str]:
     return [path for path in dict.fromkeys(paths) if not USUAL_PATHS.fullmatch(path)]
 
 
-def _rows(result: Result, board: Board) -> Iterator[Estimate]:
-    groups = board.verdict.by_variant
+def _rows(result: Result, ranking: Ranking) -> Iterator[Estimate]:
+    groups = ranking.verdict.by_variant
     if result.sweep.launch_mode == peer.LAUNCH_MODE:  # These stay as Model Analyzer wrote them, and it knows no ties.
         groups = {}
-        for row in sorted(board.rows, key=lambda row: (row.passes, row.score if row.passes else 0), reverse=True):
+        for row in sorted(ranking.rows, key=lambda row: (row.passes, row.score if row.passes else 0), reverse=True):
             groups.setdefault(row.point.variant, []).append(row)
     for variant, rows in groups.items():
         yield from rows
-        yield from (row for row in board.asides if row.point.variant == variant and all(row.figures))
+        yield from (row for row in ranking.asides if row.point.variant == variant and all(row.figures))
 
 
 def _header(field: str) -> str:
@@ -110,7 +118,7 @@ def _cell(line: _Line, field: str) -> str:
     if field == "model_name":
         return result.sweep.subject if row else "triton-server"
     if field == "hardware":
-        return line.board.name
+        return line.ranking.name
     if field == "gpu_uuid":
         return line.gpu.uuid if line.gpu else ""
     if field in METRICS:
@@ -127,12 +135,12 @@ def _cell(line: _Line, field: str) -> str:
         ]
         return f"{named.name}: {', '.join(members)}" if members else named.name
     if field == "instance_group":
-        placement = line.board.behind(row.point)[-1].outcome.placement
+        placement = line.ranking.behind(row.point)[-1].outcome.placement
         return ",".join(placement.get(models[index].name, "") for index in result.working)
     if field == "max_batch_size":
-        return ",".join(str(variant.shapes[index].max_batch_size) for index in result.working)
+        return ",".join(str(variant.models[index].max_batch_size) for index in result.working)
     if field == "dynamic_batching":
-        return ",".join("Enabled" if variant.shapes[index].batching else "Disabled" for index in result.working)
+        return ",".join("Enabled" if variant.models[index].batching else "Disabled" for index in result.working)
     if field.startswith((_SWEPT, PARAMETER_FIELD)):
         path = (
             field.removeprefix(_SWEPT)
@@ -146,7 +154,7 @@ def _cell(line: _Line, field: str) -> str:
         if result.goal.passes(row.expected or row.figures) and not row.overloaded
         else "No",
         "overloaded": "Yes" if row.overloaded else "No",
-        "gpu_count": str(variant.gpu_count or len(line.board.hardware.gpus)),
+        "gpu_count": str(variant.gpu_count or len(line.ranking.hardware.gpus)),
         "repeats": str(row.repeats),
     }[field]
 
@@ -155,7 +163,7 @@ def _figure(line: _Line, tag: str) -> str:
     if line.gpu and METRICS[tag].source == "gpu":
         figures = line.gpu.metrics
     else:
-        figures = totals(line.row) if line.row else line.board.idle.host
+        figures = totals(line.row) if line.row else line.ranking.idle.host
     if tag not in figures:
         return ""
     if line.row and line.result.is_shared and METRICS[tag].is_timing:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99
 from tritune.common.outcome import Conditions, LoadResult
-from tritune.coordinator.report import evidence, steadiness, words
-from tritune.coordinator.report.results import Board, Result
-from tritune.coordinator.search import bounds
-from tritune.coordinator.search.history import JITTER_MS
+from tritune.coordinator import words
+from tritune.coordinator.ranking import bounds
+from tritune.coordinator.ranking.history import JITTER_MS
+from tritune.coordinator.report import evidence, steadiness
+from tritune.coordinator.report.results import Ranking, Result
 
 _MOST_NAMED = 6
 # Stalls are worth a word if they are at least this frequent or this long. Less is any host's hiccups.
@@ -31,13 +32,13 @@ class Caution(NamedTuple):
 
 def warnings(result: Result) -> list[Caution]:
     found = []
-    for board in result.boards:
-        where = f"On {board.name}: " if result.boards[1:] else ""
-        found += [Caution(kind, where + text) for kind, text in board_warnings(result, board)]
+    for ranking in result.rankings:
+        where = f"On {ranking.name}: " if result.rankings[1:] else ""
+        found += [Caution(kind, where + text) for kind, text in ranking_warnings(result, ranking)]
     return [*found, *left_out(result)]
 
 
-def board_warnings(result: Result, board: Board) -> list[Caution]:
+def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
     checks = {
         "crashes": _crashes,
         "failed_later": _failed_later,
@@ -52,7 +53,7 @@ def board_warnings(result: Result, board: Board) -> list[Caution]:
         "shared_gpu": _shared_gpu,
         "load_generator": _load_generator,
     }
-    return [Caution(kind, text) for kind, check in checks.items() for text in check(result, board)]
+    return [Caution(kind, text) for kind, check in checks.items() for text in check(result, ranking)]
 
 
 def left_out(result: Result) -> list[Caution]:
@@ -75,34 +76,34 @@ def _list(items: list[str]) -> str:
     return "; ".join(items[:_MOST_NAMED]) + more
 
 
-def _loads(board: Board, only_answer: bool = False) -> list[LoadResult]:
-    measurements = board.behind(board.featured.point) if only_answer else board.measurements.values()
+def _loads(ranking: Ranking, only_answer: bool = False) -> list[LoadResult]:
+    measurements = ranking.behind(ranking.featured.point) if only_answer else ranking.measurements.values()
     return [load for one in measurements for load in one.outcome.loads]
 
 
-def _conditions(board: Board) -> list[Conditions]:
-    return [one.outcome.conditions for one in board.behind(board.featured.point) if one.outcome.conditions]
+def _conditions(ranking: Ranking) -> list[Conditions]:
+    return [one.outcome.conditions for one in ranking.behind(ranking.featured.point) if one.outcome.conditions]
 
 
-def _crashes(result: Result, board: Board) -> Iterator[str]:
-    if crashes := board.history.crashes:
+def _crashes(result: Result, ranking: Ranking) -> Iterator[str]:
+    if crashes := ranking.history.crashes:
         where = [
-            f"{result.variants[variant].name} (max batch size {max(shape.max_batch_size for shape in variant.shapes)}) "
+            f"{result.variants[variant].name} (max batch size {max(one.max_batch_size for one in variant.models)}) "
             f"at {words.describe_load(min(points).demands)}"
-            for variant, points in sorted(crashes.items(), key=lambda pair: pair[0].shapes[0].max_batch_size)
+            for variant, points in sorted(crashes.items(), key=lambda pair: pair[0].models[0].max_batch_size)
         ]
         yield (
             f"The server died or the model stopped working under {words.plural(len(crashes), 'config')}: "
             f"{_list(where)}. "
-            f"{board.first_crash} A config that crashed is never confirmed. Find the cause in Triton's log "
+            f"{ranking.first_crash} A config that crashed is never confirmed. Find the cause in Triton's log "
             "(--triton-output-path); once it is mended, --retry-failed tries them again."
         )
 
 
-def _failed_later(result: Result, board: Board) -> Iterator[str]:
-    if broke := [row for row in board.rows if row.broke]:
+def _failed_later(result: Result, ranking: Ranking) -> Iterator[str]:
+    if broke := [row for row in ranking.rows if row.broke]:
         where = [f"{result.name_of(row)} at {words.describe_load(row.point.demands)}" for row in broke]
-        failure = next(one for point, one in board.failures if point == broke[0].point)
+        failure = next(one for point, one in ranking.failures if point == broke[0].point)
         yield (
             f"{words.plural(len(broke), 'point')} worked at first, and failed in a repeat or a hold: {_list(where)}. "
             f"{words.describe_failure(failure)} The cause may strike the answer too, later. Find it in Triton's log "
@@ -110,12 +111,12 @@ def _failed_later(result: Result, board: Board) -> Iterator[str]:
         )
 
 
-def _unconfirmed(result: Result, board: Board) -> Iterator[str]:
-    winner = board.verdict.winner
-    if winner is None or not any(row.repeats for row in board.rows):
+def _unconfirmed(result: Result, ranking: Ranking) -> Iterator[str]:
+    winner = ranking.verdict.winner
+    if winner is None or not any(row.repeats for row in ranking.rows):
         return
     if not result.is_confirmed(winner):
-        yield f"The winner is not confirmed. {evidence.why_unconfirmed(result, board, winner)}"
+        yield f"The winner is not confirmed. {evidence.why_unconfirmed(result, ranking, winner)}"
     elif result.sweep.hold_s is None:
         yield (
             "tritune 0.1.0 confirmed this winner by short repeats, which can miss stalls and rare errors. Run the "
@@ -123,8 +124,8 @@ def _unconfirmed(result: Result, board: Board) -> Iterator[str]:
         )
 
 
-def _cached(_: Result, board: Board) -> Iterator[str]:
-    answer, anywhere = (max((load.cached for load in _loads(board, only)), default=0.0) for only in (True, False))
+def _cached(_: Result, ranking: Ranking) -> Iterator[str]:
+    answer, anywhere = (max((load.cached for load in _loads(ranking, only)), default=0.0) for only in (True, False))
     if anywhere >= _CACHED:
         share, where = (answer, "behind the answer") if answer >= _CACHED else (anywhere, "at some points")
         yield (
@@ -134,14 +135,14 @@ def _cached(_: Result, board: Board) -> Iterator[str]:
         )
 
 
-def _errors(_: Result, board: Board) -> Iterator[str]:
-    loads = _loads(board)
+def _errors(_: Result, ranking: Ranking) -> Iterator[str]:
+    loads = _loads(ranking)
     if errors := sum(load.errors for load in loads):
         attempts, message = (
             sum(load.attempts for load in loads),
             next(load.error_message for load in loads if load.errors),
         )
-        rate = max(figures.get(ERROR_RATE, 0.0) for figures in board.featured.figures)
+        rate = max(figures.get(ERROR_RATE, 0.0) for figures in ranking.featured.figures)
         yield (
             f"{errors:,} of the sweep's {attempts:,} requests failed, and {words.share(rate)} of those behind the "
             f'answer. The server said: "{message}". Throughput and latency count only the requests that worked. '
@@ -149,12 +150,12 @@ def _errors(_: Result, board: Board) -> Iterator[str]:
         )
 
 
-def _stalls(_: Result, board: Board) -> Iterator[str]:
-    stalls, row = board.stalls, board.featured
+def _stalls(_: Result, ranking: Ranking) -> Iterator[str]:
+    stalls, row = ranking.stalls, ranking.featured
     mend = "Look for pauses in the model or on the host, or for input rows that cost far more than the others."
     is_frequent = stalls.per_batch >= _TELLING_STALLS and stalls.extra_ms >= _TELLING_STALL_MS
     if is_frequent or (stalls.per_batch and stalls.extra_ms >= _LONG_STALL_MS):
-        doomed = sum(not one.passes and not one.overloaded and one.expected != one.figures for one in board.rows)
+        doomed = sum(not one.passes and not one.overloaded and one.expected != one.figures for one in ranking.rows)
         text = f"About {words.share(stalls.per_batch)} of batches took {stalls.extra_ms:,.0f} ms longer than the rest."
         if doomed:
             text += f" That rules out {words.plural(doomed, 'point')} whose short readings happened to miss it."
@@ -175,9 +176,9 @@ def _stalls(_: Result, board: Board) -> Iterator[str]:
             yield f"Some requests took far longer than the rest: {both}. {mend}"
 
 
-def _degrades(result: Result, board: Board) -> Iterator[str]:
+def _degrades(result: Result, ranking: Ranking) -> Iterator[str]:
     """Of the best point in which anything rose."""
-    for row in [row for row in board.rows if row.rises][:1]:
+    for row in [row for row in ranking.rows if row.rises][:1]:
         for _, rise in row.rises:
             metric, trend = METRICS[rise.tag], "and had not levelled off" if rise.goes_on else "and then levelled off"
             yield (
@@ -187,8 +188,8 @@ def _degrades(result: Result, board: Board) -> Iterator[str]:
             )
 
 
-def _drift(_: Result, board: Board) -> Iterator[str]:
-    if spells := board.spells:
+def _drift(_: Result, ranking: Ranking) -> Iterator[str]:
+    if spells := ranking.spells:
         retaken, kept = sum(spell.retaken for spell in spells), sum(spell.kept for spell in spells)
         text = f"The host was slower for a part of the sweep: {_list(list(map(words.describe_spell, spells)))}."
         if retaken:
@@ -198,14 +199,14 @@ def _drift(_: Result, board: Board) -> Iterator[str]:
             yield f"{text} Measure again on a quiet host, in a new checkpoint directory."
         else:
             yield f"{text} The answer is for the host at its usual speed; leave room if production has such spells."
-    elif steadiness.is_unsteady(board):
+    elif steadiness.is_unsteady(ranking):
         yield (
-            f"The host's speed varied by {steadiness.variation(board):.0%} between measurements of a control point, "
+            f"The host's speed varied by {steadiness.variation(ranking):.0%} between measurements of a control point, "
             "too briefly for a slow spell to be found. The intervals and margins allow for it, but close configs may "
             "be ranked wrongly. If the host is shared, measure again on a quiet one."
         )
-    elif not board.featured.rises:
-        loads = _loads(board, only_answer=True)
+    elif not ranking.featured.rises:
+        loads = _loads(ranking, only_answer=True)
         for model in dict.fromkeys(load.model for load in loads):
             medians = [one.median_ms for load in loads if load.model == model for one in load.slices]
             usual_ms = median_low(medians or [0.0])
@@ -218,9 +219,9 @@ def _drift(_: Result, board: Board) -> Iterator[str]:
                 return
 
 
-def _input_coverage(result: Result, board: Board) -> Iterator[str]:
-    row, client = board.featured, result.sweep.client
-    found = evidence.evidence_of(board, row)
+def _input_coverage(result: Result, ranking: Ranking) -> Iterator[str]:
+    row, client = ranking.featured, result.sweep.client
+    found = evidence.evidence_of(ranking, row)
     has_file = "--input-data=" in client.replace("--input-data=random", "").replace("--input-data=zero", "")
     if found.input_rows is None and has_file:
         yield (
@@ -238,11 +239,11 @@ def _input_coverage(result: Result, board: Board) -> Iterator[str]:
             )
 
 
-def _throttled(_: Result, board: Board) -> Iterator[str]:
-    everywhere = (one.outcome.conditions for one in board.measurements.values())
+def _throttled(_: Result, ranking: Ranking) -> Iterator[str]:
+    everywhere = (one.outcome.conditions for one in ranking.measurements.values())
     reasons = [one.throttled for one in everywhere if one and one.throttled]
     if reasons:
-        answer = ", the answer's among them" if any(one.throttled for one in _conditions(board)) else ""
+        answer = ", the answer's among them" if any(one.throttled for one in _conditions(ranking)) else ""
         yield (
             f"The driver lowered a GPU's clocks during {words.plural(len(reasons), 'reading')}{answer}, because of "
             f"{' and '.join(sorted({reason for some in reasons for reason in some}))}. A host with other cooling or "
@@ -250,8 +251,8 @@ def _throttled(_: Result, board: Board) -> Iterator[str]:
         )
 
 
-def _shared_gpu(_: Result, board: Board) -> Iterator[str]:
-    everywhere = (one.outcome.conditions for one in board.measurements.values())
+def _shared_gpu(_: Result, ranking: Ranking) -> Iterator[str]:
+    everywhere = (one.outcome.conditions for one in ranking.measurements.values())
     if others := next((one.gpu_neighbours for one in everywhere if one and one.gpu_neighbours), ()):
         yield (
             f"Another program was on the GPU: {_list(list(others))}. Its memory and work count in the GPU figures, and "
@@ -259,8 +260,8 @@ def _shared_gpu(_: Result, board: Board) -> Iterator[str]:
         )
 
 
-def _load_generator(_: Result, board: Board) -> Iterator[str]:
-    if median_low([one.client_starved for one in _conditions(board)] or [0.0]) >= _CLIENT_STARVED:
+def _load_generator(_: Result, ranking: Ranking) -> Iterator[str]:
+    if median_low([one.client_starved for one in _conditions(ranking)] or [0.0]) >= _CLIENT_STARVED:
         yield (
             "The load generator was short of cores, so a part of the latency is its own, and the model may do more "
             "than this shows. Give the agent more cores or fewer --slots, or send larger client batches."

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import SEARCH, Point, Variant
+from tritune.common.points import SEARCH, Point, Variant
+from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search.strategy import Strategy
 
 PLATEAU_GAIN = 0.05
@@ -23,9 +23,11 @@ def has_plateau(readings: Sequence[Reading], span: int = PLATEAU_LOADS) -> bool:
 
 
 @dataclass
-class Brute(Strategy):
+class GridSearch(Strategy):
     early_exit: bool = False
 
+    stored_name = "Brute"
+    description = "every point"
     is_exhaustive = True
 
     @property
@@ -91,17 +93,22 @@ class Brute(Strategy):
         """With early exit, a larger max batch size is skipped once a larger one has brought nothing."""
         if not self.early_exit or not self.space.is_single or variant.is_default or variant in history.by_variant:
             return False
-        shape = variant.shapes[0]
+        model_variant = variant.models[0]
         peaks = {}
         for other, points in history.by_variant.items():
-            theirs = other.shapes[0]
+            theirs = other.models[0]
             alike = (theirs.instances, theirs.delay_us, other.gpu_count) == (
-                shape.instances,
-                shape.delay_us,
+                model_variant.instances,
+                model_variant.delay_us,
                 variant.gpu_count,
             )
             readings = [history.first(point) for point in points]
-            if alike and not other.is_default and theirs.max_batch_size < shape.max_batch_size and all(readings):
+            if (
+                alike
+                and not other.is_default
+                and theirs.max_batch_size < model_variant.max_batch_size
+                and all(readings)
+            ):
                 peaks[theirs.max_batch_size] = max(reading.throughput for reading in readings if reading)
         ordered = [peaks[size] for size in sorted(peaks)]
         return len(ordered) > 1 and ordered[-1] <= max(ordered[:-1])

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tritune.coordinator.search import crashes
-from tritune.coordinator.search.estimates import Estimate, Standing
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.hold import Hold
-from tritune.coordinator.search.points import Point
-from tritune.coordinator.search.stalls import find_stalls
+from tritune.common.points import Point
+from tritune.coordinator.ranking import crashes
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.hold import Hold
+from tritune.coordinator.ranking.stalls import find_stalls
+from tritune.coordinator.ranking.verdict import Verdict
 from tritune.coordinator.search.strategy import Strategy
-from tritune.coordinator.search.verdict import Verdict
 
 _MOST_HELD = 5
 _MOST_CRASHING = 20  # Variants. Where so many crash, the next will too.

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from tritune.common.metrics import METRICS
-from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import SEARCH, Point, Shape, Variant
+from tritune.common.points import SEARCH, ModelVariant, Point, Variant
+from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search.space import Member
 from tritune.coordinator.search.strategy import Strategy
 
@@ -26,7 +26,10 @@ class _Lacking(Exception):
         self.points = points
 
 
-class Climb(Strategy):
+class HillClimb(Strategy):
+    stored_name = "Climb"
+    description = "a search that relieves the limiting model"
+
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         try:
             _Walk(self, history).run()
@@ -39,11 +42,11 @@ class Climb(Strategy):
 
     @property
     def allowance(self) -> int:
-        return _POINTS_PER_MODEL * max(4, sum(bool(member.shapes) for member in self.space.members))
+        return _POINTS_PER_MODEL * max(4, sum(bool(member.variants) for member in self.space.members))
 
 
 class _Walk:
-    def __init__(self, climb: Climb, history: History) -> None:
+    def __init__(self, climb: HillClimb, history: History) -> None:
         self._climb, self._space, self._goal, self._history = climb, climb.space, climb.goal, history
         self._used: dict[Point, Reading] = {}
         self._only_rates = all(METRICS[tag].higher_is_better for _, tag, _ in self._goal.terms())
@@ -135,8 +138,8 @@ class _Walk:
 
     def _config_moves(self, point: Point) -> Iterator[Point]:
         stages = {stage.model: stage for stage in self._used[point].stages}
-        members, shapes = self._space.members, point.variant.shapes
-        tunable = [index for index, member in enumerate(members) if member.shapes]
+        members, model_variants = self._space.members, point.variant.models
+        tunable = [index for index, member in enumerate(members) if member.variants]
         waits = {i: stages[members[i].name].queue_ms if members[i].name in stages else 1.0 for i in tunable}
         # Requests pile up in front of the model that limits the rest.
         order = sorted(tunable, key=lambda index: -waits[index])
@@ -154,16 +157,29 @@ class _Walk:
 
         def is_full(index: int) -> bool:
             stage = stages.get(members[index].name)
-            return not shapes[index].batching or not stage or stage.mean_batch >= 0.6 * shapes[index].max_batch_size
+            return (
+                not model_variants[index].batching
+                or not stage
+                or stage.mean_batch >= 0.6 * model_variants[index].max_batch_size
+            )
 
         def moved(indices: Iterable[int], instances: float, batch: float) -> Point:
             variant = point.variant
             for index in indices:
-                shape = shapes[index]
-                count = math.ceil(shape.instances * instances) if instances > 1 else int(shape.instances * instances)
-                size = (shape.max_batch_size if shape.batching else 1) * (batch if batch < 1 or is_full(index) else 1)
-                if (count, size) != (shape.instances, shape.max_batch_size if shape.batching else 1):
-                    variant = variant.with_shape(index, _nearest(members[index], count, size))
+                model_variant = model_variants[index]
+                count = (
+                    math.ceil(model_variant.instances * instances)
+                    if instances > 1
+                    else int(model_variant.instances * instances)
+                )
+                size = (model_variant.max_batch_size if model_variant.batching else 1) * (
+                    batch if batch < 1 or is_full(index) else 1
+                )
+                if (count, size) != (
+                    model_variant.instances,
+                    model_variant.max_batch_size if model_variant.batching else 1,
+                ):
+                    variant = variant.with_model(index, _nearest(members[index], count, size))
             return Point(variant, point.demands)
 
         def with_room(move: Point) -> Point:
@@ -191,9 +207,14 @@ class _Walk:
             yield moved([index], 0.7, 1)
 
 
-def _nearest(member: Member, instances: float, batch: float) -> Shape:
-    def distance(shape: Shape) -> float:
-        size = shape.max_batch_size if shape.batching else 1
-        return abs(math.log(max(shape.instances, 1) / max(instances, 1))) + abs(math.log(max(size, 1) / max(batch, 1)))
+def _nearest(member: Member, instances: float, batch: float) -> ModelVariant:
+    def distance(model_variant: ModelVariant) -> float:
+        size = model_variant.max_batch_size if model_variant.batching else 1
+        return abs(math.log(max(model_variant.instances, 1) / max(instances, 1))) + abs(
+            math.log(max(size, 1) / max(batch, 1))
+        )
 
-    return min(member.shapes or (member.default,), key=lambda shape: (round(distance(shape), 6), shape.delay_us))
+    return min(
+        member.variants or (member.default,),
+        key=lambda model_variant: (round(distance(model_variant), 6), model_variant.delay_us),
+    )

@@ -5,15 +5,15 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tritune.common.points import CONFIRM, CURVE, SEARCH, Point, Proposal, Variant
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.hold import Hold
+from tritune.coordinator.ranking.verdict import TIE, Verdict, judge
 from tritune.coordinator.search import step_back
 from tritune.coordinator.search.candidate import Candidates
-from tritune.coordinator.search.estimates import Estimate, Standing
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.hold import Hold
-from tritune.coordinator.search.outlook import as_expected
-from tritune.coordinator.search.points import CONFIRM, CURVE, SEARCH, Ask, Point, Variant
+from tritune.coordinator.search.expectation import as_expected
 from tritune.coordinator.search.strategy import Strategy
-from tritune.coordinator.search.verdict import TIE, Verdict, judge
 
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
 _MOST_CHALLENGERS = 8
@@ -54,16 +54,16 @@ class Confirmation:
     hold: Hold
     top: int
 
-    def propose(self, history: History, clock: Clock) -> list[Ask]:
+    def propose(self, history: History, clock: Clock) -> list[Proposal]:
         if math.isinf(clock.seconds_left):
             return self._in_full(history, clock)
         verdict = judge(history, self.strategy.goal)
         is_open = verdict.winner and not self._candidates(history, verdict).confirmed
         if is_open and clock.seconds_left < self.reserve_s(verdict, clock):
             # Time is short, and one confirmed answer is worth more than a closer comparison.
-            asks = [] if history.pending else self._settle(history, verdict, clock, repeats=1)
-            if asks or history.pending:
-                return asks
+            proposals = [] if history.pending else self._settle(history, verdict, clock, repeats=1)
+            if proposals or history.pending:
+                return proposals
         # One at a time, so that the clock is looked at again before each.
         return self._in_full(history, clock)[:1] if clock.seconds_left > clock.repeat_s else []
 
@@ -80,25 +80,25 @@ class Confirmation:
         rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
         return [row for row in rows if row.sober_score > best.score - TIE or row is verdict.winner]
 
-    def _in_full(self, history: History, clock: Clock) -> list[Ask]:
+    def _in_full(self, history: History, clock: Clock) -> list[Proposal]:
         begun = [point for point, record in history.records.items() if any(record.readings)]
         has_room = self._room(history) > 0
         view = as_expected(history, self.strategy.goal)
         finalists = [point for point in self._finalists(view) if has_room or point in begun or point.variant.is_default]
         if self.repeats.most > self.repeats.rival:  # The number is ours to choose, so the beaten stop after one repeat.
-            if (asks := self._repeats(history, finalists, 1)) or any(repeat == 1 for _, repeat in history.pending):
-                return asks
+            if (proposals := self._repeats(history, finalists, 1)) or any(repeat == 1 for _, repeat in history.pending):
+                return proposals
             finalists = self._unbeaten(view, finalists)
-        if (asks := self._repeats(history, finalists, self.repeats.rival)) or history.pending:
-            return asks
+        if (proposals := self._repeats(history, finalists, self.repeats.rival)) or history.pending:
+            return proposals
         verdict = judge(history, self.strategy.goal)
         named = dict.fromkeys(
             row.point for row in (verdict.winner, verdict.leader, *verdict.tied) if row and row.repeats
         )
-        if asks := self._repeats(history, named, self.repeats.rival):
-            return asks
-        if has_room and self._has_time_for(verdict.winner, clock) and (asks := self._challenge(history, verdict)):
-            return asks
+        if proposals := self._repeats(history, named, self.repeats.rival):
+            return proposals
+        if has_room and self._has_time_for(verdict.winner, clock) and (proposals := self._challenge(history, verdict)):
+            return proposals
         return self._break_tie(history, verdict) or self._settle(history, verdict, clock, self.repeats.winner)
 
     def _finalists(self, view: History) -> list[Point]:
@@ -129,15 +129,15 @@ class Confirmation:
         return [point for point in finalists if point.variant.is_default or not loses(point)]
 
     @staticmethod
-    def _repeats(history: History, points: Iterable[Point], count: int) -> list[Ask]:
+    def _repeats(history: History, points: Iterable[Point], count: int) -> list[Proposal]:
         """Round by round, so that a slow spell falls on all alike, and in turning order, so that hosts take turns."""
-        turn, asks = deque(point for point in points if point.variant not in history.crashes), []
+        turn, proposals = deque(point for point in points if point.variant not in history.crashes), []
         for repeat in range(1, count + 1):
-            asks += [Ask(point, CONFIRM, repeat) for point in turn if not history.knows(point, repeat)]
+            proposals += [Proposal(point, CONFIRM, repeat) for point in turn if not history.knows(point, repeat)]
             turn.rotate(-1)
-        return asks
+        return proposals
 
-    def _challenge(self, history: History, verdict: Verdict) -> list[Ask]:
+    def _challenge(self, history: History, verdict: Verdict) -> list[Proposal]:
         """Points that were never repeated but now look best, or else a lighter load for one that did not hold."""
         sound = [row for row in verdict.rows if row.standing == Standing.SOUND]
         bar = max((row.score for row in sound if row.repeats), default=-math.inf) + TIE
@@ -146,19 +146,23 @@ class Confirmation:
             (row for row in sound if not row.repeats and row.score > bar + row.luck / 2), key=lambda row: -row.score
         )
         first = 1 if self.repeats.most > self.repeats.rival else self.repeats.rival
-        if asks := self._repeats(history, [row.point for row in [*lighter, *rows][:1]], first):
-            return asks
+        if proposals := self._repeats(history, [row.point for row in [*lighter, *rows][:1]], first):
+            return proposals
         candidates = self._candidates(history, verdict)
         for row in sorted(verdict.rows, key=lambda row: -row.score):
             # A step back that fails by stalls alone shows that a lighter load is no cure.
             was_tried = row.repeats or (history.asked(row.point, CONFIRM) and row.expected == row.figures)
             fell_short = row.standing in (Standing.FAILS, Standing.DOUBTFUL) and not row.broke and row.score > bar + TIE
             is_dear = row is verdict.winner and candidates.wants_cheaper(row) and not candidates.cheaper(row)
-            if was_tried and (fell_short or is_dear) and (asks := step_back.lighter_load(self.strategy, history, row)):
-                return asks
+            if (
+                was_tried
+                and (fell_short or is_dear)
+                and (proposals := step_back.lighter_load(self.strategy, history, row))
+            ):
+                return proposals
         return self._repeats(history, [row.point for row in candidates.most_promising_doubted()], first)
 
-    def _break_tie(self, history: History, verdict: Verdict) -> list[Ask]:
+    def _break_tie(self, history: History, verdict: Verdict) -> list[Proposal]:
         """More repeats, while only their scatter gives the win to the slower of two."""
         winner, leader = verdict.winner, verdict.leader
         if not (winner and leader and leader.repeats) or leader.score - winner.score <= 2 * TIE or winner.held_s:
@@ -166,14 +170,14 @@ class Confirmation:
         count = min(winner.repeats + 1, leader.repeats + 1, self.repeats.most)
         return self._repeats(history, [winner.point, leader.point], count)
 
-    def _settle(self, history: History, verdict: Verdict, clock: Clock, repeats: int) -> list[Ask]:
+    def _settle(self, history: History, verdict: Verdict, clock: Clock, repeats: int) -> list[Proposal]:
         """The last repeats and the hold of the point that is to win."""
         candidates = self._candidates(history, verdict)
         row = candidates.choose(self._room(history), clock.seconds_left < 2 * self._cost_s(verdict.winner, clock))
         if row is None or (candidates.confirmed and not self._has_time_for(row, clock)):
             return []
-        asks = self._repeats(history, [row.point], repeats)[:1] if not row.held_s else []
-        return asks or self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
+        proposals = self._repeats(history, [row.point], repeats)[:1] if not row.held_s else []
+        return proposals or self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
 
     def _candidates(self, history: History, verdict: Verdict) -> Candidates:
         return Candidates(self.strategy, self.hold, history, verdict)

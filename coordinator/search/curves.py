@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from tritune.common.points import CURVE, IDLE, SEARCH, Point
+from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.brute import PLATEAU_GAIN, has_plateau
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import CURVE, IDLE, SEARCH, Point
 from tritune.coordinator.search.space import Space
 from tritune.coordinator.search.strategy import Strategy
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tritune.coordinator.search import crashes
-from tritune.coordinator.search.goal import SMALLEST_VALUE
-from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import SEARCH, Point, Variant
+from tritune.common.points import SEARCH, Point, Variant
+from tritune.coordinator.ranking import crashes
+from tritune.coordinator.ranking.goal import SMALLEST_VALUE
+from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search.queueing import Array, Columns
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.surrogate import Surrogate, chance_of_working
@@ -46,7 +46,10 @@ class _Outlook:
         return np.asarray(np.maximum(self.utility[:, :count] - best, 0).mean(0) * self.works[:count])
 
 
-class Guided(Strategy):
+class GuidedSearch(Strategy):
+    stored_name = "Guided"
+    description = "a model-guided search"
+
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         results, pending = (
             sorted(history.firsts(SEARCH), key=lambda pair: pair[0]),
@@ -79,7 +82,7 @@ class Guided(Strategy):
     def expected(self, history: History) -> int:
         asked = sum(SEARCH in record.roles for record in history.records.values())
         member = self.space.members[0]
-        usual = max(self._allowance(_USUAL_POINTS), member.written * len(member.shapes))
+        usual = max(self._allowance(_USUAL_POINTS), member.written * len(member.variants))
         return min(len(self._candidates[0]), max(usual, asked + 2))
 
     def favourites(self, history: History) -> list[Point]:
@@ -183,7 +186,7 @@ class Guided(Strategy):
                 score += np.float32(share) * draws
         for _, limit in self.goal.limits():
             if (draws := surrogate.draws(limit.tag)) is not None:
-                margin = self.careful * limit.aim
+                margin = self.careful * limit.search_margin
                 bound = np.log(max(limit.bound * (1 - margin if limit.is_max else 1 + margin), SMALLEST_VALUE))
                 excess += np.maximum((draws - np.float32(bound)) * (1 if limit.is_max else -1), 0)
         # Utility is 1 at the best reading that passes. A point that does not pass is below zero.

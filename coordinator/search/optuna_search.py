@@ -7,8 +7,8 @@ from typing import Any
 
 import optuna
 
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import SEARCH, Point, Shape, Variant
+from tritune.common.points import SEARCH, ModelVariant, Point, Variant
+from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.space import Member
 from tritune.coordinator.search.strategy import Strategy
 
@@ -22,6 +22,9 @@ class OptunaSearch(Strategy):
     percentages: tuple[float | None, float | None]
     patience: int
     concurrency_formula: bool
+
+    stored_name = "OptunaSearch"
+    description = "Optuna's search"
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         results = [(point, self.merit(reading)) for point, reading in history.firsts(SEARCH)]
@@ -65,7 +68,7 @@ class OptunaSearch(Strategy):
     def _axes(self) -> dict[str, Sequence[Any]]:
         axes: dict[str, Sequence[Any]] = {"gpus": self.space.gpu_counts}
         for index, member in enumerate(self.space.members):
-            parts = [_parts(member, shape) for shape in member.shapes]
+            parts = [_parts(member, model_variant) for model_variant in member.variants]
             for axis, values in enumerate(zip(*parts, strict=True)):
                 axes[f"shape {index} {axis}"] = sorted(set(values))
         for index, entry in enumerate(self.space.entries):
@@ -76,8 +79,8 @@ class OptunaSearch(Strategy):
 
     def _coordinates(self, point: Point, axes: dict[str, Sequence[Any]]) -> dict[str, int] | None:
         values: dict[str, Any] = {"gpus": point.variant.gpu_count}
-        for index, (member, shape) in enumerate(zip(self.space.members, point.variant.shapes, strict=True)):
-            values |= {f"shape {index} {axis}": part for axis, part in enumerate(_parts(member, shape))}
+        for index, (member, model_variant) in enumerate(zip(self.space.members, point.variant.models, strict=True)):
+            values |= {f"shape {index} {axis}": part for axis, part in enumerate(_parts(member, model_variant))}
         for index, demand in enumerate(point.demands):
             values |= {f"batch {index}": demand.batch_size, f"load {index}": demand.load}
         if point.variant.is_default or any(values[name] not in axis for name, axis in axes.items()):
@@ -85,14 +88,19 @@ class OptunaSearch(Strategy):
         return {name: axis.index(values[name]) for name, axis in axes.items()}
 
     def _point(self, values: dict[str, Any]) -> Point:
-        shapes = []
+        model_variants = []
         for index, member in enumerate(self.space.members):
             wanted = tuple(value for name, value in sorted(values.items()) if name.startswith(f"shape {index} "))
-            shapes.append(next((shape for shape in member.shapes if _parts(member, shape) == wanted), member.default))
-        variant, demands = Variant(tuple(shapes), values["gpus"]), []
+            model_variants.append(
+                next(
+                    (model_variant for model_variant in member.variants if _parts(member, model_variant) == wanted),
+                    member.default,
+                )
+            )
+        variant, demands = Variant(tuple(model_variants), values["gpus"]), []
         for index, entry in enumerate(self.space.entries):
             by_formula = 2 * max(
-                self.space.instances(variant, i) * max(1, one.max_batch_size) for i, one in enumerate(shapes)
+                self.space.instances(variant, i) * max(1, one.max_batch_size) for i, one in enumerate(model_variants)
             )
             demands.append(
                 entry.demand(values.get(f"load {index}", entry.nearest(by_formula)), values[f"batch {index}"])
@@ -100,5 +108,9 @@ class OptunaSearch(Strategy):
         return Point(variant, tuple(demands))
 
 
-def _parts(member: Member, shape: Shape) -> tuple[Any, ...]:
-    return (shape,) if member.written else (shape.instances, shape.max_batch_size, shape.delay_us)
+def _parts(member: Member, model_variant: ModelVariant) -> tuple[Any, ...]:
+    return (
+        (model_variant,)
+        if member.written
+        else (model_variant.instances, model_variant.max_batch_size, model_variant.delay_us)
+    )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritune.coordinator.search.points import Point
+from tritune.common.points import Point
 from tritune.coordinator.search.space import Space
 
 Array = NDArray[np.floating[Any]]  # Single precision where it is large.
@@ -36,12 +36,12 @@ class Columns:
     def of(cls, space: Space, points: Sequence[Point]) -> "Columns":
         rows = []
         for point in points:
-            shape, demand, instances = point.variant.shapes[0], point.demands[0], space.instances(point.variant)
-            devices = instances / max(1, shape.instances) or 1
-            gather = max(1, shape.max_batch_size // demand.batch_size) if shape.batching else 1
-            identity = int.from_bytes(shape.key.encode()[-12:], "little") % 16_777_213  # Exact in a float32.
-            sizes = (max(1, shape.max_batch_size), gather, demand.batch_size)
-            rows.append((instances, devices, *sizes, shape.delay_us / 1000, demand.load or 1, identity))
+            model_variant, demand, instances = point.variant.models[0], point.demands[0], space.instances(point.variant)
+            devices = instances / max(1, model_variant.instances) or 1
+            gather = max(1, model_variant.max_batch_size // demand.batch_size) if model_variant.batching else 1
+            identity = int.from_bytes(model_variant.key.encode()[-12:], "little") % 16_777_213  # Exact in a float32.
+            sizes = (max(1, model_variant.max_batch_size), gather, demand.batch_size)
+            rows.append((instances, devices, *sizes, model_variant.delay_us / 1000, demand.load or 1, identity))
         return cls(*np.array(rows, np.float32).reshape(-1, len(fields(cls))).T)
 
     def __len__(self) -> int:

@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tritune.coordinator.search.points import Demand, Point, Shape, Variant
+from tritune.common.points import Demand, ModelVariant, Point, Variant
 
 
 @dataclass(frozen=True)
 class Member:
     name: str
-    default: Shape
-    shapes: tuple[Shape, ...] = ()
+    default: ModelVariant
+    variants: tuple[ModelVariant, ...] = ()
     written: bool = False  # By the user, so each must be measured.
     # By a shape's key: the instances that do not depend on the number of GPUs, and those that each GPU adds.
     placements: Mapping[str, tuple[int, int]] = field(default_factory=dict)
@@ -58,33 +58,33 @@ class Space:
     @property
     def is_grid(self) -> bool:
         """Whether the user has left nothing to search for."""
-        fixed_variants = all(member.written or not member.shapes for member in self.members)
+        fixed_variants = all(member.written or not member.variants for member in self.members)
         return fixed_variants and all(entry.loads_written and entry.batches_written for entry in self.entries)
 
     def variants(self) -> Iterator[Variant]:
         yield self.default
-        choices = (member.shapes or (member.default,) for member in self.members)
-        for count, *shapes in itertools.product(self.gpu_counts, *choices):
-            variant = Variant(tuple(shapes), count)  # type: ignore[arg-type]
+        choices = (member.variants or (member.default,) for member in self.members)
+        for count, *model_variants in itertools.product(self.gpu_counts, *choices):
+            variant = Variant(tuple(model_variants), count)  # type: ignore[arg-type]
             if not variant.is_default:
                 yield variant
 
     def count_variants(self) -> int:
-        tuned = any(member.shapes for member in self.members) or self.gpu_counts != (0,)
-        return 1 + tuned * len(self.gpu_counts) * math.prod(len(member.shapes) or 1 for member in self.members)
+        tuned = any(member.variants for member in self.members) or self.gpu_counts != (0,)
+        return 1 + tuned * len(self.gpu_counts) * math.prod(len(member.variants) or 1 for member in self.members)
 
     def instances(self, variant: Variant, member: int = 0) -> int:
         """Over all GPUs. A config's own count is for each of them."""
-        shape = variant.shapes[member]
-        fixed, on_each = self.members[member].placements.get(shape.key, (shape.instances, 0))
+        model_variant = variant.models[member]
+        fixed, on_each = self.members[member].placements.get(model_variant.key, (model_variant.instances, 0))
         return fixed + on_each * (variant.gpu_count or self.gpus or 1)
 
     def batch_sizes(self, variant: Variant, entry: Entry) -> list[int]:
-        return [size for size in entry.batch_sizes if size <= max(1, variant.shapes[entry.member].max_batch_size)]
+        return [size for size in entry.batch_sizes if size <= max(1, variant.models[entry.member].max_batch_size)]
 
     def allows(self, point: Point) -> bool:
         pairs = zip(self.entries, point.demands, strict=True)
-        fits = all(demand.batch_size <= max(1, point.variant.shapes[e.member].max_batch_size) for e, demand in pairs)
+        fits = all(demand.batch_size <= max(1, point.variant.models[e.member].max_batch_size) for e, demand in pairs)
         return fits and (self.only is None or point in self.only)
 
     def points(self, variant: Variant, loads: Iterable[Iterable[int]]) -> list[Point]:

@@ -1,8 +1,8 @@
 """A lighter load for a point that would win, had it kept its limits."""
 
-from tritune.coordinator.search.estimates import Estimate
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import CONFIRM, Ask
+from tritune.common.points import CONFIRM, Proposal
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.strategy import Strategy
 
 # As shares of the load. The least step must move the tail by more than its noise.
@@ -10,7 +10,7 @@ _LEAST_STEP, _GREATEST_STEP = 0.93, 0.7
 _MOST_STEPS = 8
 
 
-def lighter_load(strategy: Strategy, history: History, row: Estimate) -> list[Ask]:
+def lighter_load(strategy: Strategy, history: History, row: Estimate) -> list[Proposal]:
     space, point = strategy.space, row.point
     if sum(CONFIRM in record.roles for record in history.records.values()) >= _MOST_STEPS:
         return []
@@ -26,4 +26,4 @@ def lighter_load(strategy: Strategy, history: History, row: Estimate) -> list[As
         if room is not None and (room < 1 or room == tightest) and lighter:
             most = demand.load * min(max(room, _GREATEST_STEP), _LEAST_STEP)
             point = point.with_demand(index, demand.at(max([x for x in lighter if x <= most], default=lighter[0])))
-    return [] if history.knows(point) else [Ask(point, CONFIRM)]
+    return [] if history.knows(point) else [Proposal(point, CONFIRM)]

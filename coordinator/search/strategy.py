@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tritune.coordinator.search.goal import Goal
-from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import Point, Variant
+from tritune.common.points import Point, Variant
+from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search.space import Space
 
 
@@ -16,6 +16,8 @@ class Strategy:
     goal: Goal
     careful: bool  # Whether limits must hold with their margin, as confirmation will demand.
 
+    stored_name = ""  # It is part of a sweep's scope in the checkpoint, so it must never change.
+    description = ""  # For --dry-run.
     is_exhaustive = False
 
     @property

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from tritune.common.metrics import AVERAGE_LATENCY, METRICS, P99, THROUGHPUT
+from tritune.common.points import Point
+from tritune.coordinator.ranking.goal import SMALLEST_VALUE
+from tritune.coordinator.ranking.history import Reading
 from tritune.coordinator.search import queueing
-from tritune.coordinator.search.goal import SMALLEST_VALUE
-from tritune.coordinator.search.history import Reading
-from tritune.coordinator.search.points import Point
-from tritune.coordinator.search.process import Kernel, Process
+from tritune.coordinator.search.gaussian_process import GaussianProcess, Kernel
 from tritune.coordinator.search.queueing import Array, Columns
 from tritune.coordinator.search.space import Space
 
@@ -103,7 +103,7 @@ class Surrogate:
         self._lone_ms = float(np.exp(self._seen_latency).min())
         # Where a rate in flight will land is not known, so it is given no made-up reading.
         self._pending = Columns.of(space, [] if by_rate else pending)
-        self._process = Process(replace(_THROUGHPUT, own=self._own), self._seen)
+        self._process = GaussianProcess(replace(_THROUGHPUT, own=self._own), self._seen)
         self._theories = self._fit_theories()
         self.overloaded = np.zeros((DRAWS, len(at)), bool)
         if by_rate:
@@ -128,7 +128,7 @@ class Surrogate:
         values = np.maximum([self._figures[index][tag] for index in read], SMALLEST_VALUE)
 
         def regress(kernel: Kernel, residuals: Array, own: float) -> Array:
-            process = Process(replace(kernel, own=own), seen)
+            process = GaussianProcess(replace(kernel, own=own), seen)
             return process.sample(np.tile(residuals, (DRAWS, 1)), self._at, self._pending, self._chance)
 
         if metric.unit == "MB":

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import SEARCH, Point, Variant
+from tritune.common.points import SEARCH, Point, Variant
+from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.space import Space
 
 
@@ -28,7 +28,7 @@ def untried_config(space: Space, history: History, best: Point) -> list[Point]:
     """A written config or GPU count that has had no measurement, at the best load and beside the best of the rest."""
     tried = [variant for variant, points in history.by_variant.items() if any(history.asked(p, SEARCH) for p in points)]
     variants = _untried(space, best.variant, tried)
-    variants += _without((Variant(best.variant.shapes, count) for count in space.gpu_counts if count), tried)
+    variants += _without((Variant(best.variant.models, count) for count in space.gpu_counts if count), tried)
     for variant in variants:
         sizes = [space.batch_sizes(variant, entry) for entry in space.entries]
         if all(sizes):
@@ -55,8 +55,10 @@ def _untried(space: Space, beside: Variant, tried: Collection[Variant]) -> list[
         variants += _without(space.variants(), tried)
     for index, member in enumerate(space.members):
         if member.written and not space.is_single:
-            had = {variant.shapes[index] for variant in tried}
-            variants += [beside.with_shape(index, shape) for shape in member.shapes if shape not in had]
+            had = {variant.models[index] for variant in tried}
+            variants += [
+                beside.with_model(index, model_variant) for model_variant in member.variants if model_variant not in had
+            ]
     return variants
 
 

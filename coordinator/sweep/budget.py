@@ -4,11 +4,11 @@ import math
 from collections import deque
 from statistics import median
 
+from tritune.common.points import HOLD, Proposal
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.confirm import Clock
-from tritune.coordinator.search.course import Course
-from tritune.coordinator.search.history import History
-from tritune.coordinator.search.points import HOLD, Ask
-from tritune.coordinator.search.verdict import judge
+from tritune.coordinator.search.proposer import Proposer
 
 # Confirmation gets what it is likely to need, within these shares of a subject's time.
 _LEAST_RESERVE, _MOST_RESERVE = 0.4, 0.7
@@ -29,9 +29,9 @@ class Budget:
         self._estimated_at = -math.inf
         self.is_search_over = False
 
-    def note(self, ask: Ask, seconds: float) -> None:
-        if seconds and ask.role != HOLD:
-            (self._repeats if ask.repeat else self._points).append(seconds)
+    def note(self, proposal: Proposal, seconds: float) -> None:
+        if seconds and proposal.role != HOLD:
+            (self._repeats if proposal.repeat else self._points).append(seconds)
 
     def spare_s(self, now: float) -> float:
         """What may go into measuring things again."""
@@ -41,15 +41,15 @@ class Budget:
     def may_wait(self, now: float) -> bool:
         return math.isinf(self._deadline) or self._deadline - now > _NEVER_WAITED * self.share_s
 
-    def clock(self, course: Course, history: History, now: float) -> Clock:
+    def clock(self, proposer: Proposer, history: History, now: float) -> Clock:
         """Time never runs out before the first result: a budget too small for anything still gives that."""
         if math.isinf(self._deadline) or not history.has_result:
             return Clock()
         repeat_s = median(self._repeats) if self._repeats else _REPEAT_COST * median(self._points or [0.0])
         clock = Clock(self.is_search_over, self._deadline - now, repeat_s)
-        if course.confirmation and not self.is_search_over and now - self._estimated_at > _ESTIMATE_EVERY_S:
-            verdict = judge(history, course.strategy.goal)
-            needed_s = course.confirmation.reserve_s(verdict, clock) + _USUAL_REPEATS * repeat_s
+        if proposer.confirmation and not self.is_search_over and now - self._estimated_at > _ESTIMATE_EVERY_S:
+            verdict = judge(history, proposer.strategy.goal)
+            needed_s = proposer.confirmation.reserve_s(verdict, clock) + _USUAL_REPEATS * repeat_s
             self._reserve_s = min(max(needed_s, _LEAST_RESERVE * self.share_s), _MOST_RESERVE * self.share_s)
             self._estimated_at = now
         self.is_search_over |= clock.seconds_left <= self._reserve_s

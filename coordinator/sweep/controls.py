@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from tritune.common.metrics import AVERAGE_LATENCY, P99
 from tritune.common.outcome import Conditions, Outcome
-from tritune.coordinator.search.points import ASIDE, FIRST_HOLD, REFERENCE, SEARCH, Ask, Point
+from tritune.common.points import ASIDE, FIRST_HOLD, REFERENCE, SEARCH, Point, Proposal
 from tritune.coordinator.sweep.budget import Budget
-from tritune.coordinator.sweep.host_watch import HostWatch, Look, Spell
+from tritune.coordinator.sweep.host_watch import HostSignal, HostWatch, Spell
 
 _LONGEST_WAIT_S = 60.0  # For a spell to pass, where no other host can take over.
 _WAITING_SHARE = 0.25  # Of a time budget.
@@ -48,46 +48,46 @@ class Controls:
         self._watch = HostWatch(tolerance)
         self._troubles: dict[str, dict[str, _Trouble]] = {}  # By host, then by the spell's kind and start.
         self._retakes: Counter[str] = Counter()
-        self._retaken: set[Look] = set()
+        self._retaken: set[HostSignal] = set()
         self._failures = 0
         self._retry_at: dict[str, float] = {}
         self._waited_s = 0.0
 
-    def recall(self, stored: list[tuple[Ask, Outcome]]) -> None:
-        looks = (self._look(ask, result, "", 0.0) for ask, result in stored)
-        self._watch.recall([look for look in looks if look and look.is_control])
+    def recall(self, stored: list[tuple[Proposal, Outcome]]) -> None:
+        signals = (self._signal(proposal, result, "", 0.0) for proposal, result in stored)
+        self._watch.recall([signal for signal in signals if signal and signal.is_control])
 
-    def add(self, host: str, ask: Ask, result: Outcome, key: str, now: float) -> None:
+    def add(self, host: str, proposal: Proposal, result: Outcome, key: str, now: float) -> None:
         if not self._tolerance:
             return
-        if result.failure and ask.point == self.point and ask.role in (SEARCH, REFERENCE):
+        if result.failure and proposal.point == self.point and proposal.role in (SEARCH, REFERENCE):
             self._failures += 1 if result.failure.worth_retrying else _MOST_FAILURES
             self._retry_at[host] = now + _RECHECK_S
-        elif self._failures >= _MOST_FAILURES and not result.failure and ask.role == SEARCH:
+        elif self._failures >= _MOST_FAILURES and not result.failure and proposal.role == SEARCH:
             # The default does not work, so a point that does takes its place.
-            self.point, self._watch, self._failures = ask.point, HostWatch(self._tolerance), 0
+            self.point, self._watch, self._failures = proposal.point, HostWatch(self._tolerance), 0
             self._troubles.clear()
-        if look := self._look(ask, result, key, now):
-            self._failures = 0 if look.is_control else self._failures
-            self._watch.add(host, look)
+        if signal := self._signal(proposal, result, key, now):
+            self._failures = 0 if signal.is_control else self._failures
+            self._watch.add(host, signal)
 
     def findings(self, host: str, present: Collection[str], now: float) -> list[Finding]:
         """After a trial on `host`. A control can move the standard, and so show that any host was slow."""
-        was_control = any(look.ended == now for look in self._watch.controls_of(host)[-1:])
+        was_control = any(signal.ended == now for signal in self._watch.controls_of(host)[-1:])
         names = self._watch.hosts if was_control else [host]
         changed = [(name, *change) for name in names for change in self._update(name, now)]
         found = []
         for name, trouble, is_new in changed:
             spell, is_outlier = trouble.spell, not trouble.spell.is_over and self._has_relief(name, present)
-            looks = [x for x in spell.spoilt if x not in self._retaken and self._retakes[x.key] < _MOST_RETAKES]
-            is_affordable = sum(x.ended - x.began for x in looks if x.is_reading) <= self._budget.spare_s(now)
+            signals = [x for x in spell.spoilt if x not in self._retaken and self._retakes[x.key] < _MOST_RETAKES]
+            is_affordable = sum(x.ended - x.began for x in signals if x.is_reading) <= self._budget.spare_s(now)
             if not (is_outlier or (spell.is_over and trouble.is_exception and is_affordable)):
-                looks = []
-            self._retaken.update(looks)
-            self._retakes.update(look.key for look in looks)
-            readings = {look for look in spell.spoilt if look.is_reading}
+                signals = []
+            self._retaken.update(signals)
+            self._retakes.update(signal.key for signal in signals)
+            readings = {signal for signal in spell.spoilt if signal.is_reading}
             counts = len(readings & self._retaken), len(readings - self._retaken)
-            found.append(Finding(name, spell, is_new, is_outlier, [look.key for look in looks], *counts))
+            found.append(Finding(name, spell, is_new, is_outlier, [signal.key for signal in signals], *counts))
         return found
 
     def is_barred(self, host: str, present: Collection[str], now: float) -> bool:
@@ -120,7 +120,7 @@ class Controls:
         if trouble and self.is_barred(host, present, now):
             rechecks = min(8, len(controls) - trouble.controls_before)
             pause_s = min(_LONGEST_RECHECK_S, _RECHECK_S * 2**rechecks) if self._has_relief(host, present) else _PAUSE_S
-            return now - max([trouble.found_at, *(look.ended for look in controls[-1:])]) > pause_s
+            return now - max([trouble.found_at, *(signal.ended for signal in controls[-1:])]) > pause_s
         # Where hosts are ranked together, each shows its speed before it gets any work.
         is_newcomer = not controls and len(present) > 1 and not is_last_chance
         return is_newcomer or self._watch.is_due(host, now, is_last_chance)
@@ -157,23 +157,26 @@ class Controls:
     def _has_relief(self, host: str, present: Collection[str]) -> bool:
         return any(other != host and self._ongoing(other) is None for other in present)
 
-    def _look(self, ask: Ask, result: Outcome, key: str, now: float) -> Look | None:
+    def _signal(self, proposal: Proposal, result: Outcome, key: str, now: float) -> HostSignal | None:
         if result.failure:
             return None
-        point, conditions = ask.point, result.conditions or Conditions()
-        delay_ms = sum(shape.delay_us for shape in point.variant.shapes if shape.max_batch_size > 1) / 1000
-        is_comparable = conditions.lone_ms > delay_ms and ask.role != ASIDE
-        is_the_point = point == self.point and (ask.role == REFERENCE or not ask.repeat)
+        point, conditions = proposal.point, result.conditions or Conditions()
+        delay_ms = (
+            sum(model_variant.delay_us for model_variant in point.variant.models if model_variant.max_batch_size > 1)
+            / 1000
+        )
+        is_comparable = conditions.lone_ms > delay_ms and proposal.role != ASIDE
+        is_the_point = point == self.point and (proposal.role == REFERENCE or not proposal.repeat)
         is_its_config = self.point is not None and point.variant == self.point.variant
         # Latency shows a slow host under a fixed rate too, where throughput would not.
         latencies = (load.metrics.get(AVERAGE_LATENCY) or load.metrics.get(P99, 0.0) for load in result.loads)
-        return Look(
+        return HostSignal(
             began=now - result.seconds,
             ended=now,
             key=key,
             setup=point.variant,
-            is_control=is_the_point or (is_its_config and is_comparable and 0 < ask.repeat < FIRST_HOLD),
-            is_reading=ask.role != REFERENCE,
+            is_control=is_the_point or (is_its_config and is_comparable and 0 < proposal.repeat < FIRST_HOLD),
+            is_reading=proposal.role != REFERENCE,
             lone_ms=conditions.lone_ms - delay_ms if is_comparable else 0.0,
             latency_ms=sum(latencies) if is_the_point else 0.0,
             other_cores=conditions.other_cores,

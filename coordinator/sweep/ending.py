@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
+from tritune.common.points import SEARCH, Point, Proposal, Variant
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint.records import Ending
-from tritune.coordinator.report import words
-from tritune.coordinator.search.points import SEARCH, Ask, Point, Variant
-from tritune.coordinator.search.verdict import judge
+from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.study import Study
 
@@ -22,15 +22,15 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
         reason = unfinished.get(campaign) or (OUT_OF_TIME if campaign.budget.is_search_over else "")
         campaign.history.pending.clear()
         if reason and not campaign.is_hopeless:
-            points, wants_more = campaign.course.left_out(campaign.history)
+            points, wants_more = campaign.proposer.left_out(campaign.history)
             is_short |= bool(points)
             not_measured += [(what + where, reason) for what in _describe(study, points)]
             not_measured += [(f"The rest of the search{where}", reason)] * wants_more
-        confirmation = campaign.course.confirmation
+        confirmation = campaign.proposer.confirmation
         rows = confirmation.passed_over(campaign.history) if confirmation else []
-        passed_over += [campaign.key(Ask(row.point, SEARCH)) for row in rows]
+        passed_over += [campaign.key(Proposal(row.point, SEARCH)) for row in rows]
         campaign.history.passed_over = {row.point for row in rows}
-        if rows and (winner := judge(campaign.history, campaign.course.strategy.goal).winner):
+        if rows and (winner := judge(campaign.history, campaign.proposer.strategy.goal).winner):
             best = max(rows, key=lambda row: row.sober_score)
             if best.sober_score > winner.score + _WORTH_TELLING:
                 what = f"The confirmation of {words.describe_row(study.named(best.point.variant).name, best)}{where}"

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Outcome
+from tritune.common.points import Proposal
 from tritune.coordinator.checkpoint.records import Record
-from tritune.coordinator.search.history import Reading
-from tritune.coordinator.search.points import Ask
+from tritune.coordinator.ranking.history import Reading
 from tritune.coordinator.sweep.study import Study
 
 
@@ -46,7 +46,7 @@ class StartTrial:
     slot: str
     attempt: int
     study: Study
-    ask: Ask | None  # None for the inspection of the idle server and the default config.
+    proposal: Proposal | None  # None for the inspection of the idle server and the default config.
     description: str
     fresh: bool = False
     fill_batch: bool = False
@@ -63,7 +63,7 @@ class Save:
 class ShowReading:
     slot: str
     description: str
-    ask: Ask
+    proposal: Proposal
     reading: Reading
     seconds: float
 

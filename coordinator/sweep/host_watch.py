@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from tritune.coordinator.search.history import JITTER_MS
+from tritune.coordinator.ranking.history import JITTER_MS
 
 _INTERVAL_S = 120.0
 # A real model's lone requests scatter by themselves. Only what is this many of their usual steps apart is a change.
@@ -22,7 +22,7 @@ _QUIET_AFTER_FALSE_ALARM = 10  # Times the control's own seconds, so that false 
 
 
 @dataclass(frozen=True)
-class Look:
+class HostSignal:
     """What one trial showed of its host."""
 
     began: float
@@ -44,14 +44,14 @@ class Spell:
     is_over: bool
     slowdown: float
     other_cores: float  # Set where other programs were the cause.
-    spoilt: tuple[Look, ...]
+    spoilt: tuple[HostSignal, ...]
     follows_calm: bool  # The host is usually better, so waiting may help.
 
 
 @dataclass
 class _Host:
-    looks: list[Look] = field(default_factory=list)
-    controls: list[Look] = field(default_factory=list)
+    signals: list[HostSignal] = field(default_factory=list)
+    controls: list[HostSignal] = field(default_factory=list)
     quickest: dict[Hashable, float] = field(default_factory=dict)  # Lone requests, by setup.
     latest: dict[Hashable, float] = field(default_factory=dict)
     is_suspect: bool = False
@@ -63,39 +63,39 @@ class HostWatch:
     def __init__(self, tolerance: float) -> None:
         self._tolerance = tolerance
         self._hosts: dict[str, _Host] = defaultdict(_Host)
-        self._earlier: list[Look] = []
+        self._earlier: list[HostSignal] = []
         self._steps: deque[float] = deque(maxlen=60)  # Between one lone request and the next of its setup.
         self._lone_tolerance = tolerance
         self._lone_ms = self._latency_ms = 0.0  # What the control takes on a host at its best.
 
     @property
     def hosts(self) -> list[str]:
-        return [name for name, host in self._hosts.items() if host.looks]
+        return [name for name, host in self._hosts.items() if host.signals]
 
-    def recall(self, controls: list[Look]) -> None:
+    def recall(self, controls: list[HostSignal]) -> None:
         """From earlier runs, whose hosts may be gone."""
         self._earlier = controls
         self._find_standard()
 
-    def add(self, name: str, look: Look) -> None:
+    def add(self, name: str, signal: HostSignal) -> None:
         host = self._hosts[name]
-        host.looks.append(look)
-        if look.lone_ms:
-            self._learn_noise(host, look)
-        host.is_starved |= self._is_starved(look)
-        if look.is_control:
-            host.controls.append(look)
+        host.signals.append(signal)
+        if signal.lone_ms:
+            self._learn_noise(host, signal)
+        host.is_starved |= self._is_starved(signal)
+        if signal.is_control:
+            host.controls.append(signal)
             self._find_standard()
-            if host.is_suspect and not self._is_slow(look):
-                host.quiet_until = look.ended + _QUIET_AFTER_FALSE_ALARM * (look.ended - look.began)
+            if host.is_suspect and not self._is_slow(signal):
+                host.quiet_until = signal.ended + _QUIET_AFTER_FALSE_ALARM * (signal.ended - signal.began)
             host.is_suspect = False
-        elif look.lone_ms and self._lone_ms and host.controls:
-            is_as_control = self._are_alike(look.lone_ms, self._lone_ms)
-            is_usual = self._are_alike(look.lone_ms, host.quickest.get(look.setup, self._lone_ms))
+        elif signal.lone_ms and self._lone_ms and host.controls:
+            is_as_control = self._are_alike(signal.lone_ms, self._lone_ms)
+            is_usual = self._are_alike(signal.lone_ms, host.quickest.get(signal.setup, self._lone_ms))
             # In a slow spell it is the usual time that is news.
             host.is_suspect |= is_as_control if self._is_slow(host.controls[-1]) else not is_usual
-        if look.lone_ms:
-            host.quickest[look.setup] = min(look.lone_ms, host.quickest.get(look.setup, look.lone_ms))
+        if signal.lone_ms:
+            host.quickest[signal.setup] = min(signal.lone_ms, host.quickest.get(signal.setup, signal.lone_ms))
 
     def is_urgent(self, name: str, now: float) -> bool:
         """Whether a control must come before any other work."""
@@ -106,17 +106,17 @@ class HostWatch:
 
     def is_due(self, name: str, now: float, is_last_chance: bool) -> bool:
         host = self._hosts[name]
-        if not host.looks or host.looks[-1].is_control:
+        if not host.signals or host.signals[-1].is_control:
             return False
         if not host.controls:
             return True
         if not is_last_chance:
             return now - host.controls[-1].ended > _INTERVAL_S
         # The last lone request is as good as a closing control, where it took as long as the control does.
-        is_calm = self._are_alike(host.looks[-1].lone_ms, self._lone_ms) and not self._is_slow(host.controls[-1])
+        is_calm = self._are_alike(host.signals[-1].lone_ms, self._lone_ms) and not self._is_slow(host.controls[-1])
         return host.is_suspect or not (is_calm and host.controls[1:])
 
-    def controls_of(self, name: str) -> list[Look]:
+    def controls_of(self, name: str) -> list[HostSignal]:
         return self._hosts[name].controls
 
     def is_suspect(self, name: str) -> bool:
@@ -124,70 +124,70 @@ class HostWatch:
 
     def spells(self, name: str) -> list[Spell]:
         host = self._hosts[name]
-        slow = self._slow_spells(host.looks) if any(map(self._is_slow, host.controls)) else ()
-        return [*slow, *(self._crowded_spells(host.looks) if host.is_starved else ())]
+        slow = self._slow_spells(host.signals) if any(map(self._is_slow, host.controls)) else ()
+        return [*slow, *(self._crowded_spells(host.signals) if host.is_starved else ())]
 
-    def _slow_spells(self, looks: list[Look]) -> Iterator[Spell]:
+    def _slow_spells(self, signals: list[HostSignal]) -> Iterator[Spell]:
         """Each stretch between two good controls that holds a slow one."""
         stretches = [
             list(group)
-            for is_good, group in itertools.groupby(looks, lambda x: x.is_control and not self._is_slow(x))
+            for is_good, group in itertools.groupby(signals, lambda x: x.is_control and not self._is_slow(x))
             if not is_good
         ]
-        stretches = [stretch for stretch in stretches if any(look.is_control for look in stretch)]
-        inside = {look.key for stretch in stretches for look in stretch}
+        stretches = [stretch for stretch in stretches if any(signal.is_control for signal in stretch)]
+        inside = {signal.key for stretch in stretches for signal in stretch}
         calm: dict[Hashable, float] = {}
-        for look in (look for look in looks if look.lone_ms and look.key not in inside):
-            calm[look.setup] = min(look.lone_ms, calm.get(look.setup, look.lone_ms))
+        for signal in (signal for signal in signals if signal.lone_ms and signal.key not in inside):
+            calm[signal.setup] = min(signal.lone_ms, calm.get(signal.setup, signal.lone_ms))
         for stretch in stretches:
-            is_calm = [self._are_alike(look.lone_ms, calm.get(look.setup, self._lone_ms)) for look in stretch]
+            is_calm = [self._are_alike(signal.lone_ms, calm.get(signal.setup, self._lone_ms)) for signal in stretch]
             # A reading is cleared by calm lone requests on both sides of it.
             pairs = zip(stretch, [True, *is_calm], is_calm, strict=False)
-            spoilt = [look for look, before, after in pairs if look.is_control or not (before and after)]
-            controls, is_over = [look for look in stretch if look.is_control], stretch[-1] is not looks[-1]
-            witnesses = [look for look, after in zip(stretch, is_calm, strict=True) if look.lone_ms and not after]
+            spoilt = [signal for signal, before, after in pairs if signal.is_control or not (before and after)]
+            controls, is_over = [signal for signal in stretch if signal.is_control], stretch[-1] is not signals[-1]
+            witnesses = [signal for signal, after in zip(stretch, is_calm, strict=True) if signal.lone_ms and not after]
             if len(controls) > 1 or (is_over and len(witnesses) > 1):
                 slowdown = median_low(map(self._slowdown, controls))
                 yield Spell(spoilt[0].began, spoilt[-1].ended, is_over, slowdown, 0.0, tuple(spoilt), True)
 
-    def _crowded_spells(self, looks: list[Look]) -> Iterator[Spell]:
+    def _crowded_spells(self, signals: list[HostSignal]) -> Iterator[Spell]:
         """Each stretch in which other programs used the cores, and kept the server waiting at least once."""
         # A large host is never idle, so what counts as crowded follows from the readings that were starved.
-        crowd = max(_SPOILT_BY_FEWEST_CORES, median_low(x.other_cores for x in looks if self._is_starved(x)) / 2)
+        crowd = max(_SPOILT_BY_FEWEST_CORES, median_low(x.other_cores for x in signals if self._is_starved(x)) / 2)
         calm_lead_s = 0.0
-        for is_crowded, group in itertools.groupby(looks, lambda x: x.other_cores >= crowd or self._is_starved(x)):
+        for is_crowded, group in itertools.groupby(signals, lambda x: x.other_cores >= crowd or self._is_starved(x)):
             stretch = list(group)
             if spoilt := tuple(filter(self._is_starved, stretch)):
-                slowdown = 1 / max(0.1, 1 - median_low(look.starved for look in spoilt))
-                cores, is_over = median_low(look.other_cores for look in stretch), stretch[-1] is not looks[-1]
+                slowdown = 1 / max(0.1, 1 - median_low(signal.starved for signal in spoilt))
+                cores, is_over = median_low(signal.other_cores for signal in stretch), stretch[-1] is not signals[-1]
                 yield Spell(stretch[0].began, stretch[-1].ended, is_over, slowdown, cores, spoilt, calm_lead_s > 0)
             calm_lead_s += (stretch[-1].ended - stretch[0].began) * (-1 if is_crowded else 1)
 
-    def _learn_noise(self, host: _Host, look: Look) -> None:
-        if before_ms := host.latest.get(look.setup):
-            self._steps.append(abs(math.log(look.lone_ms / before_ms)))
-        host.latest[look.setup] = look.lone_ms
+    def _learn_noise(self, host: _Host, signal: HostSignal) -> None:
+        if before_ms := host.latest.get(signal.setup):
+            self._steps.append(abs(math.log(signal.lone_ms / before_ms)))
+        host.latest[signal.setup] = signal.lone_ms
         if len(self._steps) > 2:  # Or the start and the end of a spell would be the usual step.
             self._lone_tolerance = max(self._tolerance, math.expm1(_STEPS_OF_NOISE * median_low(self._steps)))
 
     def _find_standard(self) -> None:
         """A disturbance only ever slows. A lone request is the quickest of several, but a mean can be lucky."""
         series = [self._earlier, *(host.controls for host in self._hosts.values())]
-        self._lone_ms = min((look.lone_ms for looks in series for look in looks if look.lone_ms), default=0.0)
-        means = ([look.latency_ms for look in looks if look.latency_ms] for looks in series)
+        self._lone_ms = min((signal.lone_ms for signals in series for signal in signals if signal.lone_ms), default=0.0)
+        means = ([signal.latency_ms for signal in signals if signal.latency_ms] for signals in series)
         self._latency_ms = min(map(median_low, filter(None, means)), default=0.0)
 
-    def _slowdown(self, control: Look) -> float:
+    def _slowdown(self, control: HostSignal) -> float:
         return control.lone_ms / self._lone_ms if control.lone_ms else control.latency_ms / self._latency_ms
 
-    def _is_slow(self, control: Look) -> bool:
+    def _is_slow(self, control: HostSignal) -> bool:
         value, standard = (
             (control.lone_ms, self._lone_ms) if control.lone_ms else (control.latency_ms, self._latency_ms)
         )
         return value > standard and not self._are_alike(value, standard)
 
-    def _is_starved(self, look: Look) -> bool:
-        return look.other_cores >= _SPOILT_BY_FEWEST_CORES and (1 - look.starved) * (1 + self._tolerance) < 1
+    def _is_starved(self, signal: HostSignal) -> bool:
+        return signal.other_cores >= _SPOILT_BY_FEWEST_CORES and (1 - signal.starved) * (1 + self._tolerance) < 1
 
     def _are_alike(self, first_ms: float, second_ms: float) -> bool:
         quicker, slower = sorted((first_ms, second_ms))

@@ -13,12 +13,12 @@ from typing import Any
 from tritune.common.errors import printable
 from tritune.common.metrics import GPU_MEMORY, GPU_POWER, GPU_UTILIZATION, RAM
 from tritune.common.outcome import Event, Log, Phase, Sample
+from tritune.common.points import HOLD, Proposal
+from tritune.coordinator import words
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.report import words
-from tritune.coordinator.search.estimates import Estimate, Standing
-from tritune.coordinator.search.history import Reading
-from tritune.coordinator.search.points import HOLD, Ask
-from tritune.coordinator.search.verdict import judge
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.terminal import Terminal
 
@@ -59,25 +59,25 @@ class Progress:
             self._live = None
             self._flush()
 
-    def joined(self, place: str) -> None:
-        self._rows.setdefault(place, _Row()).phase = "idle"
+    def joined(self, slot: str) -> None:
+        self._rows.setdefault(slot, _Row()).phase = "idle"
 
-    def left(self, place: str) -> None:
-        self._rows[place] = _Row(phase="lost", count=self._rows[place].count)
+    def left(self, slot: str) -> None:
+        self._rows[slot] = _Row(phase="lost", count=self._rows[slot].count)
 
-    def resting(self, place: str) -> None:
-        self._rows[place] = _Row(count=self._rows[place].count)
+    def resting(self, slot: str) -> None:
+        self._rows[slot] = _Row(count=self._rows[slot].count)
 
-    def started(self, place: str, point: str) -> None:
-        self._rows[place].point, self._rows[place].phase = point, "starting"
+    def started(self, slot: str, point: str) -> None:
+        self._rows[slot].point, self._rows[slot].phase = point, "starting"
 
-    def watcher(self, place: str) -> Callable[[Event], None]:
+    def watcher(self, slot: str) -> Callable[[Event], None]:
         def show(event: Event) -> None:
-            row = self._rows[place]
+            row = self._rows[slot]
             if isinstance(event, Phase):
                 row.phase = event.name
                 if not event.name.startswith("receiving"):
-                    self.detail(f"{place}: {event.name} {row.point}")
+                    self.detail(f"{slot}: {event.name} {row.point}")
             elif isinstance(event, Sample) and self._live:
                 row.readings = _readings(event)
             elif isinstance(event, Log):
@@ -85,11 +85,11 @@ class Progress:
 
         return show
 
-    def result(self, place: str, point: str, reading: Reading, ask: Ask, seconds: float) -> None:
-        self._rows[place].count += 1
-        if seconds and ask.role != HOLD:
-            self._seconds.append(seconds / (REPEAT_COST if ask.repeat else 1))
-        where = f" on {place}" if len(self._rows) > 1 else ""
+    def result(self, slot: str, point: str, reading: Reading, proposal: Proposal, seconds: float) -> None:
+        self._rows[slot].count += 1
+        if seconds and proposal.role != HOLD:
+            self._seconds.append(seconds / (REPEAT_COST if proposal.repeat else 1))
+        where = f" on {slot}" if len(self._rows) > 1 else ""
         if failure := reading.failure:
             # The log lines of one cause are shown once.
             is_new = self._options.verbose or failure.message not in self._explained
@@ -123,12 +123,12 @@ class Progress:
             firsts = sum(0 in record.readings for record in records)
             repeats = sum(len(record.readings) for record in records) - firsts
             queued = [repeat > 0 for _, repeat in campaign.history.pending]
-            expected = campaign.course.expected(campaign.history)
+            expected = campaign.proposer.expected(campaign.history)
             left = (max(expected[0] - firsts, queued.count(False)), max(expected[1] - repeats, queued.count(True)))
             done, total = done + firsts + repeats, total + firsts + repeats + sum(left)
             work += left[0] + REPEAT_COST * left[1]
             row = _best_so_far(campaign, is_confirming=repeats > 0)
-            if confirmation := campaign.course.confirmation:
+            if confirmation := campaign.proposer.confirmation:
                 holds_s += confirmation.hold.seconds_left(row) if row else confirmation.hold.least_s * (not repeats)
             if row:
                 name = campaign.study.named(row.point.variant).name
@@ -148,9 +148,9 @@ class Progress:
         from rich.text import Text
 
         table = Table("Agent", "Point", "Step", "Readings", "Done", box=None, header_style="dim", pad_edge=False)
-        for place, row in list(self._rows.items())[:_MOST_ROWS]:
+        for slot, row in list(self._rows.items())[:_MOST_ROWS]:
             table.add_row(
-                *(Text(printable(cell)) for cell in (place, row.point, row.phase, row.readings, str(row.count)))
+                *(Text(printable(cell)) for cell in (slot, row.point, row.phase, row.readings, str(row.count)))
             )
         more = [f"and {len(self._rows) - _MOST_ROWS} more agents"] if len(self._rows) > _MOST_ROWS else []
         lines = (Text(printable(line)) for line in (*more, *self._best.values()))
@@ -168,7 +168,7 @@ class Progress:
 
 def _best_so_far(campaign: Campaign, is_confirming: bool) -> Estimate | None:
     """Until there are repeats, a glance at the first readings does as well as the ranking, and costs far less."""
-    goal = campaign.course.strategy.goal
+    goal = campaign.proposer.strategy.goal
     if is_confirming:
         winner = judge(campaign.history, goal).winner
         return winner if winner and winner.standing != Standing.CRASHES else None

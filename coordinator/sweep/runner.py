@@ -8,7 +8,7 @@ from tritune.common import tasks
 from tritune.common.errors import RunError
 from tritune.coordinator.checkpoint.contents import Checkpoint, Journal
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.fleet.fleet import Fleet, Place, PlaceDown, PlaceUp
+from tritune.coordinator.fleet.fleet import AgentSlot, Fleet, SlotDown, SlotUp
 from tritune.coordinator.fleet.link import SlotGone
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.sweep import events
@@ -19,7 +19,7 @@ from tritune.coordinator.sweep.study import Study, SubjectStudy
 _TICK_S = 0.25
 _WAIT_AT_START_S = 25  # Longer than a dead coordinator's lease lasts.
 _WAIT_LATER_S = 60
-_News = PlaceUp | PlaceDown | tuple[Place, events.TrialEnded] | Exception
+_News = SlotUp | SlotDown | tuple[AgentSlot, events.TrialEnded] | Exception
 
 
 class Runner:
@@ -27,7 +27,7 @@ class Runner:
         self._options, self._checkpoint, self._progress = options, checkpoint, progress
         self._news: asyncio.Queue[_News] = asyncio.Queue()
         self._fleet = Fleet(options, subjects[0], self._news.put_nowait, progress.note)
-        self._places: dict[str, Place] = {}
+        self._slots: dict[str, AgentSlot] = {}
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._running: set[asyncio.Task[None]] = set()
         self._stranded_since: float | None = None
@@ -94,48 +94,46 @@ class Runner:
         )
         return len(instructions)
 
-    def _translate(self, news: PlaceUp | PlaceDown | tuple[Place, events.TrialEnded]) -> events.Event | None:
-        place = news[0] if isinstance(news, tuple) else news.place
-        if isinstance(news, PlaceUp):
-            self._ever_joined, self._places[place.name] = True, place
-            self._progress.joined(place.name)
-            return events.SlotJoined(place.name, place.hardware)
-        if self._places.get(place.name) is not place:  # Of a connection that has since been replaced.
+    def _translate(self, news: SlotUp | SlotDown | tuple[AgentSlot, events.TrialEnded]) -> events.Event | None:
+        slot = news[0] if isinstance(news, tuple) else news.slot
+        if isinstance(news, SlotUp):
+            self._ever_joined, self._slots[slot.name] = True, slot
+            self._progress.joined(slot.name)
+            return events.SlotJoined(slot.name, slot.hardware)
+        if self._slots.get(slot.name) is not slot:  # Of a connection that has since been replaced.
             return None
-        call = self._calls.pop(place.name, None)
+        call = self._calls.pop(slot.name, None)
         if isinstance(news, tuple):
-            self._progress.resting(place.name)
+            self._progress.resting(slot.name)
             return news[1]
-        del self._places[place.name]
+        del self._slots[slot.name]
         if call:
             call.cancel()
-        self._progress.left(place.name)
-        return events.SlotLeft(place.name, news.blame)
+        self._progress.left(slot.name)
+        return events.SlotLeft(slot.name, news.blame)
 
     def _follow(self, instruction: events.Instruction) -> None:
         match instruction:
             case events.StartTrial(slot):
                 self._progress.started(slot, instruction.description)
-                call = self._calls[slot] = asyncio.create_task(self._call(self._places[slot], instruction))
+                call = self._calls[slot] = asyncio.create_task(self._call(self._slots[slot], instruction))
                 self._running.add(call)
                 call.add_done_callback(self._running.discard)
-            case events.ShowReading(slot, description, ask, reading, seconds):
-                self._progress.result(slot, description, reading, ask, seconds)
+            case events.ShowReading(slot, description, proposal, reading, seconds):
+                self._progress.result(slot, description, reading, proposal, seconds)
             case events.Tell(text, level):
                 getattr(self._progress, level)(text)
 
-    async def _call(self, place: Place, start: events.StartTrial) -> None:
+    async def _call(self, slot: AgentSlot, start: events.StartTrial) -> None:
         study = self._studies[start.study]
         try:
-            trial = study.trial(start.ask, place.hardware, start.fresh, start.fill_batch)
-            result = await place.link.measure(
-                place.index, trial, study.subject.bundle, self._progress.watcher(place.name)
-            )
-            if start.ask is None:
+            trial = study.trial(start.proposal, slot.hardware, start.fresh, start.fill_batch)
+            result = await slot.link.measure(slot.index, trial, study.subject.bundle, self._progress.watcher(slot.name))
+            if start.proposal is None:
                 await asyncio.to_thread(study.read_files_for, result)
-            self._news.put_nowait((place, events.TrialEnded(place.name, start.attempt, result)))
+            self._news.put_nowait((slot, events.TrialEnded(slot.name, start.attempt, result)))
         except SlotGone as gone:
-            self._news.put_nowait(PlaceDown(place, gone.blame))
+            self._news.put_nowait(SlotDown(slot, gone.blame))
         except Exception as error:
             self._news.put_nowait(error)
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from tritune.common import outcome
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Failure, Outcome
+from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, REFERENCE, SEARCH, Proposal, Variant
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.names import name_class
 from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
 from tritune.coordinator.fleet import scheduler as sched
-from tritune.coordinator.report import words
-from tritune.coordinator.search.points import CONFIRM, FIRST_HOLD, HOLD, REFERENCE, SEARCH, Ask, Variant
 from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.campaign import Campaign
@@ -34,18 +34,20 @@ class _Job:
     study: Study
     hardware: Hardware
     campaign: Campaign | None = None  # This and the ask are None for an inspection.
-    ask: Ask | None = None
+    proposal: Proposal | None = None
 
     @property
     def is_control(self) -> bool:
-        return self.ask is not None and self.ask.role == REFERENCE
+        return self.proposal is not None and self.proposal.role == REFERENCE
 
     def describe(self) -> str:
-        if self.ask is None:
+        if self.proposal is None:
             return f"{self.study.name}, the idle server and the default config"
-        ask = self.ask
-        why = {REFERENCE: "control", HOLD: "held"}.get(ask.role, f"repeat {ask.repeat}" if ask.repeat else "")
-        text = f"{self.study.named(ask.point.variant).name} at {words.describe_load(ask.point.demands)}"
+        proposal = self.proposal
+        why = {REFERENCE: "control", HOLD: "held"}.get(
+            proposal.role, f"repeat {proposal.repeat}" if proposal.repeat else ""
+        )
+        text = f"{self.study.named(proposal.point.variant).name} at {words.describe_load(proposal.point.demands)}"
         return f"{text} ({why})" if why else text
 
 
@@ -149,8 +151,8 @@ class SweepState:
             return
         failure = result.failure
         again = bool(failure and failure.worth_retrying)
-        if job.campaign and job.ask:
-            again = job.campaign.note_try(job.ask, result, name, self._now)
+        if job.campaign and job.proposal:
+            again = job.campaign.note_try(job.proposal, result, name, self._now)
         slot.attempt, slot.faults = None, slot.faults + 1 if again else 0
         if failure and again:  # A host in trouble must not burn through the queue.
             slot.rests_until = self._now + min(_LONGEST_REST_S, 0.1 * 2 ** min(slot.faults, 10))
@@ -166,36 +168,38 @@ class SweepState:
             job = self._jobs.pop(instruction.task.id)
             if result is not None:
                 self._settle(job, result, slot)
-            elif job.campaign and job.ask:
-                job.campaign.drop(job.ask)
+            elif job.campaign and job.proposal:
+                job.campaign.drop(job.proposal)
                 self._exhausted.pop(job.campaign, None)
 
     def _start(self, start: sched.Start) -> None:
         slot, job = self._slots[start.slot], self._jobs[start.task.id]
-        campaign, ask = job.campaign, job.ask
+        campaign, proposal = job.campaign, job.proposal
         slot.last, slot.attempt = job, start.attempt
-        if campaign is None or ask is None:
+        if campaign is None or proposal is None:
             self._out.append(events.StartTrial(start.slot, start.attempt, job.study, None, job.describe()))
-        elif failure := campaign.known_failure(ask):
+        elif failure := campaign.known_failure(proposal):
             slot.attempt = None
             self._tell(sched.Finished(start.slot, start.attempt, False), Outcome(failure), start.slot)
         else:
-            fresh = campaign.controls.needs_fresh_load(start.slot) if job.is_control else 0 < ask.repeat < FIRST_HOLD
-            details = (job.describe(), fresh, campaign.fills_batch(ask))
-            self._out.append(events.StartTrial(start.slot, start.attempt, job.study, ask, *details))
+            fresh = (
+                campaign.controls.needs_fresh_load(start.slot) if job.is_control else 0 < proposal.repeat < FIRST_HOLD
+            )
+            details = (job.describe(), fresh, campaign.fills_batch(proposal))
+            self._out.append(events.StartTrial(start.slot, start.attempt, job.study, proposal, *details))
 
     def _settle(self, job: _Job, result: Outcome, slot: str) -> None:
-        campaign, ask = job.campaign, job.ask
-        if campaign is None or ask is None:
+        campaign, proposal = job.campaign, job.proposal
+        if campaign is None or proposal is None:
             if job.study.take_inspection(result, job.hardware):
                 self._open(job.study, job.hardware)
             return
-        reading = campaign.record(ask, result, slot, self._now)
+        reading = campaign.record(proposal, result, slot, self._now)
         if not job.is_control:
             self._has_measured = True
-            self._out.append(events.ShowReading(slot, job.describe(), ask, reading, result.seconds))
+            self._out.append(events.ShowReading(slot, job.describe(), proposal, reading, result.seconds))
             # Asking again scans the whole grid, and a fixed one has nothing new until its last point is in.
-            if not (campaign.course.strategy.is_fixed and campaign.history.waiting(SEARCH)):
+            if not (campaign.proposer.strategy.is_fixed and campaign.history.waiting(SEARCH)):
                 self._exhausted.pop(campaign, None)
         present = self._present[campaign.hardware.class_id]
         for finding in campaign.controls.findings(slot, present, self._now):
@@ -203,8 +207,8 @@ class SweepState:
 
     def _follow(self, campaign: Campaign, found: Finding) -> None:
         spell, scope = found.spell, campaign.study.sweep.scope
-        for ask in campaign.take_back(found.retaken):
-            self._submit(self._job(campaign, ask))
+        for proposal in campaign.take_back(found.retaken):
+            self._submit(self._job(campaign, proposal))
         if found.retaken:
             self._exhausted.pop(campaign, None)
         is_slow_host = found.is_outlier and not spell.other_cores
@@ -270,31 +274,31 @@ class SweepState:
     def _goes_on_holding(self, name: str) -> bool:
         """A control loads another server, after which a hold starts anew. So only its first step may be checked."""
         last = self._slots[name].last
-        if not (last and last.campaign and last.ask and last.ask.role == HOLD) or self._is_barred(name):
+        if not (last and last.campaign and last.proposal and last.proposal.role == HOLD) or self._is_barred(name):
             return False
-        history, point = last.campaign.history, last.ask.point
+        history, point = last.campaign.history, last.proposal.point
         if len(history.records[point].hold_steps) < 2:
             return False
         if not self._scheduler.has_work_for(name):
             self._propose(name)
-        return any(ask.role == HOLD and ask.point == point for ask in history.pending.values())
+        return any(proposal.role == HOLD and proposal.point == point for proposal in history.pending.values())
 
     def _propose(self, name: str) -> None:
         """From the subject that the slot has loaded if it can, or else from the first that wants anything."""
         last = self._slots[name].last
         for campaign in sorted(self._campaigns_of(name), key=lambda one: last is None or one is not last.campaign):
-            loaded = last.ask.point.variant if last and last.ask and last.campaign is campaign else None
-            if asks := self._asks(campaign, loaded):
-                for ask in asks:
-                    self._submit(self._job(campaign, ask))
+            loaded = last.proposal.point.variant if last and last.proposal and last.campaign is campaign else None
+            if proposals := self._proposals(campaign, loaded):
+                for proposal in proposals:
+                    self._submit(self._job(campaign, proposal))
                 return
 
-    def _asks(self, campaign: Campaign, loaded: Variant | None) -> list[Ask]:
-        clock = campaign.budget.clock(campaign.course, campaign.history, self._now)
+    def _proposals(self, campaign: Campaign, loaded: Variant | None) -> list[Proposal]:
+        clock = campaign.budget.clock(campaign.proposer, campaign.history, self._now)
         while self._exhausted.get(campaign) != clock.is_search_over:
             is_open = clock.seconds_left > 0 and not campaign.is_hopeless
             wanted, is_news = campaign.admit(
-                campaign.course.propose(campaign.history, loaded, clock) if is_open else []
+                campaign.proposer.propose(campaign.history, loaded, clock) if is_open else []
             )
             if wanted:
                 self._exhausted.pop(campaign, None)
@@ -309,7 +313,7 @@ class SweepState:
         for campaign in self._campaigns_of(name):
             history, is_exhausted = campaign.history, campaign in self._exhausted
             is_last_chance = is_exhausted and (not history.pending or (is_spare and self._is_in_last_stage(campaign)))
-            is_holding = last and last.ask and any(one.role == HOLD for one in history.pending.values())
+            is_holding = last and last.proposal and any(one.role == HOLD for one in history.pending.values())
             is_active = is_last_chance or (history.pending and not is_holding) or self._is_barred(name)
             present = self._present[campaign.hardware.class_id]
             is_wanted = is_active and not self._is_finished(campaign)
@@ -321,12 +325,12 @@ class SweepState:
     def _submit_control(self, campaign: Campaign, name: str) -> None:
         assert campaign.controls.point is not None
         if not any(job.task.pinned == name for job in self._jobs.values()):  # One that failed waits for its next try.
-            self._submit(self._job(campaign, Ask(campaign.controls.point, REFERENCE), pinned=name))
+            self._submit(self._job(campaign, Proposal(campaign.controls.point, REFERENCE), pinned=name))
 
     def _is_in_last_stage(self, campaign: Campaign) -> bool:
-        if campaign.course.confirmation:
-            return all(ask.role == HOLD for ask in campaign.history.pending.values())
-        return campaign.course.strategy.is_fixed
+        if campaign.proposer.confirmation:
+            return all(proposal.role == HOLD for proposal in campaign.history.pending.values())
+        return campaign.proposer.strategy.is_fixed
 
     def _is_finished(self, campaign: Campaign) -> bool:
         if campaign not in self._exhausted or campaign.history.pending:
@@ -341,15 +345,15 @@ class SweepState:
         return not all(map(self._is_finished, barring))
 
     def _is_pointless(self, job: _Job) -> bool:
-        campaign, ask = job.campaign, job.ask
-        if campaign is None or ask is None or job.is_control:
+        campaign, proposal = job.campaign, job.proposal
+        if campaign is None or proposal is None or job.is_control:
             return False
-        if ask.repeat and ask.point.variant in campaign.history.crashes:
+        if proposal.repeat and proposal.point.variant in campaign.history.crashes:
             return True
         if self._time_budget is None:
             return False
-        clock = campaign.budget.clock(campaign.course, campaign.history, self._now)
-        return clock.seconds_left <= 0 or (clock.is_search_over and ask.role not in (CONFIRM, HOLD))
+        clock = campaign.budget.clock(campaign.proposer, campaign.history, self._now)
+        return clock.seconds_left <= 0 or (clock.is_search_over and proposal.role not in (CONFIRM, HOLD))
 
     def _end(self, reason: str) -> None:
         unfinished = {one: reason for one in self.campaigns if one not in self._exhausted or one.history.pending}
@@ -368,15 +372,15 @@ class SweepState:
         self._jobs[job.task.id] = job
         self._tell(sched.Submitted(job.task))
 
-    def _job(self, campaign: Campaign, ask: Ask, pinned: str = "") -> _Job:
+    def _job(self, campaign: Campaign, proposal: Proposal, pinned: str = "") -> _Job:
         # A hold goes on where its variant was repeated last, so it has that repeat's group.
         repeats = (
-            [one for one in campaign.history.records[ask.point].readings if one < FIRST_HOLD]
-            if ask.role == HOLD
+            [one for one in campaign.history.records[proposal.point].readings if one < FIRST_HOLD]
+            if proposal.role == HOLD
             else []
         )
-        group = (campaign.study, ask.point.variant, max(repeats, default=ask.repeat))
-        return _Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, ask)
+        group = (campaign.study, proposal.point.variant, max(repeats, default=proposal.repeat))
+        return _Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, proposal)
 
     def _task(self, hardware: Hardware, group: tuple[object, ...], pinned: str = "") -> sched.Task:
         return sched.Task(str(next(self._numbers)), hardware.class_id, group, pinned)

@@ -9,17 +9,17 @@ from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Failure, Outcome
+from tritune.common.points import REFERENCE, Proposal, Variant
 from tritune.common.trial import ModelSetup, Trial
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.names import VariantNames
 from tritune.coordinator.checkpoint.records import Inspection, NamedVariant, Sweep, variant_id
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.triton.variants import swept_fields
 from tritune.coordinator.plan.plan import Plan, setups
 from tritune.coordinator.plan.subject import Subject
-from tritune.coordinator.plan.variants import swept_fields
-from tritune.coordinator.search.course import Course
-from tritune.coordinator.search.points import REFERENCE, Ask, Variant
+from tritune.coordinator.search.proposer import Proposer
 
 
 class Study(abc.ABC):
@@ -47,7 +47,7 @@ class Study(abc.ABC):
         """Whether it can be measured on that hardware."""
 
     @abc.abstractmethod
-    def course_on(self, hardware: Hardware) -> Course: ...
+    def proposer_on(self, hardware: Hardware) -> Proposer: ...
 
     @abc.abstractmethod
     def named(self, variant: Variant) -> NamedVariant: ...
@@ -64,12 +64,16 @@ class SubjectStudy(Study):
         self.has_many_rows = any(inputs.has_many_rows for inputs in subject.inputs.values())
         self.load_timeout_s = subject.settings().load_timeout_s
 
-    def trial(self, ask: Ask | None, hardware: Hardware, fresh: bool, fill_batch: bool) -> Trial:
+    def trial(self, proposal: Proposal | None, hardware: Hardware, fresh: bool, fill_batch: bool) -> Trial:
         subject = self.subject
-        if ask is not None:
-            trial = self._plan.trial(ask.point, hardware, fresh)
+        if proposal is not None:
+            trial = self._plan.trial(proposal.point, hardware, fresh)
             return replace(
-                trial, rough=ask.role == REFERENCE, hold_s=ask.hold_s, draw=ask.repeat, fill_batch=fill_batch
+                trial,
+                rough=proposal.role == REFERENCE,
+                hold_s=proposal.hold_s,
+                draw=proposal.repeat,
+                fill_batch=fill_batch,
             )
         models = setups(subject, [part.config for part in subject.parts.values()], hardware)
         if subject.is_remote:  # Its default is whatever it serves.
@@ -106,8 +110,8 @@ class SubjectStudy(Study):
             self._journal.save([Inspection(key, self.sweep.context, hardware.class_id, result)])
         return True
 
-    def course_on(self, hardware: Hardware) -> Course:
-        return self._plan.course_on(len(hardware.gpus))
+    def proposer_on(self, hardware: Hardware) -> Proposer:
+        return self._plan.proposer_on(len(hardware.gpus))
 
     def named(self, variant: Variant) -> NamedVariant:
         known = self._journal.contents.variants.get(variant_id(self.name, variant))

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tritune.agent import input_rows
 from tritune.agent.failures import TrialFailed
-from tritune.agent.input_rows import InputRows
+from tritune.agent.load import input_rows
+from tritune.agent.load.input_rows import InputRows
 from tritune.common.row_order import row_order
 
 ROWS = st.lists(st.dictionaries(st.text(), st.lists(st.text() | st.integers(), max_size=3), max_size=3), min_size=1)

@@ -1,8 +1,9 @@
 import pytest
 
-from tritune.agent import failures, perf_analyzer
-from tritune.agent.pacing import Capacity, Windows, span_for
-from tritune.agent.perf_analyzer import Pass
+from tritune.agent import failures
+from tritune.agent.load import perf_analyzer
+from tritune.agent.load.pacing import Capacity, Windows, span_for
+from tritune.agent.load.perf_analyzer import Pass
 from tritune.common.trial import Flag, Load
 
 

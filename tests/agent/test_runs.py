@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tritune.agent import cpu_watch, runs, workload
-from tritune.agent.launchers.base import Site
-from tritune.agent.neighbours import Neighbours
-from tritune.agent.pacing import Capacity, Windows
-from tritune.agent.perf_analyzer import Pass
-from tritune.agent.telemetry import Telemetry
-from tritune.agent.timeline import Timeline
+from tritune.agent.host.neighbours import Neighbours
+from tritune.agent.host.slot import Slot
+from tritune.agent.load import runs, workload
+from tritune.agent.load.pacing import Capacity, Windows
+from tritune.agent.load.perf_analyzer import Pass
+from tritune.agent.load.timeline import Timeline
+from tritune.agent.servers import cpu_watch
+from tritune.agent.servers.telemetry import Telemetry
 from tritune.common import model_config
 from tritune.common.hardware import Gpu
 from tritune.common.trial import Load
@@ -67,7 +68,7 @@ def test_an_error_in_sampling_ends_the_reading(tmp_path):
     def broken(_):
         raise OSError("the driver has gone")
 
-    launcher = SimpleNamespace(site=Site(tmp_path), processes=tuple, local_gpus=[Gpu("GPU-a")])
+    launcher = SimpleNamespace(slot=Slot(tmp_path), processes=tuple, local_gpus=[Gpu("GPU-a")])
     telemetry = Telemetry(SimpleNamespace(read=broken), launcher, print)
     with pytest.raises(OSError, match="driver has gone"):
         asyncio.run(telemetry.during(asyncio.sleep(30), 0.1))
@@ -85,7 +86,7 @@ def test_the_server_is_no_neighbour_of_its_own(server_pid):
 
 @pytest.mark.parametrize(("busy_s", "share"), [(0.1, 0.2), (7.8, 0.025)])
 def test_stolen_time_is_a_share_of_one_core_or_of_all_that_work(monkeypatch, tmp_path, busy_s, share):
-    watch = cpu_watch.CpuWatch(Site(tmp_path, cores=(0,)), list)
+    watch = cpu_watch.CpuWatch(Slot(tmp_path, cores=(0,)), list)
     for second in (0, 1):
         core = SimpleNamespace(user=second * busy_s, nice=0, system=0, steal=50 + second * 0.2)
         monkeypatch.setattr(cpu_watch.psutil, "cpu_times", lambda percpu, core=core: [core])

@@ -9,9 +9,10 @@ import pytest
 from tests.support.gpus import Gpus
 from tests.support.models import sleeper
 from tests.support.triton import own_triton
-from tritune.agent import launchers, model_python, readback, runtime
-from tritune.agent.launchers import local
-from tritune.agent.launchers.base import Site
+from tritune.agent.host import model_python, runtime
+from tritune.agent.host.slot import Slot
+from tritune.agent.servers import launchers, readback
+from tritune.agent.servers.launchers import local
 from tritune.common import model_config
 from tritune.common.errors import RunError
 from tritune.common.trial import Server
@@ -58,7 +59,7 @@ def test_a_python_without_numpy_1_is_explained(monkeypatch):
 
 def test_a_port_that_another_triton_has_taken_is_left_to_it(user, monkeypatch):
     async def start():
-        launcher = await launchers.create(Server(), Site(user.folder / "slot"), ())
+        launcher = await launchers.create(Server(), Slot(user.folder / "slot"), ())
         await launcher.start(())
         try:
             return launcher.endpoint, (await launcher.client.metadata())["name"]

@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from tritune.agent.store import Store
+from tritune.agent.host.store import Store
 from tritune.common.errors import RunError
 from tritune.common.tree import File, Tree
 

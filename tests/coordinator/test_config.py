@@ -17,7 +17,8 @@ from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.coordinator.cli import build_parser
 from tritune.coordinator.config.load import load
-from tritune.coordinator.config.options import DECLARED, MODEL, flag_of
+from tritune.coordinator.config.options import DECLARED
+from tritune.coordinator.config.options.declaration import MODEL, flag_of
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import subjects
 

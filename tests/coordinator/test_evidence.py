@@ -14,14 +14,14 @@ from replay import goal_of
 from tests.coordinator.test_search import history_of
 from tritune.common.histogram import Histogram
 from tritune.common.outcome import Conditions, Distribution, LoadResult
+from tritune.common.points import FIRST_HOLD, HOLD, SEARCH, Demand, ModelVariant, Point, Proposal, Variant
+from tritune.coordinator.ranking.estimates import estimates
+from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.hold import Hold
+from tritune.coordinator.ranking.tails import Tail
+from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.report.answer import Gain
 from tritune.coordinator.search.candidate import Candidates
-from tritune.coordinator.search.estimates import estimates
-from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.hold import Hold
-from tritune.coordinator.search.points import FIRST_HOLD, HOLD, SEARCH, Ask, Demand, Point, Shape, Variant
-from tritune.coordinator.search.tails import Tail
-from tritune.coordinator.search.verdict import judge
 
 TIMINGS = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=60)
 
@@ -83,7 +83,7 @@ def test_two_repeats_of_averages_put_a_point_in_doubt_only_where_they_scatter(p9
 
 def at_rate(instances, rate):
     return Point(
-        Variant((Shape(instances, 8, True, 0, "other" if instances > 1 else "default"),)), (Demand(1, 0, rate),)
+        Variant((ModelVariant(instances, 8, True, 0, "other" if instances > 1 else "default"),)), (Demand(1, 0, rate),)
     )
 
 
@@ -97,16 +97,16 @@ def reading_at(rate, seconds, pause_ms=0.0):
 @pytest.mark.parametrize(("budget_ms", "needs_s"), [(120, 459 * 0.4 - 20), (600, 0)])
 def test_a_pause_at_one_request_rate_makes_the_proof_at_another_long_enough_to_meet_the_next(budget_ms, needs_s):
     history = History()
-    history.add(Ask(at_rate(1, 40), SEARCH), reading_at(40, 2, pause_ms=500))
-    history.add(Ask(at_rate(1, 30), SEARCH), reading_at(30, 2))
-    history.add(Ask(at_rate(1, 30), HOLD, FIRST_HOLD), reading_at(30, 18))
+    history.add(Proposal(at_rate(1, 40), SEARCH), reading_at(40, 2, pause_ms=500))
+    history.add(Proposal(at_rate(1, 30), SEARCH), reading_at(30, 2))
+    history.add(Proposal(at_rate(1, 30), HOLD, FIRST_HOLD), reading_at(30, 18))
     assert estimates(history, goal_of(latency_budget=budget_ms))[1].needs_s == pytest.approx(needs_s, rel=0.02)
 
 
 def test_lone_readings_that_keep_up_with_one_rate_tie_and_the_default_stays():
     history = History()
     for instances, throughput in ((1, 99.0), (2, 100.9)):
-        history.add(Ask(at_rate(instances, 100), SEARCH), Reading(({"perf_throughput": throughput},)))
+        history.add(Proposal(at_rate(instances, 100), SEARCH), Reading(({"perf_throughput": throughput},)))
     assert judge(history, goal_of()).winner.point.variant.is_default
 
 

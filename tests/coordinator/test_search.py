@@ -12,47 +12,51 @@ import pytest
 import bench_surfaces
 from replay import Surface, goal_of, replay
 from tritune.common.outcome import Failure
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.plan.course import course_of
-from tritune.coordinator.search.estimates import estimates
-from tritune.coordinator.search.goal import Aim, Goal, Limit
-from tritune.coordinator.search.history import History, Reading
-from tritune.coordinator.search.points import (
+from tritune.common.points import (
     CONFIRM,
     CURVE,
     FIRST_HOLD,
     HOLD,
     SEARCH,
-    Ask,
     Demand,
+    ModelVariant,
     Point,
-    Shape,
+    Proposal,
     Variant,
 )
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.plan.strategies import proposer_of
+from tritune.coordinator.ranking.estimates import estimates
+from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
+from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.space import Entry, Member, Space, doubling, fine_steps
-from tritune.coordinator.search.verdict import judge
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-DEFAULT = Shape(1, 8, False, 0, "default")
-SHAPES = tuple(Shape(n, size, True, 0, f"{n}x{size}") for n in range(1, 5) for size in doubling(1, 64))
+DEFAULT = ModelVariant(1, 8, False, 0, "default")
+SHAPES = tuple(ModelVariant(n, size, True, 0, f"{n}x{size}") for n in range(1, 5) for size in doubling(1, 64))
 
 
-def space(loads=None, shapes=SHAPES, written=False, **entry):
+def space(loads=None, model_variants=SHAPES, written=False, **entry):
     low, high = (16, 8192) if entry.get("is_rate") else (1, 512)
     ladder = loads or doubling(low, high)
     return Space(
-        (Member("m", DEFAULT, shapes, written),),
+        (Member("m", DEFAULT, model_variants, written),),
         (Entry(0, loads or fine_steps(low, high), ladder, loads_written=bool(loads), **entry),),
     )
 
 
-def figures(shape, clients, size=1):
+def figures(model_variant, clients, size=1):
     batch = size * max(
-        1.0, min(shape.max_batch_size // size if shape.batching else 1, clients / (shape.instances + 0.7))
+        1.0,
+        min(
+            model_variant.max_batch_size // size if model_variant.batching else 1,
+            clients / (model_variant.instances + 0.7),
+        ),
     )
-    throughput = 1000 * min(min(shape.instances, clients) * batch / (14 + 1.5 * batch), batch / (8 + batch))
+    throughput = 1000 * min(min(model_variant.instances, clients) * batch / (14 + 1.5 * batch), batch / (8 + batch))
     mean = 1000 * clients * size / throughput
-    memory = 500 + shape.instances * (300 + 10 * shape.max_batch_size)
+    memory = 500 + model_variant.instances * (300 + 10 * model_variant.max_batch_size)
     return {
         "perf_throughput": throughput,
         "perf_latency_avg": mean,
@@ -61,20 +65,22 @@ def figures(shape, clients, size=1):
     }
 
 
-def model(ask):
-    shape, demand = ask.point.variant.shapes[0], ask.point.demands[0]
+def model(proposal):
+    model_variant, demand = proposal.point.variant.models[0], proposal.point.demands[0]
     if not demand.request_rate:
-        return Reading((figures(shape, demand.concurrency, demand.batch_size),))
-    curve = (figures(shape, 0.05 * 1.05**step) for step in range(190))
+        return Reading((figures(model_variant, demand.concurrency, demand.batch_size),))
+    curve = (figures(model_variant, 0.05 * 1.05**step) for step in range(190))
     served = next((one for one in curve if one["perf_throughput"] >= demand.request_rate), None)
-    return Reading((served | {"perf_throughput": demand.request_rate} if served else figures(shape, 512),), not served)
+    return Reading(
+        (served | {"perf_throughput": demand.request_rate} if served else figures(model_variant, 512),), not served
+    )
 
 
 def best_score(searched, goal, read=model):
     points = (
         point for variant in searched.variants() for point in searched.points(variant, [searched.entries[0].loads])
     )
-    readings = [read(Ask(point, SEARCH)) for point in points]
+    readings = [read(Proposal(point, SEARCH)) for point in points]
     return max(
         goal.score(one.figures)
         for one in readings
@@ -90,10 +96,10 @@ def history_of(readings):
     """From variants' instance counts and loads to their readings, the first reading first."""
     history = History()
     for (instances, load), series in readings.items():
-        point = Point(Variant((Shape(instances, 8, True, 0, str(instances)),)), (Demand(1, load),))
+        point = Point(Variant((ModelVariant(instances, 8, True, 0, str(instances)),)), (Demand(1, load),))
         for repeat, (throughput, p99) in enumerate(series):
             history.add(
-                Ask(point, CONFIRM if repeat else SEARCH, repeat),
+                Proposal(point, CONFIRM if repeat else SEARCH, repeat),
                 Reading(({"perf_throughput": throughput, "perf_latency_p99": p99},)),
             )
     return history
@@ -130,17 +136,17 @@ def test_the_replay_script_prints_one_json_line_for_each_seed():
         (space(), goal_of(latency_budget=77)),
         (space(), goal_of(latency_budget=150, max_gpu_memory=1500)),
         (space(), goal_of(min_throughput=500)),
-        (space(), Goal((Aim((("perf_throughput", 2.0), ("gpu_used_memory", 1.0))),))),
+        (space(), Goal((ModelGoal((("perf_throughput", 2.0), ("gpu_used_memory", 1.0))),))),
         (space(is_rate=True), goal_of(latency_budget=90)),
-        (space((300,), is_rate=True), Goal((Aim((("perf_latency_p99", 1.0),)),))),
-        (space((24,)), Goal((Aim((("gpu_used_memory", 1.0),), (Limit("perf_latency_p99", 60, True),)),))),
+        (space((300,), is_rate=True), Goal((ModelGoal((("perf_latency_p99", 1.0),)),))),
+        (space((24,)), Goal((ModelGoal((("gpu_used_memory", 1.0),), (Limit("perf_latency_p99", 60, True),)),))),
         (space((2,), batch_sizes=doubling(1, 64), batches_written=False), goal_of()),
     ],
     ids=["budget", "memory", "least p99", "weights", "rate", "my rate", "smallest at my load", "offline"],
 )
 def test_each_kind_of_question_is_answered(searched, goal):
     run = replay(searched, goal, model)
-    reading = model(Ask(run.pick, SEARCH))
+    reading = model(Proposal(run.pick, SEARCH))
     assert goal.passes(reading.figures) and not reading.overloaded
     assert goal.score(reading.figures) > best_score(searched, goal) - 0.06 and len(run.searched) <= 30
 
@@ -153,17 +159,17 @@ def test_the_best_load_need_not_be_a_power_of_two_and_finalists_get_curves():
 
 
 def test_out_of_memory_teaches_the_search():
-    def cramped(ask):
-        shape = ask.point.variant.shapes[0]
+    def cramped(proposal):
+        model_variant = proposal.point.variant.models[0]
         return (
-            model(ask)
-            if shape.instances * shape.max_batch_size <= 32
+            model(proposal)
+            if model_variant.instances * model_variant.max_batch_size <= 32
             else Reading(failure=Failure("out_of_memory", "", whole_variant=True))
         )
 
     run = replay(space(), goal_of(), cramped)
     assert sum(bool(reading.failure) for _, reading in run.history.firsts(SEARCH)) <= 7
-    assert goal_of().score(model(Ask(run.pick, SEARCH)).figures) > best_score(space(), goal_of(), cramped) - 0.03
+    assert goal_of().score(model(Proposal(run.pick, SEARCH)).figures) > best_score(space(), goal_of(), cramped) - 0.03
 
 
 def test_the_same_results_give_the_same_proposals_from_any_point_on():
@@ -171,17 +177,22 @@ def test_the_same_results_give_the_same_proposals_from_any_point_on():
     points = searched_points(replay(space(), goal, model))
     history = History()
     for point in points[:5]:
-        history.add(ask := Ask(point, SEARCH), model(ask))
-    assert course_of(space(), goal, Options()).propose(history, points[4].variant) == [Ask(points[5], SEARCH)]
+        history.add(proposal := Proposal(point, SEARCH), model(proposal))
+    assert proposer_of(space(), goal, Options()).propose(history, points[4].variant) == [Proposal(points[5], SEARCH)]
 
 
 def test_what_the_user_wrote_is_measured_whole():
     run = replay(space((3, 30, 300)), goal_of(), model)
     assert all({point.load for point in points} == {3, 30, 300} for points in run.history.by_variant.values())
     assert len(run.history.by_variant) < len(SHAPES)
-    run = replay(space(shapes=SHAPES[:9], written=True, batch_sizes=(1, 2)), goal_of(), model)
-    had = {(point.variant.shapes[0], point.demands[0].batch_size) for point in searched_points(run)}
-    assert had == {(shape, size) for shape in (DEFAULT, *SHAPES[:9]) for size in (1, 2) if size <= shape.max_batch_size}
+    run = replay(space(model_variants=SHAPES[:9], written=True, batch_sizes=(1, 2)), goal_of(), model)
+    had = {(point.variant.models[0], point.demands[0].batch_size) for point in searched_points(run)}
+    assert had == {
+        (model_variant, size)
+        for model_variant in (DEFAULT, *SHAPES[:9])
+        for size in (1, 2)
+        if size <= model_variant.max_batch_size
+    }
 
 
 def test_brute_stops_automatic_loads_on_a_plateau_but_written_ones_only_when_told():
@@ -189,35 +200,38 @@ def test_brute_stops_automatic_loads_on_a_plateau_but_written_ones_only_when_tol
         run = replay(searched, goal_of(), model, options=Options(run_config_search_mode="brute", confirm=0, **options))
         return [point.load for point in searched_points(run) if point.variant.is_default]
 
-    assert loads(space(shapes=())) == [1, 2, 4, 8]
+    assert loads(space(model_variants=())) == [1, 2, 4, 8]
     assert loads(space(doubling(1, 64), ())) == list(doubling(1, 64))
     assert loads(space(doubling(1, 64), ()), early_exit_enable=True) == [1, 2, 4, 8]
 
 
 def test_brute_narrows_in_on_the_budget_before_it_confirms():
     run = replay(
-        space(shapes=SHAPES[-1:]), goal_of(latency_budget=77), model, options=Options(run_config_search_mode="brute")
+        space(model_variants=SHAPES[-1:]),
+        goal_of(latency_budget=77),
+        model,
+        options=Options(run_config_search_mode="brute"),
     )
     assert CURVE in run.history.records[run.pick].roles and run.pick.load not in doubling(1, 512)
 
 
 def test_a_finalist_that_does_not_hold_has_its_load_stepped_back():
-    def lucky_at_first(ask):
-        one = model(ask).figures[0]
+    def lucky_at_first(proposal):
+        one = model(proposal).figures[0]
         return Reading(
-            (one | {"perf_latency_p99": one["perf_latency_p99"] * (1.1 if ask.role in (CONFIRM, HOLD) else 1)},)
+            (one | {"perf_latency_p99": one["perf_latency_p99"] * (1.1 if proposal.role in (CONFIRM, HOLD) else 1)},)
         )
 
     run = replay(space(), goal_of(latency_budget=100), lucky_at_first)
-    assert 85 < lucky_at_first(Ask(run.pick, CONFIRM)).figures[0]["perf_latency_p99"] <= 97
+    assert 85 < lucky_at_first(Proposal(run.pick, CONFIRM)).figures[0]["perf_latency_p99"] <= 97
 
 
 @pytest.mark.parametrize(("confirm", "fewest"), [(None, 1), (3, 3)])
 def test_a_beaten_finalist_stops_after_one_repeat_unless_a_number_was_given(confirm, fewest):
-    def by_instances(ask):
-        return Reading(({"perf_throughput": 100 * 1.04 ** ask.point.variant.shapes[0].instances},))
+    def by_instances(proposal):
+        return Reading(({"perf_throughput": 100 * 1.04 ** proposal.point.variant.models[0].instances},))
 
-    grid = space((8,), [shape for shape in SHAPES if shape.max_batch_size == 8], written=True)
+    grid = space((8,), [model_variant for model_variant in SHAPES if model_variant.max_batch_size == 8], written=True)
     run = replay(grid, goal_of(), by_instances, options=Options(confirm=confirm))
     repeats = {
         point: sum(0 < one < FIRST_HOLD for one in record.readings) for point, record in run.history.records.items()
@@ -241,8 +255,8 @@ def test_figures_come_from_the_repeats_and_a_tie_goes_to_the_one_that_needs_less
 def test_a_variant_with_the_defaults_config_does_not_win_by_noise():
     history = History()
     for key, throughput in (("default-same", 100), ("same", 108)):
-        point = Point(Variant((Shape(1, 8, False, 0, key),)), (Demand(1, 4),))
-        history.add(Ask(point, SEARCH), Reading(({"perf_throughput": throughput},)))
+        point = Point(Variant((ModelVariant(1, 8, False, 0, key),)), (Demand(1, 4),))
+        history.add(Proposal(point, SEARCH), Reading(({"perf_throughput": throughput},)))
     assert judge(history, goal_of()).winner.point.variant.is_default
 
 
@@ -265,7 +279,7 @@ def test_intervals_cover_the_truth_nineteen_times_in_twenty():
 
 
 def test_weights_of_objectives_and_of_models_are_normalised():
-    latency, throughput = Aim((("perf_latency_p99", 5.0),), weight=3), Aim((("perf_throughput", 1.0),))
+    latency, throughput = ModelGoal((("perf_latency_p99", 5.0),), weight=3), ModelGoal((("perf_throughput", 1.0),))
     base = {"perf_throughput": 100, "perf_latency_p99": 100}
     gain = Goal((latency, throughput)).score([base | {"perf_latency_p99": 99}, base]) - Goal(
         (latency, throughput)

@@ -13,11 +13,11 @@ from tests.coordinator.test_search import SHAPES, model, space
 from tests.support.simulated import hardware_of
 from tritune.common import outcome
 from tritune.common.outcome import Failure, Outcome
+from tritune.common.points import CURVE, SEARCH, Proposal
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.records import Measurement
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.search.history import Reading
-from tritune.coordinator.search.points import CURVE, SEARCH, Ask
+from tritune.coordinator.ranking.history import Reading
 from tritune.coordinator.search.space import Space
 from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.state import SweepState
@@ -42,7 +42,9 @@ def study_of(journal, searched=GRID, **options):
 
 def run(contents, fails=lambda start: None, **options):
     def answer(start, now):
-        return Outcome(fails(start), seconds=1) if fails(start) else outcome_of(model(start.ask), start.ask, 1)
+        return (
+            Outcome(fails(start), seconds=1) if fails(start) else outcome_of(model(start.proposal), start.proposal, 1)
+        )
 
     journal = Journal(contents)
     return machine.drive([study_of(journal, confirm=0, slow_host_tolerance=0, **options)], journal, answer)
@@ -71,7 +73,7 @@ def test_any_storm_ends_with_each_result_saved_before_it_is_shown(chance, confir
                     stored.add(record)
                     ever_saved.update(stored.measurements)
             elif isinstance(instruction, events.ShowReading):
-                assert state.campaigns[0].key(instruction.ask) in ever_saved
+                assert state.campaigns[0].key(instruction.proposal) in ever_saved
             elif isinstance(instruction, events.StartTrial):
                 assert instruction.slot in present and instruction.slot not in running
                 running[instruction.slot] = instruction
@@ -84,7 +86,7 @@ def test_any_storm_ends_with_each_result_saved_before_it_is_shown(chance, confir
         elif is_storm and chance.random() < 0.1:
             present.remove(name), running.pop(name, None), tell(events.SlotLeft(name, chance.random() < 0.5))
         elif start := running.pop(name, None):
-            result = outcome_of(model(start.ask), start.ask, 1)
+            result = outcome_of(model(start.proposal), start.proposal, 1)
             if is_storm and chance.random() < 0.3:
                 result = Outcome(chance.choice(FAULTS))
             elif is_storm and chance.random() < 0.3:
@@ -104,15 +106,17 @@ def test_any_storm_ends_with_each_result_saved_before_it_is_shown(chance, confir
 def test_a_point_that_is_pending_under_another_role_is_measured_once_and_counts_for_both():
     journal = Journal(Contents())
     study = study_of(journal, confirm=0, slow_host_tolerance=0)
-    course, point = study.course_on(machine.HARDWARE), GRID.first_point()
+    proposer, point = study.proposer_on(machine.HARDWARE), GRID.first_point()
     # It proposes for as long as the point lacks a role, as every stage of a real course does.
-    course.propose = lambda history, *_: [
-        Ask(point, role) for role in (CURVE, SEARCH) if not history.asked(point, role)
+    proposer.propose = lambda history, *_: [
+        Proposal(point, role) for role in (CURVE, SEARCH) if not history.asked(point, role)
     ][:1]
-    study.course_on = lambda _: course
-    log = machine.drive([study], journal, lambda start, _: outcome_of(model(start.ask), start.ask, 1), agents=2)
+    study.proposer_on = lambda _: proposer
+    log = machine.drive(
+        [study], journal, lambda start, _: outcome_of(model(start.proposal), start.proposal, 1), agents=2
+    )
     assert len(log.started) == 1
-    assert {ask.role for ask, _ in journal.contents.asked("scope")} == {CURVE, SEARCH}
+    assert {proposal.role for proposal, _ in journal.contents.asked("scope")} == {CURVE, SEARCH}
 
 
 @pytest.mark.parametrize("failure", [SLOW_START, SLOW_LOAD])
@@ -122,25 +126,29 @@ def test_one_slow_start_or_load_condemns_nothing(failure):
 
 def test_a_variant_that_never_started_in_time_is_tried_again_by_the_next_run():
     contents = Contents()
-    assert failures(run(contents, lambda start: None if start.ask.point.variant.is_default else SLOW_START)) == 6
+    assert failures(run(contents, lambda start: None if start.proposal.point.variant.is_default else SLOW_START)) == 6
     assert failures(run(contents)) == 0
 
 
 def test_the_search_counts_a_configs_instances_on_every_gpu():
-    def on_four_gpus(ask):
-        shape, clients = ask.point.variant.shapes[0], ask.point.load
-        instances = 4 * shape.instances
-        batch = max(1.0, min(shape.max_batch_size if shape.batching else 1, clients / (instances + 0.7)))
+    def on_four_gpus(proposal):
+        model_variant, clients = proposal.point.variant.models[0], proposal.point.load
+        instances = 4 * model_variant.instances
+        batch = max(
+            1.0, min(model_variant.max_batch_size if model_variant.batching else 1, clients / (instances + 0.7))
+        )
         rate = 1000 * min(min(instances, clients) * batch / (14 + 1.5 * batch), 4 * batch / (8 + batch))
         return Reading(({"perf_throughput": rate, "perf_latency_p99": 1100 * clients / rate},))
 
     (member,), entries = space().members, space().entries
-    placements = {shape.key: (0, shape.instances) for shape in (member.default, *member.shapes)}
-    searched = Space((type(member)("m", member.default, member.shapes, False, placements),), entries)
+    placements = {
+        model_variant.key: (0, model_variant.instances) for model_variant in (member.default, *member.variants)
+    }
+    searched = Space((type(member)("m", member.default, member.variants, False, placements),), entries)
     options, goal = Options(confirm=0, concurrency_sweep_disable=True), goal_of(latency_budget=77)
     found = replay(searched, goal, on_four_gpus, options=options, hardware=hardware_of(gpus=4))
-    assert on_four_gpus(Ask(found.pick, SEARCH)).throughput > 2550 and len(found.searched) <= 16
+    assert on_four_gpus(Proposal(found.pick, SEARCH)).throughput > 2550 and len(found.searched) <= 16
     assert (
         Space(searched.members, entries, gpus=4).instances(found.pick.variant)
-        == 4 * found.pick.variant.shapes[0].instances
+        == 4 * found.pick.variant.models[0].instances
     )

@@ -7,8 +7,8 @@ import pytest
 from replay import goal_of
 from simulated_host import SimulatedHost, Unruly
 from simulated_sweep import sweep
+from tritune.common.points import HOLD, REFERENCE
 from tritune.coordinator.report.results import gather
-from tritune.coordinator.search.points import HOLD, REFERENCE
 from tritune.coordinator.sweep import events
 
 PLAIN = Unruly(own_ms=20, own_ms_per_item=0.5, device_ms=0, device_ms_per_item=0)
@@ -26,11 +26,11 @@ def truth(swept, model):
 
 
 def start_of(swept, role):
-    return next(moment for moment, start in swept.log.started if start.ask and start.ask.role == role)
+    return next(moment for moment, start in swept.log.started if start.proposal and start.proposal.role == role)
 
 
 def throughputs(swept):
-    return {row.point: row.figures[0]["perf_throughput"] for row in swept.results[0].boards[0].rows}
+    return {row.point: row.figures[0]["perf_throughput"] for row in swept.results[0].rankings[0].rows}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_a_resumed_sweep_measures_nothing_but_the_longer_hold_that_is_asked_for(
     again = sweep(PLAIN, contents=first.contents, latency_budget=100, **GRID)
     assert not again.log.started and again.summary["best"] == best
     longer = sweep(PLAIN, contents=first.contents, latency_budget=100, min_duration=70, **GRID)
-    assert {shown.ask.role for _, shown in longer.log.shown} == {HOLD}
+    assert {shown.proposal.role for _, shown in longer.log.shown} == {HOLD}
     assert longer.summary["best"]["evidence"]["held_seconds"] >= 70
 
 
@@ -67,7 +67,7 @@ def test_a_hold_that_is_interrupted_says_so_and_starts_anew_on_the_next_server()
 
 def test_without_confirmation_nothing_is_held():
     swept = sweep(PLAIN, confirm=0, **GRID)
-    assert not swept.summary["best"]["confirmed"] and not any(shown.ask.repeat for _, shown in swept.log.shown)
+    assert not swept.summary["best"]["confirmed"] and not any(shown.proposal.repeat for _, shown in swept.log.shown)
 
 
 def test_a_proof_that_would_take_too_long_is_not_begun_and_what_is_known_is_said():
@@ -157,13 +157,13 @@ def test_a_host_that_was_slow_for_one_model_works_on_the_next():
     hosts = [PLAIN, replace(PLAIN, slow_during=(0, 32))]
     swept = sweep(hosts, profile_models=["m", "other"], confirm=0, **GRID)
     assert [host["agent"] for host in swept.summary["slow_hosts"]] == ["agent-1"]
-    assert "agent-1" in {one.agent for one in swept.results[1].boards[0].measurements.values()}
+    assert "agent-1" in {one.agent for one in swept.results[1].rankings[0].measurements.values()}
 
 
 def test_hosts_are_still_compared_after_a_control_has_failed():
     hosts = [PLAIN, replace(PLAIN, crash_during=(0, 20), slow_during=(0, 1e9))]
     swept = sweep(hosts, confirm=0, **GRID | {"concurrency": list(range(1, 12))})
-    assert swept.log.started[2][1].ask.role == REFERENCE
+    assert swept.log.started[2][1].proposal.role == REFERENCE
     assert [host["agent"] for host in swept.summary["slow_hosts"]] == ["agent-1"]
     assert min(throughputs(swept).values()) > 45
 
@@ -191,4 +191,4 @@ def test_a_report_under_a_hair_less_of_a_budget_has_the_same_winner(seed):
     swept = sweep(Unruly(jitter=0.1), seed, latency_budget=100, **SMALL)
     (result,) = swept.results
     again = gather(swept.contents, result.sweep, swept.options, goal_of(latency_budget=99.9))
-    assert again.boards[0].featured.point == result.boards[0].featured.point and swept.summary["best"]["confirmed"]
+    assert again.rankings[0].featured.point == result.rankings[0].featured.point and swept.summary["best"]["confirmed"]

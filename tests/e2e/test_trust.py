@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.models import sleeper
 from tests.support.user import ONE_POINT
-from tritune.agent import toolchain
+from tritune.agent.host import toolchain
 
 HELD = {"confirm": 1, "min_duration": 3, "slow_host_tolerance": 0}  # Other tests share these cores.
 BATCHING = "dynamic_batching {}"

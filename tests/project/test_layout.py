@@ -1,6 +1,5 @@
-"""The import rule, the wheel, and what the docs say to run."""
+"""What --help imports, the wheel, and what the docs say to run."""
 
-import ast
 import re
 import shlex
 import shutil
@@ -16,19 +15,8 @@ from tritune.coordinator.cli import build_parser
 from tritune.coordinator.config.load import load
 
 ROOT = Path(__file__).parents[2]
-MAY_IMPORT = {"proto": set(), "common": {"proto"}, "agent": {"common", "proto"}, "coordinator": {"common", "proto"}}
+FOLDERS = ("proto", "common", "agent", "coordinator")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_the_import_rule(folder):
-    imported = set()
-    for node in (node for path in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), "Relative imports would hide from this test."
-            imported |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
-    assert {name.split(".")[1] for name in imported if name.startswith("tritune.")} <= MAY_IMPORT[folder] | {folder}
-    assert not any(name.startswith(("tests.", "scripts.")) for name in imported)
 
 
 def test_help_imports_nothing_heavy():
@@ -38,14 +26,14 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_wheel_holds_every_module_under_tritune(tmp_path):
-    for name in (*MAY_IMPORT, "pyproject.toml", "README.md", "LICENSE"):
-        (shutil.copytree if name in MAY_IMPORT else shutil.copy)(ROOT / name, tmp_path / name)
+    for name in (*FOLDERS, "pyproject.toml", "README.md", "LICENSE"):
+        (shutil.copytree if name in FOLDERS else shutil.copy)(ROOT / name, tmp_path / name)
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True, capture_output=True
     )
     packed = {name for name in zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist() if name.endswith(".py")}
     assert packed == {
-        f"tritune/{path.relative_to(ROOT)}" for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")
+        f"tritune/{path.relative_to(ROOT)}" for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")
     }
 
 

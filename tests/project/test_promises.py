@@ -42,9 +42,9 @@ def test_a_format_1_checkpoint_resumes(user, tritune):
     assert "the checkpoint has 10 of them" in plan
     contents = user.checkpoint()
     sweep = contents.latest_sweeps()["m"]
-    for ask, one in contents.asked(sweep.scope):
-        variant = records.variant_id("m", ask.point.variant)
-        assert ask.role == "reference" or one.key == digest(
+    for proposal, one in contents.asked(sweep.scope):
+        variant = records.variant_id("m", proposal.point.variant)
+        assert proposal.role == "reference" or one.key == digest(
             sweep.context, variant, one.demands, one.hardware, one.repeat
         )
 

@@ -9,7 +9,7 @@ import urllib.parse
 from http.server import BaseHTTPRequestHandler
 
 from tests.support.processes import Child
-from tritune.agent import toolchain
+from tritune.agent.host import toolchain
 
 
 class Engine(socketserver.ThreadingUnixStreamServer):

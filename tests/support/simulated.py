@@ -28,12 +28,12 @@ from tritune.common.outcome import (
     Stage,
     Trace,
 )
+from tritune.common.points import Demand, Variant
 from tritune.common.trial import Load, Trial
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.contents import Checkpoint
-from tritune.coordinator.plan.variants import shape_of, swept_fields
-from tritune.coordinator.search.goal import Aim, Goal
-from tritune.coordinator.search.points import Demand, Variant
+from tritune.coordinator.engines.triton.variants import shape_of, swept_fields
+from tritune.coordinator.ranking.goal import Aim, Goal
 from tritune.proto import agent_pb2 as pb
 from tritune.proto import agent_pb2_grpc
 

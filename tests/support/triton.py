@@ -7,8 +7,8 @@ import urllib.error
 import urllib.request
 
 from tests.support.processes import Child, wait_for
-from tritune.agent import toolchain
-from tritune.agent.launchers.local import free_ports
+from tritune.agent.host import toolchain
+from tritune.agent.servers.local import free_ports
 
 
 class Triton(Child):

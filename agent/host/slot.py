@@ -1,0 +1,28 @@
+"""A slot is a share of a host on which one trial runs at a time."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tritune.agent.host.nvml import Nvml
+from tritune.common.hardware import Gpu
+
+
+@dataclass(frozen=True)
+class Slot:
+    folder: Path
+    gpus: tuple[Gpu, ...] = ()
+    cores: tuple[int, ...] = ()  # Empty where the slot has all of the host's.
+    clients: set[int] = field(default_factory=set)  # The process ids of the load generators that run now.
+
+    @property
+    def repository(self) -> Path:
+        return self.folder / "models"
+
+    @property
+    def inputs(self) -> Path:
+        return self.folder / "inputs"
+
+    def chosen_gpus(self, nvml: Nvml, names: tuple[str, ...], count: int = 0) -> tuple[Gpu, ...]:
+        """Returns those of the slot's GPUs that a sweep has asked for."""
+        asked = {gpu for name in names for gpu in nvml.named(name)}
+        return tuple(gpu for gpu in self.gpus if not names or gpu in asked)[: count or None]

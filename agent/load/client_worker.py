@@ -1,0 +1,140 @@
+"""One process of our own load generator: client_worker.py FOLDER. own_client.py says what it is for.
+
+It sends the folder's ready-made requests until a file named `stop` appears, and then writes down when each was sent
+and answered. It imports little, as it starts for every run.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from pathlib import Path
+
+import grpc
+import msgspec
+
+from tritune.agent.servers import tls
+from tritune.common.trial import Flag
+
+ORDERS, REPORT, STOP = "orders", "report", "stop"
+STARTED = "started"
+_POLL_S = 0.02
+_MOST_MESSAGES = 5
+
+
+class Payload(msgspec.Struct):
+    body: bytes
+    header_length: int = 0  # Of the JSON that an HTTP body starts with.
+
+
+class Orders(msgspec.Struct):
+    protocol: str
+    endpoint: str
+    path: str  # Of the HTTP request.
+    flags: tuple[Flag, ...]
+    payloads: list[Payload]
+    clients: int
+    rate: float  # 0 for clients that each send again as soon as they are answered.
+    is_poisson: bool
+    seed: int
+
+
+class Report(msgspec.Struct):
+    sent: list[float] = []
+    answered: list[float] = []
+    errors: int = 0
+    messages: list[str] = []
+    busy: float = 0.0  # The share of a core that this process used.
+
+
+Send = Callable[[Payload], Awaitable[str]]  # Gives the server's message for a request that failed.
+
+
+@contextlib.asynccontextmanager
+async def _over_grpc(orders: Orders) -> AsyncIterator[Send]:
+    credentials, metadata = tls.grpc_credentials(orders.flags), tuple(tls.headers(orders.flags).items())
+    async with (
+        grpc.aio.secure_channel(orders.endpoint, credentials, tls.CHANNEL_OPTIONS)
+        if credentials
+        else grpc.aio.insecure_channel(orders.endpoint, tls.CHANNEL_OPTIONS)
+    ) as channel:
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+
+        async def send(payload: Payload) -> str:
+            try:
+                await call(payload.body, metadata=metadata)
+            except grpc.aio.AioRpcError as error:
+                return error.details() or error.code().name
+            return ""
+
+        yield send
+
+
+@contextlib.asynccontextmanager
+async def _over_http(orders: Orders) -> AsyncIterator[Send]:
+    import aiohttp
+
+    is_secure = orders.endpoint.startswith("https://")
+    url = f"{'https' if is_secure else 'http'}://{orders.endpoint.split('://')[-1]}{orders.path}"
+    connector = aiohttp.TCPConnector(limit=0, ssl=tls.https_context(orders.flags) if is_secure else True)
+    async with aiohttp.ClientSession(
+        connector=connector, headers=tls.headers(orders.flags), timeout=aiohttp.ClientTimeout()
+    ) as session:
+
+        async def send(payload: Payload) -> str:
+            length = {"Inference-Header-Content-Length": str(payload.header_length)}
+            try:
+                async with session.post(url, data=payload.body, headers=length) as response:
+                    body = await response.read()
+            except aiohttp.ClientError as error:
+                return f"failed to connect: {error}"
+            return "" if response.ok else body.decode(errors="replace") or f"HTTP {response.status}"
+
+        yield send
+
+
+def _schedule(orders: Orders, start: float) -> Iterator[float]:
+    chance = random.Random(orders.seed)
+    gaps = (chance.expovariate(orders.rate) if orders.is_poisson else 1 / orders.rate for _ in itertools.count())
+    return itertools.accumulate(gaps, initial=start + chance.random() / orders.rate)
+
+
+async def _generate(orders: Orders, stop: Path) -> Report:
+    report, payloads, is_over = Report(), itertools.cycle(orders.payloads), False
+    started, used_before = time.monotonic(), time.process_time()
+    schedule = _schedule(orders, started) if orders.rate else None
+
+    async def client(send: Send) -> None:
+        while not is_over:
+            due = next(schedule) if schedule else 0.0
+            while (wait := due - time.monotonic()) > 0:
+                await asyncio.sleep(min(wait, 5 * _POLL_S))
+                if is_over:
+                    return
+            sent = time.monotonic()
+            if message := await send(next(payloads)):
+                report.errors += 1
+                report.messages = list(dict.fromkeys([*report.messages, message]))[-_MOST_MESSAGES:]
+            else:
+                report.sent.append(sent)
+                report.answered.append(time.monotonic())
+
+    async with (_over_grpc if orders.protocol == "grpc" else _over_http)(orders) as send:
+        clients = asyncio.gather(*(client(send) for _ in range(orders.clients)))
+        print(STARTED, flush=True)
+        while not stop.exists():
+            await asyncio.sleep(_POLL_S)
+        is_over = True
+        report.busy = (time.process_time() - used_before) / (time.monotonic() - started)
+        await clients  # Or their requests would be in the way of the next run.
+    return report
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    given = msgspec.msgpack.decode((folder / ORDERS).read_bytes(), type=Orders)
+    (folder / REPORT).write_bytes(msgspec.msgpack.encode(asyncio.run(_generate(given, folder / STOP))))

@@ -1,0 +1,196 @@
+"""Our own load generator, for what perf_analyzer cannot do.
+
+perf_analyzer ends at the first request that fails. And it tells each request's time only in an export that holds
+every tensor too, which is too large for images and is lost to one NaN.
+"""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import shutil
+import sys
+import tempfile
+import time
+import urllib.parse
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import serialize_byte_tensor
+
+from tritune.agent.failures import diagnose
+from tritune.agent.host import process
+from tritune.agent.load import client_worker, tensors
+from tritune.agent.load.client_worker import Orders, Payload, Report
+from tritune.agent.load.pacing import Windows
+from tritune.agent.load.perf_analyzer import Pass
+from tritune.agent.load.runs import Run
+from tritune.agent.load.timeline import Timeline
+from tritune.agent.load.workload import Workload
+from tritune.agent.servers import stages
+from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.triton_client import Tensor
+from tritune.common import outcome, tasks
+from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
+from tritune.common.trial import Flag, flag_values
+
+# Flags that it honours, or that say nothing about the requests. With any other it would send something else.
+_UNDERSTOOD = (
+    *("input-data", "shape", "string-", "model-version", "http-header", "ssl-", "request-distribution", "async"),
+    *("sync", "max-threads", "measurement-", "stability-", "max-trials", "percentile", "warmup-request-count"),
+    *("collect-metrics", "metrics-", "extra-verbose", "bls-composing-models"),
+)
+# What one process sends without being the limit.
+_REQUESTS_PER_WORKER = 1500
+_BYTES_PER_WORKER = 300e6
+_WINDOWS = 3
+
+
+def can_send(work: Workload, launcher: Launcher) -> bool:
+    is_plain = not work.load.prompts and not work.capacity.in_sequence
+    return is_plain and launcher.client is not None and all(flag.name.startswith(_UNDERSTOOD) for flag in work.flags)
+
+
+class OwnClient:
+    def __init__(self, launcher: Launcher, work: Workload) -> None:
+        self._launcher, self._work = launcher, work
+        self.reports: list[Report] = []  # Of the last run.
+
+    async def run(self, seconds: float, rows: Sequence[int], rate: float) -> Run:
+        """`rate` is the number of requests a second to expect."""
+        launcher, work = self._launcher, self._work
+        async with self.sending(rows, rate):
+            passes = [Pass(time.monotonic(), counters=await launcher.counters(work.models))]
+            for window in range(1, _WINDOWS + 1):
+                await asyncio.sleep(passes[0].ended + window * seconds / _WINDOWS - time.monotonic())
+                passes.append(Pass(time.monotonic(), counters=await launcher.counters(work.models)))
+            gpus = await launcher.endpoint_readings() if work.metrics_url else ()
+        sent = np.concatenate([report.sent for report in self.reports])
+        answered = np.concatenate([report.answered for report in self.reports])
+        timeline = Timeline(0.0, 0.0, sent, answered).between(passes[0].ended, passes[-1].ended)
+        for one, part in zip(passes[1:], timeline.parts(_WINDOWS), strict=True):
+            if part.requests:
+                one.throughput = part.requests * work.load.batch_size / part.seconds
+                one.latency_s = float(part.latencies_ms.mean()) / 1000
+        windows = Windows(passes, had_lead_in=False)
+        busy = max(report.busy for report in self.reports)
+        return Run(windows, self._figures(windows), "", timeline, gpus, own_client_busy=busy)
+
+    @contextlib.asynccontextmanager
+    async def sending(self, rows: Sequence[int], rate: float) -> AsyncIterator[None]:
+        """The load is on from before the block starts until after it ends."""
+        slot = self._launcher.slot
+        root = Path(tempfile.mkdtemp(dir=slot.folder))
+        workers: dict[Path, process.Process] = {}
+        try:
+            for folder in await tasks.finish(asyncio.to_thread(self._write_orders, root, rows, rate)):
+                command = [sys.executable, "-m", client_worker.__name__, str(folder)]
+                workers[folder] = await process.spawn(command, {}, slot.folder, slot.cores)
+                slot.clients.add(workers[folder].pid)
+            for worker in workers.values():
+                await _until_started(worker)
+            yield
+            for folder in workers:
+                (folder / client_worker.STOP).touch()
+            self.reports = [await _report(worker, folder) for folder, worker in workers.items()]
+        finally:
+            for worker in workers.values():
+                slot.clients.discard(worker.pid)
+                await process.end(worker)
+            await tasks.finish(asyncio.to_thread(shutil.rmtree, root, ignore_errors=True))
+
+    def _write_orders(self, root: Path, rows: Sequence[int], rate: float) -> list[Path]:
+        """A folder for each process."""
+        work, load, server = self._work, self._work.load, self._launcher.server
+        data = {number: work.rows.first_request(number) for number in set(rows)} if work.rows else {}
+        by_number = {number: tensors.request_of(load, work.config, row) for number, row in data.items()}
+        requests = [by_number[number] for number in rows] or [work.request]
+        version = "".join(flag_values(work.flags, "model-version"))
+        payloads = []
+        for start in range(0, len(requests), load.batch_size):
+            batch = tensors.batch_of([requests[(start + item) % len(requests)] for item in range(load.batch_size)])
+            payloads.append(_grpc_payload(load.model, version, batch) if server.protocol == "grpc" else _http(batch))
+        clients = work.capacity.in_flight(load)
+        needed = math.ceil(rate / _REQUESTS_PER_WORKER + rate * len(payloads[0].body) / _BYTES_PER_WORKER)
+        cores = len(self._launcher.slot.cores or os.sched_getaffinity(0))
+        count = max(1, min(needed, clients, cores // 2))
+        model = urllib.parse.quote(load.model) + (f"/versions/{version}" if version else "")
+        folders = [root / str(number) for number in range(count)]
+        for number, folder in enumerate(folders):
+            orders = Orders(
+                protocol=server.protocol,
+                endpoint=self._launcher.endpoint,
+                path=f"/v2/models/{model}/infer",
+                flags=work.flags,
+                payloads=payloads[number::count] or payloads,
+                clients=len(range(number, clients, count)),
+                rate=load.request_rate / count,
+                is_poisson=Flag("request-distribution", "poisson") in work.flags,
+                seed=number,
+            )
+            folder.mkdir()
+            (folder / client_worker.ORDERS).write_bytes(msgspec.msgpack.encode(orders))
+        return folders
+
+    def _figures(self, windows: Windows) -> dict[str, float]:
+        """The means that perf_analyzer would report. As there, an ensemble's times are the sums of its members'."""
+        if not windows.throughput:
+            return {}
+        figures = {THROUGHPUT: windows.throughput, AVERAGE_LATENCY: 1000 * windows.latency_s}
+        parts = stages.stages_of(windows.changes(), windows.seconds)
+        for stage in (stage for stage in parts if stage.model in self._work.timed_models):
+            times = {f"perf_server_compute_{x}": getattr(stage, f"{x}_ms") for x in ("input", "infer", "output")}
+            for tag, value in {QUEUE: stage.queue_ms, **times}.items():
+                figures[tag] = figures.get(tag, 0.0) + value
+        return figures
+
+
+async def _until_started(worker: process.Process) -> None:
+    assert worker.stdout is not None
+    lines: list[str] = []
+    async for line in worker.stdout:
+        if line.strip() == client_worker.STARTED.encode():
+            return
+        lines.append(line.decode(errors="replace"))
+    raise diagnose(outcome.HOST, "The load generator did not start.", lines)
+
+
+async def _report(worker: process.Process, folder: Path) -> Report:
+    output, _ = await worker.communicate()
+    if worker.returncode:
+        message = f"The load generator ended with status {worker.returncode}."
+        raise diagnose(outcome.CRASHED, message, output.decode(errors="replace").splitlines())
+    return msgspec.msgpack.decode((folder / client_worker.REPORT).read_bytes(), type=Report)
+
+
+def _raw(tensor: Tensor) -> bytes:
+    _, data_type, data = tensor
+    if data_type == "BYTES" and data.size:
+        return bytes(serialize_byte_tensor(data).item())
+    if data_type == "BF16":  # The upper half of a float32, which is how older tritonclients hold it.
+        data = (data.astype("<f4").view("<u4") >> 16).astype("<u2")
+    return data.tobytes()
+
+
+def _grpc_payload(model: str, version: str, request: Sequence[Tensor]) -> Payload:
+    message = service_pb2.ModelInferRequest(
+        model_name=model,
+        model_version=version,
+        inputs=[{"name": name, "datatype": data_type, "shape": data.shape} for name, data_type, data in request],
+        raw_input_contents=map(_raw, request),
+    )
+    return Payload(message.SerializeToString())
+
+
+def _http(request: Sequence[Tensor]) -> Payload:
+    contents = list(map(_raw, request))
+    inputs = [
+        {"name": name, "datatype": data_type, "shape": data.shape, "parameters": {"binary_data_size": len(raw)}}
+        for (name, data_type, data), raw in zip(request, contents, strict=True)
+    ]
+    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    return Payload(b"".join([header, *contents]), len(header))

@@ -1,0 +1,145 @@
+"""How long to measure, and what the windows say. Pure arithmetic.
+
+perf_analyzer reports over three windows, the first of which holds the start of the load. With a lead-in, three
+more at one client fewer come before, and all three count. Without, the first is left out where we can.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+from tritune.agent.load.perf_analyzer import Pass
+from tritune.agent.servers import stages
+from tritune.agent.servers.telemetry import UTILIZATION_PERIOD_S
+from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
+from tritune.common.trial import Load
+
+SHORTEST_SPAN_S = 0.6
+WINDOW_PER_INTERVAL = 1.2  # perf_analyzer's window is this much longer than its --measurement-interval.
+_CONNECTING_S = 0.1
+_ROUNDS_TO_SETTLE = 3
+_LATENCIES_PER_SPAN = 3
+_BATCHES_PER_SPAN = 12
+_REPEAT_REQUESTS = 160  # For a p99 that is more than the largest value.
+_REPEAT_SPAN_S = (1.2, 8.0)
+_BATCH_GROWTH = 0.1  # A first guess at the cost of one more item in a batch, as a share of a lone request's.
+
+
+@dataclass(frozen=True)
+class Capacity:
+    instances: int  # Over all GPUs. In a pipeline, of the member that has the most.
+    batch_limit: int
+    in_sequence: bool
+    lanes: int = 1  # The instances of the member that has the fewest.
+
+    def in_flight(self, load: Load) -> int:
+        """Under a request rate, perf_analyzer's threads bound the queue. Its own 4 could not fill a batch."""
+        return load.concurrency or min(512, max(16, 4 * self.instances * self.requests_per_batch(load)))
+
+    def requests_per_batch(self, load: Load) -> int:
+        return max(1, self.batch_limit // load.batch_size)
+
+    def guess_latency(self, load: Load, lone_s: float) -> float:
+        clients = load.concurrency or min(self.in_flight(load), max(1.0, load.request_rate * lone_s))
+        batch = max(1.0, min(self.requests_per_batch(load), clients / self.instances))
+        batch_s = lone_s * (1 + _BATCH_GROWTH * (batch * load.batch_size - 1))
+        return batch_s * max(1.0, clients / (self.instances * batch))
+
+    def needs_lead_in(self, load: Load) -> bool:
+        """All clients start at once, and batches or instances then collide: that first round inflates a short
+        run's p99 by a fifth. One plain queue has no such round, and sequences start afresh with each step."""
+        collides = self.instances > 1 or self.requests_per_batch(load) > 1
+        return load.concurrency > 1 and collides and not self.in_sequence and not load.prompts
+
+
+def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpus_count: bool) -> float:
+    """The seconds that must count."""
+    clients = load.concurrency or min(capacity.in_flight(load), load.request_rate * latency_s) or 1
+    batch_period = latency_s * min(1.0, capacity.requests_per_batch(load) / clients)
+    if load.request_rate:  # Throughput is counted here, so one request more or less must matter little.
+        batch_period = max(batch_period, 3 / load.request_rate)
+    # A very slow model gets fewer batches, as its timings vary less.
+    batches = min(_BATCHES_PER_SPAN * batch_period, max(_BATCHES_PER_SPAN / 2 * batch_period, 4.0))
+    span = max(SHORTEST_SPAN_S, _LATENCIES_PER_SPAN * latency_s, batches)
+    if repeat:
+        for_percentiles = max(_REPEAT_SPAN_S[0], _REPEAT_REQUESTS * latency_s / clients)
+        # Without a lead-in the span is two windows, and percentiles come from all three.
+        wanted = max(1.5 * span, for_percentiles / (1 if capacity.needs_lead_in(load) else 1.5))
+        span = max(span, min(wanted, _REPEAT_SPAN_S[1]))
+    return max(span, 2.4 * UTILIZATION_PERIOD_S) if gpus_count else span
+
+
+def start_of(latency_s: float) -> float:
+    """The seconds that clients which start at once need to connect, and to fall out of step."""
+    return _CONNECTING_S + _ROUNDS_TO_SETTLE * latency_s
+
+
+def steady(metrics: dict[str, float], load: Load, counted: float, latency_s: float, seconds: float) -> dict[str, float]:
+    """perf_analyzer's means without the start, and its throughput without the steps of whole batches."""
+    refined = {**metrics, THROUGHPUT: counted}
+    for tag in (AVERAGE_LATENCY, QUEUE, "perf_client_response_wait"):
+        if metrics.get(tag) and AVERAGE_LATENCY in metrics:  # The start shortens only the wait in the queue.
+            refined[tag] = max(0.0, metrics[tag] + latency_s * 1000 - metrics[AVERAGE_LATENCY])
+    if in_flight := load.concurrency * load.batch_size:
+        # Little's law has no such steps. The count is off by what was in flight at most, and so bounds it.
+        doubt = in_flight / seconds
+        refined[THROUGHPUT] = min(max(in_flight / latency_s, counted - doubt), counted + doubt)
+    return refined
+
+
+@dataclass(frozen=True)
+class Windows:
+    passes: list[Pass]
+    had_lead_in: bool
+
+    @property
+    def counted(self) -> list[Pass]:
+        return self.passes[-3 if self.had_lead_in else -2 :]
+
+    @property
+    def before(self) -> Pass:
+        """The pass at whose end counting starts."""
+        return self.passes[-len(self.counted) - 1]
+
+    @property
+    def seconds(self) -> float:
+        return self.passes[-1].ended - self.before.ended
+
+    @property
+    def throughput(self) -> float:
+        return fmean(one.throughput for one in self.counted)
+
+    @property
+    def latency_s(self) -> float:
+        return fmean(one.latency_s * one.throughput for one in self.counted) / self.throughput
+
+    @property
+    def spread(self) -> float:
+        """A window that holds the start looks fast, so it matters only when it is slow."""
+        latencies = [one.latency_s or self.seconds for one in self.counted]  # A window without an answer is a stall.
+        return max(*latencies, self.passes[-3].latency_s / 1.1) / max(min(latencies), 1e-9) - 1
+
+    def requests(self, load: Load) -> float:
+        """All that were answered, from the very start."""
+        items = sum(one.throughput * (one.ended - before.ended) for before, one in pairwise(self.passes))
+        return items / load.batch_size
+
+    def changes(self) -> stages.Counters:
+        return stages.changes(self.before.counters, self.passes[-1].counters)
+
+    def steady(self, metrics: dict[str, float], load: Load) -> dict[str, float]:
+        if not all(one.is_mean and one.latency_s for one in self.counted) or AVERAGE_LATENCY not in metrics:
+            return {**metrics, THROUGHPUT: self.throughput}
+        return steady(metrics, load, self.throughput, self.latency_s, self.seconds)
+
+    def is_overloaded(self, load: Load, random_arrivals: bool) -> bool:
+        """perf_analyzer exits 0 above capacity, and shows a throughput below the rate."""
+        if not load.request_rate:
+            return False
+        asked, served = load.request_rate * self.seconds, self.throughput / load.batch_size * self.seconds
+        chance = 2.5 * math.sqrt(asked) if random_arrivals else 0.0
+        edges = max(1.0, min(0.5 * load.request_rate * self.latency_s, 0.05 * asked))
+        first, second, third = (one.latency_s for one in self.passes[-3:])
+        queue_grows = second > 1.25 * first and third > 1.2 * second and served < 0.99 * asked
+        return served < 0.98 * asked - chance - edges or (queue_grows and not random_arrivals)

@@ -1,0 +1,93 @@
+"""One run of perf_analyzer: its command line, and its output as it comes."""
+
+import contextlib
+import re
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+
+from tritune.agent.host import process
+from tritune.agent.host.slot import Slot
+from tritune.agent.host.toolchain import Program
+from tritune.agent.servers.stages import Counters
+from tritune.common.trial import Flag, Load
+
+_SHORT_FLAGS = {"model-version": "-x", "http-header": "-H"}
+_PASS = re.compile(r"Pass \[\d+\] (?:throughput: ([\d.e+]+) infer/sec\. (\w+) latency: (\d+) usec)?")
+_STARTED = re.compile(r"Request (?:concurrency|Rate)", re.IGNORECASE)
+_KEPT_LINES = 400
+
+
+@dataclass
+class Pass:
+    """One of perf_analyzer's windows, or the start of the load before the first."""
+
+    ended: float
+    throughput: float = 0.0
+    latency_s: float = 0.0
+    is_mean: bool = True  # With --percentile, the latency is that percentile.
+    counters: Counters = field(default_factory=dict)
+
+
+def arguments(load: Load, flags: Sequence[Flag], lead_in: bool) -> list[str]:
+    """Each value is joined to its flag or follows one that needs it, so none can become an argument itself."""
+    words = ["-m", load.model, "-b", str(load.batch_size), "-v", "--verbose-csv"]
+    if load.concurrency:
+        steps = f"{load.concurrency - 1}:{load.concurrency}" if lead_in else load.concurrency
+        words.append(f"--concurrency-range={steps}")
+    if load.request_rate:
+        words.append(f"--request-rate-range={load.request_rate}")
+    for flag in flags:
+        if flag.name in _SHORT_FLAGS:
+            words += [_SHORT_FLAGS[flag.name], flag.value]
+        elif flag.name == "extra-verbose":
+            words.append("-v")
+        else:
+            words.append(f"--{flag.name}={flag.value}" if flag.value else f"--{flag.name}")
+    return words
+
+
+class PerfRun:
+    def __init__(self, child: process.Process) -> None:
+        self.child = child
+        self.lines: deque[str] = deque(maxlen=_KEPT_LINES)
+
+    async def passes(self) -> AsyncIterator[Pass]:
+        """Ends when perf_analyzer does."""
+        assert self.child.stdout is not None
+        started = False
+        while True:
+            try:
+                raw = await self.child.stdout.readline()
+            except ValueError:  # A line longer than the buffer, which has been dropped.
+                continue
+            if not raw:
+                break
+            line = raw.decode(errors="replace").rstrip()
+            self.lines.append(line)
+            if match := _PASS.search(line):
+                throughput, kind, microseconds = match.groups("0")
+                yield Pass(time.monotonic(), float(throughput), int(microseconds) / 1e6, kind == "Avg")
+            elif not started and _STARTED.match(line):
+                started = True
+                yield Pass(time.monotonic())
+        await self.child.wait()
+
+    def client_busy(self) -> float:
+        shares = re.findall(r"Avg client overhead: ([\d.]+)%", "\n".join(self.lines))
+        return float(shares[-1]) / 100 if shares else 0.0
+
+
+@contextlib.asynccontextmanager
+async def running(program: Program, words: Sequence[str], slot: Slot) -> AsyncIterator[PerfRun]:
+    # Neither curl nor gRPC may hand a request for loopback to a proxy.
+    direct = dict.fromkeys(("no_proxy", "NO_PROXY", "no_grpc_proxy"), "127.0.0.1,localhost")
+    environment = {**direct, **program.environment}
+    child = await process.spawn([program.path, *program.arguments, *words], environment, slot.folder, slot.cores)
+    slot.clients.add(child.pid)
+    try:
+        yield PerfRun(child)
+    finally:
+        slot.clients.discard(child.pid)
+        await process.end(child)

@@ -1,0 +1,173 @@
+"""Drives perf_analyzer for one load: a run of a given length, or an endless one in the background."""
+
+import asyncio
+import contextlib
+import re
+import shlex
+import signal
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from msgspec.structs import replace
+
+from tritune.agent.failures import TrialFailed, diagnose, failed
+from tritune.agent.load import perf_analyzer, perf_csv, perf_export
+from tritune.agent.load.pacing import WINDOW_PER_INTERVAL, Windows
+from tritune.agent.load.perf_analyzer import Pass, PerfRun
+from tritune.agent.load.runs import Run
+from tritune.agent.load.timeline import Timeline
+from tritune.agent.load.workload import Workload
+from tritune.agent.servers.base import Launcher
+from tritune.common import outcome, tasks
+from tritune.common.metrics import THROUGHPUT
+from tritune.common.outcome import Failure
+from tritune.common.trial import Flag
+
+_ANY_SPREAD = "100000"  # We judge stability ourselves: its test takes the steps of whole batches for noise.
+# It goes on until three windows running hold an answer. With an export, a stall in those before still counts.
+_TRIALS_WITH_EXPORT = "12"
+_TIMING_FLAGS = ("measurement-", "stability-", "max-trials")
+_REPORT, _EXPORT = "report.csv", "export.json"
+_THREAD_ERROR = re.compile(r"Thread \[\d+\] had error: *(.*)")
+
+
+class RequestFailed(TrialFailed):
+    """The server answered a request with an error, which ends perf_analyzer."""
+
+    def __init__(self, failure: Failure, model: str, message: str) -> None:
+        super().__init__(failure)
+        self.model, self.message = model, message
+        self.answered = 0  # The requests of that run which worked.
+
+
+class PerfDriver:
+    def __init__(self, launcher: Launcher, work: Workload, keep_log: Callable[[str], None]) -> None:
+        self._launcher, self._work, self._keep_log = launcher, work, keep_log
+        self._folder = launcher.slot.folder
+
+    async def run(self, seconds: float, rows: Sequence[int], lead_in: bool, exports: bool, own: bool) -> Run | None:
+        """Three windows in `seconds`; with `own`, also where the user has set others. None if longer may do better."""
+        work, load = self._work, self._work.load
+        flags = await self._flags(rows, with_timing=not own)
+        names = {flag.name for flag in flags}
+        adjustable = own or not work.fixed_seconds
+        if adjustable:
+            flags.append(_interval(seconds / 3))
+        if own or work.own_windows:
+            flags.append(Flag("stability-percentage", _ANY_SPREAD))
+            flags += [] if "max-trials" in names else [Flag("max-trials", _TRIALS_WITH_EXPORT if exports else "5")]
+        if work.metrics_url:
+            wanted = {"collect-metrics": "", "metrics-url": work.metrics_url, "metrics-interval": "200"}
+            flags += [Flag(name, value) for name, value in wanted.items() if name not in names]
+        program, words = self._launcher.perf_analyzer(), perf_analyzer.arguments(load, flags, lead_in)
+        command = _for_reports([*program.arguments, *words]).replace(f"{self._folder}/", "")
+        words += ["-f", _REPORT, *([f"--profile-export-file={_EXPORT}"] if exports else [])]
+        for name in (_REPORT, _EXPORT):
+            (self._folder / name).unlink(missing_ok=True)
+        answered_before = await self._answered()
+        async with perf_analyzer.running(program, words, self._launcher.slot) as run:
+            try:
+                windows = Windows(await self._collect(run), lead_in)
+            finally:
+                self._keep_log("\n".join([command, *run.lines, ""]))
+        try:
+            report = self._folder / _REPORT
+            text = report.read_text(errors="replace") if report.exists() else ""
+            row = perf_csv.read_row(text, load.concurrency or load.request_rate)
+            if len(windows.passes) < 4 or not all(one.throughput for one in windows.counted):
+                raise perf_csv.BadReport("it printed fewer than three windows")
+        except perf_csv.BadReport as error:
+            failure = self._failure(run, str(error))
+            if adjustable and failure.failure.kind == outcome.UNSTABLE:
+                return None
+            if isinstance(failure, RequestFailed):
+                failure.answered = await self._answered() - answered_before
+            raise failure from None
+        timeline = await tasks.finish(asyncio.to_thread(self._read_export, row)) if exports else None
+        timeline = timeline.ending_at(windows.passes[-1].ended) if timeline and timeline.requests else None
+        return Run(windows, row.metrics, command, timeline, row.gpus, run.client_busy())
+
+    @contextlib.asynccontextmanager
+    async def in_background(self, window_s: float, rows: Sequence[int]) -> AsyncIterator[None]:
+        """Keeps the load on the server, from before the block starts until after it ends."""
+        endless = [_interval(window_s), Flag("stability-percentage", "0.00001"), Flag("max-trials", "1000000")]
+        flags = await self._flags(rows, with_timing=False)
+        words = perf_analyzer.arguments(self._work.load, [*flags, *endless], lead_in=False)
+        async with perf_analyzer.running(self._launcher.perf_analyzer(), words, self._launcher.slot) as run:
+            ramped = asyncio.Event()
+
+            async def read() -> None:
+                async for one in run.passes():
+                    if one.throughput:
+                        ramped.set()
+                ramped.set()
+
+            reader = asyncio.create_task(read())
+            try:
+                await ramped.wait()
+                if not reader.done():
+                    yield
+                if reader.done():
+                    raise self._failure(run, "it stopped while the other models were measured")
+            finally:
+                await tasks.cancel(reader)
+
+    async def _flags(self, rows: Sequence[int], with_timing: bool) -> list[Flag]:
+        work = self._work
+        flags = [flag for flag in work.flags if with_timing or not flag.name.startswith(_TIMING_FLAGS)]
+        if work.rows is None:
+            return flags
+        await tasks.finish(asyncio.to_thread(work.rows.write, rows, work.sample_file))
+        return [*(flag for flag in flags if flag.name != "input-data"), Flag("input-data", str(work.sample_file))]
+
+    async def _answered(self) -> int:
+        counters = await self._launcher.counters([self._work.load.model])
+        return sum(counter["requests"] for counter in counters.values())
+
+    async def _collect(self, run: PerfRun) -> list[Pass]:
+        passes = []
+        async for one in run.passes():
+            passes.append(one)
+            one.counters = await self._launcher.counters(self._work.models)
+        return passes
+
+    def _read_export(self, row: perf_csv.Row) -> Timeline | None:
+        load, path = self._work.load, self._folder / _EXPORT
+        try:
+            if load.prompts is None:
+                return perf_export.read_timeline(path.read_bytes())
+            responses = row.responses_per_s * load.batch_size / row.metrics[THROUGHPUT] if row.responses_per_s else 1.0
+            with path.open("rb") as file:
+                return perf_export.read_stream(file, responses, load.prompts.token_output)
+        except (perf_csv.BadReport, FileNotFoundError) as error:
+            if load.prompts is None:
+                return None
+            hint = "Name the output that holds the tokens in token_output. A NaN in any tensor also spoils the export."
+            raise failed(outcome.BAD_OUTPUT, f"perf_analyzer gave no token timings: {error}.", hint) from None
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _failure(self, run: PerfRun, lack: str) -> TrialFailed:
+        status, lines = run.child.returncode or 0, list(run.lines)
+        if status == 0 or status > 128:
+            # Ended by a signal or a full disk, unless its output says more.
+            reason = f"signal {status - 128} ended it" if status else lack
+            ended = diagnose(outcome.CRASHED, f"perf_analyzer gave no result: {reason}.", lines)
+            holds_server = self._launcher.client is None
+            is_fault = status - 128 in (signal.SIGSEGV, signal.SIGABRT)
+            return TrialFailed(replace(ended.failure, server_died=holds_server and is_fault))
+        error = diagnose(outcome.BAD_LOAD, f"perf_analyzer failed with exit status {status}.", lines)
+        if error.failure.kind == outcome.MODEL_ERROR and (match := _THREAD_ERROR.search("\n".join(lines))):
+            return RequestFailed(error.failure, self._work.load.model, match[1])
+        return error
+
+
+def _interval(window_s: float) -> Flag:
+    return Flag("measurement-interval", str(round(window_s / WINDOW_PER_INTERVAL * 1000)))
+
+
+def _for_reports(words: list[str]) -> str:
+    """Without the values of headers, which may be secrets."""
+    pairs = zip(["", *words], words, strict=False)
+    return shlex.join(
+        ["perf_analyzer", *(f"{word.partition(':')[0]}:..." if flag == "-H" else word for flag, word in pairs)]
+    )

@@ -1,0 +1,168 @@
+"""From the runs of one point to its figures. Every run counts, so a stall stays in. Pure arithmetic."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+
+from tritune.agent.load import pacing
+from tritune.agent.load.pacing import Capacity, Windows
+from tritune.agent.load.timeline import Timeline, Values
+from tritune.agent.servers import stages
+from tritune.common.histogram import Histogram
+from tritune.common.metrics import LATENCY, METRICS, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.outcome import Distribution, GpuReading, LoadResult, RowsSent, Stage
+from tritune.common.trial import Flag, Load
+
+MEDIAN = f"{LATENCY}_p50"
+_SLICE_S = 1.0
+_LATENCIES_PER_SLICE = 4
+# A stall adds more than each of these to the median latency.
+_STALL_BATCHES = 1.5
+_STALL_SHARE = 0.4
+_SHORTEST_STALL_MS = 5.0
+_LONGEST_RANDOM_GAP = 14  # Times the mean gap. One in a million of Poisson arrivals waits longer for the next.
+
+
+@dataclass(frozen=True)
+class Run:
+    """One start of a load generator."""
+
+    windows: Windows
+    reported: dict[str, float]  # By the load generator, over all three windows.
+    command: str  # Empty for our own client.
+    timeline: Timeline | None = None
+    gpus: tuple[GpuReading, ...] = ()  # From the server's metrics endpoint.
+    client_busy: float = 0.0
+    own_client_busy: float = 0.0
+    rows: RowsSent | None = None
+
+    def without_start(self) -> "Run":
+        """All clients start at once, which no traffic does. Those first rounds go by their place, not their figures."""
+        timeline = self.timeline
+        if timeline is None or self.windows.had_lead_in or not timeline.requests:
+            return self
+        start_s = min(pacing.start_of(self.usual_latency_s), timeline.seconds / 3)
+        return replace(self, timeline=timeline.between(timeline.began + start_s, timeline.ended))
+
+    @property
+    def seconds(self) -> float:
+        return self.timeline.seconds if self.timeline else self.windows.seconds
+
+    @property
+    def usual_latency_s(self) -> float:
+        """The median, which a stall does not move."""
+        if self.timeline and self.timeline.requests:
+            return float(np.median(self.timeline.latencies_ms)) / 1000
+        return self.reported.get(MEDIAN, 1000 * self.windows.latency_s) / 1000
+
+    def requests(self, load: Load) -> float:
+        return self.timeline.requests if self.timeline else self.windows.throughput / load.batch_size * self.seconds
+
+    def means(self, load: Load) -> dict[str, float]:
+        if self.timeline is None:
+            return self.windows.steady(self.reported, load)
+        counted, latency_s = self.requests(load) * load.batch_size / self.seconds, self.timeline.latencies_ms.mean()
+        return pacing.steady(self.reported, load, counted, float(latency_s) / 1000, self.seconds)
+
+
+def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool) -> LoadResult:
+    """With `as_reported`, the user has set how perf_analyzer measures, and its figures are taken as they are."""
+    seconds, requests = [run.seconds for run in runs], [run.requests(load) for run in runs]
+    each = [run.reported if as_reported else run.means(load) for run in runs]
+    metrics = {}
+    for tag in (tag for tag in each[0] if all(tag in figures for figures in each)):
+        values = [figures[tag] for figures in each]
+        # Without each request's time, all that is known of a pooled percentile is that no run's is exceeded.
+        is_tail = METRICS[tag].percentile and tag != MEDIAN
+        metrics[tag] = max(values) if is_tail else float(np.average(values, weights=_by(tag, seconds, requests)))
+    timelines = [run.timeline for run in runs if run.timeline]
+    timings = _timings(timelines)
+    metrics = _statistics(timings) | metrics if as_reported else metrics | _statistics(timings)
+    if counts := [timeline.tokens.counts for timeline in timelines if timeline.tokens]:
+        metrics[TOKEN_THROUGHPUT] = metrics[THROUGHPUT] / load.batch_size * float(np.concatenate(counts).mean())
+    in_batch = _requests_per_batch(stages_of(runs), load, capacity)
+    timed_s = sum(timeline.seconds for timeline in timelines)
+    distributions = tuple(distribution(*timing, timed_s, in_batch, capacity.lanes) for timing in timings.items())
+    stalled_above_ms = _stall_bound_ms(timings[LATENCY], distributions[0], in_batch) if timings else 0.0
+    is_poisson = Flag("request-distribution", "poisson") in load.flags
+    return LoadResult(
+        load.model,
+        metrics,
+        requests=round(sum(requests)),
+        overloaded=2 * sum(run.seconds for run in runs if run.windows.is_overloaded(load, is_poisson)) >= sum(seconds),
+        spread=max(run.windows.spread for run in runs),
+        client_busy=fmean(run.client_busy for run in runs),
+        seconds=sum(seconds),
+        batches=sum(requests) / in_batch,
+        distributions=distributions,
+        stalls=sum(timeline.episodes_above(stalled_above_ms) for timeline in timelines),
+        stalled_above_ms=stalled_above_ms,
+        pause_ms=_pause_ms(timelines, load, is_poisson),
+        cached=stages.cached_share(stages.total(run.windows.changes() for run in runs)),
+        rows_sent=tuple(run.rows for run in runs if run.rows),
+    )
+
+
+def stages_of(runs: Sequence[Run]) -> tuple[Stage, ...]:
+    changes = stages.total(run.windows.changes() for run in runs)
+    return stages.stages_of(changes, sum(run.windows.seconds for run in runs))
+
+
+def distribution(name: str, values_ms: Values, seconds: float, in_batch: float, lanes: int) -> Distribution:
+    """One slow batch makes its own requests late, and those that queue behind it. Together they are one sample."""
+    in_flight = float(values_ms.sum()) / 1000 / seconds
+    return Distribution(name, Histogram.of(values_ms).encode(), len(values_ms) / max(in_batch, in_flight / lanes, 1.0))
+
+
+def slices_of(timeline: Timeline) -> list[Timeline]:
+    length_s = max(_SLICE_S, _LATENCIES_PER_SLICE * float(np.median(timeline.latencies_ms)) / 1000)
+    return [part for part in timeline.parts(max(1, round(timeline.seconds / length_s))) if part.requests]
+
+
+def _stall_bound_ms(latencies_ms: Values, pooled: Distribution, in_batch: float) -> float:
+    """A request that just misses a batch waits for one more, so a stall is what takes clearly longer than that."""
+    median_ms = float(np.median(latencies_ms))
+    batch_ms = median_ms * in_batch * pooled.independent / len(latencies_ms)
+    return median_ms + max(_STALL_BATCHES * batch_ms, _STALL_SHARE * median_ms, _SHORTEST_STALL_MS)
+
+
+def _pause_ms(timelines: Sequence[Timeline], load: Load, is_poisson: bool) -> float:
+    """The silence that neither the gaps between requests nor their usual latency explain."""
+    if not load.request_rate or load.prompts:
+        return 0.0
+    gap_s = (_LONGEST_RANDOM_GAP if is_poisson else 1) / load.request_rate
+    pauses = (1000 * (one.longest_silence_s - gap_s) - float(np.median(one.latencies_ms)) for one in timelines)
+    return max([0.0, *pauses])
+
+
+def _by(tag: str, seconds: list[float], requests: list[float]) -> list[float]:
+    return seconds if tag == THROUGHPUT else requests
+
+
+def _timings(timelines: Sequence[Timeline]) -> dict[str, Values]:
+    parts = defaultdict(list)
+    for timeline in timelines:
+        for name, values in timeline.timings().items():
+            parts[name].append(values)
+    merged = {name: np.concatenate(values) for name, values in parts.items()}
+    return {name: values for name, values in merged.items() if len(values)}
+
+
+def _statistics(timings: dict[str, Values]) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for name, values in timings.items():
+        found |= {f"{name}_avg": values.mean(), f"{name}_min": values.min(), f"{name}_max": values.max()}
+    for metric in METRICS.values():
+        if metric.percentile and metric.percentile[0] in timings:
+            name, share = metric.percentile
+            found[metric.tag] = np.quantile(timings[name], share, method="inverted_cdf")
+    return {tag: float(value) for tag, value in found.items() if tag in METRICS}
+
+
+def _requests_per_batch(parts: Sequence[Stage], load: Load, capacity: Capacity) -> float:
+    """In a pipeline, of the member that gathers the most. Without Triton's statistics, the most that it could be."""
+    seen = [stage.requests / sum(stage.batch_sizes.values()) for stage in parts if stage.mean_batch]
+    return max(1.0, max(seen, default=min(capacity.requests_per_batch(load), capacity.in_flight(load))))

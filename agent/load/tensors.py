@@ -1,0 +1,91 @@
+"""The tensors of one request, with the data that perf_analyzer would send."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
+
+from tritune.agent.failures import failed
+from tritune.agent.servers.triton_client import Tensor
+from tritune.common import model_config, outcome
+from tritune.common.input_data import given_shapes
+from tritune.common.model_config import ModelConfig
+from tritune.common.trial import Flag, Load, flag_values
+
+MADE_UP = ("random", "zero")
+
+
+def request_of(load: Load, config: ModelConfig, row: dict[str, Any] | None) -> list[Tensor]:
+    """A batch of one. Without a row of an input file, the data is made up or comes from the user's folder."""
+    try:
+        return _tensors(config, load.flags, row)
+    except (ValueError, TypeError, KeyError, OverflowError, OSError) as error:
+        message = f"The input data does not fit the inputs of '{load.model}': {error}."
+        raise failed(outcome.BAD_LOAD, message, "Mend input-data or shape under perf_analyzer_flags.") from None
+
+
+def batch_of(requests: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Only requests of equal shapes can share a batch, so the first stands in for any that differ from it."""
+
+    def shapes(request: Sequence[Tensor]) -> list[tuple[str, tuple[int, ...]]]:
+        return [(name, data.shape) for name, _, data in request]
+
+    first = requests[0]
+    alike = [request if shapes(request) == shapes(first) else first for request in requests]
+    return [
+        (name, data_type, np.concatenate([request[index][2] for request in alike]) if alike[1:] else data)
+        for index, (name, data_type, data) in enumerate(first)
+    ]
+
+
+def _tensors(config: ModelConfig, flags: Sequence[Flag], row: dict[str, Any] | None) -> list[Tensor]:
+    source = next(iter(flag_values(flags, "input-data")), "random")
+    shapes = given_shapes(flags)
+    tensors = []
+    for spec in config.input:
+        data_type = model_config.type_name(spec.data_type)
+        content = (row or {}).get(spec.name)
+        shape = shapes.get(spec.name, [max(1, size) for size in spec.dims])
+        if isinstance(content, dict):
+            shape, content = content.get("shape", shape), content.get("content", content)
+        if content is not None:
+            data = _from_json(content, data_type)
+        elif source in MADE_UP:
+            data = _made_up(int(np.prod(shape)), data_type, source, flags)
+        elif row is None and (path := Path(source) / spec.name).exists():
+            text = data_type == "BYTES"
+            data = np.array(path.read_bytes().splitlines(), object) if text else _raw(path.read_bytes(), data_type)
+        elif spec.optional:
+            continue
+        else:
+            raise ValueError(f"it has no value for '{spec.name}'")
+        batched = config.max_batch_size > 0
+        tensors.append((spec.name, data_type, data.reshape([1, *shape] if batched else shape)))
+    return tensors
+
+
+def _from_json(content: Any, data_type: str) -> NDArray[Any]:
+    if isinstance(content, dict):
+        return _raw(base64.b64decode(content["b64"]), data_type)
+    if data_type == "BYTES":
+        return np.array([str(item).encode() for item in np.array(content, object).flat], object)
+    return np.array(content, triton_to_np_dtype(data_type))
+
+
+def _raw(data: bytes, data_type: str) -> NDArray[Any]:
+    if data_type != "BYTES":
+        return np.frombuffer(data, triton_to_np_dtype(data_type))
+    has_lengths = len(data) >= 4 and int.from_bytes(data[:4], "little") <= len(data) - 4
+    return np.array(deserialize_bytes_tensor(data) if has_lengths else [data], object)
+
+
+def _made_up(size: int, data_type: str, source: str, flags: Sequence[Flag]) -> NDArray[Any]:
+    if data_type == "BYTES":
+        length = int(next(iter(flag_values(flags, "string-length")), 128))
+        return np.array([next(iter(flag_values(flags, "string-data")), "a" * length).encode()] * size, object)
+    values = np.random.default_rng(0).random(size) if source == "random" else np.zeros(size)
+    return values.astype(triton_to_np_dtype(data_type))

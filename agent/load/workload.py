@@ -1,0 +1,117 @@
+"""Fits a load to the served model: its input data, and the flags that it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tritune.agent.failures import failed
+from tritune.agent.load import prompts
+from tritune.agent.load.input_rows import InputRows
+from tritune.agent.load.pacing import WINDOW_PER_INTERVAL, Capacity
+from tritune.agent.servers.triton_client import Tensor
+from tritune.common import model_config, outcome
+from tritune.common.input_data import given_shapes
+from tritune.common.model_config import ModelConfig
+from tritune.common.tree import is_plain_path
+from tritune.common.trial import Flag, Load, flag_values
+
+_SLOW_FIRST_S = 0.1
+_COUNT_WINDOW_MS = "1000"  # perf_analyzer looks at a window of counted requests once a second.
+
+
+@dataclass(frozen=True)
+class Workload:
+    load: Load
+    flags: tuple[Flag, ...]  # The user's, and those that this kind of model or load needs.
+    configs: dict[str, ModelConfig]  # Of all the models that are served.
+    capacity: Capacity
+    rows: InputRows | None  # Set where the input data has several rows.
+    sample_file: Path
+    first_s: float  # The first inference after loading.
+    lone_s: float  # One inference on the idle, warm server.
+    request: list[Tensor]  # What is sent where there are no rows.
+    probe_row: int  # One that the model is known to take.
+    values: float  # The numbers that go to and fro in one request.
+    gpus_count: bool  # Whether the GPUs' readings will be reported.
+    metrics_url: str  # Set where NVML does not see the server.
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.configs[self.load.model]
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return tuple(self.configs)
+
+    @property
+    def timed_models(self) -> set[str]:
+        """Those whose times on the server add up to a request's."""
+        names = [self.load.model]
+        for name in names:
+            names += model_config.steps(self.configs[name])
+        return {name for name in names if not model_config.is_ensemble(self.configs[name])}
+
+    @property
+    def may_compile(self) -> bool:
+        """The first inference was slow, so the first of each new batch size may be too."""
+        return self.first_s > 2 * self.lone_s + _SLOW_FIRST_S
+
+    @property
+    def shares_memory(self) -> bool:
+        return any(value != "none" for value in flag_values(self.flags, "shared-memory"))
+
+    @property
+    def has_half_floats(self) -> bool:
+        """perf_analyzer cannot export them."""
+        types = (model_config.type_name(spec.data_type) for spec in (*self.config.input, *self.config.output))
+        return any(name in ("FP16", "BF16") for name in types)
+
+    @property
+    def fixed_seconds(self) -> float:
+        """The length of three windows, where the user has set it. Otherwise 0."""
+        counts = [_COUNT_WINDOW_MS] if Flag("measurement-mode", "count_windows") in self.flags else []
+        interval = next(iter([*counts, *flag_values(self.flags, "measurement-interval")]), 0)
+        return 3 * WINDOW_PER_INTERVAL * int(interval) / 1000
+
+    @property
+    def own_windows(self) -> bool:
+        """False where the user has set how perf_analyzer measures; its figures are then taken as they are."""
+        return not self.fixed_seconds and not any(flag.name == "stability-percentage" for flag in self.flags)
+
+
+def locate(flags: Sequence[Flag], inputs: Path) -> tuple[Flag, ...]:
+    """Turns the names of files that travelled into paths."""
+    for flag in flags:
+        if flag.is_file and not is_plain_path(flag.value):
+            raise failed(outcome.BAD_LOAD, f"The file name '{flag.value}' would leave its folder.")
+    return tuple(Flag(flag.name, str(inputs / flag.value)) if flag.is_file else flag for flag in flags)
+
+
+def with_input_data(load: Load, config: ModelConfig, inputs: Path, target: Path) -> Load:
+    flags = locate(load.flags, inputs)
+    if load.prompts and not any(flag.name == "input-data" for flag in flags):
+        locate([Flag("", load.prompts.file, bool(load.prompts.file))], inputs)
+        prompts.write_input_data(config, load.prompts, given_shapes(flags), inputs, target)
+        flags += (Flag("input-data", str(target)),)
+    return replace(load, flags=flags)
+
+
+def capacity_of(configs: Sequence[ModelConfig], gpu_count: int) -> Capacity:
+    working = [config for config in configs if not model_config.is_ensemble(config)] or configs
+    instances = [model_config.total_instances(config, gpu_count) for config in working]
+    batch_limit, in_sequence = max(map(model_config.batch_limit, working)), any(map(model_config.is_sequence, working))
+    return Capacity(max(instances), batch_limit, in_sequence, min(instances))
+
+
+def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:
+    needed = []
+    if load.prompts:
+        needed += [Flag("async"), Flag("streaming")]
+    elif load.request_rate:
+        needed.append(
+            Flag("num-of-sequences" if capacity.in_sequence else "max-threads", str(capacity.in_flight(load)))
+        )
+    given = {flag.name for flag in load.flags}
+    return (*load.flags, *(flag for flag in needed if flag.name not in given))

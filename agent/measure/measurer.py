@@ -1,0 +1,156 @@
+"""Measures one load on a served variant: warm up, choose the span, and run until there is enough."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tritune.agent.failures import TrialFailed, failed
+from tritune.agent.load import pacing, runs
+from tritune.agent.load.driver import Driver, Purpose
+from tritune.agent.load.runs import Run
+from tritune.agent.load.traits import ModelTraits
+from tritune.agent.load.workload import Workload
+from tritune.agent.measure import warm_up
+from tritune.agent.servers.base import Launcher
+from tritune.common import outcome
+from tritune.common.digest import digest
+from tritune.common.outcome import SETTLED_SPREAD, Event, LoadResult, Log, Phase
+from tritune.common.trial import Trial
+
+_SCATTER = 0.15  # One window in three that is off by this share moves the mean by 5%.
+_LONG_SPAN_S = 3.0
+_SHORT_BY = 0.7  # A span below this share of what its latency needs is mostly the start of the load.
+_MOST_COMPILING_RUNS = 2
+
+
+@dataclass(frozen=True)
+class Measured:
+    result: LoadResult
+    runs: list[Run]
+
+
+class Measurer:
+    def __init__(
+        self, launcher: Launcher, trial: Trial, work: Workload, traits: ModelTraits, emit: Callable[[Event], None]
+    ) -> None:
+        self._trial, self._work, self._traits, self._emit = trial, work, traits, emit
+        self._launcher = launcher
+        self.model = work.load.model
+        self.driver = Driver(launcher, trial, work, traits, self._keep_log)
+        self._guess_s = work.capacity.guess_latency(work.load, work.lone_s)
+        self._point = digest(trial.models, trial.loads, trial.gpu_count, work.load.model)
+        self._latency_s = traits.latencies.get(self._point, self._guess_s * traits.guess_factor)
+        self._compiling_runs = 0
+
+    async def measure(self, fresh: bool) -> Measured:
+        trial, work, traits = self._trial, self._work, self._traits
+        last = None
+        # Inside perf_analyzer the model is loaded anew for each run, so no earlier run can warm it.
+        is_evidence = trial.repeat or (fresh and trial.hold_s > 0)
+        is_warm = trial.hold_s > 0 and not fresh and self._point in traits.latencies
+        if (
+            self._launcher.client
+            and not is_warm
+            and warm_up.is_needed(work, traits, self._latency_s, fresh, is_evidence)
+        ):
+            self._emit(Phase("warming up"))
+            last = await self._warm_up(fresh)
+        if last and trial.rough:
+            taken = [last]
+        else:
+            self._emit(Phase("holding" if trial.hold_s else "measuring"))
+            taken = await (self._hold() if trial.hold_s else self._read())
+        traits.guess_factor = self._latency_s / self._guess_s
+        traits.latencies[self._point] = self._latency_s
+        errors = self.driver.errors
+        result = replace(
+            runs.pool(taken, work.load, work.capacity, as_reported=not (work.own_windows or trial.hold_s)),
+            attempts=errors.attempts,
+            errors=errors.count,
+            error_message=errors.message,
+            file_rows=work.rows.count if work.rows else 0,
+        )
+        return Measured(result, taken)
+
+    def in_background(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.driver.in_background(self._latency_s)
+
+    async def _warm_up(self, fresh: bool) -> Run | None:
+        run = await warm_up.warm_up(self.driver, self._work, self._traits, self._latency_s, fresh)
+        if run:
+            self._latency_s = warm_up.settled_latency_s(run)
+        return run
+
+    async def _read(self) -> list[Run]:
+        """One run, or two where the first one's windows differ. Both then count."""
+        work, span = self._work, self._span()
+        taken: list[Run] = []
+        last = None
+        for _ in range(self._trial.settings.max_adjusts + 1):
+            if (run := await self.driver.run(span, self._latency_s, Purpose.READING)) is None:
+                span *= 3
+                continue
+            last, self._latency_s = run, run.usual_latency_s
+            if work.fixed_seconds:
+                break
+            overloaded = run.windows.is_overloaded(work.load, random_arrivals=True)
+            if not taken and span < _SHORT_BY * self._span() and not (overloaded and span >= 2 * self._latency_s):
+                span = self._span()
+            elif not (work.own_windows and await self._was_compiling(run)):
+                taken.append(run)
+                # Repeats are pooled with each other, so they need no second run.
+                if taken[1:] or overloaded or not work.own_windows or self._trial.repeat or not _is_scattered(run):
+                    break
+        if last is None:
+            raise _no_window()
+        return taken or [last]
+
+    async def _hold(self) -> list[Run]:
+        taken: list[Run] = []
+        least_s, adjusts = self._span(), 0
+        while (left_s := self._trial.hold_s - sum(run.seconds for run in taken)) > 0:
+            run = await self.driver.run(max(left_s + 0.1, least_s), self._latency_s, Purpose.HOLD)
+            if run is None:
+                adjusts += 1
+                if adjusts > self._trial.settings.max_adjusts:
+                    raise _no_window()
+                least_s, self._latency_s = 3 * least_s, 3 * self._latency_s
+            elif not await self._was_compiling(run):
+                self._latency_s = run.usual_latency_s
+                taken.append(run)
+        return taken
+
+    async def _was_compiling(self, run: Run) -> bool:
+        if self._compiling_runs >= _MOST_COMPILING_RUNS or not warm_up.has_compiled(self._work, run):
+            return False
+        self._compiling_runs += 1
+        await self._warm_up(fresh=False)
+        return True
+
+    def _span(self) -> float:
+        work = self._work
+        if self._trial.rough:
+            span = pacing.span_for(self._latency_s, work.load, work.capacity, repeat=False, gpus_count=False) / 2
+        else:
+            span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.repeat, work.gpus_count)
+        # Without the mean latency and our own windows, throughput is a plain count of whole batches.
+        return span if work.own_windows and not any(flag.name == "percentile" for flag in work.flags) else 3 * span
+
+    def _keep_log(self, text: str) -> None:
+        if self._trial.settings.send_perf_log:
+            self._emit(Log("perf_analyzer", text))
+
+
+def _is_scattered(run: Run) -> bool:
+    first, second, third = (one.latency_s for one in run.windows.passes[-3:])
+    if first > second > third:  # It may still be warming up.
+        return run.windows.spread > SETTLED_SPREAD
+    # A span is long only when it holds few batches, and then windows differ by nature.
+    return run.windows.spread > (_SCATTER if run.windows.seconds < _LONG_SPAN_S else 2 * _SCATTER)
+
+
+def _no_window() -> TrialFailed:
+    hint = "Raise perf_analyzer_max_auto_adjusts, or set measurement-interval under perf_analyzer_flags."
+    return failed(outcome.UNSTABLE, "No window was long enough for a steady reading.", hint)

@@ -1,0 +1,134 @@
+"""Single requests of our own: to check a model's outputs, to time a lone request, and to try a full batch."""
+
+import asyncio
+import math
+import random
+import time
+from typing import Any
+
+from tritune.agent.failures import diagnose, failed
+from tritune.agent.load import tensors
+from tritune.agent.load.input_rows import InputRows
+from tritune.agent.servers.triton_client import Tensor, TritonClient, TritonError
+from tritune.common import model_config, outcome
+from tritune.common.model_config import ModelConfig
+from tritune.common.row_order import row_order
+from tritune.common.trial import Load, flag_values
+
+_QUICK_S = 0.25
+_TRIES = 4  # A model that fails now and then must not be taken for one that does not work.
+_MOST_ROWS_TRIED = 8
+_MOST_LONE_REQUESTS = 10
+_LONE_REQUESTS_S = 0.1
+_AS_QUICK_AS_EVER = 1.1
+_TEXT_BYTES_PER_VALUE = 10
+
+
+class Probe:
+    """It always sends the same row, the first that the model takes, so that its timings can be compared."""
+
+    def __init__(self, load: Load, config: ModelConfig, rows: InputRows | None, in_sequence: bool) -> None:
+        self._load, self._config, self._rows, self._in_sequence = load, config, rows, in_sequence
+        self.row = 0
+        self.request = tensors.request_of(load, config, rows.first_request(0) if rows else None)
+        self._output_sizes: list[int] = []
+        self.first_s = 0.0  # The very first inference.
+        self.lone_s = math.inf  # The quickest on the idle server.
+
+    @property
+    def values(self) -> float:
+        """About how many numbers go to and fro in one request."""
+        sizes = (
+            sum(map(len, data.flat)) / _TEXT_BYTES_PER_VALUE if data_type == "BYTES" else data.size
+            for _, data_type, data in self.request
+        )
+        return sum(sizes) + sum(self._output_sizes)
+
+    async def take_first_look(self, client: TritonClient, instances: int) -> None:
+        """perf_analyzer does not look at outputs; we do."""
+        self.first_s = await self._run_first(client)
+        if self._config.output and (-1 in self._output_sizes or not any(self._output_sizes)):
+            raise failed(
+                outcome.BAD_OUTPUT,
+                f"'{self._load.model}' answered with empty outputs, so its speed would mean nothing.",
+                "A Python backend built for numpy 1 does this under numpy 2: install 'numpy<2' for it. If the "
+                "model finds nothing in made-up input, give `input-data` under perf_analyzer_flags.",
+            )
+        if instances > 1:
+            for _ in range(2 if self.first_s < _QUICK_S else 1):
+                await asyncio.gather(*(self._run(client) for _ in range(min(32, instances + 1))))
+        self.lone_s = await self._run(client)
+        if self.lone_s < _QUICK_S:
+            self.lone_s = min(self.lone_s, await self._run(client))
+
+    async def time_lone_request(self, client: TritonClient, thorough: bool) -> float:
+        """The quickest of a few, since a slow host slows them all, and a stall only one."""
+        times: list[float] = []
+        while len(times) < 2 or (len(times) < _MOST_LONE_REQUESTS and sum(times) < _LONE_REQUESTS_S):
+            times.append(await self._run(client))
+            if not thorough and times[-1] <= _AS_QUICK_AS_EVER * self.lone_s:
+                break
+        return min(times)
+
+    async def send_full_batches(self, client: TritonClient, instances: int) -> bool:
+        """One large request for each instance, and behind them enough lone ones for a batch. False if it has none."""
+        size = model_config.batch_limit(self._config)
+        if size == 1 or self._in_sequence or self._load.prompts:
+            return False
+
+        async def send(request: list[Tensor]) -> None:
+            try:
+                await self._infer(client, request)
+            except TritonError as error:
+                # Many models refuse a client's own batches. That harms no other request, as a crash would.
+                if _is_fatal(error):
+                    raise
+
+        full = await asyncio.to_thread(tensors.batch_of, [self.request] * size)
+        await asyncio.gather(*map(send, [full] * instances + [self.request] * size))
+        return True
+
+    async def still_works(self, client: TritonClient) -> bool:
+        try:
+            await self._run(client)
+        except TritonError:
+            return False
+        return True
+
+    async def _run_first(self, client: TritonClient) -> float:
+        """Real input holds rows that the model rejects, and one of them may stand at the top."""
+        rows = self._rows
+        others = row_order(rows.count, 0, 0, min(rows.count, _MOST_ROWS_TRIED)).tolist() if rows else []
+        others = [number for number in others if number]
+        while True:
+            try:
+                return await self._run(client)
+            except TritonError as error:
+                if not (rows and others) or _is_fatal(error):
+                    raise
+            self.row = others.pop(0)
+            data = await asyncio.to_thread(rows.first_request, self.row)
+            self.request = await asyncio.to_thread(tensors.request_of, self._load, self._config, data)
+
+    async def _run(self, client: TritonClient) -> float:
+        """The seconds that one inference takes."""
+        for tries_left in reversed(range(_TRIES)):
+            started = time.monotonic()
+            try:
+                responses = await self._infer(client, self.request)
+                break
+            except TritonError as error:
+                if not tries_left or _is_fatal(error):
+                    raise
+        self._output_sizes = [size for response in responses for size in response.values()]
+        return time.monotonic() - started
+
+    async def _infer(self, client: TritonClient, request: list[Tensor]) -> list[dict[str, int]]:
+        options: dict[str, Any] = {"model_version": "".join(flag_values(self._load.flags, "model-version"))}
+        if self._in_sequence:
+            options |= {"sequence_id": random.randrange(2**30, 2**31), "sequence_start": True, "sequence_end": True}
+        return await client.infer(self._load.model, request, self._load.prompts is not None, **options)
+
+
+def _is_fatal(error: TritonError) -> bool:
+    return diagnose(outcome.MODEL_ERROR, str(error), []).failure.kind in (outcome.CRASHED, outcome.OUT_OF_MEMORY)

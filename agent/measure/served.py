@@ -1,0 +1,260 @@
+"""A variant that is loaded, and the points that are measured on it."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from tritune.agent.failures import diagnose, failed, within
+from tritune.agent.host.neighbours import Neighbours
+from tritune.agent.host.nvml import Nvml
+from tritune.agent.load import runs, tensors, workload
+from tritune.agent.load.input_rows import InputRows
+from tritune.agent.load.pacing import Capacity
+from tritune.agent.load.perf_driver import RequestFailed
+from tritune.agent.load.traits import ModelTraits
+from tritune.agent.measure.measurer import Measured, Measurer
+from tritune.agent.measure.probe import Probe
+from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.telemetry import Telemetry, Window
+from tritune.agent.servers.triton_client import TritonError
+from tritune.common import outcome, tasks
+from tritune.common.digest import digest
+from tritune.common.metrics import AVERAGE_LATENCY, GPU_MEMORY, RAM
+from tritune.common.model_config import ModelConfig
+from tritune.common.outcome import Conditions, Event, Evidence, LoadResult, Outcome, Phase, Slice
+from tritune.common.trial import Load, Trial, flag_values
+
+Emit = Callable[[Event], None]
+Result = TypeVar("Result")
+_MOST_BACKGROUND_ERRORS = 4
+_FLAT_OUT = 0.85  # Of a core.
+_LONE_REQUEST_PATIENCE_S = 30.0
+
+
+@dataclass
+class SlotCache:
+    """What a slot keeps from one variant to the next."""
+
+    traits: dict[str, ModelTraits] = field(default_factory=lambda: defaultdict(ModelTraits))
+    rows: dict[str, InputRows] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A model that takes requests, with its input data in place."""
+
+    load: Load
+    rows: InputRows | None
+    probe: Probe
+
+
+class Served:
+    def __init__(
+        self, launcher: Launcher, configs: dict[str, ModelConfig], nvml: Nvml, neighbours: Neighbours, cache: SlotCache
+    ) -> None:
+        self._launcher, self._nvml, self._neighbours, self._cache = launcher, nvml, neighbours, cache
+        self.configs = configs
+        self._loaded_at, self._id = time.monotonic(), uuid.uuid4().hex[:12]
+        self._entries: dict[str, _Entry] = {}
+        self._took_full_batch = False
+
+    @property
+    def has_worked(self) -> bool:
+        """Whether one inference has worked."""
+        return bool(self._entries)
+
+    async def measure(self, trial: Trial, on_gpu: bool, emit: Emit) -> Outcome:
+        launcher, fresh = self._launcher, not self.has_worked
+        gpus_count = on_gpu or trial.settings.always_watch_gpus
+        entries = [await self._entry(trial, load, emit) for load in trial.loads]
+        measurers = [self._measurer(trial, *pair, gpus_count, emit) for pair in zip(trial.loads, entries, strict=True)]
+        await launcher.hand_over()
+        telemetry = Telemetry(self._nvml, launcher, emit)
+
+        async def measure_each() -> list[Measured]:
+            seconds = trial.settings.perf_timeout_s + 2 * trial.hold_s
+            each = (_among(one, measurers, fresh) for one in measurers)
+            return [await within(seconds, one, "Measuring", "perf_analyzer_timeout") for one in each]
+
+        parts = await telemetry.during(measure_each(), trial.settings.sample_interval_s)
+        windows = [(run.windows.before.ended, run.windows.passes[-1].ended) for part in parts for run in part.runs]
+        results = tuple(self._with_slices(part, telemetry) if trial.hold_s else part.result for part in parts)
+        conditions = await self._conditions(telemetry, windows, parts, gpus_count)
+        if launcher.client:
+            lone = (entry.probe.time_lone_request(launcher.client, fresh or trial.rough) for entry in entries)
+            conditions = replace(conditions, lone_ms=1000 * sum([await self._ask(trial, one) for one in lone]))
+        if trial.fill_batch and not self._took_full_batch:
+            self._took_full_batch = all([await self._send_full_batches(trial, entry) for entry in entries])
+        readings = telemetry.summary(windows)
+        commands = tuple(filter(None, (part.runs[-1].command for part in parts)))
+        return Outcome(
+            loads=results,
+            gpus=readings.gpus or parts[-1].runs[-1].gpus,
+            host=readings.host,
+            stages=runs.stages_of(parts[-1].runs),
+            evidence=Evidence(commands, telemetry.traces(windows), sum(end - start for start, end in windows)),
+            conditions=conditions,
+            took_full_batch=self._took_full_batch,
+        )
+
+    async def has_stopped_working(self) -> bool:
+        """After a load has failed: whether that was the load's doing alone, or a lone request now fails too."""
+        if (client := self._launcher.client) is None:
+            return False
+        for entry in self._entries.values():
+            try:
+                seconds = max(_LONE_REQUEST_PATIENCE_S, 10 * entry.probe.first_s)
+                if not await tasks.wait_for(entry.probe.still_works(client), seconds):
+                    return True
+            except asyncio.TimeoutError:
+                return True
+        return False
+
+    async def _entry(self, trial: Trial, load: Load, emit: Emit) -> _Entry:
+        if load.model not in self.configs:
+            raise failed(outcome.BAD_LOAD, f"The trial puts a load on '{load.model}', but does not serve it.")
+        look = digest(load.model, load.flags, load.prompts)
+        if look not in self._entries:
+            emit(Phase("checking"))
+            entry = await tasks.finish(asyncio.to_thread(self._prepare, trial, load, look))
+            if client := self._launcher.client:
+                first_look = entry.probe.take_first_look(client, self._capacity(trial, load).instances)
+                await self._ask(trial, first_look, _hint_for_rejected_input(entry.load))
+            else:  # The server has been handed over to perf_analyzer, so an earlier look must do.
+                earlier = next(iter(self._entries.values())).probe
+                entry.probe.first_s, entry.probe.lone_s = earlier.first_s, earlier.lone_s
+            self._entries[look] = entry
+        return self._entries[look]
+
+    def _prepare(self, trial: Trial, load: Load, look: str) -> _Entry:
+        """Reads and writes files, which may be large."""
+        slot, config = self._launcher.slot, self.configs[load.model]
+        in_sequence = self._capacity(trial, load).in_sequence
+        located = workload.with_input_data(load, config, slot.inputs, slot.folder / f"prompts-{look}.json")
+        sources = [Path(one) for one in flag_values(located.flags, "input-data") if one not in tensors.MADE_UP]
+        rows = None
+        if sources and not sources[0].is_dir():
+            key = digest(trial.inputs, look, in_sequence, config.SerializeToString() if load.prompts else "")
+            rows = self._cache.rows[key] = self._cache.rows.get(key) or InputRows(sources, in_sequence)
+        probe = Probe(located, config, rows, in_sequence)
+        return _Entry(located, rows if rows and rows.count > 1 else None, probe)
+
+    def _capacity(self, trial: Trial, load: Load) -> Capacity:
+        others = {other.model for other in trial.loads} - {load.model}
+        configs = [served for name, served in self.configs.items() if name not in others]
+        return workload.capacity_of(configs, len(self._launcher.local_gpus))
+
+    def _measurer(self, trial: Trial, asked: Load, entry: _Entry, gpus_count: bool, emit: Emit) -> Measurer:
+        launcher, load = self._launcher, replace(asked, flags=entry.load.flags)
+        capacity = self._capacity(trial, load)
+        metrics_url = "" if launcher.local_gpus or not gpus_count else launcher.metrics_url
+        work = workload.Workload(
+            load=load,
+            flags=workload.needed_flags(load, capacity),
+            configs=self.configs,
+            capacity=capacity,
+            rows=entry.rows,
+            sample_file=launcher.slot.folder / f"sample-{trial.loads.index(asked)}.json",
+            first_s=entry.probe.first_s,
+            lone_s=entry.probe.lone_s,
+            request=entry.probe.request,
+            probe_row=entry.probe.row,
+            values=entry.probe.values,
+            gpus_count=gpus_count and bool(launcher.local_gpus or metrics_url),
+            metrics_url=metrics_url,
+        )
+        traits = self._cache.traits[digest(load.model, [model.tree for model in trial.models])]
+        return Measurer(launcher, trial, work, traits, emit)
+
+    async def _ask(self, trial: Trial, requests: Awaitable[Result], hint: str = "") -> Result:
+        try:
+            return await within(trial.settings.perf_timeout_s, requests, "One inference", "perf_analyzer_timeout")
+        except TritonError as error:
+            log = [*str(error).splitlines()[1:], *await self._launcher.log()]
+            message = f"One inference failed: {error}"
+            raise diagnose(outcome.MODEL_ERROR, message, log, hint) from None
+
+    async def _send_full_batches(self, trial: Trial, entry: _Entry) -> bool:
+        if self._launcher.client is None:
+            return False
+        instances = self._capacity(trial, entry.load).instances
+        sending = entry.probe.send_full_batches(self._launcher.client, instances)
+        try:
+            return await within(trial.settings.perf_timeout_s, sending, "A full batch", "perf_analyzer_timeout")
+        except TritonError as error:
+            size = self.configs[entry.load.model].max_batch_size
+            log = [f"error: {error}", *await self._launcher.log()]
+            found = diagnose(outcome.CRASHED, f"The model failed on a full batch of {size}.", log)
+            hint = "A burst of requests would fill such a batch. Lower max_batch_size."
+            found.failure = replace(found.failure, hint=hint, whole_variant=not found.failure.worth_retrying)
+            raise found from None
+
+    def _with_slices(self, part: Measured, telemetry: Telemetry) -> LoadResult:
+        slices = []
+        for one in (one for run in part.runs if run.timeline for one in runs.slices_of(run.timeline)):
+            readings, latencies = telemetry.summary([(one.began, one.ended)]), one.latencies_ms
+            slices.append(
+                Slice(
+                    age_s=one.ended - self._loaded_at,
+                    seconds=one.seconds,
+                    requests=one.requests,
+                    mean_ms=float(latencies.mean()),
+                    median_ms=float(np.median(latencies)),
+                    ram_mb=readings.host.get(RAM, 0.0),
+                    gpu_memory_mb=sum(gpu.metrics.get(GPU_MEMORY, 0.0) for gpu in readings.gpus),
+                )
+            )
+        return replace(part.result, slices=tuple(slices))
+
+    async def _conditions(
+        self, telemetry: Telemetry, windows: Sequence[Window], parts: Sequence[Measured], gpus_count: bool
+    ) -> Conditions:
+        cores = telemetry.cores(windows)
+        in_flight = sum(
+            part.result.requests / part.result.seconds * part.result.metrics.get(AVERAGE_LATENCY, 0.0) / 1000
+            for part in parts
+        )
+        # Our own client is one thread for all its requests, so it is short of a core when it uses the whole of one.
+        is_flat_out = any(run.own_client_busy > _FLAT_OUT for part in parts for run in part.runs)
+        neighbours = await asyncio.to_thread(self._neighbours.find, self._launcher.processes()) if gpus_count else ()
+        return Conditions(
+            other_cores=cores.other_cores,
+            starved=cores.starved,
+            client_starved=1.0 if is_flat_out else min(1.0, cores.clients_waiting / max(1.0, in_flight)),
+            throttled=telemetry.throttling(windows) if gpus_count else (),
+            gpu_neighbours=neighbours,
+            server_id=self._id,
+            stolen=cores.stolen,
+        )
+
+
+def _hint_for_rejected_input(load: Load) -> str:
+    if load.prompts or all(one in tensors.MADE_UP for one in flag_values(load.flags, "input-data")):
+        return "If the model rejects made-up input, give `input-data` under perf_analyzer_flags."
+    return "The model rejected each row of input-data that was tried. Check the rows against its message."
+
+
+async def _among(measurer: Measurer, measurers: Sequence[Measurer], fresh: bool) -> Measured:
+    """Measures one model while the loads of the others run."""
+    others = {other.model: other for other in measurers if other is not measurer}
+    for tries_left in reversed(range(_MOST_BACKGROUND_ERRORS + 1)):
+        try:
+            async with contextlib.AsyncExitStack() as running:
+                for other in others.values():
+                    await running.enter_async_context(other.in_background())
+                measured = await measurer.measure(fresh)
+            break
+        except RequestFailed as error:
+            if not tries_left:
+                raise
+            others[error.model].driver.note_failure(error)
+    return measured

@@ -1,0 +1,82 @@
+"""Runs a slot's trials, one at a time."""
+
+import asyncio
+import time
+
+from msgspec.structs import replace
+
+from tritune.agent.failures import TrialFailed, failed
+from tritune.agent.host.nvml import Nvml
+from tritune.agent.host.slot import Slot
+from tritune.agent.host.store import Store
+from tritune.agent.measure import watchdog
+from tritune.agent.measure.loader import Loader
+from tritune.agent.measure.served import Emit, SlotCache
+from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.telemetry import Telemetry
+from tritune.agent.servers.triton_client import TritonError
+from tritune.common import model_config, outcome, tasks
+from tritune.common.errors import RunError
+from tritune.common.outcome import Log, Outcome, Phase
+from tritune.common.trial import Trial
+
+
+class TrialRunner:
+    def __init__(self, slot: Slot, nvml: Nvml, store: Store) -> None:
+        self._slot, self._nvml = slot, nvml
+        self._loader = Loader(slot, nvml, store)
+        self.busy = asyncio.Lock()
+
+    async def run(self, trial: Trial, emit: Emit) -> Outcome:
+        """Failures are values: this raises only when it is cancelled."""
+        loader, started = self._loader, time.monotonic()
+        try:
+            result = await tasks.race(self._run(trial, emit), watchdog.watch(self._slot, loader))
+        except (TrialFailed, TritonError, RunError, OSError) as error:
+            result = Outcome(failure=await watchdog.explain(error, loader, self._nvml))
+        except BaseException:
+            await tasks.finish(self.unload())
+            raise
+        if trial.settings.send_triton_log and loader.launcher:
+            emit(Log("triton", await loader.launcher.unread_log()))
+        if result.failure and (result.failure.kind not in (outcome.BAD_LOAD, outcome.UNSTABLE) or not loader.served):
+            await self.unload()  # A server that has failed once may be hung, or hold a dead stub.
+        return replace(result, seconds=time.monotonic() - started)
+
+    async def unload(self) -> None:
+        await self._loader.unload()
+
+    async def release(self) -> None:
+        """Also forgets what it has learnt about the sweep's models."""
+        await self.unload()
+        self._loader.cache = SlotCache()
+
+    async def _run(self, trial: Trial, emit: Emit) -> Outcome:
+        gpus = self._slot.chosen_gpus(self._nvml, trial.server.gpus, trial.gpu_count)
+        if len(gpus) < trial.gpu_count:
+            raise failed(outcome.LOAD_REFUSED, f"The slot has {len(gpus)} GPUs, not {trial.gpu_count}.")
+        idle, served = Outcome(), self._loader.serving(trial, gpus)
+        if served is None or trial.repeat or not trial.loads:
+            emit(Phase("loading"))
+            launcher = await self._loader.start_server(trial, gpus)
+            if not trial.loads:
+                idle = await self._read_idle(launcher, trial, emit)
+            served = await self._loader.load_models(launcher, trial, gpus)
+        placement = {
+            name: model_config.placement(config, len(gpus))
+            for name, config in served.configs.items()
+            if not model_config.is_ensemble(config)
+        }
+        if not trial.loads:
+            configs = {name: model_config.render(config) for name, config in served.configs.items()}
+            return replace(idle, placement=placement, configs=configs)
+        return replace(await served.measure(trial, outcome.uses_gpu(placement), emit), placement=placement)
+
+    async def _read_idle(self, launcher: Launcher, trial: Trial, emit: Emit) -> Outcome:
+        telemetry = Telemetry(self._nvml, launcher, emit)
+        started = time.monotonic()
+        await telemetry.sample()
+        if launcher.local_gpus:
+            await telemetry.during(asyncio.sleep(trial.settings.idle_s), trial.settings.sample_interval_s)
+        idle = telemetry.summary([(started, time.monotonic())], at_rest=True)
+        return Outcome(gpus=idle.gpus or await launcher.endpoint_readings(), host=idle.host)

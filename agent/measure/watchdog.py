@@ -1,0 +1,53 @@
+"""Notices when a trial's processes die or freeze, and finds the cause of a failure."""
+
+import asyncio
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from tritune.agent.failures import MOST_LOG_LINES, TrialFailed, diagnose, failed, telling_lines
+from tritune.agent.host import process
+from tritune.agent.host.nvml import Nvml
+from tritune.agent.host.slot import Slot
+from tritune.agent.measure.loader import Loader
+from tritune.agent.servers.triton_client import TritonError
+from tritune.common import outcome
+
+_WATCH_INTERVAL_S = 2.0
+
+
+async def watch(slot: Slot, loader: Loader) -> NoReturn:
+    """Ends the trial when a process dies or is frozen, which would otherwise cost a whole deadline."""
+    before = ""
+    while True:
+        clients = set(slot.clients)
+        await asyncio.sleep(_WATCH_INTERVAL_S)
+        watched = [child for pid in clients & slot.clients for child in process.descendants(pid)]
+        trouble = (loader.launcher.trouble() or process.ailment(watched)) if loader.launcher else ""
+        # It must be seen twice, as a stub that Triton has finished with is a zombie for a moment.
+        if trouble and trouble == before:
+            raise failed(outcome.CRASHED, f"The trial was cut short: {trouble}.")
+        before = trouble
+
+
+async def explain(error: Exception, loader: Loader, nvml: Nvml) -> outcome.Failure:
+    if not isinstance(error, TrialFailed):
+        kind = outcome.CRASHED if isinstance(error, TritonError) else outcome.HOST
+        error = diagnose(kind, str(error), [])
+    failure, launcher, served = error.failure, loader.launcher, loader.served
+    has_worked = bool(served and served.has_worked)
+    if launcher:
+        if lost := [gpu.uuid for gpu in launcher.local_gpus if nvml.is_lost(gpu.uuid)]:
+            return outcome.Failure(outcome.HOST, f"The driver has lost {lost[0]}.", hint="Reset that GPU.")
+        if failure.kind in (outcome.TIMEOUT, outcome.CRASHED):
+            # Once the model has worked, the log's last lines are only those of its start.
+            lines = telling_lines(await launcher.log(), or_last=not has_worked)
+            failure = replace(failure, log=(*failure.log, *lines)[-MOST_LOG_LINES:])
+        if failure.kind == outcome.CRASHED and served:
+            failure = replace(failure, server_died=failure.server_died or await launcher.has_died())
+        is_answer = failure.kind in (outcome.MODEL_ERROR, outcome.OUT_OF_MEMORY)
+        if is_answer and served and await served.has_stopped_working():
+            hint = "The model had worked, and now fails even a lone request. Look for a resource that runs out."
+            failure = replace(failure, stays_broken=True, hint=hint)
+    # Until one inference has worked, nothing that went wrong can be the load's doing.
+    return replace(failure, whole_variant=(failure.whole_variant or not has_worked) and not failure.worth_retrying)

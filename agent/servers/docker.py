@@ -1,0 +1,151 @@
+"""Triton in a container, with its ports published on loopback only."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psutil
+
+from tritune.agent.failures import diagnose
+from tritune.agent.host import process
+from tritune.agent.host.slot import Slot
+from tritune.agent.servers import command_line
+from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.local import free_ports
+from tritune.common import outcome, tasks
+from tritune.common.errors import InputError, RunError
+from tritune.common.hardware import Gpu
+from tritune.common.trial import Docker, ModelSetup, Server
+
+_INNER_PORTS = (8000, 8001, 8002)
+_LOG_LINES = 200
+
+
+class DockerLauncher(Launcher):
+    def __init__(self, server: Server, slot: Slot, gpus: tuple[Gpu, ...]) -> None:
+        super().__init__(server, slot, gpus)
+        try:
+            import docker
+        except ImportError:
+            raise InputError(
+                "The docker mode needs the 'docker' extra on the agent: pip install '.[docker]'."
+            ) from None
+        self._sdk, self._options = docker, server.docker or Docker()
+        with self._translated():
+            self._engine = docker.from_env()
+        self._container: Any = None
+        self._janitor: process.Process | None = None
+        self._processes: list[psutil.Process] = []
+        self._log_read = 0
+
+    async def fetch(self) -> None:
+        def pull_if_absent() -> None:
+            try:
+                self._engine.images.get(self._options.image)
+            except self._sdk.errors.ImageNotFound:
+                self._engine.images.pull(self._options.image)
+
+        with self._translated():
+            await asyncio.to_thread(pull_if_absent)
+
+    async def start(self, models: Sequence[ModelSetup]) -> None:
+        self.slot.repository.mkdir(parents=True, exist_ok=True)
+        name, ports = f"tritune-{uuid.uuid4().hex[:12]}", free_ports(3)
+        # The janitor comes first, so that no moment has a container without one.
+        self._janitor = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "tritune.agent.servers.docker_janitor", name),
+            stdin=subprocess.PIPE,
+            cwd="/",
+            start_new_session=True,
+        )
+        with self._translated():
+            self._container = await tasks.finish(asyncio.to_thread(self._create, name, ports))
+            await asyncio.to_thread(self._container.start)
+        self.endpoint = command_line.endpoint(self.server, ports)
+        self.metrics_url = f"http://127.0.0.1:{ports[2]}/metrics"
+        self.client = await tasks.race(
+            command_line.connect(self.server, self.endpoint, name, lambda: False), self._until_it_ends()
+        )
+        if self.client is None:
+            hint = "Check triton_docker_image, triton_docker_args and triton_server_flags."
+            raise diagnose(outcome.HOST, "Triton's container ended as it started.", await self.log(), hint)
+
+    async def hand_over(self) -> None:
+        with contextlib.suppress(psutil.Error, KeyError, ValueError):  # Visible only where the daemon is local.
+            root = psutil.Process(self._container.attrs["State"]["Pid"])
+            family = [root, *root.children(recursive=True)]
+            self._processes = family if any("triton" in member.name() for member in family) else []
+
+    async def stop(self) -> None:
+        await super().stop()
+        janitor, self._janitor, self._container = self._janitor, None, None
+        if janitor:
+            await janitor.communicate(b"")
+
+    def processes(self) -> Sequence[psutil.Process]:
+        return self._processes
+
+    async def log(self) -> list[str]:
+        return (await self._logs(_LOG_LINES)).splitlines()
+
+    async def unread_log(self) -> str:
+        text = await self._logs("all")
+        unread, self._log_read = text[self._log_read :], len(text)
+        return unread
+
+    def _create(self, name: str, ports: Sequence[int]) -> Any:
+        options, repository = self._options, self.slot.repository
+        given = json.loads(options.arguments_json)
+        on_host_network = "host" in (given.get("network_mode"), given.get("network"))
+        address, inner = ("127.0.0.1", ports) if on_host_network else ("0.0.0.0", _INNER_PORTS)
+        program = self.server.triton_path or "tritonserver"
+        settings = {
+            "shm_size": options.shm_size or None,
+            "cpuset_cpus": ",".join(map(str, self.slot.cores)) or None,
+            **given,
+            "name": name,
+            "command": [program, *command_line.arguments(self.server, name, repository, address, inner)],
+            "environment": _pairs(given.get("environment")) | self.server.environment,
+            "labels": _pairs(given.get("labels")) | options.labels | {"tritune": name},
+            "volumes": [f"{repository}:{repository}:ro", *options.mounts, *given.get("volumes", [])],
+        }
+        if not on_host_network:
+            settings["ports"] = {f"{a}/tcp": ("127.0.0.1", b) for a, b in zip(_INNER_PORTS, ports, strict=True)}
+        if self.local_gpus:
+            uuids = [gpu.uuid for gpu in self.local_gpus]
+            settings["device_requests"] = [self._sdk.types.DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])]
+        return self._engine.containers.create(options.image, **settings)
+
+    async def _until_it_ends(self) -> None:
+        while True:
+            with self._translated():
+                await asyncio.to_thread(self._container.reload)
+            if self._container.status in ("exited", "dead"):
+                return
+            await asyncio.sleep(0.2)
+
+    async def _logs(self, tail: int | str) -> str:
+        if self._container is None:
+            return ""
+        with contextlib.suppress(RunError), self._translated():
+            return bytes(await asyncio.to_thread(self._container.logs, tail=tail)).decode(errors="replace")
+        return ""
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except TypeError as error:
+            raise InputError(f"Docker's SDK refuses triton_docker_args: {error}") from None
+        except (self._sdk.errors.DockerException, OSError) as error:
+            mend = "Check that the daemon runs, that this user may use it, and the triton_docker_* options."
+            raise RunError(f"Docker failed: {str(error)[:300]}. {mend}") from None
+
+
+def _pairs(items: list[str] | None) -> dict[str, str]:
+    return {name: value for name, _, value in (item.partition("=") for item in items or [])}

@@ -1,0 +1,142 @@
+"""Triton as the agent's own child, on free loopback ports."""
+
+import contextlib
+import os
+import socket
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from tritune.agent.failures import diagnose
+from tritune.agent.host import process, toolchain
+from tritune.agent.host.slot import Slot
+from tritune.agent.servers import command_line
+from tritune.agent.servers.base import Launcher
+from tritune.common import outcome
+from tritune.common.hardware import Gpu, Hardware
+from tritune.common.model_config import ModelConfig, upsets_a_shell
+from tritune.common.trial import ModelSetup, Server
+
+_PORT_TRIES = 5
+_LOG_TAIL_BYTES = 1 << 16
+_LOG_EVENT_BYTES = 16 << 20
+
+
+class LocalLauncher(Launcher):
+    def __init__(self, server: Server, slot: Slot, gpus: tuple[Gpu, ...]) -> None:
+        super().__init__(server, slot, gpus)
+        self._triton = self._find_triton()
+        self.notes += filter(None, [self._triton.note])
+        self._child: process.Process | None = None
+        self._processes: list[psutil.Process] = []
+        self._log_path = slot.folder / "triton.log"
+        self._log_read = 0
+        self._is_loaded = False
+
+    async def identify(self, host: Hardware) -> Hardware:
+        return self._with_versions(host, self._triton.version) if self._triton.version else await super().identify(host)
+
+    async def start(self, models: Sequence[ModelSetup]) -> None:
+        self.slot.repository.mkdir(parents=True, exist_ok=True)
+        for _ in range(_PORT_TRIES):
+            await self._spawn(models)
+            if self.client:
+                return
+            taken = self._child is not None and self._child.returncode is None
+            await self.stop()
+            log = await self.log()
+            if not taken and not any("already in use" in line for line in log):
+                break
+        hint = (
+            "Check triton_server_flags and triton_server_environment: Triton reports a bad TLS file as a port in use. "
+            "`tritune-agent check` tests this host."
+        )
+        raise diagnose(outcome.HOST, "Triton ended as it started.", log, hint)
+
+    async def load(self, models: Sequence[ModelSetup]) -> dict[str, ModelConfig]:
+        served = await super().load(models)
+        self._is_loaded = True
+        self._find_processes()
+        return served
+
+    async def stop(self) -> None:
+        child, self._child, self._processes = self._child, None, []
+        if child:
+            await process.end(child)
+        await super().stop()
+
+    def processes(self) -> Sequence[psutil.Process]:
+        return self._processes
+
+    def trouble(self) -> str:
+        if self._child is None:
+            return ""
+        if self._child.returncode is not None:
+            return f"Triton ended with status {self._child.returncode}"
+        # Finding them reads the whole process table, so it is done only while they may have changed.
+        if not self._is_loaded or not all(one.is_running() for one in self._processes):
+            self._find_processes()
+        return process.ailment(self._processes)
+
+    async def log(self) -> list[str]:
+        return self._read_log(-_LOG_TAIL_BYTES)[0].splitlines()
+
+    async def unread_log(self) -> str:
+        text, self._log_read = self._read_log(self._log_read)
+        return text
+
+    def environment(self) -> dict[str, str]:
+        environment = toolchain.with_user_environment(self._triton, self.server.environment)
+        if self.local_gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self.local_gpus)
+        return environment
+
+    def _find_triton(self) -> toolchain.Program:
+        return toolchain.tritonserver(self.server.triton_path)
+
+    async def _spawn(self, models: Sequence[ModelSetup]) -> None:
+        name, ports = f"tritune-{uuid.uuid4().hex[:12]}", free_ports(3)
+        words = [*self._triton.arguments, f"--backend-config=python,shm-region-prefix-name={name}-"]
+        given = {flag.name for flag in self.server.flags}
+        if self.local_gpus and "allow-gpu-metrics" not in given:
+            words.append("--allow-gpu-metrics=false")  # NVML gives us the readings, and DCGM can block a start.
+        if "strict-model-config" not in given and not command_line.needs_completion(models, self.slot.repository):
+            words.append("--disable-auto-complete-config")
+        words += command_line.arguments(self.server, name, self.slot.repository, "127.0.0.1", ports)
+        words = [_from_folder(word, self.slot.folder) for word in words]
+        with self._log_path.open("wb") as log:
+            command, slot = [self._triton.path, *words], self.slot
+            child = self._child = await process.spawn(command, self.environment(), slot.folder, slot.cores, log, name)
+        self.endpoint = command_line.endpoint(self.server, ports)
+        self.metrics_url = f"http://127.0.0.1:{ports[2]}/metrics"
+        self.client = await command_line.connect(self.server, self.endpoint, name, lambda: child.returncode is not None)
+        self._find_processes()
+
+    def _find_processes(self) -> None:
+        self._processes = process.descendants(self._child.pid) if self._child else []
+
+    def _read_log(self, offset: int) -> tuple[str, int]:
+        try:
+            with self._log_path.open("rb") as file:
+                file.seek(offset if offset >= 0 else max(0, os.fstat(file.fileno()).st_size + offset))
+                return file.read(_LOG_EVENT_BYTES).decode(errors="replace"), file.tell()
+        except OSError:
+            return "", 0
+
+
+def _from_folder(word: str, folder: Path) -> str:
+    """A relative path leaves out a home folder with a space in its name, which the Python backend cannot bear."""
+    flag, _, path = word.partition("=")
+    if flag in ("--model-repository", "--backend-directory") and os.path.isabs(path) and upsets_a_shell(path):
+        return f"{flag}={os.path.relpath(os.path.realpath(path), folder.resolve())}"
+    return word
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for held in sockets:
+            held.bind(("127.0.0.1", 0))
+        return [held.getsockname()[1] for held in sockets]

@@ -1,0 +1,1 @@
+"""What a coordinator sees of an agent: its calls, its lease and its advert."""

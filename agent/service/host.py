@@ -1,0 +1,143 @@
+"""A host's slots, each with its own GPUs and cores, and the locks that keep other agents off those GPUs."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import platform
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+from msgspec.structs import replace
+
+from tritune.agent.failures import TrialFailed, within
+from tritune.agent.host.nvml import Nvml
+from tritune.agent.host.slot import Slot
+from tritune.agent.host.store import Store
+from tritune.agent.load import workload
+from tritune.agent.measure.trial_runner import TrialRunner
+from tritune.agent.servers import launchers
+from tritune.common import tasks
+from tritune.common.about import cache_dir
+from tritune.common.errors import InputError, RunError
+from tritune.common.hardware import Gpu, Hardware
+from tritune.common.trial import Server
+
+_IDENTIFY_TIMEOUT_S = 300
+
+
+class GpuBusy(RunError):
+    pass
+
+
+class Host:
+    def __init__(self, name: str, state: Path | None, gpus: Sequence[str], slots: int, store_limit_gb: float) -> None:
+        self.name = name
+        self.nvml = Nvml()
+        mine = self.nvml.select(gpus)
+        self._cores = sorted(os.sched_getaffinity(0))
+        if slots > len(self._cores) or (mine and len(mine) % slots):
+            raise InputError(
+                f"{len(mine)} GPUs and {len(self._cores)} cores cannot be shared evenly among {slots} slots, each "
+                "with its own. Lower --slots, or choose GPUs with --gpus."
+            )
+        folder, self._state_lock = _claim_state(state)
+        self.store = Store(folder / "store", round(store_limit_gb * 1e9))
+        gpus_each, cores_each = len(mine) // slots, len(self._cores) // slots
+        self.slots = [
+            Slot(
+                folder / f"slot-{index}",
+                tuple(mine[index * gpus_each : (index + 1) * gpus_each]),
+                tuple(self._cores[index * cores_each : (index + 1) * cores_each]) if slots > 1 else (),
+            )
+            for index in range(slots)
+        ]
+        self.runners = [TrialRunner(slot, self.nvml, self.store) for slot in self.slots]
+        self._gpu_locks: dict[str, BaseFileLock] = {}
+
+    def hardware(self, slot: Slot, gpus: tuple[Gpu, ...]) -> Hardware:
+        return Hardware(gpus, _cpu_model(), len(slot.cores or self._cores), driver=self.nvml.driver)
+
+    async def prepare(self, server: Server, inputs: str = "") -> tuple[dict[int, Hardware], list[str]]:
+        """The hardware class of each slot that can serve in this way, and what the user should know."""
+        usable = {index: slot.chosen_gpus(self.nvml, server.gpus) for index, slot in enumerate(self.slots)}
+        if server.gpus and server.launch_mode != "remote":
+            usable = {index: gpus for index, gpus in usable.items() if gpus}
+            if not usable:
+                self.nvml.select(server.gpus)
+                raise InputError(f"The agent was not given any of the GPUs {', '.join(server.gpus)}. Mend --gpus.")
+        first = next(iter(usable))
+        slot = self.slots[first]
+        await self.runners[first].unload()
+        if inputs:
+            await tasks.finish(asyncio.to_thread(self.store.lay_out, inputs, slot.inputs))
+        try:
+            located = replace(server, client_flags=workload.locate(server.client_flags, slot.inputs))
+            launcher = await launchers.create(located, slot, usable[first])
+            await launcher.fetch()
+            identifying = launcher.identify(self.hardware(slot, usable[first]))
+            known = await within(_IDENTIFY_TIMEOUT_S, identifying, "Starting Triton", "nothing: look at its host")
+        except TrialFailed as error:
+            raise RunError(str(error)) from None
+        if server.launch_mode == "remote":
+            return {first: known}, launcher.notes
+        if not usable[first]:
+            absence = self.nvml.absence or "none is visible"
+            launcher.notes.append(f"No GPU on {self.name} ({absence}), so models run as CPU instances there.")
+        return {index: replace(known, gpus=gpus) for index, gpus in usable.items()}, launcher.notes
+
+    def lock_gpus(self, server: Server, holder: str) -> None:
+        """Across agents and users, so the files are in /tmp. An agent without GPUs takes no lock."""
+        wanted = [
+            gpu
+            for slot in self.slots
+            for gpu in slot.chosen_gpus(self.nvml, server.gpus)
+            if server.launch_mode != "remote"
+        ]
+        for gpu in wanted:
+            if gpu.uuid in self._gpu_locks:
+                continue
+            path = Path(os.environ.get("TRITUNE_LOCK_DIR", "/tmp"), f"tritune-{gpu.uuid.replace('/', '-')}.lock")
+            note = path.with_suffix(".holder")
+            lock = FileLock(path, mode=0o666)
+            try:
+                lock.acquire(blocking=False)
+            except (Timeout, PermissionError):
+                self._unlock_gpus()
+                other = note.read_text(errors="replace")[:200] if note.is_file() else "another agent"
+                raise GpuBusy(f"busy: {gpu.uuid} is held by {other}") from None
+            self._gpu_locks[gpu.uuid] = lock
+            with contextlib.suppress(OSError):
+                note.unlink(missing_ok=True)
+                with note.open("x") as file:
+                    file.write(f"{holder} through the agent {self.name}")
+
+    async def release(self) -> None:
+        await asyncio.gather(*(runner.release() for runner in self.runners))
+        self.store.release()
+        self._unlock_gpus()
+
+    def _unlock_gpus(self) -> None:
+        while self._gpu_locks:
+            self._gpu_locks.popitem()[1].release()
+
+
+def _claim_state(given: Path | None) -> tuple[Path, BaseFileLock]:
+    """The folder given, or else the first of the user's that no other agent has."""
+    folders = [given] if given else (cache_dir() / "agents" / str(number) for number in itertools.count())
+    for folder in folders:
+        # One level down, so that nothing else in a folder that the user names is ever evicted or removed.
+        own = folder.expanduser().absolute() / "tritune-state"
+        own.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = FileLock(own / "lock")
+        with contextlib.suppress(Timeout):
+            lock.acquire(blocking=False)
+            return own, lock
+    raise InputError(f"Another agent is using {given}. Give each agent a --state-dir of its own.")
+
+
+def _cpu_model() -> str:
+    match = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return match[1].strip() if match else platform.machine()

@@ -1,0 +1,105 @@
+"""The search's words: variants, loads and points. Checkpoints store these classes."""
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+DEFAULT_KEY = "default"
+
+# Why a point was measured.
+SEARCH = "search"
+CURVE = "curve"
+CONFIRM = "confirm"
+ASIDE = "aside"  # Shown but never ranked: a model on its own, or a shorter prompt.
+REFERENCE = "reference"  # The control point, by which a host is watched.
+HOLD = "hold"
+CRASH = "crash"  # A try that crashed. It stays on record whatever later tries give.
+
+FIRST_HOLD = 1000  # The steps of a hold are numbered as repeats, from here on.
+
+
+class ModelVariant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
+    """One model's config, as far as the search understands it. The key stands for the whole config."""
+
+    instances: int
+    max_batch_size: int
+    batching: bool
+    delay_us: int
+    key: str
+
+    @property
+    def is_default(self) -> bool:
+        return self.key.startswith(DEFAULT_KEY)
+
+
+class Variant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
+    models: tuple[ModelVariant, ...] = field(name="shapes")  # One for each model that is served.
+    gpu_count: int = 0  # 0 for all.
+
+    @property
+    def is_default(self) -> bool:
+        return not self.gpu_count and all(model_variant.is_default for model_variant in self.models)
+
+    @property
+    def configs(self) -> tuple[object, ...]:
+        """Equal for the default and a variant that only spells it out."""
+        return (self.gpu_count, *(model_variant.key.removeprefix(f"{DEFAULT_KEY}-") for model_variant in self.models))
+
+    def with_model(self, member: int, model_variant: ModelVariant) -> "Variant":
+        return Variant((*self.models[:member], model_variant, *self.models[member + 1 :]), self.gpu_count)
+
+
+class Demand(Struct, frozen=True, order=True, cache_hash=True, gc=False):
+    """The load on one model. A batch size of 0 leaves it idle."""
+
+    batch_size: int = 1
+    concurrency: int = 0
+    request_rate: int = 0
+    input_length: int = 0
+    output_length: int = 0
+
+    @property
+    def load(self) -> int:
+        return self.concurrency or self.request_rate
+
+    def at(self, load: int) -> "Demand":
+        return replace(self, request_rate=load) if self.request_rate else replace(self, concurrency=load)
+
+
+IDLE = Demand(batch_size=0)
+
+
+class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
+    variant: Variant
+    demands: tuple[Demand, ...]  # One for each model that takes requests from outside.
+
+    @property
+    def load(self) -> int:
+        return sum(demand.load for demand in self.demands)
+
+    @property
+    def line(self) -> "Point":
+        """What the points of one throughput curve share."""
+        return Point(self.variant, tuple(demand.at(1) for demand in self.demands))
+
+    def with_demand(self, entry: int, demand: Demand) -> "Point":
+        return Point(self.variant, (*self.demands[:entry], demand, *self.demands[entry + 1 :]))
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        """Orders points by what they take. Among equals the default comes first, as it needs no change."""
+        model_variants = self.variant.models
+        return (
+            self.variant.gpu_count or 10**6,
+            sum(model_variant.instances for model_variant in model_variants),
+            not self.variant.is_default,
+            sum(model_variant.max_batch_size for model_variant in model_variants),
+            sum(model_variant.delay_us for model_variant in model_variants),
+            self.load,
+        )
+
+
+class Proposal(Struct, frozen=True, gc=False):
+    point: Point
+    role: str
+    repeat: int = 0
+    hold_s: float = 0.0

@@ -1,0 +1,55 @@
+"""Chooses the strategy that the options ask for."""
+
+from typing import Any
+
+from tritune.coordinator.config.options.search import SearchOptions
+from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.hold import Hold
+from tritune.coordinator.search.brute import GridSearch
+from tritune.coordinator.search.climb import HillClimb
+from tritune.coordinator.search.confirm import Confirmation, Repeats
+from tritune.coordinator.search.guided import GuidedSearch
+from tritune.coordinator.search.proposer import Proposer
+from tritune.coordinator.search.space import Space
+from tritune.coordinator.search.strategy import Strategy
+
+
+def proposer_of(space: Space, goal: Goal, options: SearchOptions) -> Proposer:
+    confirms = options.confirm != 0
+    repeats = Repeats() if options.confirm is None else Repeats(*[options.confirm] * 3)
+    strategy = _strategy(space, goal, options, careful=confirms)
+    bisects = strategy.is_exhaustive and (confirms or "run_config_search_max_binary_search_steps" in options.given)
+    open_loads = not all(entry.loads_written for entry in space.entries)
+    return Proposer(
+        strategy,
+        Confirmation(strategy, repeats, Hold(options.min_duration), options.num_configs_per_model)
+        if confirms
+        else None,
+        top=options.num_configs_per_model,
+        with_curves=not options.concurrency_sweep_disable,
+        bisections=options.run_config_search_max_binary_search_steps if bisects and open_loads else 0,
+        offline=options.mode == "offline",
+    )
+
+
+def _strategy(space: Space, goal: Goal, options: SearchOptions, careful: bool) -> Strategy:
+    if options.run_config_search_mode == "brute" or space.is_grid:
+        return GridSearch(space, goal, careful, options.early_exit_enable)
+    if options.run_config_search_mode == "quick":
+        return GuidedSearch(space, goal, careful) if space.is_single else HillClimb(space, goal, careful)
+    from tritune.coordinator.search.optuna_search import OptunaSearch
+
+    def applies(name: str, rival: str) -> Any:
+        """Of a count and a percentage the stricter holds, unless the user gave only one."""
+        return getattr(options, name) if name in options.given or rival not in options.given else None
+
+    pairs = [(f"optuna_{end}_trials", f"{end}_percentage_of_search_space") for end in ("min", "max")]
+    return OptunaSearch(
+        space,
+        goal,
+        careful,
+        (applies(*pairs[0]), applies(*pairs[1])),
+        (applies(*reversed(pairs[0])), applies(*reversed(pairs[1]))),
+        options.optuna_early_exit_threshold,
+        options.use_concurrency_formula,
+    )

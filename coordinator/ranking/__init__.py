@@ -1,0 +1,1 @@
+"""From readings to estimates, proofs and a verdict. Sweeps and reports both rank with this."""

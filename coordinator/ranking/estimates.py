@@ -1,0 +1,201 @@
+"""What is known of each point: its figures, their intervals, and how far it can be relied on."""
+
+import enum
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tritune.common.metrics import ERROR_RATE, METRICS, THROUGHPUT
+from tritune.common.points import FIRST_HOLD, Point, Variant
+from tritune.coordinator.ranking import averages, bounds, crashes, trends
+from tritune.coordinator.ranking.goal import Goal, Limit
+from tritune.coordinator.ranking.history import History, Record
+from tritune.coordinator.ranking.pooling import Interval, Pool
+from tritune.coordinator.ranking.proof import LONGEST_HOLD_S, Proof, counted_tail, prove
+from tritune.coordinator.ranking.stalls import Stalls, find_stalls
+from tritune.coordinator.ranking.trends import Rise
+
+_LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
+_FEWEST_LETDOWNS = 6
+_RARE_ERRORS = 0.01
+_FEWEST_ATTEMPTS = 100
+_LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S
+
+
+class Standing(enum.IntEnum):
+    FAILS = 0  # It breaks a limit, is overloaded, or failed when it was repeated.
+    CRASHES = 1
+    DOUBTFUL = 2  # It passes, but without the margin, or with evidence against it.
+    SOUND = 3
+
+
+class Estimate(Struct, frozen=True, gc=False):
+    point: Point
+    figures: tuple[dict[str, float], ...]
+    intervals: tuple[dict[str, Interval], ...]
+    score: float = 0.0
+    overloaded: bool = False
+    passes: bool = False  # The figures keep the limits, also with the stalls that a long run would meet.
+    standing: Standing = Standing.FAILS
+    expected: tuple[dict[str, float], ...] = ()  # The figures with those stalls.
+    score_error: float = 0.0
+    luck: float = 0.0  # What is taken off the score of a reading that was never repeated.
+    repeats: int = 0
+    broke: bool = False  # A repeat or the hold failed, other than by a crash.
+    held_s: float = 0.0  # On one server.
+    needs_s: float = 0.0  # The further hold that would prove its limits, and outlast the configs that crashed.
+    fewest_s: float = 0.0  # The least that this could be.
+    rises: tuple[tuple[int, Rise], ...] = ()  # Each with its model.
+    is_settled: bool = False  # It was repeated, its limits are proved, and nothing speaks against it.
+
+    @property
+    def sober_score(self) -> float:
+        return self.score - self.luck
+
+
+def estimates(history: History, goal: Goal) -> list[Estimate]:
+    """For each ranked point with a reading."""
+    judge = _Judge(history, goal, find_stalls(history), crashes.items_to_outlast(history), wary=False)
+    measured = (
+        (point, record)
+        for point, record in history.records.items()
+        if record.is_ranked and any(not reading.failure for reading in record.readings.values())
+    )
+    rows = [judge.estimate(point, record) for point, record in measured]
+    if judge.stalls.per_batch and _has_only_letdowns(history, goal, rows):
+        judge.wary = True
+        rows = [row if row.held_s else judge.estimate(row.point, history.records[row.point]) for row in rows]
+    if any(row.repeats for row in rows):
+        optimism = _Optimism.of(history, goal, rows)
+        rows = [row if row.repeats else optimism.sober(row, goal) for row in rows]
+    suspect = crashes.suspects(history) | _unreliable(history, goal)
+    doubted = (row.point.variant in suspect or row.point in history.passed_over for row in rows)
+    return [_doubt(row) if is_doubted else row for row, is_doubted in zip(rows, doubted, strict=True)]
+
+
+def pools_of(history: History, point: Point, stalls: Stalls) -> list[Pool]:
+    good = history.records[point].counted
+    loads = [one.loads[0] for one in good.values() if one.loads]
+    of_stalls = (stalls.extra_ms, stalls.late_share(point, loads), stalls.reach(point, loads), stalls.pause_ms(point))
+    return [
+        Pool(good, entry, demand.concurrency > 0, history.host_scatter, *of_stalls)
+        for entry, demand in enumerate(point.demands)
+    ]
+
+
+@dataclass
+class _Judge:
+    history: History
+    goal: Goal
+    stalls: Stalls
+    items_to_outlast: float
+    wary: bool
+
+    def estimate(self, point: Point, record: Record) -> Estimate:
+        goal, pools = self.goal, pools_of(self.history, point, self.stalls)
+        readings, figures = pools[0].counted, tuple(pool.figures for pool in pools)
+        expected = (self.stalls.at_least(point, figures[0], pools[0].loads, self.wary), *figures[1:])
+        overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
+        failures = (one.failure for one in record.readings.values() if one.failure)
+        broke = any(failure.is_lasting and not failure.is_crash for failure in failures)
+        passes, score = goal.passes(expected) and not overloaded, goal.score(figures)
+        standing = Standing.SOUND if passes and not broke and math.isfinite(score) else Standing.FAILS
+        if point.variant in self.history.crashes:
+            standing = min(standing, Standing.CRASHES)
+        row = Estimate(point, figures, ({},) * len(pools), score, overloaded, passes, standing, expected, broke=broke)
+        if any(pools[0].readings):
+            return self._repeated(row, pools, record.held_s)
+        tails = (counted_tail(pools[entry], limit) for entry, limit in goal.limits())
+        fewest_s = max((tail.fewest_seconds(share) for tail, share in filter(None, tails)), default=0.0)
+        return replace(row, needs_s=fewest_s, fewest_s=fewest_s)
+
+    def _repeated(self, row: Estimate, pools: list[Pool], held_s: float) -> Estimate:
+        goal, readings = self.goal, pools[0].readings
+        holds = [reading for repeat, reading in readings.items() if repeat >= FIRST_HOLD]
+        proofs = [prove(pools[entry], limit, bool(holds)) for entry, limit in goal.limits() if row.passes] or [Proof()]
+        is_against = any(proof.is_against for proof in proofs) or any(one.overloaded for one in pools[0].counted)
+        if pools[0].is_averaged:
+            is_against |= any(averages.may_break(self.history, row.point, *limited) for limited in goal.limits())
+        if is_against or not goal.keeps_margins(row.expected):
+            row = _doubt(row)
+        rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))
+        will_break = any(rise.goes_on and _bears_on(rise, limit) for _, rise in rises for _, limit in goal.limits())
+        throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
+        outlast_s = min(self.items_to_outlast / max(throughput, 1e-9), _LONGEST_OUTLASTING_S) - held_s
+        needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
+        terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in row.figures[entry])
+        return replace(
+            row,
+            intervals=tuple({tag: one for tag in pool.figures if (one := pool.interval(tag))} for pool in pools),
+            score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
+            repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
+            held_s=held_s,
+            needs_s=needs_s,
+            fewest_s=max(outlast_s, *(proof.fewest_s for proof in proofs)),
+            rises=rises,
+            is_settled=row.standing == Standing.SOUND and not needs_s and not will_break,
+        )
+
+
+@dataclass(frozen=True)
+class _Optimism:
+    """How much better first readings looked than their points turned out to be. Others are likely as flattering."""
+
+    score: float
+    ratios: dict[tuple[int, Limit], float]
+
+    @classmethod
+    def of(cls, history: History, goal: Goal, rows: list[Estimate]) -> "_Optimism":
+        firsts = ((history.first(row.point), row) for row in rows if row.repeats)
+        pairs = [(first.figures, row) for first, row in firsts if first and not first.failure]
+        gaps = [gap for first, row in pairs if math.isfinite(gap := goal.score(first) - row.score)]
+        ratios = {}
+        for entry, limit in goal.limits():
+            values = ((first[entry].get(limit.tag), row.figures[entry].get(limit.tag)) for first, row in pairs)
+            found = [after / before for before, after in values if before and after]
+            ratios[entry, limit] = (max if limit.is_max else min)(1.0, median(found or [1.0]))
+            ratios[entry, limit] *= history.host_allowance ** ((1 if limit.is_max else -1) * bool(limit.margin))
+        return cls(max(_LEAST_LUCK, median(gaps or [0.0])), ratios)
+
+    def sober(self, row: Estimate, goal: Goal) -> Estimate:
+        keeps_margins = row.passes and all(
+            limit.spare(row.expected[entry][limit.tag] * self.ratios[entry, limit]) >= limit.margin
+            for entry, limit in goal.limits()
+        )
+        return replace(row if keeps_margins else _doubt(row), luck=self.score)
+
+
+def _has_only_letdowns(history: History, goal: Goal, rows: list[Estimate]) -> bool:
+    """Whether no hold has gone well, and many points broke a limit that their first readings had kept."""
+    held = [row for row in rows if row.held_s]
+    firsts = (history.first(row.point) for row in rows if row.repeats and not row.passes)
+    letdowns = sum(bool(first and first.figures and goal.passes(first.figures)) for first in firsts)
+    return bool(held) and letdowns >= _FEWEST_LETDOWNS and not any(row.standing == Standing.SOUND for row in held)
+
+
+def _doubt(row: Estimate) -> Estimate:
+    return replace(row, standing=min(row.standing, Standing.DOUBTFUL), is_settled=False)
+
+
+def _bears_on(rise: Rise, limit: Limit) -> bool:
+    risen, limited = METRICS[rise.tag], METRICS[limit.tag]
+    return limited.is_timing if risen.is_timing else (limited.source, limited.unit) == (risen.source, risen.unit)
+
+
+def _unreliable(history: History, goal: Goal) -> set[Variant]:
+    """Variants that fail far more requests than another does. A limit on the error rate decides instead, if given."""
+    errors: dict[Variant, int] = defaultdict(int)
+    attempts: dict[Variant, int] = defaultdict(int)
+    for point, record in history.records.items():
+        for load in (load for reading in record.readings.values() for load in reading.loads):
+            errors[point.variant] += load.errors
+            attempts[point.variant] += load.attempts
+    if not any(errors.values()) or any(limit.tag == ERROR_RATE for _, limit in goal.limits()):
+        return set()
+    rates = {one: bounds.share_interval(errors[one], count) for one, count in attempts.items() if count}
+    best = min((high for one, (_, high) in rates.items() if attempts[one] >= _FEWEST_ATTEMPTS), default=1.0)
+    return {variant for variant, (low, _) in rates.items() if low > max(_RARE_ERRORS, best)}

@@ -1,0 +1,96 @@
+"""What the user wants: objectives to score by, and limits to keep."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct, field
+
+from tritune.common.metrics import METRICS, THROUGHPUT
+
+Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
+SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
+TIMING_MARGIN = 0.03  # A long run meets slower moments than a short one, so timings keep this much in hand.
+_TAIL_MARGIN = 0.05  # A percentile can seldom be proved with less to spare.
+
+
+class Limit(Struct, frozen=True):
+    tag: str
+    bound: float
+    is_max: bool
+
+    def spare(self, value: float) -> float:
+        """The share of the bound that is left; negative when it is broken."""
+        return (self.bound - value if self.is_max else value - self.bound) / (abs(self.bound) or 1.0)
+
+    @property
+    def margin(self) -> float:
+        return TIMING_MARGIN if METRICS[self.tag].is_timing else 0.0
+
+    @property
+    def search_margin(self) -> float:
+        """What a search should leave to spare, so that confirmation is likely to agree."""
+        return _TAIL_MARGIN if METRICS[self.tag].percentile else self.margin
+
+    def describe(self) -> str:
+        metric = METRICS[self.tag]
+        return f"{metric.name} at {'most' if self.is_max else 'least'} {self.bound:g} {metric.unit}"
+
+
+class ModelGoal(Struct, frozen=True):
+    """One model's part of a goal."""
+
+    objectives: tuple[tuple[str, float], ...] = ((THROUGHPUT, 1.0),)
+    limits: tuple[Limit, ...] = ()
+    weight: float = 1.0
+
+
+class Goal(Struct, frozen=True):
+    models: tuple[ModelGoal, ...] = field(name="aims")  # Checkpoints store it under that name.
+
+    def terms(self) -> Iterator[tuple[int, str, float]]:
+        """Each objective's model, tag and signed share."""
+        total = sum(model_goal.weight for model_goal in self.models)
+        for index, model_goal in enumerate(self.models):
+            weights = sum(weight for _, weight in model_goal.objectives)
+            for tag, weight in model_goal.objectives:
+                yield (
+                    index,
+                    tag,
+                    (1 if METRICS[tag].higher_is_better else -1) * weight / weights * model_goal.weight / total,
+                )
+
+    def limits(self) -> Iterator[tuple[int, Limit]]:
+        return ((index, limit) for index, model_goal in enumerate(self.models) for limit in model_goal.limits)
+
+    def score(self, figures: Figures) -> float:
+        """A weighted sum of logarithms, which is transitive. A difference of 0.01 is a gain of 1%."""
+        total = 0.0
+        for index, tag, share in self.terms():
+            if tag not in figures[index]:
+                return -math.inf
+            total += share * math.log(max(figures[index][tag], SMALLEST_VALUE))
+        return total
+
+    def passes(self, figures: Figures) -> bool:
+        """Absent is not zero: a limit on a metric that was not read does not pass."""
+        return all(limit.tag in figures[i] and limit.spare(figures[i][limit.tag]) >= 0 for i, limit in self.limits())
+
+    def excess(self, figures: Figures, careful: bool = False) -> float:
+        """By how much the limits that were read are broken, in shares of their bounds."""
+        read = ((limit, figures[index][limit.tag]) for index, limit in self.limits() if limit.tag in figures[index])
+        return sum(max(0.0, careful * limit.search_margin - limit.spare(value)) for limit, value in read)
+
+    def keeps_margins(self, figures: Figures) -> bool:
+        return self.passes(figures) and all(x.spare(figures[i][x.tag]) >= x.margin for i, x in self.limits())
+
+    def absent_objectives(self, figures: Figures) -> list[str]:
+        return [tag for index, tag, _ in self.terms() if tag not in figures[index]]
+
+    def latency_headroom(self, figures: Figures, entry: int) -> float | None:
+        """The factor by which a model's times may grow, or None where nothing limits them."""
+        ratios = [
+            limit.bound * (1 - limit.margin - limit.search_margin) / max(figures[entry][limit.tag], SMALLEST_VALUE)
+            for limit in self.models[entry].limits
+            if limit.is_max and METRICS[limit.tag].unit == "ms" and limit.tag in figures[entry]
+        ]
+        return min(ratios, default=None)

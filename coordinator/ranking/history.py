@@ -1,0 +1,159 @@
+"""The results so far on one hardware class, and the trials in flight."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+from msgspec import Struct
+
+from tritune.common.metrics import THROUGHPUT
+from tritune.common.outcome import Conditions, Failure, LoadResult, Stage
+from tritune.common.points import ASIDE, CRASH, FIRST_HOLD, REFERENCE, Point, Proposal, Variant
+
+JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
+_NORMAL = 1.96
+_NOTABLE_SCATTER = 0.015  # Less is within the margin that every limit has.
+_MOST_SCATTER = 0.12  # A host that moves more has had a slow spell, which is reported as one.
+
+
+class Reading(Struct, frozen=True, gc=False):
+    figures: tuple[dict[str, float], ...] = ()  # For each entry: its own metrics, and those of the host and GPUs.
+    overloaded: bool = False
+    failure: Failure | None = None
+    stages: tuple[Stage, ...] = ()
+    loads: tuple[LoadResult, ...] = ()  # For each entry: what stands behind its figures.
+    conditions: Conditions | None = None
+    took_full_batch: bool = False
+    failed_after_s: float = 0.0
+
+    @property
+    def throughput(self) -> float:
+        return sum(figures.get(THROUGHPUT, 0.0) for figures in self.figures)
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether it is only a few averages, as the readings of 0.1.0 and of Model Analyzer are."""
+        return self.conditions is None
+
+
+class Record:
+    """All that is known of one point."""
+
+    __slots__ = ("readings", "roles")
+
+    def __init__(self) -> None:
+        self.readings: dict[int, Reading] = {}  # By repeat. 0 is the reading that found the point.
+        self.roles: tuple[str, ...] = ()
+
+    @property
+    def first(self) -> Reading | None:
+        return self.readings.get(0)
+
+    @property
+    def counted(self) -> dict[int, Reading]:
+        """The readings behind its figures. A first one of 0.1.0 gives way to repeats, as its luck cannot be weighed."""
+        good = {repeat: reading for repeat, reading in sorted(self.readings.items()) if not reading.failure}
+        return {repeat: one for repeat, one in good.items() if repeat or not one.is_averaged or not any(good)}
+
+    @property
+    def hold_steps(self) -> dict[int, Reading]:
+        return {repeat: one for repeat, one in self.readings.items() if repeat >= FIRST_HOLD}
+
+    @property
+    def held_s(self) -> float:
+        """The longest time on one server. What goes wrong with age starts anew with each load of the model."""
+        seconds: dict[str, float] = defaultdict(float)
+        for one in (one for one in self.hold_steps.values() if one.loads):
+            server = one.conditions.server_id if one.conditions else ""
+            seconds[server] += min(load.seconds for load in one.loads)
+        return max(seconds.values(), default=0.0)
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.roles != (ASIDE,)
+
+
+class History:
+    def __init__(self) -> None:
+        self.records: dict[Point, Record] = {}
+        self.by_variant: dict[Variant, list[Point]] = defaultdict(list)
+        self.pending: dict[tuple[Point, int], Proposal] = {}
+        self.crashes: dict[Variant, list[Point]] = {}
+        self.controls: dict[object, float] = {}  # The times of a lone request on the default config, freshly loaded.
+        self.passed_over: set[Point] = set()  # The sweep ended without confirming them, and confirmed another.
+        self.has_result = False
+        self._scatter: float | None = None
+
+    @property
+    def host_scatter(self) -> float:
+        """The control point's deviation through the sweep, as a share."""
+        if self._scatter is None:
+            usual = median(self.controls.values() or [1.0])
+            squares = [(max(0.0, abs(value - usual) - JITTER_MS) / usual) ** 2 for value in self.controls.values()]
+            self._scatter = min(_MOST_SCATTER, math.sqrt(sum(squares) / max(1, len(squares) - 1)))
+        return self._scatter
+
+    @property
+    def host_allowance(self) -> float:
+        """The factor by which timings must stay inside their limits, on a host that scatters so."""
+        return math.exp(_NORMAL * self.host_scatter) if self.host_scatter > _NOTABLE_SCATTER else 1.0
+
+    def begin(self, proposal: Proposal) -> None:
+        self._record(proposal)
+        self.pending.setdefault((proposal.point, proposal.repeat), proposal)
+
+    def add(self, proposal: Proposal, reading: Reading, key: str = "") -> None:
+        """`key` tells one control from another, as they all have the same point."""
+        point = proposal.point
+        if reading.failure and reading.failure.is_crash and point not in self.crashes.setdefault(point.variant, []):
+            self.crashes[point.variant].append(point)
+        is_fresh = (
+            proposal.role == REFERENCE or 0 < proposal.repeat < FIRST_HOLD or not (self.controls or proposal.repeat)
+        )
+        if (
+            point.variant.is_default
+            and is_fresh
+            and proposal.role != ASIDE
+            and reading.conditions
+            and reading.conditions.lone_ms
+        ):
+            self.controls[key if proposal.role == REFERENCE else (point, proposal.repeat)] = reading.conditions.lone_ms
+            self._scatter = None
+        if proposal.role not in (REFERENCE, CRASH):
+            self._record(proposal).readings[proposal.repeat] = reading
+            self.has_result |= not reading.failure
+            self.pending.pop((point, proposal.repeat), None)
+
+    def take_back(self, proposal: Proposal, key: str) -> None:
+        self.controls.pop(key if proposal.role == REFERENCE else (proposal.point, proposal.repeat), None)
+        self._scatter = None
+        if proposal.role != REFERENCE:
+            self.records[proposal.point].readings.pop(proposal.repeat, None)
+
+    def knows(self, point: Point, repeat: int = 0) -> bool:
+        """Whether it is measured or on its way."""
+        return (point, repeat) in self.pending or (point in self.records and repeat in self.records[point].readings)
+
+    def asked(self, point: Point, role: str) -> bool:
+        return self.knows(point) and role in self.records[point].roles
+
+    def first(self, point: Point) -> Reading | None:
+        return self.records[point].first if point in self.records else None
+
+    def firsts(self, *roles: str) -> Iterator[tuple[Point, Reading]]:
+        for point, record in self.records.items():
+            if record.first is not None and any(role in record.roles for role in roles):
+                yield point, record.first
+
+    def waiting(self, role: str) -> list[Point]:
+        return [point for point, repeat in self.pending if not repeat and role in self.records[point].roles]
+
+    def _record(self, proposal: Proposal) -> Record:
+        record = self.records.get(proposal.point)
+        if record is None:
+            record = self.records[proposal.point] = Record()
+            self.by_variant[proposal.point.variant].append(proposal.point)
+        if proposal.repeat == 0 and proposal.role not in record.roles:
+            record.roles += (proposal.role,)
+        return record

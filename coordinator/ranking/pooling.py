@@ -1,0 +1,182 @@
+"""One model's figures at one point, from all the readings behind it, with 95% intervals."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, variance
+
+import numpy as np
+
+from tritune.common.metrics import AVERAGE_LATENCY, ERROR_RATE, LATENCY, METRICS, THROUGHPUT, WORST
+from tritune.common.outcome import LoadResult, Slice
+from tritune.common.points import FIRST_HOLD
+from tritune.coordinator.ranking import bounds
+from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.tails import Tail, tail_of
+
+Interval = tuple[float, float]
+# Runs of a few seconds and a run of minutes differ by about this much, however well each repeats itself.
+_METHOD_ERROR = 0.015
+_TAIL_ERROR = 0.04  # A tail also moves with the host's hiccups, which come and go over minutes.
+_BLOCKS = 6  # A hold is cut into this many, each long enough to be nearly independent of the next.
+_FEWEST_RUNS = 3  # Two give an interval so wide that it says nothing.
+_NOTABLE_STALL = 0.1  # Of the median latency.
+_NORMAL = 1.96
+
+
+@dataclass
+class Pool:
+    readings: dict[int, Reading]  # By repeat.
+    entry: int
+    closed_loop: bool
+    host_scatter: float = 0.0  # The deviation of the control point, as a share.
+    stall_ms: float = 0.0
+    stalled_share: float = 0.0  # Of the requests, in a long run.
+    stall_reach: float = 1.0
+    pause_ms: float = 0.0  # The longest time for which the server is known to answer nothing.
+
+    @cached_property
+    def counted(self) -> list[Reading]:
+        return list(self.readings.values())
+
+    @cached_property
+    def loads(self) -> list[LoadResult]:
+        return [reading.loads[self.entry] for reading in self.counted if reading.loads]
+
+    @cached_property
+    def is_averaged(self) -> bool:
+        return all(reading.is_averaged for reading in self.counted)
+
+    @cached_property
+    def slices(self) -> list[Slice]:
+        return [one for load in self.loads for one in load.slices]
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        if len(self.counted) == 1:
+            return self.counted[0].figures[self.entry]
+        tags = dict.fromkeys(tag for reading in self.counted for tag in reading.figures[self.entry])
+        return {tag: self._figure(tag) for tag in tags}
+
+    def tail(self, tag: str) -> tuple[Tail, float] | None:
+        """The timings behind a percentile, and its share. None where they were not kept."""
+        if not (percentile := METRICS[tag].percentile):
+            return None
+        tail = self._tails.get(percentile[0])
+        return (tail, percentile[1]) if tail else None
+
+    def interval(self, tag: str) -> Interval | None:
+        value, metric = self.figures[tag], METRICS[tag]
+        if tag == ERROR_RATE:
+            return bounds.share_interval(value * self.error_samples, self.error_samples)
+        if found := self.tail(tag):
+            return found[0].interval(found[1], self.spread(tag))
+        runs = self._runs(tag)
+        if (metric.percentile and not self.is_averaged) or not self._has_enough(runs):
+            return None
+        if min(figure for figure, _ in runs) <= 0:
+            return None
+        factor = math.exp(min(self._half_width(tag), 20.0))
+        return value / factor, min(value * factor, 100.0) if metric.unit == "%" else value * factor
+
+    def spread(self, tag: str) -> float:
+        """How far the timings behind a percentile may all be off together, as a logarithm."""
+        mean = f"{tag.rpartition('_')[0]}_avg"
+        between, degrees, _ = self._standard_errors(mean) if mean in self.figures else (0.0, 0, 0.0)
+        # Before a hold this only guesses at what will be known after it.
+        factor = bounds.student(degrees) if self.slices and degrees > 1 else _NORMAL
+        is_tail = not tag.endswith("_p50")
+        return math.hypot(factor * between, self._lasting_error(_TAIL_ERROR if is_tail else _METHOD_ERROR))
+
+    def standard_error(self, tag: str) -> float:
+        """As a share. It leaves out what is the same for all points, so it is for comparing them."""
+        between, _, within = self._standard_errors(tag)
+        return math.hypot(between, within)
+
+    @property
+    def error_samples(self) -> float:
+        """A batch often fails whole, so only batches count as separate chances."""
+        requests, batches = (sum(getattr(load, name) for load in self.loads) for name in ("requests", "batches"))
+        return sum(load.attempts for load in self.loads) * min(1.0, batches / requests if batches else 1.0)
+
+    @cached_property
+    def _tails(self) -> dict[str, Tail | None]:
+        names = {one.name for load in self.loads for one in load.distributions}
+        return {name: tail_of(self.loads, name, self.stall_reach, self._minds_stalls) for name in names}
+
+    @property
+    def _minds_stalls(self) -> bool:
+        """Whether the model is known to have stalls that are long enough to matter here."""
+        median_ms = self.counted[0].figures[self.entry].get(f"{LATENCY}_p50", 0.0)
+        return self.stalled_share > 0 and self.stall_ms > _NOTABLE_STALL * median_ms
+
+    def _lasting_error(self, of_method: float) -> float:
+        return 0.0 if self.is_averaged else math.hypot(of_method, _NORMAL * self.host_scatter)
+
+    def _figure(self, tag: str) -> float:
+        if found := self.tail(tag):
+            return found[0].histogram.quantile(found[1])
+        if tag == ERROR_RATE:
+            return sum(load.errors for load in self.loads) / sum(load.attempts for load in self.loads)
+        values = [one.figures[self.entry][tag] for one in self.counted if tag in one.figures[self.entry]]
+        if self.is_averaged:
+            return fmean(values)
+        # Without the timings, all that is known of a pooled percentile is that it exceeds no run's.
+        is_tail = METRICS[tag].percentile and not tag.endswith("_p50")
+        if extreme := WORST.get(tag, max if is_tail or tag.endswith("_max") else min if tag.endswith("_min") else None):
+            return extreme(values)
+        return self._mean(self.counted, tag)[0]
+
+    def _mean(self, readings: Sequence[Reading], tag: str) -> tuple[float, float]:
+        """Over time, or over requests for what each request has. With it come the seconds."""
+        having = [one for one in readings if tag in one.figures[self.entry]]
+        seconds = [1.0 if self.is_averaged else one.loads[self.entry].seconds or 1.0 for one in having]
+        rates = [one.figures[self.entry][THROUGHPUT] if METRICS[tag].unit == "ms" else 1.0 for one in having]
+        values = [one.figures[self.entry][tag] for one in having]
+        return (float(np.average(values, weights=np.multiply(seconds, rates))), sum(seconds)) if having else (0.0, 0.0)
+
+    def _runs(self, tag: str) -> list[tuple[float, float]]:
+        """A figure and its seconds for each load of the model. The steps of a hold are one run."""
+        groups = [[one] for repeat, one in self.readings.items() if 0 < repeat < FIRST_HOLD]
+        groups += filter(None, [[one for repeat, one in self.readings.items() if repeat >= FIRST_HOLD]])
+        first = self.readings.get(0)
+        if first and 0 < len(groups) < _FEWEST_RUNS:
+            groups.append([first])
+        return [run for group in groups if (run := self._mean(group, tag))[1]]
+
+    def _has_enough(self, runs: list[tuple[float, float]]) -> bool:
+        return len(runs) >= (2 if self.is_averaged else _FEWEST_RUNS)
+
+    def _half_width(self, tag: str) -> float:
+        between, degrees, within = self._standard_errors(tag)
+        lasting = self._lasting_error(_METHOD_ERROR) if METRICS[tag].is_timing else 0.0
+        return math.hypot(bounds.student(degrees) * between, bounds.student(_BLOCKS - 1) * within, lasting)
+
+    def _standard_errors(self, tag: str) -> tuple[float, int, float]:
+        """Of a figure's logarithm: from load to load, with its degrees of freedom; and from second to second."""
+        runs = [(math.log(figure), seconds) for figure, seconds in self._runs(tag) if figure > 0]
+        if len(runs) < 2:
+            return 0.0, 0, 0.0
+        follows_latency = tag == AVERAGE_LATENCY or (self.closed_loop and METRICS[tag].higher_is_better)
+        each_second = self._variance_of_a_second if follows_latency and METRICS[tag].is_timing else 0.0
+        total_s = sum(seconds for _, seconds in runs)
+        # Short runs scatter more than long ones. Only what is left over is a difference between loads.
+        left = variance(log for log, _ in runs) - fmean(each_second / seconds for _, seconds in runs)
+        between = max(0.0, left) * sum((seconds / total_s) ** 2 for _, seconds in runs)
+        return math.sqrt(between), len(runs) - 1, math.sqrt(each_second / total_s)
+
+    @cached_property
+    def _variance_of_a_second(self) -> float:
+        """Of the mean latency's logarithm. It allows for the stalls that other readings saw, and these did not."""
+        seen = by_stalls = 0.0
+        if len(self.slices) >= _BLOCKS:
+            blocks = [[self.slices[i] for i in part] for part in np.array_split(range(len(self.slices)), _BLOCKS)]
+            means = [
+                np.average([one.mean_ms for one in block], weights=[x.requests for x in block]) for block in blocks
+            ]
+            seen = variance(map(math.log, means)) * sum(one.seconds for one in self.slices) / _BLOCKS
+        if (tail := self._tails.get(LATENCY)) and AVERAGE_LATENCY in self.figures:
+            each_stall = self.stall_ms / self.figures[AVERAGE_LATENCY]
+            by_stalls = each_stall**2 * self.stalled_share * tail.seconds / tail.samples
+        return max(seen, by_stalls)

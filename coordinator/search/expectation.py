@@ -1,0 +1,71 @@
+"""The history as a search should see it: what each first reading says about a long run."""
+
+from statistics import median
+
+from msgspec.structs import replace
+
+from tritune.common import outcome
+from tritune.common.metrics import LATENCY
+from tritune.common.points import SEARCH, Proposal
+from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.stalls import MEDIAN, PERCENTILES, find_stalls
+from tritune.coordinator.ranking.tails import tail_of
+
+_CRASH = Reading(failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, server_died=True))
+_FEWEST_LETDOWNS = 3
+_LETDOWN = 1.15  # Times the percentile that the first reading had.
+
+
+def as_expected(history: History, goal: Goal) -> History:
+    """Each reading gets the tail that it is likely to have missed, and every point of a config that crashed fails."""
+    stalls, gaps = find_stalls(history), _missed_tails(history, goal)
+    if not (stalls.count or gaps or history.crashes or history.host_allowance > 1):
+        return history
+    limited = {limit.tag for _, limit in goal.limits() if limit.tag in PERCENTILES}
+    view = History()
+    view.crashes = history.crashes
+    for point, record in history.records.items():
+        for repeat, reading in record.readings.items():
+            if point.variant in history.crashes:
+                reading = _CRASH
+            elif len(reading.loads) == 1 and MEDIAN in reading.figures[0]:
+                figures = stalls.expected(point, reading)
+                usual_ms = figures[MEDIAN]
+                tails = {
+                    tag: max(figures[tag], min(usual_ms + gap, usual_ms * ratio)) for tag, (gap, ratio) in gaps.items()
+                }
+                figures = figures | tails
+                allowed = {tag: figures[tag] * history.host_allowance for tag in limited if tag in figures}
+                reading = replace(reading, figures=(figures | allowed,))
+            for role in record.roles or (SEARCH,):
+                view.add(Proposal(point, role, repeat), reading)
+    for point in (point for points in history.crashes.values() for point in points if not history.knows(point)):
+        view.add(Proposal(point, SEARCH), _CRASH)
+    for proposal in history.pending.values():
+        for role in (proposal.role, *history.records[proposal.point].roles):
+            view.begin(replace(proposal, role=role))
+    return view
+
+
+def _missed_tails(history: History, goal: Goal) -> dict[str, tuple[float, float]]:
+    """Where finalist after finalist broke a limit that it had seemed to keep: its tail less its median, and over it."""
+    repeated = [record for record in history.records.values() if any(record.readings) and record.first]
+    gaps = {}
+    for limit in (
+        limit for _, limit in goal.limits() if limit.tag in PERCENTILES and limit.is_max and not goal.models[1:]
+    ):
+        found = []
+        for record in repeated:
+            tail = tail_of((one.loads[0] for one in record.counted.values() if one.loads), LATENCY)
+            first_ms = record.first.figures[0].get(limit.tag) if record.first and record.first.figures else None
+            if tail and first_ms:
+                pooled_ms = tail.histogram.quantile(PERCENTILES[limit.tag])
+                if pooled_ms > _LETDOWN * first_ms and limit.spare(pooled_ms) < limit.margin:
+                    found.append((pooled_ms, tail.histogram.quantile(0.5)))
+        if len(found) >= _FEWEST_LETDOWNS:
+            gaps[limit.tag] = (
+                median(tail - usual for tail, usual in found),
+                median(tail / usual for tail, usual in found),
+            )
+    return gaps

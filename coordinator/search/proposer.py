@@ -1,0 +1,134 @@
+"""The whole course of a sweep on one hardware class: search, curves, confirmation, side measurements."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tritune.common.points import ASIDE, CURVE, SEARCH, Point, Proposal, Variant
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.search import curves, written
+from tritune.coordinator.search.brute import GridSearch
+from tritune.coordinator.search.confirm import Clock, Confirmation, leading_points
+from tritune.coordinator.search.expectation import as_expected
+from tritune.coordinator.search.strategy import Strategy
+
+_DEFAULT_BISECTIONS = 2
+_NO_HURRY = Clock()
+
+
+@dataclass
+class Proposer:
+    strategy: Strategy
+    confirmation: Confirmation | None
+    top: int = 3
+    with_curves: bool = True
+    bisections: int = 0
+    offline: bool = False
+
+    def propose(self, history: History, loaded: Variant | None = None, clock: Clock = _NO_HURRY) -> list[Proposal]:
+        """What a free slot should measure. Nothing, with nothing in flight, is the end.
+
+        Once the search's time is over, it and the curves are left as they are, and the rest goes to confirmation.
+        """
+        hurry, first = clock.is_search_over, self.strategy.space.first_point()
+        if first and not self.strategy.is_exhaustive and not history.asked(first, SEARCH):
+            return [Proposal(first, SEARCH)]
+        view = self._view(history)
+        if not (hurry and history.records) and (proposals := _new(view, self._search(view, loaded), SEARCH)):
+            return proposals
+        if history.waiting(SEARCH):
+            return []
+        if not hurry and (proposals := _new(view, self._curves(view), CURVE)):
+            return proposals
+        if history.waiting(CURVE):
+            return []
+        if self.confirmation and (proposals := self.confirmation.propose(history, clock)):
+            return proposals
+        return [] if history.pending else self._afterwards(history, hurry)
+
+    def left_out(self, history: History) -> tuple[list[Point], bool]:
+        """Of a search that was cut short: the points that the user asked for, and whether it wanted others too."""
+        view = self._view(history)
+        if isinstance(self.strategy, GridSearch):
+            return self.strategy.unmeasured(view), False
+        return written.unmeasured(self.strategy.space, view), bool(self.strategy.propose(view, None))
+
+    def _view(self, history: History) -> History:
+        """A grid is measured as it stands, whatever its readings say."""
+        return history if self.strategy.is_exhaustive else as_expected(history, self.strategy.goal)
+
+    def expected(self, history: History) -> tuple[int, int]:
+        """The likely numbers of first readings and of repeats in the whole course."""
+        finalists = min(self.top + 1, self.strategy.space.count_variants())
+        extra = 3 * finalists if self._draws_curves else self.bisections
+        space = self.strategy.space
+        each = math.prod(
+            len(entry.loads) * len(entry.batch_sizes) * max(1, len(entry.lengths)) for entry in space.entries
+        )
+        counts = self.confirmation.repeats if self.confirmation else None
+        repeats = (finalists - 1) * counts.rival + counts.winner if counts else 0
+        return min(self.strategy.expected(history) + extra, each * space.count_variants()), repeats
+
+    @property
+    def _draws_curves(self) -> bool:
+        entries = self.strategy.space.entries
+        open_ended = any(not entry.loads_written or not entry.batches_written for entry in entries)
+        return self.with_curves and open_ended and not self.strategy.is_exhaustive
+
+    def _search(self, history: History, loaded: Variant | None) -> list[Point]:
+        strategy, space = self.strategy, self.strategy.space
+        if strategy.is_exhaustive:
+            return strategy.propose(history, loaded)
+        asked = {point.variant: point for point in sorted(history.records) if history.asked(point, SEARCH)}
+        for variant in sorted(asked, key=lambda variant: variant != loaded) if space.is_single else ():
+            if points := written.lists_at(space, history, asked[variant]):
+                return points
+        if points := strategy.propose(history, loaded):
+            return points
+        leaders = list(leading_points(strategy, history, SEARCH).values())
+        best = next(iter(leaders), space.first_point())
+        if best is None or (not leaders and history.pending):
+            return []
+        if points := written.untried_config(space, history, best):
+            return points
+        # A pipeline has too many variants to give each the whole lists, so its best and its default get them.
+        finals = [best, *(point for point in leaders if point.variant.is_default)] if not history.pending else []
+        return next(filter(None, (written.lists_at(space, history, point) for point in finals)), [])
+
+    def _curves(self, history: History) -> list[Point]:
+        strategy = self.strategy
+        if not self._draws_curves and not self.bisections:
+            return []
+        leaders = leading_points(strategy, history, SEARCH)
+        best = list(leaders.values())[: self.top]
+        if not self._draws_curves:
+            safe = (one for one in best if one.variant not in history.crashes)
+            return [point for one in safe for point in curves.bisect(strategy, history, one, self.bisections)]
+        points = [point for one in best for point in curves.curve(strategy.space, history, one, self.offline)]
+        ladder = curves.default_ladder(strategy, history)
+        rungs = [(strategy.merit(reading), point) for point in ladder if (reading := history.first(point))]
+        if rungs and len(rungs) == len(ladder):
+            points += curves.bisect(strategy, history, max(rungs)[1], _DEFAULT_BISECTIONS)
+            points += curves.curve(strategy.space, history, max(rungs)[1], True) if self.offline else []
+        return [point for point in [*ladder, *points] if not history.asked(point, SEARCH)]
+
+    def _afterwards(self, history: History, hurry: bool) -> list[Proposal]:
+        space = self.strategy.space
+        verdict = judge(history, self.strategy.goal)
+        tops = [rows[0].point for rows in list(verdict.by_variant.values())[: self.top]]
+        tops = [point for point in tops if point.variant not in history.crashes]
+        if not tops or hurry:
+            return []
+        shown = [*tops, *([verdict.default.point] if verdict.default else [])]
+        if self.strategy.is_exhaustive:
+            shown = [point for point, _ in history.firsts(SEARCH)]
+        asides = [*curves.alone(tops[0]), *curves.other_lengths(space, shown)]
+        # Confirmation may have raised a variant that had no curve yet.
+        bare = [point for point in tops if self._draws_curves and len(history.by_variant[point.variant]) < 3]
+        late = [point for one in bare for point in curves.curve(space, history, one, self.offline)]
+        return [*_new(history, late, CURVE), *_new(history, asides, ASIDE)]
+
+
+def _new(history: History, points: Iterable[Point], role: str) -> list[Proposal]:
+    return [Proposal(point, role) for point in dict.fromkeys(points) if not history.asked(point, role)]

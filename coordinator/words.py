@@ -1,0 +1,141 @@
+"""Figures and facts as phrases, the same in the terminal and on paper."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.outcome import Failure
+from tritune.common.points import Demand, ModelVariant
+from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.ranking.goal import Figures, Goal
+from tritune.coordinator.ranking.pooling import Interval
+
+FIRST_TOKEN = "time_to_first_token_p99"
+BETWEEN_TOKENS = "inter_token_latency_avg"
+NEARLY_EVEN = 0.1  # An interval is written with ± while neither end is further from its figure than this share.
+
+
+def number(value: float) -> str:
+    """Three or four digits that mean something."""
+    value = round(value, 8) + 0.0  # What is left of a subtraction is zero, and has no sign.
+    size = abs(value)
+    if 0 < size < 0.1:
+        return f"{value:.{min(9, 1 - math.floor(math.log10(size)))}f}"
+    return f"{value:,.0f}" if size >= 1000 or not size else f"{value:.1f}" if size >= 10 else f"{value:.2f}"
+
+
+def share(value: float) -> str:
+    return f"{100 * value:.{2 if value < 0.995 else 3}g}%" if value >= 1e-6 or not value else "under 0.0001%"
+
+
+def with_interval(value: float, interval: Interval | None) -> str:
+    if interval is None:
+        return number(value)
+    error = max(value - interval[0], interval[1] - value)
+    if error > NEARLY_EVEN * value:
+        return f"{number(value)} ({number(interval[0])} to {number(interval[1])})"
+    return f"{number(value)} ± {error:,.{len(number(value).partition('.')[2])}f}"
+
+
+def unit(tag: str) -> str:
+    return "tokens/sec" if tag == TOKEN_THROUGHPUT else METRICS[tag].unit
+
+
+def heading(tag: str) -> str:
+    return f"{METRICS[tag].name} ({unit(tag)})"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def describe_load(demands: Sequence[Demand]) -> str:
+    def one(demand: Demand) -> str:
+        if not demand.batch_size:
+            return "idle"
+        load = f"concurrency {demand.concurrency}" if demand.concurrency else f"{demand.request_rate} requests/s"
+        parts = [
+            load if demand.load else "the given request intervals",
+            f"batch {demand.batch_size}" if demand.batch_size > 1 else "",
+            f"{demand.input_length} tokens in" if demand.input_length else "",
+            f"{demand.output_length} out" if demand.output_length else "",
+        ]
+        return ", ".join(filter(None, parts))
+
+    return " and ".join(map(one, demands))
+
+
+def describe_figures(
+    figures: Figures, overloaded: bool = False, intervals: Sequence[Mapping[str, Interval]] = ()
+) -> str:
+    def one(own: Mapping[str, float], ends: Mapping[str, Interval]) -> str:
+        forms = {
+            THROUGHPUT: "{} infer/sec",
+            P99: "p99 {} ms",
+            TOKEN_THROUGHPUT: "{} tokens/sec",
+            FIRST_TOKEN: "first token {} ms",
+        }
+        return ", ".join(
+            form.format(with_interval(own[tag], ends.get(tag))) for tag, form in forms.items() if tag in own
+        )
+
+    parts = (one(own, intervals[index] if intervals else {}) for index, own in enumerate(figures) if own)
+    return " and ".join(parts) + (" (overloaded)" if overloaded else "")
+
+
+def describe_row(name: str, row: Estimate) -> str:
+    return (
+        f"{name} at {describe_load(row.point.demands)}: {describe_figures(row.figures, row.overloaded, row.intervals)}"
+    )
+
+
+def describe_batching(model_variant: ModelVariant, in_sequence: bool = False) -> str:
+    if in_sequence:
+        return "sequence"
+    return (
+        "off"
+        if not model_variant.batching
+        else f"on, {model_variant.delay_us} µs delay"
+        if model_variant.delay_us
+        else "on"
+    )
+
+
+def describe_goal(goal: Goal, entries: Sequence[str]) -> str:
+    parts = []
+    for name, model_goal in zip(entries, goal.models, strict=True):
+        objectives = " and ".join(
+            f"{'highest' if METRICS[tag].higher_is_better else 'lowest'} {METRICS[tag].name}"
+            + (f" (weight {weight:g})" if len(model_goal.objectives) > 1 else "")
+            for tag, weight in model_goal.objectives
+        )
+        limits = " and ".join(limit.describe() for limit in model_goal.limits)
+        whose = f"for {name} (weighting {model_goal.weight:g}), " if len(entries) > 1 else ""
+        parts.append(f"{whose}{objectives}, with {limits or 'no constraints'}")
+    return "; ".join(parts)
+
+
+def describe_failure(failure: Failure) -> str:
+    """Its message and the first line of its log, ending as a sentence does."""
+    return " ".join([failure.message, *failure.log[:1]]).rstrip(".") + "."
+
+
+def describe_trouble(spell: SlowSpell, verb: str = "was") -> str:
+    if spell.other_cores:
+        return f"{verb} short of cores, as other programs took {spell.other_cores:.1f} of them"
+    return f"{verb} {spell.slowdown:.1f} times slower than at its best"
+
+
+def describe_spell(spell: SlowSpell) -> str:
+    return f"for about {duration(spell.ended - spell.began)}, {spell.agent} {describe_trouble(spell)}"
+
+
+def describe_slow_host(host: SlowHost) -> str:
+    return f"{host.agent} was {host.slowdown:.2f} times slower than its class. What it measured then is not ranked."
