@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Source = Literal["client", "token", "gpu", "host", "derived", "errors"]
+Source = Literal["client", "token", "gpu", "host", "derived", "errors", "outputs"]
 
 THROUGHPUT = "perf_throughput"
 P99 = "perf_latency_p99"
@@ -18,6 +18,10 @@ TOKEN_THROUGHPUT = "output_token_throughput"
 PER_GPU = "throughput_per_gpu"
 PER_JOULE = "inferences_per_joule"
 ERROR_RATE = "error_rate"
+OUTPUT_COSINE = "output_cosine"
+OUTPUT_ERROR = "output_error"
+OUTPUT_AGREEMENT = "output_agreement"
+OUTPUT_TAGS = (OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_AGREEMENT)
 LATENCY = "perf_latency"  # What the tags of the latency's percentiles start with.
 TOKEN_STATISTICS = ("avg", "min", "max", "p25", "p50", "p75", "p90", "p95", "p99")
 OLD_TAGS = {"perf_latency": P99, "cpu_free_ram": "cpu_available_ram"}
@@ -88,6 +92,9 @@ _ROWS = (
     Metric(PER_GPU, "Throughput per GPU", "infer/sec", "derived", True),
     Metric(PER_JOULE, "Energy Efficiency", "infer/J", "derived", True),
     Metric(ERROR_RATE, "Error Rate", "of requests", "errors"),
+    Metric(OUTPUT_COSINE, "Output Cosine", "similarity", "outputs", True),
+    Metric(OUTPUT_ERROR, "Output Error", "relative", "outputs"),
+    Metric(OUTPUT_AGREEMENT, "Output Agreement", "of requests", "outputs", True),
 )
 METRICS = {metric.tag: metric for metric in _ROWS}
 # Over time, memory counts at its worst. All else is averaged.

@@ -4,6 +4,8 @@ import re
 
 from msgspec import Struct, field
 
+from tritune.common.answers import Answers
+
 # The configuration's fault: a result, which teaches the search.
 LOAD_REFUSED = "load_refused"
 UNKNOWN_MODEL = "unknown_model"
@@ -22,6 +24,7 @@ AGENT_LOST = "agent_lost"
 SETTLED_SPREAD = 0.1  # Windows whose latencies differ by more than this share have not settled.
 STARTING_TRITON = "Starting Triton"
 LOADING = "Loading"
+ENDED_AT_START = "ended as it started"
 HANGS = "The model hangs"
 _DEATH_IN_WORDS = re.compile(r"is not healthy|stub died|Triton ended with")
 
@@ -190,6 +193,8 @@ class Outcome(Struct, frozen=True, gc=False):
     evidence: Evidence | None = None
     conditions: Conditions | None = None
     took_full_batch: bool = False  # The server lived through a batch of its largest size.
+    answers: tuple[Answers, ...] = ()  # Only of a trial that asked for outputs. Agents of 0.1.0 give none.
+    load_s: float = 0.0  # The part of `seconds` that went into starting the server and loading the models.
 
 
 def uses_gpu(placement: dict[str, str]) -> bool:

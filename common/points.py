@@ -1,9 +1,10 @@
-"""The search's words: variants, loads and points. Checkpoints store these classes."""
+"""Variants, loads and points: what a search chooses among. Checkpoints store these classes."""
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 DEFAULT_KEY = "default"
+OVERLAY_MARK = "+"
 
 # Why a point was measured.
 SEARCH = "search"
@@ -12,23 +13,40 @@ CONFIRM = "confirm"
 ASIDE = "aside"  # Shown but never ranked: a model on its own, or a shorter prompt.
 REFERENCE = "reference"  # The control point, by which a host is watched.
 HOLD = "hold"
+ABLATION = "ablation"  # The winner with one setting changed, which shows what that setting is worth.
+OUTPUT_CHECK = "output_check"  # Its outputs are collected, and no load is put on it.
 CRASH = "crash"  # A try that crashed. It stays on record whatever later tries give.
 
 FIRST_HOLD = 1000  # The steps of a hold are numbered as repeats, from here on.
 
 
 class ModelVariant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
-    """One model's config, as far as the search understands it. The key stands for the whole config."""
+    """One model's part of a variant: a value for each of its settings.
+
+    The settings with a role have fields, which hold what Triton will serve however it was arrived at. All others are
+    in `settings`.
+    """
 
     instances: int
     max_batch_size: int
     batching: bool
     delay_us: int
-    key: str
+    key: str  # Stands for the whole config, and for every change beside it.
+    settings: tuple[tuple[str, str], ...] = ()  # The path and the label of each that differs from the default's.
 
     @property
     def is_default(self) -> bool:
         return self.key.startswith(DEFAULT_KEY)
+
+    @property
+    def base_key(self) -> str:
+        """The key without the settings that were laid over its base variant."""
+        return self.key.partition(OVERLAY_MARK)[0]
+
+    @property
+    def batch_limit(self) -> int:
+        """The most items that the batcher gathers from separate requests."""
+        return max(1, self.max_batch_size) if self.batching else 1
 
 
 class Variant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
@@ -43,6 +61,11 @@ class Variant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
     def configs(self) -> tuple[object, ...]:
         """Equal for the default and a variant that only spells it out."""
         return (self.gpu_count, *(model_variant.key.removeprefix(f"{DEFAULT_KEY}-") for model_variant in self.models))
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether a setting under `tune` differs from the default's."""
+        return any(model.settings for model in self.models)
 
     def with_model(self, member: int, model_variant: ModelVariant) -> "Variant":
         return Variant((*self.models[:member], model_variant, *self.models[member + 1 :]), self.gpu_count)
@@ -92,6 +115,7 @@ class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
             self.variant.gpu_count or 10**6,
             sum(model_variant.instances for model_variant in model_variants),
             not self.variant.is_default,
+            sum(len(model_variant.settings) for model_variant in model_variants),
             sum(model_variant.max_batch_size for model_variant in model_variants),
             sum(model_variant.delay_us for model_variant in model_variants),
             self.load,
@@ -99,6 +123,8 @@ class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
 
 class Proposal(Struct, frozen=True, gc=False):
+    """A point to measure, and why."""
+
     point: Point
     role: str
     repeat: int = 0

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from tritune.common.answers import OutputRequest
+
 
 class Flag(Struct, frozen=True):
     name: str
@@ -76,7 +78,10 @@ class Settings(Struct, frozen=True):
 
 
 class Trial(Struct, frozen=True):
-    """Without loads it is an inspection: the idle server's readings, and the configs as Triton completes them."""
+    """One piece of work for an agent.
+
+    A trial that has no loads is an inspection. It reads the idle server, and the configs as Triton completes them.
+    """
 
     models: tuple[ModelSetup, ...]  # Members before the models that call them.
     loads: tuple[Load, ...] = ()
@@ -89,6 +94,7 @@ class Trial(Struct, frozen=True):
     hold_s: float = 0.0  # Keep the load on for this long.
     draw: int = 0  # Chooses the order of the input rows. Points that are compared get the same.
     fill_batch: bool = False  # Afterwards, see whether the server lives through a batch of its largest size.
+    outputs: tuple[OutputRequest, ...] = ()  # With these, outputs are collected, and the loads only say what to send.
 
 
 def flag_values(flags: Iterable[Flag], name: str) -> list[str]:

@@ -1,18 +1,21 @@
 """Figures and facts as phrases, the same in the terminal and on paper."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import Failure
 from tritune.common.points import Demand, ModelVariant
-from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
+from tritune.coordinator.checkpoint.records import NamedVariant, SlowHost, SlowSpell
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.ranking.goal import Figures, Goal
 from tritune.coordinator.ranking.pooling import Interval
 
 FIRST_TOKEN = "time_to_first_token_p99"
 BETWEEN_TOKENS = "inter_token_latency_avg"
+_BATCHING_PATHS = re.compile(r"max_batch_size|dynamic_batching.*|instance_group(\[\d+\](\.(count|name))?)?")
+_LONGEST_VALUE = 60
 NEARLY_EVEN = 0.1  # An interval is written with ± while neither end is further from its figure than this share.
 
 
@@ -88,6 +91,26 @@ def describe_figures(
 
     parts = (one(own, intervals[index] if intervals else {}) for index, own in enumerate(figures) if own)
     return " and ".join(parts) + (" (overloaded)" if overloaded else "")
+
+
+def describe_settings(named: NamedVariant) -> str:
+    """Returns where a variant differs from the default, but for instances and batching, which reports show apart."""
+    parts = []
+    for label, model, changes in zip(named.labels, named.variant.models, named.changes, strict=True):
+        whose = f"{label.rpartition('_config_')[0]}: " if named.labels[1:] else ""
+        written = {path: value for path, value in changes.items() if not _BATCHING_PATHS.fullmatch(path)}
+        own = [f"{path}={_shortened(value or 'unset')}" for path, value in (written | dict(model.settings)).items()]
+        parts += [whose + ", ".join(own)] if own else []
+    return "; ".join(parts)
+
+
+def describe_variant(named: NamedVariant) -> str:
+    settings = describe_settings(named)
+    return f"{named.name} ({settings})" if settings else named.name
+
+
+def _shortened(value: str) -> str:
+    return value if len(value) <= _LONGEST_VALUE else f"{value[: _LONGEST_VALUE - 3]}..."
 
 
 def describe_row(name: str, row: Estimate) -> str:

@@ -687,6 +687,7 @@ class Trial(_message.Message):
     HOLD_S_FIELD_NUMBER: _builtins.int
     DRAW_FIELD_NUMBER: _builtins.int
     FILL_BATCH_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
     repeat: _builtins.bool
@@ -702,6 +703,8 @@ class Trial(_message.Message):
     def server(self) -> Global___Server: ...
     @_builtins.property
     def settings(self) -> Global___Settings: ...
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputRequest]: ...
     def __init__(
         self,
         *,
@@ -716,14 +719,161 @@ class Trial(_message.Message):
         hold_s: _builtins.float = ...,
         draw: _builtins.int = ...,
         fill_batch: _builtins.bool = ...,
+        outputs: _abc.Iterable[Global___OutputRequest] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "loads", b"loads", "models", b"models", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Trial: _TypeAlias = Trial  # noqa: Y015
+
+@_typing.final
+class OutputRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    ALONE_FIELD_NUMBER: _builtins.int
+    TOGETHER_FIELD_NUMBER: _builtins.int
+    FEWEST_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    AGAIN_S_FIELD_NUMBER: _builtins.int
+    MAY_VARY_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    fewest: _builtins.int
+    seconds: _builtins.float
+    again_s: _builtins.float
+    may_vary: _builtins.bool
+    @_builtins.property
+    def alone(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def together(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        alone: _abc.Iterable[_builtins.int] | None = ...,
+        together: _abc.Iterable[_builtins.int] | None = ...,
+        fewest: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        again_s: _builtins.float = ...,
+        may_vary: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["again_s", b"again_s", "alone", b"alone", "fewest", b"fewest", "may_vary", b"may_vary", "model", b"model", "seconds", b"seconds", "together", b"together"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutputRequest: _TypeAlias = OutputRequest  # noqa: Y015
+
+@_typing.final
+class OutputTensor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    IS_EXACT_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    TOP_CLASSES_FIELD_NUMBER: _builtins.int
+    NOT_FINITE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    digest: _builtins.str
+    is_exact: _builtins.bool
+    values: _builtins.bytes
+    top_classes: _builtins.str
+    not_finite: _builtins.str
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        digest: _builtins.str = ...,
+        is_exact: _builtins.bool = ...,
+        values: _builtins.bytes = ...,
+        top_classes: _builtins.str = ...,
+        not_finite: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "is_exact", b"is_exact", "name", b"name", "not_finite", b"not_finite", "shape", b"shape", "top_classes", b"top_classes", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutputTensor: _TypeAlias = OutputTensor  # noqa: Y015
+
+@_typing.final
+class Answer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    INPUT_SHAPES_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    error: _builtins.str
+    input_shapes: _builtins.str
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputTensor]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        tensors: _abc.Iterable[Global___OutputTensor] | None = ...,
+        error: _builtins.str = ...,
+        input_shapes: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "input_shapes", b"input_shapes", "number", b"number", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Answer: _TypeAlias = Answer  # noqa: Y015
+
+@_typing.final
+class Answers(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    ALONE_FIELD_NUMBER: _builtins.int
+    AGAIN_FIELD_NUMBER: _builtins.int
+    TOGETHER_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    SECONDS_EACH_FIELD_NUMBER: _builtins.int
+    LARGEST_BATCH_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    rows: _builtins.int
+    seconds_each: _builtins.float
+    largest_batch: _builtins.int
+    @_builtins.property
+    def alone(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answer]: ...
+    @_builtins.property
+    def again(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answer]: ...
+    @_builtins.property
+    def together(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answer]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        alone: _abc.Iterable[Global___Answer] | None = ...,
+        again: _abc.Iterable[Global___Answer] | None = ...,
+        together: _abc.Iterable[Global___Answer] | None = ...,
+        rows: _builtins.int = ...,
+        seconds_each: _builtins.float = ...,
+        largest_batch: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["again", b"again", "alone", b"alone", "largest_batch", b"largest_batch", "model", b"model", "rows", b"rows", "seconds_each", b"seconds_each", "together", b"together"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Answers: _TypeAlias = Answers  # noqa: Y015
 
 @_typing.final
 class Gpu(_message.Message):
@@ -1370,8 +1520,11 @@ class Outcome(_message.Message):
     EVIDENCE_FIELD_NUMBER: _builtins.int
     CONDITIONS_FIELD_NUMBER: _builtins.int
     TOOK_FULL_BATCH_FIELD_NUMBER: _builtins.int
+    ANSWERS_FIELD_NUMBER: _builtins.int
+    LOAD_S_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     took_full_batch: _builtins.bool
+    load_s: _builtins.float
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -1390,6 +1543,8 @@ class Outcome(_message.Message):
     def evidence(self) -> Global___Evidence: ...
     @_builtins.property
     def conditions(self) -> Global___Conditions: ...
+    @_builtins.property
+    def answers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answers]: ...
     def __init__(
         self,
         *,
@@ -1404,10 +1559,12 @@ class Outcome(_message.Message):
         evidence: Global___Evidence | None = ...,
         conditions: Global___Conditions | None = ...,
         took_full_batch: _builtins.bool = ...,
+        answers: _abc.Iterable[Global___Answers] | None = ...,
+        load_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["conditions", b"conditions", "evidence", b"evidence", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["conditions", b"conditions", "configs", b"configs", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "conditions", b"conditions", "configs", b"configs", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "load_s", b"load_s", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

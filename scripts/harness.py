@@ -21,7 +21,7 @@ sys.path.append(str(ROOT))  # For the test models and the examples.
 
 from tests.support import models  # noqa: E402
 from tests.support.triton import own_triton  # noqa: E402
-from tritune.agent import toolchain  # noqa: E402
+from tritune.agent.host import toolchain  # noqa: E402
 
 TRITUNE = [sys.executable, "-m", "tritune.coordinator"]
 _POINT_COLUMNS = ("Instance Group", "Max Batch Size", "Concurrency")

@@ -14,12 +14,13 @@ from tritune.common.points import SEARCH, Demand, ModelVariant, Point, Proposal,
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.records import Model, NamedVariant, Sweep, variant_id
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.strategies import proposer_of
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.proposer import Proposer
-from tritune.coordinator.search.space import Entry, Member, Space
+from tritune.coordinator.search.space import Entry, Space
 from tritune.coordinator.sweep.events import StartTrial
 from tritune.coordinator.sweep.study import Study
 
@@ -73,9 +74,15 @@ class Surface:
     def read(self, proposal: Proposal, noise: float, seed: int) -> Reading:
         figures = self.rows[proposal.point]
         if not figures.get("perf_throughput"):
-            return Reading(failure=Failure(OUT_OF_MEMORY, "The table has no figures for this row."))
-        chance = random.Random(f"{seed} {proposal.point} {proposal.repeat}")
+            return Reading(failure=self.failure_at(proposal.point))
+        point = proposal.point
+        chance = random.Random(
+            f"{seed} {point.variant.models[0].key} {point.load} {point.demands[0].batch_size} {proposal.repeat}"
+        )
         return Reading(({tag: value * max(0.01, chance.gauss(1, noise)) for tag, value in figures.items()},))
+
+    def failure_at(self, point: Point) -> Failure:
+        return Failure(OUT_OF_MEMORY, "The table has no figures for this row.")
 
     def best(self, goal: Goal, spare: float = 0.05) -> float | None:
         """The best score among the rows that pass with that much to spare."""
@@ -143,10 +150,11 @@ def replay(
     seconds: Callable[[Proposal, Variant | None], float] = lambda proposal, loaded: 1.0,
     options: Options | None = None,
     hardware: Hardware = machine.HARDWARE,
+    study_class: type[SpaceStudy] = SpaceStudy,
 ) -> Run:
-    """`read` answers an ask, and `seconds` says how long that takes. A table has no host to watch."""
+    """`read` answers a proposal, and `seconds` says how long that takes. A table has no host to watch."""
     journal, loaded = Journal(Contents()), {}
-    study = SpaceStudy(space, goal, replace(options or Options(), slow_host_tolerance=0), journal)
+    study = study_class(space, goal, replace(options or Options(), slow_host_tolerance=0), journal)
 
     def answer(start: StartTrial, now: float) -> Outcome:
         before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant

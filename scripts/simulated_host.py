@@ -4,6 +4,7 @@ import heapq
 import math
 import random
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from tritune.agent.load.pacing import Windows
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.timeline import Timeline
 from tritune.common import model_config
+from tritune.common.answers import Answer, Answers, OutputRequest, OutputTensor
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import CRASHED, HANGS, TIMEOUT, Conditions, Failure, Outcome, RowsSent, Slice
 from tritune.common.row_order import row_order
@@ -21,6 +23,18 @@ from tritune.common.trial import Trial
 
 LOAD_S = 2.0
 _ROUND_TRIP_S = 0.0004
+_CHECK_S = 0.2
+
+
+def _echoes(wanted: OutputRequest) -> Answers:
+    """Every variant answers each request with that request's number."""
+
+    def answers(numbers: Sequence[int]) -> tuple[Answer, ...]:
+        return tuple(Answer(number, (OutputTensor("OUT", (1,), str(number), is_exact=True),)) for number in numbers)
+
+    alone = answers(wanted.alone[:8])
+    again = alone if wanted.again_s else ()
+    return Answers(wanted.model, alone, again, answers(wanted.together), 8, 0.015, len(wanted.together))
 
 
 class Crash(Exception):
@@ -63,6 +77,8 @@ class SimulatedHost:
             now += LOAD_S
             self._loaded, self._loaded_at, self._served = text, now, 0
             self._speed = self._chance.lognormvariate(0, self.model.load_scatter)
+        if trial.outputs:
+            return Outcome(answers=tuple(map(_echoes, trial.outputs)), seconds=now - started + _CHECK_S)
         try:
             result, now = self._measure(trial, model_config.parse(text), now)
         except Crash:

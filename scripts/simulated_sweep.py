@@ -62,9 +62,8 @@ def sweep(
             study.subject.hash_files()
 
     def answer(start: events.StartTrial, now: float) -> Outcome:
-        return hosts[start.slot].run(
-            start.study.trial(start.proposal, machine.HARDWARE, start.fresh, start.fill_batch), now
-        )
+        trial, _ = start.study.trial(start.proposal, machine.HARDWARE, start.fresh, start.fill_batch, start.outputs)
+        return hosts[start.slot].run(trial, now)
 
     log = machine.drive(studies, journal, answer, len(hosts), options.time_budget, surprises=surprises)
     results = [gather(journal.contents, study.sweep, options) for study in studies if study.is_planned]

@@ -35,7 +35,9 @@ class Loader:
 
     def serving(self, trial: Trial, gpus: Sequence[Gpu]) -> Served | None:
         """Returns the loaded variant, if it is the one that the trial wants."""
-        return self.served if _identity(trial, gpus) == self._identity else None
+        # In the c_api mode the server ends once perf_analyzer takes over, and outputs need a new one.
+        can_answer = not trial.outputs or (self.launcher and self.launcher.client)
+        return self.served if can_answer and _identity(trial, gpus) == self._identity else None
 
     async def start_server(self, trial: Trial, gpus: tuple[Gpu, ...]) -> Launcher:
         launcher, served = self.launcher, self.served

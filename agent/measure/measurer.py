@@ -40,7 +40,7 @@ class Measurer:
         self.model = work.load.model
         self.driver = Driver(launcher, trial, work, traits, self._keep_log)
         self._guess_s = work.capacity.guess_latency(work.load, work.lone_s)
-        self._point = digest(trial.models, trial.loads, trial.gpu_count, work.load.model)
+        self._point = digest(trial.models, trial.server, trial.loads, trial.gpu_count, work.load.model)
         self._latency_s = traits.latencies.get(self._point, self._guess_s * traits.guess_factor)
         self._compiling_runs = 0
 

@@ -1,4 +1,4 @@
-"""Single requests of our own: to check a model's outputs, to time a lone request, and to try a full batch."""
+"""Single requests of our own: to see that a model answers, to time a lone request, and to try a full batch."""
 
 import asyncio
 import math
@@ -81,7 +81,7 @@ class Probe:
                 await self._infer(client, request)
             except TritonError as error:
                 # Many models refuse a client's own batches. That harms no other request, as a crash would.
-                if _is_fatal(error):
+                if is_fatal(error):
                     raise
 
         full = await asyncio.to_thread(tensors.batch_of, [self.request] * size)
@@ -104,7 +104,7 @@ class Probe:
             try:
                 return await self._run(client)
             except TritonError as error:
-                if not (rows and others) or _is_fatal(error):
+                if not (rows and others) or is_fatal(error):
                     raise
             self.row = others.pop(0)
             data = await asyncio.to_thread(rows.first_request, self.row)
@@ -118,17 +118,23 @@ class Probe:
                 responses = await self._infer(client, self.request)
                 break
             except TritonError as error:
-                if not tries_left or _is_fatal(error):
+                if not tries_left or is_fatal(error):
                     raise
         self._output_sizes = [size for response in responses for size in response.values()]
         return time.monotonic() - started
 
     async def _infer(self, client: TritonClient, request: list[Tensor]) -> list[dict[str, int]]:
-        options: dict[str, Any] = {"model_version": "".join(flag_values(self._load.flags, "model-version"))}
-        if self._in_sequence:
-            options |= {"sequence_id": random.randrange(2**30, 2**31), "sequence_start": True, "sequence_end": True}
+        options = request_options(self._load, self._in_sequence)
         return await client.infer(self._load.model, request, self._load.prompts is not None, **options)
 
 
-def _is_fatal(error: TritonError) -> bool:
+def request_options(load: Load, in_sequence: bool) -> dict[str, Any]:
+    """To a model that takes sequences, each of our own requests is a whole one."""
+    options: dict[str, Any] = {"model_version": "".join(flag_values(load.flags, "model-version"))}
+    if in_sequence:
+        options |= {"sequence_id": random.randrange(2**30, 2**31), "sequence_start": True, "sequence_end": True}
+    return options
+
+
+def is_fatal(error: TritonError) -> bool:
     return diagnose(outcome.MODEL_ERROR, str(error), []).failure.kind in (outcome.CRASHED, outcome.OUT_OF_MEMORY)

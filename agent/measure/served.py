@@ -21,7 +21,9 @@ from tritune.agent.load.input_rows import InputRows
 from tritune.agent.load.pacing import Capacity
 from tritune.agent.load.perf_driver import RequestFailed
 from tritune.agent.load.traits import ModelTraits
+from tritune.agent.measure.check_requests import CheckRequests
 from tritune.agent.measure.measurer import Measured, Measurer
+from tritune.agent.measure.outputs import OutputCollector
 from tritune.agent.measure.probe import Probe
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.telemetry import Telemetry, Window
@@ -29,7 +31,7 @@ from tritune.agent.servers.triton_client import TritonError
 from tritune.common import outcome, tasks
 from tritune.common.digest import digest
 from tritune.common.metrics import AVERAGE_LATENCY, GPU_MEMORY, RAM
-from tritune.common.model_config import ModelConfig
+from tritune.common.model_config import ModelConfig, batch_limit
 from tritune.common.outcome import Conditions, Event, Evidence, LoadResult, Outcome, Phase, Slice
 from tritune.common.trial import Load, Trial, flag_values
 
@@ -65,7 +67,7 @@ class Served:
         self.configs = configs
         self._loaded_at, self._id = time.monotonic(), uuid.uuid4().hex[:12]
         self._entries: dict[str, _Entry] = {}
-        self._took_full_batch = False
+        self._took_full_batch = self._has_had_load = False
 
     @property
     def has_worked(self) -> bool:
@@ -73,10 +75,11 @@ class Served:
         return bool(self._entries)
 
     async def measure(self, trial: Trial, on_gpu: bool, emit: Emit) -> Outcome:
-        launcher, fresh = self._launcher, not self.has_worked
+        launcher, fresh = self._launcher, not self._has_had_load
         gpus_count = on_gpu or trial.settings.always_watch_gpus
         entries = [await self._entry(trial, load, emit) for load in trial.loads]
         measurers = [self._measurer(trial, *pair, gpus_count, emit) for pair in zip(trial.loads, entries, strict=True)]
+        self._has_had_load = True
         await launcher.hand_over()
         telemetry = Telemetry(self._nvml, launcher, emit)
 
@@ -105,6 +108,19 @@ class Served:
             conditions=conditions,
             took_full_batch=self._took_full_batch,
         )
+
+    async def collect_outputs(self, trial: Trial, emit: Emit) -> Outcome:
+        client, answers = self._launcher.client, []
+        assert client is not None
+        for load, wanted in zip(trial.loads, trial.outputs, strict=True):
+            entry = await self._entry(trial, load, emit)
+            emit(Phase("checking outputs"))
+            requests = CheckRequests(entry.load, self.configs[load.model], entry.rows, wanted.may_vary)
+            others = {other.model for other in trial.loads} - {load.model}
+            batching = [name for name, one in self.configs.items() if batch_limit(one) > 1 and name not in others]
+            collector = OutputCollector(client, entry.load, requests, self._capacity(trial, load).in_sequence, batching)
+            answers.append(await self._ask(trial, collector.collect(wanted)))
+        return Outcome(answers=tuple(answers))
 
     async def has_stopped_working(self) -> bool:
         """After a load has failed: whether that was the load's doing alone, or a lone request now fails too."""
@@ -146,7 +162,7 @@ class Served:
             key = digest(trial.inputs, look, in_sequence, config.SerializeToString() if load.prompts else "")
             rows = self._cache.rows[key] = self._cache.rows.get(key) or InputRows(sources, in_sequence)
         probe = Probe(located, config, rows, in_sequence)
-        return _Entry(located, rows if rows and rows.count > 1 else None, probe)
+        return _Entry(located, rows, probe)
 
     def _capacity(self, trial: Trial, load: Load) -> Capacity:
         others = {other.model for other in trial.loads} - {load.model}
@@ -162,7 +178,7 @@ class Served:
             flags=workload.needed_flags(load, capacity),
             configs=self.configs,
             capacity=capacity,
-            rows=entry.rows,
+            rows=entry.rows if entry.rows and entry.rows.count > 1 else None,
             sample_file=launcher.slot.folder / f"sample-{trial.loads.index(asked)}.json",
             first_s=entry.probe.first_s,
             lone_s=entry.probe.lone_s,

@@ -56,12 +56,14 @@ class TrialRunner:
         if len(gpus) < trial.gpu_count:
             raise failed(outcome.LOAD_REFUSED, f"The slot has {len(gpus)} GPUs, not {trial.gpu_count}.")
         idle, served = Outcome(), self._loader.serving(trial, gpus)
+        started, load_s = time.monotonic(), 0.0
         if served is None or trial.repeat or not trial.loads:
             emit(Phase("loading"))
             launcher = await self._loader.start_server(trial, gpus)
             if not trial.loads:
                 idle = await self._read_idle(launcher, trial, emit)
             served = await self._loader.load_models(launcher, trial, gpus)
+            load_s = time.monotonic() - started
         placement = {
             name: model_config.placement(config, len(gpus))
             for name, config in served.configs.items()
@@ -70,7 +72,10 @@ class TrialRunner:
         if not trial.loads:
             configs = {name: model_config.render(config) for name, config in served.configs.items()}
             return replace(idle, placement=placement, configs=configs)
-        return replace(await served.measure(trial, outcome.uses_gpu(placement), emit), placement=placement)
+        if trial.outputs:
+            return replace(await served.collect_outputs(trial, emit), load_s=load_s)
+        result = await served.measure(trial, outcome.uses_gpu(placement), emit)
+        return replace(result, placement=placement, load_s=load_s)
 
     async def _read_idle(self, launcher: Launcher, trial: Trial, emit: Emit) -> Outcome:
         telemetry = Telemetry(self._nvml, launcher, emit)

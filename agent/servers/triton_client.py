@@ -96,7 +96,24 @@ class TritonClient:
         return list((_triton_json(answer) if self._is_grpc else answer).get("model_stats", []))
 
     async def infer(self, name: str, tensors: Sequence[Tensor], stream: bool, **options: Any) -> list[dict[str, int]]:
-        """For each response, the number of elements in each output; -1 where a shape came without its data."""
+        """Returns the number of elements in each output of each response; -1 where a shape came without its data."""
+        return list(map(self._sizes, await self._responses(name, tensors, stream, options)))
+
+    async def outputs(
+        self, name: str, tensors: Sequence[Tensor], stream: bool, **options: Any
+    ) -> list[dict[str, NDArray[Any]]]:
+        """Returns the outputs of each response."""
+        return [
+            {
+                output: result.as_numpy(output) if size > 0 else np.zeros(0)
+                for output, size in self._sizes(result).items()
+            }
+            for result in await self._responses(name, tensors, stream, options)
+        ]
+
+    async def _responses(
+        self, name: str, tensors: Sequence[Tensor], stream: bool, options: dict[str, Any]
+    ) -> list[Any]:
         inputs = []
         with self._translated():
             for tensor_name, data_type, data in tensors:
@@ -104,7 +121,7 @@ class TritonClient:
                 inputs[-1].set_data_from_numpy(data)
             request = {"model_name": name, "inputs": inputs, **options}
             if not stream:
-                return [self._sizes(await self._client.infer(**request, **self._options))]
+                return [await self._client.infer(**request, **self._options)]
 
             async def once() -> AsyncIterator[dict[str, Any]]:
                 yield request
@@ -113,7 +130,7 @@ class TritonClient:
             async for result, error in self._client.stream_infer(once(), **self._options):
                 if error is not None:
                     raise error
-                responses.append(self._sizes(result))
+                responses.append(result)
             return responses
 
     def _sizes(self, result: Any) -> dict[str, int]:

@@ -13,12 +13,14 @@ from tritune.coordinator.checkpoint.records import (
     Inspection,
     Measurement,
     NamedVariant,
+    OutputCheck,
     Record,
     Reuse,
     SlowHost,
     SlowSpell,
     Sweep,
 )
+from tritune.coordinator.ranking.outputs import Check, OutputFindings
 
 Warn = Callable[[str], None]
 
@@ -32,6 +34,7 @@ class Contents:
         self.measurements: dict[str, Measurement] = {}
         self.slow_hosts: list[SlowHost] = []
         self.slow_spells: list[SlowSpell] = []
+        self.output_checks: dict[tuple[str, str, str], list[Check]] = defaultdict(list)
         self.endings: dict[str, Ending] = {}  # By subject.
         self.roles: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)  # By scope, then by key.
 
@@ -57,6 +60,8 @@ class Contents:
             self.endings[record.subject] = record
         elif isinstance(record, SlowSpell):
             self.slow_spells = [*(one for one in self.slow_spells if not record.replaces(one)), record]
+        elif isinstance(record, OutputCheck):
+            self.output_checks[record.context, record.hardware, record.default].append(record.check)
         elif isinstance(record, Inspection):
             self.inspections[record.key] = record
         elif isinstance(record, HardwareClass):
@@ -82,6 +87,15 @@ class Contents:
                 point = Point(named.variant, measurement.demands)
                 for role in roles:
                     yield Proposal(point, role, measurement.repeat), measurement
+
+    def output_findings(self, sweep: Sweep, hardware: str, default: NamedVariant | None) -> OutputFindings:
+        findings = OutputFindings(
+            sweep.checks_outputs, [model.is_written or model.is_ensemble for model in sweep.models]
+        )
+        if sweep.checks_outputs and default:
+            findings.name(default.variant, default.output_key)
+            findings.add(self.output_checks.get((sweep.context, hardware, default.id), ()))
+        return findings
 
     def crashes(self, sweep: Sweep) -> list[tuple[Proposal, Measurement]]:
         """In any sweep of the same files and settings."""

@@ -28,7 +28,7 @@ from tritune.coordinator.checkpoint.records import (
     Sweep,
     variant_id,
 )
-from tritune.coordinator.engines.triton.variants import model_variant_of, swept_fields
+from tritune.coordinator.engines.triton.configs import model_variant_of, swept_fields
 from tritune.coordinator.ranking.goal import Goal, ModelGoal
 
 MOST_MB = 500

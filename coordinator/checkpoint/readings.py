@@ -33,7 +33,10 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool) -> Reading:
             own[ERROR_RATE] = load.errors / load.attempts
         figures.append(own)
     overloaded = any(result.overloaded for result in outcome.loads)
-    return Reading(tuple(figures), overloaded, None, outcome.stages, loads, outcome.conditions, outcome.took_full_batch)
+    reading = Reading(
+        tuple(figures), overloaded, None, outcome.stages, loads, outcome.conditions, outcome.took_full_batch
+    )
+    return replace(reading, load_s=outcome.load_s, measuring_s=outcome.seconds - outcome.load_s)
 
 
 def _with_seconds(load: LoadResult, demand: Demand) -> LoadResult:

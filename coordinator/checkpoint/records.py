@@ -10,7 +10,10 @@ from tritune.common.digest import digest
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Evidence, Failure, Outcome
 from tritune.common.points import Demand, Variant
+from tritune.common.settings import Change, Setting
+from tritune.common.trial import Flag
 from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.outputs import Check
 
 
 class _Record(Struct, frozen=True, tag_field="type", gc=False):
@@ -29,6 +32,8 @@ class Model(Struct, frozen=True):
     is_ensemble: bool = False
     tuned_instances: tuple[int, int] = (0, 0)  # The automatic ranges, for telling a winner at their edge.
     tuned_batch: tuple[int, int] = (0, 0)
+    settings: tuple[Setting, ...] = ()  # Those under `tune`.
+    is_written: bool = False  # Its variants are those under `model_config_parameters`.
 
 
 class Sweep(_Record, frozen=True, tag="sweep"):
@@ -49,6 +54,10 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     skipped: tuple[tuple[str, str], ...] = ()  # What, and why.
     presentation: dict[str, Any] = field(default_factory=dict)  # The report options that were given.
     hold_s: float | None = None  # The least time for which a winner must be held. None where 0.1.0 measured.
+    engine: str = "triton"
+    checks_outputs: bool = False
+    server_flags: tuple[Flag, ...] | None = None  # None where 0.1.0 measured, which kept them only within `server`.
+    server_variables: tuple[str, ...] = ()  # Their names alone, as values may be secrets.
 
 
 class NamedVariant(_Record, frozen=True, tag="variant"):
@@ -58,7 +67,9 @@ class NamedVariant(_Record, frozen=True, tag="variant"):
     variant: Variant
     labels: tuple[str, ...]  # Each model's own variant name.
     configs: tuple[str, ...]
-    changes: tuple[dict[str, str], ...]  # The swept fields of each model.
+    changes: tuple[dict[str, str], ...]  # The swept fields and tuned settings of each model.
+    edits: tuple[tuple[Change, ...], ...] = ()  # What `tune` changes for each model beside its config.
+    output_key: str = ""  # Equal for variants that differ only in instances and batching.
 
 
 class Inspection(_Record, frozen=True, tag="inspection"):
@@ -130,6 +141,15 @@ class TakenBack(_Record, frozen=True, tag="taken_back"):
     keys: tuple[str, ...]
 
 
+class OutputCheck(_Record, frozen=True, tag="output_check"):
+    """How a set of settings compared with the default. It holds for every sweep of the same files and default."""
+
+    context: str
+    hardware: str
+    default: str  # The id of the variant that it was compared with.
+    check: Check
+
+
 class Ending(_Record, frozen=True, tag="ending"):
     """How the last run of a subject ended. A run that was killed has none."""
 
@@ -142,7 +162,17 @@ class Ending(_Record, frozen=True, tag="ending"):
 
 
 Record = (
-    HardwareClass | Sweep | NamedVariant | Inspection | Measurement | Reuse | SlowHost | SlowSpell | TakenBack | Ending
+    HardwareClass
+    | Sweep
+    | NamedVariant
+    | Inspection
+    | Measurement
+    | Reuse
+    | SlowHost
+    | SlowSpell
+    | TakenBack
+    | Ending
+    | OutputCheck
 )
 _DECODER = msgspec.msgpack.Decoder(Record)
 

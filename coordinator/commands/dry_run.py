@@ -9,9 +9,10 @@ from tritune.coordinator import words
 from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.ranking.history import History
-from tritune.coordinator.search.space import Entry, Member
+from tritune.coordinator.search.space import Entry
 from tritune.coordinator.sweep.progress import REPEAT_COST, USUAL_POINT_S
 from tritune.coordinator.sweep.study import plan_from
 from tritune.coordinator.terminal import Terminal

@@ -12,13 +12,13 @@ from tritune.coordinator.config.nodes import Node, Warn
 
 MOST_VARIANTS = 5_000
 Changes = dict[str, Any]  # Part of a model config, in protobuf's JSON form.
-_NOT_SWEPT = ("name", "ensemble_scheduling")
+NOT_SWEPT = ("name", "ensemble_scheduling")
 
 
 def _read(node: Node, _: Warn) -> tuple[Changes, ...]:
     from tritune.common import model_config
 
-    for name in _NOT_SWEPT:
+    for name in NOT_SWEPT:
         if isinstance(node.value, dict) and name in node.value:
             raise node.value[name].error(f"'{name}' cannot be swept. Remove it.")
     return tuple(changes for changes in _messages(node, model_config.parse().DESCRIPTOR) if changes)
@@ -31,14 +31,14 @@ def _messages(node: Node, message: Any) -> list[Any]:
         return [{}]
     parts = node.mapping(f"a section with the fields of {message.name}")
     kinds.check_keys(parts, list(message.fields_by_name), "model config field")
-    choices = [_field(child, message.fields_by_name[name]) for name, child in parts.items()]
+    choices = [read_field(child, message.fields_by_name[name]) for name, child in parts.items()]
     return [dict(zip(parts, values, strict=True)) for values in _all(node, choices)]
 
 
-def _field(node: Node, field: Any) -> list[Any]:
+def read_field(node: Node, field: Any) -> list[Any]:
     if field.message_type is not None and field.message_type.GetOptions().map_entry:
         if isinstance(node.value, list):
-            return _either(node, [_field(item, field) for item in node.value])
+            return _either(node, [read_field(item, field) for item in node.value])
         entries = node.mapping("a section of names")
         choices = [_one(child, field.message_type.fields_by_name["value"]) for child in entries.values()]
         return [dict(zip(entries, values, strict=True)) for values in _all(node, choices)]
@@ -46,7 +46,7 @@ def _field(node: Node, field: Any) -> list[Any]:
         return _one(node, field)
     parts = kinds.items(node)
     if parts and all(isinstance(part.value, list) for part in parts):
-        return _either(node, [_field(part, field) for part in parts])
+        return _either(node, [read_field(part, field) for part in parts])
     return [list(values) for values in _all(node, [_one(part, field) for part in parts])]
 
 
@@ -58,9 +58,9 @@ def _one(node: Node, field: Any) -> list[Any]:
     if node.value is None or node.value == []:
         raise node.unexpected(f"a value for '{field.name}'")
     if field.cpp_type in (field.CPPTYPE_INT32, field.CPPTYPE_INT64, field.CPPTYPE_UINT32, field.CPPTYPE_UINT64):
-        may_be_free = field.name in ("dims", "shape")
+        may_be_negative = field.name in ("dims", "shape", "level")
         high = 2**31 - 1 if field.cpp_type in (field.CPPTYPE_INT32, field.CPPTYPE_UINT32) else 10**15
-        return list(kinds.read_whole_numbers(node, -1 if may_be_free else int(field.name == "count"), high))
+        return list(kinds.read_whole_numbers(node, -1 if may_be_negative else int(field.name == "count"), high))
     if isinstance(node.value, list):
         return _either(node, [_one(item, field) for item in node.value])
     if field.enum_type is not None:

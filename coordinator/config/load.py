@@ -78,7 +78,7 @@ def _renamed(section: dict[str, Node], warn: Warn) -> dict[str, Node]:
 
 
 def _check_global_key(name: str, node: Node) -> None:
-    if name in ("parameters", "model_config_parameters"):
+    if name in ("parameters", "model_config_parameters", "tune"):
         raise node.error(f"'{name}' belongs to one model. Move it under that model's name in profile_models.")
     if name == "config_file":
         raise node.error("a config file cannot name another. Remove config_file, and give the file with -f.")
@@ -152,7 +152,7 @@ def _mend(name: str, model: str, own: list[str]) -> str:
     from tritune.common import model_config
 
     if name in model_config.parse().DESCRIPTOR.fields_by_name:
-        return "It is a field of config.pbtxt: indent it under model_config_parameters."
+        return "It is a field of config.pbtxt: indent it under tune, or under model_config_parameters."
     if nearest(name, own):
         return suggest(name, own)
     return f"If it is a flag, indent it under perf_analyzer_flags; if a model, indent it as '{model}' is."

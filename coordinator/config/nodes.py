@@ -16,6 +16,7 @@ Warn = Callable[[str], None]
 class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     where: str  # The file and line of its key, or the flag.
+    is_quoted: bool = False
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
@@ -71,7 +72,7 @@ def parse(text: str, source: str, warn: Warn, with_lines: bool = True) -> Node:
         if remaining < 0 or depth > MOST_DEPTH:
             raise _too_big(where)
         if isinstance(raw, yaml.ScalarNode):
-            return Node(None if raw.tag == _NULL_TAG else raw.value, where)
+            return Node(None if raw.tag == _NULL_TAG else raw.value, where, bool(raw.style))
         if isinstance(raw, yaml.SequenceNode):
             return Node([convert(item, place(item.start_mark), depth + 1) for item in raw.value], where)
         merged: dict[str, Node] = {}

@@ -63,7 +63,7 @@ _SERVER_VALUES = _names("""exit-timeout-secs log-verbose log-format model-config
     cuda-virtual-address-size min-supported-compute-capability buffer-manager-thread-count host-policy
     model-load-gpu-limit response-cache-byte-size trace-file trace-level trace-rate trace-count
     trace-log-frequency""")
-_SERVER_WITHOUT_EFFECT = {
+SERVER_WITHOUT_EFFECT = {
     **dict.fromkeys(
         _names("""http-port grpc-port metrics-port http-address grpc-address metrics-address allow-http allow-grpc
         reuse-http-port reuse-grpc-port allow-sagemaker sagemaker-port sagemaker-safe-port-range
@@ -76,7 +76,7 @@ _SERVER_WITHOUT_EFFECT = {
     ),
     "log-file": "failures are explained from the log; use triton_output_path",
 }
-_SERVER_KNOWN = (*_SERVER_SWITCHES, *_SERVER_BOOLEANS, *_SERVER_VALUES, *_SERVER_WITHOUT_EFFECT)
+SERVER_KNOWN = (*_SERVER_SWITCHES, *_SERVER_BOOLEANS, *_SERVER_VALUES, *SERVER_WITHOUT_EFFECT)
 _SERVER_ALIASES = {"buffer-management-thread-count": "buffer-manager-thread-count"}
 
 _DOCKER_LISTS = _names("blkio_weight_device cap_add cap_drop environment labels volumes")
@@ -177,9 +177,9 @@ def _read_perf_flags(node: Node, warn: Warn) -> tuple[Given, ...]:
     return tuple(flags)
 
 
-def _read_server_flags(node: Node, warn: Warn) -> tuple[Given, ...]:
+def read_server_flags(node: Node, warn: Warn) -> tuple[Given, ...]:
     flags = []
-    for name, child in _known_flags(node, warn, "Triton", _SERVER_KNOWN, _SERVER_WITHOUT_EFFECT).items():
+    for name, child in _known_flags(node, warn, "Triton", SERVER_KNOWN, SERVER_WITHOUT_EFFECT).items():
         if name in _SERVER_SWITCHES:
             values = [""] if _is_on(child) else []
         elif name in _SERVER_BOOLEANS:
@@ -236,6 +236,6 @@ def _flags(read: Any, *known: str) -> Kind:
 
 
 PERF_FLAGS = _flags(_read_perf_flags, *_PERF_KNOWN)
-SERVER_FLAGS = _flags(_read_server_flags, *_SERVER_KNOWN)
+SERVER_FLAGS = _flags(read_server_flags, *SERVER_KNOWN)
 DOCKER_ARGUMENTS = _flags(_read_docker_arguments, *_DOCKER_LISTS, *_DOCKER_SWITCHES, *_DOCKER_NUMBERS, *_DOCKER_VALUES)
 GENAI_FLAGS = _flags(_read_genai_flags, *GENAI_OPTIONS, *_GENAI_ALREADY_SO)

@@ -65,7 +65,7 @@ class Link:
         self._preparing_since = math.inf
         self._broken = asyncio.Event()
         self._sending = asyncio.Lock()
-        self._offered: dict[int, Bundle] = {}
+        self._offered: dict[int, set[str]] = {}  # The hashes of the files that each slot has.
 
     @property
     def is_preparing(self) -> bool:
@@ -90,10 +90,10 @@ class Link:
         stub, session, broken = self._stub, self._terms.session, self._broken
         call = None
         try:
-            if bundle.blobs and self._offered.get(slot) is not bundle:
+            if bundle.blobs and self._offered.get(slot) != bundle.blobs.keys():
                 async with self._sending:  # Two slots must not send one file twice.
                     await transfer.send(stub, session, slot, bundle, lambda text: show(outcome.Phase(text)))
-                self._offered[slot] = bundle
+                self._offered[slot] = set(bundle.blobs)
             call = stub.Measure(pb.MeasureRequest(session=session, slot=slot, trial=wire.to_wire(trial, pb.Trial)))
             async for message in call:
                 event = wire.event_from_wire(message)

@@ -1,12 +1,16 @@
 """Mistakes that would otherwise show only after minutes of measuring."""
 
+from collections.abc import Sequence
+
 from tritune.common import model_config
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.input_data import given_shapes
 from tritune.common.metrics import METRICS
 from tritune.common.model_config import ModelConfig
+from tritune.common.settings import Target
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.inputs import Inputs
 
 _STREAMING_OPTIONS = ("prompts_file", "input_length", "output_length", "token_output", "genai_perf_flags")
@@ -33,6 +37,20 @@ def check_entry(name: str, config: ModelConfig, options: Options, inputs: Inputs
                 mend = "Choose another, or add always_report_gpu_metrics."
                 raise InputError(f"{options.given['objectives']}: the CPU model '{name}' has no '{tag}'. {mend}")
     _check_shapes(name, config, options, inputs, streams, warn)
+
+
+def check_shared_settings(members: Sequence[Member], options: Sequence[Options]) -> None:
+    """The models of one subject share a server, so only one of them can decide a variable or a flag."""
+    owners: dict[tuple[object, ...], str] = {}
+    for member, own in zip(members, options, strict=True):
+        for setting in member.settings:
+            changes = (change for choice in setting.choices for change in choice.changes)
+            for change in (one for one in changes if one.target in (Target.ENVIRONMENT, Target.FLAG)):
+                if (owner := owners.setdefault((change.target, *change.keys), member.name)) != member.name:
+                    raise InputError(
+                        f"{own.given['tune']}: '{setting.path}' is tuned for '{owner}' too, and both models run in one "
+                        "server. Keep it in one section."
+                    )
 
 
 def _is_token(tag: str) -> bool:

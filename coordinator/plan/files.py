@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import msgspec
 
 from tritune.common.about import cache_dir
 from tritune.common.digest import digest, file_sha256
@@ -22,6 +24,14 @@ class Bundle:
     """All the blobs that one subject's trials need."""
 
     blobs: dict[str, tuple[int, Source]] = field(default_factory=dict)  # By hash: size and source.
+
+    def with_files(self, tree: str, files: Mapping[str, bytes]) -> tuple["Bundle", str]:
+        """Returns a bundle that also has the tree with those files replaced, and the hash of that tree."""
+        bundle, listing = Bundle(dict(self.blobs)), self.blobs[tree][1]
+        assert isinstance(listing, bytes)
+        old = msgspec.json.decode(listing, type=Tree)
+        new = (File(one.path, *bundle._add(files[one.path])) if one.path in files else one for one in old.files)
+        return bundle, bundle._add(Tree(tuple(new), old.folders).encode())[0]
 
     def add_tree(self, sources: dict[str, Source | None]) -> str:
         """`None` stands for a folder. Returns the hash that names the tree."""

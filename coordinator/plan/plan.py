@@ -3,27 +3,36 @@
 import itertools
 import math
 from dataclasses import replace
+from pathlib import Path
 
 from tritune.common import model_config
 from tritune.common.about import version
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
+from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.model_config import ModelConfig
-from tritune.common.points import Point, Variant
+from tritune.common.points import ModelVariant, Point, Variant
+from tritune.common.settings import Role
 from tritune.common.trial import Flag, Load, ModelSetup, Prompts, Trial
-from tritune.coordinator.checkpoint.records import Model, Sweep
+from tritune.coordinator.checkpoint import records
+from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.engines.triton import variants
+from tritune.coordinator.config.ranges import doubling, fine_steps, search_range
+from tritune.coordinator.engines.engine import Launch, Model
+from tritune.coordinator.engines.member import Member, choice_key
+from tritune.coordinator.engines.registry import ENGINES, TRITON
+from tritune.coordinator.engines.triton.configs import for_host, swept_fields
 from tritune.coordinator.plan import checks
+from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.search.proposer import Proposer
-from tritune.coordinator.search.space import Entry, Space, doubling, fine_steps
+from tritune.coordinator.search.space import Entry, Space
 
 MOST_POINTS = 100_000
 _USUAL_LENGTHS = (128, 32)
@@ -42,16 +51,17 @@ class Plan:
             if name in self._known:
                 checks.check_entry(name, self._served[name], options, subject.inputs[name], self._streams[name], warn)
         guided = subject.lead.run_config_search_mode != "brute"
-        self._choices = [
-            variants.choices(name, part.config, self._served[name], part.options, self._floor(name), guided)
-            for name, part in subject.parts.items()
-        ]
-        self.skipped = [skip for choice in self._choices for skip in choice.skipped]
+        self.engine = ENGINES[TRITON]
+        self.models = [self._model(name, guided) for name in subject.parts]
+        self._variants = [self.engine.variants(model, self.engine.settings(model, warn)) for model in self.models]
+        checks.check_shared_settings([one.member for one in self._variants], [one.options for one in self.models])
+        self.skipped = [skip for one in self._variants for skip in one.skipped]
         entries = tuple(self._entry(name, options, guided) for name, options in subject.entries.items())
-        self.space = Space(tuple(choice.member for choice in self._choices), entries, subject.lead.gpu_counts or (0,))
+        self.space = Space(tuple(one.member for one in self._variants), entries, subject.lead.gpu_counts or (0,))
         self.goal = Goal(tuple(map(model_goal_of, subject.entries.values())))
         self.proposer = proposer_of(self.space, self.goal, subject.lead)
         self._check_size()
+        self._checks_outputs()
 
     def proposer_on(self, gpus: int) -> Proposer:
         """For slots with that many GPUs, each of which gets a config's count of instances."""
@@ -59,46 +69,53 @@ class Plan:
 
     def sweep(self, context: str) -> Sweep:
         subject, space = self.subject, self.space
-        models = []
-        for member, part in zip(space.members, subject.parts.values(), strict=True):
-            automatic = () if member.written else member.variants
-            counts, sizes = (
-                [model_variant.instances for model_variant in automatic],
-                [model_variant.max_batch_size for model_variant in automatic],
-            )
-            ranges = [(min(values, default=0), max(values, default=0)) for values in (counts, sizes)]
-            served = self._served[member.name]
-            platform = served.platform or served.backend
-            models.append(Model(member.name, part.tree, platform, model_config.is_ensemble(served), *ranges))
-        model_variants = [
-            [model_variant.key for model_variant in (member.default, *member.variants)] for member in space.members
-        ]
+        keys = [[base.key for base in (member.default, *member.variants)] for member in space.members]
         method = (self.proposer.strategy.stored_name, subject.lead.early_exit_enable)
+        searched = [context, keys, list(map(_stored_entry, space.entries)), space.gpu_counts, method]
+        # A sweep without such settings keeps the scope that 0.1.0 gave it.
+        overlays = [
+            [choice_key(one, label) for one in member.overlays for label in one.labels] for member in space.members
+        ]
+        server = subject.server()
         return Sweep(
-            scope=digest(context, model_variants, list(map(_stored_entry, space.entries)), space.gpu_counts, method),
+            scope=digest(*searched, *([overlays] if any(overlays) else [])),
             context=context,
             subject=subject.name,
-            models=tuple(models),
+            models=tuple(map(self._stored_model, space.members)),
             entries=tuple(subject.entries),
             goal=self.goal,
             repository=subject.options.model_repository,
             launch_mode=subject.options.triton_launch_mode,
-            server=" ".join([*_spelt(subject.server().flags), *(f"${name}" for name in subject.server().environment)]),
+            server=" ".join([*_spelt(server.flags), *(f"${name}" for name in server.environment)]),
             client=" ".join(word for inputs in subject.inputs.values() for word in _spelt(inputs.flags)),
             version=version(),
             top_loads=tuple(0 if entry.loads_written else entry.loads[-1] for entry in space.entries),
             skipped=tuple(self.skipped),
             presentation=presentation_of(subject.options),
             hold_s=subject.options.min_duration,
+            engine=TRITON,
+            checks_outputs=self._checks_outputs(),
+            server_flags=server.flags,
+            server_variables=tuple(server.environment),
         )
 
-    def configs(self, variant: Variant) -> list[ModelConfig]:
-        return [
-            choice.configs[model_variant.key]
-            for choice, model_variant in zip(self._choices, variant.models, strict=True)
-        ]
+    def render(self, variant: Variant) -> list[Launch]:
+        """Returns each model's launch. They share a server, so the last has the changes of all."""
+        launches, server = [], self.subject.server(any(self._streams.values()))
+        for model, variants, own in zip(self.models, self._variants, variant.models, strict=True):
+            base = variants.configs[variants.member.base_of(own).key]
+            launches.append(self.engine.render(model, base, variants.member.changes(own), server))
+            server = launches[-1].server
+        return launches
 
-    def trial(self, point: Point, hardware: Hardware, repeat: bool) -> Trial:
+    def differences(self, member: Member, variant: ModelVariant) -> dict[str, str]:
+        """Returns what one model's variant changes: the fields of its base, and its settings as `tune` names them."""
+        variants = self._variants[self.space.members.index(member)]
+        fields = swept_fields(variants.configs[member.default.key], variants.configs[member.base_of(variant).key])
+        return fields | dict(variant.settings)
+
+    def trial(self, point: Point, hardware: Hardware, repeat: bool) -> tuple[Trial, Bundle]:
+        """Returns the trial, and the files that it needs."""
         subject = self.subject
         loads = []
         for (name, options), demand in zip(subject.entries.items(), point.demands, strict=True):
@@ -112,11 +129,50 @@ class Plan:
                 loads.append(
                     Load(name, demand.batch_size, demand.concurrency, demand.request_rate, inputs.flags, prompts)
                 )
-        models = setups(subject, self.configs(point.variant), hardware, point.variant.gpu_count)
-        server = subject.server(any(self._streams.values()))
-        return Trial(
-            models, tuple(loads), subject.inputs_tree, server, subject.settings(), point.variant.gpu_count, repeat
+        launches, gpu_count, bundle = self.render(point.variant), point.variant.gpu_count, subject.bundle
+        models = list(setups(subject, [launch.config for launch in launches], hardware, gpu_count))
+        for index, launch in enumerate(launches):
+            if launch.files:
+                bundle, tree = bundle.with_files(models[index].tree, launch.files)
+                models[index] = ModelSetup(models[index].name, models[index].config, tree)
+        server, settings = launches[-1].server, subject.settings()
+        return Trial(tuple(models), tuple(loads), subject.inputs_tree, server, settings, gpu_count, repeat), bundle
+
+    def _model(self, name: str, guided: bool) -> Model:
+        subject, part = self.subject, self.subject.parts[name]
+        folder = Path(subject.options.model_repository, name) if subject.options.model_repository else None
+        folder = folder if folder and folder.is_dir() else None
+        return Model(
+            name, part.options, part.config, self._served[name], subject.server(), folder, self._floor(name), guided
         )
+
+    def _stored_model(self, member: Member) -> records.Model:
+        served, tuned_roles = self._served[member.name], {setting.role for setting in member.settings}
+
+        def automatic_range(role: Role, values: list[int]) -> tuple[int, int]:
+            return (min(values), max(values)) if member.is_automatic and role not in tuned_roles else (0, 0)
+
+        return records.Model(
+            member.name,
+            self.subject.parts[member.name].tree,
+            served.platform or served.backend,
+            model_config.is_ensemble(served),
+            automatic_range(Role.INSTANCES, [base.instances for base in member.bases]),
+            automatic_range(Role.BATCH, [base.max_batch_size for base in member.bases]),
+            member.settings,
+            member.written,
+        )
+
+    def _checks_outputs(self) -> bool:
+        """The default alone has nothing to be compared with, unless the goal asks how it compares with itself."""
+        options = self.subject.options
+        tags = [*(tag for _, tag, _ in self.goal.terms()), *(limit.tag for _, limit in self.goal.limits())]
+        asked = next((tag for tag in tags if tag in OUTPUT_TAGS), None)
+        if asked and options.skip_output_check:
+            raise InputError(
+                f"{options.given['skip_output_check']}: '{asked}' needs the output check. Remove one of the two."
+            )
+        return not options.skip_output_check and (bool(asked) or self.space.count_variants() > 1)
 
     def _floor(self, name: str) -> int:
         """Triton silently unloads an ensemble when a member's max_batch_size is below its own."""
@@ -127,13 +183,13 @@ class Plan:
 
     def _entry(self, name: str, options: Options, guided: bool) -> Entry:
         index = list(self.subject.parts).index(name)
-        member, config = self._choices[index].member, self._served[name]
+        member, config = self._variants[index].member, self._served[name]
         is_rate = bool(options.request_rate) or options.request_rate_search_enable
         is_rate |= not options.concurrency and any(key.endswith("_request_rate") for key in options.given)
         written = options.request_rate or options.concurrency
         if any(flag.name == "request-intervals" for flag in self.subject.inputs[name].flags):
             written, is_rate = (0,), False  # The file is the load.
-        low, high = variants.search_range(options, "request_rate" if is_rate else "concurrency")
+        low, high = search_range(options, "request_rate" if is_rate else "concurrency")
         if options.run_config_search_disable:
             written = written or ((low,) if is_rate else (1,))
 
@@ -187,7 +243,8 @@ class Plan:
     def _check_size(self) -> None:
         space, whole = self.space, self.proposer.strategy.is_exhaustive
         sizes = (len(entry.ladder) * len(entry.batch_sizes) * len(entry.lengths) for entry in space.entries)
-        variants_at_most = space.count_variants() if whole or space.is_single else 2
+        bases = len(space.gpu_counts) * len(space.members[0].bases) + 1
+        variants_at_most = space.count_variants() if whole else bases if space.is_single else 2
         if (count := variants_at_most * math.prod(sizes)) > MOST_POINTS:
             raise InputError(
                 f"The sweep of '{self.subject.name}' has {count:,} points, and the limit is {MOST_POINTS:,}. "
@@ -213,7 +270,7 @@ def setups(
     return tuple(
         ModelSetup(
             part.name,
-            model_config.render(variants.for_host(config, has_gpu, gpu_count)),
+            model_config.render(for_host(config, has_gpu, gpu_count)),
             "" if subject.is_remote else part.tree,
         )
         for part, config in zip(subject.parts.values(), configs, strict=True)

@@ -7,11 +7,9 @@ from google.protobuf import text_format
 
 from tritune.common import model_config
 from tritune.common.errors import InputError, suggest
-from tritune.common.model_config import CONFIG_FILE, ModelConfig
+from tritune.common.model_config import CONFIG_FILE, MOST_CONFIG_MB, ModelConfig
 from tritune.common.text import read_text
 from tritune.common.tree import is_plain_name
-
-MOST_CONFIG_MB = 4
 
 
 class Repository:

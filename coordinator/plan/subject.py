@@ -12,7 +12,7 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.trial import Docker, Flag, Server, Settings
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.engines.triton.variants import default_config
+from tritune.coordinator.engines.triton.configs import default_config
 from tritune.coordinator.plan import files
 from tritune.coordinator.plan.inputs import Inputs, gather
 from tritune.coordinator.plan.repository import Repository
@@ -80,7 +80,7 @@ class Subject:
         for entry in self.entries.values():
             sections |= entry.bls_composing_models
         caller = self.entries[callers[0]] if callers else self.lead
-        inherited = replace(caller, model_config_parameters=(), bls_composing_models={})
+        inherited = replace(caller, model_config_parameters=(), tune=None, bls_composing_models={})
         options = self.entries.get(name) or _over(inherited, sections.get(name), self.options)
         cpu_only = options.cpu_only or name in self.options.cpu_only_composing_models or not self.options.gpus
         options = replace(options, cpu_only=cpu_only and not (self.is_remote and options.reload_model_disable))

@@ -37,7 +37,7 @@ def suspects(history: History) -> set[Variant]:
 
 
 def _batch_limit(variant: Variant) -> int:
-    return max(model_variant.max_batch_size if model_variant.batching else 1 for model_variant in variant.models)
+    return max(model.batch_limit for model in variant.models)
 
 
 def _batches_run(history: History) -> set[tuple[int, Variant]]:

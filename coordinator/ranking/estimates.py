@@ -9,7 +9,7 @@ from statistics import median
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tritune.common.metrics import ERROR_RATE, METRICS, THROUGHPUT
+from tritune.common.metrics import ERROR_RATE, METRICS, OUTPUT_TAGS, THROUGHPUT
 from tritune.common.points import FIRST_HOLD, Point, Variant
 from tritune.coordinator.ranking import averages, bounds, crashes, trends
 from tritune.coordinator.ranking.goal import Goal, Limit
@@ -98,6 +98,8 @@ class _Judge:
     def estimate(self, point: Point, record: Record) -> Estimate:
         goal, pools = self.goal, pools_of(self.history, point, self.stalls)
         readings, figures = pools[0].counted, tuple(pool.figures for pool in pools)
+        if self.history.outputs.is_on:
+            figures = self.history.outputs.annotate(point.variant, figures, is_final=True)
         expected = (self.stalls.at_least(point, figures[0], pools[0].loads, self.wary), *figures[1:])
         overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
         failures = (one.failure for one in record.readings.values() if one.failure)
@@ -116,7 +118,8 @@ class _Judge:
     def _repeated(self, row: Estimate, pools: list[Pool], held_s: float) -> Estimate:
         goal, readings = self.goal, pools[0].readings
         holds = [reading for repeat, reading in readings.items() if repeat >= FIRST_HOLD]
-        proofs = [prove(pools[entry], limit, bool(holds)) for entry, limit in goal.limits() if row.passes] or [Proof()]
+        measured = [(entry, limit) for entry, limit in goal.limits() if limit.tag not in OUTPUT_TAGS]
+        proofs = [prove(pools[entry], limit, bool(holds)) for entry, limit in measured if row.passes] or [Proof()]
         is_against = any(proof.is_against for proof in proofs) or any(one.overloaded for one in pools[0].counted)
         if pools[0].is_averaged:
             is_against |= any(averages.may_break(self.history, row.point, *limited) for limited in goal.limits())
@@ -127,7 +130,7 @@ class _Judge:
         throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
         outlast_s = min(self.items_to_outlast / max(throughput, 1e-9), _LONGEST_OUTLASTING_S) - held_s
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
-        terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in row.figures[entry])
+        terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
         return replace(
             row,
             intervals=tuple({tag: one for tag in pool.figures if (one := pool.interval(tag))} for pool in pools),

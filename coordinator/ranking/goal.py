@@ -4,13 +4,21 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from tritune.common.metrics import METRICS, THROUGHPUT
+from tritune.common.metrics import METRICS, OUTPUT_AGREEMENT, OUTPUT_TAGS, THROUGHPUT
 
 Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
+# No metric, but a mark among a variant's figures: its outputs differ, or may, so only a limit on them lets it pass.
+MUST_BE_ADMITTED = "must_be_admitted"
 SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
 TIMING_MARGIN = 0.03  # A long run meets slower moments than a short one, so timings keep this much in hand.
 _TAIL_MARGIN = 0.05  # A percentile can seldom be proved with less to spare.
+
+
+def unmarked(figures: Figures) -> list[dict[str, float]]:
+    """Returns the metrics alone."""
+    return [{tag: value for tag, value in own.items() if tag != MUST_BE_ADMITTED} for own in figures]
 
 
 class Limit(Struct, frozen=True):
@@ -62,6 +70,9 @@ class Goal(Struct, frozen=True):
     def limits(self) -> Iterator[tuple[int, Limit]]:
         return ((index, limit) for index, model_goal in enumerate(self.models) for limit in model_goal.limits)
 
+    def output_limits(self) -> Iterator[tuple[int, Limit]]:
+        return ((index, limit) for index, limit in self.limits() if limit.tag in OUTPUT_TAGS)
+
     def score(self, figures: Figures) -> float:
         """A weighted sum of logarithms, which is transitive. A difference of 0.01 is a gain of 1%."""
         total = 0.0
@@ -73,12 +84,30 @@ class Goal(Struct, frozen=True):
 
     def passes(self, figures: Figures) -> bool:
         """Absent is not zero: a limit on a metric that was not read does not pass."""
-        return all(limit.tag in figures[i] and limit.spare(figures[i][limit.tag]) >= 0 for i, limit in self.limits())
+        kept = (limit.tag in figures[i] and limit.spare(figures[i][limit.tag]) >= 0 for i, limit in self.limits())
+        return all(kept) and self.admits_outputs(figures)
+
+    def admits_outputs(self, figures: Figures) -> bool:
+        """Outputs that differ need a limit on an output metric, and all that were checked must keep such limits."""
+        for model, own in zip(self.models, figures, strict=False):
+            limits = [limit for limit in model.limits if limit.tag in OUTPUT_TAGS]
+            if any(limit.tag in own and limit.spare(own[limit.tag]) < 0 for limit in limits):
+                return False
+            if MUST_BE_ADMITTED in own and not any(limit.tag in own for limit in limits):
+                return False
+        return True
+
+    def with_any_outputs(self) -> "Goal":
+        """Returns the goal under which it does not matter how far the outputs differ."""
+        anything = Limit(OUTPUT_AGREEMENT, 0.0, is_max=False)
+        kept = ([limit for limit in model.limits if limit.tag not in OUTPUT_TAGS] for model in self.models)
+        return Goal(tuple(replace(one, limits=(*own, anything)) for one, own in zip(self.models, kept, strict=True)))
 
     def excess(self, figures: Figures, careful: bool = False) -> float:
         """By how much the limits that were read are broken, in shares of their bounds."""
         read = ((limit, figures[index][limit.tag]) for index, limit in self.limits() if limit.tag in figures[index])
-        return sum(max(0.0, careful * limit.search_margin - limit.spare(value)) for limit, value in read)
+        broken = sum(max(0.0, careful * limit.search_margin - limit.spare(value)) for limit, value in read)
+        return broken + (not self.admits_outputs(figures))  # Other outputs count as much as a limit broken twice over.
 
     def keeps_margins(self, figures: Figures) -> bool:
         return self.passes(figures) and all(x.spare(figures[i][x.tag]) >= x.margin for i, x in self.limits())

@@ -10,6 +10,7 @@ from msgspec import Struct
 from tritune.common.metrics import THROUGHPUT
 from tritune.common.outcome import Conditions, Failure, LoadResult, Stage
 from tritune.common.points import ASIDE, CRASH, FIRST_HOLD, REFERENCE, Point, Proposal, Variant
+from tritune.coordinator.ranking.outputs import OutputFindings
 
 JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
 _NORMAL = 1.96
@@ -26,6 +27,8 @@ class Reading(Struct, frozen=True, gc=False):
     conditions: Conditions | None = None
     took_full_batch: bool = False
     failed_after_s: float = 0.0
+    load_s: float = 0.0  # What it took to load the variant for this reading; 0 if it was loaded already.
+    measuring_s: float = 0.0
 
     @property
     def throughput(self) -> float:
@@ -75,7 +78,8 @@ class Record:
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, outputs: OutputFindings | None = None) -> None:
+        self.outputs = outputs or OutputFindings()
         self.records: dict[Point, Record] = {}
         self.by_variant: dict[Variant, list[Point]] = defaultdict(list)
         self.pending: dict[tuple[Point, int], Proposal] = {}

@@ -12,7 +12,7 @@ from tritune.common.points import Point
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.config.options.report import ReportOptions
-from tritune.coordinator.engines.triton.variants import swept_fields
+from tritune.coordinator.engines.triton.configs import swept_fields
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.report import losses, steadiness
 from tritune.coordinator.report.results import Ranking, Result, gather

@@ -112,7 +112,8 @@ class _Reading:
             claim(
                 "unfilled_batches",
                 f"Batches do not fill: Triton formed {batch:.1f} items on average, of the "
-                f"{model_variant.max_batch_size} allowed{f', and waiting for more takes {share(stage.queue_ms)}' if delayed else ''}.",
+                f"{model_variant.max_batch_size} allowed"
+                f"{f', and waiting for more takes {share(stage.queue_ms)}' if delayed else ''}.",
                 "Shorten the queue delay, or raise the load."
                 if delayed
                 else "A higher load or fewer instances would give larger batches.",

@@ -17,7 +17,7 @@ from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
 from tritune.coordinator.checkpoint.records import Ending, Measurement, NamedVariant, SlowHost, SlowSpell, Sweep
 from tritune.coordinator.config.options.report import ReportOptions
-from tritune.coordinator.engines.triton.variants import flatten, for_host
+from tritune.coordinator.engines.triton.configs import flatten, for_host
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History

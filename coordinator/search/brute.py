@@ -97,7 +97,8 @@ class GridSearch(Strategy):
         peaks = {}
         for other, points in history.by_variant.items():
             theirs = other.models[0]
-            alike = (theirs.instances, theirs.delay_us, other.gpu_count) == (
+            alike = (theirs.settings, theirs.instances, theirs.delay_us, other.gpu_count) == (
+                model_variant.settings,
                 model_variant.instances,
                 model_variant.delay_us,
                 variant.gpu_count,

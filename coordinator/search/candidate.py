@@ -109,7 +109,7 @@ class Candidates:
     def _spared_by_stalls(self) -> Estimate | None:
         """The best point that fails only by other configs' stalls, where those may be the other configs' alone."""
         stalls, goal, winner = find_stalls(self.history), self.strategy.goal, self.verdict.winner
-        may_differ = stalls.spared or any(member.written for member in self.strategy.space.members)
+        may_differ = stalls.spared or any(member.written or member.settings for member in self.strategy.space.members)
         if not may_differ or len(self._held) >= _MOST_HELD - 1:
             return None
         rows = [

@@ -4,12 +4,14 @@ The walk is replayed from its start for each proposal, and stops at the first re
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tritune.common.metrics import METRICS
 from tritune.common.points import SEARCH, ModelVariant, Point, Variant
+from tritune.common.settings import Setting
+from tritune.coordinator.engines.member import Member
 from tritune.coordinator.ranking.history import History, Reading
-from tritune.coordinator.search.space import Member
 from tritune.coordinator.search.strategy import Strategy
 
 _GAIN = 0.025  # Less may be noise.
@@ -18,7 +20,19 @@ _BACKLOG = 1.5  # A wait of this many batch times.
 _START_BATCH = 16
 _START_LOAD = 32
 _LOOK_AHEAD = 6  # Idle agents try the next moves, in case the first brings nothing.
-_POINTS_PER_MODEL = 11
+_POINTS_PER_MODEL, _FEWEST_MODELS = 11, 4
+_POINTS_PER_VALUE = 3  # Of a tuned setting, which may be tried again once another member limits the rest.
+_MOST_VALUES_TRIED = 6
+_LIGHTER_WORK = 0.9  # A setting that cuts a member's busy time to this share is kept, though others limit the rest.
+_WORK_WEIGHT = 0.1  # Among such values, half the busy time is worth as much as 7% of the score.
+
+# The steps of a move, as factors.
+_MANY_MORE_INSTANCES, _FEWER_INSTANCES = 2.5, 0.7
+_FAR_LARGER_BATCH, _SMALLER_BATCH = 4, 0.5
+_MORE_LOAD, _MOST_MORE_LOAD, _A_LITTLE_MORE_LOAD = 2.0, 3.0, 1.25
+_LOAD_AFTER_OVERLOAD, _LESS_LOAD = 0.6, 0.5
+_HELD_UP = 0.08  # A member with this share of the longest queue holds requests up too.
+_FULL = 0.6  # Batches that average this share of their maximum would grow if they could.
 
 
 class _Lacking(Exception):
@@ -42,13 +56,20 @@ class HillClimb(Strategy):
 
     @property
     def allowance(self) -> int:
-        return _POINTS_PER_MODEL * max(4, sum(bool(member.variants) for member in self.space.members))
+        members = self.space.members
+        values = sum(len(_values_to_try(setting)) for member in members for setting in member.settings)
+        return (
+            _POINTS_PER_MODEL * max(_FEWEST_MODELS, sum(bool(one.variants) for one in members))
+            + _POINTS_PER_VALUE * values
+        )
 
 
 class _Walk:
     def __init__(self, climb: HillClimb, history: History) -> None:
         self._climb, self._space, self._goal, self._history = climb, climb.space, climb.goal, history
         self._used: dict[Point, Reading] = {}
+        self._tried_values: Counter[tuple[int, str, str]] = Counter()  # By member, path and label.
+        self._kept: set[Variant] = set()
         self._only_rates = all(METRICS[tag].higher_is_better for _, tag, _ in self._goal.terms())
 
     def run(self) -> None:
@@ -60,7 +81,7 @@ class _Walk:
             for entry, demand in zip(self._space.entries, first.demands, strict=True)
         ))  # fmt: skip
         # A batcher takes what is waiting, so it seldom hurts: start with one everywhere.
-        batched = tuple(_nearest(member, 1, _START_BATCH) for member in self._space.members)
+        batched = tuple(_resized(member, member.default, 1, _START_BATCH) for member in self._space.members)
         starts = [first, loaded, Point(Variant(batched, self._space.gpu_counts[-1]), loaded.demands)]
         starts = [point for point in starts if self._space.allows(point)]
         merits = [self._climb.merit(self._read(starts[index:])) for index in range(len(starts))]
@@ -69,7 +90,9 @@ class _Walk:
             current = first
         while not self._used[current].failure:
             better = self._first_better(current, self._load_moves(current))
+            better = better or self._better_setting(current, again=False)
             better = better or self._first_better(current, self._config_moves(current))
+            better = better or self._better_setting(current, again=True)
             if better is None:
                 return
             current = better
@@ -83,14 +106,57 @@ class _Walk:
 
     def _first_better(self, current: Point, moves: Iterable[Point]) -> Point | None:
         allowed = [move for move in dict.fromkeys(moves) if move != current and self._space.allows(move)]
-        excess, score = self._climb.merit(self._used[current])
+        merit = self._climb.merit(self._used[current])
         for index, move in enumerate(allowed):
             if len(self._used) >= self._climb.allowance:
                 break
-            new_excess, new_score = self._climb.merit(self._read(allowed[index:]))
-            if new_excess > min(-1e-9, excess + _GAIN) > excess or (new_excess >= excess and new_score > score + _GAIN):
+            if _is_better(merit, self._climb.merit(self._read(allowed[index:]))):
                 return move
         return None
+
+    def _better_setting(self, current: Point, again: bool) -> Point | None:
+        """Tries the other values of one setting after another, the busiest member's first, and keeps the best."""
+        members, before = self._space.members, self._used[current]
+        self._kept.add(current.variant)
+        for index in sorted(range(len(members)), key=lambda index: -self._work(before, index)):
+            for setting in members[index].settings:
+                moves = dict(self._value_moves(current, index, setting, again))
+                points, readings = list(moves.values()), {}
+                for number, (label, move) in enumerate(moves.items()):
+                    if len(self._used) >= self._climb.allowance:
+                        break
+                    readings[move] = self._read(points[number:])
+                    self._tried_values[index, setting.path, label] += 1
+                better = [move for move, after in readings.items() if self._is_worth_keeping(before, after, index)]
+                if better:
+                    return max(better, key=lambda move: self._rank(self._used[move], index))
+        return None
+
+    def _value_moves(self, point: Point, index: int, setting: Setting, again: bool) -> Iterator[tuple[str, Point]]:
+        member = self._space.members[index]
+        for label in _values_to_try(setting):
+            model = member.with_labels(point.variant.models[index], {setting.path: label})
+            if model and self._tried_values[index, setting.path, label] < (_POINTS_PER_VALUE if again else 1):
+                move = Point(point.variant.with_model(index, model), point.demands)
+                if move.variant not in self._kept and move not in self._used and self._space.allows(move):
+                    yield label, move
+
+    def _is_worth_keeping(self, before: Reading, after: Reading, index: int) -> bool:
+        (excess, score), (new_excess, new_score) = self._climb.merit(before), self._climb.merit(after)
+        is_lighter = self._work(after, index) < _LIGHTER_WORK * self._work(before, index)
+        return _is_better((excess, score), (new_excess, new_score)) or (
+            is_lighter and new_excess >= excess and new_score > score - _GAIN
+        )
+
+    def _rank(self, reading: Reading, index: int) -> tuple[float, float]:
+        """Where scores are within their noise, the member's own busy time decides."""
+        excess, score = self._climb.merit(reading)
+        return excess, score - _WORK_WEIGHT * math.log(self._work(reading, index) or 1.0)
+
+    def _work(self, reading: Reading, index: int) -> float:
+        """Returns the seconds for which a member is busy with each request. 0 where that is not known."""
+        busy = sum(stage.busy_instances for stage in reading.stages if stage.model == self._space.members[index].name)
+        return busy / reading.throughput if reading.throughput else 0.0
 
     def _scaled(self, point: Point, factors: dict[int, float]) -> Point:
         for index, factor in factors.items():
@@ -118,20 +184,22 @@ class _Walk:
         reading, entries = self._used[point], range(len(point.demands))
         headroom = {index: self._goal.latency_headroom(reading.figures, index) for index in entries}
         # In a closed loop latency grows at most as the load does, so the headroom is a safe step.
-        factors = {index: 2.0 if room is None else min(room, 3.0) for index, room in headroom.items()}
+        factors = {
+            index: _MORE_LOAD if room is None else min(room, _MOST_MORE_LOAD) for index, room in headroom.items()
+        }
         if reading.overloaded:
-            factors = dict.fromkeys(entries, 0.6)
+            factors = dict.fromkeys(entries, _LOAD_AFTER_OVERLOAD)
         if self._wants_only_capacity(point) and self._has_backlog(point):
             factors = {0: 1.0}
         yield self._scaled(point, factors)
         for index in entries:
             yield self._scaled(point, {index: factors[index]})
             if self._space.entries[index].is_rate or headroom[index] is not None:
-                yield self._scaled(point, {index: 1.25 if factors[index] > 1 else 0.8})
+                yield self._scaled(point, {index: _A_LITTLE_MORE_LOAD ** (1 if factors[index] > 1 else -1)})
             if factors[index] < 1:  # Over a limit, noise must not hide that a lighter load is the way back.
                 yield from (self._scaled(point, {index: factors[index] / cut}) for cut in (2, 4))
             if len(entries) > 1 or not self._only_rates:
-                yield self._scaled(point, {index: 0.5})
+                yield self._scaled(point, {index: _LESS_LOAD})
             sizes, demand = self._space.entries[index].batch_sizes, point.demands[index]
             for size in [size for size in sizes if size > demand.batch_size][:2][-1:]:
                 yield point.with_demand(index, self._space.entries[index].demand(demand.load, size))
@@ -139,12 +207,16 @@ class _Walk:
     def _config_moves(self, point: Point) -> Iterator[Point]:
         stages = {stage.model: stage for stage in self._used[point].stages}
         members, model_variants = self._space.members, point.variant.models
-        tunable = [index for index, member in enumerate(members) if member.variants]
+        tunable = [
+            index
+            for index, member in enumerate(members)
+            if len(member.bases) > 1 or member.is_automatic or member.written
+        ]
         waits = {i: stages[members[i].name].queue_ms if members[i].name in stages else 1.0 for i in tunable}
         # Requests pile up in front of the model that limits the rest.
         order = sorted(tunable, key=lambda index: -waits[index])
         shared = len(point.demands) > 1
-        held_up = [index for index in order if shared or waits[index] >= 0.08 * waits[order[0]]]
+        held_up = [index for index in order if shared or waits[index] >= _HELD_UP * waits[order[0]]]
 
         def is_saturated(index: int) -> bool:
             stage = stages.get(members[index].name)
@@ -156,37 +228,25 @@ class _Walk:
             held_up = list(filter(is_saturated, held_up)) or held_up
 
         def is_full(index: int) -> bool:
-            stage = stages.get(members[index].name)
-            return (
-                not model_variants[index].batching
-                or not stage
-                or stage.mean_batch >= 0.6 * model_variants[index].max_batch_size
-            )
+            stage, model = stages.get(members[index].name), model_variants[index]
+            return not model.batching or not stage or stage.mean_batch >= _FULL * model.max_batch_size
 
-        def moved(indices: Iterable[int], instances: float, batch: float) -> Point:
+        def moved(indices: Iterable[int], instances: float, batch: float, more: int = 0) -> Point:
+            """`instances` and `batch` are factors, and `more` is a number of instances."""
             variant = point.variant
             for index in indices:
-                model_variant = model_variants[index]
-                count = (
-                    math.ceil(model_variant.instances * instances)
-                    if instances > 1
-                    else int(model_variant.instances * instances)
-                )
-                size = (model_variant.max_batch_size if model_variant.batching else 1) * (
-                    batch if batch < 1 or is_full(index) else 1
-                )
-                if (count, size) != (
-                    model_variant.instances,
-                    model_variant.max_batch_size if model_variant.batching else 1,
-                ):
-                    variant = variant.with_model(index, _nearest(members[index], count, size))
+                model = model_variants[index]
+                count = (math.ceil if instances > 1 else math.floor)(model.instances * instances) + more
+                size = model.batch_limit * (batch if batch < 1 or is_full(index) else 1)
+                if (count, size) != (model.instances, model.batch_limit):
+                    variant = variant.with_model(index, _resized(members[index], model, count, size))
             return Point(variant, point.demands)
 
         def with_room(move: Point) -> Point:
             """A gain in capacity shows only under a load that can use it."""
             figures = self._used[point].figures
             factors = {
-                index: 1.25 if entry.is_rate else 2.0
+                index: _A_LITTLE_MORE_LOAD if entry.is_rate else _MORE_LOAD
                 for index, entry in enumerate(self._space.entries)
                 if entry.is_rate or (self._goal.latency_headroom(figures, index) is None and not shared)
             }
@@ -195,26 +255,38 @@ class _Walk:
         by_rate = any(entry.is_rate for entry in self._space.entries)
         # Loads are heavy and slow to measure when only capacity counts, so the long shots are left out.
         for indices in [held_up[:1], held_up, *([index] for index in held_up[1:] if not for_capacity)]:
-            yield with_room(moved(indices, 2.5, 1)) if by_rate else moved(indices, 2.5, 1)
-            yield with_room(moved(indices, 1, 4))
-        yield with_room(moved(held_up, 2.5, 4))
+            yield (
+                with_room(moved(indices, _MANY_MORE_INSTANCES, 1))
+                if by_rate
+                else moved(indices, _MANY_MORE_INSTANCES, 1)
+            )
+            yield with_room(moved(indices, 1, _FAR_LARGER_BATCH))
+        yield with_room(moved(held_up, _MANY_MORE_INSTANCES, _FAR_LARGER_BATCH))
         if for_capacity:
-            yield moved(held_up[:1], 1.01, 1)
+            yield moved(held_up[:1], 1, 1, more=1)
             return
         for index in order if not self._only_rates or self._climb.merit(self._used[point])[0] else held_up[:2]:
-            yield moved([index], 1.01, 1)
-            yield moved([index], 1, 0.5)
-            yield moved([index], 0.7, 1)
+            yield moved([index], 1, 1, more=1)
+            yield moved([index], 1, _SMALLER_BATCH)
+            yield moved([index], _FEWER_INSTANCES, 1)
 
 
-def _nearest(member: Member, instances: float, batch: float) -> ModelVariant:
-    def distance(model_variant: ModelVariant) -> float:
-        size = model_variant.max_batch_size if model_variant.batching else 1
-        return abs(math.log(max(model_variant.instances, 1) / max(instances, 1))) + abs(
-            math.log(max(size, 1) / max(batch, 1))
-        )
+def _is_better(before: tuple[float, float], after: tuple[float, float]) -> bool:
+    """Either the limits are clearly nearer to being kept, or they are kept as well and the score is clearly higher."""
+    (excess, score), (new_excess, new_score) = before, after
+    is_nearer = excess < 0 and (new_excess == 0 or new_excess > excess + _GAIN)
+    return is_nearer or (new_excess >= excess and new_score > score + _GAIN)
 
-    return min(
-        member.variants or (member.default,),
-        key=lambda model_variant: (round(distance(model_variant), 6), model_variant.delay_us),
-    )
+
+def _resized(member: Member, model: ModelVariant, instances: float, batch: float) -> ModelVariant:
+    """Keeps its tuned settings, but for those that are its instances and batching."""
+    labels = member.labels(model)
+    kept = [one.path for one in member.in_bases if one.role is None and labels[one.path] in one.labels]
+    paths = [*kept, *(setting.path for setting in member.overlays)]
+    return member.nearest(instances, batch, {path: labels[path] for path in paths}) or model
+
+
+def _values_to_try(setting: Setting) -> list[str]:
+    """Of a long list of numbers, a few that are spread evenly."""
+    step = math.ceil(len(setting.choices) / _MOST_VALUES_TRIED) if setting.is_ordered else 1
+    return list(dict.fromkeys([*setting.labels[::step], setting.labels[-1]]))

@@ -17,6 +17,7 @@ from tritune.coordinator.search.strategy import Strategy
 
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
 _MOST_CHALLENGERS = 8
+_MOST_QUOTED = 2  # Points whose outputs differ, and that are repeated even so.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,15 @@ class Confirmation:
             return []
         rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
         return [row for row in rows if row.sober_score > best.score - TIE or row is verdict.winner]
+
+    def repeat_once_more(self, history: History, point: Point) -> list[Proposal]:
+        """For a point that cannot win, but whose figures the report quotes."""
+        goal = self.strategy.goal
+        begun = (one for one, record in history.records.items() if any(record.readings) and one != point)
+        quoted = sum(
+            not goal.admits_outputs(history.outputs.annotate(one.variant, [{}] * len(goal.models))) for one in begun
+        )
+        return self._repeats(history, [point], self.repeats.rival)[:1] if quoted < _MOST_QUOTED else []
 
     def _in_full(self, history: History, clock: Clock) -> list[Proposal]:
         begun = [point for point, record in history.records.items() if any(record.readings)]
@@ -150,6 +160,8 @@ class Confirmation:
             return proposals
         candidates = self._candidates(history, verdict)
         for row in sorted(verdict.rows, key=lambda row: -row.score):
+            if not self.strategy.goal.admits_outputs(row.figures):  # No lighter load mends that.
+                continue
             # A step back that fails by stalls alone shows that a lighter load is no cure.
             was_tried = row.repeats or (history.asked(row.point, CONFIRM) and row.expected == row.figures)
             fell_short = row.standing in (Standing.FAILS, Standing.DOUBTFUL) and not row.broke and row.score > bar + TIE

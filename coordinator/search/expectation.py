@@ -1,12 +1,13 @@
 """The history as a search should see it: what each first reading says about a long run."""
 
+import copy
 from statistics import median
 
 from msgspec.structs import replace
 
 from tritune.common import outcome
-from tritune.common.metrics import LATENCY
-from tritune.common.points import SEARCH, Proposal
+from tritune.common.metrics import LATENCY, OUTPUT_TAGS
+from tritune.common.points import SEARCH, Point, Proposal
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.stalls import MEDIAN, PERCENTILES, find_stalls
@@ -20,10 +21,10 @@ _LETDOWN = 1.15  # Times the percentile that the first reading had.
 def as_expected(history: History, goal: Goal) -> History:
     """Each reading gets the tail that it is likely to have missed, and every point of a config that crashed fails."""
     stalls, gaps = find_stalls(history), _missed_tails(history, goal)
-    if not (stalls.count or gaps or history.crashes or history.host_allowance > 1):
+    if not (stalls.count or gaps or history.crashes or history.host_allowance > 1 or _outputs_matter(history, goal)):
         return history
     limited = {limit.tag for _, limit in goal.limits() if limit.tag in PERCENTILES}
-    view = History()
+    view = History(history.outputs)
     view.crashes = history.crashes
     for point, record in history.records.items():
         for repeat, reading in record.readings.items():
@@ -38,6 +39,7 @@ def as_expected(history: History, goal: Goal) -> History:
                 figures = figures | tails
                 allowed = {tag: figures[tag] * history.host_allowance for tag in limited if tag in figures}
                 reading = replace(reading, figures=(figures | allowed,))
+            reading = _with_outputs(history, point, reading)
             for role in record.roles or (SEARCH,):
                 view.add(Proposal(point, role, repeat), reading)
     for point in (point for points in history.crashes.values() for point in points if not history.knows(point)):
@@ -46,6 +48,28 @@ def as_expected(history: History, goal: Goal) -> History:
         for role in (proposal.role, *history.records[proposal.point].roles):
             view.begin(replace(proposal, role=role))
     return view
+
+
+def with_outputs(history: History, goal: Goal) -> History:
+    """Returns the readings as they are, but with what the output checks found."""
+    if not _outputs_matter(history, goal):
+        return history
+    view = copy.copy(history)
+    view.records = {point: copy.copy(record) for point, record in history.records.items()}
+    for point, record in view.records.items():
+        record.readings = {repeat: _with_outputs(history, point, one) for repeat, one in record.readings.items()}
+    return view
+
+
+def _outputs_matter(history: History, goal: Goal) -> bool:
+    is_objective = any(tag in OUTPUT_TAGS for _, tag, _ in goal.terms())
+    return history.outputs.any_differs or is_objective or any(goal.output_limits())
+
+
+def _with_outputs(history: History, point: Point, reading: Reading) -> Reading:
+    if reading.failure or not history.outputs.is_on:
+        return reading
+    return replace(reading, figures=history.outputs.annotate(point.variant, reading.figures))
 
 
 def _missed_tails(history: History, goal: Goal) -> dict[str, tuple[float, float]]:

@@ -1,79 +1,145 @@
 """Gaussian processes: what the readings say about the points in between."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tritune.coordinator.search.queueing import Array, Columns
+from tritune.coordinator.search import setting_effects
+from tritune.coordinator.search.columns import Array, Columns, Indices
+from tritune.coordinator.search.setting_effects import SettingEffects
+
+_GIBBS_SWEEPS = 2
+
+
+class Hypothesis(NamedTuple):
+    """One set of a kernel's hyperparameters."""
+
+    amplitude: float
+    noise: float
+    kinds: tuple[int, ...] = ()  # Of each tuned setting's effect.
 
 
 @dataclass(frozen=True)
 class Kernel:
     smooth: Callable[[Columns], Sequence[Array]]  # Features, each divided by its length scale.
     linear: Callable[[Columns], Sequence[Array]]  # Features, each multiplied by the deviation of its slope.
-    settings: tuple[tuple[float, float], ...]  # Pairs of amplitude and noise, weighed by their evidence.
+    hypotheses: tuple[Hypothesis, ...]  # They are weighed by their evidence.
     own: float = 0.0  # How far configs differ in ways that the features do not show.
+    effects: SettingEffects = SettingEffects(())
 
-    def parts(self, left: Columns, right: Columns) -> tuple[Array, Array]:
-        """The covariance that the amplitude scales, and the rest."""
+    def assuming(self, effects: SettingEffects, kind: int) -> "Kernel":
+        """Returns the kernel with tuned settings, all taken to have the same kind of effect."""
+        hypotheses = tuple(one._replace(kinds=(kind,) * len(effects)) for one in self.hypotheses)
+        return replace(self, hypotheses=hypotheses, effects=effects)
+
+    def between(self, left: Columns, right: Columns) -> "_Covariance":
         a, b = (np.array(self.smooth(side), np.float64).T for side in (left, right))
         squared = (a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T
-        distance = np.sqrt(3 * np.maximum(squared, 0))
+        distance = np.sqrt(3 * np.maximum(squared, 0))  # Matern's kernel of order 3/2.
         a, b = (np.array(self.linear(side), np.float64).T for side in (left, right))
-        return (1 + distance) * np.exp(-distance), a @ b.T + self.own**2 * (left.identity[:, None] == right.identity)
+        fixed = a @ b.T + self.own**2 * (left.identity[:, None] == right.identity)
+        return _Covariance(
+            (1 + distance) * np.exp(-distance), fixed, self.effects.likeness(left.choices, right.choices)
+        )
 
-    def variance(self, at: Columns) -> Array:
+    def fixed_variance(self, at: Columns) -> Array:
         return np.asarray((np.array(self.linear(at), np.float64) ** 2).sum(0) + self.own**2)
+
+    def learn_effects(self, seen: Columns, residuals: Array, chance: np.random.Generator) -> "Kernel":
+        """Draws one hypothesis for each row of residuals, by Gibbs sampling: which settings matter, and how."""
+        covariance, drawn = self.between(seen, seen), []
+
+        def draw(rivals: Sequence[Hypothesis], row: Array, log_chances: Array | float) -> Hypothesis:
+            roots = np.linalg.cholesky([covariance.with_noise(one) for one in rivals])
+            whitened = np.linalg.solve(roots, np.broadcast_to(row[:, None], (len(rivals), len(row), 1)))
+            evidence = -0.5 * (whitened**2).sum((1, 2)) - np.log(roots.diagonal(0, 1, 2)).sum(1)
+            return rivals[int(np.argmax(evidence + log_chances + chance.gumbel(size=len(rivals))))]
+
+        for row in residuals:
+            current = self.hypotheses[0]
+            for _ in range(_GIBBS_SWEEPS):
+                current = draw([one._replace(kinds=current.kinds) for one in self.hypotheses], row, 0.0)
+                for index in range(len(self.effects)):
+                    before, after = current.kinds[:index], current.kinds[index + 1 :]
+                    rivals = [current._replace(kinds=(*before, x, *after)) for x in range(setting_effects.KIND_COUNT)]
+                    current = draw(rivals, row, setting_effects.LOG_CHANCES)
+            drawn.append(current)
+        return replace(self, hypotheses=tuple(drawn))
+
+
+@dataclass(frozen=True)
+class _Covariance:
+    """The parts of a covariance matrix that all hypotheses share."""
+
+    smooth: Array
+    fixed: Array
+    likeness: Array
+
+    def under(self, hypothesis: Hypothesis) -> Array:
+        total = hypothesis.amplitude**2 * self.smooth + self.fixed
+        if hypothesis.kinds:
+            total = total + setting_effects.covariance(np.array(hypothesis.kinds), self.likeness, self.smooth)
+        return total
+
+    def with_noise(self, hypothesis: Hypothesis) -> Array:
+        return self.under(hypothesis) + hypothesis.noise**2 * np.eye(len(self.smooth))
 
 
 class GaussianProcess:
     def __init__(self, kernel: Kernel, seen: Columns) -> None:
         self._kernel, self._seen = kernel, seen
-        self._inverses = self._invert(seen)
-        self._log_scales = np.array([0.5 * np.linalg.slogdet(inverse)[1] for inverse in self._inverses])
+        self._whiteners = self._whiten(seen)
+        self._log_scales = np.array([np.log(whitener.diagonal()).sum() for whitener in self._whiteners])
+
+    def weigh_equally(self, residuals: Array) -> None:
+        """For hypotheses that were drawn by their evidence already, which must not count twice."""
+        self._log_scales = self._log_scales - np.logaddexp.reduce(self.evidence(residuals), axis=0)
 
     def evidence(self, residuals: Array) -> Array:
-        """The log likelihood of each row of residuals under each setting."""
-        quadratic = [((residuals @ inverse) * residuals).sum(1) for inverse in self._inverses]
+        """Returns the log likelihood of each row of residuals under each hypothesis."""
+        quadratic = [((residuals @ whitener.T) ** 2).sum(1) for whitener in self._whiteners]
         return np.asarray(self._log_scales - 0.5 * np.array(quadratic).T)
 
     def sample(self, residuals: Array, at: Columns, pending: Columns, chance: np.random.Generator) -> Array:
-        """One draw at every point for each row of residuals.
+        """Returns one draw at every point for each row of residuals.
 
         A draw has one deviate for all points, so that near points rise and fall together. Points in flight get
         made-up readings first, which keeps parallel proposals apart.
         """
         evidence = self.evidence(residuals)
         chosen = np.argmax(evidence + chance.gumbel(size=evidence.shape), axis=1)
-        seen, inverses = self._seen, self._inverses
+        seen, whiteners = self._seen, self._whiteners
         if len(pending):
-            mean, deviation = self._predict(seen, inverses, residuals, chosen, pending)
+            mean, deviation = self._predict(seen, whiteners, residuals, chosen, pending)
             residuals = np.hstack([residuals, mean + deviation * chance.standard_normal(mean.shape)])
             seen = seen.join(pending)
-            inverses = self._invert(seen)
-        mean, deviation = self._predict(seen, inverses, residuals, chosen, at)
+            whiteners = self._whiten(seen)
+        mean, deviation = self._predict(seen, whiteners, residuals, chosen, at)
         half = chance.standard_normal((len(residuals) + 1) // 2)
         deviates = chance.permutation(np.concatenate([half, -half]) / np.sqrt((half**2).mean()))
         return mean + deviation * deviates[: len(residuals), None].astype(np.float32)
 
-    def _invert(self, seen: Columns) -> list[Array]:
-        smooth, rest = self._kernel.parts(seen, seen)
-        unit = np.eye(len(seen))
-        return [np.linalg.inv(size**2 * smooth + rest + noise**2 * unit) for size, noise in self._kernel.settings]
+    def _whiten(self, seen: Columns) -> list[Array]:
+        """Returns for each hypothesis the matrix that makes the readings independent, from their Cholesky factor."""
+        from scipy import linalg  # Loading SciPy takes half a second, which bad input must not wait for.
+
+        covariance, unit = self._kernel.between(seen, seen), np.eye(len(seen))
+        roots = (np.linalg.cholesky(covariance.with_noise(one)) for one in self._kernel.hypotheses)
+        return [linalg.solve_triangular(root, unit, lower=True, check_finite=False) for root in roots]
 
     def _predict(
-        self, seen: Columns, inverses: list[Array], residuals: Array, chosen: NDArray[np.intp], at: Columns
+        self, seen: Columns, whiteners: list[Array], residuals: Array, chosen: Indices, at: Columns
     ) -> tuple[Array, Array]:
-        smooth, rest = self._kernel.parts(at, seen)
-        prior = self._kernel.variance(at)
+        covariance, fixed_variance = self._kernel.between(at, seen), self._kernel.fixed_variance(at)
         mean = np.empty((len(residuals), len(at)), np.float32)
         deviation = np.empty_like(mean)
-        for setting in np.unique(chosen):
-            size = self._kernel.settings[setting][0]
-            cross = size**2 * smooth + rest
-            weights = cross @ inverses[setting]
-            mean[chosen == setting] = residuals[chosen == setting] @ weights.T
-            deviation[chosen == setting] = np.sqrt(np.maximum(size**2 + prior - (weights * cross).sum(1), 0))
+        for number in np.unique(chosen):
+            hypothesis, whitener, rows = self._kernel.hypotheses[number], whiteners[number], chosen == number
+            cross = covariance.under(hypothesis) @ whitener.T
+            prior = hypothesis.amplitude**2 + fixed_variance
+            prior += setting_effects.variance(np.array(hypothesis.kinds)) if hypothesis.kinds else 0.0
+            mean[rows] = residuals[rows] @ whitener.T @ cross.T
+            deviation[rows] = np.sqrt(np.maximum(prior - (cross**2).sum(1), 0))
         return mean, deviation

@@ -1,49 +1,36 @@
 """The model-guided search for one model: measure next where the expected gain is greatest."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tritune.common.points import SEARCH, Point, Variant
-from tritune.coordinator.ranking import crashes
-from tritune.coordinator.ranking.goal import SMALLEST_VALUE
-from tritune.coordinator.ranking.history import History, Reading
-from tritune.coordinator.search.queueing import Array, Columns
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.search.columns import Array
+from tritune.coordinator.search.forecast import Forecast, Results, forecast
+from tritune.coordinator.search.shortlist import Candidates, Shortlist
 from tritune.coordinator.search.strategy import Strategy
-from tritune.coordinator.search.surrogate import Surrogate, chance_of_working
 
 _STOP_GAIN = 0.001
-_BAR_DOUBLES_AFTER = 4
-_DELAY_COST = 0.005  # A queue delay hurts at lighter loads than the one measured, so it must earn its place.
+_BAR_DOUBLES_AFTER = 4  # Points. Among thousands of candidates some doubt always remains, so the bar rises.
 _USUAL_POINTS = 15
 _FEWEST_POINTS = 12
 _EARLY_SLACK = 0.15
+_TIE_BREAKER = 1e-3
 _MOST_POINTS = 48
-_MOST_CANDIDATES = 1800
-_MOST_READINGS = 100
-_NEARLY_AS_USEFUL = 0.8
+_COST_EXPONENT = 0.4  # A point's time counts, but less than in proportion: a long one also tells more.
+_NEARLY_AS_USEFUL = 0.8  # Where no load has been timed, a point on the loaded variant wins if it is worth this share.
+_OFTEN_THE_BEST = 0.1
 _MOST_FAILURES_AT_START = 8
 _MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
+_START_INSTANCES, _START_BATCH_DOUBLINGS = (1, 4.5), (2, 6)
 
-
-@dataclass
-class _Outlook:
-    """Columns run over the candidates, then the measured points, then those in flight."""
-
-    candidates: NDArray[np.intp]
-    measured: list[Point]
-    utility: Array
-    works: Array
-    seconds: Array
-
-    def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
-        count = len(self.candidates)
-        best = (
-            self.utility[:, count : None if with_pending else count + len(self.measured)].max(1, keepdims=True) - slack
-        )
-        return np.asarray(np.maximum(self.utility[:, :count] - best, 0).mean(0) * self.works[:count])
+# Tuned settings get more points, by the number of their values beyond each one's first.
+_POINTS_FOR_A_VALUE = 1.3
+_MOST_TUNED_POINTS, _VALUES_WITHIN_MOST, _POINTS_FOR_A_FURTHER_VALUE = 40, 14, 2
+_MOST_VALUES_TRIED = 8  # Of one setting. A longer list is a range, of which a few tell enough.
+# Variants whose outputs differ cannot win, but a few more points go to them, to tell the user what they would gain.
+_MOST_DIFFERING, _POINTS_FOR_DIFFERING, _WORTH_TELLING = 8, 3, 0.03
 
 
 class GuidedSearch(Strategy):
@@ -51,160 +38,132 @@ class GuidedSearch(Strategy):
     description = "a model-guided search"
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
-        results, pending = (
-            sorted(history.firsts(SEARCH), key=lambda pair: pair[0]),
-            sorted(history.waiting(SEARCH)),
-        )
-        if len(results) + len(pending) >= self._allowance(_MOST_POINTS) or len(history.crashes) >= _MOST_CRASHING:
+        results, pending = sorted(history.firsts(SEARCH), key=lambda pair: pair[0]), sorted(history.waiting(SEARCH))
+        room = self._allowance(self._most_points) - len(results) - len(pending)
+        if room <= 0 or len(history.crashes) >= _MOST_CRASHING:
             return []
         if all(reading.failure for _, reading in results):
             return self._scatter(history, results)
-        outlook = self._outlook(history, results, pending)
-        if not len(outlook.candidates):
-            return []
-        # Among thousands of candidates some doubt always remains, so the bar rises as the search goes on.
-        choices = len(results) / self._allowance(1)
-        bar = _STOP_GAIN * 2 ** (max(0.0, choices - _FEWEST_POINTS) / _BAR_DOUBLES_AFTER)
-        # A few readings can make a wrong theory look sure, so near rivals of the best are tried before stopping.
-        slack = _EARLY_SLACK if choices < _FEWEST_POINTS and outlook.gain().max() < bar else 0.0
-        if outlook.gain(slack).max() < bar:
-            return []
-        # Where the points in flight leave nothing to gain, the likeliest rival is the best use of an agent.
-        gain = outlook.gain(slack, with_pending=True) + 1e-3 * outlook.gain(_EARLY_SLACK, with_pending=True)
-        # A heavy load on a slow variant needs long windows.
-        worth = gain / outlook.seconds[: len(gain)] ** 0.4
-        points, _, variants = self._candidates
-        if loaded in variants:
-            on_loaded = self._variant_numbers[outlook.candidates] == variants[loaded]
-            worth = np.where(on_loaded, worth / _NEARLY_AS_USEFUL, worth)
-        return [points[outlook.candidates[np.argmax(worth)]]]
+        working = sorted(
+            (pair for pair in results if not pair[1].failure), key=lambda pair: self.merit(pair[1]), reverse=True
+        )
+        ranked = [point for point, _ in working]
+        untried = self._untried_values(history, ranked[0])
+        if room <= self._allowance(len(untried)):
+            return untried[:1]
+        shortlist = self._candidates.shortlist(history, ranked, loaded, self._without_good_value(results))
+        if not len(shortlist):
+            return untried[:1]
+        expected = forecast(self, history, results, pending, shortlist.columns)
+        differing = sum(not self.goal.admits_outputs(reading.figures) for _, reading in working)
+        wants_differing = (
+            0 < differing < self._allowance(_MOST_DIFFERING) and expected.forgone_gain().max() > _WORTH_TELLING
+        )
+        gain = None if wants_differing and room <= _POINTS_FOR_DIFFERING else self._gain(expected, len(results))
+        if gain is None and wants_differing and not untried:
+            gain = expected.forgone_gain()
+        if gain is None:
+            return untried[:1]
+        return [self._candidates.point(shortlist, int(np.argmax(gain / self._cost(expected, shortlist, loaded))))]
 
     def expected(self, history: History) -> int:
         asked = sum(SEARCH in record.roles for record in history.records.values())
         member = self.space.members[0]
-        usual = max(self._allowance(_USUAL_POINTS), member.written * len(member.variants))
-        return min(len(self._candidates[0]), max(usual, asked + 2))
+        usual = min(self._most_points, round(_USUAL_POINTS + _POINTS_FOR_A_VALUE * self._further_values))
+        return min(len(self._candidates), max(self._allowance(usual), member.written * len(member.variants), asked + 2))
 
     def favourites(self, history: History) -> list[Point]:
         results = sorted(history.firsts(SEARCH), key=lambda pair: pair[0])
         if all(reading.failure for _, reading in results):
             return []
-        outlook = self._outlook(history, results, [], with_candidates=False)
+        expected = forecast(self, history, results, [], self._candidates.none().columns)
         # How often each is the best of them: a doubtful point just below a budget often is.
-        wins = np.bincount(outlook.utility.argmax(1), minlength=len(outlook.measured)) / len(outlook.utility)
-        return [outlook.measured[index] for index in np.argsort(-wins, kind="stable") if wins[index] >= 0.1]
+        winners = np.where(expected.admitted > 0.5, expected.utility, -np.inf).argmax(1)
+        wins = np.bincount(winners, minlength=len(expected.measured)) / len(winners)
+        return [
+            expected.measured[index] for index in np.argsort(-wins, kind="stable") if wins[index] >= _OFTEN_THE_BEST
+        ]
+
+    @functools.cached_property
+    def _candidates(self) -> Candidates:
+        return Candidates(self.space)
+
+    @functools.cached_property
+    def _further_values(self) -> int:
+        return sum(min(len(setting.choices), _MOST_VALUES_TRIED) - 1 for setting in self.space.members[0].settings)
+
+    @property
+    def _most_points(self) -> int:
+        if not self.space.is_tuned:
+            return _MOST_POINTS
+        return _MOST_TUNED_POINTS + _POINTS_FOR_A_FURTHER_VALUE * max(0, self._further_values - _VALUES_WITHIN_MOST)
 
     def _allowance(self, points: int) -> int:
         """Written lists are measured whole on each variant, which multiplies the points but not the choices."""
         entry = self.space.entries[0]
-        whole = (len(entry.loads) if entry.loads_written else 1) * (
-            len(entry.batch_sizes) if entry.batches_written else 1
+        loads, sizes = (
+            len(entry.loads) if entry.loads_written else 1,
+            len(entry.batch_sizes) if entry.batches_written else 1,
         )
-        return points * max(1, (whole + 1) // 2)
+        return points * max(1, (loads * sizes + 1) // 2)
 
-    @functools.cached_property
-    def _candidates(self) -> tuple[list[Point], Columns, dict[Variant, int]]:
-        entry = self.space.entries[0]
-        variants = {variant: number for number, variant in enumerate(self.space.variants())}
-        crowded = len(variants) * len(entry.loads) * len(entry.batch_sizes) > 20 * _MOST_CANDIDATES
-        loads = entry.ladder if crowded else entry.loads
-        points = [point for variant in variants for point in self.space.points(variant, [loads])]
-        return points, Columns.of(self.space, points), variants
+    def _gain(self, expected: Forecast, measured: int) -> Array | None:
+        """Returns what each candidate is expected to gain. None means that the search should stop."""
+        beyond_fewest = measured / self._allowance(1) - _FEWEST_POINTS - _POINTS_FOR_A_VALUE * self._further_values
+        bar = _STOP_GAIN * 2 ** (max(0.0, beyond_fewest) / _BAR_DOUBLES_AFTER)
+        # A few readings can make a wrong theory look sure, so near rivals of the best are tried before stopping.
+        slack = _EARLY_SLACK if beyond_fewest < 0 and expected.gain().max() < bar else 0.0
+        if expected.gain(slack).max() < bar:
+            return None
+        # Where the points in flight leave nothing to gain, the likeliest rival is the best use of an agent.
+        return expected.gain(slack, with_pending=True) + _TIE_BREAKER * expected.gain(_EARLY_SLACK, with_pending=True)
 
-    @functools.cached_property
-    def _variant_numbers(self) -> NDArray[np.intp]:
-        points, _, variants = self._candidates
-        return np.array([variants[point.variant] for point in points], np.intp)
+    def _cost(self, expected: Forecast, shortlist: Shortlist, loaded: Variant | None) -> Array:
+        """A heavy load on a slow variant needs long windows, and another variant needs a load of its own."""
+        seconds = expected.seconds[: len(shortlist)]
+        is_loaded = self._candidates.are_of(shortlist, loaded) if loaded else np.zeros(len(shortlist), bool)
+        if expected.load_s is None:
+            return np.asarray(seconds**_COST_EXPONENT * np.where(is_loaded, _NEARLY_AS_USEFUL, 1.0))
+        return np.asarray((seconds + expected.load_s[: len(shortlist)] * ~is_loaded) ** _COST_EXPONENT)
 
-    @functools.cached_property
-    def _positions(self) -> dict[Point, int]:
-        return {point: index for index, point in enumerate(self._candidates[0])}
+    def _untried_values(self, history: History, best: Point) -> list[Point]:
+        """Every value that the user listed gets at least one point, whatever the forecast thinks of it."""
+        member, own, points = self.space.members[0], best.variant.models[0], []
+        asked = [member.labels(point.variant.models[0]) for point in history.records if history.asked(point, SEARCH)]
+        listed = {one.path: one.labels[0] for one in member.settings if member.labels(own)[one.path] not in one.labels}
+        for setting in (one for one in member.settings if len(one.choices) <= _MOST_VALUES_TRIED):
+            for label in set(setting.labels) - {labels[setting.path] for labels in asked}:
+                if model := member.with_labels(own, listed | {setting.path: label}):
+                    points.append(Point(best.variant.with_model(0, model), best.demands))
+        return sorted(point for point in set(points) if self.space.allows(point))
 
-    def _scatter(self, history: History, results: list[tuple[Point, Reading]]) -> list[Point]:
-        """With nothing to learn from yet: moderate points, spread out; after failures, the smallest."""
-        points, columns, _ = self._candidates
-        open_points = self._open(history)
-        if len(results) >= _MOST_FAILURES_AT_START or not len(open_points):
+    def _without_good_value(self, results: Results) -> list[int]:
+        """Returns the overlays of which every listed value has failed or differed. They may then stay as they are."""
+        member = self.space.members[0]
+        tried = [
+            (member.labels(point.variant.models[0]), not reading.failure and self.goal.admits_outputs(reading.figures))
+            for point, reading in results
+        ]
+        return [
+            index
+            for index, setting in enumerate(member.overlays)
+            if setting.default.label not in setting.labels
+            if {labels[setting.path] for labels, _ in tried} >= set(setting.labels[:_MOST_VALUES_TRIED])
+            if not any(is_good and labels[setting.path] in setting.labels for labels, is_good in tried)
+        ]
+
+    def _scatter(self, history: History, results: Results) -> list[Point]:
+        """With nothing to learn from yet, proposes scattered moderate points; after failures, the smallest."""
+        shortlist = self._candidates.at_start(history, np.random.default_rng(len(history.records)))
+        if len(results) >= _MOST_FAILURES_AT_START or not len(shortlist):
             return []
-        at = columns.take(open_points)
+        at = shortlist.columns
         if results:
             distance: Array = at.instances * at.max_batch * at.load
         else:
             chance = np.random.default_rng(len(history.pending))
-            instances, batch = chance.uniform(1, 4.5), 2 ** chance.uniform(2, 6)
+            instances, batch = chance.uniform(*_START_INSTANCES), 2 ** chance.uniform(*_START_BATCH_DOUBLINGS)
             load = at.load.min() if self.space.entries[0].is_rate else instances * batch
             pairs = ((at.instances, instances), (at.max_batch, batch), (at.load, load))
             distance = at.delay_ms + sum(np.abs(np.log(have / want)) for have, want in pairs)
-        return [points[open_points[np.argmin(distance)]]]
-
-    def _open(self, history: History) -> NDArray[np.intp]:
-        _, _, variants = self._candidates
-        is_open = np.ones(len(self._positions), bool)
-        for point, record in history.records.items():
-            if SEARCH in record.roles and point in self._positions:
-                is_open[self._positions[point]] = False
-                if record.first and record.first.failure and record.first.failure.whole_variant:
-                    is_open[self._variant_numbers == variants[point.variant]] = False
-        return np.flatnonzero(is_open)
-
-    def _shortlist(self, history: History, seen: list[tuple[Point, Reading]]) -> NDArray[np.intp]:
-        """All open points, or else those of the best variants and a share of the rest that changes each time."""
-        open_points = self._open(history)
-        if len(open_points) <= _MOST_CANDIDATES:
-            return open_points
-        _, columns, variants = self._candidates
-        at = columns.take(open_points)
-        ranked = sorted(seen, key=lambda pair: self.merit(pair[1]), reverse=True)
-        leaders = list(dict.fromkeys(variants.get(point.variant, -1) for point, _ in ranked))[:6]
-        order = np.random.default_rng(len(seen)).random(len(open_points))
-        order -= np.isin(self._variant_numbers[open_points], leaders) * 0.9
-        if not self.space.entries[0].is_rate:  # A maximum that the load cannot reach changes nothing.
-            order += (at.gather >= 2 * at.load) * 0.5 + (at.load > 8 * at.instances * at.gather) * 0.3
-        return np.sort(open_points[np.argsort(order)[:_MOST_CANDIDATES]])
-
-    def _outlook(
-        self,
-        history: History,
-        results: list[tuple[Point, Reading]],
-        pending: list[Point],
-        with_candidates: bool = True,
-    ) -> _Outlook:
-        seen = [(point, reading) for point, reading in results if not reading.failure]
-        if len(seen) > _MOST_READINGS:
-            seen = sorted(seen, key=lambda pair: self.merit(pair[1]))[-_MOST_READINGS:]
-        measured = [point for point, _ in seen]
-        candidates = self._shortlist(history, seen) if with_candidates else np.zeros(0, np.intp)
-        at = self._candidates[1].take(candidates).join(Columns.of(self.space, [*measured, *pending]))
-        surrogate = Surrogate(self.space, seen, pending, at)
-        overloaded = surrogate.overloaded
-        overloaded[:, len(candidates) : len(candidates) + len(seen)] = [reading.overloaded for _, reading in seen]
-
-        score, excess = np.zeros(overloaded.shape, np.float32), overloaded.astype(np.float32)
-        score -= np.float32(_DELAY_COST) * (at.delay_ms > 0)
-        for _, tag, share in self.goal.terms():
-            if (draws := surrogate.draws(tag)) is not None:
-                score += np.float32(share) * draws
-        for _, limit in self.goal.limits():
-            if (draws := surrogate.draws(limit.tag)) is not None:
-                margin = self.careful * limit.search_margin
-                bound = np.log(max(limit.bound * (1 - margin if limit.is_max else 1 + margin), SMALLEST_VALUE))
-                excess += np.maximum((draws - np.float32(bound)) * (1 if limit.is_max else -1), 0)
-        # Utility is 1 at the best reading that passes. A point that does not pass is below zero.
-        reference = max(self.merit(reading) for _, reading in seen)[1]
-        reference = reference if np.isfinite(reference) else 0.0
-        utility = np.where(excess > 0, -0.3 * excess, np.exp(np.clip(score - np.float32(reference), -3, 1.5)))
-
-        failed = [point for point, reading in results if reading.failure and not reading.failure.worth_retrying]
-        works = chance_of_working(Columns.of(self.space, measured), Columns.of(self.space, failed), at)
-        if history.crashes:
-            # A config must bear the fullest batch that it allows, whatever the load at which it is measured.
-            proven = crashes.proven(history)
-            safe, crashed = [p for p in measured if p.variant in proven], [p[0] for p in history.crashes.values()]
-            good, bad = (Columns.of(self.space, points).saturated() for points in (safe, crashed))
-            bears = chance_of_working(good, bad, at.saturated())
-            works = works * bears
-            for column, point in enumerate(measured, len(candidates)):
-                if point.variant not in proven and bears[column] < 0.5:
-                    utility[:, column] = 0.0
-        seconds = np.maximum(1.0, 3 * np.exp(surrogate.log_latency.mean(0)) / 1000)
-        return _Outlook(candidates, measured, utility, works, seconds)
+        return [self._candidates.point(shortlist, int(np.argmin(distance)))]

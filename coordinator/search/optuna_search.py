@@ -8,12 +8,15 @@ from typing import Any
 import optuna
 
 from tritune.common.points import SEARCH, ModelVariant, Point, Variant
+from tritune.common.settings import Setting
+from tritune.coordinator.engines.member import Member
 from tritune.coordinator.ranking.history import History
-from tritune.coordinator.search.space import Member
 from tritune.coordinator.search.strategy import Strategy
 
 _TRIES = 200
+_SAMPLER_TRIES = 3
 _FAILED = -100.0
+_PENALTY = 5  # A score is a logarithm, so no gain makes up for this, and a point that breaks a limit ranks last.
 
 
 @dataclass
@@ -35,20 +38,18 @@ class OptunaSearch(Strategy):
             return []
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         axes = self._axes()
-        ranges: dict[str, Any] = {name: optuna.distributions.IntDistribution(0, len(axes[name]) - 1) for name in axes}
+        ranges: dict[str, Any] = {name: self._distribution(name, len(values)) for name, values in axes.items()}
         study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=asked))
         for point, (excess, score) in results:
             if (coordinates := self._coordinates(point, axes)) is not None:
-                value = (
-                    _FAILED
-                    if excess < _FAILED or math.isinf(score)
-                    else score + 5 * math.tanh(excess) - 5 * bool(excess)
-                )
+                penalty = _PENALTY * (bool(excess) - math.tanh(excess))
+                value = _FAILED if excess < _FAILED or math.isinf(score) else score - penalty
                 study.add_trial(optuna.trial.create_trial(params=coordinates, distributions=ranges, value=value))
         for attempt in range(_TRIES):
-            if attempt == 3:  # The sampler keeps naming what is known.
+            if attempt == _SAMPLER_TRIES:  # The sampler keeps naming what is known.
                 study.sampler = optuna.samplers.RandomSampler(seed=asked)
-            point = self._point({name: axes[name][index] for name, index in study.ask(ranges).params.items()})
+            numbers = study.ask(ranges).params
+            point = self._point({name: values[numbers[name]] for name, values in axes.items()})
             if self.space.allows(point) and not history.asked(point, SEARCH):
                 return [point]
         return []
@@ -70,17 +71,29 @@ class OptunaSearch(Strategy):
         for index, member in enumerate(self.space.members):
             parts = [_parts(member, model_variant) for model_variant in member.variants]
             for axis, values in enumerate(zip(*parts, strict=True)):
-                axes[f"shape {index} {axis}"] = sorted(set(values))
+                axes[f"base {index} {axis}"] = sorted(set(values))
+            axes |= {f"setting {index} {setting.path}": _in_order(setting) for setting in member.overlays}
         for index, entry in enumerate(self.space.entries):
             axes[f"batch {index}"] = entry.batch_sizes
             if not self.concurrency_formula or entry.is_rate or entry.loads_written:
                 axes[f"load {index}"] = entry.ladder
         return axes
 
+    def _distribution(self, name: str, count: int) -> Any:
+        members = enumerate(self.space.members)
+        unordered = {
+            f"setting {i} {one.path}" for i, member in members for one in member.overlays if not one.is_ordered
+        }
+        if name in unordered:
+            return optuna.distributions.CategoricalDistribution(range(count))
+        return optuna.distributions.IntDistribution(0, count - 1)
+
     def _coordinates(self, point: Point, axes: dict[str, Sequence[Any]]) -> dict[str, int] | None:
         values: dict[str, Any] = {"gpus": point.variant.gpu_count}
         for index, (member, model_variant) in enumerate(zip(self.space.members, point.variant.models, strict=True)):
-            values |= {f"shape {index} {axis}": part for axis, part in enumerate(_parts(member, model_variant))}
+            parts = _parts(member, member.base_of(model_variant))
+            values |= {f"base {index} {axis}": part for axis, part in enumerate(parts)}
+            values |= {f"setting {index} {path}": label for path, label in member.labels(model_variant).items()}
         for index, demand in enumerate(point.demands):
             values |= {f"batch {index}": demand.batch_size, f"load {index}": demand.load}
         if point.variant.is_default or any(values[name] not in axis for name, axis in axes.items()):
@@ -90,13 +103,10 @@ class OptunaSearch(Strategy):
     def _point(self, values: dict[str, Any]) -> Point:
         model_variants = []
         for index, member in enumerate(self.space.members):
-            wanted = tuple(value for name, value in sorted(values.items()) if name.startswith(f"shape {index} "))
-            model_variants.append(
-                next(
-                    (model_variant for model_variant in member.variants if _parts(member, model_variant) == wanted),
-                    member.default,
-                )
-            )
+            wanted = tuple(value for name, value in values.items() if name.startswith(f"base {index} "))
+            base = next((one for one in member.variants if _parts(member, one) == wanted), member.default)
+            labels = {setting.path: values[f"setting {index} {setting.path}"] for setting in member.overlays}
+            model_variants.append(member.overlay(base, labels))
         variant, demands = Variant(tuple(model_variants), values["gpus"]), []
         for index, entry in enumerate(self.space.entries):
             by_formula = 2 * max(
@@ -108,9 +118,15 @@ class OptunaSearch(Strategy):
         return Point(variant, tuple(demands))
 
 
-def _parts(member: Member, model_variant: ModelVariant) -> tuple[Any, ...]:
-    return (
-        (model_variant,)
-        if member.written
-        else (model_variant.instances, model_variant.max_batch_size, model_variant.delay_us)
-    )
+def _parts(member: Member, base: ModelVariant) -> tuple[Any, ...]:
+    """Returns a base variant's place on each of its axes."""
+    if not member.is_automatic:
+        return (base,)
+    labels = member.labels(base)
+    others = (labels[setting.path] for setting in member.in_bases if setting.role is None)
+    return (base.instances, base.max_batch_size, base.delay_us, *others)
+
+
+def _in_order(setting: Setting) -> list[str]:
+    choices = sorted(setting.choices, key=lambda choice: choice.value) if setting.is_ordered else setting.choices
+    return [choice.label for choice in choices]

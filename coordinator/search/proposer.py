@@ -1,16 +1,18 @@
-"""The whole course of a sweep on one hardware class: search, curves, confirmation, side measurements."""
+"""Proposes what to measure next on one hardware class: search, curves, confirmation, and then side measurements."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tritune.common.points import ASIDE, CURVE, SEARCH, Point, Proposal, Variant
+from tritune.coordinator.ranking.forgone import best_forgone
 from tritune.coordinator.ranking.history import History
-from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.ranking.verdict import TIE, judge
 from tritune.coordinator.search import curves, written
+from tritune.coordinator.search.ablation import ablations
 from tritune.coordinator.search.brute import GridSearch
 from tritune.coordinator.search.confirm import Clock, Confirmation, leading_points
-from tritune.coordinator.search.expectation import as_expected
+from tritune.coordinator.search.expectation import as_expected, with_outputs
 from tritune.coordinator.search.strategy import Strategy
 
 _DEFAULT_BISECTIONS = 2
@@ -41,11 +43,13 @@ class Proposer:
             return []
         if not hurry and (proposals := _new(view, self._curves(view), CURVE)):
             return proposals
-        if history.waiting(CURVE):
+        if history.waiting(CURVE) or history.outputs.running:
             return []
         if self.confirmation and (proposals := self.confirmation.propose(history, clock)):
             return proposals
-        return [] if history.pending else self._afterwards(history, hurry)
+        if history.pending:
+            return []
+        return self._explanations(history, clock) or self._afterwards(history, hurry)
 
     def left_out(self, history: History) -> tuple[list[Point], bool]:
         """Of a search that was cut short: the points that the user asked for, and whether it wanted others too."""
@@ -56,19 +60,20 @@ class Proposer:
 
     def _view(self, history: History) -> History:
         """A grid is measured as it stands, whatever its readings say."""
-        return history if self.strategy.is_exhaustive else as_expected(history, self.strategy.goal)
+        return (with_outputs if self.strategy.is_exhaustive else as_expected)(history, self.strategy.goal)
 
     def expected(self, history: History) -> tuple[int, int]:
-        """The likely numbers of first readings and of repeats in the whole course."""
+        """The likely numbers of first readings and of repeats in the whole sweep."""
         finalists = min(self.top + 1, self.strategy.space.count_variants())
         extra = 3 * finalists if self._draws_curves else self.bisections
         space = self.strategy.space
+        settings = sum(len(member.settings) for member in space.members)
         each = math.prod(
             len(entry.loads) * len(entry.batch_sizes) * max(1, len(entry.lengths)) for entry in space.entries
         )
         counts = self.confirmation.repeats if self.confirmation else None
         repeats = (finalists - 1) * counts.rival + counts.winner if counts else 0
-        return min(self.strategy.expected(history) + extra, each * space.count_variants()), repeats
+        return min(self.strategy.expected(history) + extra + settings, each * space.count_variants()), repeats
 
     @property
     def _draws_curves(self) -> bool:
@@ -112,6 +117,19 @@ class Proposer:
             points += curves.bisect(strategy, history, max(rungs)[1], _DEFAULT_BISECTIONS)
             points += curves.curve(strategy.space, history, max(rungs)[1], True) if self.offline else []
         return [point for point in [*ladder, *points] if not history.asked(point, SEARCH)]
+
+    def _explanations(self, history: History, clock: Clock) -> list[Proposal]:
+        """Returns what shows the gain of a variant whose outputs differ, and the worth of each setting."""
+        strategy = self.strategy
+        if clock.seconds_left <= 2 * clock.repeat_s or not (strategy.space.is_tuned or history.outputs.any_differs):
+            return []
+        winner, forgone = judge(history, strategy.goal).winner, best_forgone(history, strategy.goal)
+        proposals = []
+        if self.confirmation and forgone and (winner is None or forgone.score > winner.score + TIE):
+            proposals = self.confirmation.repeat_once_more(history, forgone.point)
+        if winner and not proposals and not strategy.is_exhaustive:
+            proposals = ablations(strategy, history, winner.point)
+        return proposals if math.isinf(clock.seconds_left) else proposals[:1]
 
     def _afterwards(self, history: History, hurry: bool) -> list[Proposal]:
         space = self.strategy.space

@@ -1,108 +1,108 @@
 """A family of queueing models of a Triton server: the search's prior belief about throughput.
 
-A theory is a row of numbers between 0 and 1, each uniformly likely. It says how a batch's time splits between
-work that instances overlap and a device that they share, how that time grows with the batch, and where it breaks
-down. Times are in units of one lone request.
+A theory says how a batch's time splits between work that instances overlap and a device that they share, how that time
+grows with the batch, and where it breaks down. Times are in units of one lone request.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tritune.common.points import Point
-from tritune.coordinator.search.space import Space
-
-Array = NDArray[np.floating[Any]]  # Single precision where it is large.
-DIMENSIONS = 14
+from tritune.coordinator.search.columns import Array, Columns
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Points, one array for each coordinate."""
+class _Theories(NamedTuple):
+    """Each field lies between 0 and 1, where every value is equally likely. The ranges below give it its meaning."""
 
-    instances: Array
-    devices: Array
-    max_batch: Array
-    gather: Array  # The most requests in one batch.
-    client_batch: Array
-    delay_ms: Array
-    load: Array  # Requests in flight; or the rate, until it has been translated.
-    identity: Array  # Equal where the configs are.
+    host_share: Array
+    device_growth: Array
+    host_growth: Array
+    lanes: Array
+    crowding: Array
+    width: Array
+    waiting: Array
+    knee_kind: Array
+    knee_place: Array
+    knee_steepness: Array
+    knee_height: Array
+    round_trip: Array
+    front_end: Array
+    sharpness: Array
 
-    @classmethod
-    def of(cls, space: Space, points: Sequence[Point]) -> "Columns":
-        rows = []
-        for point in points:
-            model_variant, demand, instances = point.variant.models[0], point.demands[0], space.instances(point.variant)
-            devices = instances / max(1, model_variant.instances) or 1
-            gather = max(1, model_variant.max_batch_size // demand.batch_size) if model_variant.batching else 1
-            identity = int.from_bytes(model_variant.key.encode()[-12:], "little") % 16_777_213  # Exact in a float32.
-            sizes = (max(1, model_variant.max_batch_size), gather, demand.batch_size)
-            rows.append((instances, devices, *sizes, model_variant.delay_us / 1000, demand.load or 1, identity))
-        return cls(*np.array(rows, np.float32).reshape(-1, len(fields(cls))).T)
 
-    def __len__(self) -> int:
-        return len(self.load)
+DIMENSIONS = len(_Theories._fields)
 
-    def take(self, index: NDArray[np.intp]) -> "Columns":
-        return Columns(*(getattr(self, field.name)[index] for field in fields(self)))
-
-    def join(self, other: "Columns") -> "Columns":
-        return Columns(*(np.concatenate([getattr(self, f.name), getattr(other, f.name)]) for f in fields(self)))
-
-    def at(self, load: Array) -> "Columns":
-        return replace(self, load=load.astype(np.float32))
-
-    def saturated(self) -> "Columns":
-        """Under a load that fills every batch."""
-        return self.at(2 * (self.instances + 1) * self.gather)
-
-    def fill(self, waiting: float | Array = 0.7) -> Array:
-        """The batch that a load can fill. While each instance runs one, about `waiting` more is in the queue."""
-        return np.asarray(np.clip(self.load / (self.instances + waiting), 1, self.gather), np.float32)
+# The host's share of a lone request. The range overshoots, since many models are nearly all host or all device.
+_HOST_SHARE, _PUREST = (-0.15, 1.15), 0.01
+_GROWTH = (0.004, 1.1)  # What one more item adds to a batch's time: from nearly nothing to as much as the first.
+_GROWS_ALIKE = 0.4  # The chance that host time grows as device time does.
+_LANES, _ONE_LANE = (1, 6), 0.5  # The batches that a device runs at once, and the chance that it is one.
+_CROWDING, _NO_CROWDING = (0.005, 0.4), 0.5  # What each further busy instance slows the others by.
+# Some backends, such as those of language models, run many requests in one instance.
+_WIDTH, _IS_WIDE, _IS_WIDE_IF_STREAMING = (1, 256), 0.03, 0.5
+_WAITING = (0.3, 1.0)  # The batches that wait while each instance runs one.
+_DELAY_DRAINS, _DELAY_TO_DRAIN = 0.7, 1 / 8  # A queue delay of that many lone requests takes this much off the waiting.
+# Past a knee, time jumps. The knee is in the batch, or else in all batches at once, or else in the configured maximum.
+_KNEE_IN_BATCH, _KNEE_IN_BATCH_OR_ALL = 0.7, 0.87
+_KNEE_DOUBLINGS = (1.5, 7.0)  # From a batch of 3 to one of 128.
+_KNEE_STEEPNESS = (0.4, 4)  # The share of the jump that each doubling brings.
+_NO_KNEE, _KNEE_SLOPE = 0.55, 7  # So the highest jump is to four times the time.
+_ROUND_TRIP = (0.003, 0.5)
+_FRONT_END = (0.0005, 0.4)  # What the server's front end takes for each request.
+_SHARPNESS = (4, 30)  # The slowest part decides, softened because the parts never overlap perfectly.
+_LEAST_EXPONENT = -30  # Beyond it, single precision gets slow.
 
 
 def log_throughput(theories: Array, at: Columns, lone_ms: float, streams: bool) -> Array:
-    """For each theory and point, up to a constant."""
-    u = theories.T[:, :, None]
-    host = np.clip(1.3 * u[0] - 0.15, 0.01, 0.99)
-    device_growth = _between(u[1], 0.004, 1.1)
-    host_growth = np.where(u[2] < 0.4, device_growth, _between((u[2] - 0.4) / 0.6, 0.004, 1.1))
-    lanes = at.devices * _between(np.maximum(0, 2 * u[3] - 1), 1, 6)
-    crowding = np.where(u[4] < 0.5, 0, _between(2 * u[4] - 1, 0.005, 0.4))
-    # Some backends, such as those of language models, run many requests in one instance.
-    share = 0.5 if streams else 0.03
-    width = _between(np.maximum(0, (u[5] - 1 + share) / share), 1, 256)
+    """Returns a row for each theory and a column for each point, up to a constant."""
+    theory = _Theories(*theories.T[:, :, None])
+    host = np.clip(_linear(theory.host_share, _HOST_SHARE), _PUREST, 1 - _PUREST)
+    device_growth = _geometric(theory.device_growth, _GROWTH)
+    own_growth = _geometric(_beyond(theory.host_growth, _GROWS_ALIKE), _GROWTH)
+    host_growth = np.where(theory.host_growth < _GROWS_ALIKE, device_growth, own_growth)
+    lanes = at.devices * _geometric(_beyond(theory.lanes, _ONE_LANE), _LANES)
+    crowding = np.where(
+        theory.crowding < _NO_CROWDING, 0, _geometric(_beyond(theory.crowding, _NO_CROWDING), _CROWDING)
+    )
+    width = _geometric(_beyond(theory.width, 1 - (_IS_WIDE_IF_STREAMING if streams else _IS_WIDE)), _WIDTH)
 
     delay = at.delay_ms / np.float32(lone_ms)
-    waiting = (0.3 + 0.7 * u[6]) * (1 - 0.7 * np.minimum(1, 8 * delay))
-    fill = at.fill(waiting)
+    fill = at.fill(_linear(theory.waiting, _WAITING) * (1 - _DELAY_DRAINS * np.minimum(1, delay / _DELAY_TO_DRAIN)))
     items = fill * at.client_batch
     busy = np.minimum(at.instances, np.maximum(at.load, 1))
+    slowdown = (1 + crowding * (busy - 1)) * _knee(theory, at, items, busy)
 
-    # Past a knee, time jumps. The knee is in the batch, in all batches at once, or in the configured maximum.
-    extent = np.where(u[7] < 0.7, items, np.where(u[7] < 0.87, items * busy, at.max_batch))
-    past_knee = np.clip((np.log2(extent) - 1.5 - 5.5 * u[8]) * _between(u[9], 0.4, 4), 0, 1)
-    slowdown = (1 + crowding * (busy - 1)) * (1 + past_knee * np.maximum(0, u[10] - 0.55) * 7)
     device_time = (1 - host) * (1 + device_growth * (items - 1)) * slowdown
     batch_time = device_time + host * (1 + host_growth * (items - 1)) * slowdown + delay * (fill < at.gather)
-
-    round_trip = batch_time + _between(u[11], 0.003, 0.5)
+    round_trip = batch_time + _geometric(theory.round_trip, _ROUND_TRIP)
     per_item = (
         np.maximum(batch_time / (at.instances * width * items), round_trip / (at.load * at.client_batch)),
         device_time / (lanes * width * items),
-        _between(u[12], 0.0005, 0.4) / at.client_batch,  # What the front end takes for each request.
+        _geometric(theory.front_end, _FRONT_END) / at.client_batch,
     )
-    # The slowest part decides, softened because the parts never overlap perfectly.
-    sharpness = _between(u[13], 4, 30)
+    sharpness = _geometric(theory.sharpness, _SHARPNESS)
     logs = [np.log(np.asarray(part, np.float32)) for part in per_item]
     slowest = np.maximum(np.maximum(logs[0], logs[1]), logs[2])
-    overlap = sum(np.exp(np.maximum(sharpness * (part - slowest), -30)) for part in logs)
+    overlap = sum(np.exp(np.maximum(sharpness * (part - slowest), _LEAST_EXPONENT)) for part in logs)
     return np.asarray(-slowest - np.log(overlap) / sharpness, np.float32)
 
 
-def _between(share: Array, low: float, high: float) -> Array:
-    return np.asarray(low * np.exp(share * np.float32(np.log(high / low))), np.float32)
+def _knee(theory: _Theories, at: Columns, items: Array, busy: Array) -> Array:
+    beyond_one_batch = np.where(theory.knee_kind < _KNEE_IN_BATCH_OR_ALL, items * busy, at.max_batch)
+    extent = np.where(theory.knee_kind < _KNEE_IN_BATCH, items, beyond_one_batch)
+    doublings = np.log2(extent) - _linear(theory.knee_place, _KNEE_DOUBLINGS)
+    past_knee = np.clip(doublings * _geometric(theory.knee_steepness, _KNEE_STEEPNESS), 0, 1)
+    return np.asarray(1 + past_knee * np.maximum(0, theory.knee_height - _NO_KNEE) * _KNEE_SLOPE)
+
+
+def _beyond(share: Array, start: float) -> Array:
+    """Stretches the part from `start` to 1 over the whole range."""
+    return np.asarray(np.maximum(0, (share - start) / (1 - start)))
+
+
+def _linear(share: Array, ends: tuple[float, float]) -> Array:
+    return np.asarray(ends[0] + (ends[1] - ends[0]) * share, np.float32)
+
+
+def _geometric(share: Array, ends: tuple[float, float]) -> Array:
+    return np.asarray(ends[0] * np.exp(share * np.float32(np.log(ends[1] / ends[0]))), np.float32)

@@ -2,20 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tritune.common.points import Demand, ModelVariant, Point, Variant
+from tritune.coordinator.engines.member import Member
 
-
-@dataclass(frozen=True)
-class Member:
-    name: str
-    default: ModelVariant
-    variants: tuple[ModelVariant, ...] = ()
-    written: bool = False  # By the user, so each must be measured.
-    # By a shape's key: the instances that do not depend on the number of GPUs, and those that each GPU adds.
-    placements: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+_LARGEST_TUNED_GRID = 24  # Variants. A guided search would measure about as many.
 
 
 @dataclass(frozen=True)
@@ -56,27 +49,45 @@ class Space:
         return len(self.members) == 1
 
     @property
+    def is_tuned(self) -> bool:
+        return any(member.settings for member in self.members)
+
+    @property
     def is_grid(self) -> bool:
         """Whether the user has left nothing to search for."""
-        fixed_variants = all(member.written or not member.variants for member in self.members)
-        return fixed_variants and all(entry.loads_written and entry.batches_written for entry in self.entries)
+        if any(member.is_automatic for member in self.members):
+            return False
+        is_small = not self.is_tuned or self.count_variants() <= _LARGEST_TUNED_GRID + 1
+        return is_small and all(entry.loads_written and entry.batches_written for entry in self.entries)
 
     def variants(self) -> Iterator[Variant]:
+        """Yields all of them, the default first. There may be far too many to hold."""
+        return self._combined([member.all_variants() for member in self.members])
+
+    def base_variants(self) -> Iterator[Variant]:
+        return self._combined([member.bases for member in self.members])
+
+    def _combined(self, choices: Sequence[Iterable[ModelVariant]]) -> Iterator[Variant]:
         yield self.default
-        choices = (member.variants or (member.default,) for member in self.members)
-        for count, *model_variants in itertools.product(self.gpu_counts, *choices):
-            variant = Variant(tuple(model_variants), count)  # type: ignore[arg-type]
-            if not variant.is_default:
+        for count, models in itertools.product(self.gpu_counts, itertools.product(*choices)):
+            if not (variant := Variant(models, count)).is_default:
                 yield variant
 
+    def base_of(self, variant: Variant) -> Variant:
+        pairs = zip(self.members, variant.models, strict=True)
+        return Variant(tuple(member.base_of(model) for member, model in pairs), variant.gpu_count)
+
     def count_variants(self) -> int:
-        tuned = any(member.variants for member in self.members) or self.gpu_counts != (0,)
-        return 1 + tuned * len(self.gpu_counts) * math.prod(len(member.variants) or 1 for member in self.members)
+        has_default = self.gpu_counts == (0,) and all(
+            member.default in member.bases and all(setting.default in setting.choices for setting in member.overlays)
+            for member in self.members
+        )
+        return len(self.gpu_counts) * math.prod(member.count for member in self.members) + (not has_default)
 
     def instances(self, variant: Variant, member: int = 0) -> int:
         """Over all GPUs. A config's own count is for each of them."""
-        model_variant = variant.models[member]
-        fixed, on_each = self.members[member].placements.get(model_variant.key, (model_variant.instances, 0))
+        base = self.members[member].base_of(variant.models[member])
+        fixed, on_each = self.members[member].placements.get(base.key, (base.instances, 0))
         return fixed + on_each * (variant.gpu_count or self.gpus or 1)
 
     def batch_sizes(self, variant: Variant, entry: Entry) -> list[int]:
@@ -85,7 +96,7 @@ class Space:
     def allows(self, point: Point) -> bool:
         pairs = zip(self.entries, point.demands, strict=True)
         fits = all(demand.batch_size <= max(1, point.variant.models[e.member].max_batch_size) for e, demand in pairs)
-        return fits and (self.only is None or point in self.only)
+        return fits and self._exists(point)
 
     def points(self, variant: Variant, loads: Iterable[Iterable[int]]) -> list[Point]:
         """Every batch size that fits, at the given loads of each entry."""
@@ -94,19 +105,12 @@ class Space:
             for entry, values in zip(self.entries, map(list, loads), strict=True)
         )
         points = (Point(variant, combination) for combination in itertools.product(*demands))
-        return [point for point in points if self.only is None or point in self.only]
+        return [point for point in points if self._exists(point)]
+
+    def _exists(self, point: Point) -> bool:
+        return self.only is None or Point(self.base_of(point.variant), point.demands) in self.only
 
     def first_point(self) -> Point | None:
         """The default at its lightest load: where a search starts, and by which hosts are compared."""
         ladders = (entry.ladder if self.only else entry.ladder[:1] for entry in self.entries)
         return next(iter(self.points(self.default, ladders)), None)
-
-
-def doubling(low: int, high: int) -> tuple[int, ...]:
-    return tuple(low << step for step in range(high.bit_length()) if low << step <= high)
-
-
-def fine_steps(low: int, high: int) -> tuple[int, ...]:
-    """Eight to each doubling."""
-    steps = (part << octave for octave in range(high.bit_length()) for part in range(1, 17))
-    return tuple(sorted({high, *doubling(low, high), *(step for step in steps if low <= step <= high)}))

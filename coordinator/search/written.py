@@ -1,5 +1,6 @@
 """What the user wrote is measured whole, whatever a guided search would prefer."""
 
+import itertools
 from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
@@ -50,15 +51,15 @@ def unmeasured(space: Space, history: History) -> list[Point]:
 
 
 def _untried(space: Space, beside: Variant, tried: Collection[Variant]) -> list[Variant]:
+    """Returns the written variants that were never tried, each with the other settings that `beside` has."""
     variants = []
-    if space.is_single and space.members[0].written:
-        variants += _without(space.variants(), tried)
-    for index, member in enumerate(space.members):
-        if member.written and not space.is_single:
-            had = {variant.models[index] for variant in tried}
-            variants += [
-                beside.with_model(index, model_variant) for model_variant in member.variants if model_variant not in had
-            ]
+    for index, member in ((index, member) for index, member in enumerate(space.members) if member.written):
+        labels = member.labels(beside.models[index])
+        had = {(member.base_of(variant.models[index]), variant.gpu_count * space.is_single) for variant in tried}
+        for count, base in itertools.product(space.gpu_counts if space.is_single else [0], member.variants):
+            if (base, count) not in had:
+                models = beside.with_model(index, member.overlay(base, labels)).models
+                variants.append(Variant(models, count if space.is_single else beside.gpu_count))
     return variants
 
 

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from tritune.common.digest import digest
 from tritune.common.hardware import Hardware
-from tritune.common.outcome import Failure, Outcome
+from tritune.common.metrics import OUTPUT_TAGS
+from tritune.common.outcome import ENDED_AT_START, LOAD_REFUSED, Failure, Outcome
 from tritune.common.points import CRASH, REFERENCE, SEARCH, Point, Proposal, Variant
+from tritune.common.settings import Target
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.readings import reading_of
@@ -17,6 +19,7 @@ from tritune.coordinator.fleet.scheduler import MOST_TRIES
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.controls import Controls
+from tritune.coordinator.sweep.output_checks import OutputChecker
 from tritune.coordinator.sweep.study import Study
 
 _MOST_BARREN_VARIANTS = 8
@@ -29,7 +32,9 @@ class Campaign:
         self.controls = Controls(
             self.proposer.strategy.space.first_point(), self._options.slow_host_tolerance / 100, budget
         )
-        self.history = History()
+        default = study.named(self.proposer.strategy.space.default)
+        self.history = History(journal.contents.output_findings(study.sweep, hardware.class_id, default))
+        self.checker = OutputChecker(study, hardware.class_id, self.proposer.strategy, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.
         self.unfair = 0  # Stored readings that took their input rows from the top of the file alone.
@@ -55,7 +60,7 @@ class Campaign:
         """Those that must really be measured, and whether the history has changed at all."""
         wanted, is_news = [], False
         for proposal in proposals:
-            self.study.named(proposal.point.variant)
+            self._name(proposal.point.variant)
             is_pending = (proposal.point, proposal.repeat) in self.history.pending
             is_news |= not self.history.knows(proposal.point, proposal.repeat) or not (
                 proposal.repeat or self.history.asked(proposal.point, proposal.role)
@@ -79,6 +84,17 @@ class Campaign:
         is_open = not all(entry.loads_written for entry in self.proposer.strategy.space.entries)
         return proposal.role != REFERENCE and (bool(self.history.crashes) or (is_open and proposal.repeat == 1))
 
+    def interpret(self, proposal: Proposal, result: Outcome) -> Outcome:
+        """An agent blames its host for a server that will not start. But a tuned flag or variable may be why."""
+        failure = result.failure
+        if failure is None or ENDED_AT_START not in failure.message or not self.history.has_result:
+            return result
+        edits = (edit for own in self.study.named(proposal.point.variant).edits for edit in own)
+        if not any(edit.target in (Target.ENVIRONMENT, Target.FLAG) for edit in edits):
+            return result
+        hint = "It starts without this variant's flags and variables. Check their values under tune."
+        return replace(result, failure=replace(failure, kind=LOAD_REFUSED, hint=hint, whole_variant=True))
+
     def note_try(self, proposal: Proposal, result: Outcome, agent: str, now: float) -> bool:
         """Keeps a crash on record, whatever comes of later tries. Returns whether to try again."""
         failure = result.failure
@@ -98,6 +114,7 @@ class Campaign:
 
     def record(self, proposal: Proposal, result: Outcome, agent: str, now: float) -> Reading:
         key = self._unique_key(agent, now) if proposal.role == REFERENCE else self.key(proposal)
+        self.checker.note_reading(agent, result)
         self.controls.add(agent, proposal, result, key, now)
         if proposal.role == REFERENCE and result.failure:
             return Reading(failure=result.failure)
@@ -143,6 +160,10 @@ class Campaign:
         for proposal, measurement in (*usable, *crashes):
             self._learn(proposal, measurement)
 
+    def _name(self, variant: Variant) -> None:
+        if variant not in self.history.outputs.keys:
+            self.history.outputs.name(variant, self.study.named(variant).output_key)
+
     def _unique_key(self, agent: str, now: float) -> str:
         return digest(self._scope, self.hardware.class_id, agent, now, next(self._numbers))
 
@@ -178,7 +199,9 @@ class Campaign:
     def _learn(self, proposal: Proposal, measurement: Measurement) -> Reading:
         reading = reading_of(measurement.outcome, proposal.point, self._options.always_report_gpu_metrics)
         if not reading.failure and not self.history.has_result and all(reading.figures) and proposal.role != REFERENCE:
-            self.absent = self.proposer.strategy.goal.absent_objectives(reading.figures)
+            absent = self.proposer.strategy.goal.absent_objectives(reading.figures)
+            self.absent = [tag for tag in absent if tag not in OUTPUT_TAGS]  # Those come with the output check.
+        self._name(proposal.point.variant)
         self.history.add(proposal, reading, measurement.key)
         is_broken = reading.failure and reading.failure.whole_variant and not reading.failure.worth_retrying
         if reading.failure and is_broken and not proposal.repeat:

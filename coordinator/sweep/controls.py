@@ -174,7 +174,9 @@ class Controls:
             began=now - result.seconds,
             ended=now,
             key=key,
-            setup=point.variant,
+            # Tuned settings change how long a lone request takes far more than instances and batching do.
+            setup=tuple(model.settings for model in point.variant.models) if point.variant.is_tuned else point.variant,
+            is_tuned=point.variant.is_tuned,
             is_control=is_the_point or (is_its_config and is_comparable and 0 < proposal.repeat < FIRST_HOLD),
             is_reading=proposal.role != REFERENCE,
             lone_ms=conditions.lone_ms - delay_ms if is_comparable else 0.0,

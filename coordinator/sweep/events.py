@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tritune.common.answers import OutputRequest
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Outcome
 from tritune.common.points import Proposal
@@ -50,6 +51,7 @@ class StartTrial:
     description: str
     fresh: bool = False
     fill_batch: bool = False
+    outputs: tuple[OutputRequest, ...] = ()  # Set for an output check.
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class HostSignal:
     latency_ms: float  # At the control point, for agents that time no lone request. 0 at any other point.
     other_cores: float = 0.0
     starved: float = 0.0
+    is_tuned: bool = False  # Its lone requests need not take as long as the control's.
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class HostWatch:
             host.is_suspect = False
         elif signal.lone_ms and self._lone_ms and host.controls:
             is_as_control = self._are_alike(signal.lone_ms, self._lone_ms)
-            is_usual = self._are_alike(signal.lone_ms, host.quickest.get(signal.setup, self._lone_ms))
+            expected_ms = host.quickest.get(signal.setup, signal.lone_ms if signal.is_tuned else self._lone_ms)
+            is_usual = self._are_alike(signal.lone_ms, expected_ms)
             # In a slow spell it is the usual time that is news.
             host.is_suspect |= is_as_control if self._is_slow(host.controls[-1]) else not is_usual
         if signal.lone_ms:

@@ -131,7 +131,7 @@ class Progress:
             if confirmation := campaign.proposer.confirmation:
                 holds_s += confirmation.hold.seconds_left(row) if row else confirmation.hold.least_s * (not repeats)
             if row:
-                name = campaign.study.named(row.point.variant).name
+                name = words.describe_variant(campaign.study.named(row.point.variant))
                 best[campaign, row.point] = f"Best so far: {words.describe_row(name, row)}"
         seconds = work * (median(self._seconds) if self._seconds else USUAL_POINT_S) / max(1, slots) + holds_s
         remaining = words.duration(min(seconds, seconds if budget_left is None else max(budget_left, 0)))
@@ -176,7 +176,8 @@ def _best_so_far(campaign: Campaign, is_confirming: bool) -> Estimate | None:
         (goal.score(reading.figures), point, reading)
         for point, record in campaign.history.records.items()
         if record.is_ranked and (reading := record.first) and reading.figures and not reading.overloaded
-        if goal.passes(reading.figures) and point.variant not in campaign.history.crashes
+        if goal.passes(campaign.history.outputs.annotate(point.variant, reading.figures, is_final=True))
+        if point.variant not in campaign.history.crashes
     ]
     if not passing:
         return None

@@ -127,8 +127,8 @@ class Runner:
     async def _call(self, slot: AgentSlot, start: events.StartTrial) -> None:
         study = self._studies[start.study]
         try:
-            trial = study.trial(start.proposal, slot.hardware, start.fresh, start.fill_batch)
-            result = await slot.link.measure(slot.index, trial, study.subject.bundle, self._progress.watcher(slot.name))
+            trial, bundle = study.trial(start.proposal, slot.hardware, start.fresh, start.fill_batch, start.outputs)
+            result = await slot.link.measure(slot.index, trial, bundle, self._progress.watcher(slot.name))
             if start.proposal is None:
                 await asyncio.to_thread(study.read_files_for, result)
             self._news.put_nowait((slot, events.TrialEnded(slot.name, start.attempt, result)))

@@ -5,13 +5,13 @@ It reads no clock and touches no file or socket. The real run, the replays and t
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from tritune.common import outcome
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Failure, Outcome
-from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, REFERENCE, SEARCH, Proposal, Variant
+from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, OUTPUT_CHECK, REFERENCE, SEARCH, Proposal, Variant
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.names import name_class
@@ -23,39 +23,19 @@ from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.controls import BRIEF_S, Finding
 from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
 from tritune.coordinator.sweep.events import Event, Instruction, Tell
+from tritune.coordinator.sweep.job import Job
+from tritune.coordinator.sweep.output_checks import Order
 from tritune.coordinator.sweep.study import Study
 
 _LONGEST_REST_S = 8.0
 
 
-@dataclass(frozen=True, eq=False)
-class _Job:
-    task: sched.Task
-    study: Study
-    hardware: Hardware
-    campaign: Campaign | None = None  # This and the ask are None for an inspection.
-    proposal: Proposal | None = None
-
-    @property
-    def is_control(self) -> bool:
-        return self.proposal is not None and self.proposal.role == REFERENCE
-
-    def describe(self) -> str:
-        if self.proposal is None:
-            return f"{self.study.name}, the idle server and the default config"
-        proposal = self.proposal
-        why = {REFERENCE: "control", HOLD: "held"}.get(
-            proposal.role, f"repeat {proposal.repeat}" if proposal.repeat else ""
-        )
-        text = f"{self.study.named(proposal.point.variant).name} at {words.describe_load(proposal.point.demands)}"
-        return f"{text} ({why})" if why else text
-
-
 @dataclass
 class _Slot:
     hardware: Hardware
-    last: _Job | None = None
+    last: Job | None = None
     attempt: int | None = None  # Of the trial that it runs.
+    reading: Job | None = None  # The last job that put a load on the variant which it has loaded.
     faults: int = 0
     rests_until: float = 0.0
 
@@ -68,7 +48,7 @@ class SweepState:
         self._scheduler = sched.Scheduler()
         self._slots: dict[str, _Slot] = {}
         self._present: dict[str, set[str]] = defaultdict(set)  # The slots of each hardware class.
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, Job] = {}
         # Campaigns with nothing to ask for now, and whether their search was over then.
         self._exhausted: dict[Campaign, bool] = {}
         self._numbers = itertools.count()
@@ -123,7 +103,7 @@ class SweepState:
             if study.recall_inspection(hardware):
                 self._open(study, hardware)
             else:
-                self._submit(_Job(self._task(hardware, (study, None)), study, hardware))
+                self._submit(Job(self._task(hardware, (study, None)), study, hardware))
 
     def _leave(self, name: str, blame: bool) -> None:
         if slot := self._slots.pop(name, None):
@@ -149,10 +129,17 @@ class SweepState:
         slot = self._slots[name]
         if slot.attempt != attempt or (job := slot.last) is None:
             return
-        failure = result.failure
-        again = bool(failure and failure.worth_retrying)
-        if job.campaign and job.proposal:
+        again = bool(result.failure and result.failure.worth_retrying)
+        if job.campaign and job.proposal and not job.check:
+            result = job.campaign.interpret(job.proposal, result)
             again = job.campaign.note_try(job.proposal, result, name, self._now)
+            slot.reading = job
+        elif job.campaign and job.proposal and job.check:
+            again = False  # The checker counts its own tries.
+            if not job.proposal.point.variant.is_default:  # The default also gets requests that may not suit it.
+                job.campaign.note_try(job.proposal, result, name, self._now)
+        if failure := result.failure:
+            slot.reading = None
         slot.attempt, slot.faults = None, slot.faults + 1 if again else 0
         if failure and again:  # A host in trouble must not burn through the queue.
             slot.rests_until = self._now + min(_LONGEST_REST_S, 0.1 * 2 ** min(slot.faults, 10))
@@ -168,6 +155,9 @@ class SweepState:
             job = self._jobs.pop(instruction.task.id)
             if result is not None:
                 self._settle(job, result, slot)
+            elif job.campaign and job.check:
+                job.campaign.checker.drop(job.check)
+                self._exhausted.pop(job.campaign, None)
             elif job.campaign and job.proposal:
                 job.campaign.drop(job.proposal)
                 self._exhausted.pop(job.campaign, None)
@@ -176,8 +166,15 @@ class SweepState:
         slot, job = self._slots[start.slot], self._jobs[start.task.id]
         campaign, proposal = job.campaign, job.proposal
         slot.last, slot.attempt = job, start.attempt
+        if not (job.check and slot.reading and slot.reading.task.group == job.task.group):
+            slot.reading = None
         if campaign is None or proposal is None:
             self._out.append(events.StartTrial(start.slot, start.attempt, job.study, None, job.describe()))
+        elif job.check:
+            details = (job.describe(), job.check.needs_fresh_load, False)
+            self._out.append(
+                events.StartTrial(start.slot, start.attempt, job.study, proposal, *details, job.check.requests)
+            )
         elif failure := campaign.known_failure(proposal):
             slot.attempt = None
             self._tell(sched.Finished(start.slot, start.attempt, False), Outcome(failure), start.slot)
@@ -188,22 +185,30 @@ class SweepState:
             details = (job.describe(), fresh, campaign.fills_batch(proposal))
             self._out.append(events.StartTrial(start.slot, start.attempt, job.study, proposal, *details))
 
-    def _settle(self, job: _Job, result: Outcome, slot: str) -> None:
+    def _settle(self, job: Job, result: Outcome, slot: str) -> None:
         campaign, proposal = job.campaign, job.proposal
         if campaign is None or proposal is None:
             if job.study.take_inspection(result, job.hardware):
                 self._open(job.study, job.hardware)
             return
+        if job.check:
+            campaign.checker.record(job.check, result, slot)
+            self._out += [Tell(f"{job.describe()}: {result.failure.explain()}", "detail")] if result.failure else []
+            self._reconsider(campaign)
+            return
         reading = campaign.record(proposal, result, slot, self._now)
         if not job.is_control:
             self._has_measured = True
             self._out.append(events.ShowReading(slot, job.describe(), proposal, reading, result.seconds))
-            # Asking again scans the whole grid, and a fixed one has nothing new until its last point is in.
-            if not (campaign.proposer.strategy.is_fixed and campaign.history.waiting(SEARCH)):
-                self._exhausted.pop(campaign, None)
+            self._reconsider(campaign)
         present = self._present[campaign.hardware.class_id]
         for finding in campaign.controls.findings(slot, present, self._now):
             self._follow(campaign, finding)
+
+    def _reconsider(self, campaign: Campaign) -> None:
+        # Asking again scans the whole grid, and a fixed one has nothing new until its last point is in.
+        if not (campaign.proposer.strategy.is_fixed and campaign.history.waiting(SEARCH)):
+            self._exhausted.pop(campaign, None)
 
     def _follow(self, campaign: Campaign, found: Finding) -> None:
         spell, scope = found.spell, campaign.study.sweep.scope
@@ -249,6 +254,7 @@ class SweepState:
         idle = [name for name in self._scheduler.idle() if self._slots[name].rests_until <= self._now]
         for name in self._slots if idle else ():
             self._scheduler.handle(sched.Barred(name, self._is_barred(name)))
+        idle = [name for name in idle if not self._checks_what_it_has_loaded(name)]
         for name in idle:
             # A failure that is known beforehand ends at once, and leaves the slot free.
             while self._slots[name].attempt is None and self._offer_work(name):
@@ -266,10 +272,43 @@ class SweepState:
             self._submit_control(campaign, name)
         else:
             if not self._is_barred(name) and not self._scheduler.has_work_for(name):
-                self._propose(name)
+                self._find_work(name)
             self._order_control(name, is_spare=False)
         self._tell(sched.Ready(name, may_split=False))
         return self._slots[name].last is not before
+
+    def _checks_what_it_has_loaded(self, name: str) -> bool:
+        """Whether the slot is now busy with an output check, or keeps its variant loaded for one."""
+        job = self._slots[name].reading
+        if job is None or job.campaign is None or job.proposal is None:
+            return False
+        checker = job.campaign.checker
+        if order := checker.after_reading(name, job.proposal):
+            is_loaded = order.point.variant == job.proposal.point.variant
+            self._submit_check(job.campaign, order, name, job.task.group if is_loaded else None)
+            self._tell(sched.Ready(name, may_split=False))
+            return True
+        return checker.must_wait(name, job.proposal)
+
+    def _find_work(self, name: str) -> None:
+        if not self._order_overdue_check(name, is_ending=False):
+            self._propose(name)
+            if not self._scheduler.has_work_for(name):
+                self._order_overdue_check(name, is_ending=True)
+
+    def _order_overdue_check(self, name: str, is_ending: bool) -> bool:
+        for campaign in self._campaigns_of(name):
+            is_due = not is_ending or (campaign in self._exhausted and not campaign.history.pending)
+            if is_due and (order := campaign.checker.overdue(name, is_ending)):
+                self._submit_check(campaign, order, name)
+                return True
+        return False
+
+    def _submit_check(self, campaign: Campaign, order: Order, name: str, group: Hashable = None) -> None:
+        """With the group of the slot's last reading, that variant's other points stay the slot's own."""
+        campaign.checker.begin(order)
+        task = self._task(campaign.hardware, group or (campaign.study, order.point.variant, 0), pinned=name)
+        self._submit(Job(task, campaign.study, campaign.hardware, campaign, Proposal(order.point, OUTPUT_CHECK), order))
 
     def _goes_on_holding(self, name: str) -> bool:
         """A control loads another server, after which a hold starts anew. So only its first step may be checked."""
@@ -344,9 +383,9 @@ class SweepState:
         barring = (one for one in self._campaigns_of(name) if one.controls.is_barred(name, present, self._now))
         return not all(map(self._is_finished, barring))
 
-    def _is_pointless(self, job: _Job) -> bool:
+    def _is_pointless(self, job: Job) -> bool:
         campaign, proposal = job.campaign, job.proposal
-        if campaign is None or proposal is None or job.is_control:
+        if campaign is None or proposal is None or job.is_control or job.check:
             return False
         if proposal.repeat and proposal.point.variant in campaign.history.crashes:
             return True
@@ -368,11 +407,11 @@ class SweepState:
         own = (campaign for campaign in self.campaigns if campaign.hardware.class_id == class_id)
         return sorted(own, key=lambda campaign: self.studies.index(campaign.study))
 
-    def _submit(self, job: _Job) -> None:
+    def _submit(self, job: Job) -> None:
         self._jobs[job.task.id] = job
         self._tell(sched.Submitted(job.task))
 
-    def _job(self, campaign: Campaign, proposal: Proposal, pinned: str = "") -> _Job:
+    def _job(self, campaign: Campaign, proposal: Proposal, pinned: str = "") -> Job:
         # A hold goes on where its variant was repeated last, so it has that repeat's group.
         repeats = (
             [one for one in campaign.history.records[proposal.point].readings if one < FIRST_HOLD]
@@ -380,7 +419,7 @@ class SweepState:
             else []
         )
         group = (campaign.study, proposal.point.variant, max(repeats, default=proposal.repeat))
-        return _Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, proposal)
+        return Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, proposal)
 
-    def _task(self, hardware: Hardware, group: tuple[object, ...], pinned: str = "") -> sched.Task:
+    def _task(self, hardware: Hardware, group: Hashable, pinned: str = "") -> sched.Task:
         return sched.Task(str(next(self._numbers)), hardware.class_id, group, pinned)

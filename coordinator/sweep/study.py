@@ -5,18 +5,21 @@ import abc
 from msgspec.structs import replace
 
 from tritune.common import model_config, outcome
+from tritune.common.answers import OutputRequest
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Failure, Outcome
 from tritune.common.points import REFERENCE, Proposal, Variant
+from tritune.common.settings import Target
 from tritune.common.trial import ModelSetup, Trial
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.names import VariantNames
 from tritune.coordinator.checkpoint.records import Inspection, NamedVariant, Sweep, variant_id
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.engines.triton.variants import swept_fields
+from tritune.coordinator.engines.triton.configs import output_key
+from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.plan import Plan, setups
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.search.proposer import Proposer
@@ -31,6 +34,7 @@ class Study(abc.ABC):
         self.name, self.options = name, options
         self.failure: Failure | None = None  # Why it cannot be measured at all.
         self.has_many_rows = False
+        self.has_made_up_inputs = False
         self.load_timeout_s = 0.0
         self._warnings: list[str] = []
 
@@ -62,23 +66,27 @@ class SubjectStudy(Study):
         super().__init__(subject.name, subject.options)
         self.subject, self._journal = subject, journal
         self.has_many_rows = any(inputs.has_many_rows for inputs in subject.inputs.values())
+        self.has_made_up_inputs = not any(inputs.sources for inputs in subject.inputs.values())
         self.load_timeout_s = subject.settings().load_timeout_s
 
-    def trial(self, proposal: Proposal | None, hardware: Hardware, fresh: bool, fill_batch: bool) -> Trial:
+    def trial(
+        self,
+        proposal: Proposal | None,
+        hardware: Hardware,
+        fresh: bool,
+        fill_batch: bool,
+        outputs: tuple[OutputRequest, ...] = (),
+    ) -> tuple[Trial, Bundle]:
+        """Returns the trial, and the files that it needs. Without a proposal it is the inspection."""
         subject = self.subject
         if proposal is not None:
-            trial = self._plan.trial(proposal.point, hardware, fresh)
-            return replace(
-                trial,
-                rough=proposal.role == REFERENCE,
-                hold_s=proposal.hold_s,
-                draw=proposal.repeat,
-                fill_batch=fill_batch,
-            )
+            trial, bundle = self._plan.trial(proposal.point, hardware, fresh)
+            how = {"rough": proposal.role == REFERENCE, "hold_s": proposal.hold_s, "draw": proposal.repeat}
+            return replace(trial, **how, fill_batch=fill_batch, outputs=outputs), bundle
         models = setups(subject, [part.config for part in subject.parts.values()], hardware)
         if subject.is_remote:  # Its default is whatever it serves.
             models = tuple(ModelSetup(name) for name in subject.parts)
-        return Trial(models, (), subject.inputs_tree, subject.server(), subject.settings())
+        return Trial(models, (), subject.inputs_tree, subject.server(), subject.settings()), subject.bundle
 
     def read_files_for(self, inspected: Outcome) -> None:
         """Only a remote server can tell which models a subject has. This reads files, so the state machine cannot."""
@@ -97,7 +105,8 @@ class SubjectStudy(Study):
         if result.failure:
             # Other variants may load where the default does not, but then the files must say all.
             hopeful = result.failure.kind == outcome.OUT_OF_MEMORY or (
-                result.failure.whole_variant and any(p.options.model_config_parameters for p in subject.parts.values())
+                result.failure.whole_variant
+                and any(part.options.model_config_parameters or part.options.tune for part in subject.parts.values())
             )
             if not hopeful or subject.is_remote or not all(part.config.input for part in subject.parts.values()):
                 self.failure = result.failure
@@ -115,10 +124,15 @@ class SubjectStudy(Study):
 
     def named(self, variant: Variant) -> NamedVariant:
         known = self._journal.contents.variants.get(variant_id(self.name, variant))
-        if known is None:
-            configs, defaults = self._plan.configs(variant), self._plan.configs(self._plan.space.default)
-            changes = list(map(swept_fields, defaults, configs))
-            known = self._names.name(variant, list(map(model_config.render, configs)), changes)
+        if known is None or not known.output_key:  # 0.1.0 gave none.
+            plan = self._plan
+            configs = [launch.config for launch in plan.render(variant)]
+            changes, edits = [], []
+            for member, own in zip(plan.space.members, variant.models, strict=True):
+                changes.append(plan.differences(member, own))
+                edits.append(tuple(one for one in member.changes(own) if one.target != Target.CONFIG))
+            known = known or self._names.name(variant, list(map(model_config.render, configs)), changes)
+            known = replace(known, edits=tuple(edits), output_key=output_key(configs, edits, variant.gpu_count))
             self._journal.save([known])
         return known
 

@@ -25,12 +25,14 @@ from tritune.common.points import (
     Variant,
 )
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.ranges import doubling, fine_steps
+from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.strategies import proposer_of
 from tritune.coordinator.ranking.estimates import estimates
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.search.space import Entry, Member, Space, doubling, fine_steps
+from tritune.coordinator.search.space import Entry, Space
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 DEFAULT = ModelVariant(1, 8, False, 0, "default")

@@ -29,15 +29,15 @@ def remote(server, protocol="grpc"):
 def test_a_remote_server_ends_as_it_began(user, protocol):
     sleeper(user.models, own_ms=20)
     with own_triton(user.models, *EXPLICIT, "--load-model=m") as server:
-        before = server.proposal("models/m/config")
+        before = server.ask("models/m/config")
         user.profile(**remote(server, protocol), profile_models=TWO_INSTANCES, concurrency=4, model_repository=None)
-        assert server.proposal("models/m/config") == before
+        assert server.ask("models/m/config") == before
         default, tuned = sorted(map(float, user.column("Throughput (infer/sec)")))
         assert tuned > 1.6 * default
         # The override is gone too, so the owner's next load reads the file again.
         sleeper(user.models, own_ms=21)
-        server.proposal("repository/models/m/load", {"parameters": {}})
-        assert server.proposal("models/m/config")["parameters"]["own_ms"]["string_value"] == "21"
+        server.ask("repository/models/m/load", {"parameters": {}})
+        assert server.ask("models/m/config")["parameters"]["own_ms"]["string_value"] == "21"
 
 
 def test_a_remote_server_is_restored_after_ctrl_c_and_after_a_kill(user):
@@ -46,9 +46,7 @@ def test_a_remote_server_is_restored_after_ctrl_c_and_after_a_kill(user):
         options = remote(server) | {"profile_models": TWO_INSTANCES, "concurrency": [1, 2, 3, 4]}
 
         def instances():
-            return (server.proposal("models/m/config") or {"instance_group": [{"count": 0}]})["instance_group"][0][
-                "count"
-            ]
+            return (server.ask("models/m/config") or {"instance_group": [{"count": 0}]})["instance_group"][0]["count"]
 
         sweep = user.start_profile(**options)
         wait_for(lambda: instances() == 2)
@@ -74,9 +72,7 @@ def test_a_remote_ensemble_is_tuned_and_unloaded_again(user):
         )
         assert user.best()["members"]["b"]["instances"] == 2
         wait_for(
-            lambda: all(
-                entry.get("state") != "READY" for entry in server.proposal("repository/index", {"ready": False})
-            )
+            lambda: all(entry.get("state") != "READY" for entry in server.ask("repository/index", {"ready": False}))
         )
 
 

@@ -27,8 +27,8 @@ def test_the_search_relieves_the_member_that_limits_a_nested_ensemble(user):
     assert "Where a request's time goes" in " ".join(user.summary_pdf())
     with own_triton(user.folder / "best_model_repository", "--disable-auto-complete-config") as server:
         request = {"inputs": [{"name": "IN", "datatype": "FP32", "shape": [4], "data": [1, 2, 3, 4]}]}
-        assert server.proposal("models/m/infer", request)["outputs"][0]["data"] == [1, 2, 3, 4]
-        assert server.proposal("models/slow/config")["instance_group"][0]["count"] == 3
+        assert server.ask("models/m/infer", request)["outputs"][0]["data"] == [1, 2, 3, 4]
+        assert server.ask("models/slow/config")["instance_group"][0]["count"] == 3
 
 
 def test_bls_members_are_served_tuned_and_shown(user):

@@ -59,7 +59,7 @@ def test_a_sweep_gives_the_whole_tree_and_a_repository_that_serves(user):
     assert "GPU utilisation" not in detail
     assert snapshot(user.models) == before
     with own_triton(user.folder / "best_model_repository", "--disable-auto-complete-config") as server:
-        assert server.proposal("models/m/config")["instance_group"][0]["count"] == 2
+        assert server.ask("models/m/config")["instance_group"][0]["count"] == 2
     wait_for(lambda: not user.marked.alive())
 
 

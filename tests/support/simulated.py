@@ -32,7 +32,7 @@ from tritune.common.points import Demand, Variant
 from tritune.common.trial import Load, Trial
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.contents import Checkpoint
-from tritune.coordinator.engines.triton.variants import shape_of, swept_fields
+from tritune.coordinator.engines.triton.configs import shape_of, swept_fields
 from tritune.coordinator.ranking.goal import Aim, Goal
 from tritune.proto import agent_pb2 as pb
 from tritune.proto import agent_pb2_grpc

@@ -7,12 +7,16 @@ from tritune.coordinator.config.kinds import (
     COUNT,
     COUNTS,
     SWITCH,
+    Kind,
     choice,
     number,
 )
+from tritune.coordinator.config.nodes import Node
 from tritune.coordinator.config.options.declaration import FROM_ZERO, IN_PROFILE_AND_MODEL, MODEL, SECONDS, option
 from tritune.coordinator.config.options.goal import GoalOptions
 
+# What its paths mean depends on the model, so the engine reads it.
+TUNE = Kind("YAML", lambda node, _: node, {"type": ["object", "null"]}, is_section=True)
 _INSTANCES = number(1, 256, whole=True)
 _LOAD = number(1, 10**7, whole=True)
 
@@ -31,6 +35,14 @@ class SearchOptions(GoalOptions):
     model_config_parameters: tuple[Changes, ...] = option(
         CONFIG_SWEEP, (), "Fields of config.pbtxt to sweep, in place of the automatic variants.", (MODEL,)
     )
+    tune: Node | None = option(
+        TUNE,
+        None,
+        "More settings to search, each with its values: fields of config.pbtxt, `env:`, `flag:` and `file:` paths, "
+        "and named alternatives. [Tuning](tuning.md) has the forms.",
+        (MODEL,),
+    )
+    skip_output_check: bool = option(SWITCH, False, "Do not compare the variants' outputs with the default's.")
     concurrency: tuple[int, ...] = option(
         COUNTS, (), "Concurrencies to measure, and no others.", IN_PROFILE_AND_MODEL, "-c"
     )

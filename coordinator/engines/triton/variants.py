@@ -1,80 +1,130 @@
-"""The configs to try for one model: those that the user wrote, or the automatic ones that make sense for it."""
+"""A model's base variants: each combination of the settings that decide its instances and batching."""
 
 import itertools
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf import json_format
+from msgspec.structs import replace
 
 from tritune.common import model_config
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
-from tritune.common.model_config import KIND_CPU, ModelConfig
-from tritune.common.points import DEFAULT_KEY, ModelVariant
-from tritune.coordinator.config.config_sweep import Changes
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.search.space import Member, doubling
+from tritune.common.model_config import ModelConfig
+from tritune.common.points import ModelVariant
+from tritune.common.settings import Change, Choice, Role, Setting, Target
+from tritune.coordinator.config.config_sweep import MOST_VARIANTS, Changes
+from tritune.coordinator.engines.engine import Model, Variants
+from tritune.coordinator.engines.member import Member, choice_key
+from tritune.coordinator.engines.paths import put
+from tritune.coordinator.engines.triton import automatic
+from tritune.coordinator.engines.triton.configs import (
+    as_plain,
+    default_config,
+    flatten_plain,
+    from_plain,
+    model_variant_of,
+)
+
+BATCHING_FIELDS = ("instance_group", "max_batch_size", "dynamic_batching", "sequence_batching")
+
+_Picks = Sequence[tuple[Setting, Choice]]
 
 
-@dataclass
-class Choices:
-    member: Member
-    configs: dict[str, ModelConfig]  # By the key of each shape.
-    skipped: list[tuple[str, str]] = field(default_factory=list)
+class _Skipped(Exception):
+    """This combination makes no sense for the model. The message says why."""
 
 
-def search_range(options: Options, name: str) -> tuple[int, int]:
-    """A bound that the user did not give yields to the one that they did."""
-    low_name = f"run_config_search_min_{name}"
-    low, high = getattr(options, low_name), getattr(options, f"run_config_search_max_{name}")
-    return (low, max(low, high)) if low_name in options.given else (min(low, high), high)
-
-
-def default_config(config: ModelConfig, cpu_only: bool) -> ModelConfig:
-    if not cpu_only or model_config.is_ensemble(config):
-        return config
-    moved = model_config.on_cpu(config)
-    for group in moved.instance_group or [moved.instance_group.add()]:
-        group.kind = group.kind or KIND_CPU
-    return moved
-
-
-def choices(name: str, base: ModelConfig, served: ModelConfig, options: Options, floor: int, guided: bool) -> Choices:
-    """`served` is the base as Triton completes it. `floor` is the largest max_batch_size among its ensembles."""
-    default = model_variant_of(served, _key(base), is_default=True)
-    result = Choices(Member(name, default, placements={default.key: _placement(base, default)}), {default.key: base})
-    written = options.model_config_parameters
-    if options.reload_model_disable and options.triton_launch_mode == "remote":
-        result.skipped += [(_describe(name, changes), "reload_model_disable is set") for changes in written]
-        return result
-    if not written and (options.run_config_search_disable or model_config.is_ensemble(served)):
-        return result
-    model_variants = {}
-    for changes in written or _automatic(base, served, options, floor, guided):
+def variants_of(model: Model, settings: Sequence[Setting]) -> Variants:
+    default = model_variant_of(model.served, _key(model.config), is_default=True)
+    in_bases = [setting for setting in settings if _shapes_batching(setting)]
+    configs, bases, skipped = {default.key: model.config}, {}, []
+    for changes, picks in _combinations(model, in_bases):
         try:
-            config, completed = (default_config(_apply(one, changes), options.cpu_only) for one in (base, served))
-        except json_format.Error as error:
-            result.skipped.append((_describe(name, changes), _conflict(served, error)))
+            base, config = _base_variant(model, changes, picks)
+        except _Skipped as reason:
+            skipped.append((_describe(model.name, changes, picks), str(reason)))
             continue
-        if 0 < completed.max_batch_size < floor:
-            raise InputError(
-                f"{options.given['model_config_parameters']}: a max_batch_size of {completed.max_batch_size} for "
-                f"'{name}' is below its ensemble's {floor}, and Triton would unload the ensemble. Use {floor} or more."
-            )
-        if (preferred := max(completed.dynamic_batching.preferred_batch_size, default=0)) > completed.max_batch_size:
-            reason = f"the preferred batch size {preferred} is above the max_batch_size {completed.max_batch_size}"
-            result.skipped.append((_describe(name, changes), reason))
-            continue
-        model_variant = model_variant_of(completed, _key(config), is_default=False)
-        model_variants[model_variant.key], result.configs[model_variant.key] = model_variant, config
-    placements = {
-        model_variant.key: _placement(result.configs[model_variant.key], model_variant)
-        for model_variant in (default, *model_variants.values())
-    }
-    result.member = Member(name, default, tuple(model_variants.values()), bool(written), placements)
-    return result
+        if changes or base.settings:  # Or else it is the default itself.
+            configs[base.key] = config
+        bases[base.key] = base if changes or base.settings else default
+    member = Member(
+        model.name,
+        default,
+        tuple(bases.values()),
+        written=bool(model.options.model_config_parameters) and not model.server.keep_loaded,
+        placements={base.key: _placement(configs[base.key], base) for base in (default, *bases.values())},
+        overlays=tuple(setting for setting in settings if setting not in in_bases),
+        in_bases=tuple(setting for setting in in_bases if not setting.is_automatic),
+        is_fixed=not any(setting.is_automatic for setting in settings),
+    )
+    return Variants(member, configs, skipped)
+
+
+def with_changes(config: ModelConfig, changes: Sequence[Change]) -> ModelConfig:
+    if not (changes := [change for change in changes if change.target == Target.CONFIG]):
+        return config
+    plain = as_plain(config)
+    for change in changes:
+        put(plain, change.keys, change.value)
+    return from_plain(plain)
+
+
+def _shapes_batching(setting: Setting) -> bool:
+    changes = (change for choice in setting.choices for change in choice.changes)
+    return setting.is_automatic or any(
+        one.target == Target.CONFIG and one.keys[0] in BATCHING_FIELDS for one in changes
+    )
+
+
+def _combinations(model: Model, settings: Sequence[Setting]) -> Iterator[tuple[Changes, _Picks]]:
+    """Yields the changes of each written or automatic variant, and what was picked under `tune` beside them."""
+    written = model.options.model_config_parameters
+    has_automatic = any(setting.is_automatic for setting in settings)
+    tuned_roles = {setting.role for setting in settings if not setting.is_automatic}
+    settings = [setting for setting in settings if not (setting.is_automatic and setting.role in tuned_roles)]
+    count = max(1, len(written)) * math.prod(len(setting.choices) for setting in settings)
+    if tuned_roles and count > MOST_VARIANTS:
+        raise InputError(
+            f"{model.options.given['tune']}: the settings that change instances or batching give {count:,} "
+            f"combinations, and the limit is {MOST_VARIANTS:,}. Shorten their lists, or narrow the automatic ranges."
+        )
+    for changes in written or ([{}] if settings else []):
+        for choices in itertools.product(*(setting.choices for setting in settings)):
+            picks = list(zip(settings, choices, strict=True))
+            values = {one.role: choice.value or int(one.role == Role.INSTANCES) for one, choice in picks if one.role}
+            delays = (one.choices.index(choice) for one, choice in picks if one.role == Role.DELAY and one.is_automatic)
+            if values.get(Role.BATCH) == 1 and any(delays):  # A batch of one never waits, so one delay is enough.
+                continue
+            tuned = [(setting, choice) for setting, choice in picks if not setting.is_automatic]
+            yield automatic.changes_for(model, values) if has_automatic else changes, tuned
+
+
+def _base_variant(model: Model, changes: Changes, picks: _Picks) -> tuple[ModelVariant, ModelConfig]:
+    if model.server.keep_loaded:
+        raise _Skipped("reload_model_disable is set")
+    changed = [(setting, choice) for setting, choice in picks if choice != setting.default]
+    # A value that the default has too must still hold against an automatic one.
+    edits = [change for _, choice in (picks if changes else changed) for change in choice.changes]
+    try:
+        config, completed = (
+            default_config(with_changes(_merged(one, changes), edits), model.options.cpu_only)
+            for one in (model.config, model.served)
+        )
+    except json_format.Error as error:
+        raise _Skipped(_conflict(model.served, error)) from None
+    if 0 < completed.max_batch_size < model.least_batch:
+        where = model.options.given["tune" if picks else "model_config_parameters"]
+        raise InputError(
+            f"{where}: a max_batch_size of {completed.max_batch_size} for '{model.name}' is below its ensemble's "
+            f"{model.least_batch}, and Triton would unload the ensemble. Use {model.least_batch} or more."
+        )
+    if (preferred := max(completed.dynamic_batching.preferred_batch_size, default=0)) > completed.max_batch_size:
+        raise _Skipped(f"the preferred batch size {preferred} is above the max_batch_size {completed.max_batch_size}")
+    keys = sorted(choice_key(setting, choice.label) for setting, choice in changed)
+    base = model_variant_of(completed, digest(_key(config), keys) if keys else _key(config), is_default=False)
+    return replace(base, settings=tuple(sorted((setting.path, choice.label) for setting, choice in changed))), config
 
 
 def _placement(config: ModelConfig, model_variant: ModelVariant) -> tuple[int, int]:
@@ -85,93 +135,19 @@ def _placement(config: ModelConfig, model_variant: ModelVariant) -> tuple[int, i
     return 2 * on_one - on_two, on_two - on_one
 
 
-def model_variant_of(config: ModelConfig, key: str, is_default: bool) -> ModelVariant:
-    batching = config.max_batch_size > 0 and (config.HasField("dynamic_batching") or model_config.is_sequence(config))
-    instances = 0 if model_config.is_ensemble(config) else model_config.instance_count(config)
-    delay = config.dynamic_batching.max_queue_delay_microseconds
-    return ModelVariant(
-        instances, config.max_batch_size, batching, delay, f"{DEFAULT_KEY}-{key}" if is_default else key
-    )
-
-
-def for_host(config: ModelConfig, has_gpu: bool, gpu_count: int) -> ModelConfig:
-    """The config as one hardware class serves it."""
-    if not has_gpu:
-        return model_config.on_cpu(config)
-    if not gpu_count or model_config.is_ensemble(config):
-        return config
-    placed = model_config.copy(config)
-    for group in placed.instance_group:
-        if group.kind == model_config.KIND_GPU:
-            group.gpus[:] = range(gpu_count)
-    return placed
-
-
-def swept_fields(base: ModelConfig, config: ModelConfig) -> dict[str, str]:
-    """Where a config departs from its base, by dotted path. An empty value is a field that was taken out."""
-    before, after = flatten(base), flatten(config)
-    paths = [path for path in {**after, **before} if before.get(path) != after.get(path)]
-    return {path: after.get(path, "") for path in paths if after.get(path) or before[path] != "{}"}
-
-
-def flatten(config: ModelConfig) -> dict[str, str]:
-    return dict(_flatten(_plain(config), ""))
-
-
-def _flatten(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) and (value or not path):
-        for key, item in sorted(value.items()):
-            yield from _flatten(item, path if key == "string_value" else f"{path}.{key}".lstrip("."))
-    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        for index, item in enumerate(value):
-            yield from _flatten(item, f"{path}[{index}]")
-    else:
-        yield path, value if isinstance(value, str) else json.dumps(value).replace('"', "")
-
-
-def _automatic(base: ModelConfig, served: ModelConfig, options: Options, floor: int, guided: bool) -> Iterator[Changes]:
-    low, high = search_range(options, "instance_count")
-    sizes: tuple[int, ...] = (0,)
-    if served.max_batch_size:
-        sizes = tuple(sorted({max(size, floor) for size in doubling(*search_range(options, "model_batch_size"))}))
-    # The kind of the instances is the user's to choose, so only the first group's count changes.
-    first, *others = _plain(base).get("instance_group") or [{"kind": _kind(served)}]
-    own_delay = served.dynamic_batching.max_queue_delay_microseconds
-    shortest, longest = search_range(options, "queue_delay_microseconds")
-    delays = sorted({shortest, max(shortest, longest // 8), longest, min(max(own_delay, shortest), longest)})
-    for count, size in itertools.product(range(low, high + 1), sizes):
-        changes: Changes = {"instance_group": [{**first, "count": count}, *others]}
-        if size:
-            changes["max_batch_size"] = size
-        if not size or model_config.is_sequence(served):
-            yield changes
-            continue
-        preferred = [one for one in base.dynamic_batching.preferred_batch_size if one <= size]
-        for delay in (delays if size > 1 else delays[:1]) if guided else [own_delay]:
-            yield changes | {
-                "dynamic_batching": {"preferred_batch_size": preferred, "max_queue_delay_microseconds": delay}
-            }
-
-
-def _kind(served: ModelConfig) -> int:
-    """A GPU is not named, so that hosts without one can serve the variant too."""
-    kinds = {group.kind for group in served.instance_group}
-    return int(model_config.KIND_MODEL if kinds == {model_config.KIND_MODEL} else model_config.KIND_AUTO)
-
-
-def _apply(config: ModelConfig, changes: Changes) -> ModelConfig:
+def _merged(config: ModelConfig, changes: Changes) -> ModelConfig:
     def merge(old: Any, new: Any) -> Any:
         if isinstance(old, dict) and isinstance(new, dict):
             return old | {key: merge(old.get(key), value) for key, value in new.items()}
         return new
 
-    plain = _plain(config)
+    plain = as_plain(config)
     merged = merge(plain, changes)
     # A written group that names no kind keeps the model's.
     kinds = [{"kind": group["kind"]} for group in plain.get("instance_group", [])[:1] if "kind" in group] or [{}]
     if "instance_group" in changes:
         merged["instance_group"] = [kinds[0] | group for group in changes["instance_group"]]
-    return json_format.ParseDict(merged, model_config.parse())
+    return from_plain(merged)
 
 
 def _conflict(served: ModelConfig, error: Exception) -> str:
@@ -180,13 +156,10 @@ def _conflict(served: ModelConfig, error: Exception) -> str:
     return "an ensemble has no batcher of its own" if model_config.is_ensemble(served) else str(error)[:200]
 
 
-def _plain(config: ModelConfig) -> dict[str, Any]:
-    return json_format.MessageToDict(config, preserving_proto_field_name=True)
-
-
 def _key(config: ModelConfig) -> str:
-    return digest(_plain(config))
+    return digest(as_plain(config))
 
 
-def _describe(name: str, changes: Changes) -> str:
-    return f"{name} with " + ", ".join(f"{path} {value}" for path, value in _flatten(changes, ""))
+def _describe(name: str, changes: Changes, picks: _Picks) -> str:
+    pairs = [*flatten_plain(changes, ""), *((setting.path, choice.label) for setting, choice in picks)]
+    return f"{name} with " + ", ".join(f"{path} {value}" for path, value in pairs)

@@ -1,0 +1,66 @@
+"""Settings are what a search may change about a model. Checkpoints store these classes."""
+
+import enum
+from typing import Any
+
+from msgspec import Struct
+
+UNSET = "unset"  # The label of a setting that has no value.
+
+
+class Role(str, enum.Enum):
+    """What the queueing prior understands. Every other setting is a feature of the Gaussian process."""
+
+    INSTANCES = "instances"
+    BATCH = "batch"
+    DELAY = "delay"
+
+
+class Target(str, enum.Enum):
+    """Where a change is made."""
+
+    CONFIG = "config"
+    ENVIRONMENT = "env"
+    FLAG = "flag"
+    FILE = "file"
+
+
+class Change(Struct, frozen=True):
+    """One edit of a model's config or files, or of its server's environment or flags."""
+
+    target: Target
+    keys: tuple[str | int, ...]  # The way into a config or a file. For a variable or a flag, it is the name.
+    value: Any  # In JSON's types. None takes the value out.
+    file: str = ""  # Within the model's folder.
+
+    def overlaps(self, other: "Change") -> bool:
+        same_keys = all(ours == theirs for ours, theirs in zip(self.keys, other.keys, strict=False))
+        return (self.target, self.file) == (other.target, other.file) and same_keys
+
+
+class Choice(Struct, frozen=True):
+    """One value of a setting."""
+
+    label: str  # As the user wrote it.
+    value: Any  # In JSON's types, for summary.json.
+    changes: tuple[Change, ...] = ()
+
+
+class Setting(Struct, frozen=True):
+    path: str  # Such as "max_batch_size" or "env:OMP_NUM_THREADS", or the name of a group of alternatives.
+    choices: tuple[Choice, ...]
+    default: Choice  # What the model has now. It need not be among the choices.
+    role: Role | None = None
+    is_automatic: bool = False  # The engine brought it, and not `tune`.
+
+    @property
+    def labels(self) -> list[str]:
+        return [choice.label for choice in self.choices]
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether its choices are numbers, so that near ones are likely to behave alike."""
+        return all(type(choice.value) in (int, float) for choice in self.choices)
+
+    def choice(self, label: str) -> Choice:
+        return next((choice for choice in self.choices if choice.label == label), self.default)

@@ -1,0 +1,20 @@
+"""The ranges that a search covers, and the steps that it takes through them."""
+
+from tritune.coordinator.config.options.search import SearchOptions
+
+
+def search_range(options: SearchOptions, name: str) -> tuple[int, int]:
+    """A bound that the user did not give yields to the one that they did."""
+    low_name = f"run_config_search_min_{name}"
+    low, high = getattr(options, low_name), getattr(options, f"run_config_search_max_{name}")
+    return (low, max(low, high)) if low_name in options.given else (min(low, high), high)
+
+
+def doubling(low: int, high: int) -> tuple[int, ...]:
+    return tuple(low << step for step in range(high.bit_length()) if low << step <= high)
+
+
+def fine_steps(low: int, high: int) -> tuple[int, ...]:
+    """Eight to each doubling."""
+    steps = (part << octave for octave in range(high.bit_length()) for part in range(1, 17))
+    return tuple(sorted({high, *doubling(low, high), *(step for step in steps if low <= step <= high)}))

@@ -1,0 +1,63 @@
+"""What an engine is: it owns a model's settings, and how a variant is rendered and exported."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from tritune.common.model_config import ModelConfig
+from tritune.common.settings import Change, Setting
+from tritune.common.trial import Server
+from tritune.coordinator.config.nodes import Warn
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.member import Member
+
+
+@dataclass(frozen=True)
+class Model:
+    """One model, as an engine is given it."""
+
+    name: str
+    options: Options
+    config: ModelConfig  # As the user wrote it.
+    served: ModelConfig  # As the server completes it.
+    server: Server  # How its default is started.
+    folder: Path | None  # None where its files are not at hand.
+    least_batch: int = 0  # The largest batch that the models which call it may pass on.
+    is_guided: bool = True  # A guided search can afford settings that would make a grid too large.
+
+
+@dataclass
+class Variants:
+    """A model's base variants, over which all further settings are laid."""
+
+    member: Member
+    configs: dict[str, ModelConfig]  # By the key of each base variant.
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # What, and why.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that it takes to serve one model's variant."""
+
+    config: ModelConfig
+    server: Server
+    files: Mapping[str, bytes]  # Those that take the place of the model's own.
+
+
+class Engine(Protocol):
+    def settings(self, model: Model, warn: Warn) -> Sequence[Setting]:
+        """Returns the automatic settings and those under `tune`. Raises InputError for any that cannot be applied."""
+
+    def variants(self, model: Model, settings: Sequence[Setting]) -> Variants: ...
+
+    def render(self, model: Model, base: ModelConfig, changes: Sequence[Change], server: Server) -> Launch: ...
+
+    def export(self, folder: Path | None, config: ModelConfig, changes: Sequence[Change]) -> Mapping[str, bytes]:
+        """Returns the files that a winner needs in place of the model's own, with the user's comments kept."""
+
+    def command(self, server: Server, changes: Sequence[Change], repository: str) -> tuple[dict[str, str], list[str]]:
+        """Returns the environment and the words that start the server on an exported repository."""
+
+    def suggest(self, model: Model) -> list[str]:
+        """Returns lines of YAML to paste under `tune`."""

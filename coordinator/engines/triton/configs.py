@@ -1,0 +1,87 @@
+"""What is asked of a Triton model config: its variant, its form on a host, and where it differs from another."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from google.protobuf import json_format
+
+from tritune.common import model_config
+from tritune.common.digest import digest
+from tritune.common.model_config import KIND_CPU, ModelConfig
+from tritune.common.points import DEFAULT_KEY, ModelVariant
+from tritune.common.settings import Change
+
+
+def default_config(config: ModelConfig, cpu_only: bool) -> ModelConfig:
+    if not cpu_only or model_config.is_ensemble(config):
+        return config
+    moved = model_config.on_cpu(config)
+    for group in moved.instance_group or [moved.instance_group.add()]:
+        group.kind = group.kind or KIND_CPU
+    return moved
+
+
+def model_variant_of(config: ModelConfig, key: str, is_default: bool) -> ModelVariant:
+    batching = config.max_batch_size > 0 and (config.HasField("dynamic_batching") or model_config.is_sequence(config))
+    instances = 0 if model_config.is_ensemble(config) else model_config.instance_count(config)
+    delay = config.dynamic_batching.max_queue_delay_microseconds
+    return ModelVariant(
+        instances, config.max_batch_size, batching, delay, f"{DEFAULT_KEY}-{key}" if is_default else key
+    )
+
+
+def for_host(config: ModelConfig, has_gpu: bool, gpu_count: int) -> ModelConfig:
+    """The config as one hardware class serves it."""
+    if not has_gpu:
+        return model_config.on_cpu(config)
+    if not gpu_count or model_config.is_ensemble(config):
+        return config
+    placed = model_config.copy(config)
+    for group in placed.instance_group:
+        if group.kind == model_config.KIND_GPU:
+            group.gpus[:] = range(gpu_count)
+    return placed
+
+
+def output_key(configs: Sequence[ModelConfig], edits: Sequence[Sequence[Change]], gpu_count: int) -> str:
+    """Stands for all that could change the answer to a request that is sent alone."""
+    kept = []
+    for config in configs:
+        plain = {
+            key: value for key, value in as_plain(config).items() if key not in ("max_batch_size", "dynamic_batching")
+        }
+        groups = plain.pop("instance_group", None) or [{}]
+        kept.append((plain, [{key: value for key, value in group.items() if key != "count"} for group in groups]))
+    changes = [[(one.target.value, one.file, one.keys, one.value) for one in own] for own in edits]
+    return digest(kept, changes, gpu_count)
+
+
+def swept_fields(base: ModelConfig, config: ModelConfig) -> dict[str, str]:
+    """Where a config departs from its base, by dotted path. An empty value is a field that was taken out."""
+    before, after = flatten(base), flatten(config)
+    paths = [path for path in {**after, **before} if before.get(path) != after.get(path)]
+    return {path: after.get(path, "") for path in paths if after.get(path) or before[path] != "{}"}
+
+
+def flatten(config: ModelConfig) -> dict[str, str]:
+    return dict(flatten_plain(as_plain(config), ""))
+
+
+def flatten_plain(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and (value or not path):
+        for key, item in sorted(value.items()):
+            yield from flatten_plain(item, path if key == "string_value" else f"{path}.{key}".lstrip("."))
+    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        for index, item in enumerate(value):
+            yield from flatten_plain(item, f"{path}[{index}]")
+    else:
+        yield path, value if isinstance(value, str) else json.dumps(value).replace('"', "")
+
+
+def as_plain(config: ModelConfig) -> dict[str, Any]:
+    return json_format.MessageToDict(config, preserving_proto_field_name=True)
+
+
+def from_plain(plain: dict[str, Any]) -> ModelConfig:
+    return json_format.ParseDict(plain, model_config.parse())

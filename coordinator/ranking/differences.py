@@ -1,0 +1,119 @@
+"""How far one set of outputs is from the default's, and whether that is more than rounding and chance."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, pstdev
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tritune.common.answers import Answer, OutputTensor
+
+ROUNDING = 0.015  # The relative error at which the cosine is 0.9999. Half precision stays well within it.
+# An output that happens to be near zero would make any error huge, so it is taken against this share of a usual one.
+_LEAST_NORM_SHARE, _LEAST_NORM = 0.01, 1e-6
+_WHOLLY_OTHER = 1.0  # The distance of an answer that cannot be compared, and the most that any answer counts.
+# Against a default that differs from itself, a variant must stand out in one of two ways.
+_OUTLIER = 10.0  # One answer is this many times further off than the default ever was.
+_TIMES_THE_NOISE, _STANDARD_ERRORS = 2.0, 4.0  # Or its mean distance is beyond this.
+
+NOT_FINITE = "NaN or infinity"
+OTHER_SHAPE = "another shape"
+EMPTY = "an empty output"
+MISSING = "a missing output"
+ERROR = "an error"
+
+
+class Difference(Struct, frozen=True):
+    """One output over the requests of one check. Checkpoints store this, and never an output itself."""
+
+    output: str
+    numbers: tuple[int, ...]  # Of the requests.
+    distances: tuple[float, ...]  # For each, from 0 to 1: the relative error, or 1 for other ids or text.
+    disagreeing: tuple[int, ...] = ()  # The requests with another top class, other ids or other text.
+    cosine: float = 1.0  # The least.
+    error: float = 0.0  # The largest.
+    faults: tuple[str, ...] = ()
+    is_exact: bool = False
+
+
+def compare(reference: Mapping[int, Answer], answers: Iterable[Answer], errors_count: bool) -> tuple[Difference, ...]:
+    """A request that fails counts only with `errors_count`. In a burst, that is a matter for the error rate."""
+    pairs = [(reference[one.number], one) for one in answers if one.number in reference]
+    pairs = [(theirs, ours) for theirs, ours in pairs if errors_count or not ours.error]
+    names = sorted({tensor.name for pair in pairs for answer in pair for tensor in answer.tensors})
+    return tuple(_compare_output(name, pairs) for name in names)
+
+
+def stands_out(difference: Difference, noise: Sequence[Difference]) -> bool:
+    """`noise` is how the default's answers differed from its own, for the same output."""
+    worst = max(difference.distances, default=0.0)
+    if worst <= ROUNDING:
+        return False
+    own = [distance for one in noise for distance in one.distances] or [0.0]
+    # A model that samples gives answers of other lengths, but no more NaNs than it did.
+    new_faults = set(difference.faults) - {fault for one in noise for fault in one.faults} - {OTHER_SHAPE, EMPTY}
+    if new_faults or worst > _OUTLIER * max(own):
+        return True
+    by_request = defaultdict(list)  # A request that was sent many times is still one sample.
+    for number, distance in zip(difference.numbers, difference.distances, strict=True):
+        by_request[number].append(distance)
+    standard_error = pstdev(own) * math.sqrt(1 / len(by_request) + 1 / len(own))
+    return fmean(map(fmean, by_request.values())) > _TIMES_THE_NOISE * fmean(own) + _STANDARD_ERRORS * standard_error
+
+
+def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Difference:
+    tensors = [[next((one for one in answer.tensors if one.name == name), None) for answer in pair] for pair in pairs]
+    norms = [float(np.linalg.norm(_finite(theirs))) for theirs, _ in tensors if theirs]
+    least_norm = max(_LEAST_NORM, _LEAST_NORM_SHARE * fmean(norms or [0.0]))
+    distances, disagreeing, cosines, errors, faults = [], set(), [1.0], [0.0], set()
+    for (_, answer), (theirs, ours) in zip(pairs, tensors, strict=True):
+        fault = ERROR if answer.error else _fault(theirs, ours)
+        cosine, error, distance, agrees = 1.0, 0.0, 0.0, True
+        if fault or (theirs and ours and theirs.digest != ours.digest and not ours.values):
+            cosine, error, distance, agrees = 0.0, _WHOLLY_OTHER, _WHOLLY_OTHER, False
+        elif theirs and ours and theirs.digest != ours.digest:
+            cosine, error = _cosine_and_error(_finite(theirs), _finite(ours), least_norm)
+            has_same_top = bool(ours.top_classes) and ours.top_classes == theirs.top_classes
+            agrees = not ours.is_exact and (error <= ROUNDING or has_same_top)
+            distance = _WHOLLY_OTHER if ours.is_exact else min(error, _WHOLLY_OTHER)
+        distances.append(round(distance, 6))
+        cosines.append(cosine)
+        errors.append(error)
+        faults |= {fault} - {""}
+        disagreeing |= set() if agrees else {answer.number}
+    return Difference(
+        name,
+        tuple(answer.number for _, answer in pairs),
+        tuple(distances),
+        tuple(sorted(disagreeing)),
+        min(cosines),
+        max(errors),
+        tuple(sorted(faults)),
+        is_exact=any(theirs.is_exact for theirs, _ in tensors if theirs),
+    )
+
+
+def _fault(theirs: OutputTensor | None, ours: OutputTensor | None) -> str:
+    if theirs is None or ours is None:
+        return "" if theirs is ours else MISSING
+    if theirs.shape != ours.shape:
+        return OTHER_SHAPE if math.prod(ours.shape) else EMPTY
+    if len(theirs.values) != len(ours.values):
+        return OTHER_SHAPE
+    return "" if theirs.not_finite == ours.not_finite else NOT_FINITE
+
+
+def _finite(tensor: OutputTensor) -> NDArray[np.float64]:
+    """NaNs that stand in the same places on both sides are no difference, so they count as zeros."""
+    return np.nan_to_num(np.frombuffer(tensor.values, "<f4").astype(np.float64), nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def _cosine_and_error(theirs: NDArray[np.float64], ours: NDArray[np.float64], least_norm: float) -> tuple[float, float]:
+    their_norm, our_norm = float(np.linalg.norm(theirs)), float(np.linalg.norm(ours))
+    error = float(np.linalg.norm(ours - theirs)) / max(their_norm, least_norm)
+    if min(their_norm, our_norm) < least_norm and error <= ROUNDING:  # Zero has no direction.
+        return 1.0, error
+    return max(-1.0, min(1.0, float(theirs @ ours) / (their_norm * our_norm or 1.0))), error

@@ -1,0 +1,191 @@
+"""What the output checks on one hardware class say about each variant.
+
+Requests that are sent alone depend only on a variant's settings, so one check serves all variants that share them.
+Requests that are sent together also depend on how large the batches may be.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from msgspec import Struct
+
+from tritune.common.metrics import OUTPUT_AGREEMENT, OUTPUT_COSINE, OUTPUT_ERROR
+from tritune.common.points import Variant
+from tritune.coordinator.ranking.differences import ROUNDING, Difference, stands_out
+from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED, Figures
+
+# The kinds of check.
+NOISE = "noise"  # The default against itself.
+ALONE = "alone"
+TOGETHER = "together"
+IMPOSSIBLE = "impossible"
+
+# Where the default batches and that moves its own outputs by less, the user lives with it, and so may a variant.
+_MILD_DISTANCE = 0.15
+
+ByEntry = tuple[tuple[Difference, ...], ...]  # For each model that takes requests, and each of its outputs.
+
+
+class Check(Struct, frozen=True):
+    """Checkpoints store this class."""
+
+    kind: str
+    settings: str = ""  # The output key of the variants that it speaks for.
+    batch_limits: tuple[int, ...] = ()  # Of each model, for requests that were sent together.
+    differences: ByEntry = ()
+    is_thorough: bool = False
+    largest_batch: int = 0
+    weaknesses: tuple[str, ...] = ()  # Of the default's requests and answers, in words.
+    reason: str = ""  # Why it was impossible.
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is known of one variant's outputs."""
+
+    figures: tuple[dict[str, float], ...]  # The output metrics of each entry.
+    differs: tuple[bool, ...]
+    differs_alone: bool
+    faults: tuple[str, ...]
+    requests: int
+    was_batched: bool
+
+
+class OutputFindings:
+    def __init__(self, is_on: bool = False, written: Sequence[bool] = ()) -> None:
+        """`written` says for each model whether its variants are those under `model_config_parameters`."""
+        self.is_on, self._written = is_on, written
+        self.keys: dict[Variant, str] = {}  # The output key of each variant.
+        self.default: Variant | None = None
+        self.checks: dict[tuple[str, str, tuple[int, ...]], list[Check]] = defaultdict(list)
+        self.running = 0
+        self.any_differs = False
+        self._findings: dict[tuple[str, tuple[int, ...]], Finding | None] = {}
+
+    @property
+    def noise(self) -> list[Check]:
+        return self.checks.get((NOISE, "", ()), [])
+
+    @property
+    def default_fails(self) -> bool:
+        """Whether the default gave no outputs, so that there is nothing to compare with."""
+        return not self.noise and (IMPOSSIBLE, NOISE, ()) in self.checks
+
+    def name(self, variant: Variant, key: str) -> None:
+        self.keys[variant] = key
+        self.default = variant if variant.is_default else self.default
+
+    def add(self, checks: Iterable[Check]) -> None:
+        for check in checks:
+            self.checks[check.kind, check.settings, check.batch_limits].append(check)
+        self._findings.clear()
+        batched = [(settings, limits) for kind, settings, limits in self.checks if kind == TOGETHER]
+        self.any_differs = any(any(found.differs) for pair in batched if (found := self._finding(*pair)))
+
+    def of(self, kind: str, variant: Variant) -> list[Check]:
+        limits = batch_limits(variant) if kind == TOGETHER else ()
+        return self.checks.get((kind, self.keys.get(variant, ""), limits), [])
+
+    def has_own_settings(self, variant: Variant) -> bool:
+        """Whether it differs from the default in more than instances and batching."""
+        return self.default is not None and self.keys.get(variant) != self.keys.get(self.default)
+
+    def finding(self, variant: Variant) -> Finding | None:
+        """Returns None for a variant that has not been checked."""
+        return self._finding(self.keys[variant], batch_limits(variant)) if variant in self.keys else None
+
+    def is_exempt(self, variant: Variant) -> bool:
+        """Whether only what the user wrote under `model_config_parameters` can be the cause. That ranks as ever."""
+        changed = [
+            written for written, model in zip(self._written, variant.models, strict=False) if not model.is_default
+        ]
+        if variant.is_tuned or not any(changed):
+            return variant.is_default and any(self._written) and all(self._written)
+        found = self.finding(variant)
+        return all(changed) or bool(found and found.differs_alone)
+
+    def annotate(self, variant: Variant, figures: Figures, is_final: bool = False) -> tuple[dict[str, float], ...]:
+        """Adds the output metrics to a variant's figures, and marks those that only a constraint can admit.
+
+        For a final ranking that includes a variant that was not checked, where there is reason to doubt it.
+        """
+        if found := self.finding(variant) if self.is_on else None:
+            marks = [{MUST_BE_ADMITTED: 1.0} if one and not self.is_exempt(variant) else {} for one in found.differs]
+            return tuple(
+                {**own, **more, **mark} for own, more, mark in zip(figures, found.figures, marks, strict=False)
+            )
+        is_doubted = is_final and self.is_doubted(variant)
+        return tuple({**own, MUST_BE_ADMITTED: 1.0} if is_doubted else dict(own) for own in figures)
+
+    def is_doubted(self, variant: Variant) -> bool:
+        """Whether a variant that was not checked must not win."""
+        if not self.is_on or variant.is_default or self.default_fails or self.is_exempt(variant):
+            return False
+        return self.finding(variant) is None and (variant.is_tuned or self.any_differs)
+
+    def _finding(self, settings: str, limits: tuple[int, ...]) -> Finding | None:
+        if (settings, limits) not in self._findings:
+            together = self.checks.get((TOGETHER, settings, limits), [])
+            alone = self.checks.get((ALONE, settings, ()), [])
+            self._findings[settings, limits] = self._judge(alone, together) if together else None
+        return self._findings[settings, limits]
+
+    def _judge(self, alone: list[Check], together: list[Check]) -> Finding:
+        entries = range(len(together[0].differences))
+        by_default = self.of(TOGETHER, self.default) if self.default else []
+        differs_alone, differs, figures = [], [], []
+        for entry in entries:
+            noise = _of_entry(self.noise, entry)
+            accepted = [one for one in _of_entry(by_default, entry) if _is_mild(one)]
+            differs_alone.append(_any_stands_out(_of_entry(alone, entry), noise))
+            differs.append(differs_alone[-1] or _any_stands_out(_of_entry(together, entry), noise, accepted))
+            figures.append(figures_of(_of_entry([*alone, *together], entry)))
+        every = [one for entry in entries for one in _of_entry([*alone, *together], entry)]
+        return Finding(
+            tuple(figures),
+            tuple(differs),
+            any(differs_alone),
+            tuple(sorted({fault for one in every for fault in one.faults})),
+            len({number for one in every for number in one.numbers}),
+            any(check.largest_batch > 1 for check in together),
+        )
+
+
+def batch_limits(variant: Variant) -> tuple[int, ...]:
+    return tuple(model.batch_limit for model in variant.models)
+
+
+def figures_of(differences: Sequence[Difference]) -> dict[str, float]:
+    """A request agrees only if every one of its outputs did, each time that it was sent."""
+    numbers = {number for one in differences for number in one.numbers}
+    disagreeing = {number for one in differences for number in one.disagreeing}
+    return {
+        OUTPUT_COSINE: min((one.cosine for one in differences), default=1.0),
+        OUTPUT_ERROR: max((one.error for one in differences), default=0.0),
+        OUTPUT_AGREEMENT: 1 - len(disagreeing) / max(1, len(numbers)),
+    }
+
+
+def is_noisy(checks: Sequence[Check]) -> bool:
+    every = (one for check in checks for entry in check.differences for one in entry)
+    return any(distance > ROUNDING for one in every for distance in one.distances)
+
+
+def _of_entry(checks: Iterable[Check], entry: int) -> list[Difference]:
+    return [one for check in checks for one in check.differences[entry]]
+
+
+def _any_stands_out(differences: list[Difference], *baselines: list[Difference]) -> bool:
+    """Each output is held against its own noise, so that a time stamp among the outputs hides nothing."""
+    return any(
+        all(stands_out(one, [own for own in baseline if own.output == one.output]) for baseline in baselines)
+        for one in differences
+    )
+
+
+def _is_mild(difference: Difference) -> bool:
+    distances = difference.distances or (0.0,)
+    return not difference.faults and (fmean(distances) if difference.is_exact else max(distances)) <= _MILD_DISTANCE

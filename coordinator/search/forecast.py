@@ -1,0 +1,151 @@
+"""What each point of a shortlist is likely to be worth under a goal, and what it costs to find out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from tritune.common.metrics import OUTPUT_TAGS
+from tritune.common.points import Point, Variant
+from tritune.coordinator.ranking import crashes
+from tritune.coordinator.ranking.goal import SMALLEST_VALUE
+from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.search import feasibility
+from tritune.coordinator.search.columns import Array, Columns
+from tritune.coordinator.search.strategy import Strategy
+from tritune.coordinator.search.surrogate import Surrogate
+
+Results = Sequence[tuple[Point, Reading]]
+
+_DELAY_COST = 0.005  # A queue delay hurts at lighter loads than the one measured, so it must earn its place.
+_EXCESS_COST = 0.3  # The utility that a limit which is broken by a factor of e costs.
+_SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
+_MOST_READINGS = 100
+_SHORTEST_POINT_S, _LATENCIES_IN_A_POINT = 1.0, 3
+_LOAD_SHRINKAGE = 0.5  # In readings. It keeps one slow load from being blamed on every setting that it had.
+
+
+@dataclass
+class Forecast:
+    """Columns run over the candidates, then the measured points, then those in flight."""
+
+    count: int  # Of the candidates.
+    measured: list[Point]
+    utility: Array  # A row for each draw. It is 1 at the best reading, and below 0 for a point that does not pass.
+    works: Array
+    admitted: Array  # The chance that the goal admits its outputs.
+    seconds: Array
+    load_s: Array | None  # None until a load has been timed.
+
+    def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
+        """Returns each candidate's expected improvement."""
+        end = None if with_pending else self.count + len(self.measured)
+        known = np.where(self.admitted[self.count : end] > 0.5, self.utility[:, self.count : end], -_EXCESS_COST)
+        return self._over(known.max(1, keepdims=True) - slack) * self.admitted[: self.count]
+
+    def forgone_gain(self) -> Array:
+        """Returns the same for the candidates whose outputs are likely to differ, as if that did not matter."""
+        return self._over(self.utility[:, self.count :].max(1, keepdims=True)) * (self.admitted[: self.count] < 0.5)
+
+    def _over(self, best: Array) -> Array:
+        return np.asarray(np.maximum(self.utility[:, : self.count] - best, 0).mean(0) * self.works[: self.count])
+
+
+def forecast(
+    strategy: Strategy, history: History, results: Results, pending: list[Point], candidates: Columns
+) -> Forecast:
+    space, count = strategy.space, len(candidates)
+    seen = [(point, reading) for point, reading in results if not reading.failure]
+    if len(seen) > _MOST_READINGS:
+        seen = sorted(seen, key=lambda pair: strategy.merit(pair[1]))[-_MOST_READINGS:]
+    measured = [point for point, _ in seen]
+    at = candidates.join(Columns.of(space, [*measured, *pending]))
+    surrogate = Surrogate(space, seen, pending, at)
+    surrogate.overloaded[:, count : count + len(seen)] = [reading.overloaded for _, reading in seen]
+    utility = _utility(strategy, surrogate, seen, at)
+
+    failed = [(point, one.failure) for point, one in results if one.failure and not one.failure.worth_retrying]
+    works = _chance(strategy, measured, [(point, feasibility.causes_of(failure)) for point, failure in failed], at)
+    if history.crashes:
+        # A config must bear the fullest batch that it allows, whatever the load at which it is measured.
+        proven = crashes.proven(history)
+        safe = [point for point in measured if point.variant in proven]
+        crashed = [(points[0], feasibility.BY_CRASH) for points in history.crashes.values()]
+        bears = _chance(strategy, safe, crashed, at, saturated=True)
+        works = works * bears
+        for column, point in enumerate(measured, count):
+            if point.variant not in proven and bears[column] < 0.5:
+                utility[:, column] = 0.0
+
+    seconds = np.maximum(_SHORTEST_POINT_S, _LATENCIES_IN_A_POINT * np.exp(surrogate.log_latency.mean(0)) / 1000)
+    if (load_s := _load_seconds(strategy, seen, at)) is not None:
+        seconds = np.maximum(seconds, median(reading.measuring_s for _, reading in seen))
+    return Forecast(count, measured, utility, works, _admitted(strategy, history, seen, at, count), seconds, load_s)
+
+
+def _utility(strategy: Strategy, surrogate: Surrogate, seen: Results, at: Columns) -> Array:
+    score, excess = np.zeros(surrogate.overloaded.shape, np.float32), surrogate.overloaded.astype(np.float32)
+    score -= np.float32(_DELAY_COST) * (at.delay_ms > 0)
+    for _, tag, share in strategy.goal.terms():
+        if (draws := surrogate.draws(tag)) is not None:
+            score += np.float32(share) * draws
+    for _, limit in strategy.goal.limits():
+        if limit.tag not in OUTPUT_TAGS and (draws := surrogate.draws(limit.tag)) is not None:
+            margin = strategy.careful * limit.search_margin
+            bound = np.log(max(limit.bound * (1 - margin if limit.is_max else 1 + margin), SMALLEST_VALUE))
+            excess += np.maximum((draws - np.float32(bound)) * (1 if limit.is_max else -1), 0)
+    reference = max(strategy.merit(reading) for _, reading in seen)[1]
+    gain = score - np.float32(reference if np.isfinite(reference) else 0.0)
+    return np.where(excess > 0, -_EXCESS_COST * excess, np.exp(np.clip(gain, *_SCORE_RANGE)))
+
+
+def _chance(
+    strategy: Strategy,
+    working: Sequence[Point],
+    failed: Sequence[tuple[Point, feasibility.Causes]],
+    at: Columns,
+    saturated: bool = False,
+) -> Array:
+    space, settings = strategy.space, strategy.space.members[0].settings
+    sides = [Columns.of(space, working), Columns.of(space, [point for point, _ in failed]), at]
+    good, bad, at = (side.saturated() if saturated else side for side in sides)
+    if settings:
+        return feasibility.chance_by_rules(settings, good, bad, [causes for _, causes in failed], at)
+    return feasibility.chance_within_bounds(good, bad, at)
+
+
+def _admitted(strategy: Strategy, history: History, seen: Results, at: Columns, count: int) -> Array:
+    is_admitted = [strategy.goal.admits_outputs(reading.figures) for _, reading in seen]
+    if all(is_admitted):
+        return at.ones()
+    good: dict[Variant, tuple[Point, feasibility.Causes]] = {}
+    bad = dict(good)
+    for (point, _), admits in zip(seen, is_admitted, strict=True):
+        if found := history.outputs.finding(point.variant):
+            # Outputs that differ only in a batch are the fault of its size, and perhaps of a setting too.
+            by_batch = any(found.differs) and not found.differs_alone
+            causes = feasibility.BY_BATCH if by_batch else feasibility.BY_SETTINGS
+            (good if admits else bad)[point.variant] = (point, causes)
+    sides = (Columns.of(strategy.space, [point for point, _ in side.values()]) for side in (good, bad))
+    settings, causes_of_bad = strategy.space.members[0].settings, [causes for _, causes in bad.values()]
+    admitted = feasibility.chance_by_rules(settings, next(sides), next(sides), causes_of_bad, at)
+    admitted[count : count + len(seen)] = is_admitted
+    return admitted
+
+
+def _load_seconds(strategy: Strategy, seen: Results, at: Columns) -> Array | None:
+    """Some values make a load far longer, as when an engine is built. A ridge regression finds them."""
+    timed = [(point, reading.load_s) for point, reading in seen if reading.load_s]
+    if not timed:
+        return None
+    settings, logs = strategy.space.members[0].settings, np.log([seconds for _, seconds in timed])
+
+    def features(side: Columns) -> Array:
+        values = (side.choices[:, [index]] == np.arange(len(one.choices) + 1) for index, one in enumerate(settings))
+        return np.column_stack([np.log(side.instances), *values])
+
+    known = features(Columns.of(strategy.space, [point for point, _ in timed]))
+    centre, known = known.mean(0), known - known.mean(0)
+    slopes = np.linalg.solve(known.T @ known + _LOAD_SHRINKAGE * np.eye(len(centre)), known.T @ (logs - logs.mean()))
+    return np.asarray(np.exp(logs.mean() + (features(at) - centre) @ slopes))

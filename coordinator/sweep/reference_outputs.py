@@ -1,0 +1,86 @@
+"""The default's answers, which all others are compared with, and the requests that follow from them.
+
+They are a user's data, so they stay in memory. A later run collects them again when it has something to check.
+"""
+
+import itertools
+from collections import defaultdict
+from functools import cached_property
+
+from tritune.common.answers import Answers, OutputRequest
+from tritune.coordinator.ranking.differences import Difference, compare
+
+# Every set of settings gets a quick check, which must stay a small share of a point's time. A finalist gets a thorough
+# one, which has to notice a few wrong answers among many right ones.
+_QUICK_S, _FEWEST_QUICK, _MOST_QUICK = 0.12, 3, 32
+_THOROUGH_S, _FEWEST_THOROUGH, _MOST_THOROUGH = 1.0, 8, 200
+_QUICK_BURST_S, _SMALL_BURST, _LARGEST_BURST = 0.4, 8, 264
+_FEWEST_ROWS = 4
+
+
+def request_for_reference(model: str, is_thorough: bool, may_vary: bool) -> OutputRequest:
+    seconds, fewest, most = (
+        (_THOROUGH_S, _FEWEST_THOROUGH, _MOST_THOROUGH) if is_thorough else (_QUICK_S, _FEWEST_QUICK + 1, _MOST_QUICK)
+    )
+    return OutputRequest(model, tuple(range(most)), (), fewest, seconds, _QUICK_S, may_vary)
+
+
+class Reference:
+    """One model's part."""
+
+    def __init__(self, answers: Answers, may_vary: bool) -> None:
+        self._answers, self._may_vary = answers, may_vary
+        self.by_number = {answer.number: answer for answer in answers.alone if not answer.error}
+        self._seconds_each = max(answers.seconds_each, 1e-6)
+
+    @property
+    def noise(self) -> tuple[Difference, ...]:
+        return compare(self.by_number, self._answers.again, errors_count=False)
+
+    def weaknesses(self, is_made_up: bool) -> list[str]:
+        """Returns why these requests may miss a difference, each as the end of a sentence."""
+        outputs = {answer.tensors for answer in self.by_number.values()}
+        found = []
+        if is_made_up:
+            found.append("the inputs are made up, and real ones may take other paths through the model")
+        elif self._answers.rows < _FEWEST_ROWS:
+            rows = f"{self._answers.rows} row{'s' * (self._answers.rows != 1)}"
+            found.append(f"the input data has only {rows}, from which the other requests were derived")
+        if all(0 in tensor.shape for tensors in outputs for tensor in tensors):
+            found.append("the default's outputs were all empty")
+        elif len(outputs) == 1:
+            found.append("the default gave every request the same answer, so a mixed-up batch would not show")
+        return found
+
+    def has_more_than_quick(self) -> bool:
+        return len(self._quick) < len(self.by_number)
+
+    def request(self, alone: bool, is_thorough: bool, burst: int) -> OutputRequest:
+        numbers = (tuple(self.by_number) if is_thorough else self._quick) if alone else ()
+        together = tuple(itertools.islice(itertools.cycle(self._for_batches), burst))
+        return OutputRequest(self._answers.model, numbers, together, may_vary=self._may_vary)
+
+    def second_look(self, suspects: list[int]) -> OutputRequest:
+        """The requests on which variants differed come first, in case the default wavers on just those."""
+        numbers = dict.fromkeys([*(one for one in suspects if one in self.by_number), *self._quick])
+        chosen = tuple(numbers)[: 2 * len(self._quick)]
+        return OutputRequest(self._answers.model, chosen, again_s=_THOROUGH_S / 2, may_vary=self._may_vary)
+
+    def burst(self, instances: int, batch_limit: int, is_thorough: bool) -> int:
+        """Returns how many requests keep every instance busy while a full batch gathers behind them."""
+        full = min(_LARGEST_BURST, max(instances + batch_limit + 1, _FEWEST_ROWS))
+        affordable = max(instances + _SMALL_BURST, int(_QUICK_BURST_S / self._seconds_each))
+        return full if is_thorough else min(full, affordable)
+
+    @cached_property
+    def _quick(self) -> tuple[int, ...]:
+        count = min(_MOST_QUICK, max(_FEWEST_QUICK, int(_QUICK_S / self._seconds_each)))
+        return tuple(self.by_number)[:count]
+
+    @cached_property
+    def _for_batches(self) -> list[int]:
+        """Only requests of equal shapes share a batch, so those of the commonest shapes come first."""
+        by_shapes = defaultdict(list)
+        for number, answer in self.by_number.items():
+            by_shapes[answer.input_shapes].append(number)
+        return [number for numbers in sorted(by_shapes.values(), key=len, reverse=True) for number in numbers]

@@ -1,0 +1,122 @@
+"""The search over thousands of variants, beside Optuna's TPE and random search, and the time of a proposal.
+
+python scripts/bench_settings.py [--held-out] [--seeds N] [--only guided] [SURFACE.csv...]
+"""
+
+import argparse
+import functools
+import random
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median, quantiles
+
+from bench_surfaces import goals, share
+from composed_surface import ComposedSurface
+from replay import SpaceStudy, replay
+from tritune.common.hardware import Hardware
+from tritune.common.points import SEARCH, Point, Variant
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.search.guided import GuidedSearch
+from tritune.coordinator.search.proposer import Proposer
+from tritune.coordinator.search.strategy import Strategy
+
+NOISE = 0.03
+MEASUREMENTS = 40
+proposal_seconds: list[float] = []
+
+
+class RandomSearch(Strategy):
+    def propose(self, history: History, loaded: Variant | None) -> list[Point]:
+        asked = sum(1 for _ in history.firsts(SEARCH))
+        chance, member = random.Random(f"{self.goal} {asked}"), self.space.members[0]
+        while asked < MEASUREMENTS:
+            model = member.overlay(
+                chance.choice(member.bases), {x.path: chance.choice(x.labels) for x in member.overlays}
+            )
+            point = chance.choice(self.space.points(Variant((model,)), [self.space.entries[0].loads]))
+            if not history.knows(point):
+                return [point]
+        return []
+
+
+class TimedSearch(GuidedSearch):
+    def propose(self, history: History, loaded: Variant | None) -> list[Point]:
+        started = time.perf_counter()
+        points = super().propose(history, loaded)
+        proposal_seconds.append(time.perf_counter() - started)
+        return points
+
+
+def study_with(strategy_class: type[Strategy]) -> type[SpaceStudy]:
+    """Every search gets the same curves and confirmation afterwards."""
+
+    class Swapped(SpaceStudy):
+        def proposer_on(self, hardware: Hardware) -> Proposer:
+            usual = super().proposer_on(hardware)
+            strategy = strategy_class(usual.strategy.space, usual.strategy.goal, usual.strategy.careful)
+            return replace(usual, strategy=strategy, confirmation=replace(usual.confirmation, strategy=strategy))
+
+    return Swapped
+
+
+_TPE = Options(
+    run_config_search_mode="optuna",
+    optuna_min_trials=MEASUREMENTS,
+    optuna_max_trials=MEASUREMENTS,
+    given={"optuna_min_trials": "", "optuna_max_trials": ""},
+)
+SEARCHES = {
+    "guided": (study_with(TimedSearch), None),
+    "TPE": (SpaceStudy, _TPE),
+    "random": (study_with(RandomSearch), None),
+}
+
+
+def cell(results: list[tuple[float, int, int, bool]]) -> str:
+    shares, searched, points, broke = zip(*results, strict=True)
+    text = f"{fmean(shares):.3f} in {fmean(searched):4.1f} (at most {max(searched)}; {fmean(points):.0f} in all)"
+    return f"{text}, {sum(broke)} broke".rjust(50)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", type=Path, default=sorted(Path(__file__).parent.glob("surfaces/*.csv")))
+    parser.add_argument("--seeds", type=int, default=2, help="sets of settings for each table")
+    parser.add_argument("--held-out", action="store_true", help="seeds and kinds of setting that tuning never saw")
+    parser.add_argument("--only", choices=SEARCHES)
+    given = parser.parse_args()
+    names = [given.only] if given.only else list(SEARCHES)
+    print(f"{'':22}" + "".join(f"{name:>50}" for name in names))
+    everything, sizes = defaultdict(list), []
+    for path in given.tables:
+        results = defaultdict(list)
+        for seed in range(1000 * given.held_out, 1000 * given.held_out + given.seeds):
+            surface = ComposedSurface(path, seed, given.held_out)
+            surface.best = functools.cache(surface.best)
+            sizes.append(surface.space.count_variants())
+            read = functools.partial(surface.read, noise=NOISE, seed=seed)
+            for goal in goals(surface):
+                for name in names:
+                    run = replay(surface.space, goal, read, options=SEARCHES[name][1], study_class=SEARCHES[name][0])
+                    broke = run.pick is not None and not goal.passes([surface.rows[run.pick]])
+                    results[name].append(
+                        (share(surface, goal, run.pick), len(run.searched), len(run.history.records), broke)
+                    )
+        print(f"{path.stem.removeprefix('surface-'):22}" + "".join(cell(results[name]) for name in names), flush=True)
+        for name in names:
+            everything[name] += results[name]
+    print(f"{'all':22}" + "".join(cell(everything[name]) for name in names))
+    print(f"{len(everything[names[0]])} sweeps each, of {min(sizes):,} to {max(sizes):,} variants.")
+    if proposal_seconds:
+        usual, slow = median(proposal_seconds), quantiles(proposal_seconds, n=100)[-1]
+        print(
+            f"A guided proposal: {usual:.3f} s (median), {slow:.3f} s (p99), {max(proposal_seconds):.3f} s (longest)."
+        )
+        print(f"Sweeps that reach 0.97: {fmean(one[0] >= 0.97 for one in everything['guided']):.0%}.")
+
+
+if __name__ == "__main__":
+    main()
