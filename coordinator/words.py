@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.metrics import METRICS, OUTPUT_TAGS, P99, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import Failure
 from tritune.common.points import Demand, ModelVariant
 from tritune.coordinator.checkpoint.records import NamedVariant, SlowHost, SlowSpell
@@ -16,6 +16,7 @@ FIRST_TOKEN = "time_to_first_token_p99"
 BETWEEN_TOKENS = "inter_token_latency_avg"
 _BATCHING_PATHS = re.compile(r"max_batch_size|dynamic_batching.*|instance_group(\[\d+\](\.(count|name))?)?")
 _LONGEST_VALUE = 60
+_MOST_NAMED = 6
 NEARLY_EVEN = 0.1  # An interval is written with ± while neither end is further from its figure than this share.
 
 
@@ -26,6 +27,16 @@ def number(value: float) -> str:
     if 0 < size < 0.1:
         return f"{value:.{min(9, 1 - math.floor(math.log10(size)))}f}"
     return f"{value:,.0f}" if size >= 1000 or not size else f"{value:.1f}" if size >= 10 else f"{value:.2f}"
+
+
+def output_figure(value: float) -> str:
+    """A cosine of 0.9996 must not read as 1.00."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{round(value, 5) + 0.0:.{5 if abs(value) > 0.9 else 3}g}"
+
+
+def listing(items: Sequence[str]) -> str:
+    more = f"; and {len(items) - _MOST_NAMED:,} more" if items[_MOST_NAMED:] else ""
+    return "; ".join(items[:_MOST_NAMED]) + more
 
 
 def share(value: float) -> str:
@@ -39,6 +50,10 @@ def with_interval(value: float, interval: Interval | None) -> str:
     if error > NEARLY_EVEN * value:
         return f"{number(value)} ({number(interval[0])} to {number(interval[1])})"
     return f"{number(value)} ± {error:,.{len(number(value).partition('.')[2])}f}"
+
+
+def figure(tag: str, value: float, interval: Interval | None = None) -> str:
+    return output_figure(value) if tag in OUTPUT_TAGS else with_interval(value, interval)
 
 
 def unit(tag: str) -> str:

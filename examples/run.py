@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -10,14 +12,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parent / "out"
 MINILM, GPT2 = "Xenova/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+WEIGHTS = {"fp32.onnx": (MINILM, "onnx/model.onnx"), "int8.onnx": (MINILM, "onnx/model_quantized.onnx")}
+TOKENS = 16  # Triton batches only requests of equal length, so each sentence is padded to this.
 # For each model: the folder that it is made from, and the files that it needs from the hub.
 MODELS = {
-    "encoder": ("encoder", {"weights.onnx": (MINILM, "onnx/model_quantized.onnx")}),
-    "encoder_fp32": ("encoder", {"weights.onnx": (MINILM, "onnx/model.onnx")}),
+    "encoder": ("encoder", WEIGHTS),
+    "encoder_int8": ("encoder", WEIGHTS),
     "tokenizer": ("tokenizer", {"tokenizer.json": (MINILM, "tokenizer.json")}),
     "embed": ("embed", {}),
     "gpt2": ("gpt2", {"weights.safetensors": (GPT2, "model.safetensors"), "tokenizer.json": (GPT2, "tokenizer.json")}),
@@ -25,9 +30,16 @@ MODELS = {
 EXAMPLES = {
     "encoder": ["encoder"],
     "ensemble": ["tokenizer", "encoder", "embed"],
-    "together": ["encoder", "encoder_fp32"],
+    "together": ["encoder", "encoder_int8"],
     "streaming": ["gpt2"],
 }
+
+
+def download(project: str, path: str) -> str:
+    try:
+        return hf_hub_download(project, path)
+    except Exception as error:
+        sys.exit(f"error: cannot download {path} of {project} from Hugging Face: {error}")
 
 
 def fetch(name: str, repository: Path) -> None:
@@ -36,12 +48,25 @@ def fetch(name: str, repository: Path) -> None:
     (repository / name / "1").mkdir(exist_ok=True)
     for file, (project, path) in files.items():
         if not (target := repository / name / "1" / file).exists():
-            try:
-                downloaded = hf_hub_download(project, path)
-            except Exception as error:
-                sys.exit(f"error: cannot download {path} of {project} from Hugging Face: {error}")
+            downloaded = download(project, path)
             target.unlink(missing_ok=True)
             target.symlink_to(downloaded)
+    if name.endswith("_int8"):
+        config = repository / name / "config.pbtxt"
+        config.write_text(config.read_text().replace('"fp32"', '"int8"'))
+
+
+def write_token_ids(path: Path) -> None:
+    """Writes 216 different questions, as the output check needs many to tell how often two models agree."""
+    who = ("engineers", "small bakeries", "night nurses", "my parents", "city councils", "young pilots")
+    how = ("How do {} see", "Why do {} fear", "Can {} afford", "Did {} forget", "Do {} like", "Will {} find")
+    what = ("rising prices", "a broken laptop", "winter storms", "the annual report", "jazz lessons", "fresh salmon")
+    texts = [f"{form.format(person)} {thing}?" for form, person, thing in itertools.product(how, who, what)]
+    tokenizer = Tokenizer.from_file(download(MINILM, "tokenizer.json"))
+    tokenizer.enable_padding(length=TOKENS)
+    tokenizer.enable_truncation(TOKENS)
+    rows = [{"input_ids": {"shape": [TOKENS], "content": one.ids}} for one in tokenizer.encode_batch(texts)]
+    path.write_text(json.dumps({"data": rows}))
 
 
 @contextlib.contextmanager
@@ -65,6 +90,7 @@ def main() -> int:
     given, rest = parser.parse_known_args()
     for name in EXAMPLES[given.example]:
         fetch(name, OUT / "models")
+    write_token_ids(OUT / "token-ids.json")
     out, cores = OUT / given.example, sorted(os.sched_getaffinity(0))
     command = [sys.executable, "-m", "tritune.coordinator", "profile", "-f", f"examples/{given.example}.yaml"]
     command += ["-m", OUT / "models", "-e", out, "-s", out / "checkpoints"]

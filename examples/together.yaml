@@ -4,10 +4,10 @@ run_config_search_max_instance_count: 2
 run_config_search_max_model_batch_size: 16
 run_config_search_max_concurrency: 16
 perf_analyzer_flags:
-  input-data: examples/token-ids.json
+  input-data: out/token-ids.json
 profile_models:
   encoder:
     weighting: 2
     latency_budget: 80
-  encoder_fp32:
+  encoder_int8:
     latency_budget: 200

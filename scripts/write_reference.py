@@ -26,6 +26,8 @@ METRICS_OUTRO = """
 - Memory is the peak within the measured window, and utilisation and power are means. A MB is 10^6 bytes. GPU memory
   is the whole device's, other processes included. RAM is that of Triton and its stubs, shared pages counted once.
 - A CPU model has GPU metrics only with `always_report_gpu_metrics`. A MIG instance has only memory.
+- `output_cosine`, `output_error` and `output_agreement` compare a config's outputs with the default's.
+  [The output check](tuning.md#the-output-check) defines them.
 - `error_rate` is the share of requests that failed, from 0 to 1.
 - The header of `output_token_throughput` is Model Analyzer's. Its unit is tokens per second.
 

@@ -1,8 +1,13 @@
 """`tritune profile --dry-run`: the plan and its likely time."""
 
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
+from tritune.common import model_config
 from tritune.common.outcome import Outcome
 from tritune.common.points import CRASH, HOLD, REFERENCE
 from tritune.coordinator import words
@@ -33,6 +38,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         )
         for line in (
             *map(_describe_member, space.members),
+            *(f"{member.name}: {one.path} {_span(one.labels)}" for member in space.members for one in member.settings),
             *(_describe_entry(e, space.members) for e in space.entries),
         ):
             terminal.say(f"  {line}")
@@ -55,12 +61,32 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
     seconds = min(work * point_s / slots + holds_s, options.time_budget or float("inf"))
     basis = "as in the checkpoint" if timed else "as for a quick CPU model; on a GPU expect about 6 s"
     terminal.say(f"Likely time with {slots} at once: {words.duration(seconds)}, at {point_s:.1f} s a point ({basis}).")
+    for line in _suggestions(plans):
+        terminal.say(line)
+
+
+def _suggestions(plans: list[Plan]) -> Iterator[str]:
+    """Yields YAML that can be pasted into a config file as it stands."""
+    sections: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for plan in plans:
+        is_ensemble = any(model_config.is_ensemble(model.served) for model in plan.models)
+        for model in plan.models:
+            members = "ensemble_composing_models" if is_ensemble else "bls_composing_models"
+            if lines := plan.engine.suggest(model):
+                sections["profile_models" if model.name in plan.subject.entries else members][model.name] = lines
+    if sections:
+        yield from ("", "# Settings that are worth trying. Paste those that you want into the config file.")
+    for section, by_model in sections.items():
+        yield f"{section}:"
+        for name, lines in by_model.items():
+            key = name if re.fullmatch(r"[A-Za-z_][\w.-]*", name) else json.dumps(name, ensure_ascii=False)
+            yield from (f"  {key}:", "    tune:", *(f"      {line}" for line in lines))
 
 
 def _describe_member(member: Member) -> str:
-    if member.written or not member.variants:
+    if not member.is_automatic:
         return f"{member.name}: the default config" + (
-            f" and {len(member.variants)} written ones" if member.variants else ""
+            f" and {len(member.variants)} written ones" if member.written else ""
         )
     axes = {
         "instances": {model_variant.instances for model_variant in member.variants},
@@ -80,5 +106,5 @@ def _describe_entry(entry: Entry, members: tuple[Member, ...]) -> str:
     return f"Load on {members[entry.member].name}: {loads}; client batch size {_span(entry.batch_sizes)}"
 
 
-def _span(values: "list[int] | tuple[int, ...]") -> str:
+def _span(values: Sequence[object]) -> str:
     return ", ".join(map(str, values)) if len(values) <= 5 else f"{values[0]} to {values[-1]}"

@@ -37,10 +37,8 @@ def run(given: argparse.Namespace) -> int:
             )
             terminal.say(f"    Measured by {', '.join(f'{name} ({count})' for name, count in agents.most_common(12))}")
             best = ranking.verdict.winner
-            terminal.say(
-                "    Best so far: "
-                f"{words.describe_row(result.name_of(best), best) if best else 'nothing meets the constraints'}"
-            )
+            text = words.describe_row(result.describe(best.point.variant), best) if best else ""
+            terminal.say(f"    Best so far: {text or 'nothing meets the constraints'}")
         for host in result.slow_hosts:
             terminal.say(f"  {words.describe_slow_host(host)}")
     return 0

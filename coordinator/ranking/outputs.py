@@ -76,7 +76,7 @@ class OutputFindings:
 
     def name(self, variant: Variant, key: str) -> None:
         self.keys[variant] = key
-        self.default = variant if variant.is_default else self.default
+        self.default = self.default or (variant if variant.is_default else None)
 
     def add(self, checks: Iterable[Check]) -> None:
         for check in checks:

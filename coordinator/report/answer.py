@@ -10,16 +10,19 @@ from tritune.common.metrics import (
     GPU_MEMORY,
     GPU_POWER,
     METRICS,
+    OUTPUT_TAGS,
     P99,
     RAM,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
 )
+from tritune.common.settings import Target
 from tritune.coordinator import words
+from tritune.coordinator.engines.paths import label_of
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Limit
 from tritune.coordinator.ranking.pooling import Interval
-from tritune.coordinator.report import evidence, steadiness
+from tritune.coordinator.report import evidence, outputs, start_command, steadiness
 from tritune.coordinator.report.results import Ranking, Result
 
 _COMPARED = (
@@ -82,7 +85,7 @@ class Margin:
     def describe(self) -> str:
         if self.value is None or self.spare is None:
             return "not measured, so it does not pass"
-        figure = f"{words.with_interval(self.value, self.interval)} {words.unit(self.limit.tag)}"
+        figure = f"{words.figure(self.limit.tag, self.value, self.interval)} {words.unit(self.limit.tag)}"
         return f"{figure}, {self.spare:.1%} to spare" if self.spare >= 0 else f"{figure}, missed by {-self.spare:.1%}"
 
 
@@ -97,7 +100,7 @@ def gains(result: Result, ranking: Ranking, row: Estimate) -> list[Gain]:
         asked = [*(tag for tag, _ in model_goal.objectives), *(limit.tag for limit in model_goal.limits)]
         for tag in dict.fromkeys([*asked, *_COMPARED, *([] if GPU_MEMORY in ours else [RAM])]):
             is_repeated = entry > 0 and METRICS[tag].source in ("gpu", "host")
-            if ours.get(tag) and theirs.get(tag) and not is_repeated:
+            if ours.get(tag) and theirs.get(tag) and not is_repeated and tag not in OUTPUT_TAGS:
                 found.append(
                     Gain(entry, tag, ours[tag] / theirs[tag] - 1, _interval_of_change(row, default, entry, tag))
                 )
@@ -139,6 +142,19 @@ def config_changes(result: Result, ranking: Ranking, row: Estimate) -> dict[str,
     return changes
 
 
+def other_changes(result: Result, row: Estimate) -> list[str]:
+    """Returns what the variant changes in its models' files, and its command if that has flags or variables."""
+    named, lines = result.variants[row.point.variant], []
+    for model, edits in zip(result.sweep.models, named.edits, strict=False):
+        in_files = (edit for edit in edits if edit.target == Target.FILE)
+        lines += [
+            f"{model.name}/{one.file}: {'.'.join(map(str, one.keys))} = {label_of(one.value)}" for one in in_files
+        ]
+    if result.sweep.server or any(edit.target != Target.FILE for edits in named.edits for edit in edits):
+        lines.append(start_command.one_line(result, row.point.variant))
+    return lines
+
+
 def field_lines(config: model_config.ModelConfig) -> list[str]:
     """Still valid config.pbtxt, with one line for each top-level field."""
     lines: list[str] = []
@@ -170,9 +186,11 @@ def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
 
 
 def headline(result: Result, ranking: Ranking) -> str:
-    name = result.name_of(ranking.featured)
+    name = result.describe(ranking.featured.point.variant)
     if ranking.verdict.winner is None and ranking.featured.broke and ranking.featured.passes:
         return f"No config is safe to deploy. The best, {name}, failed when it was measured again"
+    if ranking.verdict.winner is None and ranking.forgone and not any(result.goal.output_limits()):
+        return f"No config meets the goal with the default's outputs. Nearest: {name}"
     if ranking.verdict.winner is None:
         return f"Nothing meets the constraints. Nearest: {name}"
     if ranking.featured.standing == Standing.CRASHES:
@@ -206,10 +224,11 @@ def standing(result: Result, ranking: Ranking) -> list[str]:
     if row.overloaded:
         notes.append("It is overloaded: the server did not keep up with the request rate.")
     if verdict.tied:
-        notes.append(f"Ties with {', '.join(map(result.name_of, verdict.tied))}; of those it needs the least.")
+        tied = ", ".join(result.describe(one.point.variant) for one in verdict.tied)
+        notes.append(f"Ties with {tied}; of those it needs the least.")
     if verdict.default is None:
         notes.append("The default config has no measurement to compare with.")
-    return [*notes, *filter(None, [steadiness.sentence(ranking)])]
+    return [*notes, *filter(None, [outputs.sentence(ranking), steadiness.sentence(ranking)])]
 
 
 def whose(result: Result, entry: int, tag: str) -> str:

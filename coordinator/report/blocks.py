@@ -6,6 +6,7 @@ from tritune.common import model_config
 from tritune.common.metrics import (
     GPU_MEMORY,
     METRICS,
+    OUTPUT_COSINE,
     P99,
     PER_GPU,
     RAM,
@@ -14,7 +15,8 @@ from tritune.common.metrics import (
 )
 from tritune.coordinator import words
 from tritune.coordinator.ranking.estimates import Estimate, Standing
-from tritune.coordinator.report import answer, diagnosis, plots
+from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED
+from tritune.coordinator.report import answer, diagnosis, plots, worth
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
 
@@ -36,7 +38,7 @@ def figure(row: Estimate, tag: str) -> str:
     if tag not in figures:
         return ""
     if len(row.figures) == 1 or not METRICS[tag].is_timing:
-        return words.with_interval(figures[tag], row.intervals[0].get(tag))
+        return words.figure(tag, figures[tag], row.intervals[0].get(tag))
     each = " / ".join(words.number(own[tag]) for own in row.figures if tag in own)
     return f"{words.number(figures[tag])}\n({each})" if METRICS[tag].adds else each
 
@@ -54,6 +56,8 @@ def load_heading(rows: Sequence[Estimate]) -> str:
 def status(row: Estimate) -> str:
     if row.standing == Standing.CRASHES:
         return "Crashed"
+    if MUST_BE_ADMITTED in row.figures[0] and not row.passes:
+        return "Outputs differ" if OUTPUT_COSINE in row.figures[0] else "Outputs unchecked"
     return "Overloaded" if row.overloaded else "Failed once" if row.broke else "Yes" if row.passes else "No"
 
 
@@ -61,6 +65,7 @@ def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
     figures = totals(rows[0])
     tags = [
         THROUGHPUT,
+        OUTPUT_COSINE,
         P99,
         *(tag for _, tag, _ in result.goal.terms()),
         *(limit.tag for _, limit in result.goal.limits()),
@@ -84,6 +89,7 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estima
         in_sequence = [model_config.is_sequence(result.configs(variant)[index]) for index in result.working]
         lines.append([
             result.name_of(row).replace(",", ",\n") if result.is_shared else result.name_of(row),
+            words.describe_settings(result.variants[variant]).replace(", ", "\n").replace("; ", "\n"),
             "\n".join(placement.get(result.sweep.models[index].name, "") for index in result.working),
             "\n".join(str(model_variant.max_batch_size) for model_variant in model_variants),
             "\n".join(map(words.describe_batching, model_variants, in_sequence)).replace(" delay", ""),
@@ -93,6 +99,7 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estima
         ])  # fmt: skip
     header = [
         "Config",
+        "Settings",
         "Instances",
         "Max batch",
         "Dynamic batching",
@@ -123,6 +130,34 @@ def gains(report: Report, result: Result, ranking: Ranking, row: Estimate) -> No
     ]
     theirs = f"Default at {words.describe_load(default.point.demands)}" + ("" if default.passes else " (does not pass)")
     report.table(["Metric", theirs, f"This config at {words.describe_load(row.point.demands)}", "Change", ""], lines)
+
+
+def settings(report: Report, result: Result, ranking: Ranking) -> None:
+    if not (found := worth.worths(result, ranking)):
+        return
+
+    def percent(change: float | None) -> str:
+        return "" if change is None else f"{round(change, 2) + 0.0:+.0%}"
+
+    lines = [
+        [
+            one.model * (len(result.sweep.models) > 1),
+            one.setting.path,
+            one.label,
+            one.other + "*" * (bool(one.other) and not one.is_at_answer),
+            percent(one.change),
+            percent(one.p99_change) * (one.tag != P99),
+            one.verdict,
+        ]
+        for one in found
+    ]
+    report.heading("What each setting was worth")
+    report.table(["Model", "Setting", "Value", "Against", METRICS[found[0].tag].name, METRICS[P99].name, ""], lines)
+    elsewhere = " * Measured beside other settings or another load than the answer's."
+    has_others = any(one.other and not one.is_at_answer for one in found)
+    report.text(
+        f"Each row compares two points at one load that differ in that setting alone.{elsewhere * has_others}", "small"
+    )
 
 
 def margins(report: Report, result: Result, row: Estimate) -> None:

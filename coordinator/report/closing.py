@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tritune.common.metrics import METRICS
 from tritune.coordinator import words
-from tritune.coordinator.report import answer, diagnosis, warnings
+from tritune.coordinator.report import answer, diagnosis, warnings, worth
 from tritune.coordinator.report.results import Ranking, Result
 
 _MOST_GAINS = 4
@@ -24,6 +24,7 @@ def _details(result: Result, ranking: Ranking) -> Iterator[str]:
     yield answer.describe_config(result, ranking, row)
     for model, lines in answer.config_changes(result, ranking, row).items() if ranking.verdict.winner else ():
         yield from (f"  {f'{model}: ' if len(result.sweep.models) > 1 else ''}{line}" for line in lines)
+    yield from (f"  {line}" for line in answer.other_changes(result, row) if ranking.verdict.winner)
     yield (
         f"At {words.describe_load(row.point.demands)}: "
         f"{words.describe_figures(row.figures, row.overloaded, row.intervals)}"
@@ -37,6 +38,10 @@ def _details(result: Result, ranking: Ranking) -> Iterator[str]:
         yield f"Against the default at {words.describe_load(ranking.verdict.default.point.demands)}: {', '.join(parts)}"
     for margin in answer.margins(result, row):
         yield f"{answer.whose(result, margin.entry, margin.limit.tag)}{margin.limit.describe()}: {margin.describe()}"
+    for one in (one for one in worth.worths(result, ranking) if one.other):
+        whose = f"{one.model}: " if result.sweep.models[1:] else ""
+        change = "" if one.change is None else f"{METRICS[one.tag].name} {one.change:+.0%}, "
+        yield f"{whose}{one.setting.path}={one.label} against {one.other}: {change}{one.verdict}"
     yield from answer.standing(result, ranking)
     yield from diagnosis.edges(result, ranking, row) if ranking.verdict.winner else ()
     if failures := ranking.failures:

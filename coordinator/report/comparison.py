@@ -153,7 +153,7 @@ def _pair(
 
     def label(point: Point) -> str:
         on = f" on {ours.name}" if len(after.rankings) > 1 else ""
-        return f"{after.variants[point.variant].name} at {words.describe_load(point.demands)}{on}"
+        return f"{after.describe(point.variant)} at {words.describe_load(point.demands)}{on}"
 
     old_rows = {key(before, row.point): row for row in theirs.rows}
     pairs = [(old_rows[k], row) for row in ours.rows if (k := key(after, row.point)) in old_rows]

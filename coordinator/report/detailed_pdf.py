@@ -56,7 +56,7 @@ def _facts(report: Report, result: Result, ranking: Ranking, rows: Sequence[Esti
     count = sum(point.variant == row.point.variant for point, _ in ranking.measurements)
     place = "the winner" if row is ranking.verdict.winner else f"number {rank} of {len(ranking.verdict.by_variant)}"
     report.text(f"{result.sweep.subject} on {ranking.name}", "small")
-    report.heading(result.name_of(row), "title")
+    report.heading(result.describe(row.point.variant), "title")
     trust = f"from {words.plural(row.repeats, 'repeat')}" if row.repeats else "from one reading"
     trust += (" and a hold" if row.held_s else "") + ("" if result.is_confirmed(row) else ", not confirmed")
     report.text(
@@ -152,3 +152,5 @@ def _reproduce(report: Report, result: Result, ranking: Ranking, row: Estimate, 
     report.heading("The full config")
     for model, config in zip(result.sweep.models, result.served_configs(row.point.variant, ranking), strict=True):
         report.code([f"# {model.name}/config.pbtxt", *answer.field_lines(config)])
+    if lines := answer.other_changes(result, row):
+        report.code(lines)

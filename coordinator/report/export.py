@@ -9,8 +9,9 @@ from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.report import repositories
 from tritune.coordinator.report.closing import closing_lines
-from tritune.coordinator.report.output import Output
+from tritune.coordinator.report.output import Output, safe_name
 from tritune.coordinator.report.results import Result
+from tritune.coordinator.report.start_command import BEST
 from tritune.coordinator.report.summary_json import Tally, summary
 from tritune.coordinator.report.tables import tables
 from tritune.coordinator.terminal import Terminal
@@ -55,8 +56,10 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
         output.close(())
         raise
     output.close([result.sweep.subject for result in results])
-    if any(result.rankings[0].verdict.winner for result in results) and (output.root / repositories.BEST).is_dir():
-        files.append(("Serve", output.root / repositories.BEST))
+    if any(result.rankings[0].verdict.winner for result in results) and (output.root / BEST).is_dir():
+        files.append(("Serve", output.root / BEST))
+        scripts = (output.root / repositories.COMMANDS / safe_name(f"{result.sweep.subject}.sh") for result in results)
+        files += [("Start", script) for script in scripts if script.is_file()]
     lines = [line for result in results for line in closing_lines(result)]
     if tally:
         lines += [

@@ -31,7 +31,7 @@ def lost_points(
 
     def label(result: Result, point: Point) -> str:
         on = f" on {ours.name}" if after.rankings[1:] else ""
-        return f"{result.variants[point.variant].name} at {words.describe_load(point.demands)}{on}"
+        return f"{result.describe(point.variant)} at {words.describe_load(point.demands)}{on}"
 
     old_rows = {old_key(row.point): row for row in theirs.rows}
     new_rows = {new_key(row.point): row for row in ours.rows}

@@ -108,10 +108,13 @@ def pareto_front(rows: Iterable[Estimate]) -> list[Estimate]:
 def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
     plot, verdict = _THROUGHPUT._replace(title="Every measurement, and the best trade-offs"), ranking.verdict
     default = next((rows for variant, rows in verdict.by_variant.items() if variant.is_default), [])
+    admitted = [row for row in ranking.rows if result.goal.admits_outputs(row.figures)]
+    differing = [row for row in ranking.rows if not result.goal.admits_outputs(row.figures) and not row.overloaded]
     series = [
-        Series("Measured", _pairs((row for row in ranking.rows if not row.overloaded), plot), chart.PALE, "dot", False),
+        Series("Measured", _pairs((row for row in admitted if not row.overloaded), plot), chart.PALE, "dot", False),
         Series("Overloaded", _pairs((row for row in ranking.rows if row.overloaded), plot), chart.GREY, "cross", False),
-        Series("Pareto front", _pairs(pareto_front(ranking.rows), plot), chart.PALETTE[0]),
+        Series("Outputs differ", _pairs(differing, plot), chart.PALETTE[1], "cross", False),
+        Series("Pareto front", _pairs(pareto_front(admitted), plot), chart.PALETTE[0]),
         Series("Default", _pairs(default, plot), chart.INK, "square", False),
         Series("Winner" if verdict.winner else "Nearest", _pairs([ranking.featured], plot), chart.ALERT, "star", False),
     ]

@@ -9,11 +9,15 @@ from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
 from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.plan.files import Bundle, model_files
+from tritune.coordinator.report import start_command
 from tritune.coordinator.report.output import Output, replace_file, safe_name
 from tritune.coordinator.report.results import Result
+from tritune.coordinator.report.start_command import BEST
 
-BEST = "best_model_repository"
+COMMANDS = "best_model_command"
+_EXECUTABLE = 0o755
 _SIGNATURE = b"# Written by tritune.\n"
 
 
@@ -49,7 +53,7 @@ def write_variants(results: list[Result], options: ReportOptions) -> None:
 def write_best(results: list[Result], options: ReportOptions, output: Output) -> list[str]:
     """Returns what the user should know about it."""
     notes = []
-    written: dict[str, tuple[str, bytes]] = {}
+    written: dict[str, tuple[str, dict[str, bytes]]] = {}
     for result in results:
         ranking, subject = result.rankings[0], result.sweep.subject
         if ranking.verdict.winner is None:
@@ -61,16 +65,25 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
             notes.append(
                 f"There is no {BEST} for {subject}: {lack} Its winning config.pbtxt is in {output.root / folder}."
             )
-        configs = result.served_configs(ranking.featured.point.variant, ranking)
-        for model, config in zip(result.sweep.models, configs, strict=True):
-            earlier, text = written.setdefault(model.name, (subject, _text(config)))
-            if text != _text(config):
+        variant = ranking.featured.point.variant
+        configs, all_edits = result.served_configs(variant, ranking), result.variants[variant].edits
+        for model, config, edits in zip(result.sweep.models, configs, all_edits or [()] * len(configs), strict=True):
+            own_folder = None if lack else Path(source, safe_name(model.name))
+            changed = dict(ENGINES[result.sweep.engine].export(own_folder, config, edits))
+            changed[CONFIG_FILE] = _SIGNATURE + changed[CONFIG_FILE].removeprefix(_SIGNATURE)
+            earlier, kept = written.setdefault(model.name, (subject, changed))
+            if kept != changed:
                 notes.append(
                     f"{subject} and {earlier} want different configs of '{model.name}'. {folder} has {earlier}'s."
                 )
-            output.write(subject, (folder, model.name, CONFIG_FILE), text)
-            for path, file in sources.get(model.name, {}).items():
+            for path, file in (sources.get(model.name, {}) | kept).items():
                 output.write(subject, (folder, model.name, *path.split("/")), file)
+        if not lack:
+            given = (options.profile_models[name] for name in result.sweep.entries if name in options.profile_models)
+            values = {name: value for own in given for name, value in own.triton_server_environment.items()}
+            only = [model.name for model in result.sweep.models] if results[1:] else []
+            script = start_command.script(result, variant, values, only)
+            output.write(subject, (COMMANDS, f"{subject}.sh"), script).chmod(_EXECUTABLE)
     return notes
 
 

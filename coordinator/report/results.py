@@ -11,15 +11,16 @@ from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, combine
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, GpuReading, Outcome
-from tritune.common.points import CRASH, REFERENCE, Point, Variant
+from tritune.common.points import CRASH, REFERENCE, ModelVariant, Point, Variant
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
-from tritune.coordinator.checkpoint.records import Ending, Measurement, NamedVariant, SlowHost, SlowSpell, Sweep
+from tritune.coordinator.checkpoint.records import Ending, Measurement, Model, NamedVariant, SlowHost, SlowSpell, Sweep
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.engines.triton.configs import flatten, for_host
 from tritune.coordinator.ranking.estimates import Estimate, Standing
-from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.forgone import best_forgone
+from tritune.coordinator.ranking.goal import Goal, unmarked
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
@@ -39,6 +40,7 @@ class Ranking:
     always_gpus: bool
     spells: list[SlowSpell]
     first_crash: str  # What the first one showed.
+    goal: Goal
 
     @functools.cached_property
     def rows(self) -> list[Estimate]:
@@ -47,6 +49,11 @@ class Ranking:
     @functools.cached_property
     def stalls(self) -> Stalls:
         return find_stalls(self.history)
+
+    @functools.cached_property
+    def forgone(self) -> Estimate | None:
+        """The best point that fails only because its outputs differ."""
+        return best_forgone(self.history, self.goal)
 
     @property
     def featured(self) -> Estimate:
@@ -123,6 +130,10 @@ class Result:
     def name_of(self, row: Estimate) -> str:
         return self.variants[row.point.variant].name
 
+    def describe(self, variant: Variant) -> str:
+        """Returns its name, and the settings in which it differs from the default."""
+        return words.describe_variant(self.variants[variant])
+
     def configs(self, variant: Variant) -> list[ModelConfig]:
         if variant not in self._configs:
             named = self.variants.get(variant) or self.default
@@ -132,7 +143,8 @@ class Result:
 
     def flat_configs(self, variant: Variant) -> list[dict[str, str]]:
         if variant not in self._flat:
-            self._flat[variant] = list(map(flatten, self.configs(variant)))
+            pairs = zip(self.configs(variant), self.sweep.models, variant.models, strict=True)
+            self._flat[variant] = [flatten(config) | labels_of(model, own) for config, model, own in pairs]
         return self._flat[variant]
 
     def served_configs(self, variant: Variant, ranking: Ranking) -> list[ModelConfig]:
@@ -148,15 +160,21 @@ class Result:
         mend = {
             "gpu": "It needs a GPU that gives this reading; for a CPU model, also always_report_gpu_metrics.",
             "token": "It needs a model that streams tokens.",
+            "outputs": "It needs a sweep with the output check, on agents that are newer than 0.1.0.",
         }.get(METRICS[tag].source, "Choose one that this hardware and launch mode give.")
         return InputError(
             f"The objective '{tag}' was not measured for '{self.sweep.subject}', so nothing can be ranked. {mend}"
         )
 
 
+def labels_of(model: Model, variant: ModelVariant) -> dict[str, str]:
+    """Returns the label of each of a model's tuned settings."""
+    return {setting.path: setting.default.label for setting in model.settings} | dict(variant.settings)
+
+
 def totals(row: Estimate) -> dict[str, float]:
     """Across models that share a GPU throughput adds and latency averages. The host's readings are common to all."""
-    active = [figures for figures in row.figures if figures]
+    active = [figures for figures in unmarked(row.figures) if figures]
     if len(active) == 1:
         return active[0]
     common = {tag: value for tag, value in active[0].items() if METRICS[tag].source in ("gpu", "host")}
@@ -170,7 +188,8 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     if options.all_points:
         related = (one for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
         scopes = list(dict.fromkeys([*(one.scope for one in related), sweep.scope]))
-    histories: dict[str, History] = defaultdict(History)
+    histories: dict[str, History] = {}
+    default = _default_of(contents, sweep)
     measurements: dict[str, dict[tuple[Point, int], Measurement]] = defaultdict(dict)
     variants: dict[Variant, NamedVariant] = {}
     current = (
@@ -191,7 +210,10 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
         )
         if is_old_default or measurement.hardware not in contents.classes:
             continue
+        if measurement.hardware not in histories:
+            histories[measurement.hardware] = History(contents.output_findings(sweep, measurement.hardware, default))
         history, failure = histories[measurement.hardware], measurement.outcome.failure
+        history.outputs.name(proposal.point.variant, contents.variants[measurement.variant].output_key)
         history.add(
             proposal,
             reading_of(measurement.outcome, proposal.point, options.always_report_gpu_metrics),
@@ -221,13 +243,19 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
                     options.always_report_gpu_metrics,
                     [one for one in contents.slow_spells if one.scope in scopes and one.hardware == class_id],
                     first_crash.get(class_id, ""),
+                    goal,
                 )
             )
     rankings.sort(
         key=lambda b: (min(b.featured.standing, Standing.DOUBTFUL), -goal.excess(b.featured.figures), b.featured.score),
         reverse=True,
     )
-    defaults = [one for one in contents.variants.values() if one.subject == sweep.subject and one.variant.is_default]
-    default = next((one for one in defaults if one.variant in variants), defaults[-1] if defaults else None)
     slow = list({host.agent: host for host in contents.slow_hosts if host.scope in scopes}.values())
     return Result(sweep, goal, variants, rankings, slow, first_failure, default, ending)
+
+
+def _default_of(contents: Contents, sweep: Sweep) -> NamedVariant | None:
+    """The user may have changed the config between sweeps, so a checkpoint can hold several defaults."""
+    measured = (one.variant for proposal, one in contents.asked(sweep.scope) if proposal.point.variant.is_default)
+    defaults = [one for one in contents.variants.values() if one.subject == sweep.subject and one.variant.is_default]
+    return contents.variants.get(next(measured, "")) or (defaults[-1] if defaults else None)

@@ -6,11 +6,23 @@ from typing import Any
 
 import msgspec
 
-from tritune.common.points import Demand
+from tritune.common.points import Demand, ModelVariant
+from tritune.coordinator.checkpoint.records import Model
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import answer, diagnosis, economics, evidence, steadiness, warnings
-from tritune.coordinator.report.results import Ranking, Result, totals
+from tritune.coordinator.ranking.goal import unmarked
+from tritune.coordinator.report import (
+    answer,
+    diagnosis,
+    economics,
+    evidence,
+    outputs,
+    start_command,
+    steadiness,
+    warnings,
+    worth,
+)
+from tritune.coordinator.report.results import Ranking, Result, labels_of, totals
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -64,6 +76,7 @@ def _subject(result: Result, options: ReportOptions) -> Json:
         "skipped": [{"what": what, "reason": reason} for what, reason in result.sweep.skipped],
         "slow_hosts": [{"agent": host.agent, "slowdown": host.slowdown} for host in result.slow_hosts],
         "not_measured": [{"what": what, "reason": reason} for what, reason in result.not_measured],
+        "output_check": outputs.summary(result, first),
         "warnings": [caution._asdict() for caution in warnings.warnings(result)],
     }
 
@@ -81,6 +94,14 @@ def _winner(result: Result, ranking: Ranking) -> Json:
             {"kind": one.kind, "model": one.model, "evidence": one.claim, "next": one.advice}
             for one in diagnosis.findings(result, ranking, row)
         ],
+        "setting_worth": [
+            {"model": one.model, "path": one.setting.path, "value": one.setting.choice(one.label).value}
+            | {"against": one.setting.choice(one.other).value, "metric": one.tag, "change": one.change}
+            | {"p99_change": one.p99_change, "verdict": one.verdict}
+            for one in worth.worths(result, ranking)
+            if one.other
+        ],
+        "command": start_command.one_line(result, row.point.variant),
         "at_edge": bool(diagnosis.edges(result, ranking, row)),
     }
 
@@ -88,25 +109,32 @@ def _winner(result: Result, ranking: Ranking) -> Json:
 def _point(result: Result, ranking: Ranking, row: Estimate) -> Json:
     variant, sweep = row.point.variant, result.sweep
     named = result.variants[variant]
-    members = {
+    members: dict[str, Json] = {
         model.name: {
             "variant": label,
             "instances": model_variant.instances,
             "max_batch_size": model_variant.max_batch_size,
             "dynamic_batching": model_variant.batching,
             "queue_delay_microseconds": model_variant.delay_us,
+            "settings": _settings(model, model_variant),
         }
         for model, label, model_variant in zip(sweep.models, named.labels, variant.models, strict=True)
     }
+    paths = [path for member in members.values() for path in member["settings"]]
     by_model = {
         name: {"load": _load((demand,)), "metrics": figures, "intervals": intervals}
         for name, demand, figures, intervals in zip(
-            sweep.entries, row.point.demands, row.figures, row.intervals, strict=True
+            sweep.entries, row.point.demands, unmarked(row.figures), row.intervals, strict=True
         )
     }
     return {
         **members[sweep.entries[0]],
         "variant": named.name,
+        "settings": {
+            path if paths.count(path) == 1 else f"{name}/{path}": value
+            for name, member in members.items()
+            for path, value in member["settings"].items()
+        },
         "instances": sum(model_variant.instances for model_variant in variant.models),
         "gpu_count": variant.gpu_count or None,
         "hardware": ranking.name,
@@ -130,6 +158,16 @@ def _point(result: Result, ranking: Ranking, row: Estimate) -> Json:
         "members": members,
         "by_model": by_model,
     }
+
+
+def _settings(model: Model, variant: ModelVariant) -> Json:
+    values = {
+        (setting.path, choice.label): choice.value
+        for setting in model.settings
+        for choice in (setting.default, *setting.choices)
+    }
+    # With all_points a variant may have a value that only an earlier sweep searched.
+    return {path: values.get((path, label), label) for path, label in labels_of(model, variant).items()}
 
 
 def _load(demands: tuple[Demand, ...]) -> dict[str, int]:

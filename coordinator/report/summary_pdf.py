@@ -93,6 +93,10 @@ def _answer(report: Report, result: Result, ranking: Ranking) -> None:
         report.heading("The lines of config.pbtxt that change")
         several = len(result.sweep.models) > 1
         report.code([line for model, lines in changes.items() for line in ([f"# {model}"] if several else []) + lines])
+    if has_winner and (lines := answer.other_changes(result, row)):
+        report.heading("What else it needs", room=50)
+        report.code(lines)
+    blocks.settings(report, result, ranking)
     if answer.gains(result, ranking, row) or any(result.goal.limits()):
         report.heading("Gains and margins")
         blocks.gains(report, result, ranking, row)
@@ -141,7 +145,8 @@ def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:
         return
     report.heading("The trade-off", room=235)
     report.plot(chart, height=185)
-    front = [row for row in plots.pareto_front(ranking.rows) if row.point.variant not in ranking.history.crashes]
+    admitted = [row for row in ranking.rows if result.goal.admits_outputs(row.figures)]
+    front = [row for row in plots.pareto_front(admitted) if row.point.variant not in ranking.history.crashes]
     best_within: dict[float, Estimate] = {}
     for budget in (part * 10.0**power for power in range(-2, 7) for part in (1, 2, 5)):
         within = [row for row in front if _worst_p99(row) <= budget]
@@ -152,7 +157,7 @@ def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:
         lines = [
             [
                 f"{budget:,g}",
-                result.name_of(row),
+                result.describe(row.point.variant),
                 blocks.load_cell(row),
                 blocks.figure(row, THROUGHPUT),
                 blocks.figure(row, P99),
@@ -237,7 +242,7 @@ def _failures(report: Report, result: Result, ranking: Ranking) -> None:
     by_cause = defaultdict(list)
     for point, failure in ranking.failures:
         cause = "\n".join([f"{failure.kind}: {failure.message}", *failure.log[-2:], failure.hint]).strip()
-        by_cause[cause].append(f"{result.variants[point.variant].name} at {words.describe_load(point.demands)}")
+        by_cause[cause].append(f"{result.describe(point.variant)} at {words.describe_load(point.demands)}")
     lines = [
         ["\n".join(points[start : start + _MOST_NAMED_FAILURES]), cause if not start else "As above."]
         for cause, points in by_cause.items()

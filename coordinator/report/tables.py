@@ -12,6 +12,7 @@ from tritune.common.metrics import (
     GPU_POWER,
     GPU_UTILIZATION,
     METRICS,
+    OUTPUT_TAGS,
     P99,
     PER_GPU,
     THROUGHPUT,
@@ -63,6 +64,7 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
         *(tag for tag in _TOKEN_TAGS if any(tag in figures for row in rows for figures in row.figures)),
         *(["gpu_count", PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []),
         *([ERROR_RATE] if any(figures.get(ERROR_RATE) for row in rows for figures in row.figures) else []),
+        *(OUTPUT_TAGS if any(_shows_outputs(ranking) for result in results for ranking in result.rankings) else ()),
         *(["overloaded"] if any(row.overloaded for row in rows) else []),
         *(_SWEPT + path for path in dict.fromkeys(path for result in results for path in other_swept_paths(result))),
     ]
@@ -94,8 +96,15 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
 
 def other_swept_paths(result: Result) -> list[str]:
     """Swept fields that the usual columns do not show."""
-    paths = (path for named in result.variants.values() for changes in named.changes for path in changes)
+    paths = [setting.path for model in result.sweep.models for setting in model.settings if setting.role is None]
+    paths += [path for named in result.variants.values() for changes in named.changes for path in changes]
     return [path for path in dict.fromkeys(paths) if not USUAL_PATHS.fullmatch(path)]
+
+
+def _shows_outputs(ranking: Ranking) -> bool:
+    is_tuned = any(variant.is_tuned for variant in ranking.history.by_variant)
+    outputs = ranking.history.outputs
+    return bool(outputs.noise) and (is_tuned or outputs.any_differs or any(ranking.goal.output_limits()))
 
 
 def _rows(result: Result, ranking: Ranking) -> Iterator[Estimate]:
@@ -147,7 +156,10 @@ def _cell(line: _Line, field: str) -> str:
             if field.startswith(_SWEPT)
             else f"parameters.{field.removeprefix(PARAMETER_FIELD)}"
         )
-        values = [result.flat_configs(variant)[index].get(path, "") for index in result.working]
+        flat = result.flat_configs(variant)
+        # An ensemble has no cell of its own, unless the setting is its own.
+        indices = [*result.working, *(i for i, one in enumerate(models) if one.is_ensemble and path in flat[i])]
+        values = [flat[index].get(path, "") for index in indices]
         return ",".join(values) if any(values) else ""
     return {
         "satisfies_constraints": "Yes"
@@ -168,7 +180,7 @@ def _figure(line: _Line, tag: str) -> str:
         return ""
     if line.row and line.result.is_shared and METRICS[tag].is_timing:
         return f"{figures[tag]:.1f}, [{','.join(f'{own[tag]:.1f}' for own in line.row.figures)}]"
-    return f"{figures[tag]:.{6 if tag == ERROR_RATE else 1}f}"
+    return f"{figures[tag]:.{6 if tag in (ERROR_RATE, *OUTPUT_TAGS) else 1}f}"
 
 
 def _csv(rows: Sequence[Sequence[str]]) -> bytes:

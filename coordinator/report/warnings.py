@@ -10,10 +10,9 @@ from tritune.common.outcome import Conditions, LoadResult
 from tritune.coordinator import words
 from tritune.coordinator.ranking import bounds
 from tritune.coordinator.ranking.history import JITTER_MS
-from tritune.coordinator.report import evidence, steadiness
+from tritune.coordinator.report import evidence, outputs, steadiness
 from tritune.coordinator.report.results import Ranking, Result
 
-_MOST_NAMED = 6
 # Stalls are worth a word if they are at least this frequent or this long. Less is any host's hiccups.
 _TELLING_STALLS = 0.003
 _TELLING_STALL_MS = 20.0
@@ -42,6 +41,7 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
     checks = {
         "crashes": _crashes,
         "failed_later": _failed_later,
+        "outputs_differ": outputs.differences,
         "unconfirmed": _unconfirmed,
         "cached": _cached,
         "errors": _errors,
@@ -52,6 +52,8 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
         "throttled": _throttled,
         "shared_gpu": _shared_gpu,
         "load_generator": _load_generator,
+        "weak_check": outputs.weakness,
+        "not_measured": outputs.not_checked,
     }
     return [Caution(kind, text) for kind, check in checks.items() for text in check(result, ranking)]
 
@@ -60,20 +62,16 @@ def left_out(result: Result) -> list[Caution]:
     found = []
     for reason, group in itertools.groupby(result.not_measured, key=lambda pair: pair[1]):
         mend = "The same command again goes on from here, and more time lets it finish."
-        text = f"Left out because {reason}: {_list([what for what, _ in group])}. {mend}"
+        text = f"Left out because {reason}: {words.listing([what for what, _ in group])}. {mend}"
         found.append(Caution("not_measured", text))
     if skipped := [f"{what}, as {reason}" for what, reason in result.sweep.skipped]:
         found.append(
             Caution(
-                "not_measured", f"Skipped: {_list(skipped)}. Change the options or the config to have them measured."
+                "not_measured",
+                f"Skipped: {words.listing(skipped)}. Change the options or the config to have them measured.",
             )
         )
     return found
-
-
-def _list(items: list[str]) -> str:
-    more = f"; and {len(items) - _MOST_NAMED:,} more" if items[_MOST_NAMED:] else ""
-    return "; ".join(items[:_MOST_NAMED]) + more
 
 
 def _loads(ranking: Ranking, only_answer: bool = False) -> list[LoadResult]:
@@ -88,13 +86,13 @@ def _conditions(ranking: Ranking) -> list[Conditions]:
 def _crashes(result: Result, ranking: Ranking) -> Iterator[str]:
     if crashes := ranking.history.crashes:
         where = [
-            f"{result.variants[variant].name} (max batch size {max(one.max_batch_size for one in variant.models)}) "
+            f"{result.describe(variant)} (max batch size {max(one.max_batch_size for one in variant.models)}) "
             f"at {words.describe_load(min(points).demands)}"
             for variant, points in sorted(crashes.items(), key=lambda pair: pair[0].models[0].max_batch_size)
         ]
         yield (
             f"The server died or the model stopped working under {words.plural(len(crashes), 'config')}: "
-            f"{_list(where)}. "
+            f"{words.listing(where)}. "
             f"{ranking.first_crash} A config that crashed is never confirmed. Find the cause in Triton's log "
             "(--triton-output-path); once it is mended, --retry-failed tries them again."
         )
@@ -102,10 +100,10 @@ def _crashes(result: Result, ranking: Ranking) -> Iterator[str]:
 
 def _failed_later(result: Result, ranking: Ranking) -> Iterator[str]:
     if broke := [row for row in ranking.rows if row.broke]:
-        where = [f"{result.name_of(row)} at {words.describe_load(row.point.demands)}" for row in broke]
+        where = [f"{result.describe(row.point.variant)} at {words.describe_load(row.point.demands)}" for row in broke]
         failure = next(one for point, one in ranking.failures if point == broke[0].point)
         yield (
-            f"{words.plural(len(broke), 'point')} worked at first, and failed in a repeat or a hold: {_list(where)}. "
+            f"{words.plural(len(broke), 'point')} worked at first, and failed in a repeat or a hold: {words.listing(where)}. "
             f"{words.describe_failure(failure)} The cause may strike the answer too, later. Find it in Triton's log "
             "(--triton-output-path), or hold the answer for longer with --min-duration."
         )
@@ -191,7 +189,7 @@ def _degrades(result: Result, ranking: Ranking) -> Iterator[str]:
 def _drift(_: Result, ranking: Ranking) -> Iterator[str]:
     if spells := ranking.spells:
         retaken, kept = sum(spell.retaken for spell in spells), sum(spell.kept for spell in spells)
-        text = f"The host was slower for a part of the sweep: {_list(list(map(words.describe_spell, spells)))}."
+        text = f"The host was slower for a part of the sweep: {words.listing(list(map(words.describe_spell, spells)))}."
         if retaken:
             text += f" The sweep took {words.plural(retaken, 'reading')} from then again."
         if kept:
@@ -255,7 +253,7 @@ def _shared_gpu(_: Result, ranking: Ranking) -> Iterator[str]:
     everywhere = (one.outcome.conditions for one in ranking.measurements.values())
     if others := next((one.gpu_neighbours for one in everywhere if one and one.gpu_neighbours), ()):
         yield (
-            f"Another program was on the GPU: {_list(list(others))}. Its memory and work count in the GPU figures, and "
+            f"Another program was on the GPU: {words.listing(list(others))}. Its memory and work count in the GPU figures, and "
             "may slow the model. Stop it, or choose other GPUs with --gpus."
         )
 

@@ -31,6 +31,8 @@ def suggest(model: Model) -> list[str]:
 
 
 def _candidates(model: Model) -> Iterator[Suggestion]:
+    if model_config.is_ensemble(model.served):
+        return
     backend, folder = backend_of(model), model.folder
     latest = folder / _versions(model)[-1] if folder else None
     files = sorted(path.name for pattern in backend.model_files for path in (latest.glob(pattern) if latest else ()))

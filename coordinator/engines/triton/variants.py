@@ -38,7 +38,7 @@ class _Skipped(Exception):
 
 def variants_of(model: Model, settings: Sequence[Setting]) -> Variants:
     default = model_variant_of(model.served, _key(model.config), is_default=True)
-    in_bases = [setting for setting in settings if _shapes_batching(setting)]
+    in_bases = [setting for setting in settings if shapes_batching(setting)]
     configs, bases, skipped = {default.key: model.config}, {}, []
     for changes, picks in _combinations(model, in_bases):
         try:
@@ -71,7 +71,7 @@ def with_changes(config: ModelConfig, changes: Sequence[Change]) -> ModelConfig:
     return from_plain(plain)
 
 
-def _shapes_batching(setting: Setting) -> bool:
+def shapes_batching(setting: Setting) -> bool:
     changes = (change for choice in setting.choices for change in choice.changes)
     return setting.is_automatic or any(
         one.target == Target.CONFIG and one.keys[0] in BATCHING_FIELDS for one in changes

@@ -1,5 +1,6 @@
 """all-MiniLM-L6-v2 on onnxruntime: token ids in, one sentence embedding out."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ PADDING = 0
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
+        given = {name: one["string_value"] for name, one in json.loads(args["model_config"])["parameters"].items()}
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # So that the instance count decides how many cores work.
-        self.session = onnxruntime.InferenceSession(str(Path(__file__).with_name("weights.onnx")), options)
+        options.intra_op_num_threads = int(given["threads"])
+        weights = Path(__file__).with_name(f"{given['weights']}.onnx")
+        self.session = onnxruntime.InferenceSession(str(weights), options)
 
     def execute(self, requests: list["pb.InferenceRequest"]) -> list["pb.InferenceResponse"]:
         parts = [pb.get_input_tensor_by_name(request, "input_ids").as_numpy() for request in requests]

@@ -1,0 +1,203 @@
+"""What the output check found, in words and for summary.json."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from tritune.common.metrics import METRICS, OUTPUT_AGREEMENT, OUTPUT_COSINE, OUTPUT_ERROR
+from tritune.common.outcome import BAD_OUTPUT
+from tritune.common.points import Variant
+from tritune.coordinator import words
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.ranking.outputs import IMPOSSIBLE, NOISE, Finding, batch_limits, figures_of, is_noisy
+from tritune.coordinator.report.results import Ranking, Result, totals
+
+_BATCHES_FORMED = 1.2  # A mean batch above this shows that requests did share batches under load.
+_SIMILAR = 0.9  # Below this cosine the answers are wrong rather than less exact, and no bound is offered.
+_SPARE_HUNDREDTHS = 0.5  # Other requests will differ a little more.
+_FEW_REQUESTS = 20  # With fewer, one wrong answer in ten may well go unseen.
+
+
+def differences(result: Result, ranking: Ranking) -> Iterator[str]:
+    """Yields the texts of the `outputs_differ` warnings."""
+    outputs, winner, told = ranking.history.outputs, ranking.verdict.winner, set[Variant]()
+    differing = _differing(ranking)
+    if winner and (finding := differing.get(variant := winner.point.variant)):
+        told.add(variant)
+        if outputs.is_exempt(variant) and not any(result.goal.output_limits()):
+            why = "A written variant wins even so, unless a constraint on output_agreement rules it out."
+        else:
+            why = "Your constraint on the outputs admits that."
+        yield f"The outputs of the winner, {result.describe(variant)}, {_how(finding)}. {why}"
+    if (row := ranking.forgone) and (finding := outputs.finding(row.point.variant)):
+        told.add(row.point.variant)
+        whose = "The default config" if row.point.variant.is_default else result.describe(row.point.variant)
+        yield f"{whose} {_gain(result, row, winner)}, but its outputs {_how(finding)}. {_admission(result, finding)}"
+    # Variants that share their settings, and differ for the same reason, need no word of their own.
+    causes = {(outputs.keys[one], differing[one].differs_alone) for one in told if one in differing}
+    others = []
+    for variant, finding in differing.items():
+        if (cause := (outputs.keys[variant], finding.differs_alone)) not in causes or (
+            variant.is_default and variant not in told
+        ):
+            causes.add(cause)
+            others.append(f"{result.describe(variant)}, whose outputs {_how(finding)}")
+    if outputs.noise:
+        empty = dict.fromkeys(point.variant for point, failure in ranking.failures if failure.kind == BAD_OUTPUT)
+        others += [f"{result.describe(variant)}, whose outputs are empty" for variant in empty]
+    if others:
+        lead = "Others differ too" if told else "Some configs answer otherwise than the default"
+        yield f"{lead}: {words.listing(others)}."
+
+
+def weakness(result: Result, ranking: Ranking) -> Iterator[str]:
+    """Where only instances and batching were searched, the note under the answer says enough."""
+    outputs = ranking.history.outputs
+    if not any(map(outputs.has_own_settings, ranking.history.by_variant)) and not any(result.goal.output_limits()):
+        return
+    reasons = _weaknesses(ranking)
+    if reasons:
+        yield (
+            f"The output check is weak, as {' and '.join(reasons)}. Give some hundred real requests as input-data "
+            "under perf_analyzer_flags."
+        )
+    if is_noisy(outputs.noise):
+        figures = figures_of([one for check in outputs.noise for entry in check.differences for one in entry])
+        yield (
+            f"The default's answers differ from its own ({_figures(figures)}), so only larger differences can show, "
+            "and no config keeps a tighter limit on the outputs. If the model samples, fix its seed while you tune."
+        )
+
+
+def not_checked(result: Result, ranking: Ranking) -> Iterator[str]:
+    outputs, winner = ranking.history.outputs, ranking.verdict.winner
+    variants = [variant for variant in ranking.verdict.by_variant if not variant.is_default]
+    if not outputs.is_on or not variants:
+        return
+    better = (row for row in ranking.rows if winner is None or row.score > winner.score)
+    held_back = list(dict.fromkeys(row.point.variant for row in better if outputs.is_doubted(row.point.variant)))
+    is_unchecked = (
+        winner is not None and not winner.point.variant.is_default and not outputs.finding(winner.point.variant)
+    )
+    reasons = dict.fromkeys(
+        check.reason for key, same in outputs.checks.items() if key[0] == IMPOSSIBLE for check in same
+    )
+    if not (is_unchecked or (held_back and not outputs.any_differs) or not outputs.noise):
+        return
+    what = (
+        "The winner's outputs were"
+        if is_unchecked
+        else "Some configs' outputs were"
+        if outputs.noise
+        else "No outputs were"
+    )
+    text = f"{what} {'not ' if is_unchecked or outputs.noise else ''}compared with the default's, as "
+    text += f"{' and '.join(one.rstrip('.') for one in reasons) or 'the sweep ended first'}."
+    if held_back:
+        text += f" So {words.listing(list(map(result.describe, held_back)))} could not win."
+    yield f"{text} Run the same command again{' once that is mended' if reasons else ''}, or add --skip-output-check."
+
+
+def sentence(ranking: Ranking) -> str:
+    """Says what stands behind an answer whose outputs are the default's."""
+    variant = ranking.featured.point.variant
+    finding = ranking.history.outputs.finding(variant)
+    if not finding or any(finding.differs) or variant.is_default:
+        return ""
+    ways = ["alone"] * ranking.history.outputs.has_own_settings(variant) + [
+        "in batches" if finding.was_batched else "at once"
+    ]
+    limit = " as closely as it matches itself" if is_noisy(ranking.history.outputs.noise) else ""
+    requests = f"{words.plural(finding.requests, 'request')}, sent {' and '.join(ways)}"
+    text = f"Its outputs match the default's{limit} on {requests}"
+    reasons = _weaknesses(ranking)
+    return f"{text}, but {reasons[0]}." if reasons else f"{text}."
+
+
+def summary(result: Result, ranking: Ranking) -> dict[str, Any] | None:
+    outputs = ranking.history.outputs
+    if not outputs.is_on:
+        return None
+    winner, row, finding = ranking.verdict.winner, ranking.forgone, outputs.finding(ranking.featured.point.variant)
+    tag = next(result.goal.terms())[1]
+    return {
+        "requests": finding.requests if finding else 0,
+        "seconds": sum(check.seconds for same in outputs.checks.values() for check in same),
+        "default_varies": is_noisy(outputs.noise),
+        "weaknesses": _weaknesses(ranking),
+        "differing": [result.variants[variant].name for variant in _differing(ranking)],
+        "forgone": {
+            "variant": result.name_of(row),
+            "metric": tag,
+            "change": _change(row, winner, tag),
+            "metrics": totals(row),
+        }
+        if row
+        else None,
+    }
+
+
+def _differing(ranking: Ranking) -> dict[Variant, Finding]:
+    findings = ((variant, ranking.history.outputs.finding(variant)) for variant in ranking.history.by_variant)
+    return {variant: finding for variant, finding in findings if finding and any(finding.differs)}
+
+
+def _weaknesses(ranking: Ranking) -> list[str]:
+    outputs, row = ranking.history.outputs, ranking.featured
+    firsts = [check for check in outputs.checks.get((NOISE, "", ()), []) if not check.is_thorough]
+    reasons = list(firsts[-1].weaknesses) if firsts else []
+    if finding := outputs.finding(row.point.variant):
+        stages = ranking.behind(row.point)[-1].outcome.stages
+        is_batched = max(batch_limits(row.point.variant)) > 1 and any(
+            one.mean_batch > _BATCHES_FORMED for one in stages
+        )
+        if is_batched and not finding.was_batched and not any(d.batch_size > 1 for d in row.point.demands):
+            reasons.append("its requests never came to share a batch")
+        if not reasons and finding.requests < _FEW_REQUESTS and outputs.has_own_settings(row.point.variant):
+            reasons.append(f"only {finding.requests} requests were compared")
+    return reasons
+
+
+def _how(finding: Finding) -> str:
+    figures = min((one for one in finding.figures), key=lambda one: (one[OUTPUT_AGREEMENT], -one[OUTPUT_ERROR]))
+    when = "differ" if finding.differs_alone or not any(finding.differs) else "differ when requests are sent together"
+    faults = f", with {' and '.join(finding.faults)}" if finding.faults else ""
+    return f"{when}{faults} ({_figures(figures)}; {words.plural(finding.requests, 'request')})"
+
+
+def _figures(figures: dict[str, float]) -> str:
+    return (
+        f"agreement {words.share(figures[OUTPUT_AGREEMENT])}, "
+        f"least cosine {words.output_figure(figures[OUTPUT_COSINE])}, "
+        f"largest error {words.output_figure(figures[OUTPUT_ERROR])}"
+    )
+
+
+def _change(row: Estimate, winner: Estimate | None, tag: str) -> float | None:
+    value, base = totals(row).get(tag), totals(winner).get(tag) if winner else None
+    return value / base - 1 if value is not None and base else None
+
+
+def _gain(result: Result, row: Estimate, winner: Estimate | None) -> str:
+    tag = next(result.goal.terms())[1]
+    if winner is None or (change := _change(row, winner, tag)) is None:
+        return f"would meet the other constraints, with {words.describe_figures(row.figures, intervals=row.intervals)}"
+    ours, theirs = (
+        words.with_interval(totals(one)[tag], None if result.is_shared else one.intervals[0].get(tag))
+        for one in (row, winner)
+    )
+    verb = "gain" if row.score > winner.score else "gain nothing, with"
+    return (
+        f"would {verb} {change:+.0%} in {METRICS[tag].name} over the winner ({ours} against {theirs} {words.unit(tag)})"
+    )
+
+
+def _admission(result: Result, finding: Finding) -> str:
+    if any(result.goal.output_limits()):
+        return "That breaks your constraint on the outputs, so it cannot win."
+    cosine = min(one[OUTPUT_COSINE] for one in finding.figures)
+    if finding.faults or cosine < _SIMILAR:
+        cause = "Look for a model that mixes up the requests of a batch. " if not finding.differs_alone else ""
+        return f"{cause}It cannot win unless a constraint on output_agreement, output_cosine or output_error admits it."
+    bound = math.floor(100 * cosine - _SPARE_HUNDREDTHS) / 100
+    return f"It cannot win unless you admit that, as with the constraint `output_cosine: {{min: {bound:g}}}`."

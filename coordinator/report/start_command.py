@@ -1,0 +1,60 @@
+"""The command that starts a winner, with the environment and the flags that it was measured with."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from tritune.common.errors import printable
+from tritune.common.points import Variant
+from tritune.common.trial import Flag, Server
+from tritune.coordinator.checkpoint.records import Sweep
+from tritune.coordinator.engines.registry import ENGINES
+from tritune.coordinator.report.results import Result
+
+BEST = "best_model_repository"
+# The checkpoint does not hold the values under triton_server_environment, as they may be secrets.
+_FROM_THE_SHELL = "\0"
+_SECRET = re.compile(r"TOKEN(?!IZER|S)|SECRET|PASS|CREDENTIAL|KEY|AUTH", re.IGNORECASE)
+_REPOSITORY = "\1"
+
+
+def one_line(result: Result, variant: Variant) -> str:
+    """Returns the command as it is typed in the export folder."""
+    return " ".join(_words(result, variant, {}, BEST))
+
+
+def script(result: Result, variant: Variant, values: Mapping[str, str], only: Sequence[str]) -> bytes:
+    """`values` are those of the user's variables, where they are known. With `only`, no other models are loaded."""
+    known = {name: value for name, value in values.items() if not _SECRET.search(name)}
+    words = _words(result, variant, known, f'"$(dirname "$0")/../{BEST}"')
+    words += ["--model-control-mode=explicit", *(shlex.quote(f"--load-model={name}") for name in only)] if only else []
+    about = " ".join(printable(result.describe(variant)).split())
+    where = "# Run it inside the image that was measured.\n" * (result.sweep.launch_mode == "docker")
+    command = " \\\n    ".join([*words, '"$@"'])
+    return f"#!/bin/sh\n# Written by tritune. It serves {about}.\n{where}exec {command}\n".encode()
+
+
+def _words(result: Result, variant: Variant, values: Mapping[str, str], repository: str) -> list[str]:
+    flags, names = _server_of(result.sweep)
+    server = Server(flags=flags, environment={name: values.get(name, _FROM_THE_SHELL) for name in names})
+    edits = [edit for own in result.variants[variant].edits for edit in own]
+    environment, words = ENGINES[result.sweep.engine].command(server, edits, _REPOSITORY)
+    variables = [
+        shlex.quote(f"{name}={value}") if value != _FROM_THE_SHELL else f'{name}="${{{name}?}}"'
+        for name, value in environment.items()
+        if value != _FROM_THE_SHELL or (name.isascii() and name.isidentifier())
+    ]
+    quoted = [
+        word.replace(_REPOSITORY, repository) if word.endswith(_REPOSITORY) else shlex.quote(word) for word in words
+    ]
+    return [*(["env", *variables] if variables else []), *quoted]
+
+
+def _server_of(sweep: Sweep) -> tuple[tuple[Flag, ...], tuple[str, ...]]:
+    if sweep.server_flags is not None:
+        return sweep.server_flags, sweep.server_variables
+    words = re.split(r" (?=--|\$)", sweep.server)  # As 0.1.0 stored them, for people to read.
+    flags = (word[2:].partition("=") for word in words if word.startswith("--"))
+    return tuple(Flag(name, value) for name, _, value in flags), tuple(
+        word[1:] for word in words if word.startswith("$")
+    )
