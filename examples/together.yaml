@@ -6,8 +6,10 @@ run_config_search_max_concurrency: 16
 perf_analyzer_flags:
   input-data: out/token-ids.json
 profile_models:
-  encoder:
+  encoder_int8:
     weighting: 2
     latency_budget: 80
-  encoder_int8:
+    constraints:
+      output_cosine: {min: 0.9}  # int8 is scaled batch by batch, so batching moves its embeddings.
+  encoder:
     latency_budget: 200

@@ -37,10 +37,11 @@ def record(name: str, folder: Path) -> None:
     if timings:
         harness.models.sleeper(folder / "models", "encoder", **timings)
     else:
-        from examples.run import fetch
+        from examples.run import fetch, write_token_ids
 
         fetch("encoder", folder / "models")
-        config["perf_analyzer_flags"] = {"input-data": HERE.parent / "examples/token-ids.json"}
+        write_token_ids(folder / "token-ids.json")
+        config["perf_analyzer_flags"] = {"input-data": folder / "token-ids.json"}
 
     def control(when: str) -> float:
         harness.profile(folder / when, config | {"run_config_search_disable": True, "concurrency": 4, "confirm": 2})

@@ -103,9 +103,9 @@ def _failed_later(result: Result, ranking: Ranking) -> Iterator[str]:
         where = [f"{result.describe(row.point.variant)} at {words.describe_load(row.point.demands)}" for row in broke]
         failure = next(one for point, one in ranking.failures if point == broke[0].point)
         yield (
-            f"{words.plural(len(broke), 'point')} worked at first, and failed in a repeat or a hold: {words.listing(where)}. "
-            f"{words.describe_failure(failure)} The cause may strike the answer too, later. Find it in Triton's log "
-            "(--triton-output-path), or hold the answer for longer with --min-duration."
+            f"{words.plural(len(broke), 'point')} worked at first, and failed in a repeat or a hold: "
+            f"{words.listing(where)}. {words.describe_failure(failure)} The cause may strike the answer too, later. "
+            "Find it in Triton's log (--triton-output-path), or hold the answer for longer with --min-duration."
         )
 
 
@@ -253,8 +253,8 @@ def _shared_gpu(_: Result, ranking: Ranking) -> Iterator[str]:
     everywhere = (one.outcome.conditions for one in ranking.measurements.values())
     if others := next((one.gpu_neighbours for one in everywhere if one and one.gpu_neighbours), ()):
         yield (
-            f"Another program was on the GPU: {words.listing(list(others))}. Its memory and work count in the GPU figures, and "
-            "may slow the model. Stop it, or choose other GPUs with --gpus."
+            f"Another program was on the GPU: {words.listing(others)}. Its memory and work count in the GPU figures, "
+            "and may slow the model. Stop it, or choose other GPUs with --gpus."
         )
 
 

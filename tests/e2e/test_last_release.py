@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import sleeper
+from tests.support.models import sleeper, tunable
 from tests.support.user import ONE_POINT
 
 RELEASE = "f06ae7c"
@@ -31,6 +31,19 @@ def test_its_agent_serves_a_sweep_and_its_lack_of_sampling_is_told(user, release
     user.profile(**ONE_POINT, concurrency=[1, 2], agent=agent.address, perf_analyzer_flags={"input-data": "rows.json"})
     assert user.counts() == (2, 0, 0) and user.best()["evidence"]["input_rows"] is None
     assert "input_coverage" in [one["kind"] for one in user.summary()["models"]["m"]["warnings"]]
+
+
+def test_its_agent_leaves_the_output_check_out_with_a_warning_and_a_later_run_makes_up_for_it(user, release):
+    tunable(user.models, mixes_batch=1)
+    options = {"run_config_search_mode": "brute", "concurrency": 8, "run_config_search_max_instance_count": 1}
+    options |= {"run_config_search_max_model_batch_size": 2}
+    user.profile(**options, agent=user.agent(environment=release).address)
+    warnings = {one["kind"]: one["text"] for one in user.summary()["models"]["m"]["warnings"]}
+    assert user.best()["max_batch_size"] == 2 and "0.1.0 cannot collect outputs" in warnings["not_measured"]
+    user.profile(**options)
+    kinds = [one["kind"] for one in user.summary()["models"]["m"]["warnings"]]
+    assert user.counts() == (0, 3, 0) and user.best()["max_batch_size"] != 2
+    assert "outputs_differ" in kinds and "not_measured" not in kinds
 
 
 def test_its_coordinator_drives_an_agent_and_its_checkpoint_gets_the_hold(user, release):

@@ -29,6 +29,17 @@ instance_group [ {{ kind: {kind} count: {count} }} ]
     return write_model(repository, name, "sleeper.py", config, parameters or {"own_ms": 10})
 
 
+def tunable(repository, name="m", dims="4", data="FP32", extra="", **parameters):
+    config = f"""# The user's own comment.
+backend: "python"
+max_batch_size: 8  # As it has always been.
+input [ {{ name: "IN" data_type: TYPE_{data} dims: [ {dims} ] }} ]
+output [ {{ name: "OUT" data_type: TYPE_{data} dims: [ -1 ] }} ]
+instance_group [ {{ kind: KIND_CPU count: 1 }} ]
+{extra}"""
+    return write_model(repository, name, "tunable.py", config, {"speed": 1, "answer": "right"} | parameters)
+
+
 def streamer(repository, name="llm", text=True, **parameters):
     prompt = '{ name: "text_input" data_type: TYPE_STRING dims: [ 1 ] }' if text else ""
     config = f"""backend: "python"

@@ -32,8 +32,8 @@ from tritune.common.points import Demand, Variant
 from tritune.common.trial import Load, Trial
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.contents import Checkpoint
-from tritune.coordinator.engines.triton.configs import shape_of, swept_fields
-from tritune.coordinator.ranking.goal import Aim, Goal
+from tritune.coordinator.engines.triton.configs import model_variant_of, swept_fields
+from tritune.coordinator.ranking.goal import Goal, ModelGoal
 from tritune.proto import agent_pb2 as pb
 from tritune.proto import agent_pb2_grpc
 
@@ -104,7 +104,9 @@ def write_checkpoint(
 ):
     """The first variant is the default. `bend` may change each outcome, given the variant's number and the load."""
     chance, base = random.Random(seed), model_config.parse('backend: "python" max_batch_size: 8')
-    sweep = records.Sweep("scope", "context", model, (records.Model(model, "", "python"),), (model,), Goal((Aim(),)))
+    sweep = records.Sweep(
+        "scope", "context", model, (records.Model(model, "", "python"),), (model,), Goal((ModelGoal(),))
+    )
     checkpoint = Checkpoint(Path(folder), print)
     checkpoint.save([sweep, *(records.HardwareClass(h := hardware_of(**host), h.short_name) for host in hosts)])
     for number in range(variants):
@@ -114,7 +116,7 @@ def write_checkpoint(
         )
         config = model_config.parse(f'backend: "python" {changes}') if number else base
         variant, name = (
-            Variant((shape_of(config, str(number), not number),)),
+            Variant((model_variant_of(config, str(number), not number),)),
             f"{model}_config_{number - 1 if number else 'default'}",
         )
         named = records.NamedVariant(

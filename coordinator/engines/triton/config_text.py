@@ -104,14 +104,9 @@ def _edits(text: str, message: _Value, had: Any, wanted: Any, is_top: bool = Fal
         values = [value for mention in mentions for value in mention.values]
         old, new = getattr(had, name), getattr(wanted, name)
         if descriptor.message_type is not None and descriptor.message_type.GetOptions().map_entry:
-            entry = old.GetEntryClass()
-            keys = [text_format.Merge(text[one.start + 1 : one.end - 1], entry()).key for one in values]
-            for key, value in zip(keys, values, strict=True):
-                if key in new:
-                    yield from _edits(text, value, entry(key=key, value=old[key]), entry(key=key, value=new[key]))
-                else:
-                    yield _removal(text, next(one for one in mentions if value in one.values), value)
-            added += [_line(type(wanted)(**{name: {key: new[key]}})) for key in sorted(new) if key not in old]
+            for mention in mentions:
+                yield from _map_edits(text, mention, had, wanted)
+            added += [_entry_line(wanted, name, key) for key in sorted(new) if key not in old]
         elif not mentions:
             added += new_lines
         elif descriptor.message_type is not None and descriptor.is_repeated and len(old) == len(new):
@@ -142,13 +137,20 @@ def _line(message: Any) -> str:
     return text_format.MessageToString(message, as_utf8=True, as_one_line=True, use_short_repeated_primitives=True)
 
 
-def _removal(text: str, mention: _Field, value: _Value) -> _Edit:
-    if len(mention.values) == 1:
-        return _replacement(text, mention.start, mention.end, [])
-    place = mention.values.index(value)  # In a list, one of the commas beside it must go too.
-    if place:
-        return _replacement(text, mention.values[place - 1].end, value.end, [])
-    return _replacement(text, value.start, mention.values[1].start, [])
+def _entry_line(message: Any, name: str, key: str) -> str:
+    return _line(type(message)(**{name: {key: getattr(message, name)[key]}}))
+
+
+def _map_edits(text: str, mention: _Field, had: Any, wanted: Any) -> Iterator[_Edit]:
+    old, new = getattr(had, mention.name), getattr(wanted, mention.name)
+    entry = old.GetEntryClass()
+    keys = [text_format.Merge(text[one.start + 1 : one.end - 1], entry()).key for one in mention.values]
+    if any(key not in new for key in keys):
+        kept = [_entry_line(wanted, mention.name, key) for key in keys if key in new]
+        yield _replacement(text, mention.start, mention.end, kept)
+        return
+    for key, value in zip(keys, mention.values, strict=True):
+        yield from _edits(text, value, entry(key=key, value=old[key]), entry(key=key, value=new[key]))
 
 
 def _replacement(text: str, start: int, end: int, lines: list[str]) -> _Edit:

@@ -1,0 +1,110 @@
+"""The verdicts of the output check, from arrays."""
+
+import numpy as np
+import pytest
+
+from tritune.agent.measure.outputs import summarise
+from tritune.common.answers import Answer
+from tritune.common.points import ModelVariant, Variant
+from tritune.coordinator.ranking.differences import compare
+from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
+from tritune.coordinator.ranking.outputs import ALONE, NOISE, TOGETHER, Check, OutputFindings
+
+DEFAULT = Variant((ModelVariant(1, 8, False, 0, "default"),))
+TUNED = Variant((ModelVariant(1, 8, True, 0, "tuned", (("precision", "int8"),)),))
+INPUTS = np.random.default_rng(0).random((200, 1, 16), np.float32)
+
+
+def answers(model, count):
+    outputs = (model(one) for one in INPUTS[:count])
+    return [Answer(n, summarise([x if isinstance(x, dict) else {"OUT": x}], False)) for n, x in enumerate(outputs)]
+
+
+def findings(default, variant, count=12, again=12):
+    reference = {answer.number: answer for answer in answers(default, count)}
+    found = OutputFindings(True, [False])
+    found.name(DEFAULT, "default")
+    found.name(TUNED, "tuned")
+    noise, own = ((compare(reference, answers(*pair), True),) for pair in ((default, again), (variant, count)))
+    found.add([Check(NOISE, differences=noise), Check(ALONE, "tuned", (), own), Check(TOGETHER, "tuned", (8,), own)])
+    return found
+
+
+def same(x):
+    return x
+
+
+def ids(x):
+    return (1000 + 100 * x).astype(np.int64)
+
+
+def text(x):
+    return np.array([str(x[0, 0]).encode()], object)
+
+
+def with_nan(x):
+    return np.where(x > 0.9, np.nan, x)
+
+
+@pytest.mark.parametrize(
+    "default, variant, differs, figures",
+    [
+        (same, same, False, (1, 0, 1)),
+        (same, lambda x: x.astype(np.float16), False, (1, 0, 1)),
+        (same, lambda x: 2 * x, True, (1, 1, 1)),
+        (same, lambda x: -x, True, (-1, 2, 0)),
+        (same, lambda x: 0 * x, True, (0, 1, None)),
+        (lambda x: 0 * x, lambda x: 1e-12 * x, False, (1, 0, 1)),
+        (same, lambda x: x * np.nan, True, (0, 1, 0)),
+        (with_nan, lambda x: with_nan(x) + 1e-5, False, (1, 0, 1)),
+        (same, lambda x: x.T, True, (0, 1, 0)),
+        (same, lambda x: x[:0], True, (0, 1, 0)),
+        (lambda x: x[:0], lambda x: x[:0], False, (1, 0, 1)),
+        (same, lambda x: {"OUT": x, "MORE": x}, True, (0, 1, 0)),
+        (ids, lambda x: ids(x) + np.eye(1, 16, dtype=int), True, (1, 0, 0)),
+        (text, text, False, (1, 0, 1)),
+        (text, lambda x: text(x) + b"!", True, (0, 1, 0)),
+        (lambda x: np.tile(x, (9999, 1)), lambda x: np.tile(x * 1.05, (9999, 1)), True, (1, 0.05, 1)),
+    ],
+)
+def test_each_kind_of_output_gets_its_verdict(default, variant, differs, figures):
+    found = findings(default, variant).finding(TUNED)
+    assert found.differs == (differs,)
+    for value, wanted in zip(found.figures[0].values(), figures, strict=True):
+        assert wanted is None or value == pytest.approx(wanted, abs=1e-3)
+
+
+SAMPLERS = {
+    "noise": lambda chance: lambda x: x + chance.normal(0, 0.05, x.shape),
+    "one number": lambda chance: lambda x: x[:, :1] + chance.normal(0, 0.05),
+    "text": lambda chance: lambda x: np.array([b"ab"[chance.integers(2) :]], object),
+    "ids of any length": lambda chance: lambda x: chance.integers(9, size=chance.integers(4)),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_model_that_samples_raises_no_false_alarm(name):
+    models = (SAMPLERS[name](np.random.default_rng(seed)) for seed in range(40))
+    assert sum(findings(model, model, count=30, again=24).any_differs for model in models) == 0
+
+
+def test_chance_in_one_output_hides_no_difference():
+    chance = np.random.default_rng(0)
+    noisy = SAMPLERS["noise"](chance)
+    assert findings(noisy, lambda x: noisy(x) * 1.6).any_differs
+    assert findings(
+        lambda x: {"A": x, "T": chance.random(1)}, lambda x: {"A": 1.1 * x, "T": chance.random(1)}
+    ).any_differs
+
+
+def test_only_a_limit_on_the_outputs_admits_them_and_an_unchecked_setting_never_passes():
+    found, unchecked = findings(same, lambda x: 1.05 * x), Variant((ModelVariant(1, 8, True, 0, "u", (("a", "b"),)),))
+
+    def passes(variant, *limits):
+        return Goal((ModelGoal(limits=limits),)).passes(
+            found.annotate(variant, [{"perf_throughput": 1}], is_final=True)
+        )
+
+    assert not passes(TUNED) and not passes(TUNED, Limit("output_error", 0.01, True))
+    assert passes(TUNED, Limit("output_error", 0.1, True)) and passes(DEFAULT)
+    assert not passes(unchecked) and not passes(unchecked, Limit("output_error", 0.1, True))
