@@ -1,1 +1,1 @@
-"""The words that coordinator and agent both use."""
+"""The types and helpers that coordinator and agent both use."""

@@ -22,7 +22,7 @@ def cache_dir() -> Path:
 
 
 class PrintVersion(argparse.Action):
-    """Looks the version up only when asked: that import would slow every `--help`."""
+    """Prints the version. It looks it up only when asked, as that import would slow every `--help`."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         print(f"{parser.prog} {version()}")

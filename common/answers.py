@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class OutputRequest(Struct, frozen=True):
-    """Which requests to send to one model. A number stands for the same request on every agent."""
+    """Says which requests to send to one model. A number stands for the same request on every agent."""
 
     model: str
     alone: tuple[int, ...] = ()  # Sent one after the other.

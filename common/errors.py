@@ -29,7 +29,7 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The mend for an unknown name: the near one, or else the choices."""
+    """Returns advice for an unknown name: the nearest known name, or else the choices."""
     names = sorted(known)
     if match := nearest(word, names):
         return f"Did you mean '{match}'?"
@@ -37,7 +37,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from users, models and other hosts must not steer the terminal."""
+    """Replaces control characters, so that text from users, models and other hosts cannot steer the terminal."""
     return _CONTROL.sub("?", text)
 
 

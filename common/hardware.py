@@ -1,4 +1,4 @@
-"""Hardware classes. Like is ranked with like."""
+"""Hardware classes. Results are ranked only against others from the same class."""
 
 import functools
 import re
@@ -31,7 +31,7 @@ class Hardware(Struct, frozen=True, dict=True):
 
     @property
     def short_name(self) -> str:
-        """Such as `cpu-2` or `2x-a100-sxm4-80gb`. The checkpoint tells apart classes that share one."""
+        """Returns a name such as `cpu-2` or `2x-a100-sxm4-80gb`. The checkpoint tells apart classes that share one."""
         if not self.gpus:
             return f"cpu-{self.cores}" if self.cores else "unknown"
         model = re.sub(r"[^a-z0-9.]+", "-", self.gpus[0].name.lower().removeprefix("nvidia")).strip("-")

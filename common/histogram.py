@@ -48,11 +48,11 @@ class Histogram:
         return float(self.values_ms @ self.counts) / self.total
 
     def quantile(self, share: float) -> float:
-        """The least value that at least this share of the timings do not exceed."""
+        """Returns the least value that at least this share of the timings do not exceed."""
         rank = min(max(math.ceil(share * self.total - 1e-9), 1), self.total)
         return math.exp(self.buckets[np.searchsorted(self.counts.cumsum(), rank)] * _LOG_WIDTH)
 
     def split(self, bound_ms: float) -> tuple["Histogram", "Histogram"]:
-        """The timings up to a bound, and those above it."""
+        """Returns the timings up to a bound, and those above it."""
         cut = np.searchsorted(self.values_ms, bound_ms, side="right")
         return Histogram(self.buckets[:cut], self.counts[:cut]), Histogram(self.buckets[cut:], self.counts[cut:])

@@ -12,7 +12,7 @@ def given_shapes(flags: Iterable[Flag]) -> dict[str, list[int]]:
 
 
 def first_request(document: Any) -> dict[str, Any]:
-    """The tensors of the first request in an input-data file. Empty if the file has none."""
+    """Returns the tensors of the first request in an input-data file, or an empty dict if it has none."""
     step = document.get("data") if isinstance(document, dict) else None
     while isinstance(step, list) and step:  # Streams of steps nest one level deeper.
         step = step[0]

@@ -21,7 +21,10 @@ _PEM = serialization.Encoding.PEM
 
 
 def common_name(role: str) -> str:
-    """Certificates name a role, not a host, so one key serves every agent at any address."""
+    """Returns the name in a role's certificate.
+
+    Certificates name a role, not a host, so one key serves every agent at any address.
+    """
     return f"tritune-{role}"
 
 
@@ -43,7 +46,7 @@ class Key:
 
 
 def generate() -> dict[str, Key]:
-    """One key for each role. The authority's own key is dropped, so nobody can sign a third."""
+    """Generates one key for each role. The authority's own key is dropped, so nobody can sign a third."""
     signer = ec.generate_private_key(ec.SECP256R1())
     issuer = _name(f"tritune fleet {os.urandom(8).hex()}")
     signs_only = x509.KeyUsage(False, False, False, False, False, True, True, False, False)

@@ -45,12 +45,15 @@ class Metric:
 
     @property
     def is_timing(self) -> bool:
-        """Whether it moves from one reading to the next, as memory does not."""
+        """Returns whether the metric is a timing, which varies from one reading to the next as memory does not."""
         return self.source in ("client", "token", "derived")
 
     @property
     def percentile(self) -> tuple[str, float] | None:
-        """The distribution that it is a percentile of, and the share of that which lies at or below it."""
+        """Returns the distribution that the metric is a percentile of, and the share that lies at or below it.
+
+        It returns None if the metric is no percentile.
+        """
         name, _, number = self.tag.rpartition("_p")
         return (name, int(number) / 100) if number.isdecimal() else None
 
@@ -107,7 +110,7 @@ WORST: dict[str, Callable[[Iterable[float]], float]] = {
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """One set of figures for several GPUs or models. What any part lacks stays absent."""
+    """Combines the figures of several GPUs or models into one set. What any part lacks stays absent."""
     parts = list(parts)
     if not parts:
         return {}

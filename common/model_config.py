@@ -29,7 +29,10 @@ def copy(config: ModelConfig) -> ModelConfig:
 
 
 def upsets_a_shell(text: str) -> bool:
-    """The Python backend starts its stub through bash, with the model's name and paths unquoted."""
+    """Returns whether the text has characters that are special to a shell.
+
+    The Python backend starts its stub through bash, with the model's name and paths unquoted.
+    """
     return bool(set(text) & set(" \t\n'\"\\$`;&|<>()"))
 
 
@@ -46,28 +49,28 @@ def is_decoupled(config: ModelConfig) -> bool:
 
 
 def steps(config: ModelConfig) -> list[str]:
-    """The models that an ensemble calls, each once."""
+    """Returns the models that an ensemble calls, each once."""
     return list(dict.fromkeys(step.model_name for step in config.ensemble_scheduling.step))
 
 
 def instance_count(config: ModelConfig) -> int:
-    """As written: for each GPU, where the instances are on GPUs."""
+    """Returns the instance count as written, which is for each GPU where the instances are on GPUs."""
     return sum(max(1, group.count) for group in config.instance_group) or 1
 
 
 def total_instances(config: ModelConfig, gpu_count: int) -> int:
-    """Over all the GPUs that the server is given."""
+    """Returns the number of instances over all the GPUs that the server is given."""
     return sum(_instances_by_kind(config, gpu_count).values())
 
 
 def batch_limit(config: ModelConfig) -> int:
-    """The most items that the scheduler puts into one execution from separate requests."""
+    """Returns the most items that the scheduler puts into one execution from separate requests."""
     gathers = config.HasField("dynamic_batching") or is_sequence(config)
     return max(1, int(config.max_batch_size)) if gathers else 1
 
 
 def placement(config: ModelConfig, gpu_count: int) -> str:
-    """Instances by kind, over all GPUs, such as `2:GPU + 1:CPU`."""
+    """Describes the instances by kind, over all GPUs, such as `2:GPU + 1:CPU`."""
     return " + ".join(f"{count}:{kind}" for kind, count in _instances_by_kind(config, gpu_count).items())
 
 
@@ -81,7 +84,7 @@ def _instances_by_kind(config: ModelConfig, gpu_count: int) -> Counter[str]:
 
 
 def on_cpu(config: ModelConfig) -> ModelConfig:
-    """The same config with its GPU instances moved to the CPU."""
+    """Returns the same config with its GPU instances moved to the CPU."""
     moved = copy(config)
     for group in moved.instance_group:
         if group.kind == KIND_GPU or group.gpus:
@@ -91,5 +94,5 @@ def on_cpu(config: ModelConfig) -> ModelConfig:
 
 
 def type_name(data_type: int) -> str:
-    """The inference protocol's name for a config's data type."""
+    """Returns the inference protocol's name for a config's data type."""
     return str(model_config_pb2.DataType.Name(data_type)).removeprefix("TYPE_").replace("STRING", "BYTES")

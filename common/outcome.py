@@ -59,7 +59,7 @@ class Failure(Struct, frozen=True):
 
     @property
     def is_crash(self) -> bool:
-        """Whether a process died, or the model stopped serving. Agents of 0.1.0 say so only in words."""
+        """Returns whether a process died, or the model stopped serving. Agents of 0.1.0 say so only in words."""
         has_died = self.kind == CRASHED and (self.server_died or bool(_DEATH_IN_WORDS.search(self.explain())))
         return has_died or self.stays_broken or (self.kind == TIMEOUT and self.message.startswith(HANGS))
 
@@ -75,7 +75,7 @@ class Failure(Struct, frozen=True):
 
     @property
     def is_lasting(self) -> bool:
-        """Whether a later run would fail the same way."""
+        """Returns whether a later run would fail the same way."""
         return not self.worth_retrying and self.kind != NO_CONTROL
 
     def explain(self) -> str:
@@ -83,7 +83,7 @@ class Failure(Struct, frozen=True):
 
 
 class Distribution(Struct, frozen=True, gc=False):
-    """All the timings of one kind in a reading."""
+    """Holds all the timings of one kind in a reading."""
 
     name: str  # What the tags of its percentiles start with, such as "perf_latency".
     histogram: bytes
@@ -91,7 +91,7 @@ class Distribution(Struct, frozen=True, gc=False):
 
 
 class Slice(Struct, frozen=True, gc=False):
-    """About a second of a hold."""
+    """Holds the figures for about a second of a hold."""
 
     age_s: float  # Since the model was loaded.
     seconds: float
@@ -103,7 +103,7 @@ class Slice(Struct, frozen=True, gc=False):
 
 
 class RowsSent(Struct, frozen=True, gc=False):
-    """A stretch of the order that `row_order` gives for a draw."""
+    """Names a stretch of the order that `row_order` gives for a draw."""
 
     draw: int
     first: int
@@ -134,7 +134,7 @@ class LoadResult(Struct, frozen=True, gc=False):
 
 
 class Stage(Struct, frozen=True, gc=False):
-    """One model's part in the measured window, from Triton's statistics. Times are means per request."""
+    """Holds one model's part in the measured window, from Triton's statistics. Times are means per request."""
 
     model: str
     requests: int = 0
@@ -169,7 +169,7 @@ class Evidence(Struct, frozen=True):
 
 
 class Conditions(Struct, frozen=True, gc=False):
-    """How the host was during a reading, seen apart from the reading's own figures."""
+    """Records how the host was during a reading, seen apart from the reading's own figures."""
 
     lone_ms: float = 0.0  # One fixed request on the idle server, just after the reading.
     other_cores: float = 0.0  # The slot's CPU that other programs took.

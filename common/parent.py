@@ -1,4 +1,4 @@
-"""For a child whose parent holds the other end of its standard input, so that even SIGKILL is noticed."""
+"""Tells a child when its parent has ended, even by SIGKILL. The parent holds the other end of its standard input."""
 
 import asyncio
 import ctypes

@@ -21,10 +21,10 @@ FIRST_HOLD = 1000  # The steps of a hold are numbered as repeats, from here on.
 
 
 class ModelVariant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
-    """One model's part of a variant: a value for each of its settings.
+    """Describes one model's part of a variant: a value for each of its settings.
 
-    The settings with a role have fields, which hold what Triton will serve however it was arrived at. All others are
-    in `settings`.
+    The settings with a role have fields, which hold what Triton will serve however it was arrived at. All others are in
+    `settings`.
     """
 
     instances: int
@@ -40,12 +40,12 @@ class ModelVariant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
     @property
     def base_key(self) -> str:
-        """The key without the settings that were laid over its base variant."""
+        """Returns the key without the settings that were laid over its base variant."""
         return self.key.partition(OVERLAY_MARK)[0]
 
     @property
     def batch_limit(self) -> int:
-        """The most items that the batcher gathers from separate requests."""
+        """Returns the most items that the batcher gathers from separate requests."""
         return max(1, self.max_batch_size) if self.batching else 1
 
 
@@ -59,12 +59,12 @@ class Variant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
     @property
     def configs(self) -> tuple[object, ...]:
-        """Equal for the default and a variant that only spells it out."""
+        """Returns a key that is equal for the default and for a variant that only spells it out."""
         return (self.gpu_count, *(model_variant.key.removeprefix(f"{DEFAULT_KEY}-") for model_variant in self.models))
 
     @property
     def is_tuned(self) -> bool:
-        """Whether a setting under `tune` differs from the default's."""
+        """Returns whether a setting under `tune` differs from the default's."""
         return any(model.settings for model in self.models)
 
     def with_model(self, member: int, model_variant: ModelVariant) -> "Variant":
@@ -72,7 +72,7 @@ class Variant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
 
 class Demand(Struct, frozen=True, order=True, cache_hash=True, gc=False):
-    """The load on one model. A batch size of 0 leaves it idle."""
+    """Describes the load on one model. A batch size of 0 leaves it idle."""
 
     batch_size: int = 1
     concurrency: int = 0
@@ -101,7 +101,7 @@ class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
     @property
     def line(self) -> "Point":
-        """What the points of one throughput curve share."""
+        """Returns a key that all the points of one throughput curve share."""
         return Point(self.variant, tuple(demand.at(1) for demand in self.demands))
 
     def with_demand(self, entry: int, demand: Demand) -> "Point":
@@ -109,7 +109,10 @@ class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
     @property
     def needs(self) -> tuple[int, ...]:
-        """Orders points by what they take. Among equals the default comes first, as it needs no change."""
+        """Returns a key that orders points by the resources that they take.
+
+        Among equals the default comes first, as it needs no change.
+        """
         model_variants = self.variant.models
         return (
             self.variant.gpu_count or 10**6,
@@ -123,7 +126,7 @@ class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
 
 class Proposal(Struct, frozen=True, gc=False):
-    """A point to measure, and why."""
+    """Names a point to measure, and the reason for measuring it."""
 
     point: Point
     role: str

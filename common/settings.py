@@ -9,7 +9,10 @@ UNSET = "unset"  # The label of a setting that has no value.
 
 
 class Role(str, enum.Enum):
-    """What the queueing prior understands. Every other setting is a feature of the Gaussian process."""
+    """Names the settings that the queueing prior understands.
+
+    Every other setting is a feature of the Gaussian process.
+    """
 
     INSTANCES = "instances"
     BATCH = "batch"
@@ -17,7 +20,7 @@ class Role(str, enum.Enum):
 
 
 class Target(str, enum.Enum):
-    """Where a change is made."""
+    """Says where a change is made."""
 
     CONFIG = "config"
     ENVIRONMENT = "env"
@@ -26,7 +29,7 @@ class Target(str, enum.Enum):
 
 
 class Change(Struct, frozen=True):
-    """One edit of a model's config or files, or of its server's environment or flags."""
+    """Describes one edit of a model's config or files, or of its server's environment or flags."""
 
     target: Target
     keys: tuple[str | int, ...]  # The way into a config or a file. For a variable or a flag, it is the name.
@@ -39,7 +42,7 @@ class Change(Struct, frozen=True):
 
 
 class Choice(Struct, frozen=True):
-    """One value of a setting."""
+    """Describes one value of a setting."""
 
     label: str  # As the user wrote it.
     value: Any  # In JSON's types, for summary.json.
@@ -59,7 +62,7 @@ class Setting(Struct, frozen=True):
 
     @property
     def is_ordered(self) -> bool:
-        """Whether its choices are numbers, so that near ones are likely to behave alike."""
+        """Returns whether its choices are numbers, so that near ones are likely to behave alike."""
         return all(type(choice.value) in (int, float) for choice in self.choices)
 
     def choice(self, label: str) -> Choice:

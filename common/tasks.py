@@ -18,7 +18,7 @@ async def cancel(*tasks: "asyncio.Future[Any]") -> None:
 
 
 async def race(*work: Awaitable[Result]) -> Result:
-    """The result or the error of whichever ends first. The others are cancelled."""
+    """Returns the result or the error of whichever ends first. The others are cancelled."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -40,6 +40,9 @@ async def finish(work: Awaitable[Result]) -> Result:
 
 
 async def wait_for(work: Awaitable[Result], seconds: float) -> Result:
-    """Use this and not asyncio's, which before Python 3.12 swallows a cancellation that comes as the work ends."""
+    """Awaits `work` for at most `seconds`.
+
+    Use this and not asyncio's, which before Python 3.12 swallows a cancellation that comes as the work ends.
+    """
     async with async_timeout.timeout(seconds):
         return await work

@@ -1,4 +1,4 @@
-"""Text files as people save them."""
+"""Reads text files in the encodings and line ends that people save them with."""
 
 import codecs
 from pathlib import Path
@@ -14,7 +14,7 @@ _MARKS = (
 
 
 def read_text(path: Path, limit_mb: int) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with plain line ends."""
+    """Returns the text of a file in UTF-8, UTF-16 or UTF-32, with plain line ends."""
     try:
         too_large = path.stat().st_size > limit_mb << 20
         data = bytearray()

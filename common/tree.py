@@ -18,7 +18,7 @@ class Tree(msgspec.Struct, frozen=True):
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether a name, joined to a folder, stays directly inside it."""
+    """Returns whether a name, joined to a folder, stays directly inside it."""
     return name not in ("", ".", "..") and "/" not in name and "\0" not in name
 
 

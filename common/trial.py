@@ -22,7 +22,7 @@ class Docker(Struct, frozen=True):
 
 
 class Server(Struct, frozen=True):
-    """How to get a Triton, and how to speak to it. Paths are the agent's."""
+    """Says how to get a Triton, and how to speak to it. Paths are the agent's."""
 
     launch_mode: str = "local"
     protocol: str = "grpc"
@@ -78,7 +78,7 @@ class Settings(Struct, frozen=True):
 
 
 class Trial(Struct, frozen=True):
-    """One piece of work for an agent.
+    """Describes one piece of work for an agent.
 
     A trial that has no loads is an inspection. It reads the idle server, and the configs as Triton completes them.
     """

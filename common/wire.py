@@ -1,4 +1,4 @@
-"""Between the classes of tritune.common and the protobuf messages that mirror them; and gRPC's settings."""
+"""Converts between the classes of tritune.common and their protobuf messages, and holds gRPC's settings."""
 
 import ipaddress
 from typing import Any, TypeVar
@@ -41,7 +41,7 @@ def event_to_wire(event: Event) -> agent_pb2.Event:
 
 
 def event_from_wire(message: agent_pb2.Event) -> Event | None:
-    """None for a kind of event that a newer agent has added."""
+    """Returns the event, or None for a kind that a newer agent has added."""
     name = message.WhichOneof("kind")
     return from_wire(getattr(message, name), _EVENTS[name]) if name else None
 
