@@ -72,7 +72,10 @@ class Contents:
                 self.measurements.pop(key, None)
 
     def latest_sweeps(self) -> dict[str, Sweep]:
-        """By subject. A sweep that was stopped before its first result does not hide the one before."""
+        """Returns the latest sweep of each subject.
+
+        A sweep that was stopped before its first result does not hide the one before.
+        """
         latest: dict[str, Sweep] = {}
         for sweep in self.sweeps:
             if self.roles.get(sweep.scope) or sweep.subject not in latest:
@@ -80,7 +83,7 @@ class Contents:
         return latest
 
     def asked(self, scope: str) -> Iterator[tuple[Proposal, Measurement]]:
-        """A scope's measurements, once for each role. Those whose variant was lost to damage are left out."""
+        """Yields a scope's measurements, once for each role. Those whose variant was lost to damage are left out."""
         for key, roles in self.roles.get(scope, {}).items():
             measurement = self.measurements.get(key)
             if measurement and (named := self.variants.get(measurement.variant)):
@@ -98,7 +101,7 @@ class Contents:
         return findings
 
     def crashes(self, sweep: Sweep) -> list[tuple[Proposal, Measurement]]:
-        """In any sweep of the same files and settings."""
+        """Returns the crashes in any sweep of the same files and settings."""
         related = (one for one in self.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
         scopes = dict.fromkeys(one.scope for one in related)
         return [(proposal, one) for scope in scopes for proposal, one in self.asked(scope) if proposal.role == CRASH]
@@ -122,7 +125,10 @@ class Journal:
 
 
 def read(folder: Path, warn: Warn) -> Contents:
-    """For commands that only read. Model Analyzer's own checkpoint is read in place where we have none."""
+    """Reads a checkpoint without opening it for writing, for commands that only read.
+
+    Model Analyzer's own checkpoint is read in place where we have none.
+    """
     contents, path = Contents(), folder / log.FILE_NAME
     if path.is_file():
         if (found := log.scan(path, contents.take)).damaged_bytes:
@@ -137,7 +143,7 @@ def read(folder: Path, warn: Warn) -> Contents:
 
 
 class Checkpoint(Contents):
-    """Open for writing."""
+    """Holds a checkpoint that is open for writing."""
 
     def __init__(self, folder: Path, warn: Warn) -> None:
         super().__init__()
@@ -149,7 +155,7 @@ class Checkpoint(Contents):
             self.add(record)
 
     def write(self, new: Sequence[Record]) -> None:
-        """For records that a journal has already taken in."""
+        """Appends records to the file. A journal must already have taken them in."""
         if new:
             self._writer.append(map(records.pack, new))
 

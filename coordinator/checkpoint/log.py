@@ -97,7 +97,10 @@ def _is_cut_short(data: bytes, position: int) -> bool:
 
 
 class Writer:
-    """Holds the folder's lock. A record counts once `append` has returned."""
+    """Appends records to the checkpoint file, and holds the folder's lock.
+
+    A record counts once `append` has returned.
+    """
 
     def __init__(self, folder: Path, take: Callable[[bytes], None], warn: Callable[[str], None]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -180,7 +183,7 @@ def describe_damage(path: Path, found: Scan) -> str:
 
 
 def writer_of(folder: Path) -> str:
-    """Who holds the lock; empty if nobody does."""
+    """Returns who holds the folder's lock, or an empty string if nobody does."""
     try:
         with (folder / ".lock").open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

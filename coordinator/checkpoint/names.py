@@ -38,7 +38,10 @@ class VariantNames:
         return NamedVariant(identity, self._subject, name, variant, labels, tuple(configs), tuple(changes))
 
     def _identity(self, variant: Variant, index: int) -> tuple[object, ...]:
-        """The name of a model that takes requests stands for its members' configs too."""
+        """Returns the key under which one model's variant is named.
+
+        The name of a model that takes requests stands for its members' configs too.
+        """
         if index not in self._entries:
             return (0, variant.models[index].key)
         members = (

@@ -42,7 +42,7 @@ def latest_in(folder: Path) -> Path | None:
 
 
 def translate(path: Path) -> list[Record]:
-    """All of it or an error, so that a bad file changes nothing."""
+    """Returns all the records of a Model Analyzer checkpoint or raises, so that a bad file changes nothing."""
     foreign = f"{path} is not a whole Model Analyzer checkpoint"
     mend = "Give one of the N.ckpt files in its checkpoint directory."
     with_pickle = path.is_file() and _starts_with(path, b"\x80")
@@ -135,7 +135,7 @@ def _stored_variant(model: dict[str, Any]) -> Any:
 
 
 def _served(run: list[dict[str, Any]]) -> dict[str, tuple[str, ModelConfig]]:
-    """Each model's variant name and config, members first."""
+    """Returns each model's variant name and config, members first."""
     members: list[dict[str, Any]] = []
     callers = []
     for model in run:

@@ -1,4 +1,4 @@
-"""From an agent's outcome to the figures that are ranked."""
+"""Turns an agent's outcome into the figures that are ranked."""
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ _IDLE = LoadResult("", {})
 
 
 def shown_gpus(outcome: Outcome, always: bool) -> tuple[GpuReading, ...]:
-    """A CPU model's GPU readings say nothing about it."""
+    """Returns the GPU readings to show. A CPU model's say nothing about it, so it gets none unless `always` is set."""
     return outcome.gpus if always or uses_gpu(outcome.placement) else ()
 
 
@@ -40,7 +40,7 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool) -> Reading:
 
 
 def _with_seconds(load: LoadResult, demand: Demand) -> LoadResult:
-    """0.1.0 gave only the number of requests."""
+    """Returns the result with its seconds filled in, as 0.1.0 gave only the number of requests."""
     if load.seconds or not load.metrics.get(THROUGHPUT):
         return load
     return replace(load, seconds=load.requests * demand.batch_size / load.metrics[THROUGHPUT])

@@ -37,7 +37,7 @@ class Model(Struct, frozen=True):
 
 
 class Sweep(_Record, frozen=True, tag="sweep"):
-    """A question that was asked. The last one about a subject is what reports answer."""
+    """Records the question that a sweep asked. Reports answer the last one about a subject."""
 
     scope: str  # Names the space searched, within a context.
     context: str  # Names all that decides a result, but for variant, load and hardware.
@@ -73,7 +73,7 @@ class NamedVariant(_Record, frozen=True, tag="variant"):
 
 
 class Inspection(_Record, frozen=True, tag="inspection"):
-    """The idle server, and the default configs as Triton completes them."""
+    """Records the idle server, and the default configs as Triton completes them."""
 
     key: str
     context: str
@@ -101,7 +101,7 @@ class Measurement(_Record, frozen=True, tag="measurement"):
 
 
 class Reuse(_Record, frozen=True, tag="reuse"):
-    """A sweep asked for a measurement that was already there."""
+    """Records that a sweep asked for a measurement that was already there."""
 
     key: str
     scope: str
@@ -109,7 +109,7 @@ class Reuse(_Record, frozen=True, tag="reuse"):
 
 
 class SlowHost(_Record, frozen=True, tag="slow_host"):
-    """A host was slower than its class. In 0.1.0 this also took its measurements back."""
+    """Records that a host was slower than its class. In 0.1.0 this also took its measurements back."""
 
     scope: str
     agent: str
@@ -118,7 +118,7 @@ class SlowHost(_Record, frozen=True, tag="slow_host"):
 
 
 class SlowSpell(_Record, frozen=True, tag="slow_spell"):
-    """A time in which a host was slow. It is saved again as it goes on, and the last counts."""
+    """Records a time in which a host was slow. It is saved again as it goes on, and the last counts."""
 
     scope: str
     hardware: str
@@ -136,13 +136,16 @@ class SlowSpell(_Record, frozen=True, tag="slow_spell"):
 
 
 class TakenBack(_Record, frozen=True, tag="taken_back"):
-    """These measurements no longer count."""
+    """Lists measurements that no longer count."""
 
     keys: tuple[str, ...]
 
 
 class OutputCheck(_Record, frozen=True, tag="output_check"):
-    """How a set of settings compared with the default. It holds for every sweep of the same files and default."""
+    """Records how a set of settings compared with the default.
+
+    It holds for every sweep of the same files and default.
+    """
 
     context: str
     hardware: str
@@ -151,7 +154,7 @@ class OutputCheck(_Record, frozen=True, tag="output_check"):
 
 
 class Ending(_Record, frozen=True, tag="ending"):
-    """How the last run of a subject ended. A run that was killed has none."""
+    """Records how the last run of a subject ended. A run that was killed has none."""
 
     subject: str
     scope: str  # Empty if it never got as far as a plan.
@@ -182,7 +185,10 @@ def variant_id(subject: str, variant: Variant) -> str:
 
 
 def measurement_key(context: str, variant: str, demands: tuple[Demand, ...], hardware: str, repeat: int) -> str:
-    """Spells the load out field by field, so that a new field of `Demand` leaves the stored keys as they are."""
+    """Returns the key under which a measurement is stored.
+
+    It spells the load out field by field, so that a new field of `Demand` leaves the stored keys as they are.
+    """
     names = ("batch_size", "concurrency", "request_rate", "input_length", "output_length")
     loads = [{name: getattr(demand, name) for name in names} for demand in demands]
     return digest(context, variant, loads, hardware, repeat)
@@ -194,7 +200,7 @@ def pack(value: Record | Evidence) -> bytes:
 
 
 def unpack(payload: bytes) -> Record | None:
-    """None for a kind of record that a later release has added."""
+    """Returns the record, or None if it cannot be decoded, as with a kind that a later release has added."""
     try:
         record: Record = _DECODER.decode(payload)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
