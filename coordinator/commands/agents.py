@@ -46,7 +46,7 @@ async def _survey(named: list[str], discover: bool, key: keys.Key | None) -> lis
 
 
 async def _visit(source: str, addresses: list[str], key: keys.Key | None) -> dict[str, tuple[str, ...]]:
-    """Rows by agent, so that one with several addresses is listed once."""
+    """Contacts a source's addresses and returns a row for each agent, so that one with several is listed once."""
 
     def unusable(address: str, reason: object) -> tuple[str, ...]:
         return ("?", address, *"-" * (len(_HEADER) - 3), f"unusable: {reason}")

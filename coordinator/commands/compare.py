@@ -85,5 +85,5 @@ def _row(change: Change, threshold: float) -> tuple[str, ...]:
 
 
 def _escape(text: str) -> str:
-    """An underscore within a word is no emphasis, so names stay readable."""
+    """Escapes text for Markdown. An underscore within a word is no emphasis, so it is left and names stay readable."""
     return re.sub(r"[\\`*\[\]<>|#@~&!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text).replace("\n", " ")

@@ -63,7 +63,7 @@ def run(given: argparse.Namespace) -> int:
 async def _sweep(
     options: Options, found: list[Subject], checkpoint: Checkpoint, terminal: Terminal
 ) -> tuple[SweepState, BaseException | None]:
-    """The state as the sweep left it, and what cut the sweep short, if anything did."""
+    """Returns the state as the sweep left it, and what cut the sweep short, if anything did."""
     progress = Progress(options, terminal)
     runner = Runner(options, found, checkpoint, progress)
     running = asyncio.create_task(runner.run())
@@ -95,7 +95,7 @@ def _tally(state: SweepState) -> Tally:
 
 
 def _shortfall(state: SweepState, results: list[Result]) -> RunError | None:
-    """The error for subjects of which nothing could be measured or ranked."""
+    """Returns the error for subjects of which nothing could be measured or ranked."""
     by_name = {result.sweep.subject: result for result in results}
     problems = []
     for study in state.studies:
