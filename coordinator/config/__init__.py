@@ -1,1 +1,1 @@
-"""Flags and YAML in, checked options out."""
+"""Turns flags and YAML into checked options."""

@@ -49,7 +49,7 @@ def read_tag(text: str, node: Node, warn: Warn, others: tuple[str, ...] = ()) ->
 
 
 def _entries(node: Node) -> list[tuple[str, Node]]:
-    """A section, or a list whose items are names or sections."""
+    """Returns the named entries of a section, or of a list whose items are names or sections."""
     entries: list[tuple[str, Node]] = []
     for item in kinds.items(node):
         if isinstance(item.value, str):
@@ -70,7 +70,7 @@ def _read_objectives(node: Node, warn: Warn) -> tuple[tuple[str, float], ...]:
 
 
 def _read_constraints(node: Node, warn: Warn) -> tuple[tuple[str, float, bool], ...]:
-    """Each is a tag, a bound, and whether that is a maximum."""
+    """Returns the constraints, each as a tag, a bound, and whether that is a maximum."""
     limits: dict[tuple[str, bool], float] = {}
     for name, child in _entries(node):
         tag = read_tag(name, child, warn)

@@ -52,7 +52,7 @@ def read_number(node: Node, low: float = 0, high: float = 1e15, whole: bool = Fa
 
 
 def items(node: Node) -> list[Node]:
-    """A list, or text with commas."""
+    """Returns the items of a list, or of text with commas."""
     if isinstance(node.value, list):
         return [part for item in node.value for part in (items(item) if isinstance(item.value, str) else [item])]
     if isinstance(node.value, str):
@@ -61,7 +61,10 @@ def items(node: Node) -> list[Node]:
 
 
 def read_whole_numbers(node: Node, low: int = 1, high: int = 10**9) -> tuple[int, ...]:
-    """From `4`, `1, 2, 4`, a list, `start:stop:step` or `{start, stop, step}`. A range includes its stop."""
+    """Reads whole numbers from `4`, `1, 2, 4`, a list, `start:stop:step` or `{start, stop, step}`.
+
+    A range includes its stop.
+    """
     numbers: list[int] = []
     for item in items(Node(node.value.strip("[] "), node.where) if isinstance(node.value, str) else node):
         if isinstance(item.value, str) and ":" not in item.value:
@@ -101,7 +104,7 @@ def read_path(node: Node) -> str:
 
 
 def _read_program(node: Node, _: Warn) -> str:
-    """A path on the agent's host. A relative one can only mean this host."""
+    """Reads a program's path on the agent's host. A relative path can only mean this host, so it is made absolute."""
     text = node.text("a program")
     return os.path.abspath(text) if "/" in text and not text.startswith("~") else text
 

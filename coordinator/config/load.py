@@ -1,4 +1,4 @@
-"""Flags and a config file in, checked options out."""
+"""Turns flags and a config file into checked options."""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _REPLACED_WHOLE = ("perf_analyzer_flags", "triton_server_flags", "triton_server_
 
 
 def load(command: str, flags: Mapping[str, str], warn: Warn) -> Options:
-    """`flags` holds the text of each option that was given on the command line."""
+    """Returns a command's checked options. `flags` holds the text of each option that was given on the command line."""
     given = {}
     for name, text in flags.items():
         flag = flag_of(name)

@@ -102,7 +102,10 @@ def _too_big(where: str) -> InputError:
 
 
 def _without_odd_spaces(text: str, source: str) -> str:
-    """Tabs and pasted no-break spaces indent as spaces do. A mix of tabs and spaces could mean anything."""
+    """Turns indenting tabs and pasted no-break spaces into spaces.
+
+    It refuses a mix of tabs and spaces, which could mean anything.
+    """
     lines = text.replace("\u00a0", " ").split("\n")
     indents = [line[: len(line) - len(line.lstrip(" \t"))] if line.strip()[:1] not in "#" else "" for line in lines]
     tabbed = [number for number, indent in enumerate(indents, 1) if "\t" in indent]

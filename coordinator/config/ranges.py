@@ -4,7 +4,10 @@ from tritune.coordinator.config.options.search import SearchOptions
 
 
 def search_range(options: SearchOptions, name: str) -> tuple[int, int]:
-    """A bound that the user did not give yields to the one that they did."""
+    """Returns the low and high ends of a searched range.
+
+    A bound that the user did not give yields to the one that they did.
+    """
     low_name = f"run_config_search_min_{name}"
     low, high = getattr(options, low_name), getattr(options, f"run_config_search_max_{name}")
     return (low, max(low, high)) if low_name in options.given else (min(low, high), high)
@@ -15,6 +18,6 @@ def doubling(low: int, high: int) -> tuple[int, ...]:
 
 
 def fine_steps(low: int, high: int) -> tuple[int, ...]:
-    """Eight to each doubling."""
+    """Returns the steps from `low` to `high`, with eight to each doubling."""
     steps = (part << octave for octave in range(high.bit_length()) for part in range(1, 17))
     return tuple(sorted({high, *doubling(low, high), *(step for step in steps if low <= step <= high)}))

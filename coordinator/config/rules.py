@@ -1,4 +1,4 @@
-"""Checks between the options of `profile`, and a word for each one that will have no effect."""
+"""Checks the options of `profile` against each other, and warns of each one that will have no effect."""
 
 import importlib.util
 import re

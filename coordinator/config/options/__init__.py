@@ -28,7 +28,7 @@ PARAMETERS = ("concurrency", "request_rate", "batch_sizes", "gpu_counts", "input
 
 @dataclass(frozen=True)
 class Options(SearchOptions, ModelOptions, FleetOptions, MeasuringOptions, TritonOptions, ReportOptions):
-    """A model's options are the global ones, with those of its section in their place."""
+    """Holds all the options. A model's options are the global ones, with those of its section in their place."""
 
 
 def _declarations() -> dict[str, Declaration]:

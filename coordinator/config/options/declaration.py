@@ -30,7 +30,7 @@ class Declaration:
 
 @dataclass(frozen=True)
 class OptionGroup:
-    """The options that one part of tritune reads. Each of them knows where the user gave it."""
+    """Holds the options that one part of tritune reads. Each of them knows where the user gave it."""
 
     given: dict[str, str] = field(default_factory=dict)  # For each option that the user gave: where.
     where: str = ""  # Where a model was named.
