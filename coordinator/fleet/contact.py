@@ -1,4 +1,4 @@
-"""The first words with an agent, and one clear reason when they fail."""
+"""The first contact with an agent, and one clear reason when it fails."""
 
 import asyncio
 import os
@@ -16,7 +16,10 @@ CONTACT_TIMEOUT_S = 3.0
 
 
 class Unusable(Exception):
-    """`lasting` is for what waiting will not mend, and `silent` for an address where nothing answers."""
+    """Says why an agent cannot be used.
+
+    `lasting` is for what waiting will not mend, and `silent` for an address where nothing answers.
+    """
 
     def __init__(self, reason: str, lasting: bool = False, silent: bool = False, bad_input: bool = False) -> None:
         super().__init__(reason)
@@ -51,7 +54,7 @@ def refusal(error: grpc.aio.AioRpcError) -> Unusable:
 
 
 async def resolve(address: str) -> list[str]:
-    """Every address of a name. Empty where it has none, for now."""
+    """Returns every address of a name, or an empty list if it has none for now."""
     host, port = wire.split_address(address)
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -61,7 +64,10 @@ async def resolve(address: str) -> list[str]:
 
 
 async def _why_unavailable(address: str, key: keys.Key | None) -> Unusable:
-    """gRPC says the same for a closed port and for a wrong key, so we look at the handshake ourselves."""
+    """Returns the reason why an address is unavailable.
+
+    gRPC says the same for a closed port and for a wrong key, so we look at the handshake ourselves.
+    """
     if address.startswith("unix:"):
         return Unusable("not running", silent=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

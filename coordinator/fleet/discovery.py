@@ -16,7 +16,7 @@ _LOOKUP_MS = 3000
 
 @contextlib.asynccontextmanager
 async def browsing(found: Callable[[str, list[str]], None]) -> AsyncIterator[None]:
-    """Calls `found` with an advert's name and addresses; with none when it is withdrawn."""
+    """Calls `found` with each advert's name and addresses, or with no addresses when it is withdrawn."""
     lookups: set[asyncio.Task[None]] = set()
 
     async def look_up(name: str) -> None:

@@ -26,7 +26,7 @@ _RESTORE_PATIENCE_S = 310
 
 @dataclass(frozen=True, eq=False)
 class AgentSlot:
-    """A slot of an agent, for as long as one connection lasts."""
+    """Stands for a slot of an agent, for as long as one connection lasts."""
 
     name: str
     link: Link
@@ -95,19 +95,25 @@ class Fleet:
         self._sources = list(map(self._spawn, work))
 
     async def stop(self) -> None:
-        """Leases end first, so that agents are released before those that we started are stopped."""
+        """Stops all links and sources.
+
+        Leases end first, so that agents are released before those that we started are stopped.
+        """
         await tasks.cancel(*(task for _, task in self._links.values()))
         await tasks.cancel(*self._sources)
         await tasks.cancel(*(task for _, task in self._links.values()))  # Any that a source has just added.
 
     @property
     def is_preparing(self) -> bool:
-        """Installing a runtime or pulling an image takes long, and has deadlines of its own."""
+        """Returns whether an agent is still starting or preparing.
+
+        Installing a runtime or pulling an image takes long, and has deadlines of its own.
+        """
         is_starting = self._local is not None and not self._addresses
         return is_starting or any(link.is_preparing for link in self._claims)
 
     def hopeless(self) -> RunError | None:
-        """The error, where every agent that there will ever be has refused for good."""
+        """Returns an error if every agent that there will ever be has refused for good, and otherwise None."""
         troubles = [link.trouble for link, _ in self._links.values()]
         if self._options.discover or len(self._addresses) < len(self._options.agent) or self._claims:
             return None

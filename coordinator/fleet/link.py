@@ -1,4 +1,4 @@
-"""The hold on one agent: connect, take the lease, keep the heartbeat, and come back after a loss."""
+"""The link to one agent: connect, take the lease, keep the heartbeat, and come back after a loss."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _RELEASE_TIMEOUT_S = 15.0
 
 @dataclass(frozen=True)
 class Terms:
-    """What every agent of a sweep is told."""
+    """Holds what every agent of a sweep is told."""
 
     session: str
     holder: str
@@ -41,7 +41,7 @@ class Terms:
 
 class Watcher(Protocol):
     def claim(self, link: "Link", description: pb.Description) -> str | None:
-        """The name under which the agent is known. None if another link already reaches it."""
+        """Returns the name under which the agent is known, or None if another link already reaches it."""
 
     def joined(self, link: "Link", slots: dict[int, Hardware], notes: list[str]) -> None: ...
 
@@ -69,7 +69,10 @@ class Link:
 
     @property
     def is_preparing(self) -> bool:
-        """A refusal comes at once, so it does not count."""
+        """Returns whether the agent has been preparing for more than a moment.
+
+        A refusal comes at once, so it does not count.
+        """
         return time.monotonic() - self._preparing_since > _RETRY_S / 2
 
     async def run(self) -> NoReturn:

@@ -19,7 +19,10 @@ _POLL_S = 1.0
 
 
 class Keeper:
-    """The actor. Ray restarts it when its worker or node dies, and it restarts its agent."""
+    """Keeps one agent running, as a Ray actor.
+
+    Ray restarts it when its worker or node dies, and it restarts its agent.
+    """
 
     def __init__(self, key: str) -> None:
         self._key = key
@@ -58,7 +61,7 @@ def _tell(**message: str) -> None:
 
 
 def _places() -> dict[str, dict[str, Any]]:
-    """A name and the actor options for each agent that the cluster has room for."""
+    """Returns a name and the actor options for each agent that the cluster has room for."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     if gpus := int(sum(node["Resources"].get("GPU", 0) for node in nodes)):
         return {f"gpu {index}": {"num_gpus": 1} for index in range(gpus)}

@@ -33,7 +33,7 @@ class Left:
 
 @dataclass(frozen=True)
 class Barred:
-    """A barred slot gets only what is pinned to it."""
+    """Bars a slot, or lifts its bar. A barred slot gets only what is pinned to it."""
 
     slot: str
     barred: bool
@@ -73,7 +73,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Accept:
-    """The result that has just arrived is the task's."""
+    """Accepts the result that has just arrived as the task's."""
 
     task: Task
 
@@ -109,7 +109,7 @@ class Scheduler:
         return [name for name, slot in self._slots.items() if slot.running is None]
 
     def has_work_for(self, name: str) -> bool:
-        """Without splitting another slot's variant."""
+        """Returns whether there is work for a slot, without splitting another slot's variant."""
         return self._choose(name, may_split=False) is not None
 
     def handle(self, event: Event) -> list[Instruction]:
@@ -136,7 +136,7 @@ class Scheduler:
         return []
 
     def validate(self) -> None:
-        """Each open task is in exactly one place. For tests."""
+        """Asserts that each open task is in exactly one place. Tests call it."""
         queued = [task for groups in self._queues.values() for tasks in groups.values() for task in tasks]
         held = [task for slot in self._slots.values() for task in slot.pinned]
         running = [slot.running.task for slot in self._slots.values() if slot.running]
@@ -164,7 +164,10 @@ class Scheduler:
         return next(filter(None, (self._first_fit(tasks, name) for tasks in queues)), None)
 
     def _first_fit(self, tasks: list[Task], name: str) -> Task | None:
-        """A task goes back to a slot where it failed only when no other could take it."""
+        """Returns the first task that the slot may take.
+
+        A task goes back to a slot where it failed only when no other could take it.
+        """
         for task in tasks:
             failed_on = self._failed_on.get(task.id, [])
             others = (n for n, slot in self._slots.items() if slot.pool == task.pool and not slot.barred)

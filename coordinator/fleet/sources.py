@@ -22,7 +22,7 @@ _FAILED_STARTS = 3
 
 
 async def named(address: str, found: Found) -> NoReturn:
-    """Asks again and again: the pods behind a headless Service come and go."""
+    """Resolves a name again and again, as the pods behind a headless Service come and go."""
     while True:
         found(address, await contact.resolve(address))
         await asyncio.sleep(_RESOLVE_INTERVAL_S)
@@ -36,7 +36,7 @@ async def advertised(found: Found) -> None:
 
 
 class LocalAgent:
-    """The same agent as anywhere, on a socket in a private folder. It is started again if it dies."""
+    """Runs an ordinary agent on this host, on a socket in a private folder. It is started again if it dies."""
 
     def __init__(self, slots: int, gpus: tuple[str, ...], patience_s: float) -> None:
         self._arguments = [f"--slots={slots}", f"--gpus={','.join(gpus)}"]
@@ -78,7 +78,10 @@ class LocalAgent:
 
 
 async def placed_by_ray(address: str, most: int, key: keys.Key, found: Found, say: Say) -> NoReturn:
-    """Ray's driver is a child, as it can hang on a dead address. Its actors end when it does."""
+    """Has Ray place agents, and reports their addresses to `found`.
+
+    Ray's driver runs as a child process, as it can hang on a dead address. Its actors end when it does.
+    """
     async with _child(["tritune.coordinator.fleet.ray_driver"], 15) as child:
         assert child.stdin is not None
         child.stdin.write(json.dumps({"address": address, "most": most, "key": key.encode().decode()}).encode() + b"\n")
@@ -101,7 +104,7 @@ async def placed_by_ray(address: str, most: int, key: keys.Key, found: Found, sa
 
 @contextlib.asynccontextmanager
 async def _child(arguments: list[str], patience_s: float) -> AsyncIterator[asyncio.subprocess.Process]:
-    """A Python module that ends when its standard input closes, as it does even if we are killed."""
+    """Runs a Python module as a child that ends when its standard input closes, as it does even if we are killed."""
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", *arguments),
