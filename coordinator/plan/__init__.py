@@ -1,1 +1,1 @@
-"""From options and model files to what can be measured."""
+"""Turns options and model files into a plan of what can be measured."""

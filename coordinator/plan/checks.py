@@ -1,4 +1,4 @@
-"""Mistakes that would otherwise show only after minutes of measuring."""
+"""Checks for mistakes that would otherwise show only after minutes of measuring."""
 
 from collections.abc import Sequence
 
@@ -40,7 +40,10 @@ def check_entry(name: str, config: ModelConfig, options: Options, inputs: Inputs
 
 
 def check_shared_settings(members: Sequence[Member], options: Sequence[Options]) -> None:
-    """The models of one subject share a server, so only one of them can decide a variable or a flag."""
+    """Refuses a variable or a flag that two models tune.
+
+    The models of one subject share a server, so only one of them can decide it.
+    """
     owners: dict[tuple[object, ...], str] = {}
     for member, own in zip(members, options, strict=True):
         for setting in member.settings:
@@ -99,6 +102,6 @@ def _lacks_shape(specs: dict[str, ModelConfig], shapes: dict[str, list[int]]) ->
 
 
 def streams(config: ModelConfig, options: Options, served: dict[str, ModelConfig]) -> bool:
-    """An ensemble streams if any of its members does."""
+    """Returns whether a model streams its responses. An ensemble streams if any of its members does."""
     members = (streams(served[step], Options(), served) for step in model_config.steps(config))
     return options.model_type == "LLM" or model_config.is_decoupled(config) or any(members)

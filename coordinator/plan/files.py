@@ -21,7 +21,7 @@ _REMEMBER_ABOVE = 32 << 20
 
 @dataclass
 class Bundle:
-    """All the blobs that one subject's trials need."""
+    """Holds all the blobs that one subject's trials need."""
 
     blobs: dict[str, tuple[int, Source]] = field(default_factory=dict)  # By hash: size and source.
 
@@ -34,7 +34,7 @@ class Bundle:
         return bundle, bundle._add(Tree(tuple(new), old.folders).encode())[0]
 
     def add_tree(self, sources: dict[str, Source | None]) -> str:
-        """`None` stands for a folder. Returns the hash that names the tree."""
+        """Adds a tree of files, and returns the hash that names it. A source of `None` stands for a folder."""
         files = tuple(File(path, *self._add(source)) for path, source in sorted(sources.items()) if source is not None)
         folders = tuple(sorted(path for path, source in sources.items() if source is None))
         return self._add(Tree(files, folders).encode())[0]
@@ -49,12 +49,18 @@ class Bundle:
 
 
 def model_files(folder: Path) -> dict[str, Source | None]:
-    """Without the config, which is part of the variant: a new comment in it must not cost a sweep."""
+    """Returns a model's files without its config.
+
+    The config is part of the variant, and a new comment in it must not cost a sweep.
+    """
     return {path: source for path, source in walk(folder) if path != CONFIG_FILE}
 
 
 def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path | None]]:
-    """Follows links. Python's and git's own folders change without the model changing."""
+    """Yields a folder's files and subfolders, following links.
+
+    It skips Python's and git's own folders, which change without the model changing.
+    """
     if folder.resolve() in above:
         raise InputError(f"{folder} is a link to a folder that contains it. Remove the link.")
     for entry in sorted(folder.iterdir()):
@@ -72,7 +78,10 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
 
 
 def _hash(path: Path) -> str:
-    """A large file's hash is remembered, for as long as the file's change time stays."""
+    """Returns a file's SHA-256.
+
+    A large file's hash is remembered, for as long as the file's change time stays the same.
+    """
     status = path.stat()
     if status.st_size < _REMEMBER_ABOVE:
         return file_sha256(path)

@@ -1,4 +1,4 @@
-"""From a model's options to its part of the goal."""
+"""Turns a model's options into its part of the goal."""
 
 from tritune.common.metrics import P99, THROUGHPUT
 from tritune.coordinator.config.options.goal import GoalOptions
@@ -6,7 +6,7 @@ from tritune.coordinator.ranking.goal import Limit, ModelGoal
 
 
 def model_goal_of(options: GoalOptions, earlier: ModelGoal | None = None) -> ModelGoal:
-    """What the options do not say stays as it was in `earlier`."""
+    """Returns a model's goal from its options. What the options do not say stays as it was in `earlier`."""
     earlier = earlier or ModelGoal()
     limits = [Limit(*limit) for limit in options.constraints] if "constraints" in options.given else earlier.limits
     bounds = {(limit.tag, limit.is_max): limit.bound for limit in limits}

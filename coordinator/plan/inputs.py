@@ -1,4 +1,4 @@
-"""A model's input files: checked, put into the form that perf_analyzer reads, and named for the journey."""
+"""A model's input files: checked, put into the form that perf_analyzer reads, and named for sending to agents."""
 
 import json
 from dataclasses import dataclass, field
@@ -75,7 +75,10 @@ def _input_data(path: Path, given: Given, config: ModelConfig, inputs: Inputs) -
 
 
 def _with_floats(value: Any, floats: set[str], inside: bool) -> Any:
-    """perf_analyzer refuses `1` where it wants `1.0`, and many programs write the first for the second."""
+    """Returns the input data with the whole numbers in its float tensors turned into floats.
+
+    perf_analyzer refuses `1` where it wants `1.0`, and many programs write the first for the second.
+    """
     if isinstance(value, dict):
         return {k: _with_floats(v, floats, k == "content" if inside else k in floats) for k, v in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A subject's space, course and trials, once its configs are known."""
+"""A subject's search space, proposer and trials, once its configs are known."""
 
 import itertools
 import math
@@ -40,7 +40,10 @@ _USUAL_LENGTHS = (128, 32)
 
 class Plan:
     def __init__(self, subject: Subject, served: dict[str, ModelConfig] | None, warn: Warn) -> None:
-        """Without `served`, the configs as Triton completes them, the plan rests on the files alone."""
+        """Plans a subject's sweep.
+
+        `served` has the configs as Triton completes them, and without it the plan rests on the files alone.
+        """
         self.subject = subject
         self._served = served or {name: part.config for name, part in subject.parts.items()}
         self._known = {name for name, config in self._served.items() if served or config.input}
@@ -64,7 +67,7 @@ class Plan:
         self._checks_outputs()
 
     def proposer_on(self, gpus: int) -> Proposer:
-        """For slots with that many GPUs, each of which gets a config's count of instances."""
+        """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
         return proposer_of(replace(self.space, gpus=gpus), self.goal, self.subject.lead)
 
     def sweep(self, context: str) -> Sweep:
@@ -164,7 +167,10 @@ class Plan:
         )
 
     def _checks_outputs(self) -> bool:
-        """The default alone has nothing to be compared with, unless the goal asks how it compares with itself."""
+        """Returns whether the sweep checks outputs.
+
+        The default alone has nothing to be compared with, unless the goal asks how it compares with itself.
+        """
         options = self.subject.options
         tags = [*(tag for _, tag, _ in self.goal.terms()), *(limit.tag for _, limit in self.goal.limits())]
         asked = next((tag for tag in tags if tag in OUTPUT_TAGS), None)
@@ -175,7 +181,10 @@ class Plan:
         return not options.skip_output_check and (bool(asked) or self.space.count_variants() > 1)
 
     def _floor(self, name: str) -> int:
-        """Triton silently unloads an ensemble when a member's max_batch_size is below its own."""
+        """Returns the least max_batch_size that a model's callers need.
+
+        Triton silently unloads an ensemble when a member's max_batch_size is below its own.
+        """
         callers = [config for config in self._served.values() if name in model_config.steps(config)]
         if not callers and name not in self.subject.entries:  # A BLS model passes its requests' batches on.
             return max(max(options.batch_sizes, default=1) for options in self.subject.entries.values())
@@ -253,13 +262,16 @@ class Plan:
 
 
 def _stored_entry(entry: Entry) -> tuple[object, ...]:
-    """Spells out what goes into a scope, as a new field of the class must not change the stored ones."""
+    """Returns the fields of an entry that go into a scope.
+
+    They are spelt out, as a new field of the class must not change the stored scopes.
+    """
     loads = (entry.loads, entry.ladder, entry.batch_sizes, entry.is_rate, entry.loads_written, entry.batches_written)
     return (entry.member, *loads, entry.lengths, entry.streams)
 
 
 def _spelt(flags: tuple[Flag, ...]) -> list[str]:
-    """Headers are left out, as they may hold secrets."""
+    """Returns the flags as command-line words. Headers are left out, as they may hold secrets."""
     return [f"--{flag.name}={flag.value}".removesuffix("=") for flag in flags if flag.name != "http-header"]
 
 

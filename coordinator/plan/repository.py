@@ -20,7 +20,7 @@ class Repository:
         self.names = sorted(entry.name for entry in self.path.iterdir() if entry.is_dir() and entry.name[0] != ".")
 
     def config(self, name: str, where: str) -> ModelConfig:
-        """Empty for a model that has no config.pbtxt."""
+        """Returns a model's config, which is empty if the model has no config.pbtxt."""
         if name not in self.names or not is_plain_name(name):
             is_a_model = (self.path / CONFIG_FILE).exists()
             mend = (

@@ -40,7 +40,10 @@ def _strategy(space: Space, goal: Goal, options: SearchOptions, careful: bool) -
     from tritune.coordinator.search.optuna_search import OptunaSearch
 
     def applies(name: str, rival: str) -> Any:
-        """Of a count and a percentage the stricter holds, unless the user gave only one."""
+        """Returns an option's value, or None if the user gave only its rival.
+
+        Of a count and a percentage the stricter holds, unless the user gave only one.
+        """
         return getattr(options, name) if name in options.given or rival not in options.given else None
 
     pairs = [(f"optuna_{end}_trials", f"{end}_percentage_of_search_space") for end in ("min", "max")]

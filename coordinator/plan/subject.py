@@ -23,7 +23,7 @@ Lookup = Callable[[str, str], ModelConfig]  # From a model's name, and where it 
 
 @dataclass
 class Part:
-    """One model of a subject."""
+    """Describes one model of a subject."""
 
     name: str
     options: Options
@@ -46,7 +46,7 @@ class Subject:
 
     @property
     def lead(self) -> Options:
-        """Options that only one model can decide, such as the search mode, are the first one's."""
+        """Returns the first model's options, which settle what only one model can decide, such as the search mode."""
         return next(iter(self.entries.values()))
 
     @property
@@ -146,7 +146,10 @@ class Subject:
         )
 
     def context(self) -> str:
-        """Names what decides a result besides variant, load and hardware. Spelt out, as stored keys depend on it."""
+        """Returns a digest of what decides a result besides variant, load and hardware.
+
+        Its parts are spelt out, as stored keys depend on it.
+        """
         server = self.server()
         docker = server.docker or Docker()
         loads = [
@@ -174,7 +177,10 @@ class Subject:
 
 
 def subjects(options: Options, warn: Warn) -> list[Subject]:
-    """Checked as far as can be without a Triton. Files are not hashed yet, so that bad input ends quickly."""
+    """Returns the subjects to tune, checked as far as they can be without a Triton.
+
+    Files are not hashed yet, so that bad input ends quickly.
+    """
     where = options.given.get("model_repository", "")
     repository = Repository(options.model_repository, where) if options.model_repository else None
     models = options.profile_models
@@ -195,7 +201,7 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
 
 
 def _over(inherited: Options, own: Options | None, top: Options) -> Options:
-    """A member gets its caller's options, but for those that its own section gives."""
+    """Returns a member's options, which are its caller's except for those that its own section gives."""
     if own is None:
         return inherited
     names = [name for name, where in own.given.items() if top.given.get(name) != where]
