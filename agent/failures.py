@@ -1,4 +1,4 @@
-"""From what Triton and perf_analyzer print to a failure with its cause and its mend."""
+"""Turns what Triton and perf_analyzer print into a failure that names its cause and its fix."""
 
 import asyncio
 import re
@@ -68,7 +68,7 @@ def failed(kind: str, message: str, hint: str = "") -> TrialFailed:
 
 
 def diagnose(kind: str, message: str, log: Sequence[str], hint: str = "") -> TrialFailed:
-    """A failure of `kind`, unless the log shows a more exact cause."""
+    """Returns a failure of `kind`, or of a more exact kind if the log shows the cause."""
     lines = telling_lines(log)
     text = "\n".join([message, *lines, *(line for line in log if line.startswith("Usage: "))])
     if _OUT_OF_MEMORY.search(text):

@@ -29,7 +29,10 @@ class ModelPython:
 
 
 def find(versions: Collection[str]) -> ModelPython:
-    """The one that runs tritune if it will do, so that models see the packages installed beside it."""
+    """Returns a Python that can run models.
+
+    It prefers the one that runs tritune, so that models see the packages installed beside it.
+    """
     chosen = os.environ.get(VARIABLE)
     others = (shutil.which(f"python{version}") for version in sorted(versions, reverse=True))
     reasons = []

@@ -9,7 +9,11 @@ from tritune.common.hardware import Gpu
 
 
 class Neighbours:
-    """Made before the server starts. In a container NVML gives the host's process ids, which match none of ours."""
+    """Watches for other processes on a slot's GPUs.
+
+    It is created before the server starts, because in a container NVML gives the host's process ids, which match none
+    of ours.
+    """
 
     def __init__(self, nvml: Nvml, gpus: Sequence[Gpu]) -> None:
         self._nvml, self._gpus = nvml, gpus

@@ -46,7 +46,7 @@ class Nvml:
                 self._boards[index] = [self._adopt(handle) for handle in list(_mig_instances(board)) or [board]]
 
     def select(self, names: Sequence[str]) -> list[Gpu]:
-        """The GPUs named by index or UUID; with no names, those that CUDA_VISIBLE_DEVICES allows."""
+        """Returns the GPUs named by index or UUID or, with no names, those that CUDA_VISIBLE_DEVICES allows."""
         if list(names) not in ([], ["all"]):
             if missing := [name for name in names if not self.named(name)]:
                 known = ", ".join(f"{i} ({gpu.uuid})" for i, board in enumerate(self._boards) for gpu in board)
@@ -83,7 +83,7 @@ class Nvml:
         return {reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit}
 
     def processes(self, uuid: str) -> dict[int, float]:
-        """The MB that each computing process has on a GPU."""
+        """Returns the MB that each computing process has on a GPU."""
         return {one.pid: (one.usedGpuMemory or 0) / BYTES_PER_MB for one in self._ask(_PROCESS_CALLS, uuid) or ()}
 
     def is_lost(self, uuid: str) -> bool:
@@ -94,7 +94,7 @@ class Nvml:
         return False
 
     def _ask(self, calls: Sequence[str], uuid: str) -> Any:
-        """The answer of the first call that the driver has."""
+        """Returns the answer of the first call that the driver has."""
         for call in calls:
             with contextlib.suppress(pynvml.NVMLError):
                 return getattr(pynvml, call)(self._handles[uuid])

@@ -40,7 +40,10 @@ async def spawn(
 
 
 async def end(process: Process) -> None:
-    """The guard answers SIGTERM with SIGKILL: Triton takes 4 s or for ever to stop politely."""
+    """Ends a process and waits for it.
+
+    Its guard answers SIGTERM with SIGKILL, because Triton takes 4 s or for ever to stop politely.
+    """
     if process.returncode is None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(process.pid, signal.SIGTERM)
@@ -56,7 +59,10 @@ def descendants(pid: int) -> list[psutil.Process]:
 
 
 def ailment(processes: Sequence[psutil.Process]) -> str:
-    """Names a process that is frozen, or a stub that has died: Triton goes on calling its model ready."""
+    """Describes a frozen process or a dead stub, or returns "" if there is none.
+
+    Triton does not notice these, and goes on calling its model ready.
+    """
     for process in processes:
         with contextlib.suppress(psutil.Error):
             status = process.status()

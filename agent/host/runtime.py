@@ -59,7 +59,7 @@ NUMPY = {
 
 
 def binaries(say: Callable[[str], None]) -> Path:
-    """The folder with bin/tritonserver, bin/perf_analyzer and lib/."""
+    """Returns the folder with bin/tritonserver, bin/perf_analyzer and lib/."""
     libc, libc_version = platform.libc_ver()
     if platform.machine() != "x86_64" or libc != "glibc" or [*map(int, libc_version.split("."))] < [2, 35]:
         raise RunError(
@@ -88,7 +88,7 @@ def client_library_path(root: Path) -> list[Path]:
 
 
 def install_folder(root: Path, python: ModelPython) -> Path:
-    """A folder laid out as /opt/tritonserver is, for one Python version, with numpy 1 beside it."""
+    """Returns a folder laid out as /opt/tritonserver is, for one Python version, with numpy 1 beside it."""
 
     def build(folder: Path) -> None:
         source = root / "pytriton/tritonserver"
@@ -103,7 +103,10 @@ def install_folder(root: Path, python: ModelPython) -> Path:
 
 
 def model_venv(install: Path, python: ModelPython) -> Path:
-    """The stub takes its packages from the first python3 on PATH: numpy 1, then all that the user has."""
+    """Returns a virtual environment that has numpy 1, and then all the user's packages.
+
+    The Python backend's stub takes its packages from the first python3 on PATH.
+    """
 
     def build(folder: Path) -> None:
         _run([python.executable, "-m", "venv", "--without-pip", str(folder)], "make a virtual environment")
@@ -114,7 +117,10 @@ def model_venv(install: Path, python: ModelPython) -> Path:
 
 
 def _install_once(name: str, build: Callable[[Path], None]) -> Path:
-    """Builds aside and renames, under a lock: the folder is whole or absent, whoever is killed meanwhile."""
+    """Returns a cached folder, and builds it first if it is missing.
+
+    It builds aside and renames, under a lock, so the folder is whole or absent even if a process is killed meanwhile.
+    """
     final = cache_dir() / "runtime" / name
     if not final.is_dir():
         final.parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +149,7 @@ def _unpack(wheel: Wheel, folder: Path, prefixes: tuple[str, ...], python_versio
 
 
 def _download(wheel: Wheel, scratch: Path, python_version: str) -> Path:
-    """Through pip, so that the user's index, proxy and PIP_FIND_LINKS apply."""
+    """Downloads a wheel and returns its path. It uses pip, so that the user's index, proxy and PIP_FIND_LINKS apply."""
     python = sys.executable
     if importlib.util.find_spec("pip") is None:
         _run([python, "-m", "venv", str(scratch / "pip")], "set up pip")

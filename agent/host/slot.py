@@ -23,6 +23,6 @@ class Slot:
         return self.folder / "inputs"
 
     def chosen_gpus(self, nvml: Nvml, names: tuple[str, ...], count: int = 0) -> tuple[Gpu, ...]:
-        """Returns those of the slot's GPUs that a sweep has asked for."""
+        """Returns the slot's GPUs that a sweep has asked for."""
         asked = {gpu for name in names for gpu in nvml.named(name)}
         return tuple(gpu for gpu in self.gpus if not names or gpu in asked)[: count or None]

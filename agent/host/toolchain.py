@@ -52,7 +52,10 @@ def search_path(variable: str, first: Iterable[Path]) -> str:
 
 
 def with_user_environment(program: Program, user: dict[str, str]) -> dict[str, str]:
-    """The user's variables win, but must not hide the folders without which the embedded runtime cannot start."""
+    """Returns the program's environment merged with the user's.
+
+    The user's variables win, but must not hide the folders without which the embedded runtime cannot start.
+    """
     merged = {**program.environment, **user}
     for name in ("PATH", "LD_LIBRARY_PATH"):
         if name in user and name in program.environment:

@@ -65,7 +65,10 @@ class Driver:
         self.errors = Errors()
 
     async def run(self, span_s: float, latency_s: float, purpose: Purpose) -> Run | None:
-        """Counts for about `span_s`, or for less in a hold. None when a longer span may do better."""
+        """Runs the load and measures it for about `span_s`, or for less in a hold.
+
+        It returns None when a longer span may do better.
+        """
         restarts = 0
         while True:
             try:
@@ -82,7 +85,10 @@ class Driver:
                     raise TrialFailed(structs.replace(error.failure, hint=hint)) from None
 
     def note_failure(self, error: RequestFailed) -> None:
-        """The run is lost, but its error counts, and the next runs expect more."""
+        """Counts the error that ended a run, or fails the trial if errors are not to be counted.
+
+        The run is lost, and the next runs expect more errors.
+        """
         if not self._trial.settings.count_errors:
             raise TrialFailed(error.failure) from None
         self._count(error.answered + 1, 1, error.message)
@@ -130,7 +136,7 @@ class Driver:
         return run if is_warm_up or work.rows is None else replace(run, rows=self._note_rows(run, len(rows)))
 
     def _note_rows(self, run: Run, given: int) -> RowsSent:
-        """The rows behind a run's figures. The next run goes on where this one ended."""
+        """Returns the input rows behind a run's figures, and makes the next run go on where this one ended."""
         load = self._work.load
         sent, counted = (round(count * load.batch_size) for count in (run.windows.requests(load), run.requests(load)))
         first = self._next_row + (max(0, sent - counted) if sent < given else 0)
@@ -184,7 +190,7 @@ class Driver:
         self.errors.message = self.errors.message or message.strip().split("\n")[0][:300]
 
     async def _stall(self, span_s: float) -> NoReturn:
-        """A load generator waits for ever on a model that hangs."""
+        """Raises a timeout once the model stops answering, as a load generator would wait for ever on it."""
         patience = max(_STALL_S, 10 * self._work.first_s, 5 * min(span_s, _LONGEST_RUN_S))
         before = None
         while True:

@@ -21,7 +21,7 @@ _ROW_DEPTH = 2  # Within the document, and within its list.
 
 @dataclass(frozen=True, eq=False)
 class _Spans:
-    """Where each entry of a list starts and ends in its file."""
+    """Records where each entry of a list starts and ends in its file."""
 
     path: Path
     bounds: "array[int]"
@@ -36,7 +36,10 @@ class _Spans:
 
 
 class InputRows:
-    """A row is one request, or a whole sequence for a model that takes sequences. Only its place is held in memory."""
+    """Indexes the rows of the input files, and holds only their positions in memory.
+
+    A row is one request, or a whole sequence for a model that takes sequences.
+    """
 
     def __init__(self, paths: Sequence[Path], in_sequence: bool) -> None:
         found = [_find_rows(path, in_sequence) for path in paths]
@@ -53,12 +56,18 @@ class InputRows:
         return row if isinstance(row, dict) else {}
 
     def choose(self, draw: int, first: int, wanted: int, most_bytes: int) -> list[int]:
-        """The numbers of the rows from place `first` of a draw on. Fewer than are wanted, if the rows are large."""
+        """Returns the numbers of the rows from position `first` of a draw onwards.
+
+        It returns fewer than `wanted` if the rows are large.
+        """
         size = sum(spans.bounds[-1] - spans.bounds[0] for spans in self._data if spans.bounds) / self.count
         return list(row_order(self.count, draw, first, max(1, min(wanted, int(most_bytes / size)))).tolist())
 
     def write(self, numbers: Sequence[int], target: Path) -> None:
-        """Rows are copied byte for byte, so perf_analyzer reads what the user wrote."""
+        """Writes the given rows to an input file.
+
+        They are copied byte for byte, so perf_analyzer reads what the user wrote.
+        """
         has_expected = sum(map(len, self._expected)) == self.count
         lists = {_DATA: self._data} | ({_EXPECTED: self._expected} if has_expected else {})
         read = functools.cache(_read)  # A small file's rows come many times.
@@ -109,7 +118,10 @@ def _find_rows(path: Path, in_sequence: bool) -> dict[bytes, _Spans]:
 
 
 def _tokens(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Brackets and strings, with their positions. JSON libraries give no positions, and refuse the NaN of real data."""
+    """Yields the brackets and strings of a JSON file, with their positions.
+
+    JSON libraries give no positions, and refuse the NaN of real data.
+    """
     start, pending = 0, b""
     while chunk := file.read(max(CHUNK_BYTES, len(pending))):
         data, used = pending + chunk, len(pending) + len(chunk)

@@ -61,7 +61,7 @@ class OwnClient:
         self.reports: list[Report] = []  # Of the last run.
 
     async def run(self, seconds: float, rows: Sequence[int], rate: float) -> Run:
-        """`rate` is the number of requests a second to expect."""
+        """Sends the load for `seconds` and returns the run. `rate` is the number of requests a second to expect."""
         launcher, work = self._launcher, self._work
         async with self.sending(rows, rate):
             passes = [Pass(time.monotonic(), counters=await launcher.counters(work.models))]
@@ -82,7 +82,7 @@ class OwnClient:
 
     @contextlib.asynccontextmanager
     async def sending(self, rows: Sequence[int], rate: float) -> AsyncIterator[None]:
-        """The load is on from before the block starts until after it ends."""
+        """Keeps the load on the server, from before the block starts until after it ends."""
         slot = self._launcher.slot
         root = Path(tempfile.mkdtemp(dir=slot.folder))
         workers: dict[Path, process.Process] = {}
@@ -104,7 +104,7 @@ class OwnClient:
             await tasks.finish(asyncio.to_thread(shutil.rmtree, root, ignore_errors=True))
 
     def _write_orders(self, root: Path, rows: Sequence[int], rate: float) -> list[Path]:
-        """A folder for each process."""
+        """Writes a folder of orders for each worker process, and returns the folders."""
         work, load, server = self._work, self._work.load, self._launcher.server
         data = {number: work.rows.first_request(number) for number in set(rows)} if work.rows else {}
         by_number = {number: tensors.request_of(load, work.config, row) for number, row in data.items()}
@@ -137,7 +137,10 @@ class OwnClient:
         return folders
 
     def _figures(self, windows: Windows) -> dict[str, float]:
-        """The means that perf_analyzer would report. As there, an ensemble's times are the sums of its members'."""
+        """Returns the means that perf_analyzer would report.
+
+        As there, an ensemble's times are the sums of its members'.
+        """
         if not windows.throughput:
             return {}
         figures = {THROUGHPUT: windows.throughput, AVERAGE_LATENCY: 1000 * windows.latency_s}

@@ -34,7 +34,10 @@ class Capacity:
     lanes: int = 1  # The instances of the member that has the fewest.
 
     def in_flight(self, load: Load) -> int:
-        """Under a request rate, perf_analyzer's threads bound the queue. Its own 4 could not fill a batch."""
+        """Returns the most requests that can be in flight at once.
+
+        Under a request rate, perf_analyzer's threads bound the queue, and its default of 4 could not fill a batch.
+        """
         return load.concurrency or min(512, max(16, 4 * self.instances * self.requests_per_batch(load)))
 
     def requests_per_batch(self, load: Load) -> int:
@@ -47,14 +50,17 @@ class Capacity:
         return batch_s * max(1.0, clients / (self.instances * batch))
 
     def needs_lead_in(self, load: Load) -> bool:
-        """All clients start at once, and batches or instances then collide: that first round inflates a short
-        run's p99 by a fifth. One plain queue has no such round, and sequences start afresh with each step."""
+        """Returns whether the load needs lead-in windows before those that count.
+
+        All clients start at once, and batches or instances then collide: that first round inflates a short run's p99 by
+        a fifth. One plain queue has no such round, and sequences start afresh with each step.
+        """
         collides = self.instances > 1 or self.requests_per_batch(load) > 1
         return load.concurrency > 1 and collides and not self.in_sequence and not load.prompts
 
 
 def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpus_count: bool) -> float:
-    """The seconds that must count."""
+    """Returns the seconds that must count."""
     clients = load.concurrency or min(capacity.in_flight(load), load.request_rate * latency_s) or 1
     batch_period = latency_s * min(1.0, capacity.requests_per_batch(load) / clients)
     if load.request_rate:  # Throughput is counted here, so one request more or less must matter little.
@@ -71,12 +77,15 @@ def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpu
 
 
 def start_of(latency_s: float) -> float:
-    """The seconds that clients which start at once need to connect, and to fall out of step."""
+    """Returns the seconds that clients which start at once need to connect, and to fall out of step."""
     return _CONNECTING_S + _ROUNDS_TO_SETTLE * latency_s
 
 
 def steady(metrics: dict[str, float], load: Load, counted: float, latency_s: float, seconds: float) -> dict[str, float]:
-    """perf_analyzer's means without the start, and its throughput without the steps of whole batches."""
+    """Returns perf_analyzer's means without the start of the load, and a smoothed throughput.
+
+    The throughput that it counts moves in steps of whole batches.
+    """
     refined = {**metrics, THROUGHPUT: counted}
     for tag in (AVERAGE_LATENCY, QUEUE, "perf_client_response_wait"):
         if metrics.get(tag) and AVERAGE_LATENCY in metrics:  # The start shortens only the wait in the queue.
@@ -99,7 +108,7 @@ class Windows:
 
     @property
     def before(self) -> Pass:
-        """The pass at whose end counting starts."""
+        """Returns the pass at whose end counting starts."""
         return self.passes[-len(self.counted) - 1]
 
     @property
@@ -116,12 +125,15 @@ class Windows:
 
     @property
     def spread(self) -> float:
-        """A window that holds the start looks fast, so it matters only when it is slow."""
+        """Returns the share by which the slowest window's latency exceeds the fastest's.
+
+        A window that holds the start looks fast, so it matters only when it is slow.
+        """
         latencies = [one.latency_s or self.seconds for one in self.counted]  # A window without an answer is a stall.
         return max(*latencies, self.passes[-3].latency_s / 1.1) / max(min(latencies), 1e-9) - 1
 
     def requests(self, load: Load) -> float:
-        """All that were answered, from the very start."""
+        """Returns the number of requests that were answered, from the very start of the load."""
         items = sum(one.throughput * (one.ended - before.ended) for before, one in pairwise(self.passes))
         return items / load.batch_size
 
@@ -134,7 +146,10 @@ class Windows:
         return steady(metrics, load, self.throughput, self.latency_s, self.seconds)
 
     def is_overloaded(self, load: Load, random_arrivals: bool) -> bool:
-        """perf_analyzer exits 0 above capacity, and shows a throughput below the rate."""
+        """Returns whether the server failed to keep up with the request rate.
+
+        Above capacity perf_analyzer still exits 0, and shows a throughput below the rate.
+        """
         if not load.request_rate:
             return False
         asked, served = load.request_rate * self.seconds, self.throughput / load.batch_size * self.seconds

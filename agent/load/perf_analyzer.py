@@ -21,7 +21,7 @@ _KEPT_LINES = 400
 
 @dataclass
 class Pass:
-    """One of perf_analyzer's windows, or the start of the load before the first."""
+    """Describes one of perf_analyzer's windows, or the start of the load before the first."""
 
     ended: float
     throughput: float = 0.0
@@ -31,7 +31,10 @@ class Pass:
 
 
 def arguments(load: Load, flags: Sequence[Flag], lead_in: bool) -> list[str]:
-    """Each value is joined to its flag or follows one that needs it, so none can become an argument itself."""
+    """Returns perf_analyzer's arguments for a load.
+
+    Each value is joined to its flag or follows one that needs it, so none can become an argument itself.
+    """
     words = ["-m", load.model, "-b", str(load.batch_size), "-v", "--verbose-csv"]
     if load.concurrency:
         steps = f"{load.concurrency - 1}:{load.concurrency}" if lead_in else load.concurrency
@@ -54,7 +57,7 @@ class PerfRun:
         self.lines: deque[str] = deque(maxlen=_KEPT_LINES)
 
     async def passes(self) -> AsyncIterator[Pass]:
-        """Ends when perf_analyzer does."""
+        """Yields each pass as perf_analyzer prints it, until perf_analyzer ends."""
         assert self.child.stdout is not None
         started = False
         while True:

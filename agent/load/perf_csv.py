@@ -23,7 +23,10 @@ class Row:
 
 
 def read_row(text: str, load: int) -> Row:
-    """The row of one concurrency or rate; any row for a load of 0. Exit status 0 does not promise that it is there."""
+    """Returns the report's row for one concurrency or rate, or any row for a load of 0.
+
+    It raises BadReport if the row is missing, which can happen even after exit status 0.
+    """
     try:
         rows = list(csv.DictReader(io.StringIO(text, newline="")))
     except csv.Error as error:

@@ -45,7 +45,10 @@ class PerfDriver:
         self._folder = launcher.slot.folder
 
     async def run(self, seconds: float, rows: Sequence[int], lead_in: bool, exports: bool, own: bool) -> Run | None:
-        """Three windows in `seconds`; with `own`, also where the user has set others. None if longer may do better."""
+        """Runs perf_analyzer for three windows in `seconds`, and returns None if a longer run may do better.
+
+        Windows that the user has set take precedence, unless `own` is set.
+        """
         work, load = self._work, self._work.load
         flags = await self._flags(rows, with_timing=not own)
         names = {flag.name for flag in flags}
@@ -166,7 +169,7 @@ def _interval(window_s: float) -> Flag:
 
 
 def _for_reports(words: list[str]) -> str:
-    """Without the values of headers, which may be secrets."""
+    """Returns the command line to show in reports, without the values of headers, which may be secrets."""
     pairs = zip(["", *words], words, strict=False)
     return shlex.join(
         ["perf_analyzer", *(f"{word.partition(':')[0]}:..." if flag == "-H" else word for flag, word in pairs)]

@@ -43,7 +43,10 @@ class _Ascii:
 
 
 def read_timeline(export: bytes) -> Timeline:
-    """All windows, also those that perf_analyzer's report leaves out for a stall. A lead-in is an experiment apart."""
+    """Returns the timeline of the last experiment in an export, as a lead-in is a separate experiment.
+
+    It covers all windows, also those that perf_analyzer's report leaves out for a stall.
+    """
     try:
         experiment = msgspec.json.decode(export, type=_Export).experiments[-1]
         began, ended = _span(experiment.window_boundaries)
@@ -55,10 +58,12 @@ def read_timeline(export: bytes) -> Timeline:
 
 
 def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> Timeline:
-    """As `read_timeline`, with the tokens. Those need the tensors, so the export is read piece by piece.
+    """Returns the timeline as `read_timeline` does, with the tokens too.
 
-    The empty final response has a timestamp too, and leftover bytes for its tensors. It shows as one timestamp
-    more than the `responses_per_request` that perf_analyzer counted.
+    Those need the tensors, so the export is read piece by piece.
+
+    The empty final response has a timestamp too, and leftover bytes for its tensors. It shows as one timestamp more
+    than the `responses_per_request` that perf_analyzer counted.
     """
     sent, answered, counts, first, between = (array("d") for _ in range(5))
     owners = array("q")

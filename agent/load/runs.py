@@ -28,7 +28,7 @@ _LONGEST_RANDOM_GAP = 14  # Times the mean gap. One in a million of Poisson arri
 
 @dataclass(frozen=True)
 class Run:
-    """One start of a load generator."""
+    """Holds what one start of a load generator measured."""
 
     windows: Windows
     reported: dict[str, float]  # By the load generator, over all three windows.
@@ -40,7 +40,11 @@ class Run:
     rows: RowsSent | None = None
 
     def without_start(self) -> "Run":
-        """All clients start at once, which no traffic does. Those first rounds go by their place, not their figures."""
+        """Returns the run without its first rounds of requests.
+
+        All clients start at once, which no real traffic does. Those rounds are chosen by their position in the run, not
+        by their figures.
+        """
         timeline = self.timeline
         if timeline is None or self.windows.had_lead_in or not timeline.requests:
             return self
@@ -53,7 +57,7 @@ class Run:
 
     @property
     def usual_latency_s(self) -> float:
-        """The median, which a stall does not move."""
+        """Returns the median, which a stall does not move."""
         if self.timeline and self.timeline.requests:
             return float(np.median(self.timeline.latencies_ms)) / 1000
         return self.reported.get(MEDIAN, 1000 * self.windows.latency_s) / 1000
@@ -69,7 +73,10 @@ class Run:
 
 
 def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool) -> LoadResult:
-    """With `as_reported`, the user has set how perf_analyzer measures, and its figures are taken as they are."""
+    """Combines the runs of one load into one result.
+
+    With `as_reported`, the user has set how perf_analyzer measures, and its figures are taken as they are.
+    """
     seconds, requests = [run.seconds for run in runs], [run.requests(load) for run in runs]
     each = [run.reported if as_reported else run.means(load) for run in runs]
     metrics = {}
@@ -112,7 +119,10 @@ def stages_of(runs: Sequence[Run]) -> tuple[Stage, ...]:
 
 
 def distribution(name: str, values_ms: Values, seconds: float, in_batch: float, lanes: int) -> Distribution:
-    """One slow batch makes its own requests late, and those that queue behind it. Together they are one sample."""
+    """Returns a histogram of the timings, with the number of independent samples among them.
+
+    One slow batch makes its own requests late, and those that queue behind it. Together they are one sample.
+    """
     in_flight = float(values_ms.sum()) / 1000 / seconds
     return Distribution(name, Histogram.of(values_ms).encode(), len(values_ms) / max(in_batch, in_flight / lanes, 1.0))
 
@@ -123,14 +133,17 @@ def slices_of(timeline: Timeline) -> list[Timeline]:
 
 
 def _stall_bound_ms(latencies_ms: Values, pooled: Distribution, in_batch: float) -> float:
-    """A request that just misses a batch waits for one more, so a stall is what takes clearly longer than that."""
+    """Returns the latency above which a request counts as stalled.
+
+    A request that just misses a batch waits for one more, so a stall is what takes clearly longer than that.
+    """
     median_ms = float(np.median(latencies_ms))
     batch_ms = median_ms * in_batch * pooled.independent / len(latencies_ms)
     return median_ms + max(_STALL_BATCHES * batch_ms, _STALL_SHARE * median_ms, _SHORTEST_STALL_MS)
 
 
 def _pause_ms(timelines: Sequence[Timeline], load: Load, is_poisson: bool) -> float:
-    """The silence that neither the gaps between requests nor their usual latency explain."""
+    """Returns the longest silence that neither the gaps between requests nor their usual latency explain."""
     if not load.request_rate or load.prompts:
         return 0.0
     gap_s = (_LONGEST_RANDOM_GAP if is_poisson else 1) / load.request_rate
@@ -163,6 +176,10 @@ def _statistics(timings: dict[str, Values]) -> dict[str, float]:
 
 
 def _requests_per_batch(parts: Sequence[Stage], load: Load, capacity: Capacity) -> float:
-    """In a pipeline, of the member that gathers the most. Without Triton's statistics, the most that it could be."""
+    """Returns the mean number of requests in a batch.
+
+    In a pipeline, it is that of the member that gathers the most. Without Triton's statistics, it is the most that it
+    could be.
+    """
     seen = [stage.requests / sum(stage.batch_sizes.values()) for stage in parts if stage.mean_batch]
     return max(1.0, max(seen, default=min(capacity.requests_per_batch(load), capacity.in_flight(load))))

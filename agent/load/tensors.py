@@ -20,7 +20,10 @@ MADE_UP = ("random", "zero")
 
 
 def request_of(load: Load, config: ModelConfig, row: dict[str, Any] | None) -> list[Tensor]:
-    """A batch of one. Without a row of an input file, the data is made up or comes from the user's folder."""
+    """Returns the tensors of one request, as a batch of one.
+
+    Without a row of an input file, the data is made up or comes from the user's folder.
+    """
     try:
         return _tensors(config, load.flags, row)
     except (ValueError, TypeError, KeyError, OverflowError, OSError) as error:
@@ -29,7 +32,10 @@ def request_of(load: Load, config: ModelConfig, row: dict[str, Any] | None) -> l
 
 
 def batch_of(requests: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Only requests of equal shapes can share a batch, so the first stands in for any that differ from it."""
+    """Joins requests into one batch.
+
+    Only requests of equal shapes can share a batch, so the first stands in for any that differ from it.
+    """
 
     def shapes(request: Sequence[Tensor]) -> list[tuple[str, tuple[int, ...]]]:
         return [(name, data.shape) for name, _, data in request]

@@ -22,7 +22,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Timeline:
-    """It holds the requests that were answered between `began` and `ended`."""
+    """Holds the times of the requests that were answered between `began` and `ended`."""
 
     began: float
     ended: float
@@ -43,7 +43,7 @@ class Timeline:
         return 1000 * (self.answered - self.sent)
 
     def timings(self) -> dict[str, Values]:
-        """Each kind of timing that has percentiles."""
+        """Returns the values of each kind of timing that has percentiles."""
         timings = {LATENCY: self.latencies_ms}
         if tokens := self.tokens:
             timings |= {FIRST_TOKEN: tokens.first_ms[~np.isnan(tokens.first_ms)], BETWEEN_TOKENS: tokens.between_ms}
@@ -59,7 +59,10 @@ class Timeline:
         return Timeline(began, ended, self.sent[kept], self.answered[kept], tokens)
 
     def episodes_above(self, bound_ms: float) -> int:
-        """Slow requests that were in flight together are one episode."""
+        """Counts the episodes of requests slower than the bound.
+
+        Slow requests that were in flight together are one episode.
+        """
         slow = np.flatnonzero(self.latencies_ms > bound_ms)
         slow = slow[np.argsort(self.sent[slow])]
         over_by = np.maximum.accumulate(self.answered[slow])
@@ -67,11 +70,14 @@ class Timeline:
 
     @property
     def longest_silence_s(self) -> float:
-        """The longest time without an answer. At the very end, it is all that shows of requests that still wait."""
+        """Returns the longest time without an answer.
+
+        At the very end, such a silence is the only sign of requests that still wait.
+        """
         return float(np.diff([self.began, *np.sort(self.answered), self.ended]).max())
 
     def ending_at(self, moment: float) -> "Timeline":
-        """The same, moved onto another clock."""
+        """Returns the same timeline, moved onto another clock so that it ends at `moment`."""
         shift = moment - self.ended
         return replace(
             self, began=self.began + shift, ended=moment, sent=self.sent + shift, answered=self.answered + shift

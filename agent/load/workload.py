@@ -47,7 +47,7 @@ class Workload:
 
     @property
     def timed_models(self) -> set[str]:
-        """Those whose times on the server add up to a request's."""
+        """Returns the models whose times on the server add up to a request's."""
         names = [self.load.model]
         for name in names:
             names += model_config.steps(self.configs[name])
@@ -55,7 +55,7 @@ class Workload:
 
     @property
     def may_compile(self) -> bool:
-        """The first inference was slow, so the first of each new batch size may be too."""
+        """Returns whether the first inference was slow, in which case the first of each new batch size may be too."""
         return self.first_s > 2 * self.lone_s + _SLOW_FIRST_S
 
     @property
@@ -64,25 +64,29 @@ class Workload:
 
     @property
     def has_half_floats(self) -> bool:
-        """perf_analyzer cannot export them."""
+        """Returns whether an input or output is FP16 or BF16, which perf_analyzer cannot export."""
         types = (model_config.type_name(spec.data_type) for spec in (*self.config.input, *self.config.output))
         return any(name in ("FP16", "BF16") for name in types)
 
     @property
     def fixed_seconds(self) -> float:
-        """The length of three windows, where the user has set it. Otherwise 0."""
+        """Returns the length of three windows if the user has set it, and otherwise 0."""
         counts = [_COUNT_WINDOW_MS] if Flag("measurement-mode", "count_windows") in self.flags else []
         interval = next(iter([*counts, *flag_values(self.flags, "measurement-interval")]), 0)
         return 3 * WINDOW_PER_INTERVAL * int(interval) / 1000
 
     @property
     def own_windows(self) -> bool:
-        """False where the user has set how perf_analyzer measures; its figures are then taken as they are."""
+        """Returns whether tritune chooses the windows.
+
+        It does not where the user has set how perf_analyzer measures, and perf_analyzer's figures are then taken as
+        they are.
+        """
         return not self.fixed_seconds and not any(flag.name == "stability-percentage" for flag in self.flags)
 
 
 def locate(flags: Sequence[Flag], inputs: Path) -> tuple[Flag, ...]:
-    """Turns the names of files that travelled into paths."""
+    """Turns the names of the files that were sent to the agent into paths."""
     for flag in flags:
         if flag.is_file and not is_plain_path(flag.value):
             raise failed(outcome.BAD_LOAD, f"The file name '{flag.value}' would leave its folder.")

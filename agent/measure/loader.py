@@ -74,7 +74,10 @@ class Loader:
         await tasks.finish(asyncio.to_thread(shutil.rmtree, self._slot.folder, ignore_errors=True))
 
     def _lay_out(self, trial: Trial) -> None:
-        """Configs go on disk, not in the load call: an ensemble silently reverts a member's override."""
+        """Puts the trial's input files and model repository on disk.
+
+        Configs go on disk, not in the load call, because an ensemble silently reverts a member's override.
+        """
         self._slot.repository.mkdir(parents=True)
         if trial.inputs:
             self._store.lay_out(trial.inputs, self._slot.inputs)

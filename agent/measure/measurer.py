@@ -84,7 +84,7 @@ class Measurer:
         return run
 
     async def _read(self) -> list[Run]:
-        """One run, or two where the first one's windows differ. Both then count."""
+        """Measures one run, or two if the first one's windows differ. Both then count."""
         work, span = self._work, self._span()
         taken: list[Run] = []
         last = None

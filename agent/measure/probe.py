@@ -25,7 +25,10 @@ _TEXT_BYTES_PER_VALUE = 10
 
 
 class Probe:
-    """It always sends the same row, the first that the model takes, so that its timings can be compared."""
+    """Sends single requests to one model.
+
+    It always sends the same row, the first that the model takes, so that its timings can be compared.
+    """
 
     def __init__(self, load: Load, config: ModelConfig, rows: InputRows | None, in_sequence: bool) -> None:
         self._load, self._config, self._rows, self._in_sequence = load, config, rows, in_sequence
@@ -37,7 +40,7 @@ class Probe:
 
     @property
     def values(self) -> float:
-        """About how many numbers go to and fro in one request."""
+        """Returns about how many numbers one request and its response carry."""
         sizes = (
             sum(map(len, data.flat)) / _TEXT_BYTES_PER_VALUE if data_type == "BYTES" else data.size
             for _, data_type, data in self.request
@@ -45,7 +48,7 @@ class Probe:
         return sum(sizes) + sum(self._output_sizes)
 
     async def take_first_look(self, client: TritonClient, instances: int) -> None:
-        """perf_analyzer does not look at outputs; we do."""
+        """Times the first requests, and checks that their outputs are not empty, which perf_analyzer does not do."""
         self.first_s = await self._run_first(client)
         if self._config.output and (-1 in self._output_sizes or not any(self._output_sizes)):
             raise failed(
@@ -62,7 +65,7 @@ class Probe:
             self.lone_s = min(self.lone_s, await self._run(client))
 
     async def time_lone_request(self, client: TritonClient, thorough: bool) -> float:
-        """The quickest of a few, since a slow host slows them all, and a stall only one."""
+        """Returns the quickest time of a few lone requests, since a slow host slows them all, and a stall only one."""
         times: list[float] = []
         while len(times) < 2 or (len(times) < _MOST_LONE_REQUESTS and sum(times) < _LONE_REQUESTS_S):
             times.append(await self._run(client))
@@ -71,7 +74,10 @@ class Probe:
         return min(times)
 
     async def send_full_batches(self, client: TritonClient, instances: int) -> bool:
-        """One large request for each instance, and behind them enough lone ones for a batch. False if it has none."""
+        """Sends one full batch for each instance, and behind them enough lone requests to fill another.
+
+        It sends nothing and returns False if the model has no such batches.
+        """
         size = model_config.batch_limit(self._config)
         if size == 1 or self._in_sequence or self._load.prompts:
             return False
@@ -96,7 +102,10 @@ class Probe:
         return True
 
     async def _run_first(self, client: TritonClient) -> float:
-        """Real input holds rows that the model rejects, and one of them may stand at the top."""
+        """Times the first inference, and tries other rows if it fails.
+
+        Real input holds rows that the model rejects, and one of them may stand at the top.
+        """
         rows = self._rows
         others = row_order(rows.count, 0, 0, min(rows.count, _MOST_ROWS_TRIED)).tolist() if rows else []
         others = [number for number in others if number]
@@ -111,7 +120,7 @@ class Probe:
             self.request = await asyncio.to_thread(tensors.request_of, self._load, self._config, data)
 
     async def _run(self, client: TritonClient) -> float:
-        """The seconds that one inference takes."""
+        """Returns the seconds that one inference takes."""
         for tries_left in reversed(range(_TRIES)):
             started = time.monotonic()
             try:
@@ -129,7 +138,10 @@ class Probe:
 
 
 def request_options(load: Load, in_sequence: bool) -> dict[str, Any]:
-    """To a model that takes sequences, each of our own requests is a whole one."""
+    """Returns the client's options for one of our own requests.
+
+    For a model that takes sequences, each such request is a whole sequence.
+    """
     options: dict[str, Any] = {"model_version": "".join(flag_values(load.flags, "model-version"))}
     if in_sequence:
         options |= {"sequence_id": random.randrange(2**30, 2**31), "sequence_start": True, "sequence_end": True}

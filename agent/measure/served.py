@@ -44,7 +44,7 @@ _LONE_REQUEST_PATIENCE_S = 30.0
 
 @dataclass
 class SlotCache:
-    """What a slot keeps from one variant to the next."""
+    """Holds what a slot keeps from one variant to the next."""
 
     traits: dict[str, ModelTraits] = field(default_factory=lambda: defaultdict(ModelTraits))
     rows: dict[str, InputRows] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class SlotCache:
 
 @dataclass(frozen=True)
 class _Entry:
-    """A model that takes requests, with its input data in place."""
+    """Describes a model that takes requests, with its input data in place."""
 
     load: Load
     rows: InputRows | None
@@ -71,7 +71,7 @@ class Served:
 
     @property
     def has_worked(self) -> bool:
-        """Whether one inference has worked."""
+        """Returns whether at least one inference has worked."""
         return bool(self._entries)
 
     async def measure(self, trial: Trial, on_gpu: bool, emit: Emit) -> Outcome:
@@ -123,7 +123,7 @@ class Served:
         return Outcome(answers=tuple(answers))
 
     async def has_stopped_working(self) -> bool:
-        """After a load has failed: whether that was the load's doing alone, or a lone request now fails too."""
+        """Returns whether a lone request fails too after a load has failed, so that the load alone is not to blame."""
         if (client := self._launcher.client) is None:
             return False
         for entry in self._entries.values():
@@ -152,7 +152,7 @@ class Served:
         return self._entries[look]
 
     def _prepare(self, trial: Trial, load: Load, look: str) -> _Entry:
-        """Reads and writes files, which may be large."""
+        """Prepares a model's input data and probe. It reads and writes files, which may be large."""
         slot, config = self._launcher.slot, self.configs[load.model]
         in_sequence = self._capacity(trial, load).in_sequence
         located = workload.with_input_data(load, config, slot.inputs, slot.folder / f"prompts-{look}.json")

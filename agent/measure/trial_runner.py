@@ -28,7 +28,10 @@ class TrialRunner:
         self.busy = asyncio.Lock()
 
     async def run(self, trial: Trial, emit: Emit) -> Outcome:
-        """Failures are values: this raises only when it is cancelled."""
+        """Runs a trial and returns its outcome.
+
+        A failure is part of the outcome: this raises only when it is cancelled.
+        """
         loader, started = self._loader, time.monotonic()
         try:
             result = await tasks.race(self._run(trial, emit), watchdog.watch(self._slot, loader))
@@ -47,7 +50,7 @@ class TrialRunner:
         await self._loader.unload()
 
     async def release(self) -> None:
-        """Also forgets what it has learnt about the sweep's models."""
+        """Unloads the variant, and forgets what the slot has learnt about the sweep's models."""
         await self.unload()
         self._loader.cache = SlotCache()
 

@@ -28,7 +28,10 @@ def is_needed(work: Workload, traits: ModelTraits, latency_s: float, fresh: bool
 
 
 async def warm_up(driver: Driver, work: Workload, traits: ModelTraits, latency_s: float, fresh: bool) -> Run | None:
-    """Goes on until latency has stopped falling and no new batch size can be holding it up. Returns the last run."""
+    """Runs the load until latency has stopped falling and no new batch size can be holding it up.
+
+    It returns the last run.
+    """
     least_s = _FIRST_WARM_UP_S if not traits.watched else traits.settle_s if fresh else 0.0
     started = time.monotonic()
     seen: list[Pass] = []
@@ -61,17 +64,23 @@ def settled_latency_s(run: Run) -> float:
 
 
 def has_compiled(work: Workload, run: Run) -> bool:
-    """Whether a stall in this run has a cause that will not come back."""
+    """Returns whether this run stalled to compile for a new batch size, which is a cause that will not come back."""
     return work.may_compile and _has_stalled(run) and _met_new_batch_size(run)
 
 
 def _compiling_would_matter(work: Workload, latency_s: float) -> bool:
-    """The first inference tells roughly what a new batch size could cost."""
+    """Returns whether compiling for a new batch size would show in the latency.
+
+    The first inference tells roughly what a new batch size could cost.
+    """
     return work.may_compile and work.first_s - work.lone_s > latency_s / 2
 
 
 def _met_new_batch_size(run: Run) -> bool:
-    """A GPU backend compiles and tunes on the first batch of each size."""
+    """Returns whether the run met a new batch size.
+
+    A GPU backend compiles and tunes on the first batch of each size.
+    """
     passes = run.windows.passes
     return bool(stages.batch_sizes(passes[-1].counters) - stages.batch_sizes(passes[-4].counters))
 

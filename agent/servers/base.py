@@ -1,4 +1,4 @@
-"""What a slot needs from a Triton, however it was come by."""
+"""The interface that a slot needs from a Triton, whichever way it was started."""
 
 import abc
 import asyncio
@@ -37,7 +37,7 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     async def start(self, models: Sequence[ModelSetup]) -> None:
-        """Leaves `client` connected to a live server."""
+        """Starts the server, and leaves `client` connected to it."""
 
     async def stop(self) -> None:
         client, self.client = self.client, None
@@ -45,10 +45,13 @@ class Launcher(abc.ABC):
             await client.close()
 
     async def fetch(self) -> None:  # noqa: B027
-        """Gets what starting needs, and may take far longer than a start."""
+        """Fetches what the server needs in order to start. This may take far longer than a start."""
 
     async def identify(self, host: Hardware) -> Hardware:
-        """The hardware class of what this launcher measures. Only a running Triton tells its version."""
+        """Returns the hardware class of what this launcher measures.
+
+        It starts the server, as only a running Triton tells its version.
+        """
         try:
             await self.start(())
             assert self.client is not None
@@ -65,7 +68,10 @@ class Launcher(abc.ABC):
         return await self._read_back(models)
 
     async def hand_over(self) -> None:  # noqa: B027
-        """Called once the variant has been checked, before perf_analyzer runs."""
+        """Hands the server over to perf_analyzer.
+
+        It is called once the variant has been checked, before perf_analyzer runs.
+        """
 
     def perf_analyzer(self) -> Program:
         return replace(self._perf_analyzer, arguments=("-i", self.server.protocol, "-u", self.endpoint))
@@ -83,7 +89,7 @@ class Launcher(abc.ABC):
         return ""
 
     async def has_died(self) -> bool:
-        """Asked after a failure. A server that is only frozen or hung has not died."""
+        """Returns whether the server has died, after a failure. A server that is only frozen or hung has not died."""
         try:
             if self.client:
                 await tasks.wait_for(self.client.metadata(), _ANSWER_S)
@@ -103,7 +109,7 @@ class Launcher(abc.ABC):
         return Hardware(host.gpus, host.cpu, host.cores, triton, self._perf_analyzer.version, host.driver)
 
     async def _read_back(self, models: Sequence[ModelSetup]) -> dict[str, ModelConfig]:
-        """The served config of each model, and of every member that they turn out to have."""
+        """Returns the served config of each model, and of every member that they turn out to have."""
         assert self.client is not None
         asked = {model.name: model.config for model in models}
         served: dict[str, ModelConfig] = {}

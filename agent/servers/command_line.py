@@ -13,7 +13,7 @@ _POLL_S = 0.01
 
 
 def arguments(server: Server, name: str, repository: Path, address: str, ports: Sequence[int]) -> list[str]:
-    """`ports` are for HTTP, gRPC and metrics."""
+    """Returns tritonserver's arguments. `ports` are for HTTP, gRPC and metrics."""
     words = [f"--{flag.name}={flag.value}" if flag.value else f"--{flag.name}" for flag in server.flags]
     words += [f"--id={name}", f"--model-repository={repository}", "--model-control-mode=explicit"]
     for service, port in zip(("http", "grpc", "metrics"), ports, strict=True):
@@ -28,7 +28,10 @@ def endpoint(server: Server, ports: Sequence[int]) -> str:
 
 
 def needs_completion(models: Sequence[ModelSetup], repository: Path) -> bool:
-    """The Python backend spends over a second to ask a model for its config, even when it has nothing to say."""
+    """Returns whether Triton may have to complete any of the models' configs.
+
+    The Python backend spends over a second to ask a model for its config, even when the model has nothing to add.
+    """
     for model in models:
         config = model_config.parse(model.config)
         if model_config.is_ensemble(config):
@@ -46,7 +49,7 @@ def needs_completion(models: Sequence[ModelSetup], repository: Path) -> bool:
 
 
 async def connect(server: Server, address: str, name: str, gone: Callable[[], bool]) -> TritonClient | None:
-    """A client of the server called `name`. None if that server ends first, or another has its port."""
+    """Returns a client of the server called `name`, or None if that server ends first or another has its port."""
     host, _, port = address.rpartition(":")
     while not gone():
         try:  # Plain TCP first: gRPC would back off for a second after one refusal.

@@ -20,7 +20,7 @@ Threads = dict[int, tuple[float, float]]  # The seconds that each has run, and h
 
 @dataclass(frozen=True)
 class Interval:
-    """What happened between two samples."""
+    """Records what happened between two samples."""
 
     began: float
     ended: float
@@ -49,7 +49,10 @@ class CpuWatch:
         self._has_company = True
 
     def sample(self) -> Interval | None:
-        """None where a process of ours came or went, as its work would count as another program's."""
+        """Returns the interval since the last sample, or None for the first.
+
+        It also returns None if a process of ours came or went, as its work would count as another program's.
+        """
         before, now = self._last, self._read()
         self._last = now
         if before is None or before.own.keys() != now.own.keys():
@@ -82,7 +85,10 @@ class CpuWatch:
 
 
 def _threads(processes: Sequence[psutil.Process], most: float) -> Threads:
-    """Where a process has more than `most`, those that are read count for their neighbours too."""
+    """Returns the seconds that each thread has run and waited.
+
+    If a process has more than `most` threads, only some are read, and those count for their neighbours too.
+    """
     found = {}
     for one in processes:
         with contextlib.suppress(OSError, ValueError):

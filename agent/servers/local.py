@@ -127,7 +127,10 @@ class LocalLauncher(Launcher):
 
 
 def _from_folder(word: str, folder: Path) -> str:
-    """A relative path leaves out a home folder with a space in its name, which the Python backend cannot bear."""
+    """Makes a folder argument relative if its path would upset a shell.
+
+    A relative path leaves out a home folder with a space in its name, which the Python backend cannot handle.
+    """
     flag, _, path = word.partition("=")
     if flag in ("--model-repository", "--backend-directory") and os.path.isabs(path) and upsets_a_shell(path):
         return f"{flag}={os.path.relpath(os.path.realpath(path), folder.resolve())}"

@@ -19,7 +19,7 @@ _TAGS = {
 
 
 def read(url: str) -> tuple[GpuReading, ...]:
-    """Nothing, where the endpoint is down or has no GPUs."""
+    """Returns a reading for each GPU, or none if the endpoint is down or has no GPUs."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with opener.open(url if url.startswith(("http://", "https://")) else f"http://{url}", timeout=3) as answer:

@@ -12,7 +12,10 @@ _REWRITTEN = {"name", "platform", "backend", "default_model_filename", "input", 
 
 
 def difference(asked: ModelConfig, served: ModelConfig) -> str:
-    """The first field in which the served config departs from the one asked for. Empty if there is none."""
+    """Describes the first field in which the served config departs from the one asked for.
+
+    The text is empty if there is none.
+    """
     if asked.instance_group:
         for index, (wanted, got) in enumerate(zip(asked.instance_group, served.instance_group, strict=False)):
             if wanted.count and wanted.count != got.count:

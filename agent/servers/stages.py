@@ -51,7 +51,7 @@ def stages_of(changed: Counters, seconds: float) -> tuple[Stage, ...]:
 
 
 def cached_share(changed: Counters) -> float:
-    """Of the model that has the most of its requests answered by the response cache."""
+    """Returns the share of requests that the response cache answered, for the model where that share is largest."""
     hit = (change for change in changed.values() if change["cached"])
     return max((change["cached"] / max(change["requests"], change["cached"]) for change in hit), default=0.0)
 

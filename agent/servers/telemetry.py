@@ -34,7 +34,10 @@ class Telemetry:
         self._throttling: list[tuple[float, set[str]]] = []
 
     async def during(self, work: Awaitable[Result], interval_s: float) -> Result:
-        """An error in sampling ends the work too, or its figures would lack their readings without a word."""
+        """Samples while `work` runs, and returns its result.
+
+        An error in sampling ends the work too, or its figures would silently lack their readings.
+        """
 
         async def repeat() -> NoReturn:
             while True:
@@ -55,7 +58,7 @@ class Telemetry:
         self._emit(sample)
 
     def cores(self, windows: Sequence[Window]) -> Interval:
-        """The means over the windows."""
+        """Returns the mean use of the cores over the windows."""
         inside = [one for one in self._intervals if _is_inside((one.began + one.ended) / 2, windows)]
         names = ("other_cores", "starved", "clients_waiting", "stolen")
         means = (fmean([getattr(one, name) for one in inside] or [0.0]) for name in names)
@@ -67,7 +70,10 @@ class Telemetry:
         return tuple(sorted(reason for reason, count in counts.items() if count >= _THROTTLED_SHARE * len(inside)))
 
     def summary(self, windows: Sequence[Window], at_rest: bool = False) -> Sample:
-        """The peak of memory and the mean of the rest. A short window's utilisation is that of what came before."""
+        """Returns the peak of memory and the mean of the other readings, over the windows.
+
+        GPU utilisation is left out for short windows, where it reflects what came before.
+        """
         long_enough = at_rest or any(end - start >= 2 * UTILIZATION_PERIOD_S for start, end in windows)
         by_device: dict[str, dict[str, float]] = defaultdict(dict)
         for (device, tag), points in self._inside(windows).items():
@@ -102,7 +108,10 @@ def _is_inside(moment: float, windows: Sequence[Window]) -> bool:
 
 
 def _ram(processes: Sequence[psutil.Process]) -> dict[str, float]:
-    """The server's processes share their libraries, so shared pages count once."""
+    """Returns the server's RAM and the host's available RAM.
+
+    The server's processes share their libraries, so shared pages count once.
+    """
     private, shared = 0, 0
     for process in processes:
         with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""One face for tritonclient's gRPC and HTTP clients."""
+"""One interface to tritonclient's gRPC and HTTP clients."""
 
 import contextlib
 import json
@@ -26,7 +26,10 @@ class TritonError(Exception):
 
 
 class TritonClient:
-    """`flags` are perf_analyzer's own TLS and header flags, so that both clients reach the same server."""
+    """Talks to one Triton over gRPC or HTTP.
+
+    `flags` are perf_analyzer's own TLS and header flags, so that both clients reach the same server.
+    """
 
     def __init__(self, endpoint: str, protocol: str, flags: Sequence[Flag] = ()) -> None:
         self._is_grpc = protocol == "grpc"
@@ -61,7 +64,10 @@ class TritonClient:
             return dict(await self._client.get_server_metadata(**self._json))
 
     async def ready_models(self) -> dict[str, bool]:
-        """Each model in the repository. The server's own readiness is useless after one failed load."""
+        """Returns whether each model in the repository is ready.
+
+        The server's own readiness is useless after one failed load.
+        """
         with self._translated():
             index = await self._client.get_model_repository_index(**self._json)
         ready: dict[str, bool] = {}
@@ -90,7 +96,10 @@ class TritonClient:
         return json_format.ParseDict(answer, model_config.parse(), ignore_unknown_fields=True)
 
     async def statistics(self, name: str) -> list[dict[str, Any]]:
-        """One entry for each version. Over gRPC the numbers are strings, and zeros are left out."""
+        """Returns a model's statistics, with one entry for each version.
+
+        Over gRPC the numbers are strings, and zeros are left out.
+        """
         with self._translated():
             answer = await self._client.get_inference_statistics(name, **self._options)
         return list((_triton_json(answer) if self._is_grpc else answer).get("model_stats", []))

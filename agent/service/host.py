@@ -61,7 +61,7 @@ class Host:
         return Hardware(gpus, _cpu_model(), len(slot.cores or self._cores), driver=self.nvml.driver)
 
     async def prepare(self, server: Server, inputs: str = "") -> tuple[dict[int, Hardware], list[str]]:
-        """The hardware class of each slot that can serve in this way, and what the user should know."""
+        """Returns the hardware class of each slot that can serve in this way, and what the user should know."""
         usable = {index: slot.chosen_gpus(self.nvml, server.gpus) for index, slot in enumerate(self.slots)}
         if server.gpus and server.launch_mode != "remote":
             usable = {index: gpus for index, gpus in usable.items() if gpus}
@@ -89,7 +89,10 @@ class Host:
         return {index: replace(known, gpus=gpus) for index, gpus in usable.items()}, launcher.notes
 
     def lock_gpus(self, server: Server, holder: str) -> None:
-        """Across agents and users, so the files are in /tmp. An agent without GPUs takes no lock."""
+        """Locks the GPUs that the server will use, or raises GpuBusy.
+
+        The locks hold across agents and users, so their files are in /tmp. An agent without GPUs takes no lock.
+        """
         wanted = [
             gpu
             for slot in self.slots
@@ -125,7 +128,7 @@ class Host:
 
 
 def _claim_state(given: Path | None) -> tuple[Path, BaseFileLock]:
-    """The folder given, or else the first of the user's that no other agent has."""
+    """Locks and returns a state folder: in the one given, or else in the user's first that no other agent has."""
     folders = [given] if given else (cache_dir() / "agents" / str(number) for number in itertools.count())
     for folder in folders:
         # One level down, so that nothing else in a folder that the user names is ever evicted or removed.

@@ -34,7 +34,10 @@ class Leases:
         self._release = release
 
     async def take(self, session: str, holder: str) -> Lease | None:
-        """None while another holds it. A coordinator that comes back over a new connection replaces itself."""
+        """Returns a new lease, or None while another coordinator holds the agent.
+
+        A coordinator that comes back over a new connection replaces its own lease.
+        """
         while (old := self.current) is not None:
             if old.session != session and old.ending is None:
                 return None

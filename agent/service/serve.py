@@ -27,7 +27,10 @@ def is_private(listen: str) -> bool:
 
 
 async def serve(host: Host, listen: str, key: keys.Key | None, child: bool) -> None:
-    """A child is the coordinator's own agent, or Ray's: it ends with its parent, and does not advertise."""
+    """Serves the agent until it is told to stop.
+
+    A child is the coordinator's own agent, or Ray's: it ends with its parent, and does not advertise.
+    """
     stopping, now = asyncio.Event(), asyncio.Event()
 
     def at_once() -> None:
@@ -74,7 +77,7 @@ async def _wait(event: asyncio.Event) -> None:
 
 
 def _bind(server: grpc.aio.Server, listen: str, key: keys.Key | None) -> str:
-    """The address, with the port that was taken."""
+    """Binds the server, and returns its address with the port that was taken."""
     if listen.startswith("unix:"):
         server.add_insecure_port(listen)
         return listen
