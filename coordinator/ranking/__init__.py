@@ -1,1 +1,1 @@
-"""From readings to estimates, proofs and a verdict. Sweeps and reports both rank with this."""
+"""Turns readings into estimates, proofs and a verdict. Sweeps and reports both rank with this."""

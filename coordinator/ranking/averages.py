@@ -12,7 +12,11 @@ _BORROWED_DEGREES = 6  # Other points' scatter weighs as much as this many more 
 
 
 def may_break(history: History, point: Point, entry: int, limit: Limit) -> bool:
-    """Two or three repeats tell little of their own scatter, and would put any point in doubt. So others' counts."""
+    """Returns whether the 95% interval of a point's repeats reaches beyond a limit.
+
+    Two or three repeats tell little of their own scatter, and would put any point in doubt, so other points' scatter
+    counts too.
+    """
     logs = {one: _logarithms(record, entry, limit.tag) for one, record in history.records.items()}
     own = logs.pop(point)
     if len(own) < 2:
@@ -21,7 +25,7 @@ def may_break(history: History, point: Point, entry: int, limit: Limit) -> bool:
     borrowed = min(_BORROWED_DEGREES, sum(len(values) - 1 for values in others))
     degrees = len(own) - 1 + borrowed
     scatter = (variance(own) * (len(own) - 1) + fmean([*map(variance, others)] or [0.0]) * borrowed) / degrees
-    half_width = min(bounds.student(degrees) * math.sqrt(scatter / len(own)), 20.0)
+    half_width = min(bounds.student(degrees) * math.sqrt(scatter / len(own)), bounds.WIDEST_HALF_WIDTH)
     return limit.spare(math.exp(fmean(own) + (half_width if limit.is_max else -half_width))) < 0
 
 

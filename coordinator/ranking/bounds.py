@@ -6,18 +6,22 @@ import numpy as np
 
 OUTSIDE = 0.025  # The chance that the truth lies beyond one end of a 95% interval.
 RISK = 0.01  # The chance of confirming a limit that is only just broken. MLPerf's LoadGen takes the same.
+WIDEST_HALF_WIDTH = 20.0  # Of an interval, as a logarithm. A wider one says no more, and could overflow.
 _MORE_SAMPLES = np.geomspace(1, 1000, 140)
 
 
 def student(degrees: float) -> float:
-    """Half a 95% interval, in standard errors."""
+    """Returns half a 95% interval, in standard errors."""
     from scipy import special
 
     return float(special.stdtrit(degrees, 1 - OUTSIDE))
 
 
 def share_interval(events: float, samples: float) -> tuple[float, float]:
-    """Clopper and Pearson's. The counts need not be whole, as they are those of independent samples."""
+    """Returns Clopper and Pearson's 95% interval for the share of events.
+
+    The counts need not be whole, as they are those of independent samples.
+    """
     from scipy import special
 
     low = float(special.betaincinv(events, samples - events + 1, OUTSIDE)) if events > 0 else 0.0
@@ -25,12 +29,12 @@ def share_interval(events: float, samples: float) -> tuple[float, float]:
 
 
 def fewest_samples(allowed: float, risk: float = RISK) -> float:
-    """Those that prove a share to be below `allowed`, if none of them is an event: 459 for a share of 1%."""
+    """Returns how many samples prove a share to be below `allowed`, if none is an event: 459 for a share of 1%."""
     return math.ceil(math.log(risk) / math.log1p(-allowed)) if allowed < 1 else 0.0
 
 
 def samples_to_prove(seen: float, allowed: float, samples: float) -> float:
-    """How many prove a share to be below `allowed`, if events go on coming at the share that was seen."""
+    """Returns how many samples prove a share to be below `allowed`, if events go on at the share that was seen."""
     from scipy import special
 
     if seen >= allowed:
@@ -41,7 +45,10 @@ def samples_to_prove(seen: float, allowed: float, samples: float) -> float:
 
 
 def events_at(chance: float, share: float, samples: float) -> float:
-    """The count that the events stay at or below with the given chance, where each sample is one with that share."""
+    """Returns the count that the events stay at or below with the given chance.
+
+    Each sample is an event with the probability `share`.
+    """
     from scipy import special
 
     return float(special.bdtrik(chance, samples, share))

@@ -8,7 +8,10 @@ _WELL_PAST = 1.5
 
 
 def items_to_outlast(history: History) -> float:
-    """A config that crashed in its hold may have worn out, and a slower one would only take longer to get there."""
+    """Returns how many items a hold must serve to get well past every crash in an earlier hold.
+
+    A config that crashed in its hold may have worn out, and a slower one would only take longer to get there.
+    """
     served = [0.0]
     for record in history.records.values():
         failed = [one for one in record.hold_steps.values() if one.failure and one.failure.is_crash]
@@ -20,13 +23,16 @@ def items_to_outlast(history: History) -> float:
 
 
 def proven(history: History) -> set[Variant]:
-    """Variants that never crashed, and whose largest batch is no larger than one that has been run."""
+    """Returns the variants that never crashed, and whose largest batch is no larger than one that has been run."""
     largest = max((size for size, variant in _batches_run(history) if variant not in history.crashes), default=1)
     return {one for one in history.by_variant if one not in history.crashes and _batch_limit(one) <= largest}
 
 
 def suspects(history: History) -> set[Variant]:
-    """Where batches above some size are what crashes, every variant that allows them will crash in a burst."""
+    """Returns the variants that allow batches as large as a crashed one did, unless such batches are proven.
+
+    Where batches above some size are what crashes, every variant that allows them will crash in a burst.
+    """
     if not history.crashes or any(len(variant.models) > 1 for variant in history.crashes):
         return set()
     safe = proven(history)

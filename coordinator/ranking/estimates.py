@@ -23,7 +23,8 @@ _LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count
 _FEWEST_LETDOWNS = 6
 _RARE_ERRORS = 0.01
 _FEWEST_ATTEMPTS = 100
-_LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S
+_LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S  # Outlasting a crash must still fit into the longest hold.
+_LEAST_THROUGHPUT = 1e-9  # Keeps a point without throughput from dividing by zero.
 
 
 class Standing(enum.IntEnum):
@@ -58,7 +59,7 @@ class Estimate(Struct, frozen=True, gc=False):
 
 
 def estimates(history: History, goal: Goal) -> list[Estimate]:
-    """For each ranked point with a reading."""
+    """Returns an estimate for each ranked point that has a reading."""
     judge = _Judge(history, goal, find_stalls(history), crashes.items_to_outlast(history), wary=False)
     measured = (
         (point, record)
@@ -128,7 +129,7 @@ class _Judge:
         rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))
         will_break = any(rise.goes_on and _bears_on(rise, limit) for _, rise in rises for _, limit in goal.limits())
         throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
-        outlast_s = min(self.items_to_outlast / max(throughput, 1e-9), _LONGEST_OUTLASTING_S) - held_s
+        outlast_s = min(self.items_to_outlast / max(throughput, _LEAST_THROUGHPUT), _LONGEST_OUTLASTING_S) - held_s
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
         return replace(
@@ -146,7 +147,10 @@ class _Judge:
 
 @dataclass(frozen=True)
 class _Optimism:
-    """How much better first readings looked than their points turned out to be. Others are likely as flattering."""
+    """Measures how much better first readings looked than their points turned out to be.
+
+    Other first readings are likely to be as flattering.
+    """
 
     score: float
     ratios: dict[tuple[int, Limit], float]
@@ -173,7 +177,7 @@ class _Optimism:
 
 
 def _has_only_letdowns(history: History, goal: Goal, rows: list[Estimate]) -> bool:
-    """Whether no hold has gone well, and many points broke a limit that their first readings had kept."""
+    """Returns whether no hold has gone well, and many points broke a limit that their first readings had kept."""
     held = [row for row in rows if row.held_s]
     firsts = (history.first(row.point) for row in rows if row.repeats and not row.passes)
     letdowns = sum(bool(first and first.figures and goal.passes(first.figures)) for first in firsts)
@@ -190,7 +194,10 @@ def _bears_on(rise: Rise, limit: Limit) -> bool:
 
 
 def _unreliable(history: History, goal: Goal) -> set[Variant]:
-    """Variants that fail far more requests than another does. A limit on the error rate decides instead, if given."""
+    """Returns the variants that fail far more requests than another does.
+
+    A limit on the error rate decides instead, if given.
+    """
     errors: dict[Variant, int] = defaultdict(int)
     attempts: dict[Variant, int] = defaultdict(int)
     for point, record in history.records.items():

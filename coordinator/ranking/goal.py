@@ -27,7 +27,7 @@ class Limit(Struct, frozen=True):
     is_max: bool
 
     def spare(self, value: float) -> float:
-        """The share of the bound that is left; negative when it is broken."""
+        """Returns the share of the bound that is left; negative when it is broken."""
         return (self.bound - value if self.is_max else value - self.bound) / (abs(self.bound) or 1.0)
 
     @property
@@ -36,7 +36,7 @@ class Limit(Struct, frozen=True):
 
     @property
     def search_margin(self) -> float:
-        """What a search should leave to spare, so that confirmation is likely to agree."""
+        """Returns what a search should leave to spare, so that confirmation is likely to agree."""
         return _TAIL_MARGIN if METRICS[self.tag].percentile else self.margin
 
     def describe(self) -> str:
@@ -45,7 +45,7 @@ class Limit(Struct, frozen=True):
 
 
 class ModelGoal(Struct, frozen=True):
-    """One model's part of a goal."""
+    """Holds one model's part of a goal."""
 
     objectives: tuple[tuple[str, float], ...] = ((THROUGHPUT, 1.0),)
     limits: tuple[Limit, ...] = ()
@@ -56,7 +56,7 @@ class Goal(Struct, frozen=True):
     models: tuple[ModelGoal, ...] = field(name="aims")  # Checkpoints store it under that name.
 
     def terms(self) -> Iterator[tuple[int, str, float]]:
-        """Each objective's model, tag and signed share."""
+        """Yields each objective's model, tag and signed share."""
         total = sum(model_goal.weight for model_goal in self.models)
         for index, model_goal in enumerate(self.models):
             weights = sum(weight for _, weight in model_goal.objectives)
@@ -74,7 +74,10 @@ class Goal(Struct, frozen=True):
         return ((index, limit) for index, limit in self.limits() if limit.tag in OUTPUT_TAGS)
 
     def score(self, figures: Figures) -> float:
-        """A weighted sum of logarithms, which is transitive. A difference of 0.01 is a gain of 1%."""
+        """Returns the score as a weighted sum of logarithms, which is transitive.
+
+        A difference of 0.01 is a gain of 1%.
+        """
         total = 0.0
         for index, tag, share in self.terms():
             if tag not in figures[index]:
@@ -83,12 +86,18 @@ class Goal(Struct, frozen=True):
         return total
 
     def passes(self, figures: Figures) -> bool:
-        """Absent is not zero: a limit on a metric that was not read does not pass."""
+        """Returns whether the figures keep every limit.
+
+        A limit on a metric that was not read does not pass, as absent is not zero.
+        """
         kept = (limit.tag in figures[i] and limit.spare(figures[i][limit.tag]) >= 0 for i, limit in self.limits())
         return all(kept) and self.admits_outputs(figures)
 
     def admits_outputs(self, figures: Figures) -> bool:
-        """Outputs that differ need a limit on an output metric, and all that were checked must keep such limits."""
+        """Returns whether the goal allows a variant's outputs.
+
+        Outputs that differ need a limit on an output metric, and all that were checked must keep such limits.
+        """
         for model, own in zip(self.models, figures, strict=False):
             limits = [limit for limit in model.limits if limit.tag in OUTPUT_TAGS]
             if any(limit.tag in own and limit.spare(own[limit.tag]) < 0 for limit in limits):
@@ -104,7 +113,7 @@ class Goal(Struct, frozen=True):
         return Goal(tuple(replace(one, limits=(*own, anything)) for one, own in zip(self.models, kept, strict=True)))
 
     def excess(self, figures: Figures, careful: bool = False) -> float:
-        """By how much the limits that were read are broken, in shares of their bounds."""
+        """Returns by how much the limits that were read are broken, in shares of their bounds."""
         read = ((limit, figures[index][limit.tag]) for index, limit in self.limits() if limit.tag in figures[index])
         broken = sum(max(0.0, careful * limit.search_margin - limit.spare(value)) for limit, value in read)
         return broken + (not self.admits_outputs(figures))  # Other outputs count as much as a limit broken twice over.
@@ -116,7 +125,7 @@ class Goal(Struct, frozen=True):
         return [tag for index, tag, _ in self.terms() if tag not in figures[index]]
 
     def latency_headroom(self, figures: Figures, entry: int) -> float | None:
-        """The factor by which a model's times may grow, or None where nothing limits them."""
+        """Returns the factor by which a model's times may grow, or None where nothing limits them."""
         ratios = [
             limit.bound * (1 - limit.margin - limit.search_margin) / max(figures[entry][limit.tag], SMALLEST_VALUE)
             for limit in self.models[entry].limits

@@ -36,12 +36,12 @@ class Reading(Struct, frozen=True, gc=False):
 
     @property
     def is_averaged(self) -> bool:
-        """Whether it is only a few averages, as the readings of 0.1.0 and of Model Analyzer are."""
+        """Returns whether the reading is only a few averages, as those of 0.1.0 and of Model Analyzer are."""
         return self.conditions is None
 
 
 class Record:
-    """All that is known of one point."""
+    """Holds all that is known of one point."""
 
     __slots__ = ("readings", "roles")
 
@@ -55,7 +55,10 @@ class Record:
 
     @property
     def counted(self) -> dict[int, Reading]:
-        """The readings behind its figures. A first one of 0.1.0 gives way to repeats, as its luck cannot be weighed."""
+        """Returns the readings behind the point's figures.
+
+        A first reading of 0.1.0 gives way to repeats, as its luck cannot be weighed.
+        """
         good = {repeat: reading for repeat, reading in sorted(self.readings.items()) if not reading.failure}
         return {repeat: one for repeat, one in good.items() if repeat or not one.is_averaged or not any(good)}
 
@@ -65,7 +68,10 @@ class Record:
 
     @property
     def held_s(self) -> float:
-        """The longest time on one server. What goes wrong with age starts anew with each load of the model."""
+        """Returns the longest time that the point was held on one server.
+
+        What goes wrong with age starts anew with each load of the model.
+        """
         seconds: dict[str, float] = defaultdict(float)
         for one in (one for one in self.hold_steps.values() if one.loads):
             server = one.conditions.server_id if one.conditions else ""
@@ -91,7 +97,7 @@ class History:
 
     @property
     def host_scatter(self) -> float:
-        """The control point's deviation through the sweep, as a share."""
+        """Returns the control point's deviation through the sweep, as a share."""
         if self._scatter is None:
             usual = median(self.controls.values() or [1.0])
             squares = [(max(0.0, abs(value - usual) - JITTER_MS) / usual) ** 2 for value in self.controls.values()]
@@ -100,7 +106,7 @@ class History:
 
     @property
     def host_allowance(self) -> float:
-        """The factor by which timings must stay inside their limits, on a host that scatters so."""
+        """Returns the factor by which timings must stay inside their limits, on a host that scatters so."""
         return math.exp(_NORMAL * self.host_scatter) if self.host_scatter > _NOTABLE_SCATTER else 1.0
 
     def begin(self, proposal: Proposal) -> None:
@@ -108,7 +114,7 @@ class History:
         self.pending.setdefault((proposal.point, proposal.repeat), proposal)
 
     def add(self, proposal: Proposal, reading: Reading, key: str = "") -> None:
-        """`key` tells one control from another, as they all have the same point."""
+        """Adds a proposal's reading. `key` tells one control from another, as they all have the same point."""
         point = proposal.point
         if reading.failure and reading.failure.is_crash and point not in self.crashes.setdefault(point.variant, []):
             self.crashes[point.variant].append(point)
@@ -136,7 +142,7 @@ class History:
             self.records[proposal.point].readings.pop(proposal.repeat, None)
 
     def knows(self, point: Point, repeat: int = 0) -> bool:
-        """Whether it is measured or on its way."""
+        """Returns whether a reading of the point is measured or on its way."""
         return (point, repeat) in self.pending or (point in self.records and repeat in self.records[point].readings)
 
     def asked(self, point: Point, role: str) -> bool:

@@ -24,7 +24,7 @@ class Hold:
         return row.is_settled and row.held_s > 0 and row.held_s >= self.least_s
 
     def seconds_left(self, row: Estimate) -> float:
-        """What it still takes to reach a verdict on a point."""
+        """Returns the seconds of hold that it still takes to reach a verdict on a point."""
         if row.held_s and row.standing != Standing.SOUND:
             return 0.0
         least_s = max(self.least_s, _STEP_S[0])
@@ -34,7 +34,7 @@ class Hold:
         return max(0.0, least_s - row.held_s, _SPARE * row.needs_s if is_provable else 0.0)
 
     def is_dear(self, row: Estimate) -> bool:
-        """Whether late requests make its proof much longer than it would be with more to spare."""
+        """Returns whether late requests make a point's proof much longer than it would be with more to spare."""
         return self.seconds_left(row) > max(row.fewest_s, self.least_s - row.held_s) + _DEAR_S
 
     def next_step(self, history: History, row: Estimate, time_left_s: float = math.inf) -> list[Proposal]:

@@ -60,7 +60,7 @@ class Pool:
         return {tag: self._figure(tag) for tag in tags}
 
     def tail(self, tag: str) -> tuple[Tail, float] | None:
-        """The timings behind a percentile, and its share. None where they were not kept."""
+        """Returns the timings behind a percentile and its share, or None if they were not kept."""
         if not (percentile := METRICS[tag].percentile):
             return None
         tail = self._tails.get(percentile[0])
@@ -77,11 +77,11 @@ class Pool:
             return None
         if min(figure for figure, _ in runs) <= 0:
             return None
-        factor = math.exp(min(self._half_width(tag), 20.0))
+        factor = math.exp(min(self._half_width(tag), bounds.WIDEST_HALF_WIDTH))
         return value / factor, min(value * factor, 100.0) if metric.unit == "%" else value * factor
 
     def spread(self, tag: str) -> float:
-        """How far the timings behind a percentile may all be off together, as a logarithm."""
+        """Returns how far the timings behind a percentile may all be off together, as a logarithm."""
         mean = f"{tag.rpartition('_')[0]}_avg"
         between, degrees, _ = self._standard_errors(mean) if mean in self.figures else (0.0, 0, 0.0)
         # Before a hold this only guesses at what will be known after it.
@@ -90,13 +90,19 @@ class Pool:
         return math.hypot(factor * between, self._lasting_error(_TAIL_ERROR if is_tail else _METHOD_ERROR))
 
     def standard_error(self, tag: str) -> float:
-        """As a share. It leaves out what is the same for all points, so it is for comparing them."""
+        """Returns a figure's standard error, as a share.
+
+        It leaves out what is the same for all points, so it is for comparing them.
+        """
         between, _, within = self._standard_errors(tag)
         return math.hypot(between, within)
 
     @property
     def error_samples(self) -> float:
-        """A batch often fails whole, so only batches count as separate chances."""
+        """Returns the number of independent chances of an error.
+
+        A batch often fails whole, so only batches count as separate chances.
+        """
         requests, batches = (sum(getattr(load, name) for load in self.loads) for name in ("requests", "batches"))
         return sum(load.attempts for load in self.loads) * min(1.0, batches / requests if batches else 1.0)
 
@@ -107,7 +113,7 @@ class Pool:
 
     @property
     def _minds_stalls(self) -> bool:
-        """Whether the model is known to have stalls that are long enough to matter here."""
+        """Returns whether the model is known to have stalls that are long enough to matter here."""
         median_ms = self.counted[0].figures[self.entry].get(f"{LATENCY}_p50", 0.0)
         return self.stalled_share > 0 and self.stall_ms > _NOTABLE_STALL * median_ms
 
@@ -129,7 +135,10 @@ class Pool:
         return self._mean(self.counted, tag)[0]
 
     def _mean(self, readings: Sequence[Reading], tag: str) -> tuple[float, float]:
-        """Over time, or over requests for what each request has. With it come the seconds."""
+        """Returns a metric's mean and the seconds behind it.
+
+        The mean is over time, or over requests for a metric that each request has.
+        """
         having = [one for one in readings if tag in one.figures[self.entry]]
         seconds = [1.0 if self.is_averaged else one.loads[self.entry].seconds or 1.0 for one in having]
         rates = [one.figures[self.entry][THROUGHPUT] if METRICS[tag].unit == "ms" else 1.0 for one in having]
@@ -137,7 +146,7 @@ class Pool:
         return (float(np.average(values, weights=np.multiply(seconds, rates))), sum(seconds)) if having else (0.0, 0.0)
 
     def _runs(self, tag: str) -> list[tuple[float, float]]:
-        """A figure and its seconds for each load of the model. The steps of a hold are one run."""
+        """Returns a figure and its seconds for each load of the model. The steps of a hold are one run."""
         groups = [[one] for repeat, one in self.readings.items() if 0 < repeat < FIRST_HOLD]
         groups += filter(None, [[one for repeat, one in self.readings.items() if repeat >= FIRST_HOLD]])
         first = self.readings.get(0)
@@ -154,7 +163,10 @@ class Pool:
         return math.hypot(bounds.student(degrees) * between, bounds.student(_BLOCKS - 1) * within, lasting)
 
     def _standard_errors(self, tag: str) -> tuple[float, int, float]:
-        """Of a figure's logarithm: from load to load, with its degrees of freedom; and from second to second."""
+        """Returns the standard errors of a figure's logarithm.
+
+        They are the error from load to load, its degrees of freedom, and the error from second to second.
+        """
         runs = [(math.log(figure), seconds) for figure, seconds in self._runs(tag) if figure > 0]
         if len(runs) < 2:
             return 0.0, 0, 0.0
@@ -168,7 +180,10 @@ class Pool:
 
     @cached_property
     def _variance_of_a_second(self) -> float:
-        """Of the mean latency's logarithm. It allows for the stalls that other readings saw, and these did not."""
+        """Returns the variance of the logarithm of one second's mean latency.
+
+        It allows for the stalls that other readings saw, and these did not.
+        """
         seen = by_stalls = 0.0
         if len(self.slices) >= _BLOCKS:
             blocks = [[self.slices[i] for i in part] for part in np.array_split(range(len(self.slices)), _BLOCKS)]

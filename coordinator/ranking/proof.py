@@ -39,7 +39,10 @@ def prove(pool: Pool, limit: Limit, is_held: bool) -> Proof:
 
 
 def counted_tail(pool: Pool, limit: Limit) -> tuple[Tail, float] | None:
-    """Under a request rate, a pause makes late all the requests that arrive early in it. They are one sample."""
+    """Returns the timings behind a limit's percentile and its share, with their samples counted for a proof.
+
+    Under a request rate, a pause makes late all the requests that arrive early in it. They are one sample.
+    """
     if not (found := pool.tail(limit.tag)):
         return None
     tail, share = found

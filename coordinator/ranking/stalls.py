@@ -21,11 +21,15 @@ PERCENTILES = {tag: one.percentile[1] for tag, one in METRICS.items() if tag.sta
 _FEWEST_STALLS = 3  # Fewer may be the host's hiccups, and tell no rate.
 _TELLING = 4.0  # Evidence in which this many stalls are expected speaks for itself.
 _FAR_FEWER = 0.2
+_EXPECTED_TO_SPARE = 1.5 * _TELLING  # A variant counts as spared only if it should have met this many stalls.
+_EXPECTED_TO_TRUST = 2 * _TELLING  # Runs that should have met this many stalls keep their own percentiles.
+_SHORT_STALL = 0.9  # Of the mean stall. Stalls vary, so a reading must be able to show a somewhat shorter one too.
+_CACHED_SPLITS = 4096  # Each ranking splits the same histograms again.
 
 
 @dataclass(frozen=True)
 class _Seen:
-    """One reading, split into its usual requests and its stalled ones."""
+    """Holds one reading, split into its usual requests and its stalled ones."""
 
     variant: Variant
     load: LoadResult
@@ -47,18 +51,24 @@ class Stalls:
     pauses_ms: dict[int, float] = field(default_factory=dict)  # The longest under a request rate, by instance count.
 
     def pause_ms(self, point: Point) -> float:
-        """The longest that a point under a request rate must expect. More instances may have others take over."""
+        """Returns the longest pause that a point under a request rate must expect.
+
+        With more instances, others may take over from the one that pauses.
+        """
         if not any(demand.request_rate for demand in point.demands):
             return 0.0
         return max((ms for count, ms in self.pauses_ms.items() if count >= _instances(point.variant)), default=0.0)
 
     def reach(self, point: Point, loads: Sequence[LoadResult]) -> float:
-        """The number of samples that one stall makes late together, which are then not independent."""
+        """Returns the number of samples that one stall makes late together, which are then not independent."""
         timed = _timed(point, loads)
         return 1 + self.blocking * (_lanes(point, timed) - 1) if timed else 1.0
 
     def late_share(self, point: Point, loads: Sequence[LoadResult]) -> float:
-        """Of the requests in a long run. A stall holds up its own batch, and those that queue behind it."""
+        """Returns the share of requests that stalls make late in a long run.
+
+        A stall holds up its own batch, and those that queue behind it.
+        """
         if not (timed := _timed(point, loads)) or point.variant in self.spared:
             return 0.0
         in_line = sum(load.batches for load in timed) / sum(load.distributions[0].independent for load in timed)
@@ -67,8 +77,11 @@ class Stalls:
     def at_least(
         self, point: Point, figures: dict[str, float], loads: Sequence[LoadResult], wary: bool
     ) -> dict[str, float]:
-        """The figures, with the percentiles that stalls must reach in a long run, though these runs missed them."""
-        if not self.per_batch or self.per_batch * sum(load.batches for load in loads) >= 2 * _TELLING:
+        """Returns the figures, with percentiles raised to what stalls must make them in a long run.
+
+        These runs may have missed the stalls by chance.
+        """
+        if not self.per_batch or self.per_batch * sum(load.batches for load in loads) >= _EXPECTED_TO_TRUST:
             return figures
         # This overrules what was measured, so the rate is taken to be one deviation lower than it seems; unless
         # point after point has let us down, which turns the burden of proof.
@@ -77,7 +90,7 @@ class Stalls:
         return figures | {tag: max(figures[tag], figures.get(MEDIAN, 0.0) + self.extra_ms) for tag in reached}
 
     def expected(self, point: Point, reading: Reading) -> dict[str, float]:
-        """For the search: the reading with its own stalls taken out, and its fair share of them put in."""
+        """Returns a reading's figures for the search, with its own stalls taken out and its fair share put in."""
         figures, load = reading.figures[0], reading.loads[0]
         late = self.late_share(point, [load])
         if not (late or load.stalls) or self.per_batch * load.batches >= _TELLING or not _timed(point, [load]):
@@ -125,7 +138,7 @@ def _of_closed_loops(history: History) -> Stalls:
     def has_far_fewer(variant: Variant) -> bool:
         others = batches.total() - batches[variant]
         expected = batches[variant] * (stalls.total() - stalls[variant]) / others if others else 0.0
-        return expected >= 1.5 * _TELLING and stalls[variant] < _FAR_FEWER * expected
+        return expected >= _EXPECTED_TO_SPARE and stalls[variant] < _FAR_FEWER * expected
 
     spared = frozenset(filter(has_far_fewer, batches))
     count, chances = (sum(counts[one] for one in batches if one not in spared) for counts in (stalls, batches))
@@ -136,7 +149,10 @@ def _of_closed_loops(history: History) -> Stalls:
 
 
 def _blocking(readings: Sequence[_Seen]) -> float:
-    """From how many more requests were late than the stalled instance's own."""
+    """Returns the share of the other instances that a stall holds up too.
+
+    It follows from how many more requests were late than the stalled instance's own.
+    """
     beyond = sum(
         seen.stalled * seen.load.distributions[0].independent / (seen.usual.total + seen.stalled) - seen.load.stalls
         for seen in readings
@@ -147,20 +163,27 @@ def _blocking(readings: Sequence[_Seen]) -> float:
 
 
 def _timed(point: Point, loads: Sequence[LoadResult]) -> list[LoadResult]:
-    """At a request rate, queues come and go by themselves, and make a tail without any stall."""
+    """Returns the loads that kept their timings, if the point is one model at a fixed concurrency.
+
+    At a request rate, queues come and go by themselves, and make a tail without any stall.
+    """
     is_closed_loop = len(point.demands) == 1 and point.demands[0].concurrency > 0
     return [load for load in loads if load.distributions and is_closed_loop]
 
 
 def _lanes(point: Point, loads: Sequence[LoadResult]) -> float:
-    """The samples that are in flight at once."""
+    """Returns the number of samples that are in flight at once."""
     each = sum(load.requests for load in loads) / sum(load.distributions[0].independent for load in loads)
     return max(1.0, point.demands[0].concurrency / each)
 
 
 def _would_show(seen: _Seen, extra_ms: float) -> bool:
-    """Only these readings tell a rate. To take others for the stalls that they happen to show would overstate it."""
-    return seen.median_ms + 0.9 * extra_ms > seen.load.stalled_above_ms
+    """Returns whether a stall of `extra_ms` would stand out in a reading.
+
+    Only such readings tell a rate of stalls. Counting others for the stalls that they happen to show would overstate
+    it.
+    """
+    return seen.median_ms + _SHORT_STALL * extra_ms > seen.load.stalled_above_ms
 
 
 def _seen_in(point: Point, load: LoadResult) -> _Seen:
@@ -168,7 +191,7 @@ def _seen_in(point: Point, load: LoadResult) -> _Seen:
     return _Seen(point.variant, load, *parts, _lanes(point, [load]))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED_SPLITS)
 def _split(encoded: bytes, bound_ms: float) -> tuple[Histogram, float, int, float]:
     histogram = Histogram.decode([encoded])
     median_ms, (usual, stalled) = histogram.quantile(0.5), histogram.split(bound_ms)

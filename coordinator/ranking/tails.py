@@ -20,7 +20,7 @@ class Tail:
     seconds: float
 
     def interval(self, share: float, spread: float) -> tuple[float, float] | None:
-        """None where the samples are too few to bound the percentile from above.
+        """Returns a percentile's 95% interval, or None if the samples are too few to bound it from above.
 
         `spread` is how far all timings may be off together, as a logarithm: another load of the model, another minute.
         """
@@ -35,7 +35,10 @@ class Tail:
         return value / down, value * up
 
     def seconds_to_prove(self, share: float, bound_ms: float, spread: float) -> float:
-        """How much longer the load must run to prove that the percentile is within a bound, if it goes on as it has."""
+        """Returns how much longer the load must run to prove that the percentile is within a bound.
+
+        It assumes that the load goes on as it has.
+        """
         value = self.histogram.quantile(share)
         if bound_ms <= value * math.exp(spread):
             return math.inf
@@ -44,7 +47,7 @@ class Tail:
         return self._seconds_for(bounds.samples_to_prove(late, 1 - share, self.samples) - self.samples)
 
     def fewest_seconds(self, share: float) -> float:
-        """The whole time that a proof takes if no request is ever late."""
+        """Returns the whole time that a proof takes if no request is ever late."""
         return self._seconds_for(bounds.fewest_samples(1 - share))
 
     def _seconds_for(self, samples: float) -> float:
@@ -52,7 +55,10 @@ class Tail:
 
 
 def tail_of(loads: Iterable[LoadResult], name: str, reach: float = 1.0, stalls_are_known: bool = True) -> Tail | None:
-    """Of all the readings that kept their timings of that kind. `reach` samples are late together."""
+    """Pools the timings of one kind from all the readings that kept them, or returns None if none did.
+
+    `reach` is the number of samples that are late together.
+    """
     kept = [(one, load) for load in loads for one in load.distributions if one.name == name]
     if not kept:
         return None

@@ -14,6 +14,7 @@ _FIRST_SLICES = 3
 # A smaller rise counts too, if it goes from slice to slice and is at least this fast. It doubles in eight minutes.
 _STEADY_SHARE_PER_S = 0.002
 _STEADY_CORRELATION = 0.9
+_LATE_RISE_DIVISOR = 5  # A rise has not levelled off if over a fifth of it came after the middle of the hold.
 # The field of a slice, and the least rise that counts: as a share, and in its own unit.
 _WATCHED = {
     MEDIAN_LATENCY: ("median_ms", 0.1, 0.5),
@@ -31,7 +32,10 @@ class Rise(Struct, frozen=True):
 
 
 def rises(slices: Sequence[Slice]) -> list[Rise]:
-    """By the age of the server, since a leak starts anew with each load."""
+    """Returns the watched metrics that rose during a hold.
+
+    Slices are ordered by the age of the server, since a leak starts anew with each load.
+    """
     ordered = sorted(slices, key=lambda one: one.age_s)
     third = len(ordered) // 3
     found = []
@@ -43,7 +47,7 @@ def rises(slices: Sequence[Slice]) -> list[Rise]:
         share = min(least_share, _STEADY_SHARE_PER_S * seconds) if _climbs_steadily(values) else least_share
         # Every late slice must be above every early one, which scatter alone seldom does.
         if before and min(last) > max(first) and after - before > max(share * before, least):
-            goes_on = after - median(middle) > (after - before) / 5
+            goes_on = after - median(middle) > (after - before) / _LATE_RISE_DIVISOR
             found.append(Rise(tag, before, after, seconds, goes_on))
     return found
 

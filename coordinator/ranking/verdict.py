@@ -11,6 +11,8 @@ from tritune.coordinator.ranking.history import History
 
 TIE = 0.01  # A gain below this is not worth anything, however sure.
 _STANDARD_ERRORS = 2.0
+_TIE_BREAK_WEIGHT = 1e-6  # Among points that fail, the score only orders those that miss their limits equally.
+_LOWEST_SCORE = -1e3  # An objective that was not read scores minus infinity, which would outweigh the limits.
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def judge(history: History, goal: Goal) -> Verdict:
             row.standing,
             not row.overloaded,
             shows_it,
-            -goal.excess(row.expected) - unread + 1e-6 * max(row.score, -1e3),
+            -goal.excess(row.expected) - unread + _TIE_BREAK_WEIGHT * max(row.score, _LOWEST_SCORE),
         )
 
     rows = sorted(estimates(history, goal), key=lambda row: row.point.needs)
@@ -74,7 +76,10 @@ def is_tie(first: Estimate, second: Estimate, goal: Goal) -> bool:
 
 
 def _preference(row: Estimate) -> tuple[int, ...]:
-    """Among equals: what is proved, and then what needs the least. One reading is no reason to change a config."""
+    """Returns a key that orders tied points: first what is proved, and then what needs the least.
+
+    One reading is no reason to change a config.
+    """
     is_proved = row.is_settled and row.held_s > 0
     return (not is_proved, not row.repeats, not row.repeats and not row.point.variant.is_default, *row.point.needs)
 
