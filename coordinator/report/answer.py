@@ -50,7 +50,7 @@ class Gain:
 
     @property
     def error(self) -> float | None:
-        """To the further end of the interval."""
+        """Returns the distance from the change to the further end of its interval, or None without an interval."""
         return None if self.interval is None else max(self.change - self.interval[0], self.interval[1] - self.change)
 
     @property
@@ -90,7 +90,7 @@ class Margin:
 
 
 def gains(result: Result, ranking: Ranking, row: Estimate) -> list[Gain]:
-    """Against the default's own best point under the same goal."""
+    """Returns a point's gains against the default's own best point under the same goal."""
     default = ranking.verdict.default
     if default is None or row.point.variant.is_default:
         return []
@@ -108,7 +108,10 @@ def gains(result: Result, ranking: Ranking, row: Estimate) -> list[Gain]:
 
 
 def _interval_of_change(row: Estimate, base: Estimate, entry: int, tag: str) -> Interval | None:
-    """Worked out on logarithms, so that it never reaches a loss of more than all."""
+    """Returns the interval of a metric's relative change from `base`, or None if either lacks an interval.
+
+    It is worked out on logarithms, so that it never reaches a loss of more than 100%.
+    """
     ours, theirs = (one.intervals[entry].get(tag) for one in (row, base))
     if not (ours and theirs and ours[0] > 0 and theirs[0] > 0):
         return None
@@ -126,7 +129,7 @@ def margins(result: Result, row: Estimate) -> list[Margin]:
 
 
 def config_changes(result: Result, ranking: Ranking, row: Estimate) -> dict[str, list[str]]:
-    """For each model that changes, the top-level fields of config.pbtxt that go and come, a line each."""
+    """Returns the top-level fields of config.pbtxt that go and come, a line each, for each model that changes."""
     if result.default is None:
         return {}
     pairs = zip(
@@ -156,7 +159,7 @@ def other_changes(result: Result, row: Estimate) -> list[str]:
 
 
 def field_lines(config: model_config.ModelConfig) -> list[str]:
-    """Still valid config.pbtxt, with one line for each top-level field."""
+    """Returns the config with one line for each top-level field, which is still valid config.pbtxt."""
     lines: list[str] = []
     for line in model_config.render(config).splitlines():
         if line.startswith((" ", "}")):
@@ -201,7 +204,7 @@ def headline(result: Result, ranking: Ranking) -> str:
 
 
 def standing(result: Result, ranking: Ranking) -> list[str]:
-    """How far the answer can be trusted."""
+    """Returns sentences that say how far the answer can be trusted."""
     row, verdict = ranking.featured, ranking.verdict
     behind, notes = evidence.evidence_of(ranking, row), []
     source = f"its figures come from {behind.describe()}" if behind.requests else ""

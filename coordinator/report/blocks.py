@@ -33,7 +33,10 @@ def setting(result: Result, ranking: Ranking) -> str:
 
 
 def figure(row: Estimate, tag: str) -> str:
-    """For models that share a GPU, each one's figure, and below them the total where figures add."""
+    """Returns a figure as text.
+
+    For models that share a GPU it gives each one's figure, below their total where figures add.
+    """
     figures = totals(row)
     if tag not in figures:
         return ""

@@ -74,7 +74,7 @@ class Chart:
 
 @dataclass
 class Bars:
-    """Stacked bars, each with a note above it."""
+    """Draws stacked bars, each with a note above it."""
 
     title: str
     x_label: str
@@ -142,7 +142,7 @@ class _Axis:
 
 
 def _in_view(limits: Sequence[float], values: Sequence[float]) -> list[float]:
-    """A limit far beyond the data would squash it into a corner."""
+    """Returns the limits that are near enough to draw. One far beyond the data would squash it into a corner."""
     return [limit for limit in limits if 0 < limit <= 8 * max(values)]
 
 
@@ -201,7 +201,7 @@ def _dashes(*ends: float) -> Line:
 
 
 def _dots(places: Sequence[Pair], colour: Any) -> Path:
-    """One path of round line ends: hundreds of separate circles are slow to draw."""
+    """Returns the dots as one path of round line ends, as hundreds of separate circles are slow to draw."""
     path = Path(strokeColor=colour, strokeWidth=3, strokeLineCap=1, fillColor=None)
     for x, y in places:
         path.moveTo(x, y)
@@ -245,7 +245,7 @@ def _text(
 
 
 def _fit(text: str, room: float, font: str = fonts.REGULAR, size: float = _SIZE) -> str:
-    """Shortened in the middle: variants differ at their ends."""
+    """Shortens text to fit the room. It cuts the middle, as variants' names differ at their ends."""
     keep = len(text)
     short = text
     while keep > 2 and (wide := fonts.width(short, font, size)) > room:

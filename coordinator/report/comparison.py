@@ -27,7 +27,7 @@ _MOST_STEADILY_STOLEN = 0.1  # Beyond this share, two runs that lost as much wer
 
 @dataclass
 class Change:
-    """One metric of one model at one point."""
+    """Holds the old and new values of one metric of one model at one point."""
 
     label: str
     variant: Hashable
@@ -90,7 +90,10 @@ def _latest(ranking: Ranking) -> float:
 
 
 def _is_alike(first: Hardware, second: Hardware) -> bool:
-    """An imported checkpoint does not say how many cores its host had."""
+    """Returns whether two hardware classes have the same GPUs and cores.
+
+    An imported checkpoint does not say how many cores its host had, so it matches any number.
+    """
     same_cores = first.cores == second.cores or not (first.cores and second.cores)
     return same_cores and sorted(gpu.name for gpu in first.gpus) == sorted(gpu.name for gpu in second.gpus)
 
@@ -239,7 +242,10 @@ def _judge(changes: list[Change], threshold: float) -> None:
 
 
 def _allow_for_hosts(change: Change, threshold: float) -> None:
-    """A slow new host can fake a regression, and a slow old one can hide one."""
+    """Marks a change as unclear if a slow host could have decided it.
+
+    A slow new host can fake a regression, and a slow old one can hide one.
+    """
     sign = -1 if METRICS[change.tag].higher_is_better else 1
 
     def worse_if_slowed_by(factor: float) -> float:

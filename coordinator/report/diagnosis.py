@@ -14,6 +14,21 @@ from tritune.coordinator.words import number, plural
 _FEWEST_REQUESTS = 20
 _MOST_SPREAD = 0.25
 _LEAST_COPY_MS = 0.5  # Less is the backend's fixed cost, whatever the tensors' size.
+_COMPUTE_WEIGHT = 0.2  # A pipeline's limit shows in a member's queue first, so compute time counts for less.
+_COPY_SHARE = 0.35  # Of an execution. Copying that takes less is not worth advice.
+_SERVER_SHARE = 0.2  # Of the latency. Where the server takes less, quicker copying would hardly show.
+_BUSY_CLIENT = 0.2  # Of its time. A load generator that is this busy holds the load back.
+_NOTABLY_BUSY_CLIENT = 0.01  # Less is too little to show as a whole percentage.
+_OUTSIDE_SHARE = 0.5  # Of the latency. With this much outside the server, the model is not the limit.
+_FILLED_SHARE = 0.5  # Of max_batch_size. Batches that are smaller on average count as unfilled.
+_DELAY_US_PER_QUEUE_MS = 500  # A queue delay of half the time in the queue explains that wait.
+_NOTABLE_WAIT_SHARE = 0.1  # Of the latency. A shorter wait for a batch is not worth advice.
+_SATURATED_PERCENT = 85  # A GPU that is this busy has no room for more instances or larger batches.
+# The shares of the latency at which queueing or compute is the limit. A pipeline's member has only a part of the
+# latency, so less is enough there.
+_QUEUE_SHARE, _MEMBER_QUEUE_SHARE = 0.45, 0.3
+_COMPUTE_SHARE, _MEMBER_COMPUTE_SHARE = 0.5, 0.25
+_NOTABLE_BATCH = 1.05  # A smaller mean batch would be shown as 1.0.
 
 
 @dataclass(frozen=True)
@@ -25,7 +40,7 @@ class Finding:
 
 
 def findings(result: Result, ranking: Ranking, row: Estimate) -> list[Finding]:
-    """For each model that takes requests, its limit and at most one lesser one."""
+    """Returns what limits each model that takes requests, and at most one lesser cause for each."""
     measurements = ranking.behind(row.point)
     outcome = measurements[-1].outcome
     names = [model.name for model in result.sweep.models]
@@ -47,7 +62,7 @@ def findings(result: Result, ranking: Ranking, row: Estimate) -> list[Finding]:
         # In a pipeline, requests pile up in front of the member that limits it; failing that, it is the slowest.
         limiting = max(
             stages,
-            key=lambda stage: stage.queue_ms + 0.2 * stage.compute_ms * (stage.model != name),
+            key=lambda stage: stage.queue_ms + _COMPUTE_WEIGHT * stage.compute_ms * (stage.model != name),
             default=whole,
         )
         if not limiting.compute_ms or (not stages and working != {name}):  # A pipeline needs its members' figures.
@@ -90,8 +105,8 @@ class _Reading:
         copying = stage.input_ms + stage.output_ms
         batch = stage.mean_batch
         if (
-            copying >= max(_LEAST_COPY_MS, 0.35 * stage.compute_ms)
-            and stage.compute_ms + stage.queue_ms >= 0.2 * latency
+            copying >= max(_LEAST_COPY_MS, _COPY_SHARE * stage.compute_ms)
+            and stage.compute_ms + stage.queue_ms >= _SERVER_SHARE * latency
         ):
             claim(
                 "copying",
@@ -99,16 +114,23 @@ class _Reading:
                 "execution.",
                 "Send smaller tensors or narrower types, or try shared memory (`shared-memory: system`).",
             )
-        if self.client_busy >= 0.2 or self.outside_ms >= 0.5 * latency:
-            busy = f", and perf_analyzer is busy {self.client_busy:.0%} of its time" if self.client_busy >= 0.01 else ""
+        if self.client_busy >= _BUSY_CLIENT or self.outside_ms >= _OUTSIDE_SHARE * latency:
+            busy = (
+                f", and perf_analyzer is busy {self.client_busy:.0%} of its time"
+                if self.client_busy >= _NOTABLY_BUSY_CLIENT
+                else ""
+            )
             claim(
                 "load_generator",
                 f"The load generator and the transport take {share(self.outside_ms)}{busy}. "
                 "The model could do more than this test shows.",
                 "Send larger client batches, use shared memory, or give perf_analyzer more cores.",
             )
-        if model_variant and model_variant.batching and 0 < batch < 0.5 * model_variant.max_batch_size:
-            delayed = model_variant.delay_us >= 500 * stage.queue_ms and stage.queue_ms >= 0.1 * latency
+        if model_variant and model_variant.batching and 0 < batch < _FILLED_SHARE * model_variant.max_batch_size:
+            delayed = (
+                model_variant.delay_us >= _DELAY_US_PER_QUEUE_MS * stage.queue_ms
+                and stage.queue_ms >= _NOTABLE_WAIT_SHARE * latency
+            )
             claim(
                 "unfilled_batches",
                 f"Batches do not fill: Triton formed {batch:.1f} items on average, of the "
@@ -121,8 +143,8 @@ class _Reading:
             if delayed:
                 return found
         gpu = f" GPU utilisation is {self.utilization:.0f}%." if self.utilization else ""
-        saturated = (self.utilization or 0) >= 85
-        if stage.queue_ms >= (0.3 if is_member else 0.45) * latency:
+        saturated = (self.utilization or 0) >= _SATURATED_PERCENT
+        if stage.queue_ms >= (_MEMBER_QUEUE_SHARE if is_member else _QUEUE_SHARE) * latency:
             busy = f", with {stage.busy_instances:.1f} instances busy" if stage.busy_instances else ""
             more = (
                 "another GPU"
@@ -137,8 +159,8 @@ class _Reading:
                 text,
                 f"A lower load would cut latency at little cost. For more throughput, try {more}.",
             )
-        elif stage.infer_ms >= (0.25 if is_member else 0.5) * latency:
-            sized = f", in batches of {batch:.1f}" if batch > 1.05 else ""
+        elif stage.infer_ms >= (_MEMBER_COMPUTE_SHARE if is_member else _COMPUTE_SHARE) * latency:
+            sized = f", in batches of {batch:.1f}" if batch > _NOTABLE_BATCH else ""
             text = f"Compute takes {share(stage.infer_ms)}{sized}.{gpu}"
             faster = "Make the model itself faster: lower precision, an optimised backend, or faster hardware."
             claim("compute", text, faster)
@@ -146,7 +168,7 @@ class _Reading:
 
 
 def edges(result: Result, ranking: Ranking, row: Estimate) -> list[str]:
-    """Where the winner sits at the end of a searched range, a better config may lie beyond it."""
+    """Returns a note for each searched range at whose end the winner sits, as a better config may lie beyond it."""
     if row.point.variant.is_default:
         return []
     stages = {stage.model: stage for stage in ranking.behind(row.point)[-1].outcome.stages}
@@ -163,7 +185,9 @@ def edges(result: Result, ranking: Ranking, row: Estimate) -> list[str]:
                 plural(model_variant.instances, "instance") + of,
                 f"{'max' if model_variant.instances == most else 'min'}_instance_count",
             )
-        fills = model.name not in stages or stages[model.name].mean_batch >= 0.5 * model_variant.max_batch_size
+        fills = (
+            model.name not in stages or stages[model.name].mean_batch >= _FILLED_SHARE * model_variant.max_batch_size
+        )
         if smallest < largest == model_variant.max_batch_size and fills:
             note(f"max batch size {largest}{of}", "max_model_batch_size")
     for top, demand in zip(result.sweep.top_loads, row.point.demands, strict=False):

@@ -39,6 +39,10 @@ def offers(result: Result, options: ReportOptions) -> list[Offer]:
 
 
 def cheapest(found: list[Offer]) -> Offer | None:
-    """For the target rate if there is one, since hosts come whole; or else for each inference."""
+    """Returns the cheapest offer, or None without prices.
+
+    It goes by the cost at the target rate if there is one, since hosts come whole, and otherwise by the cost of each
+    inference.
+    """
     priced = [offer for offer in found if offer.cost_per_million is not None]
     return min(priced, key=lambda offer: (offer.cost_per_hour or 0.0, offer.cost_per_million or 0.0), default=None)

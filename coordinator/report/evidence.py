@@ -49,7 +49,7 @@ def evidence_of(ranking: Ranking, row: Estimate) -> Evidence:
 
 
 def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
-    """For a winner that is not confirmed: the cause, and what to do."""
+    """Explains why a winner is not confirmed, and what to do."""
     if row.standing == Standing.CRASHES:
         return "It has crashed, and so has every other config that meets the constraints."
     history, asked_s = ranking.history, result.sweep.hold_s or 0.0
@@ -81,7 +81,10 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
 
 
 def _what_is_known(pool: Pool, limit: Limit) -> str:
-    """Of a limit that takes counting to prove. Empty where it is proved, or takes none."""
+    """Says what is known of a limit that takes counting to prove.
+
+    The text is empty if the limit is proved, or takes no counting.
+    """
     metric = METRICS[limit.tag]
     if limit.tag == ERROR_RATE and limit.is_max and 0 < limit.bound < 1:
         most = bounds.share_interval(pool.figures[ERROR_RATE] * pool.error_samples, pool.error_samples)[1]
@@ -107,7 +110,7 @@ def _what_is_known(pool: Pool, limit: Limit) -> str:
 
 
 def _different_rows(loads: list[LoadResult]) -> int:
-    """Made-up input is one row."""
+    """Counts the different input rows that were sent. Made-up input is one row."""
     total = max(load.file_rows for load in loads)
     if not total:
         return 1

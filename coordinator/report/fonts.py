@@ -19,7 +19,7 @@ _loaded: dict[str, TTFont | None] = {}
 
 
 def runs(text: str, font: str) -> list[tuple[str, str]]:
-    """The text in pieces, each with a font that has its letters."""
+    """Returns the text in pieces, each with a font that has its letters."""
     text = printable(text)
     if text.isascii():
         return [(font, text)]
@@ -28,7 +28,10 @@ def runs(text: str, font: str) -> list[tuple[str, str]]:
 
 
 def markup(text: str) -> str:
-    """For a Paragraph, which would otherwise obey tags in a user's text, and open the files that they name."""
+    """Escapes text for a Paragraph, and picks its fonts.
+
+    A Paragraph would otherwise obey tags in a user's text, and open the files that they name.
+    """
     pieces = (
         f'<font name="{font}">{escape(piece)}</font>' if font else escape(piece) for font, piece in runs(text, "")
     )

@@ -13,7 +13,10 @@ Key = Callable[[Point], Hashable]  # Equal for a point and its counterpart.
 
 
 def lost_model(name: str, new: Contents, result: Result | None) -> str:
-    """Why a model of the old checkpoint has no result in the new one. Empty where it was plainly not asked for."""
+    """Says why a model of the old checkpoint has no result in the new one.
+
+    The text is empty if the model was plainly not asked for.
+    """
     ending = new.endings.get(name)
     if failure := (ending and ending.failure) or (result and result.first_failure):
         return f"{name} could not be measured: {failure.message}"
@@ -27,7 +30,7 @@ def lost_model(name: str, new: Contents, result: Result | None) -> str:
 def lost_points(
     before: Result, theirs: Ranking, old_key: Key, after: Result, ours: Ranking, new_key: Key
 ) -> Iterator[tuple[Hashable, str]]:
-    """Each with its key, and a sentence."""
+    """Yields a key and a sentence for each point that worked in the old results and does not in the new."""
 
     def label(result: Result, point: Point) -> str:
         on = f" on {ours.name}" if after.rankings[1:] else ""

@@ -16,7 +16,7 @@ _LONGEST_NAME = 200
 
 
 def safe_name(name: str) -> str:
-    """A user's name as one part of a path."""
+    """Returns a user's name as one part of a path."""
     safe = re.sub(r"[/\x00-\x1f\ud800-\udfff]|^\.(?=\.?$)", "_", name) or "_"
     if safe == name and len(safe.encode()) <= _LONGEST_NAME:
         return safe
@@ -24,7 +24,7 @@ def safe_name(name: str) -> str:
 
 
 def replace_file(path: Path, content: bytes | Path) -> None:
-    """Whole or not at all; and a link in its place is replaced, not followed."""
+    """Writes a file whole or not at all. A link in its place is replaced, not followed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".tritune-{os.getpid()}.partial")
     try:
@@ -49,7 +49,7 @@ class Output:
             self._earlier = {}
 
     def write(self, subject: str, parts: Iterable[str], content: bytes | Path | None) -> Path:
-        """None makes a folder."""
+        """Writes one file of the export tree, and returns its path. A `content` of None makes a folder."""
         path = self.root.joinpath(*map(safe_name, parts))
         self._now[str(path.relative_to(self.root))] = subject
         if content is None:
@@ -59,7 +59,10 @@ class Output:
         return path
 
     def close(self, renewed: Collection[str]) -> None:
-        """What was written earlier about the renewed subjects, and not now, is out of date."""
+        """Removes outdated files and saves the manifest.
+
+        A file is outdated if it was written earlier about a renewed subject, and not now.
+        """
         subjects = {"", *renewed} if renewed else set()
         stale = [p for p, subject in self._earlier.items() if subject in subjects and p not in self._now]
         for name in sorted(stale, reverse=True):
@@ -79,7 +82,7 @@ class Output:
 
 
 def _is_copy(path: Path, source: Path) -> bool:
-    """Saves copying gigabytes again."""
+    """Returns whether `path` is already a copy of a large source file, which saves copying gigabytes again."""
     if not path.is_file() or source.stat().st_size < 1 << 26:
         return False
     ours, theirs = path.stat(), source.stat()

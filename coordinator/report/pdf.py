@@ -71,7 +71,7 @@ class Report:
         self._story.append(PageBreak())
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], marked: Collection[int] = ()) -> None:
-        """Columns without content are left out. The header repeats on each page."""
+        """Adds a table. Columns without content are left out, and the header repeats on each page."""
         kept = [index for index in range(len(header)) if any(row[index] for row in rows)]
         if not kept:
             return
@@ -105,7 +105,7 @@ class Report:
         self._story += [LongTable([head, *body], widths, style=style, repeatRows=1), Spacer(1, 6)]
 
     def plot(self, charts: dict[str, Chart | Bars], height: float = 165) -> None:
-        """Two to a row; one that is left over gets the whole width."""
+        """Adds charts, two to a row. One that is left over gets the whole width."""
         pending = list(charts.items())
         while pending:
             row, pending = pending[:2], pending[2:]
@@ -141,7 +141,7 @@ def _is_figure(text: str) -> bool:
 
 
 def _widths(header: Sequence[str], columns: Sequence[Sequence[str]]) -> list[float]:
-    """Narrow columns keep their width, and the wide ones share the rest and wrap."""
+    """Returns the width of each column. Narrow columns keep their width, and the wide ones share the rest and wrap."""
     wanted = [
         2 * _CELL_PADDING + 0.5 + max(
             *(fonts.width(word, fonts.BOLD, _CELL_SIZE) for word in title.split() or [""]),

@@ -96,7 +96,7 @@ def charts(result: Result, plots: Iterable[Plot], curves: Curves, winner: Estima
 
 
 def pareto_front(rows: Iterable[Estimate]) -> list[Estimate]:
-    """By rising latency, the rows that no other beats in both latency and throughput."""
+    """Returns the rows that no other beats in both latency and throughput, by rising latency."""
     front: list[Estimate] = []
     usable = [row for row in rows if P99 in totals(row) and not row.overloaded and not row.broke]
     for row in sorted(usable, key=lambda row: (totals(row)[P99], -totals(row)[THROUGHPUT])):
@@ -187,7 +187,10 @@ def _pairs(rows: Iterable[Estimate], plot: Plot) -> list[Pair]:
 
 
 def _lines(name: str, rows: Sequence[Estimate], plot: Plot, split: bool) -> list[tuple[str, list[Pair]]]:
-    """One variant alone gets a line for each batch size or load. Beside others, it gets its best row's line."""
+    """Returns a variant's labelled lines for a chart.
+
+    One variant alone gets a line for each batch size or load. Beside others, it gets its best row's line.
+    """
 
     def key(row: Estimate) -> int:
         return row.point.load if plot.x_axis == "batch_size" else row.point.demands[0].batch_size

@@ -51,7 +51,7 @@ def write_variants(results: list[Result], options: ReportOptions) -> None:
 
 
 def write_best(results: list[Result], options: ReportOptions, output: Output) -> list[str]:
-    """Returns what the user should know about it."""
+    """Writes the model repository that serves the winners, and returns what the user should know about it."""
     notes = []
     written: dict[str, tuple[str, dict[str, bytes]]] = {}
     for result in results:
@@ -88,7 +88,7 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
 
 
 def _sources(result: Result, repository: str) -> tuple[dict[str, dict[str, Path | bytes | None]], str]:
-    """Each model's files, or why they cannot be had."""
+    """Returns each model's files, or the reason why they cannot be had."""
     if not repository:
         return {}, "the model files are not known. Give their repository with -m."
     sources = {}

@@ -29,7 +29,7 @@ from tritune.coordinator.ranking.verdict import Verdict, judge
 
 @dataclass
 class Ranking:
-    """The results on one hardware class."""
+    """Holds the results on one hardware class."""
 
     name: str
     hardware: Hardware
@@ -52,17 +52,17 @@ class Ranking:
 
     @functools.cached_property
     def forgone(self) -> Estimate | None:
-        """The best point that fails only because its outputs differ."""
+        """Returns the best point that fails only because its outputs differ."""
         return best_forgone(self.history, self.goal)
 
     @property
     def featured(self) -> Estimate:
-        """The winner, or else what came nearest."""
+        """Returns the winner, or else what came nearest."""
         return self.rows[0]
 
     @functools.cached_property
     def asides(self) -> list[Estimate]:
-        """Points that are shown but not ranked."""
+        """Returns the points that are shown but not ranked."""
         readings = ((point, record.first) for point, record in self.history.records.items() if not record.is_ranked)
         return [
             Estimate(point, one.figures, ({},) * len(one.figures), overloaded=one.overloaded)
@@ -75,11 +75,14 @@ class Ranking:
         return [(point, one.outcome.failure) for (point, _), one in self.measurements.items() if one.outcome.failure]
 
     def behind(self, point: Point) -> list[Measurement]:
-        """The measurements that a point's figures come from."""
+        """Returns the measurements that a point's figures come from."""
         return [self.measurements[point, repeat] for repeat in self.history.records[point].counted]
 
     def gpus(self, point: Point) -> list[GpuReading]:
-        """Repeats on other hosts have other GPUs, so the last host's stand for all."""
+        """Returns each GPU's mean readings at a point.
+
+        Repeats on other hosts have other GPUs, so the last host's stand for all.
+        """
         by_uuid = defaultdict(list)
         readings = [shown_gpus(one.outcome, self.always_gpus) for one in self.behind(point)]
         for gpu in (gpu for gpus in readings for gpu in gpus):
@@ -111,7 +114,7 @@ class Result:
 
     @property
     def working(self) -> list[int]:
-        """The models that have instances: those that take requests first, then their members."""
+        """Returns the models that have instances: those that take requests first, then their members."""
         models = self.sweep.models
         indices = [index for index, model in enumerate(models) if not model.is_ensemble]
         return sorted(indices, key=lambda index: models[index].name not in self.sweep.entries)
@@ -121,7 +124,7 @@ class Result:
         return self.ending.not_measured if self.ending else ()
 
     def is_confirmed(self, row: Estimate) -> bool:
-        """A point that does not win is never held, and need not be."""
+        """Returns whether a point is confirmed. A point that does not win is never held, and need not be."""
         if self.sweep.hold_s is None:  # What 0.1.0 confirmed stays so, with a warning, unless it failed meanwhile.
             return row.repeats > 0 and not row.broke and row.standing != Standing.CRASHES
         is_winner = any(row is ranking.verdict.winner for ranking in self.rankings)
@@ -131,7 +134,7 @@ class Result:
         return self.variants[row.point.variant].name
 
     def describe(self, variant: Variant) -> str:
-        """Returns its name, and the settings in which it differs from the default."""
+        """Returns a variant's name, and the settings in which it differs from the default."""
         return words.describe_variant(self.variants[variant])
 
     def configs(self, variant: Variant) -> list[ModelConfig]:
@@ -152,7 +155,7 @@ class Result:
         return [for_host(config, has_gpu, variant.gpu_count) for config in self.configs(variant)]
 
     def unrankable(self) -> InputError | None:
-        """An objective that was read nowhere would make every config a tie."""
+        """Returns an error if an objective was read nowhere, which would make every config a tie."""
         absent = [self.goal.absent_objectives(row.figures) for ranking in self.rankings for row in ranking.rows]
         if not absent or not all(absent):
             return None
@@ -173,7 +176,10 @@ def labels_of(model: Model, variant: ModelVariant) -> dict[str, str]:
 
 
 def totals(row: Estimate) -> dict[str, float]:
-    """Across models that share a GPU throughput adds and latency averages. The host's readings are common to all."""
+    """Returns one set of figures for all of a point's models.
+
+    Across models that share a GPU, throughput adds and latency averages. The host's readings are common to all.
+    """
     active = [figures for figures in unmarked(row.figures) if figures]
     if len(active) == 1:
         return active[0]
@@ -255,7 +261,10 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
 
 
 def _default_of(contents: Contents, sweep: Sweep) -> NamedVariant | None:
-    """The user may have changed the config between sweeps, so a checkpoint can hold several defaults."""
+    """Returns the sweep's default variant.
+
+    The user may have changed the config between sweeps, so a checkpoint can hold several defaults.
+    """
     measured = (one.variant for proposal, one in contents.asked(sweep.scope) if proposal.point.variant.is_default)
     defaults = [one for one in contents.variants.values() if one.subject == sweep.subject and one.variant.is_default]
     return contents.variants.get(next(measured, "")) or (defaults[-1] if defaults else None)

@@ -11,7 +11,10 @@ _NOTABLY_STOLEN = 0.05
 
 
 def sentence(ranking: Ranking) -> str:
-    """Empty for readings that no control stands beside, as those of Model Analyzer."""
+    """Says how steady the host was.
+
+    The text is empty for readings without a control, such as those of Model Analyzer.
+    """
     controls = list(ranking.history.controls.values())
     if ranking.spells:
         spell = max(ranking.spells, key=lambda one: (one.ended - one.began) * (one.slowdown - 1))
@@ -34,23 +37,26 @@ def sentence(ranking: Ranking) -> str:
 
 
 def variation(ranking: Ranking) -> float:
-    """By how much the slowest control exceeded the fastest, as a share."""
+    """Returns by how much the slowest control exceeded the fastest, as a share."""
     controls = ranking.history.controls.values() or [1.0]
     return max(controls) / min(controls) - 1
 
 
 def is_unsteady(ranking: Ranking) -> bool:
-    """A control that takes a millisecond varies by a large share on any host, and that needs no allowance."""
+    """Returns whether the controls varied enough for timings to need an allowance.
+
+    A control that takes a millisecond varies by a large share on any host, and that needs none.
+    """
     return variation(ranking) > _UNSTEADY and ranking.history.host_allowance > 1
 
 
 def stolen(ranking: Ranking, point: Point) -> float:
-    """The largest share of its time that one of a point's readings lost to a hypervisor."""
+    """Returns the largest share of its time that one of a point's readings lost to a hypervisor."""
     return max((one.outcome.conditions.stolen for one in ranking.behind(point) if one.outcome.conditions), default=0.0)
 
 
 def doubt(ranking: Ranking, point: Point) -> float:
-    """The share by which a point's timings may be too slow through no fault of the model."""
+    """Returns the share by which a point's timings may be too slow through no fault of the model."""
     measurements = ranking.behind(point)
     # Where spells come again and again, some will have gone unseen.
     recurring = [spell.slowdown for spell in ranking.spells if not spell.other_cores]

@@ -29,7 +29,7 @@ Json = dict[str, Any]
 
 
 class Tally(msgspec.Struct):
-    """The distinct points that the search asked for in one run."""
+    """Counts the distinct points that the search asked for in one run."""
 
     measured: int = 0
     reused: int = 0

@@ -36,7 +36,10 @@ def summary(result: Result, options: ReportOptions) -> Report:
 
 
 def across_models(results: list[Result], options: ReportOptions) -> Report:
-    """By the first model's objectives, on the hardware class that suits it best."""
+    """Returns the report that ranks the configs of all models together.
+
+    It ranks by the first model's objectives, on the hardware class that suits that model best.
+    """
     report, first = Report(f"tritune: {ACROSS_MODELS}"), results[0]
     rankings = [
         (result, ranking) for result in results for ranking in result.rankings if ranking.name == first.rankings[0].name
@@ -170,7 +173,7 @@ def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:
 
 
 def _worst_p99(row: Estimate) -> float:
-    """A budget must hold for each model, and with the whole interval."""
+    """Returns a point's highest p99, as a budget must hold for each model and with the whole interval."""
     pairs = zip(row.expected, row.intervals, strict=True)
     return max(max(figures.get(P99, 0.0), *ends.get(P99, (0.0, 0.0))) for figures, ends in pairs)
 

@@ -40,7 +40,7 @@ class _Line:
 
 
 def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], None]) -> Iterator[tuple[str, bytes]]:
-    """File names and contents. A table without rows is left out."""
+    """Yields each table's file name and contents. A table without rows is left out."""
     lines = [
         _Line(result, ranking, row)
         for result in results
@@ -95,7 +95,7 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
 
 
 def other_swept_paths(result: Result) -> list[str]:
-    """Swept fields that the usual columns do not show."""
+    """Returns the swept fields that the usual columns do not show."""
     paths = [setting.path for model in result.sweep.models for setting in model.settings if setting.role is None]
     paths += [path for named in result.variants.values() for changes in named.changes for path in changes]
     return [path for path in dict.fromkeys(paths) if not USUAL_PATHS.fullmatch(path)]

@@ -175,7 +175,7 @@ def _stalls(_: Result, ranking: Ranking) -> Iterator[str]:
 
 
 def _degrades(result: Result, ranking: Ranking) -> Iterator[str]:
-    """Of the best point in which anything rose."""
+    """Yields a warning for each metric that rose during a hold, for the best point in which any rose."""
     for row in [row for row in ranking.rows if row.rises][:1]:
         for _, rise in row.rises:
             metric, trend = METRICS[rise.tag], "and had not levelled off" if rise.goes_on else "and then levelled off"
