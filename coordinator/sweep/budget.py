@@ -16,15 +16,16 @@ _NEVER_WAITED = 0.15  # The last share, in which a hold on a slow host is better
 _USUAL_REPEATS = 6
 _REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
 _ESTIMATE_EVERY_S = 2.0
+_RECENT_POINTS, _RECENT_REPEATS = 12, 6  # Costs change as the search moves on, so only the latest tell the next.
 
 
 class Budget:
-    """One campaign's part. It ends at `deadline`, and has `share_s` seconds."""
+    """Tracks one campaign's part of the time budget. It ends at `deadline`, and has `share_s` seconds."""
 
     def __init__(self, deadline: float = math.inf, share_s: float = math.inf) -> None:
         self._deadline, self.share_s = deadline, share_s
-        self._points: deque[float] = deque(maxlen=12)
-        self._repeats: deque[float] = deque(maxlen=6)
+        self._points: deque[float] = deque(maxlen=_RECENT_POINTS)
+        self._repeats: deque[float] = deque(maxlen=_RECENT_REPEATS)
         self._reserve_s = 0.0
         self._estimated_at = -math.inf
         self.is_search_over = False
@@ -34,7 +35,7 @@ class Budget:
             (self._repeats if proposal.repeat else self._points).append(seconds)
 
     def spare_s(self, now: float) -> float:
-        """What may go into measuring things again."""
+        """Returns the seconds that may go into measuring things again."""
         left_s = self._deadline - now
         return left_s / 2 if self.is_search_over else left_s - self._reserve_s
 
@@ -42,7 +43,10 @@ class Budget:
         return math.isinf(self._deadline) or self._deadline - now > _NEVER_WAITED * self.share_s
 
     def clock(self, proposer: Proposer, history: History, now: float) -> Clock:
-        """Time never runs out before the first result: a budget too small for anything still gives that."""
+        """Returns the clock that tells the proposer how much time is left.
+
+        Time never runs out before the first result, so a budget too small for anything still gives that.
+        """
         if math.isinf(self._deadline) or not history.has_result:
             return Clock()
         repeat_s = median(self._repeats) if self._repeats else _REPEAT_COST * median(self._points or [0.0])

@@ -14,6 +14,8 @@ _LONGEST_WAIT_S = 60.0  # For a spell to pass, where no other host can take over
 _WAITING_SHARE = 0.25  # Of a time budget.
 _PAUSE_S = 2.0  # Between controls while the sweep waits.
 _RECHECK_S, _LONGEST_RECHECK_S = 15.0, 120.0  # For a host whose work the others do.
+_MOST_DOUBLINGS = 8  # Of the pause between rechecks, which is at its longest well before that.
+_TOTAL_PATIENCE = 1.5  # Times the wait for one spell. It bounds all of a campaign's waits together.
 _MOST_SPELLS = 2  # A host that has more is unsteady by nature, and its slow readings are part of the truth.
 _MOST_RETAKES = 2
 _MOST_FAILURES = 2
@@ -22,7 +24,7 @@ BRIEF_S = 4.0  # A spell that is shorter is put right, but says nothing about th
 
 @dataclass
 class Finding:
-    """A spell that is new, or that has changed."""
+    """Reports a slow spell that is new, or that has changed."""
 
     host: str
     spell: Spell
@@ -72,7 +74,10 @@ class Controls:
             self._watch.add(host, signal)
 
     def findings(self, host: str, present: Collection[str], now: float) -> list[Finding]:
-        """After a trial on `host`. A control can move the standard, and so show that any host was slow."""
+        """Returns the spells that are new or have changed after a trial on `host`.
+
+        A control can move the standard, and so show that any host was slow.
+        """
         was_control = any(signal.ended == now for signal in self._watch.controls_of(host)[-1:])
         names = self._watch.hosts if was_control else [host]
         changed = [(name, *change) for name in names for change in self._update(name, now)]
@@ -94,13 +99,13 @@ class Controls:
         return self._ongoing(host) is not None and (self._has_relief(host, present) or self.is_waiting(host, now))
 
     def is_awaited(self, host: str, present: Collection[str], now: float) -> bool:
-        """Whether a campaign that has nothing else to do must still hear from this host."""
+        """Returns whether a campaign that has nothing else to do must still hear from this host."""
         if self._ongoing(host) and self._has_relief(host, present):
             return False
         return self.is_waiting(host, now) or self.is_urgent(host, now) or self.is_due(host, present, now, True)
 
     def is_waiting(self, host: str, now: float) -> bool:
-        """Whether the campaign waits for this host to recover."""
+        """Returns whether the campaign waits for this host to recover."""
         trouble = self._ongoing(host)
         if (
             trouble is None
@@ -108,7 +113,7 @@ class Controls:
             or not (trouble.is_exception and self._budget.may_wait(now))
         ):
             return False
-        return now - trouble.found_at < min(self._patience_s, 1.5 * self._patience_s - self._waited_s)
+        return now - trouble.found_at < min(self._patience_s, _TOTAL_PATIENCE * self._patience_s - self._waited_s)
 
     def is_urgent(self, host: str, now: float) -> bool:
         return self._can_measure(host, now) and self._watch.is_urgent(host, now)
@@ -118,7 +123,7 @@ class Controls:
             return False
         controls, trouble = self._watch.controls_of(host), self._ongoing(host)
         if trouble and self.is_barred(host, present, now):
-            rechecks = min(8, len(controls) - trouble.controls_before)
+            rechecks = min(_MOST_DOUBLINGS, len(controls) - trouble.controls_before)
             pause_s = min(_LONGEST_RECHECK_S, _RECHECK_S * 2**rechecks) if self._has_relief(host, present) else _PAUSE_S
             return now - max([trouble.found_at, *(signal.ended for signal in controls[-1:])]) > pause_s
         # Where hosts are ranked together, each shows its speed before it gets any work.
@@ -126,7 +131,10 @@ class Controls:
         return is_newcomer or self._watch.is_due(host, now, is_last_chance)
 
     def needs_fresh_load(self, host: str) -> bool:
-        """A server that has grown slow with use must not be taken for a slow host."""
+        """Returns whether the host's next control needs a freshly loaded model.
+
+        A server that has grown slow with use must not be taken for a slow host.
+        """
         return self._watch.is_suspect(host)
 
     def _can_measure(self, host: str, now: float) -> bool:

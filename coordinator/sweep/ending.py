@@ -11,11 +11,15 @@ from tritune.coordinator.sweep.study import Study
 
 OUT_OF_TIME = "the time budget ran out"
 _MOST_LISTED = 200
+_MOST_LOADS_LISTED = 4  # For each variant, so that its line stays short.
 _WORTH_TELLING = 0.05  # What a point that was passed over must seem to gain.
 
 
 def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign, str]) -> Ending:
-    """`unfinished` has the reason for each campaign that did not get to its own end."""
+    """Returns the record of how a subject's sweep ended.
+
+    `unfinished` has the reason for each campaign that did not get to its own end.
+    """
     not_measured, passed_over, is_short = [], [], False
     for campaign in campaigns:
         where = f" on {campaign.hardware.short_name}" if campaigns[1:] else ""
@@ -47,7 +51,7 @@ def _describe(study: Study, points: list[Point]) -> list[str]:
     for variant, own in list(by_variant.items())[:_MOST_LISTED]:
         named = study.named(variant)
         changes = ", ".join(f"{path} {value}" for fields in named.changes for path, value in fields.items())
-        loads = "; ".join(words.describe_load(point.demands) for point in own[:4] if point.demands)
-        loads += f"; and {len(own) - 4} more loads" if own[4:] else ""
+        loads = "; ".join(words.describe_load(point.demands) for point in own[:_MOST_LOADS_LISTED] if point.demands)
+        loads += f"; and {len(own) - _MOST_LOADS_LISTED} more loads" if own[_MOST_LOADS_LISTED:] else ""
         lines.append(named.name + (f" ({changes})" if changes else "") + (f" at {loads}" if loads else ""))
     return lines + [f"{len(by_variant) - _MOST_LISTED:,} more configs"] * (len(by_variant) > _MOST_LISTED)

@@ -56,7 +56,7 @@ class StartTrial:
 
 @dataclass(frozen=True)
 class Save:
-    """These must be on disk before any later instruction is followed."""
+    """Asks for records to be saved. They must be on disk before any later instruction is followed."""
 
     records: tuple[Record, ...]
 

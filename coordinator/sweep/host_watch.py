@@ -19,11 +19,13 @@ _INTERVAL_S = 120.0
 _STEPS_OF_NOISE = 6
 _SPOILT_BY_FEWEST_CORES = 0.25  # Less is the coordinator and the system.
 _QUIET_AFTER_FALSE_ALARM = 10  # Times the control's own seconds, so that false alarms cost a tenth at most.
+_RECENT_STEPS = 60  # The usual step comes from the latest ones, so that it follows the sweep.
+_LEAST_RUNNING_SHARE = 0.1  # Keeps the slowdown finite, at tenfold, for a server that waited all the time.
 
 
 @dataclass(frozen=True)
 class HostSignal:
-    """What one trial showed of its host."""
+    """Records what one trial showed of its host."""
 
     began: float
     ended: float
@@ -65,7 +67,7 @@ class HostWatch:
         self._tolerance = tolerance
         self._hosts: dict[str, _Host] = defaultdict(_Host)
         self._earlier: list[HostSignal] = []
-        self._steps: deque[float] = deque(maxlen=60)  # Between one lone request and the next of its setup.
+        self._steps: deque[float] = deque(maxlen=_RECENT_STEPS)  # Between one lone request and the next of its setup.
         self._lone_tolerance = tolerance
         self._lone_ms = self._latency_ms = 0.0  # What the control takes on a host at its best.
 
@@ -74,7 +76,7 @@ class HostWatch:
         return [name for name, host in self._hosts.items() if host.signals]
 
     def recall(self, controls: list[HostSignal]) -> None:
-        """From earlier runs, whose hosts may be gone."""
+        """Takes in the controls of earlier runs, whose hosts may be gone."""
         self._earlier = controls
         self._find_standard()
 
@@ -100,7 +102,7 @@ class HostWatch:
             host.quickest[signal.setup] = min(signal.lone_ms, host.quickest.get(signal.setup, signal.lone_ms))
 
     def is_urgent(self, name: str, now: float) -> bool:
-        """Whether a control must come before any other work."""
+        """Returns whether a control must come before any other work."""
         host = self._hosts[name]
         slow = [self._is_slow(control) for control in host.controls[-2:]]
         is_unsure = slow[-1:] == [True] and slow != [True, True]  # One slow control may be chance.
@@ -130,7 +132,7 @@ class HostWatch:
         return [*slow, *(self._crowded_spells(host.signals) if host.is_starved else ())]
 
     def _slow_spells(self, signals: list[HostSignal]) -> Iterator[Spell]:
-        """Each stretch between two good controls that holds a slow one."""
+        """Yields a spell for each stretch between two good controls that holds a slow one."""
         stretches = [
             list(group)
             for is_good, group in itertools.groupby(signals, lambda x: x.is_control and not self._is_slow(x))
@@ -153,14 +155,17 @@ class HostWatch:
                 yield Spell(spoilt[0].began, spoilt[-1].ended, is_over, slowdown, 0.0, tuple(spoilt), True)
 
     def _crowded_spells(self, signals: list[HostSignal]) -> Iterator[Spell]:
-        """Each stretch in which other programs used the cores, and kept the server waiting at least once."""
+        """Yields a spell for each stretch in which other programs used the cores and kept the server waiting.
+
+        One wait in the stretch is enough.
+        """
         # A large host is never idle, so what counts as crowded follows from the readings that were starved.
         crowd = max(_SPOILT_BY_FEWEST_CORES, median_low(x.other_cores for x in signals if self._is_starved(x)) / 2)
         calm_lead_s = 0.0
         for is_crowded, group in itertools.groupby(signals, lambda x: x.other_cores >= crowd or self._is_starved(x)):
             stretch = list(group)
             if spoilt := tuple(filter(self._is_starved, stretch)):
-                slowdown = 1 / max(0.1, 1 - median_low(signal.starved for signal in spoilt))
+                slowdown = 1 / max(_LEAST_RUNNING_SHARE, 1 - median_low(signal.starved for signal in spoilt))
                 cores, is_over = median_low(signal.other_cores for signal in stretch), stretch[-1] is not signals[-1]
                 yield Spell(stretch[0].began, stretch[-1].ended, is_over, slowdown, cores, spoilt, calm_lead_s > 0)
             calm_lead_s += (stretch[-1].ended - stretch[0].began) * (-1 if is_crowded else 1)
@@ -173,7 +178,11 @@ class HostWatch:
             self._lone_tolerance = max(self._tolerance, math.expm1(_STEPS_OF_NOISE * median_low(self._steps)))
 
     def _find_standard(self) -> None:
-        """A disturbance only ever slows. A lone request is the quickest of several, but a mean can be lucky."""
+        """Works out what the control takes on a host at its best.
+
+        A disturbance only ever slows, so the quickest lone request is the standard: it is itself the quickest of
+        several. A mean can be lucky, so latency goes by each host's median.
+        """
         series = [self._earlier, *(host.controls for host in self._hosts.values())]
         self._lone_ms = min((signal.lone_ms for signals in series for signal in signals if signal.lone_ms), default=0.0)
         means = ([signal.latency_ms for signal in signals if signal.latency_ms] for signals in series)

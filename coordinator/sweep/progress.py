@@ -25,6 +25,8 @@ from tritune.coordinator.terminal import Terminal
 USUAL_POINT_S = 2.5
 REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
 _REFRESH_S = 0.5
+_PAUSE_PER_REFRESH = 50  # Times what a refresh takes, so that refreshing costs about 2% of the time at most.
+_RECENT_POINTS = 30  # Costs change as the search moves on, so only the latest tell the time that is left.
 _MOST_ROWS = 20
 
 
@@ -41,7 +43,7 @@ class Progress:
         self._options, self._terminal = options, terminal
         self.note, self.warn, self.detail = terminal.note, terminal.warn, terminal.detail
         self._rows: dict[str, _Row] = {}
-        self._seconds: deque[float] = deque(maxlen=30)
+        self._seconds: deque[float] = deque(maxlen=_RECENT_POINTS)
         self._explained: set[str] = set()
         self._unprinted: list[str] = []
         self._headline, self._best = "Starting", dict[object, str]()
@@ -105,7 +107,7 @@ class Progress:
             # In a huge sweep, looking at everything must stay a small share of the time.
             # One slow look, such as the one that imports a library, says nothing about the next.
             self._costs_s.append(time.monotonic() - now)
-            self._next_refresh = now + max(_REFRESH_S, 50 * min(self._costs_s))
+            self._next_refresh = now + max(_REFRESH_S, _PAUSE_PER_REFRESH * min(self._costs_s))
             if self._live:
                 self._live.update(self._view(), refresh=True)
         self._flush()
@@ -167,7 +169,10 @@ class Progress:
 
 
 def _best_so_far(campaign: Campaign, is_confirming: bool) -> Estimate | None:
-    """Until there are repeats, a glance at the first readings does as well as the ranking, and costs far less."""
+    """Returns the best passing point so far, or None.
+
+    Until there are repeats, a glance at the first readings does as well as the ranking, and costs far less.
+    """
     goal = campaign.proposer.strategy.goal
     if is_confirming:
         winner = judge(campaign.history, goal).winner

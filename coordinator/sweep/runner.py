@@ -138,7 +138,7 @@ class Runner:
             self._news.put_nowait(error)
 
     def _lack_of_agents(self) -> RunError | None:
-        """Waits a stated time while there is work that no agent can do."""
+        """Returns an error once work has waited a stated time with no agent that can do it, and otherwise None."""
         if self.state.is_over or not self.state.is_stranded:
             self._stranded_since = None
             return None
