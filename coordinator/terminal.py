@@ -44,7 +44,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def live(self) -> Iterator[Any]:
-        """Rich's live display, or None in a pipe."""
+        """Yields Rich's live display, or None in a pipe, on a dumb terminal or when quiet."""
         if self.quiet or not (sys.stderr.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
             yield None
             return

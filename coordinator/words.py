@@ -21,7 +21,7 @@ NEARLY_EVEN = 0.1  # An interval is written with ± while neither end is further
 
 
 def number(value: float) -> str:
-    """Three or four digits that mean something."""
+    """Formats a number with the three or four digits that mean something."""
     value = round(value, 8) + 0.0  # What is left of a subtraction is zero, and has no sign.
     size = abs(value)
     if 0 < size < 0.1:
@@ -30,7 +30,7 @@ def number(value: float) -> str:
 
 
 def output_figure(value: float) -> str:
-    """A cosine of 0.9996 must not read as 1.00."""
+    """Formats a figure of the output check with enough digits that a cosine of 0.9996 does not read as 1.00."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{round(value, 5) + 0.0:.{5 if abs(value) > 0.9 else 3}g}"
 
 
@@ -161,7 +161,7 @@ def describe_goal(goal: Goal, entries: Sequence[str]) -> str:
 
 
 def describe_failure(failure: Failure) -> str:
-    """Its message and the first line of its log, ending as a sentence does."""
+    """Returns a failure's message and the first line of its log, ending as a sentence does."""
     return " ".join([failure.message, *failure.log[:1]]).rstrip(".") + "."
 
 
