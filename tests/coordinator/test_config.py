@@ -96,7 +96,7 @@ def model(text):
 
 
 def configs(plan):
-    return [model_config.render(plan.configs(variant)[-1]) for variant in plan.space.variants()][1:]
+    return [model_config.render(plan.render(variant)[-1].config) for variant in plan.space.variants()][1:]
 
 
 @pytest.mark.parametrize(("command", "names"), [("profile", PEER_PROFILE), ("report", PEER_REPORT)])
