@@ -51,7 +51,7 @@ async def _visit(source: str, addresses: list[str], key: keys.Key | None) -> dic
     def unusable(address: str, reason: object) -> tuple[str, ...]:
         return ("?", address, *"-" * (len(_HEADER) - 3), f"unusable: {reason}")
 
-    async def proposal(address: str) -> tuple[str, tuple[str, ...], bool]:
+    async def ask(address: str) -> tuple[str, tuple[str, ...], bool]:
         try:
             async with open_channel(address, key) as channel:
                 agent = await contact.describe(channel, address, key, _ANSWER_S)
@@ -75,7 +75,7 @@ async def _visit(source: str, addresses: list[str], key: keys.Key | None) -> dic
 
     if not addresses:
         return {source: unusable(source, "the name has no address")}
-    answers = await asyncio.gather(*map(proposal, addresses))
+    answers = await asyncio.gather(*map(ask, addresses))
     is_advert, heard = source.endswith(wire.SERVICE_TYPE), [answer for answer in answers if not answer[2]]
     shown = heard or answers if is_advert or source.startswith("localhost") else answers
     return {identity: row for identity, row, _ in (shown[:1] if is_advert else shown)}

@@ -20,6 +20,9 @@ class Hypothesis(NamedTuple):
     noise: float
     kinds: tuple[int, ...] = ()  # Of each tuned setting's effect.
 
+    def with_kind(self, index: int, kind: int) -> "Hypothesis":
+        return self._replace(kinds=(*self.kinds[:index], kind, *self.kinds[index + 1 :]))
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -49,24 +52,24 @@ class Kernel:
 
     def learn_effects(self, seen: Columns, residuals: Array, chance: np.random.Generator) -> "Kernel":
         """Draws one hypothesis for each row of residuals, by Gibbs sampling: which settings matter, and how."""
-        covariance, drawn = self.between(seen, seen), []
+        covariance, chains = self.between(seen, seen), [self.hypotheses[0]] * len(residuals)
 
-        def draw(rivals: Sequence[Hypothesis], row: Array, log_chances: Array | float) -> Hypothesis:
-            roots = np.linalg.cholesky([covariance.with_noise(one) for one in rivals])
-            whitened = np.linalg.solve(roots, np.broadcast_to(row[:, None], (len(rivals), len(row), 1)))
-            evidence = -0.5 * (whitened**2).sum((1, 2)) - np.log(roots.diagonal(0, 1, 2)).sum(1)
-            return rivals[int(np.argmax(evidence + log_chances + chance.gumbel(size=len(rivals))))]
+        def draw(rivals: list[list[Hypothesis]], log_chances: Array | float) -> list[Hypothesis]:
+            """Takes the rivals of each chain, and returns the one that each moves to."""
+            roots = np.linalg.cholesky(covariance.with_noise([one for own in rivals for one in own]))
+            whitened = _solve_lower(roots, residuals.repeat(len(rivals[0]), axis=0))
+            evidence = (-0.5 * (whitened**2).sum(1) - np.log(roots.diagonal(0, 1, 2)).sum(1)).reshape(len(rivals), -1)
+            picks = np.argmax(evidence + log_chances + chance.gumbel(size=evidence.shape), axis=1)
+            return [own[pick] for own, pick in zip(rivals, picks, strict=True)]
 
-        for row in residuals:
-            current = self.hypotheses[0]
-            for _ in range(_GIBBS_SWEEPS):
-                current = draw([one._replace(kinds=current.kinds) for one in self.hypotheses], row, 0.0)
-                for index in range(len(self.effects)):
-                    before, after = current.kinds[:index], current.kinds[index + 1 :]
-                    rivals = [current._replace(kinds=(*before, x, *after)) for x in range(setting_effects.KIND_COUNT)]
-                    current = draw(rivals, row, setting_effects.LOG_CHANCES)
-            drawn.append(current)
-        return replace(self, hypotheses=tuple(drawn))
+        for _ in range(_GIBBS_SWEEPS):
+            chains = draw([[one._replace(kinds=own.kinds) for one in self.hypotheses] for own in chains], 0.0)
+            for index in range(len(self.effects)):
+                kinds = range(setting_effects.KIND_COUNT)
+                chains = draw(
+                    [[own.with_kind(index, kind) for kind in kinds] for own in chains], setting_effects.LOG_CHANCES
+                )
+        return replace(self, hypotheses=tuple(chains))
 
 
 @dataclass(frozen=True)
@@ -77,14 +80,23 @@ class _Covariance:
     fixed: Array
     likeness: Array
 
-    def under(self, hypothesis: Hypothesis) -> Array:
-        total = hypothesis.amplitude**2 * self.smooth + self.fixed
-        if hypothesis.kinds:
-            total = total + setting_effects.covariance(np.array(hypothesis.kinds), self.likeness, self.smooth)
-        return total
+    def under(self, hypotheses: Sequence[Hypothesis]) -> Array:
+        """Returns a matrix for each hypothesis."""
+        total = np.array([one.amplitude**2 for one in hypotheses])[:, None, None] * self.smooth + self.fixed
+        if len(self.likeness):
+            total += setting_effects.covariance(np.array([one.kinds for one in hypotheses]), self.likeness, self.smooth)
+        return np.asarray(total)
 
-    def with_noise(self, hypothesis: Hypothesis) -> Array:
-        return self.under(hypothesis) + hypothesis.noise**2 * np.eye(len(self.smooth))
+    def with_noise(self, hypotheses: Sequence[Hypothesis]) -> Array:
+        noises = np.array([one.noise**2 for one in hypotheses])
+        return np.asarray(self.under(hypotheses) + noises[:, None, None] * np.eye(len(self.smooth)))
+
+
+def _solve_lower(roots: Array, rows: Array) -> Array:
+    from scipy import linalg  # Loading SciPy takes half a second, which bad input must not wait for.
+
+    pairs = zip(roots, rows.astype(np.float64), strict=True)
+    return np.array([linalg.lapack.dtrtrs(root, row, lower=True)[0] for root, row in pairs])
 
 
 class GaussianProcess:
@@ -123,11 +135,8 @@ class GaussianProcess:
 
     def _whiten(self, seen: Columns) -> list[Array]:
         """Returns for each hypothesis the matrix that makes the readings independent, from their Cholesky factor."""
-        from scipy import linalg  # Loading SciPy takes half a second, which bad input must not wait for.
-
-        covariance, unit = self._kernel.between(seen, seen), np.eye(len(seen))
-        roots = (np.linalg.cholesky(covariance.with_noise(one)) for one in self._kernel.hypotheses)
-        return [linalg.solve_triangular(root, unit, lower=True, check_finite=False) for root in roots]
+        roots = np.linalg.cholesky(self._kernel.between(seen, seen).with_noise(self._kernel.hypotheses))
+        return list(_solve_lower(roots, np.broadcast_to(np.eye(len(seen)), roots.shape)))
 
     def _predict(
         self, seen: Columns, whiteners: list[Array], residuals: Array, chosen: Indices, at: Columns
@@ -137,7 +146,7 @@ class GaussianProcess:
         deviation = np.empty_like(mean)
         for number in np.unique(chosen):
             hypothesis, whitener, rows = self._kernel.hypotheses[number], whiteners[number], chosen == number
-            cross = covariance.under(hypothesis) @ whitener.T
+            cross = covariance.under([hypothesis])[0] @ whitener.T
             prior = hypothesis.amplitude**2 + fixed_variance
             prior += setting_effects.variance(np.array(hypothesis.kinds)) if hypothesis.kinds else 0.0
             mean[rows] = residuals[rows] @ whitener.T @ cross.T

@@ -40,16 +40,15 @@ class SettingEffects:
 
 
 def covariance(kinds: Indices, likeness: Array, smooth: Array) -> Array:
-    """`kinds` has one for each setting, and may have several rows. `smooth` is how alike instances and loads are."""
-    own, varying = _KINDS[kinds, 0], _KINDS[kinds, 1]
-    pairs = (np.tensordot(own, likeness, 1) ** 2 - np.tensordot(own**2, likeness**2, 1)) / 2
-    return np.asarray(
-        np.tensordot(own**2, likeness, 1) + smooth * np.tensordot(varying**2, likeness, 1) + _PAIR_SHARE**2 * pairs
-    )
+    """Returns a matrix for each row of `kinds`. `smooth` says how alike the points' instances and loads are."""
+    own, varying, flat = _KINDS[kinds, 0], _KINDS[kinds, 1], likeness.reshape(len(likeness), -1)
+    pairs = ((own @ flat) ** 2 - own**2 @ flat**2) / 2
+    total = own**2 @ flat + smooth.ravel() * (varying**2 @ flat) + _PAIR_SHARE**2 * pairs
+    return np.asarray(total.reshape(len(kinds), *smooth.shape))
 
 
 def variance(kinds: Indices) -> float:
-    return float(covariance(kinds, np.ones((len(kinds), 1, 1)), np.ones((1, 1)))[0, 0])
+    return float(covariance(kinds[None], np.ones((len(kinds), 1, 1)), np.ones((1, 1))).item())
 
 
 def _likeness(setting: Setting) -> Array:

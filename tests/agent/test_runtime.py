@@ -11,8 +11,7 @@ from tests.support.models import sleeper
 from tests.support.triton import own_triton
 from tritune.agent.host import model_python, runtime
 from tritune.agent.host.slot import Slot
-from tritune.agent.servers import launchers, readback
-from tritune.agent.servers.launchers import local
+from tritune.agent.servers import launchers, local, readback
 from tritune.common import model_config
 from tritune.common.errors import RunError
 from tritune.common.trial import Server
