@@ -18,7 +18,8 @@ from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.space import Entry
-from tritune.coordinator.sweep.progress import REPEAT_COST, USUAL_POINT_S
+from tritune.coordinator.sweep.budget import REPEAT_COST
+from tritune.coordinator.sweep.progress import USUAL_POINT_S
 from tritune.coordinator.sweep.study import plan_from
 from tritune.coordinator.terminal import Terminal
 

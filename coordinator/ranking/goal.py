@@ -13,7 +13,7 @@ Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
 MUST_BE_ADMITTED = "must_be_admitted"
 SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
 TIMING_MARGIN = 0.03  # A long run meets slower moments than a short one, so timings keep this much in hand.
-_TAIL_MARGIN = 0.05  # A percentile can seldom be proved with less to spare.
+_SEARCH_MARGIN = 0.05  # A timing can seldom be proved with less to spare.
 
 
 def unmarked(figures: Figures) -> list[dict[str, float]]:
@@ -37,7 +37,7 @@ class Limit(Struct, frozen=True):
     @property
     def search_margin(self) -> float:
         """Returns what a search should leave to spare, so that confirmation is likely to agree."""
-        return _TAIL_MARGIN if METRICS[self.tag].percentile else self.margin
+        return _SEARCH_MARGIN if METRICS[self.tag].is_timing else 0.0
 
     def describe(self) -> str:
         metric = METRICS[self.tag]

@@ -15,7 +15,7 @@ _USUAL_LOADS = 7
 
 
 def has_plateau(readings: Sequence[Reading], span: int = PLATEAU_LOADS) -> bool:
-    """Whether more load is pointless after these readings, which are in the order of their loads."""
+    """Returns whether more load is pointless after these readings, which are in the order of their loads."""
     if readings and (readings[-1].failure or readings[-1].overloaded):
         return True
     recent = [reading.throughput for reading in readings[-span:]]

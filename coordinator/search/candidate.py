@@ -29,7 +29,7 @@ def held_points(history: History) -> set[Point]:
 
 
 def has_given_up(history: History) -> bool:
-    """Whether no further point will be held."""
+    """Returns whether no further point will be held."""
     return len(held_points(history)) >= _MOST_HELD or len(history.crashes) > _MOST_CRASHING
 
 
@@ -48,7 +48,7 @@ class Candidates:
         )
 
     def choose(self, room: int, is_last_chance: bool) -> Estimate | None:
-        """`room` is how many more points may be repeated. With the last chance, time is left for one hold only."""
+        """Returns the point to hold. `room` more may be repeated, and a last chance leaves time for one hold."""
         row = self._spared_by_stalls() or self.verdict.winner
         if row is None or row.standing == Standing.CRASHES or len(self.history.crashes) > _MOST_CRASHING:
             return None
@@ -71,7 +71,7 @@ class Candidates:
         return len(self._held) < _HOLDS_TO_SHOP_AROUND + bool(self.confirmed) and self.hold.is_dear(row)
 
     def cheaper(self, row: Estimate) -> Estimate | None:
-        """A point that is nearly as good, and quicker to prove."""
+        """Returns a point that is nearly as good, and quicker to prove."""
         rows = [one for one in self._sound if one.score > row.score - _NEARLY_AS_GOOD and not self.hold.is_dear(one)]
         return max(rows, key=lambda one: (one.held_s > 0, one.sober_score), default=None)
 
@@ -85,6 +85,20 @@ class Candidates:
             if row.score > winner.score + _FAR_BETTER and goal.keeps_margins(row.expected)
         ]
         return sorted(rows, key=self._least_spare)[-1:]
+
+    def doubted_by_scatter(self, most_repeats: int) -> Estimate | None:
+        """Returns a clearly better point that more repeats may clear. Readings that are only averages allow no hold."""
+        winner, goal = self.verdict.winner, self.strategy.goal
+        doubted = [
+            row
+            for row in self.verdict.rows
+            if winner and row.standing == Standing.DOUBTFUL and row.score > winner.score + _CLEARLY_BETTER
+            if all(reading.is_averaged for reading in self.history.records[row.point].readings.values())
+        ]
+        if sum(row.repeats >= most_repeats for row in doubted) >= _LAST_TRIES:
+            return None
+        rows = [row for row in doubted if 0 < row.repeats < most_repeats and goal.keeps_margins(row.expected)]
+        return max(rows, key=self._least_spare, default=None)
 
     def _least_spare(self, row: Estimate) -> float:
         limits = ((entry, limit) for entry, limit in self.strategy.goal.limits() if limit.margin)
@@ -107,7 +121,7 @@ class Candidates:
         return row if row in safe else max(safe, key=lambda one: one.sober_score, default=row)
 
     def _spared_by_stalls(self) -> Estimate | None:
-        """The best point that fails only by other configs' stalls, where those may be the other configs' alone."""
+        """Returns the best point that fails only by other configs' stalls, where those may be theirs alone."""
         stalls, goal, winner = find_stalls(self.history), self.strategy.goal, self.verdict.winner
         may_differ = stalls.spared or any(member.written or member.settings for member in self.strategy.space.members)
         if not may_differ or len(self._held) >= _MOST_HELD - 1:

@@ -232,7 +232,7 @@ class _Walk:
             return not model.batching or not stage or stage.mean_batch >= _FULL * model.max_batch_size
 
         def moved(indices: Iterable[int], instances: float, batch: float, more: int = 0) -> Point:
-            """`instances` and `batch` are factors, and `more` is a number of instances."""
+            """Scales those members' instances and batches by the given factors, and adds `more` instances."""
             variant = point.variant
             for index in indices:
                 model = model_variants[index]
@@ -287,6 +287,6 @@ def _resized(member: Member, model: ModelVariant, instances: float, batch: float
 
 
 def _values_to_try(setting: Setting) -> list[str]:
-    """Of a long list of numbers, a few that are spread evenly."""
+    """Returns the setting's labels, or an even spread of them for a long list of numbers."""
     step = math.ceil(len(setting.choices) / _MOST_VALUES_TRIED) if setting.is_ordered else 1
     return list(dict.fromkeys([*setting.labels[::step], setting.labels[-1]]))

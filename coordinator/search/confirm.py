@@ -29,7 +29,7 @@ class Repeats:
 
 @dataclass(frozen=True)
 class Clock:
-    """What a time budget leaves."""
+    """Says what is left of a time budget."""
 
     is_search_over: bool = False
     seconds_left: float = math.inf
@@ -37,7 +37,7 @@ class Clock:
 
 
 def leading_points(strategy: Strategy, history: History, *roles: str) -> dict[Variant, Point]:
-    """Each variant's best point by its first reading, best first. On a plateau that is the lightest load."""
+    """Returns each variant's best point by its first reading, best first. On a plateau that is the lightest load."""
     readings = ((point, reading) for point, reading in history.firsts(*roles) if not reading.failure)
     ranked = sorted(((strategy.merit(reading), point) for point, reading in readings), reverse=True)
     best: dict[Variant, tuple[tuple[float, float], Point]] = {}
@@ -69,11 +69,11 @@ class Confirmation:
         return self._in_full(history, clock)[:1] if clock.seconds_left > clock.repeat_s else []
 
     def reserve_s(self, verdict: Verdict, clock: Clock) -> float:
-        """The time to hold the winner, and another if that one fails."""
+        """Returns the time to hold the winner, and another if that one fails."""
         return 2 * self._cost_s(verdict.winner, clock) + 2 * clock.repeat_s
 
     def passed_over(self, history: History) -> list[Estimate]:
-        """Points that would take the win from a confirmed one, but that the sweep ended without confirming."""
+        """Returns points that would take the win from a confirmed one, but that the sweep ended without confirming."""
         verdict = judge(history, self.strategy.goal)
         best = self._candidates(history, verdict).confirmed
         if best is None or best is verdict.winner:
@@ -82,7 +82,7 @@ class Confirmation:
         return [row for row in rows if row.sober_score > best.score - TIE or row is verdict.winner]
 
     def repeat_once_more(self, history: History, point: Point) -> list[Proposal]:
-        """For a point that cannot win, but whose figures the report quotes."""
+        """Returns a repeat of a point that cannot win, but whose figures the report quotes."""
         goal = self.strategy.goal
         begun = (one for one, record in history.records.items() if any(record.readings) and one != point)
         quoted = sum(
@@ -122,7 +122,7 @@ class Confirmation:
         return list(dict.fromkeys([*chosen, *(point for variant, point in leaders.items() if variant.is_default)]))
 
     def _unbeaten(self, view: History, finalists: list[Point]) -> list[Point]:
-        """Without those whose first reading and first repeat both lose to one that held in both of its own."""
+        """Leaves out those whose first reading and first repeat both lose to one that held in both of its own."""
         merits = {
             point: [self.strategy.merit(view.records[point].readings[repeat]) for repeat in (0, 1)]
             for point in finalists
@@ -140,7 +140,7 @@ class Confirmation:
 
     @staticmethod
     def _repeats(history: History, points: Iterable[Point], count: int) -> list[Proposal]:
-        """Round by round, so that a slow spell falls on all alike, and in turning order, so that hosts take turns."""
+        """Orders repeats round by round, so that a slow spell falls on all alike and hosts take turns."""
         turn, proposals = deque(point for point in points if point.variant not in history.crashes), []
         for repeat in range(1, count + 1):
             proposals += [Proposal(point, CONFIRM, repeat) for point in turn if not history.knows(point, repeat)]
@@ -148,7 +148,7 @@ class Confirmation:
         return proposals
 
     def _challenge(self, history: History, verdict: Verdict) -> list[Proposal]:
-        """Points that were never repeated but now look best, or else a lighter load for one that did not hold."""
+        """Proposes points that were never repeated but now look best, or a lighter load for one that did not hold."""
         sound = [row for row in verdict.rows if row.standing == Standing.SOUND]
         bar = max((row.score for row in sound if row.repeats), default=-math.inf) + TIE
         lighter = (row for row in sound if not row.repeats and history.asked(row.point, CONFIRM) and row.score > bar)
@@ -159,6 +159,9 @@ class Confirmation:
         if proposals := self._repeats(history, [row.point for row in [*lighter, *rows][:1]], first):
             return proposals
         candidates = self._candidates(history, verdict)
+        unsure = candidates.doubted_by_scatter(self.repeats.most)
+        if unsure and (proposals := self._repeats(history, [unsure.point], unsure.repeats + 1)):
+            return proposals
         for row in sorted(verdict.rows, key=lambda row: -row.score):
             if not self.strategy.goal.admits_outputs(row.figures):  # No lighter load mends that.
                 continue
@@ -175,7 +178,7 @@ class Confirmation:
         return self._repeats(history, [row.point for row in candidates.most_promising_doubted()], first)
 
     def _break_tie(self, history: History, verdict: Verdict) -> list[Proposal]:
-        """More repeats, while only their scatter gives the win to the slower of two."""
+        """Returns more repeats, while only their scatter gives the win to the slower of two."""
         winner, leader = verdict.winner, verdict.leader
         if not (winner and leader and leader.repeats) or leader.score - winner.score <= 2 * TIE or winner.held_s:
             return []
@@ -183,7 +186,7 @@ class Confirmation:
         return self._repeats(history, [winner.point, leader.point], count)
 
     def _settle(self, history: History, verdict: Verdict, clock: Clock, repeats: int) -> list[Proposal]:
-        """The last repeats and the hold of the point that is to win."""
+        """Returns the last repeats and the hold of the point that is to win."""
         candidates = self._candidates(history, verdict)
         row = candidates.choose(self._room(history), clock.seconds_left < 2 * self._cost_s(verdict.winner, clock))
         if row is None or (candidates.confirmed and not self._has_time_for(row, clock)):
@@ -195,7 +198,7 @@ class Confirmation:
         return Candidates(self.strategy, self.hold, history, verdict)
 
     def _room(self, history: History) -> int:
-        """For points that have not been repeated yet."""
+        """Returns how many more points may begin their repeats."""
         return self.top + _MOST_CHALLENGERS - sum(any(record.readings) for record in history.records.values())
 
     def _cost_s(self, row: Estimate | None, clock: Clock) -> float:

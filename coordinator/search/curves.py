@@ -16,7 +16,7 @@ _NEAR = math.log(1.35)
 
 
 def scaled(space: Space, point: Point, factor: float) -> Point:
-    """All automatic loads times a factor. A list that the user wrote gets no others."""
+    """Multiplies all automatic loads by a factor. A list that the user wrote gets no others."""
     pairs = zip(space.entries, point.demands, strict=True)
     return Point(point.variant, tuple(d if e.loads_written else d.at(e.nearest(d.load * factor)) for e, d in pairs))
 
@@ -84,7 +84,7 @@ def bisect(strategy: Strategy, history: History, best: Point, steps: int) -> lis
 
 
 def alone(point: Point) -> list[Point]:
-    """Each model at its load while the others are idle, which shows what sharing costs it."""
+    """Returns each model at its load while the others are idle, which shows what sharing costs it."""
     entries = range(len(point.demands))
     singles = [tuple(point.demands[i] if i == index else IDLE for i in entries) for index in entries]
     return [Point(point.variant, demands) for demands in singles] if len(entries) > 1 else []

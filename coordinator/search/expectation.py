@@ -73,7 +73,7 @@ def _with_outputs(history: History, point: Point, reading: Reading) -> Reading:
 
 
 def _missed_tails(history: History, goal: Goal) -> dict[str, tuple[float, float]]:
-    """Where finalist after finalist broke a limit that it had seemed to keep: its tail less its median, and over it."""
+    """Returns how far tails lay above their medians, as a gap and a ratio, where several finalists broke a limit."""
     repeated = [record for record in history.records.values() if any(record.readings) and record.first]
     gaps = {}
     for limit in (

@@ -12,13 +12,14 @@ from tritune.coordinator.ranking import crashes
 from tritune.coordinator.ranking.goal import SMALLEST_VALUE
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search import feasibility
-from tritune.coordinator.search.columns import Array, Columns
+from tritune.coordinator.search.columns import Array, Columns, choice_numbers
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.surrogate import Surrogate
 
 Results = Sequence[tuple[Point, Reading]]
 
 _DELAY_COST = 0.005  # A queue delay hurts at lighter loads than the one measured, so it must earn its place.
+_CHANGE_COST = 0.004  # So must each changed setting, or those that do nothing would end up with any value.
 _EXCESS_COST = 0.3  # The utility that a limit which is broken by a factor of e costs.
 _SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
 _MOST_READINGS = 100
@@ -87,6 +88,8 @@ def forecast(
 def _utility(strategy: Strategy, surrogate: Surrogate, seen: Results, at: Columns) -> Array:
     score, excess = np.zeros(surrogate.overloaded.shape, np.float32), surrogate.overloaded.astype(np.float32)
     score -= np.float32(_DELAY_COST) * (at.delay_ms > 0)
+    member = strategy.space.members[0]
+    score -= np.float32(_CHANGE_COST) * (at.choices != choice_numbers(member, member.default)).sum(1, dtype=np.float32)
     for _, tag, share in strategy.goal.terms():
         if (draws := surrogate.draws(tag)) is not None:
             score += np.float32(share) * draws

@@ -26,7 +26,7 @@ _MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
 _START_INSTANCES, _START_BATCH_DOUBLINGS = (1, 4.5), (2, 6)
 
 # Tuned settings get more points, by the number of their values beyond each one's first.
-_POINTS_FOR_A_VALUE = 1.3
+_POINTS_FOR_A_VALUE = 1.9
 _MOST_TUNED_POINTS, _VALUES_WITHIN_MOST, _POINTS_FOR_A_FURTHER_VALUE = 40, 14, 2
 _MOST_VALUES_TRIED = 8  # Of one setting. A longer list is a range, of which a few tell enough.
 # Variants whose outputs differ cannot win, but a few more points go to them, to tell the user what they would gain.

@@ -29,7 +29,7 @@ class Proposer:
     offline: bool = False
 
     def propose(self, history: History, loaded: Variant | None = None, clock: Clock = _NO_HURRY) -> list[Proposal]:
-        """What a free slot should measure. Nothing, with nothing in flight, is the end.
+        """Returns what a free slot should measure. Nothing, with nothing in flight, is the end.
 
         Once the search's time is over, it and the curves are left as they are, and the rest goes to confirmation.
         """
@@ -52,7 +52,7 @@ class Proposer:
         return self._explanations(history, clock) or self._afterwards(history, hurry)
 
     def left_out(self, history: History) -> tuple[list[Point], bool]:
-        """Of a search that was cut short: the points that the user asked for, and whether it wanted others too."""
+        """Returns the written points that a search which was cut short lacks, and whether it wanted others too."""
         view = self._view(history)
         if isinstance(self.strategy, GridSearch):
             return self.strategy.unmeasured(view), False
@@ -63,7 +63,7 @@ class Proposer:
         return (with_outputs if self.strategy.is_exhaustive else as_expected)(history, self.strategy.goal)
 
     def expected(self, history: History) -> tuple[int, int]:
-        """The likely numbers of first readings and of repeats in the whole sweep."""
+        """Returns the likely numbers of first readings and of repeats in the whole sweep."""
         finalists = min(self.top + 1, self.strategy.space.count_variants())
         extra = 3 * finalists if self._draws_curves else self.bisections
         space = self.strategy.space

@@ -13,7 +13,7 @@ _LARGEST_TUNED_GRID = 24  # Variants. A guided search would measure about as man
 
 @dataclass(frozen=True)
 class Entry:
-    """A model that takes requests from outside, and the loads that it may get."""
+    """Describes a model that takes requests from outside, and the loads that it may get."""
 
     member: int
     loads: tuple[int, ...]  # Ascending, and fine: the best point lies just below a latency budget.
@@ -54,7 +54,7 @@ class Space:
 
     @property
     def is_grid(self) -> bool:
-        """Whether the user has left nothing to search for."""
+        """Returns whether the user has left nothing to search for."""
         if any(member.is_automatic for member in self.members):
             return False
         is_small = not self.is_tuned or self.count_variants() <= _LARGEST_TUNED_GRID + 1
@@ -85,7 +85,7 @@ class Space:
         return len(self.gpu_counts) * math.prod(member.count for member in self.members) + (not has_default)
 
     def instances(self, variant: Variant, member: int = 0) -> int:
-        """Over all GPUs. A config's own count is for each of them."""
+        """Returns a model's instances over all GPUs. A config's own count is for each of them."""
         base = self.members[member].base_of(variant.models[member])
         fixed, on_each = self.members[member].placements.get(base.key, (base.instances, 0))
         return fixed + on_each * (variant.gpu_count or self.gpus or 1)
@@ -99,7 +99,7 @@ class Space:
         return fits and self._exists(point)
 
     def points(self, variant: Variant, loads: Iterable[Iterable[int]]) -> list[Point]:
-        """Every batch size that fits, at the given loads of each entry."""
+        """Returns every batch size that fits, at the given loads of each entry."""
         demands = (
             [entry.demand(load, size) for size in self.batch_sizes(variant, entry) for load in values]
             for entry, values in zip(self.entries, map(list, loads), strict=True)
@@ -111,6 +111,6 @@ class Space:
         return self.only is None or Point(self.base_of(point.variant), point.demands) in self.only
 
     def first_point(self) -> Point | None:
-        """The default at its lightest load: where a search starts, and by which hosts are compared."""
+        """Returns the default at its lightest load: where a search starts, and by which hosts are compared."""
         ladders = (entry.ladder if self.only else entry.ladder[:1] for entry in self.entries)
         return next(iter(self.points(self.default, ladders)), None)

@@ -10,7 +10,7 @@ from tritune.coordinator.search.space import Space
 
 @dataclass
 class Strategy:
-    """Pure: it holds no results and does no I/O, so the same history always gives the same proposal."""
+    """Chooses the next points. It holds no results and does no I/O, so one history always gives one proposal."""
 
     space: Space
     goal: Goal
@@ -22,23 +22,23 @@ class Strategy:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether its points are the same whatever is read."""
+        """Returns whether its points are the same whatever is read."""
         return False
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
-        """Points of one variant for a slot that has `loaded`. None, with nothing in flight, ends the search."""
+        """Returns points of one variant for a slot that has `loaded`. With none in flight, none ends the search."""
         raise NotImplementedError
 
     def expected(self, history: History) -> int:
-        """The likely number of points in the whole search."""
+        """Returns the likely number of points in the whole search."""
         raise NotImplementedError
 
     def favourites(self, history: History) -> list[Point]:
-        """Measured points that the strategy believes in, whatever their one reading said."""
+        """Returns measured points that the strategy believes in, whatever their one reading said."""
         return []
 
     def merit(self, reading: Reading) -> tuple[float, float]:
-        """Greater is better: first by how nearly the limits hold, then by score."""
+        """Returns a key by which better readings are greater: first by how nearly the limits hold, then by score."""
         if reading.failure:
             return (-1e9, 0.0)
         excess = self.goal.excess(reading.figures, self.careful) + reading.overloaded

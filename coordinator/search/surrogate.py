@@ -63,7 +63,7 @@ class Surrogate:
         self._draws = {THROUGHPUT: throughput}
 
     def draws(self, tag: str) -> Array | None:
-        """None for a metric that was not read."""
+        """Returns the draws of a metric, or None if it was not read."""
         if tag not in self._draws:
             read = np.array([index for index, figures in enumerate(self._figures) if tag in figures], np.intp)
             if not len(read):

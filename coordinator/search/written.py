@@ -11,7 +11,7 @@ from tritune.coordinator.search.space import Space
 
 
 def lists_at(space: Space, history: History, point: Point) -> list[Point]:
-    """The written loads and batch sizes that the point's variant has not had yet."""
+    """Returns the written loads and batch sizes that the point's variant has not had yet."""
     if all(not entry.loads_written and len(entry.batch_sizes) == 1 for entry in space.entries):
         return []
     pairs = list(zip(space.entries, point.demands, strict=True))
@@ -26,7 +26,7 @@ def lists_at(space: Space, history: History, point: Point) -> list[Point]:
 
 
 def untried_config(space: Space, history: History, best: Point) -> list[Point]:
-    """A written config or GPU count that has had no measurement, at the best load and beside the best of the rest."""
+    """Returns a written config or GPU count that has had no measurement, with all else as in the best point."""
     tried = [variant for variant, points in history.by_variant.items() if any(history.asked(p, SEARCH) for p in points)]
     variants = _untried(space, best.variant, tried)
     variants += _without((Variant(best.variant.models, count) for count in space.gpu_counts if count), tried)
@@ -41,7 +41,7 @@ def untried_config(space: Space, history: History, best: Point) -> list[Point]:
 
 
 def unmeasured(space: Space, history: History) -> list[Point]:
-    """The written configs that have had no point, and the written loads that a config which was tried still lacks."""
+    """Returns the written configs that have had no point, and the written loads that the others still lack."""
     first = space.first_point()
     if first is None:
         return []

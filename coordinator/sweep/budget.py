@@ -14,7 +14,7 @@ from tritune.coordinator.search.proposer import Proposer
 _LEAST_RESERVE, _MOST_RESERVE = 0.4, 0.7
 _NEVER_WAITED = 0.15  # The last share, in which a hold on a slow host is better than none.
 _USUAL_REPEATS = 6
-_REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
+REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
 _ESTIMATE_EVERY_S = 2.0
 _RECENT_POINTS, _RECENT_REPEATS = 12, 6  # Costs change as the search moves on, so only the latest tell the next.
 
@@ -49,7 +49,7 @@ class Budget:
         """
         if math.isinf(self._deadline) or not history.has_result:
             return Clock()
-        repeat_s = median(self._repeats) if self._repeats else _REPEAT_COST * median(self._points or [0.0])
+        repeat_s = median(self._repeats) if self._repeats else REPEAT_COST * median(self._points or [0.0])
         clock = Clock(self.is_search_over, self._deadline - now, repeat_s)
         if proposer.confirmation and not self.is_search_over and now - self._estimated_at > _ESTIMATE_EVERY_S:
             verdict = judge(history, proposer.strategy.goal)

@@ -57,7 +57,7 @@ class Campaign:
         return records.measurement_key(context, variant, point.demands, self.hardware.class_id, proposal.repeat)
 
     def admit(self, proposals: list[Proposal]) -> tuple[list[Proposal], bool]:
-        """Those that must really be measured, and whether the history has changed at all."""
+        """Returns those that must really be measured, and whether the history has changed at all."""
         wanted, is_news = [], False
         for proposal in proposals:
             self._name(proposal.point.variant)
@@ -128,7 +128,7 @@ class Campaign:
         return self._learn(proposal, measurement)
 
     def take_back(self, keys: list[str]) -> list[Proposal]:
-        """Those that are to be measured again. Confirmation asks anew for the repeats that it still needs."""
+        """Returns those that are to be measured again. Confirmation asks anew for the repeats that it still needs."""
         proposals = {key: self._proposals.pop(key) for key in keys if key in self._proposals}
         for key, proposal in proposals.items():
             self.history.take_back(proposal, key)
@@ -209,7 +209,7 @@ class Campaign:
         return reading
 
     def searched(self) -> list[tuple[Reading, str | None]]:
-        """The search's first readings, each with the agent that took it if this run did."""
+        """Returns the search's first readings, each with the agent that took it if this run did."""
         return [
             (one, self.measured_by.get(self.key(Proposal(point, SEARCH)))) for point, one in self.history.firsts(SEARCH)
         ]

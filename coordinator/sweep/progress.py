@@ -19,11 +19,11 @@ from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.history import Reading
 from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.sweep.budget import REPEAT_COST
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.terminal import Terminal
 
 USUAL_POINT_S = 2.5
-REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
 _REFRESH_S = 0.5
 _PAUSE_PER_REFRESH = 50  # Times what a refresh takes, so that refreshing costs about 2% of the time at most.
 _RECENT_POINTS = 30  # Costs change as the search moves on, so only the latest tell the time that is left.

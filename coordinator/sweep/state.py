@@ -27,7 +27,8 @@ from tritune.coordinator.sweep.job import Job
 from tritune.coordinator.sweep.output_checks import Order
 from tritune.coordinator.sweep.study import Study
 
-_LONGEST_REST_S = 8.0
+# A slot rests after a fault, twice as long each time.
+_FIRST_REST_S, _LONGEST_REST_S, _MOST_DOUBLINGS = 0.1, 8.0, 10
 
 
 @dataclass
@@ -66,7 +67,7 @@ class SweepState:
 
     @property
     def is_stranded(self) -> bool:
-        """Whether all the work that is left needs hardware of which no slot is there."""
+        """Returns whether all the work that is left needs hardware of which no slot is there."""
         asking = {campaign.hardware.class_id for campaign in self.campaigns if campaign not in self._exhausted}
         wanted = asking | {job.task.pool for job in self._jobs.values()}
         return not self._present or (bool(wanted) and not any(self._present[class_id] for class_id in wanted))
@@ -142,12 +143,12 @@ class SweepState:
             slot.reading = None
         slot.attempt, slot.faults = None, slot.faults + 1 if again else 0
         if failure and again:  # A host in trouble must not burn through the queue.
-            slot.rests_until = self._now + min(_LONGEST_REST_S, 0.1 * 2 ** min(slot.faults, 10))
+            slot.rests_until = self._now + min(_LONGEST_REST_S, _FIRST_REST_S * 2 ** min(slot.faults, _MOST_DOUBLINGS))
             self._out.append(Tell(f"{name}: {failure.explain()}", "detail"))
         self._tell(sched.Finished(name, attempt, again), result, name)
 
     def _tell(self, event: sched.Event, result: Outcome | None = None, slot: str = "") -> None:
-        """`result` is what the event brought, in case it ends a task."""
+        """Passes an event to the scheduler, and follows its answer. `result` settles a task that the event ends."""
         for instruction in self._scheduler.handle(event):
             if isinstance(instruction, sched.Start):
                 self._start(instruction)
@@ -265,7 +266,7 @@ class SweepState:
                 self._tell(sched.Ready(name, may_split=False))
 
     def _offer_work(self, name: str) -> bool:
-        """Whether the slot took any."""
+        """Returns whether the slot took any."""
         before = self._slots[name].last
         urgent = (one for one in self._campaigns_of(name) if one.controls.is_urgent(name, self._now))
         if (campaign := next(urgent, None)) and not self._goes_on_holding(name):
@@ -278,7 +279,7 @@ class SweepState:
         return self._slots[name].last is not before
 
     def _checks_what_it_has_loaded(self, name: str) -> bool:
-        """Whether the slot is now busy with an output check, or keeps its variant loaded for one."""
+        """Returns whether the slot is now busy with an output check, or keeps its variant loaded for one."""
         job = self._slots[name].reading
         if job is None or job.campaign is None or job.proposal is None:
             return False
@@ -323,7 +324,7 @@ class SweepState:
         return any(proposal.role == HOLD and proposal.point == point for proposal in history.pending.values())
 
     def _propose(self, name: str) -> None:
-        """From the subject that the slot has loaded if it can, or else from the first that wants anything."""
+        """Queues work from the subject that the slot has loaded, or else from the first that wants anything."""
         last = self._slots[name].last
         for campaign in sorted(self._campaigns_of(name), key=lambda one: last is None or one is not last.campaign):
             loaded = last.proposal.point.variant if last and last.proposal and last.campaign is campaign else None

@@ -26,7 +26,7 @@ from tritune.coordinator.search.proposer import Proposer
 
 
 class Study(abc.ABC):
-    """All that the sweep's state machine needs to know of a subject. A replay brings its own."""
+    """Holds all that the sweep's state machine needs to know of a subject. A replay brings its own."""
 
     sweep: Sweep  # Set once it is planned.
 
@@ -44,11 +44,11 @@ class Study(abc.ABC):
 
     @abc.abstractmethod
     def recall_inspection(self, hardware: Hardware) -> bool:
-        """Whether it can be measured on that hardware without a look at the idle server first."""
+        """Returns whether it can be measured on that hardware without a look at the idle server first."""
 
     @abc.abstractmethod
     def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
-        """Whether it can be measured on that hardware."""
+        """Returns whether it can be measured on that hardware."""
 
     @abc.abstractmethod
     def proposer_on(self, hardware: Hardware) -> Proposer: ...
@@ -156,7 +156,7 @@ def inspection_key(subject: Subject, hardware: Hardware) -> str:
 
 
 def plan_from(subject: Subject, contents: Contents, inspected: Outcome, warn: Warn) -> Plan:
-    """By the earliest inspection, so that the space is the same whichever hardware class answers first."""
+    """Plans by the earliest inspection, so that the space is the same whichever hardware class answers first."""
     prefix = inspection_key(subject, Hardware()).partition("-")[0]
     earliest = next((one.outcome for key, one in contents.inspections.items() if key.startswith(prefix)), inspected)
     return Plan(subject, {name: model_config.parse(text) for name, text in earliest.configs.items()} or None, warn)

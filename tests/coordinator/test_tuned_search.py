@@ -1,0 +1,120 @@
+"""Searches over tuned settings, replayed on a model whose figures are worked out."""
+
+from dataclasses import replace
+
+import pytest
+from msgspec.structs import replace as changed
+
+from replay import goal_of, replay
+from tests.coordinator.test_search import model, space
+from tritune.common.outcome import LOAD_REFUSED, OUT_OF_MEMORY, Failure
+from tritune.common.points import SEARCH, Demand, ModelVariant, Point, Proposal, Variant
+from tritune.common.settings import UNSET, Choice, Setting
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.search import feasibility
+from tritune.coordinator.search.columns import Columns
+from tritune.coordinator.search.guided import GuidedSearch
+
+SPEEDS = {"precision": {"fp32": 1, "fp16": 1.6, "int8": 2.2}, "threads": {1: 1, 2: 1.25, 4: 0.9}, "idle": {0: 1, 1: 1}}
+REFUSED = Reading(failure=Failure(LOAD_REFUSED, "Refused.", whole_variant=True))
+
+
+def tuned(searched=None, speeds=SPEEDS):
+    searched = searched or space()
+    choices = {path: tuple(Choice(str(value), value) for value in values) for path, values in speeds.items()}
+    settings = tuple(Setting(path, own, own[0]) for path, own in choices.items())
+    return replace(searched, members=(replace(searched.members[0], overlays=settings),))
+
+
+def labels(point):
+    return dict(point.variant.models[0].settings)
+
+
+def read(proposal):
+    speed, demand = 1, proposal.point.demands[0]
+    for path, label in labels(proposal.point).items():
+        speed *= {str(value): gain for value, gain in SPEEDS[path].items()}[label]
+    slower = proposal.point.with_demand(0, changed(demand, request_rate=round(demand.request_rate / speed)))
+    reading = model(Proposal(slower, SEARCH))
+    scaled = {
+        tag: value * (speed if tag == "perf_throughput" else 1 / speed) for tag, value in reading.figures[0].items()
+    }
+    return changed(reading, figures=(scaled,))
+
+
+def point_of(searched, instances=1, size=8, **values):
+    member = searched.members[0]
+    own = member.overlay(
+        ModelVariant(instances, size, True, 0, f"{instances}x{size}"), member.labels(member.default) | values
+    )
+    return Point(Variant((own,)), (Demand(1, 16),))
+
+
+@pytest.mark.parametrize("agents, is_rate", [(1, False), (4, False), (1, True)])
+def test_the_guided_search_finds_the_settings_and_avoids_a_refused_pair(agents, is_rate):
+    def refusing(proposal):
+        return (
+            REFUSED if labels(proposal.point).items() >= {("precision", "int8"), ("threads", "2")} else read(proposal)
+        )
+
+    run = replay(tuned(space(is_rate=is_rate)), goal_of(latency_budget=40), refusing, agents)
+    assert labels(run.pick).items() - {("idle", "1")} == {("precision", "int8")} and len(run.searched) <= 40
+    assert sum(bool(reading.failure) for _, reading in run.history.firsts(SEARCH)) <= 3 + agents
+    tried = {pair for _, point in run.searched for pair in labels(point).items()}
+    assert len(tried) == 5
+
+
+@pytest.mark.parametrize("mode", ["brute", "optuna"])
+def test_the_other_modes_take_settings_too(mode):
+    small = space(loads=(16,), model_variants=space().members[0].variants[3:5])
+    options = Options(run_config_search_mode=mode, confirm=0, given={"optuna_min_trials": "", "optuna_max_trials": ""})
+    run = replay(tuned(replace(small)), goal_of(), read, options=options)
+    assert labels(run.pick)["precision"] == "int8" and (mode == "optuna" or len(run.searched) == 37)
+
+
+def test_a_setting_whose_listed_values_all_fail_stays_as_it_is():
+    searched = space()
+    only = Setting("precision", (Choice("int8", "int8"),), Choice(UNSET, None))
+    searched = replace(searched, members=(replace(searched.members[0], overlays=(only,)),))
+    run = replay(searched, goal_of(latency_budget=77), lambda one: REFUSED if labels(one.point) else model(one))
+    assert not labels(run.pick) and run.pick.variant.models[0].batching
+
+
+def test_failures_are_blamed_on_a_value_or_on_its_size():
+    searched = tuned()
+
+    def chances(failure, failed, working, asked):
+        good, bad, at = (Columns.of(searched, points) for points in (working, failed, asked))
+        causes = [feasibility.causes_of(failure)] * len(failed)
+        return feasibility.chance_by_rules(searched.members[0].settings, good, bad, causes, at)
+
+    working = [point_of(searched, 4, 64, threads="2"), point_of(searched, 1, 4, precision="fp16", idle="1")]
+    failed = [
+        point_of(searched, 2, 2, precision="int8", threads="2"),
+        point_of(searched, 1, 8, precision="int8", idle="1"),
+    ]
+    int8, fp16 = chances(REFUSED.failure, failed, working, [point_of(searched, precision=x) for x in ("int8", "fp16")])
+    assert int8 < 0.3 and fp16 > 0.9
+    asked = [
+        point_of(searched, 4, 64, precision="fp16"),
+        point_of(searched, 1, 2, precision="fp16"),
+        point_of(searched, 4, 32),
+    ]
+    full = Failure(OUT_OF_MEMORY, "Full.", whole_variant=True)
+    large, small, other = chances(full, [point_of(searched, 3, 32, precision="fp16", threads="4")], working, asked)
+    assert large < 0.7 and min(small, other) > 0.9
+
+
+def test_dear_loads_keep_the_search_on_the_loaded_variant():
+    def loads_taken(load_s):
+        search, history, loaded, count = GuidedSearch(tuned(), goal_of(latency_budget=40), True), History(), None, 0
+        points = [search.space.first_point()]
+        for _ in range(14):
+            is_new, loaded = points[0].variant != loaded, points[0].variant
+            proposal, count = Proposal(points[0], SEARCH), count + is_new
+            history.add(proposal, changed(read(proposal), load_s=load_s * is_new, measuring_s=1.0))
+            points = search.propose(history, loaded)
+        return count
+
+    assert loads_taken(600.0) < loads_taken(0.01) - 2
