@@ -17,6 +17,7 @@ class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     where: str  # The file and line of its key, or the flag.
     is_quoted: bool = False
+    is_blank: bool = False  # Nothing was written, not even `null`.
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
@@ -72,7 +73,12 @@ def parse(text: str, source: str, warn: Warn, with_lines: bool = True) -> Node:
         if remaining < 0 or depth > MOST_DEPTH:
             raise _too_big(where)
         if isinstance(raw, yaml.ScalarNode):
-            return Node(None if raw.tag == _NULL_TAG else raw.value, where, bool(raw.style))
+            return Node(
+                None if raw.tag == _NULL_TAG else raw.value,
+                where,
+                bool(raw.style),
+                raw.tag == _NULL_TAG and not raw.value,
+            )
         if isinstance(raw, yaml.SequenceNode):
             return Node([convert(item, place(item.start_mark), depth + 1) for item in raw.value], where)
         merged: dict[str, Node] = {}

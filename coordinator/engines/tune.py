@@ -55,11 +55,17 @@ def _is_group(node: Node) -> bool:
 
 def _plain(path: str, node: Node, paths: Paths) -> Setting:
     target = paths.resolve(path, node)
-    choices = _distinct(path, node, [target.read(value) for value in _values(path, node)])
+    choices = _distinct(path, node, [_read(target, value) for value in _values(path, node)])
     default = next((choice for choice in choices if target.is_current(choice)), target.current())
     if default not in choices and default.label in (choice.label for choice in choices):
         default = Choice(f"{default.label} (as it is)", default.value)
     return Setting(path, choices, default, target.role)
+
+
+def _read(target: SettingPath, node: Node) -> Choice:
+    if node.is_blank:
+        raise node.error("a value is missing here. Write one, or write `null` to take the present one out.")
+    return target.read(node)
 
 
 def _values(path: str, node: Node) -> list[Node]:
@@ -82,7 +88,7 @@ def _group(name: str, node: Node, paths: Paths) -> Setting:
             paths.resolve(f"{name}.{label}", child)  # Most likely it is a misspelt path, and then that is the error.
         section = child.mapping(f"the changes that make up '{label}', each written `path: value`")
         items = [(paths.resolve(path, value), value) for path, value in _flattened(section, paths)]
-        parts = [(target, target.read(value)) for target, value in items]
+        parts = [(target, _read(target, value)) for target, value in items]
         choices.append(Choice(label, label, tuple(change for _, part in parts for change in part.changes)))
         if default is None and all(target.is_current(part) for target, part in parts):
             default = choices[-1]

@@ -76,6 +76,7 @@ def launch(plan, **labels):
         ("file:1/model.json:cache.blocks[2]: [3]", "a list of 2"),
         ("file:1/model.json: [3]", "no key"),
         ("group: {a: {optimization.cuda.graph: true}}", "Did you mean 'optimization.cuda.graphs'?"),
+        ("group: {a: {optimization.cuda.graphs: }}", "a value is missing"),
         ("group: {a: {max_batch_size: [1, 2]}}", "one value"),
     ],
 )
