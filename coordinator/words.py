@@ -34,6 +34,10 @@ def output_figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{round(value, 5) + 0.0:.{5 if abs(value) > 0.9 else 3}g}"
 
 
+def percent(change: float) -> str:
+    return f"{round(change, 2) + 0.0:+,.0%}"
+
+
 def listing(items: Sequence[str]) -> str:
     more = f"; and {len(items) - _MOST_NAMED:,} more" if items[_MOST_NAMED:] else ""
     return "; ".join(items[:_MOST_NAMED]) + more

@@ -67,7 +67,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
 
 
 def _suggestions(plans: list[Plan]) -> Iterator[str]:
-    """Yields YAML that can be pasted into a config file as it stands."""
+    """Yields YAML in the form of a config file."""
     sections: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for plan in plans:
         is_ensemble = any(model_config.is_ensemble(model.served) for model in plan.models)
@@ -76,7 +76,7 @@ def _suggestions(plans: list[Plan]) -> Iterator[str]:
             if lines := plan.engine.suggest(model):
                 sections["profile_models" if model.name in plan.subject.entries else members][model.name] = lines
     if sections:
-        yield from ("", "# Settings that are worth trying. Paste those that you want into the config file.")
+        yield from ("", "# Settings that are worth trying. Paste those that you want into the model's own section.")
     for section, by_model in sections.items():
         yield f"{section}:"
         for name, lines in by_model.items():

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tritune.common.errors import suggest
-from tritune.common.metrics import METRICS, OLD_TAGS
+from tritune.common.metrics import METRICS, OLD_TAGS, OUTPUT_TAGS
 from tritune.coordinator.config import kinds
 from tritune.coordinator.config.kinds import SCALAR, Kind
 from tritune.coordinator.config.nodes import Node, Warn
@@ -80,10 +80,21 @@ def _read_constraints(node: Node, warn: Warn) -> tuple[tuple[str, float, bool], 
             raise child.error(f"'{name}' has no bound. Indent `max:` or `min:` under it.")
         for side, bound in bounds.items():
             value = kinds.read_number(bound)
+            if tag in OUTPUT_TAGS:
+                _check_output_limit(tag, side, value, bound)
             limits[tag, side == "max"] = (min if side == "max" else max)(value, limits.get((tag, side == "max"), value))
         if limits.get((tag, False), 0) > limits.get((tag, True), float("inf")):
             raise child.error(f"the min of '{name}' is above its max, so nothing could pass. Swap them.")
     return tuple((tag, bound, is_max) for (tag, is_max), bound in limits.items())
+
+
+def _check_output_limit(tag: str, side: str, value: float, node: Node) -> None:
+    """Any limit on the outputs admits variants that differ, so one that is the wrong way round would admit them all."""
+    right = "min" if METRICS[tag].higher_is_better else "max"
+    if side != right:
+        raise node.error(f"a {side} for '{tag}' would ask for outputs that differ. Write `{right}`.")
+    if right == "min" and value > 1:
+        raise node.error(f"'{tag}' is at most 1, so nothing could pass. Write 0.99 for 99%.")
 
 
 def _read_fields(node: Node, warn: Warn) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from tritune.coordinator.config.options import DECLARED, Options
 
 OUTPUT_PATHS = ("checkpoint_directory", "export_path", "output_model_repository_path")
 _RANGES = ("instance_count", "model_batch_size", "queue_delay_microseconds", "concurrency", "request_rate")
+_OF_THE_GOAL = ("objectives", "constraints", "latency_budget", "min_throughput")
 _OPTUNA_OPTIONS = re.compile(r"optuna_.*|.*_of_search_space|use_concurrency_formula")
 
 
@@ -25,6 +26,13 @@ def check(options: Options, warn: Warn) -> None:
             where = options.given["triton_docker_mounts"]
             raise InputError(f"{where}: '{mount}' is not a mount. Write HOST_PATH:CONTAINER_PATH:ro, or :rw.")
     members = (*options.ensemble_composing_models.values(), *options.bls_composing_models.values())
+    inner = (member for model in options.profile_models.values() for member in model.bls_composing_models.values())
+    for member in (*members, *inner):
+        for name in (name for name in _OF_THE_GOAL if member.given.get(name) != options.given.get(name)):
+            warn(
+                f"{member.given[name]}: '{name}' has no effect in a member's section, as a pipeline is measured whole. "
+                "Move it to the section of the model that takes the requests."
+            )
     for model in (*options.profile_models.values(), *members):
         _check_ranges(model)
         if model.run_config_search_mode == "optuna":

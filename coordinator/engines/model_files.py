@@ -4,7 +4,7 @@ import io
 import json
 import posixpath
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,8 @@ class FileKey(SettingPath):
                 step, parts = ".".join(parts[:length]), parts[length:]
                 if step not in names and key.strip() not in known_keys:
                     is_new = True
-                    if near := nearest(step, [*names, *known_keys], MISSPELT):
+                    deeper = (path for path in _paths(holder) if path.endswith(f".{step}"))
+                    if near := nearest(step, [*names, *known_keys], MISSPELT) or next(deeper, None):
                         raise node.error(
                             f"{name} has no key '{step}'. Did you mean '{near}'? If not, add it to the file first."
                         )
@@ -100,6 +101,12 @@ def edited_files(folder: Path, changes: Sequence[Change]) -> dict[str, bytes]:
             documents[change.file] = _Document(folder / change.file)
         documents[change.file].put(change.keys, change.value)
     return {name: document.text().encode() for name, document in documents.items()}
+
+
+def _paths(section: Any) -> Iterator[str]:
+    for key, value in section.items() if isinstance(section, dict) else ():
+        yield str(key)
+        yield from (f"{key}.{path}" for path in _paths(value))
 
 
 def _find(name: str, node: Node, folder: Path) -> str:

@@ -1,16 +1,18 @@
 """Reads a model's `tune` section into settings. The engine says what each path means."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Protocol
 
 from tritune.common.settings import UNSET, Choice, Setting
 from tritune.coordinator.config import kinds
 from tritune.coordinator.config.nodes import Node
-from tritune.coordinator.engines.paths import SettingPath, as_number
+from tritune.coordinator.engines.paths import SettingPath
 
 MOST_SETTINGS = 40
 MOST_CHOICES = 256
+_RANGE = re.compile(r"\d+:\d+(:\d+)?", re.ASCII)
 _RANGE_KEYS = {"start", "stop", "step"}
 
 
@@ -69,16 +71,17 @@ def _read(target: SettingPath, node: Node) -> Choice:
 
 
 def _values(path: str, node: Node) -> list[Node]:
-    """Takes a list, a range, numbers with commas between them, or one value."""
+    """Takes a list, a range, values with commas between them, or one value. Quotes make one value of anything."""
     if node.value in (None, [], {}):
         raise node.error(f"'{path}' has no values. List those to try, as in `{path}: [1, 2]`.")
     if isinstance(node.value, list):
         return node.value
-    if isinstance(node.value, dict):
+    text = "" if node.is_quoted or isinstance(node.value, dict) else str(node.value)
+    # Some flags take `GPU:bytes`, and others `backend,name=value`.
+    is_range = _RANGE.fullmatch(text) and (text.count(":") == 2 or not path.startswith("flag:"))
+    if isinstance(node.value, dict) or is_range:
         return [Node(str(number), node.where) for number in kinds.read_whole_numbers(node, low=0)]
-    parts = kinds.items(node)
-    is_list = len(parts) > 1 and all(as_number(str(part.value)) is not None for part in parts)
-    return parts if is_list and not node.is_quoted else [node]
+    return kinds.items(node) if "," in text.strip(", ") and "=" not in text else [node]
 
 
 def _group(name: str, node: Node, paths: Paths) -> Setting:

@@ -74,6 +74,8 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
         optimism = _Optimism.of(history, goal, rows)
         rows = [row if row.repeats else optimism.sober(row, goal) for row in rows]
     suspect = crashes.suspects(history) | _unreliable(history, goal)
+    if any(limit.is_max or limit.bound > 0 for _, limit in goal.output_limits()):
+        suspect |= set(filter(history.outputs.is_provisional, history.by_variant))
     doubted = (row.point.variant in suspect or row.point in history.passed_over for row in rows)
     return [_doubt(row) if is_doubted else row for row, is_doubted in zip(rows, doubted, strict=True)]
 

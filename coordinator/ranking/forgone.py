@@ -1,14 +1,22 @@
 """The best point that fails only because its outputs differ: what the user gives up by keeping the outputs."""
 
+import math
+
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History
-from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.ranking.verdict import TIE, judge
 
 
 def best_forgone(history: History, goal: Goal) -> Estimate | None:
     if not history.outputs.any_differs and not any(goal.output_limits()):
         return None
-    rows = judge(history, goal.with_any_outputs()).rows
-    forgone = (row for row in rows if row.standing > Standing.CRASHES and not goal.admits_outputs(row.figures))
-    return max(forgone, key=lambda row: (row.standing, row.sober_score), default=None)
+    rows = [row for row in judge(history, goal.with_any_outputs()).rows if row.standing > Standing.CRASHES]
+    best_admitted = max((row.score for row in rows if goal.admits_outputs(row.figures)), default=-math.inf)
+
+    def rank(row: Estimate) -> tuple[float, ...]:
+        """A gain that the user might accept says more than a larger one with NaNs."""
+        finding = history.outputs.finding(row.point.variant)
+        return bool(finding and finding.is_plausible) and row.score > best_admitted + TIE, row.standing, row.sober_score
+
+    return max((row for row in rows if not goal.admits_outputs(row.figures)), key=rank, default=None)

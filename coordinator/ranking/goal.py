@@ -41,7 +41,8 @@ class Limit(Struct, frozen=True):
 
     def describe(self) -> str:
         metric = METRICS[self.tag]
-        return f"{metric.name} at {'most' if self.is_max else 'least'} {self.bound:g} {metric.unit}"
+        unit = "" if self.tag in OUTPUT_TAGS else f" {metric.unit}"
+        return f"{metric.name} at {'most' if self.is_max else 'least'} {self.bound:g}{unit}"
 
 
 class ModelGoal(Struct, frozen=True):

@@ -24,6 +24,7 @@ IMPOSSIBLE = "impossible"
 
 # Where the default batches and that moves its own outputs by less, the user lives with it, and so may a variant.
 _MILD_DISTANCE = 0.15
+_PLAUSIBLE_COSINE = 0.9
 
 ByEntry = tuple[tuple[Difference, ...], ...]  # For each model that takes requests, and each of its outputs.
 
@@ -52,6 +53,12 @@ class Finding:
     faults: tuple[str, ...]
     requests: int
     was_batched: bool
+    is_thorough: bool  # In the way of sending that shows its difference.
+
+    @property
+    def is_plausible(self) -> bool:
+        """Says whether the outputs are only less exact, as a lower precision's are, rather than wrong."""
+        return not self.faults and min(one[OUTPUT_COSINE] for one in self.figures) >= _PLAUSIBLE_COSINE
 
 
 class OutputFindings:
@@ -71,7 +78,7 @@ class OutputFindings:
 
     @property
     def default_fails(self) -> bool:
-        """Whether the default gave no outputs, so that there is nothing to compare with."""
+        """Returns whether the default gave no outputs, so that there is nothing to compare with."""
         return not self.noise and (IMPOSSIBLE, NOISE, ()) in self.checks
 
     def name(self, variant: Variant, key: str) -> None:
@@ -90,7 +97,7 @@ class OutputFindings:
         return self.checks.get((kind, self.keys.get(variant, ""), limits), [])
 
     def has_own_settings(self, variant: Variant) -> bool:
-        """Whether it differs from the default in more than instances and batching."""
+        """Returns whether it differs from the default in more than instances and batching."""
         return self.default is not None and self.keys.get(variant) != self.keys.get(self.default)
 
     def finding(self, variant: Variant) -> Finding | None:
@@ -98,7 +105,7 @@ class OutputFindings:
         return self._finding(self.keys[variant], batch_limits(variant)) if variant in self.keys else None
 
     def is_exempt(self, variant: Variant) -> bool:
-        """Whether only what the user wrote under `model_config_parameters` can be the cause. That ranks as ever."""
+        """Returns whether only a variant under `model_config_parameters` can be the cause. That ranks as ever."""
         changed = [
             written for written, model in zip(self._written, variant.models, strict=False) if not model.is_default
         ]
@@ -120,8 +127,13 @@ class OutputFindings:
         is_doubted = is_final and self.is_doubted(variant)
         return tuple({**own, MUST_BE_ADMITTED: 1.0} if is_doubted else dict(own) for own in figures)
 
+    def is_provisional(self, variant: Variant) -> bool:
+        """Returns whether its outputs differ, and only a quick check says by how much. That proves no limit."""
+        found = self.finding(variant)
+        return found is not None and any(found.differs) and not found.is_thorough
+
     def is_doubted(self, variant: Variant) -> bool:
-        """Whether a variant that was not checked must not win."""
+        """Returns whether a variant that was not checked must not win."""
         if not self.is_on or variant.is_default or self.default_fails or self.is_exempt(variant):
             return False
         return self.finding(variant) is None and (variant.is_tuned or self.any_differs)
@@ -151,6 +163,7 @@ class OutputFindings:
             tuple(sorted({fault for one in every for fault in one.faults})),
             len({number for one in every for number in one.numbers}),
             any(check.largest_batch > 1 for check in together),
+            any(check.is_thorough for check in (alone if any(differs_alone) else together)),
         )
 
 

@@ -85,7 +85,8 @@ class Margin:
     def describe(self) -> str:
         if self.value is None or self.spare is None:
             return "not measured, so it does not pass"
-        figure = f"{words.figure(self.limit.tag, self.value, self.interval)} {words.unit(self.limit.tag)}"
+        unit = "" if self.limit.tag in OUTPUT_TAGS else f" {words.unit(self.limit.tag)}"
+        figure = words.figure(self.limit.tag, self.value, self.interval) + unit
         return f"{figure}, {self.spare:.1%} to spare" if self.spare >= 0 else f"{figure}, missed by {-self.spare:.1%}"
 
 

@@ -140,7 +140,7 @@ def settings(report: Report, result: Result, ranking: Ranking) -> None:
         return
 
     def percent(change: float | None) -> str:
-        return "" if change is None else f"{round(change, 2) + 0.0:+.0%}"
+        return "" if change is None else words.percent(change)
 
     lines = [
         [

@@ -40,8 +40,9 @@ def _details(result: Result, ranking: Ranking) -> Iterator[str]:
         yield f"{answer.whose(result, margin.entry, margin.limit.tag)}{margin.limit.describe()}: {margin.describe()}"
     for one in (one for one in worth.worths(result, ranking) if one.other):
         whose = f"{one.model}: " if result.sweep.models[1:] else ""
-        change = "" if one.change is None else f"{METRICS[one.tag].name} {one.change:+.0%}, "
-        yield f"{whose}{one.setting.path}={one.label} against {one.other}: {change}{one.verdict}"
+        where = "" if one.is_at_answer else " (beside other settings or another load)"
+        change = "" if one.change is None else f"{METRICS[one.tag].name} {words.percent(one.change)}, "
+        yield f"{whose}{one.setting.path}={one.label} against {one.other}: {change}{one.verdict}{where}"
     yield from answer.standing(result, ranking)
     yield from diagnosis.edges(result, ranking, row) if ranking.verdict.winner else ()
     if failures := ranking.failures:

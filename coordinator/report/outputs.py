@@ -10,11 +10,12 @@ from tritune.common.points import Variant
 from tritune.coordinator import words
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.ranking.outputs import IMPOSSIBLE, NOISE, Finding, batch_limits, figures_of, is_noisy
+from tritune.coordinator.ranking.verdict import TIE
 from tritune.coordinator.report.results import Ranking, Result, totals
 
 _BATCHES_FORMED = 1.2  # A mean batch above this shows that requests did share batches under load.
-_SIMILAR = 0.9  # Below this cosine the answers are wrong rather than less exact, and no bound is offered.
 _SPARE_HUNDREDTHS = 0.5  # Other requests will differ a little more.
+_EXPECTED_MISSES = 3  # Where fewer are expected at the limit, a config that breaks it often shows none.
 _FEW_REQUESTS = 20  # With fewer, one wrong answer in ten may well go unseen.
 
 
@@ -22,7 +23,13 @@ def differences(result: Result, ranking: Ranking) -> Iterator[str]:
     """Yields the texts of the `outputs_differ` warnings."""
     outputs, winner, told = ranking.history.outputs, ranking.verdict.winner, set[Variant]()
     differing = _differing(ranking)
-    if winner and (finding := differing.get(variant := winner.point.variant)):
+    if outputs.default and (finding := differing.get(outputs.default)):
+        told.add(outputs.default)
+        yield (
+            f"The default config's own outputs {_how(finding)}. Look for a model that mixes up the requests of a "
+            "batch, or whose instances share something that they write to."
+        )
+    if winner and winner.point.variant not in told and (finding := differing.get(variant := winner.point.variant)):
         told.add(variant)
         if outputs.is_exempt(variant) and not any(result.goal.output_limits()):
             why = "A written variant wins even so, unless a constraint on output_agreement rules it out."
@@ -37,16 +44,14 @@ def differences(result: Result, ranking: Ranking) -> Iterator[str]:
     causes = {(outputs.keys[one], differing[one].differs_alone) for one in told if one in differing}
     others = []
     for variant, finding in differing.items():
-        if (cause := (outputs.keys[variant], finding.differs_alone)) not in causes or (
-            variant.is_default and variant not in told
-        ):
+        if (cause := (outputs.keys[variant], finding.differs_alone)) not in causes:
             causes.add(cause)
             others.append(f"{result.describe(variant)}, whose outputs {_how(finding)}")
     if outputs.noise:
         empty = dict.fromkeys(point.variant for point, failure in ranking.failures if failure.kind == BAD_OUTPUT)
         others += [f"{result.describe(variant)}, whose outputs are empty" for variant in empty]
     if others:
-        lead = "Others differ too" if told else "Some configs answer otherwise than the default"
+        lead = f"{'Other' if told else 'These'} configs do not answer as the default does"
         yield f"{lead}: {words.listing(others)}."
 
 
@@ -60,6 +65,15 @@ def weakness(result: Result, ranking: Ranking) -> Iterator[str]:
         yield (
             f"The output check is weak, as {' and '.join(reasons)}. Give some hundred real requests as input-data "
             "under perf_analyzer_flags."
+        )
+    winner = ranking.verdict.winner
+    better = (row.point.variant for row in ranking.rows if row.passes and winner and row.score > winner.score + TIE)
+    unproved = list(dict.fromkeys(filter(outputs.is_provisional, better)))
+    if unproved and any(result.goal.output_limits()):
+        names = words.listing(list(map(result.describe, unproved)))
+        yield (
+            f"Too few requests were compared to admit the outputs of {names}. "
+            "Run `tritune profile` with the same constraint, which checks them in full."
         )
     if is_noisy(outputs.noise):
         figures = figures_of([one for check in outputs.noise for entry in check.differences for one in entry])
@@ -84,15 +98,12 @@ def not_checked(result: Result, ranking: Ranking) -> Iterator[str]:
     )
     if not (is_unchecked or (held_back and not outputs.any_differs) or not outputs.noise):
         return
-    what = (
-        "The winner's outputs were"
-        if is_unchecked
-        else "Some configs' outputs were"
-        if outputs.noise
-        else "No outputs were"
-    )
-    text = f"{what} {'not ' if is_unchecked or outputs.noise else ''}compared with the default's, as "
-    text += f"{' and '.join(one.rstrip('.') for one in reasons) or 'the sweep ended first'}."
+    if is_unchecked:
+        what = "The winner's outputs were not"
+    else:
+        what = "Some configs' outputs were not" if outputs.noise else "No outputs were"
+    why = " and ".join(reason.rstrip(".") for reason in reasons) or "the sweep ended first"
+    text = f"{what} compared with the default's, as {why}."
     if held_back:
         text += f" So {words.listing(list(map(result.describe, held_back)))} could not win."
     yield f"{text} Run the same command again{' once that is mended' if reasons else ''}, or add --skip-output-check."
@@ -153,6 +164,9 @@ def _weaknesses(ranking: Ranking) -> list[str]:
         )
         if is_batched and not finding.was_batched and not any(d.batch_size > 1 for d in row.point.demands):
             reasons.append("its requests never came to share a batch")
+        bounds = [limit.bound for _, limit in ranking.goal.output_limits() if limit.tag == OUTPUT_AGREEMENT]
+        if any(finding.differs) and bounds and finding.requests * (1 - max(bounds)) < _EXPECTED_MISSES:
+            reasons.append(f"{finding.requests} requests cannot prove an agreement of {words.share(max(bounds))}")
         if not reasons and finding.requests < _FEW_REQUESTS and outputs.has_own_settings(row.point.variant):
             reasons.append(f"only {finding.requests} requests were compared")
     return reasons
@@ -186,17 +200,16 @@ def _gain(result: Result, row: Estimate, winner: Estimate | None) -> str:
         words.with_interval(totals(one)[tag], None if result.is_shared else one.intervals[0].get(tag))
         for one in (row, winner)
     )
-    verb = "gain" if row.score > winner.score else "gain nothing, with"
-    return (
-        f"would {verb} {change:+.0%} in {METRICS[tag].name} over the winner ({ours} against {theirs} {words.unit(tag)})"
-    )
+    if row.score <= winner.score:
+        return f"would gain nothing over the winner ({ours} against {theirs} {words.unit(tag)})"
+    return f"would gain {words.percent(change)} in {METRICS[tag].name} over the winner ({ours} against {theirs} {words.unit(tag)})"
 
 
 def _admission(result: Result, finding: Finding) -> str:
     if any(result.goal.output_limits()):
         return "That breaks your constraint on the outputs, so it cannot win."
     cosine = min(one[OUTPUT_COSINE] for one in finding.figures)
-    if finding.faults or cosine < _SIMILAR:
+    if not finding.is_plausible:
         cause = "Look for a model that mixes up the requests of a batch. " if not finding.differs_alone else ""
         return f"{cause}It cannot win unless a constraint on output_agreement, output_cosine or output_error admits it."
     bound = math.floor(100 * cosine - _SPARE_HUNDREDTHS) / 100

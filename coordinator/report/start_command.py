@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from tritune.common.errors import printable
 from tritune.common.points import Variant
+from tritune.common.settings import Target
 from tritune.common.trial import Flag, Server
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.engines.registry import ENGINES
-from tritune.coordinator.report.results import Result
+from tritune.coordinator.report.results import Result, labels_of
 
 BEST = "best_model_repository"
 # The checkpoint does not hold the values under triton_server_environment, as they may be secrets.
@@ -29,15 +30,26 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
     words = _words(result, variant, known, f'"$(dirname "$0")/../{BEST}"')
     words += ["--model-control-mode=explicit", *(shlex.quote(f"--load-model={name}") for name in only)] if only else []
     about = " ".join(printable(result.describe(variant)).split())
-    where = "# Run it inside the image that was measured.\n" * (result.sweep.launch_mode == "docker")
+    where = (
+        "inside the image that was measured"
+        if result.sweep.launch_mode == "docker"
+        else "where tritonserver is on PATH"
+    )
     command = " \\\n    ".join([*words, '"$@"'])
-    return f"#!/bin/sh\n# Written by tritune. It serves {about}.\n{where}exec {command}\n".encode()
+    return f"#!/bin/sh\n# Written by tritune. It serves {about}.\n# Run it {where}.\nexec {command}\n".encode()
 
 
 def _words(result: Result, variant: Variant, values: Mapping[str, str], repository: str) -> list[str]:
     flags, names = _server_of(result.sweep)
     server = Server(flags=flags, environment={name: values.get(name, _FROM_THE_SHELL) for name in names})
     edits = [edit for own in result.variants[variant].edits for edit in own]
+    # A tuned variable is given its value even where that is the default's, as the shell may have another.
+    for model, own in zip(result.sweep.models, variant.models, strict=True):
+        choices = (setting.choice(labels_of(model, own)[setting.path]) for setting in model.settings)
+        edits = [one for choice in choices for one in choice.changes if one.target == Target.ENVIRONMENT] + edits
+    unset = dict.fromkeys(
+        f"-u {one.keys[0]}" for one in edits if one.target == Target.ENVIRONMENT and one.value is None
+    )
     environment, words = ENGINES[result.sweep.engine].command(server, edits, _REPOSITORY)
     variables = [
         shlex.quote(f"{name}={value}") if value != _FROM_THE_SHELL else f'{name}="${{{name}?}}"'
@@ -47,7 +59,7 @@ def _words(result: Result, variant: Variant, values: Mapping[str, str], reposito
     quoted = [
         word.replace(_REPOSITORY, repository) if word.endswith(_REPOSITORY) else shlex.quote(word) for word in words
     ]
-    return [*(["env", *variables] if variables else []), *quoted]
+    return [*(["env", *unset, *variables] if variables or unset else []), *quoted]
 
 
 def _server_of(sweep: Sweep) -> tuple[tuple[Flag, ...], tuple[str, ...]]:

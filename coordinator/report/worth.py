@@ -76,8 +76,12 @@ def _of_setting(
             note = f"{other} failed: {theirs.kind.replace('_', ' ')}"
             yield Worth(model.name, setting, own, other, tag, is_at_answer=is_at_answer, note=note)
             continue
-        finding = ranking.history.outputs.finding(point.variant)
-        note = f"the outputs of {other} differ" if finding and any(finding.differs) else ""
+        # Only where one of the two differs is this setting the cause.
+        findings = {
+            label: ranking.history.outputs.finding(one.variant) for label, one in ((own, row.point), (other, point))
+        }
+        differing = [label for label, found in findings.items() if found and any(found.differs)]
+        note = f"the outputs of {differing[0]} differ" if len(differing) == 1 and all(findings.values()) else ""
         changes = (_change(row, theirs, one) for one in (tag, P99))
         yield Worth(model.name, setting, own, other, tag, next(changes), next(changes), is_at_answer, note)
 

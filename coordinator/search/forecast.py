@@ -125,7 +125,8 @@ def _admitted(strategy: Strategy, history: History, seen: Results, at: Columns, 
     good: dict[Variant, tuple[Point, feasibility.Causes]] = {}
     bad = dict(good)
     for (point, _), admits in zip(seen, is_admitted, strict=True):
-        if found := history.outputs.finding(point.variant):
+        is_unproved = admits and history.outputs.is_provisional(point.variant)
+        if (found := history.outputs.finding(point.variant)) and not is_unproved:
             # Outputs that differ only in a batch are the fault of its size, and perhaps of a setting too.
             by_batch = any(found.differs) and not found.differs_alone
             causes = feasibility.BY_BATCH if by_batch else feasibility.BY_SETTINGS

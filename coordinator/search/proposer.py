@@ -127,7 +127,7 @@ class Proposer:
         proposals = []
         if self.confirmation and forgone and (winner is None or forgone.score > winner.score + TIE):
             proposals = self.confirmation.repeat_once_more(history, forgone.point)
-        if winner and not proposals and not strategy.is_exhaustive:
+        if winner and not proposals:
             proposals = ablations(strategy, history, winner.point)
         return proposals if math.isinf(clock.seconds_left) else proposals[:1]
 

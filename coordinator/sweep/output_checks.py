@@ -4,6 +4,7 @@ A variant is checked just after its first reading, on the slot that still has it
 an earlier run, or before the default had answered, costs a load of its own.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from tritune.coordinator.checkpoint.records import OutputCheck
 from tritune.coordinator.ranking import outputs
 from tritune.coordinator.ranking.differences import ROUNDING, compare
 from tritune.coordinator.ranking.estimates import Standing
+from tritune.coordinator.ranking.forgone import best_forgone
 from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED, unmarked
-from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.outputs import ALONE, IMPOSSIBLE, NOISE, TOGETHER, Check, batch_limits
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.strategy import Strategy
@@ -28,6 +30,8 @@ OLD_AGENT = "an agent of tritune 0.1.0 cannot collect outputs"
 _MOST_TRIES = 2
 _THOROUGH_FROM_REPEAT = 2  # A finalist that is clearly beaten gets no second repeat.
 _BEYOND_WRITTEN_LOADS = 4  # So many, beside one for each instance, are sure to share a batch.
+
+_NEAR_THE_BEST = 0.05  # Of the score.
 
 # What an order is for.
 _REFERENCE, _SECOND_LOOK, _VARIANT = "reference", "second look", "variant"
@@ -63,7 +67,7 @@ class OutputChecker:
             self._give_up_on(slot)
 
     def must_wait(self, slot: str, proposal: Proposal) -> bool:
-        """Whether the slot should keep its variant loaded for the default's answers, which are on their way."""
+        """Returns whether the slot should keep its variant loaded for the default's answers, which are on their way."""
         is_coming = not self._references and (_REFERENCE,) in self._running
         return is_coming and slot not in self._unable and self._lacks(proposal.point.variant, is_thorough=False)
 
@@ -72,7 +76,7 @@ class OutputChecker:
         point = proposal.point
         if not self._can_check(slot) or not all(demand.batch_size for demand in point.demands):
             return None
-        is_thorough = _THOROUGH_FROM_REPEAT <= proposal.repeat < FIRST_HOLD
+        is_thorough = _THOROUGH_FROM_REPEAT <= proposal.repeat < FIRST_HOLD or self._leads_on_a_quick_check(point)
         if not self._lacks(point.variant, is_thorough):
             return None
         if self._references:
@@ -129,6 +133,18 @@ class OutputChecker:
         is_hopeless = not self._references and self._tries[_REFERENCE,] >= _MOST_TRIES
         return self._findings.is_on and slot not in self._unable and not is_hopeless
 
+    def _leads_on_a_quick_check(self, point: Point) -> bool:
+        """A search must not settle on outputs that only a handful of requests have admitted."""
+        if not self._findings.is_provisional(point.variant) or (own := self._history.first(point)) is None:
+            return False
+
+        def score(variant: Variant, reading: Reading) -> float:
+            figures = self._findings.annotate(variant, reading.figures)
+            return self._goal.score(figures) if figures and self._goal.passes(figures) else -math.inf
+
+        best = max((score(one.variant, reading) for one, reading in self._history.firsts(SEARCH)), default=-math.inf)
+        return any(self._goal.output_limits()) and score(point.variant, own) > best - _NEAR_THE_BEST
+
     def _lacks(self, variant: Variant, is_thorough: bool) -> bool:
         if variant in self._history.crashes:
             return False
@@ -141,7 +157,9 @@ class OutputChecker:
     def _unchecked(self, is_ending: bool) -> Iterator[tuple[Point, bool]]:
         """Yields what may win once it is checked, and each set of settings of which nothing is known."""
         verdict = judge(self._history, self._goal)
-        best = verdict.winner.score if verdict.winner else -float("inf")
+        best = verdict.winner.score if verdict.winner else -math.inf
+        forgone = best_forgone(self._history, self._goal) if is_ending else None
+        quoted = forgone.point if forgone and forgone.score > best else None
         for row in sorted(verdict.rows, key=lambda row: -row.score):
             variant = row.point.variant
             if row is verdict.winner:
@@ -152,7 +170,12 @@ class OutputChecker:
                 could_win = is_held_back and row.standing == Standing.FAILS and row.score > best and not row.overloaded
                 is_unknown = self._findings.has_own_settings(variant) and not self._findings.of(ALONE, variant)
                 is_wanted = is_unknown or (could_win and not self._goal.excess(unmarked(row.expected)))
-            is_thorough = is_ending and row is verdict.winner
+            # The report quotes the best variant that differs, and a constraint may admit it later.
+            is_contender = row.point == quoted or (
+                row.passes and row.score > best and self._findings.is_provisional(variant)
+            )
+            is_thorough = is_ending and (row is verdict.winner or is_contender)
+            is_wanted |= is_ending and is_contender
             if is_wanted and self._lacks(variant, is_thorough):
                 yield row.point, is_thorough
 

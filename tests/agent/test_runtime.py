@@ -24,7 +24,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_an_install_happens_once_among_rivals_and_after_one_that_was_killed(empty_cache):
-    killed = "import os; from tritune.agent import runtime; runtime._install_once('x', lambda folder: os._exit(9))"
+    killed = "import os; from tritune.agent.host import runtime; runtime._install_once('x', lambda folder: os._exit(9))"
     assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
     builds = []
 
@@ -88,7 +88,7 @@ def test_a_driver_without_mig_calls_and_a_lost_gpu(user, gpus):
     old = Gpus(user.folder / "old-driver", "-DWITHOUT_MIG")
     old.add(watts=-1), old.add(used=-2, utilization=-2, watts=-2)
     script = (
-        "from tritune.agent.nvml import Nvml; n = Nvml(); print([(sorted(n.read(g.uuid).metrics), "
+        "from tritune.agent.host.nvml import Nvml; n = Nvml(); print([(sorted(n.read(g.uuid).metrics), "
         "n.is_lost(g.uuid)) for g in n.select([])])"
     )
     output = subprocess.check_output([sys.executable, "-c", script], env=user.environment | old.environment, text=True)

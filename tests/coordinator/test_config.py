@@ -248,7 +248,7 @@ def test_members_stay_at_or_above_their_ensemble_and_take_their_own_ranges(user,
     first, second, _ = made.space.members
     assert min(shape.max_batch_size for shape in first.variants) == 4
     assert [max(shape.instances for shape in one.variants) for one in (first, second)] == [2, 5]
-    assert "KIND_CPU" in model_config.render(made.configs(made.space.default)[1])
+    assert "KIND_CPU" in model_config.render(made.render(made.space.default)[1].config)
 
 
 def test_old_names_and_doubled_keys_get_one_warning_each(user, tritune):

@@ -74,6 +74,7 @@ def launch(plan, **labels):
         ("file:1/model.json:max_num_seqs: [1.5]", "a whole number"),
         ("file:1/model.json:eager: [3]", "true or false"),
         ("file:1/model.json:cache.blocks[2]: [3]", "a list of 2"),
+        ("file:1/model.json:blocks: [[3]]", "Did you mean 'cache.blocks'?"),
         ("file:1/model.json: [3]", "no key"),
         ("group: {a: {optimization.cuda.graph: true}}", "Did you mean 'optimization.cuda.graphs'?"),
         ("group: {a: {optimization.cuda.graphs: }}", "a value is missing"),
@@ -96,6 +97,8 @@ def test_a_bad_setting_is_refused_with_its_line_and_its_mend(plan, tune, told):
         ("env:A: [1]\ngroup: {a: {env:A: 2}}", "", "changes what 'env:A' changes"),
         ("parameters.threads: [2]", "    model_config_parameters: {parameters: {threads: [3]}}", "in one of the two"),
         ("env:A: [1]", "skip_output_check: true\nconstraints: {output_error: {max: 1}}", "needs the output check"),
+        ("env:A: [1]", "constraints: {output_error: {min: 0.1}}", "Write `max`"),
+        ("env:A: [1]", "constraints: {output_agreement: {min: 99}}", "0.99 for 99%"),
         ("env:A: [1]", "tune: {}", "belongs to one model"),
     ],
 )
@@ -112,10 +115,26 @@ def test_an_ensemble_has_no_parameters_of_its_own(plan, user):
 
 @pytest.mark.parametrize(
     "tune",
-    ["parameters.threads: 1, 2", "parameters: {threads: [1, 2]}", "parameters.threads: {start: 1, stop: 2}"],
+    [
+        "parameters.threads: 1, 2",
+        "parameters.threads: 1:2",
+        "parameters: {threads: [1, 2]}",
+        "parameters.threads: {start: 1, stop: 2}",
+    ],
 )
 def test_the_ways_to_write_a_list_mean_the_same(plan, tune):
     assert plan(tune).space.members[0].settings == plan("parameters.threads: [1, 2]").space.members[0].settings
+
+
+def test_commas_part_text_unless_it_is_quoted_or_sets_something(plan):
+    made = plan("env:A: a, b\nenv:B: 'a, b'\nflag:backend-config: python,x=1\nflag:cuda-memory-pool-byte-size: 0:64")
+    assert [one.labels for one in made.space.members[0].settings] == [["a", "b"], ["a, b"], ["python,x=1"], ["0:64"]]
+
+
+def test_a_goal_in_a_members_section_gets_a_warning(plan, user):
+    ensemble(user.models, "e", ["m"])
+    plan("", "ensemble_composing_models: {m: {constraints: {output_cosine: {min: 0.9}}}}", model="e")
+    assert "no effect in a member's section" in plan.warnings[0]
 
 
 def test_values_reach_the_model_as_they_were_typed(plan):

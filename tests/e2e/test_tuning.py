@@ -83,6 +83,21 @@ def test_outputs_that_differ_win_only_where_a_constraint_admits_them(user):
     assert 0.02 < best["metrics"]["output_error"] < 0.4 and "admits that" in warned(user, "outputs_differ")
 
 
+def test_a_handful_of_requests_admits_nothing(user):
+    tunable(user.models, ms=40)
+    rows = [{"IN": [float(number), 1.0, 2.0, 3.0]} for number in range(12)]
+    (user.folder / "rows.json").write_text(json.dumps({"data": rows}))
+    settings = {"parameters.answer": ["right", "rarely_wrong"], "parameters.speed": [1, 1.3]}
+    options = ONE_POINT | {"perf_analyzer_flags": {"input-data": "rows.json"}}
+    user.profile(**options, **tune(settings))
+    user.run(
+        "report", "--constraints", "{output_cosine: {min: 0.99}}", "--skip-summary-reports", "--skip-detailed-reports"
+    )
+    assert user.best()["settings"] == {"parameters.answer": "right", "parameters.speed": 1.3}
+    notes = {one["path"]: one["verdict"] for one in user.best()["setting_worth"]}
+    assert notes == {"parameters.answer": "worse; the outputs of rarely_wrong differ", "parameters.speed": "better"}
+
+
 def test_a_model_that_mixes_up_a_batch_is_not_batched(user):
     tunable(user.models, mixes_batch=1)
     user.profile(**BATCHES)

@@ -44,6 +44,7 @@ class TritonPythonModel:
         changed = {
             "half": lambda: tensor.astype(np.float16).astype(np.float32),
             "coarse": lambda: np.round(tensor * 8) / 8,
+            "rarely_wrong": lambda: -tensor if tensor.flat[0] == 2 else 1.05 * tensor,
             "nan": lambda: tensor * np.nan,
             "short": lambda: tensor[:, :2],
             "empty": lambda: tensor[:, :0],

@@ -161,5 +161,5 @@ def _key(config: ModelConfig) -> str:
 
 
 def _describe(name: str, changes: Changes, picks: _Picks) -> str:
-    pairs = [*flatten_plain(changes, ""), *((setting.path, choice.label) for setting, choice in picks)]
+    pairs = (dict(flatten_plain(changes, "")) | {setting.path: choice.label for setting, choice in picks}).items()
     return f"{name} with " + ", ".join(f"{path} {value}" for path, value in pairs)
