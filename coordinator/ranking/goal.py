@@ -1,7 +1,7 @@
 """What the user wants: objectives to score by, and limits to keep."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
 MUST_BE_ADMITTED = "must_be_admitted"
 SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
 TIMING_MARGIN = 0.03  # A long run meets slower moments than a short one, so timings keep this much in hand.
-_SEARCH_MARGIN = 0.05  # A timing can seldom be proved with less to spare.
+WIDE_MARGIN = 0.05  # A percentile can seldom be proved with less to spare.
 
 
 def unmarked(figures: Figures) -> list[dict[str, float]]:
@@ -37,7 +37,7 @@ class Limit(Struct, frozen=True):
     @property
     def search_margin(self) -> float:
         """Returns what a search should leave to spare, so that confirmation is likely to agree."""
-        return _SEARCH_MARGIN if METRICS[self.tag].is_timing else 0.0
+        return WIDE_MARGIN if METRICS[self.tag].percentile else self.margin
 
     def describe(self) -> str:
         metric = METRICS[self.tag]
@@ -113,10 +113,10 @@ class Goal(Struct, frozen=True):
         kept = ([limit for limit in model.limits if limit.tag not in OUTPUT_TAGS] for model in self.models)
         return Goal(tuple(replace(one, limits=(*own, anything)) for one, own in zip(self.models, kept, strict=True)))
 
-    def excess(self, figures: Figures, careful: bool = False) -> float:
+    def excess(self, figures: Figures, margin: Callable[[Limit], float] = lambda _: 0.0) -> float:
         """Returns by how much the limits that were read are broken, in shares of their bounds."""
         read = ((limit, figures[index][limit.tag]) for index, limit in self.limits() if limit.tag in figures[index])
-        broken = sum(max(0.0, careful * limit.search_margin - limit.spare(value)) for limit, value in read)
+        broken = sum(max(0.0, margin(limit) - limit.spare(value)) for limit, value in read)
         return broken + (not self.admits_outputs(figures))  # Other outputs count as much as a limit broken twice over.
 
     def keeps_margins(self, figures: Figures) -> bool:

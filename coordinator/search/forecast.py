@@ -95,7 +95,7 @@ def _utility(strategy: Strategy, surrogate: Surrogate, seen: Results, at: Column
             score += np.float32(share) * draws
     for _, limit in strategy.goal.limits():
         if limit.tag not in OUTPUT_TAGS and (draws := surrogate.draws(limit.tag)) is not None:
-            margin = strategy.careful * limit.search_margin
+            margin = strategy.margin(limit)
             bound = np.log(max(limit.bound * (1 - margin if limit.is_max else 1 + margin), SMALLEST_VALUE))
             excess += np.maximum((draws - np.float32(bound)) * (1 if limit.is_max else -1), 0)
     reference = max(strategy.merit(reading) for _, reading in seen)[1]

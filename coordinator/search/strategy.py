@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tritune.common.points import Point, Variant
-from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.goal import WIDE_MARGIN, Goal, Limit
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search.space import Space
 
@@ -37,9 +37,15 @@ class Strategy:
         """Returns measured points that the strategy believes in, whatever their one reading said."""
         return []
 
+    def margin(self, limit: Limit) -> float:
+        """Returns the share of a limit that the search leaves to spare."""
+        # Tuned settings give many points that are nearly alike, and one of them is always lucky at a limit's edge.
+        is_crowded = self.space.is_tuned and limit.margin > 0
+        return self.careful * (WIDE_MARGIN if is_crowded else limit.search_margin)
+
     def merit(self, reading: Reading) -> tuple[float, float]:
         """Returns a key by which better readings are greater: first by how nearly the limits hold, then by score."""
         if reading.failure:
             return (-1e9, 0.0)
-        excess = self.goal.excess(reading.figures, self.careful) + reading.overloaded
+        excess = self.goal.excess(reading.figures, self.margin) + reading.overloaded
         return (-excess, self.goal.score(reading.figures))
