@@ -160,7 +160,7 @@ def replay(
         before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant
         return outcome_of(read(start.proposal), start.proposal, seconds(start.proposal, before))
 
-    log = machine.drive([study], journal, answer, agents, hardware=hardware)
+    log = machine.drive([study], journal, answer, agents, study.options.time_budget, hardware)
     history = log.state.campaigns[0].history
     winner = judge(history, goal).winner
     searched = [(moment, shown.proposal.point) for moment, shown in log.shown if shown.proposal.role == SEARCH]

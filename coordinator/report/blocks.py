@@ -7,6 +7,7 @@ from tritune.common.metrics import (
     GPU_MEMORY,
     METRICS,
     OUTPUT_COSINE,
+    OUTPUT_ERROR,
     P99,
     PER_GPU,
     RAM,
@@ -14,6 +15,7 @@ from tritune.common.metrics import (
     TOKEN_THROUGHPUT,
 )
 from tritune.coordinator import words
+from tritune.coordinator.ranking.differences import ROUNDING
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED
 from tritune.coordinator.report import answer, diagnosis, plots, worth
@@ -68,7 +70,7 @@ def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
     figures = totals(rows[0])
     tags = [
         THROUGHPUT,
-        OUTPUT_COSINE,
+        *([OUTPUT_COSINE] if any(totals(row).get(OUTPUT_ERROR, 0.0) > ROUNDING for row in rows) else []),
         P99,
         *(tag for _, tag, _ in result.goal.terms()),
         *(limit.tag for _, limit in result.goal.limits()),

@@ -10,10 +10,10 @@ from tritune.coordinator.search.strategy import Strategy
 _MOST_ROUNDS = 2  # An ablation may beat the winner, and then the new winner wants its own.
 
 
-def ablations(strategy: Strategy, history: History, winner: Point) -> list[Proposal]:
+def ablations(strategy: Strategy, history: History, winner: Point, most_rounds: int = _MOST_ROUNDS) -> list[Proposal]:
     space = strategy.space
     count = sum(len(member.settings) for member in space.members)
-    if sum(ABLATION in record.roles for record in history.records.values()) >= _MOST_ROUNDS * count:
+    if sum(ABLATION in record.roles for record in history.records.values()) >= most_rounds * count:
         return []
     proposals = []
     for index, member in enumerate(space.members):

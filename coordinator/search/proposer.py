@@ -45,6 +45,8 @@ class Proposer:
             return proposals
         if history.waiting(CURVE) or history.outputs.running:
             return []
+        if proposals := self._early_ablation(history, clock):
+            return proposals
         if self.confirmation and (proposals := self.confirmation.propose(history, clock)):
             return proposals
         if history.pending:
@@ -117,6 +119,15 @@ class Proposer:
             points += curves.bisect(strategy, history, max(rungs)[1], _DEFAULT_BISECTIONS)
             points += curves.curve(strategy.space, history, max(rungs)[1], True) if self.offline else []
         return [point for point in [*ladder, *points] if not history.asked(point, SEARCH)]
+
+    def _early_ablation(self, history: History, clock: Clock) -> list[Proposal]:
+        """Confirmation may use up a time budget, so the settings are weighed first, in time that it can spare."""
+        if not self.confirmation or math.isinf(clock.seconds_left) or not self.strategy.space.is_tuned:
+            return []
+        verdict = judge(history, self.strategy.goal)
+        if not verdict.winner or clock.seconds_left <= self.confirmation.reserve_s(verdict, clock) + 2 * clock.repeat_s:
+            return []
+        return ablations(self.strategy, history, verdict.winner.point, most_rounds=1)[:1]
 
     def _explanations(self, history: History, clock: Clock) -> list[Proposal]:
         """Returns what shows the gain of a variant whose outputs differ, and the worth of each setting."""

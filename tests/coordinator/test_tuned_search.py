@@ -8,7 +8,7 @@ from msgspec.structs import replace as changed
 from replay import goal_of, replay
 from tests.coordinator.test_search import model, space
 from tritune.common.outcome import LOAD_REFUSED, OUT_OF_MEMORY, Failure
-from tritune.common.points import SEARCH, Demand, ModelVariant, Point, Proposal, Variant
+from tritune.common.points import ABLATION, CONFIRM, HOLD, SEARCH, Demand, ModelVariant, Point, Proposal, Variant
 from tritune.common.settings import UNSET, Choice, Setting
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.history import History, Reading
@@ -71,6 +71,18 @@ def test_the_other_modes_take_settings_too(mode):
     options = Options(run_config_search_mode=mode, confirm=0, given={"optuna_min_trials": "", "optuna_max_trials": ""})
     run = replay(tuned(replace(small)), goal_of(), read, options=options)
     assert labels(run.pick)["precision"] == "int8" and (mode == "optuna" or len(run.searched) == 37)
+
+
+@pytest.mark.parametrize("time_budget", [90, 200])
+def test_under_a_time_budget_the_settings_are_weighed_before_confirmation_uses_it_up(time_budget):
+    taken = []
+
+    def seconds(proposal, loaded):
+        taken.append(proposal.role)
+        return 3.0 + proposal.hold_s
+
+    replay(tuned(), goal_of(latency_budget=40), read, seconds=seconds, options=Options(time_budget=time_budget))
+    assert taken.index(ABLATION) < taken.index(CONFIRM) < taken.index(HOLD)
 
 
 def test_a_setting_whose_listed_values_all_fail_stays_as_it_is():
