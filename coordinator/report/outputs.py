@@ -200,7 +200,7 @@ def _gain(result: Result, row: Estimate, winner: Estimate | None) -> str:
         words.with_interval(totals(one)[tag], None if result.is_shared else one.intervals[0].get(tag))
         for one in (row, winner)
     )
-    both = f"{ours} against {theirs} {words.unit(tag)}"
+    both = f"{ours} against {theirs} {words.unit(tag)}{'' if row.repeats else ', by one short reading'}"
     if row.score <= winner.score:
         return f"would gain nothing over the winner ({both})"
     return f"would gain {words.percent(change)} in {METRICS[tag].name} over the winner ({both})"
