@@ -11,7 +11,7 @@ from tritune.common.points import Point, Variant
 from tritune.coordinator.ranking import crashes
 from tritune.coordinator.ranking.goal import SMALLEST_VALUE
 from tritune.coordinator.ranking.history import History, Reading
-from tritune.coordinator.search import feasibility
+from tritune.coordinator.search import blas, feasibility
 from tritune.coordinator.search.columns import Array, Columns, choice_numbers
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.surrogate import Surrogate
@@ -53,6 +53,7 @@ class Forecast:
         return np.asarray(np.maximum(self.utility[:, : self.count] - best, 0).mean(0) * self.works[: self.count])
 
 
+@blas.on_one_thread()
 def forecast(
     strategy: Strategy, history: History, results: Results, pending: list[Point], candidates: Columns
 ) -> Forecast:

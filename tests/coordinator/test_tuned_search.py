@@ -1,8 +1,10 @@
 """Searches over tuned settings, replayed on a model whose figures are worked out."""
 
+import importlib
 from dataclasses import replace
 
 import pytest
+import threadpoolctl
 from msgspec.structs import replace as changed
 
 from replay import goal_of, replay
@@ -15,6 +17,7 @@ from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search import feasibility
 from tritune.coordinator.search.columns import Columns
 from tritune.coordinator.search.guided import GuidedSearch
+from tritune.coordinator.search.surrogate import Surrogate
 
 SPEEDS = {"precision": {"fp32": 1, "fp16": 1.6, "int8": 2.2}, "threads": {1: 1, 2: 1.25, 4: 0.9}, "idle": {0: 1, 1: 1}}
 REFUSED = Reading(failure=Failure(LOAD_REFUSED, "Refused.", whole_variant=True))
@@ -130,3 +133,18 @@ def test_dear_loads_keep_the_search_on_the_loaded_variant():
         return count
 
     assert loads_taken(600.0) < loads_taken(0.01) - 2
+
+
+def test_the_search_does_its_algebra_on_one_thread_and_leaves_the_setting_as_it_was(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+    seen, fit = set(), Surrogate._fit
+    monkeypatch.setattr(Surrogate, "_fit", lambda self: (seen.update(threads()), fit(self)))
+    search, history = GuidedSearch(tuned(), goal_of(), True), History()
+    first = Proposal(search.space.first_point(), SEARCH)
+    history.add(first, read(first))
+    importlib.import_module("scipy.linalg")
+    with threadpoolctl.threadpool_limits(2):
+        search.propose(history, None)
+        assert seen == {1} and threads() == {2}
