@@ -111,10 +111,10 @@ def main() -> None:
     print(f"{'all':22}" + "".join(cell(everything[name]) for name in names))
     print(f"{len(everything[names[0]])} sweeps each, of {min(sizes):,} to {max(sizes):,} variants.")
     if proposal_seconds:
-        usual, slow = median(proposal_seconds), quantiles(proposal_seconds, n=100)[-1]
-        print(
-            f"A guided proposal: {usual:.3f} s (median), {slow:.3f} s (p99), {max(proposal_seconds):.3f} s (longest)."
-        )
+        first, *later = proposal_seconds
+        usual, slow = median(later), quantiles(later, n=100)[-1]
+        print(f"A guided proposal: {usual:.3f} s (median), {slow:.3f} s (p99), {max(later):.3f} s (longest).")
+        print(f"The first, which loads SciPy: {first:.3f} s.")
         print(f"Sweeps that reach 0.97: {fmean(one[0] >= 0.97 for one in everything['guided']):.0%}.")
 
 
