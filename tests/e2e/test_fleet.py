@@ -156,15 +156,12 @@ def test_a_ray_cluster_places_agents_and_survives_the_loss_of_a_node(user, hosts
     sweep.finish()
     assert user.counts() == (15, 0, 0) and len(user.summary()["run"]["by_agent"]) == 2
 
-    def agents():
-        return [one for one in user.marked.alive() if "tritune.agent" in one.cmdline()]
-
-    wait_for(lambda: not agents(), 30)
+    wait_for(lambda: not user.marked.agents(), 30)
     sweep = user.start_profile(
         **ONE_POINT, concurrency=list(range(4, 40)), ray=address, ray_max_agents=1, host=hosts[0]
     )
     sweep.wait_for_text("infer/sec", seconds=150)
-    agents()[0].kill()
+    user.marked.agents()[0].kill()
     sweep.wait_for_text(" joined", count=2)
     sweep.stop()
-    wait_for(lambda: not agents() and not user.marked.alive("tritonserver"), 60)
+    wait_for(lambda: not user.marked.agents() and not user.marked.alive("tritonserver"), 60)

@@ -116,7 +116,7 @@ def test_the_local_agent_is_started_again_when_it_dies(user):
     sleeper(user.models)
     sweep = user.start_profile(**ONE_POINT, concurrency=[1, 2, 3])
     sweep.wait_for_text("at concurrency 1:")
-    next(one for one in user.marked.alive() if "tritune.agent" in one.cmdline()).kill()
+    user.marked.agents()[0].kill()
     sweep.finish()
     assert user.counts() == (3, 0, 0)
 

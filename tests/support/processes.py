@@ -30,10 +30,14 @@ class Marked:
     def alive(self, name=""):
         return [
             one
-            for one in psutil.process_iter(["environ", "name", "status"])
+            for one in psutil.process_iter(["cmdline", "environ", "name", "status"])
             if (one.info["environ"] or {}).get(MARK) == self.environment[MARK] and one.info["name"].startswith(name)
             if one.info["status"] != psutil.STATUS_ZOMBIE
         ]
+
+    def agents(self):
+        """Uses the command lines as they were listed, as a process may be gone by the time it is asked."""
+        return [one for one in self.alive() if "tritune.agent" in (one.info["cmdline"] or ())]
 
     def kill_all(self):
         """Guards are left to clean up after the rest."""
