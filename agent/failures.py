@@ -23,14 +23,25 @@ _OUT_OF_MEMORY = re.compile(
 )
 _RETRY = "The cause may be the host, so a first reading is tried again, on another host where there is one."
 SOME_FAILED = "A first request worked, so the model fails only under this load or on some of its inputs. See its error."
+NO_GPU_FOR_TRITON = (
+    "Triton sees no GPU. Where nvidia-smi does, the driver is most often too old for this Triton's CUDA. Upgrade "
+    "the driver, or start the image through its entrypoint, which sets up CUDA's compatibility libraries. To measure "
+    "on the CPU, give cpu_only or KIND_CPU."
+)
 _CAUSES = (
+    (r"KIND_GPU but (no GPUs are available|server does not support GPUs)", "", NO_GPU_FOR_TRITON),
     (
         r"unable to find backend library|Could not determine backend|unable to find '?libtriton_",
         outcome.LOAD_REFUSED,
         "This Triton lacks the model's backend, or cannot tell which it is. The embedded runtime has only the "
         "Python backend: run inside NVIDIA's Triton container, or use --triton-launch-mode docker.",
     ),
-    (r"No module named", "", "Install that package where the agent runs, in the Python that serves the models."),
+    (
+        r"No module named",
+        "",
+        "Install that package where the agent runs, in the Python that serves the models. If the module is your own, "
+        "give its folder on the agent's host as PYTHONPATH under triton_server_environment.",
+    ),
     (r"Failed to init manager inputs", outcome.BAD_LOAD, "Mend input-data or shape under perf_analyzer_flags."),
     (r"contains dynamic shape", outcome.BAD_LOAD, "Add `shape: NAME:1,2` under perf_analyzer_flags."),
     (

@@ -63,6 +63,11 @@ def total_instances(config: ModelConfig, gpu_count: int) -> int:
     return sum(_instances_by_kind(config, gpu_count).values())
 
 
+def gpus_needed(config: ModelConfig) -> int:
+    """Returns how many GPUs a server must see to have all those that the instance groups name."""
+    return max((int(gpu) + 1 for group in config.instance_group for gpu in group.gpus), default=0)
+
+
 def batch_limit(config: ModelConfig) -> int:
     """Returns the most items that the scheduler puts into one execution from separate requests."""
     gathers = config.HasField("dynamic_batching") or is_sequence(config)

@@ -131,6 +131,7 @@ class LoadResult(Struct, frozen=True, gc=False):
     cached: float = 0.0  # The share of requests that a response cache answered.
     file_rows: int = 0  # 0 for made-up input.
     rows_sent: tuple[RowsSent, ...] = ()
+    only_empty: bool = False  # It had one request to send, and every output of its answer was empty.
 
 
 class Stage(Struct, frozen=True, gc=False):

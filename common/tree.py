@@ -2,6 +2,8 @@
 
 import msgspec
 
+LEVELS_ABOVE = 3  # Of the folders above a repository, in which a model can find files.
+
 
 class File(msgspec.Struct, frozen=True):
     path: str

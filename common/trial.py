@@ -37,6 +37,9 @@ class Server(Struct, frozen=True):
     client_flags: tuple[Flag, ...] = ()  # TLS settings and headers, which our own client needs too.
     docker: Docker | None = None
     gpus: tuple[str, ...] = ()  # Empty for all of the slot's.
+    # These two are set only for the coordinator's own agent, which shares its disk.
+    local_folder: str = ""  # Where the sweep was started.
+    local_repository: str = ""
 
 
 class ModelSetup(Struct, frozen=True):
@@ -53,6 +56,7 @@ class Prompts(Struct, frozen=True):
     count: int = 0
     seed: int = 0
     token_output: str = ""
+    without_tokens: bool = False  # The responses are something else, such as audio.
 
 
 class Load(Struct, frozen=True):
@@ -95,6 +99,7 @@ class Trial(Struct, frozen=True):
     draw: int = 0  # Chooses the order of the input rows. Points that are compared get the same.
     fill_batch: bool = False  # Afterwards, see whether the server lives through a batch of its largest size.
     outputs: tuple[OutputRequest, ...] = ()  # With these, outputs are collected, and the loads only say what to send.
+    beside: tuple[str, ...] = ()  # The trees of what the models use in the repository, and in each folder above it.
 
 
 def flag_values(flags: Iterable[Flag], name: str) -> list[str]:

@@ -485,6 +485,8 @@ class Server(_message.Message):
     CLIENT_FLAGS_FIELD_NUMBER: _builtins.int
     DOCKER_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    LOCAL_FOLDER_FIELD_NUMBER: _builtins.int
+    LOCAL_REPOSITORY_FIELD_NUMBER: _builtins.int
     launch_mode: _builtins.str
     protocol: _builtins.str
     triton_path: _builtins.str
@@ -493,6 +495,8 @@ class Server(_message.Message):
     endpoint: _builtins.str
     metrics_url: _builtins.str
     keep_loaded: _builtins.bool
+    local_folder: _builtins.str
+    local_repository: _builtins.str
     @_builtins.property
     def flags(self) -> _containers.RepeatedCompositeFieldContainer[Global___Flag]: ...
     @_builtins.property
@@ -519,10 +523,12 @@ class Server(_message.Message):
         client_flags: _abc.Iterable[Global___Flag] | None = ...,
         docker: Global___Docker | None = ...,
         gpus: _abc.Iterable[_builtins.str] | None = ...,
+        local_folder: _builtins.str = ...,
+        local_repository: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["docker", b"docker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "docker", b"docker", "endpoint", b"endpoint", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "launch_mode", b"launch_mode", "metrics_url", b"metrics_url", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "triton_path", b"triton_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "docker", b"docker", "endpoint", b"endpoint", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "triton_path", b"triton_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -564,6 +570,7 @@ class Prompts(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     TOKEN_OUTPUT_FIELD_NUMBER: _builtins.int
+    WITHOUT_TOKENS_FIELD_NUMBER: _builtins.int
     file: _builtins.str
     input_length: _builtins.int
     input_stddev: _builtins.int
@@ -571,6 +578,7 @@ class Prompts(_message.Message):
     count: _builtins.int
     seed: _builtins.int
     token_output: _builtins.str
+    without_tokens: _builtins.bool
     def __init__(
         self,
         *,
@@ -581,10 +589,11 @@ class Prompts(_message.Message):
         count: _builtins.int = ...,
         seed: _builtins.int = ...,
         token_output: _builtins.str = ...,
+        without_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "file", b"file", "input_length", b"input_length", "input_stddev", b"input_stddev", "output_length", b"output_length", "seed", b"seed", "token_output", b"token_output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "file", b"file", "input_length", b"input_length", "input_stddev", b"input_stddev", "output_length", b"output_length", "seed", b"seed", "token_output", b"token_output", "without_tokens", b"without_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -688,6 +697,7 @@ class Trial(_message.Message):
     DRAW_FIELD_NUMBER: _builtins.int
     FILL_BATCH_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    BESIDE_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
     repeat: _builtins.bool
@@ -705,6 +715,8 @@ class Trial(_message.Message):
     def settings(self) -> Global___Settings: ...
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputRequest]: ...
+    @_builtins.property
+    def beside(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -720,10 +732,11 @@ class Trial(_message.Message):
         draw: _builtins.int = ...,
         fill_batch: _builtins.bool = ...,
         outputs: _abc.Iterable[Global___OutputRequest] | None = ...,
+        beside: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beside", b"beside", "draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -910,11 +923,13 @@ class Hardware(_message.Message):
     TRITON_FIELD_NUMBER: _builtins.int
     PERF_ANALYZER_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
+    WITHOUT_RESERVE_FIELD_NUMBER: _builtins.int
     cpu: _builtins.str
     cores: _builtins.int
     triton: _builtins.str
     perf_analyzer: _builtins.str
     driver: _builtins.str
+    without_reserve: _builtins.bool
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]: ...
     def __init__(
@@ -926,10 +941,11 @@ class Hardware(_message.Message):
         triton: _builtins.str = ...,
         perf_analyzer: _builtins.str = ...,
         driver: _builtins.str = ...,
+        without_reserve: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "cpu", b"cpu", "driver", b"driver", "gpus", b"gpus", "perf_analyzer", b"perf_analyzer", "triton", b"triton"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "cpu", b"cpu", "driver", b"driver", "gpus", b"gpus", "perf_analyzer", b"perf_analyzer", "triton", b"triton", "without_reserve", b"without_reserve"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1231,6 +1247,7 @@ class LoadResult(_message.Message):
     STALLS_FIELD_NUMBER: _builtins.int
     STALLED_ABOVE_MS_FIELD_NUMBER: _builtins.int
     PAUSE_MS_FIELD_NUMBER: _builtins.int
+    ONLY_EMPTY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1246,6 +1263,7 @@ class LoadResult(_message.Message):
     stalls: _builtins.int
     stalled_above_ms: _builtins.float
     pause_ms: _builtins.float
+    only_empty: _builtins.bool
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -1276,10 +1294,11 @@ class LoadResult(_message.Message):
         stalls: _builtins.int = ...,
         stalled_above_ms: _builtins.float = ...,
         pause_ms: _builtins.float = ...,
+        only_empty: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "metrics", b"metrics", "model", b"model", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO
 
 import psutil
 
@@ -23,7 +22,7 @@ async def spawn(
     environment: Mapping[str, str],
     folder: Path,
     cores: Sequence[int] = (),
-    output: IO[bytes] | int = asyncio.subprocess.PIPE,
+    output: int = asyncio.subprocess.PIPE,
     shm_prefix: str = "",
 ) -> Process:
     return await asyncio.create_subprocess_exec(

@@ -103,17 +103,25 @@ def install_folder(root: Path, python: ModelPython) -> Path:
 
 
 def model_venv(install: Path, python: ModelPython) -> Path:
-    """Returns a virtual environment that has numpy 1, and then all the user's packages.
+    """Returns a virtual environment that has numpy 1, then PYTHONPATH, and then all the user's packages.
 
     The Python backend's stub takes its packages from the first python3 on PATH.
     """
 
     def build(folder: Path) -> None:
         _run([python.executable, "-m", "venv", "--without-pip", str(folder)], "make a virtual environment")
-        lines = [str(install / "numpy"), *(f"import site; site.addsitedir({path!r})" for path in python.packages)]
-        (folder / f"lib/python{python.version}/site-packages/tritune.pth").write_text("\n".join(lines) + "\n")
+        (folder / f"lib/python{python.version}/site-packages/tritune.pth").write_text(search_order)
 
-    return _install_once(f"venv-{digest(python.executable, python.version, python.packages, str(install))}", build)
+    # The stub ignores PYTHONPATH, and reads this file as ASCII.
+    search_order = "".join(
+        f"import os, site, sys; {statement}\n"
+        for statement in (
+            f"sys.path.append(os.fsdecode({os.fsencode(install / 'numpy')!r}))",
+            "sys.path.extend(map(os.path.abspath, filter(None, os.environ.get('PYTHONPATH', '').split(':'))))",
+            *(f"site.addsitedir(os.fsdecode({os.fsencode(path)!r}))" for path in python.packages),
+        )
+    )
+    return _install_once(f"venv-{digest(os.fsencode(python.executable), python.version, search_order)}", build)
 
 
 def _install_once(name: str, build: Callable[[Path], None]) -> Path:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tritune.agent.host.nvml import Nvml
 from tritune.common.hardware import Gpu
+from tritune.common.tree import LEVELS_ABOVE
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,12 @@ class Slot:
 
     @property
     def repository(self) -> Path:
-        return self.folder / "models"
+        return self.folder.joinpath(*["_above"] * LEVELS_ABOVE, "_repository")
+
+    @property
+    def levels(self) -> list[Path]:
+        """Returns the repository, and then the folders that stand in for those above the user's."""
+        return [self.repository, *self.repository.parents[:LEVELS_ABOVE]]
 
     @property
     def inputs(self) -> Path:

@@ -1,5 +1,6 @@
 """The agent's files, kept by content hash within a size limit."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -11,16 +12,19 @@ import msgspec
 
 from tritune.common.digest import file_sha256
 from tritune.common.errors import RunError
-from tritune.common.tree import Tree, is_plain_path
+from tritune.common.tree import File, Tree, is_plain_path
 
-# Models get hard links to blobs. One that writes to its own files changes this time, and the blob is sent again.
+# Models get copies of small blobs, and hard links to large ones. One that writes to a large file of its own changes
+# this time. The blob is then sent again, and copied from there on.
 _INTACT_MTIME_S = 1_000_000_000
+_SMALLEST_LINKED = 16 << 20
 
 
 class Store:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder, self._limit = folder, limit_bytes
         self._in_use: dict[int, dict[str, int]] = {}  # By slot: hash to size.
+        self._written_to: set[str] = set()
         folder.mkdir(parents=True, exist_ok=True)
 
     def reserve(self, slot: int, sizes: dict[str, int]) -> dict[str, int]:
@@ -30,6 +34,7 @@ class Store:
             if self._is_intact(sha256):
                 self._touch(self._path(sha256))
             else:
+                self._written_to |= {sha256} if self._path(sha256).exists() else set()
                 self._path(sha256).unlink(missing_ok=True)
                 partial = self._partial(sha256)
                 wanted[sha256] = min(partial.stat().st_size, sizes[sha256]) if partial.exists() else 0
@@ -59,12 +64,11 @@ class Store:
             if file_sha256(partial) != sha256:
                 partial.unlink()
                 raise RunError("A file changed while it was sent. Leave the model alone while it is measured.")
-            partial.chmod(0o555)
             self._touch(partial)
             partial.replace(self._path(sha256))
 
-    def lay_out(self, tree_sha256: str, target: Path) -> None:
-        """Makes the folder that a tree describes."""
+    def lay_out(self, tree_sha256: str, target: Path, linked: set[str]) -> None:
+        """Makes the folder that a tree describes. No blob is `linked` twice, so equal files stay separate files."""
         try:
             tree = msgspec.json.decode(self._whole(tree_sha256).read_bytes(), type=Tree)
         except msgspec.DecodeError as error:
@@ -73,13 +77,21 @@ class Store:
         for folder in ("", *tree.folders):
             (target / folder).mkdir(parents=True, exist_ok=True)
         for file in tree.files:
-            (target / file.path).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(self._whole(file.sha256), target / file.path)
-            except FileExistsError:
-                raise RunError(f"The list of files names '{file.path}' twice.") from None
-            except OSError:  # Some file systems have no hard links.
-                shutil.copy(self._whole(file.sha256), target / file.path)
+            path = target / file.path
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists():
+                raise RunError(f"The list of files names '{file.path}' twice.")
+            self._place(file, path, linked)
+            path.chmod(0o755)
+
+    def _place(self, file: File, path: Path, linked: set[str]) -> None:
+        blob = self._whole(file.sha256)
+        if file.size >= _SMALLEST_LINKED and file.sha256 not in linked | self._written_to:
+            with contextlib.suppress(OSError):  # Some file systems have no hard links.
+                os.link(blob, path)
+                linked.add(file.sha256)
+                return
+        shutil.copyfile(blob, path)
 
     def _evict(self) -> None:
         in_use = {sha256: size for sizes in self._in_use.values() for sha256, size in sizes.items()}

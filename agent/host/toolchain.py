@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tritune.agent.host import model_python, runtime
+from tritune.agent.host.plain_path import plain_path
 from tritune.common.errors import InputError, RunError
 
 _log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Program:
     version: str = ""  # Empty for a tritonserver that must be started to tell.
     install: str = ""  # The folder with lib/libtritonserver.so, if known.
     note: str = ""
+    folder: str = ""  # Where it runs, if not in the slot's.
 
 
 def perf_analyzer(given: str) -> Program:
@@ -76,9 +78,11 @@ def _embedded_tritonserver() -> Program:
     python = model_python.find(runtime.NUMPY)
     root = runtime.binaries(_log.info)
     install = runtime.install_folder(root, python)
+    folders = (root, install, runtime.model_venv(install, python), python.library.parent)
+    root, install, venv, libpython = map(plain_path, folders)
     environment = {
-        "PATH": search_path("PATH", [runtime.model_venv(install, python) / "bin"]),
-        "LD_LIBRARY_PATH": search_path("LD_LIBRARY_PATH", [*runtime.client_library_path(root), python.library.parent]),
+        "PATH": search_path("PATH", [venv / "bin"]),
+        "LD_LIBRARY_PATH": search_path("LD_LIBRARY_PATH", [*runtime.client_library_path(root), libpython]),
     }
     arguments = (f"--backend-directory={install / 'backends'}", f"--cache-directory={install / 'caches'}")
     note = f"{runtime.LIMITS} Models run on {python.executable}, with numpy 1."

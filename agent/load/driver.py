@@ -149,7 +149,7 @@ class Driver:
 
     def _exportable_seconds(self, rate: float) -> float:
         work = self._work
-        if work.load.prompts:  # Tokens are timed from the export, whatever it costs.
+        if work.has_tokens:  # Tokens are timed from the export, whatever it costs.
             return math.inf
         if self._traits.export_fails or work.has_half_floats:
             return 0.0

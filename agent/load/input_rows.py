@@ -2,20 +2,18 @@
 
 import functools
 import json
-import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tritune.agent.failures import failed
 from tritune.common import outcome
-from tritune.common.digest import CHUNK_BYTES
+from tritune.common.json_tokens import tokens
 from tritune.common.row_order import row_order
 
 _DATA, _EXPECTED = b'"data"', b'"validation_data"'
-_STRUCTURE = re.compile(rb'[\[\]{}]|"[^"\\]*(?:\\.[^"\\]*)*"|"', re.DOTALL)
 _ROW_DEPTH = 2  # Within the document, and within its list.
 
 
@@ -66,7 +64,7 @@ class InputRows:
     def write(self, numbers: Sequence[int], target: Path) -> None:
         """Writes the given rows to an input file.
 
-        They are copied byte for byte, so perf_analyzer reads what the user wrote.
+        They are copied byte for byte.
         """
         has_expected = sum(map(len, self._expected)) == self.count
         lists = {_DATA: self._data} | ({_EXPECTED: self._expected} if has_expected else {})
@@ -94,7 +92,7 @@ def _find_rows(path: Path, in_sequence: bool) -> dict[bytes, _Spans]:
     opener = b"[" if in_sequence else b"{"
     key, depth, row_depth, is_flat = b"", 0, 0, False
     with path.open("rb") as file:
-        for position, token in _tokens(file):
+        for position, token in tokens(file):
             if token in b"[{":
                 if key in lists and depth >= _ROW_DEPTH and not row_depth:
                     is_flat |= in_sequence and token != opener
@@ -115,19 +113,3 @@ def _find_rows(path: Path, in_sequence: bool) -> dict[bytes, _Spans]:
     for spans in lists.values() if is_flat else ():
         del spans.bounds[2:]  # The file then has one row, and goes to perf_analyzer as it is.
     return lists
-
-
-def _tokens(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Yields the brackets and strings of a JSON file, with their positions.
-
-    JSON libraries give no positions, and refuse the NaN of real data.
-    """
-    start, pending = 0, b""
-    while chunk := file.read(max(CHUNK_BYTES, len(pending))):
-        data, used = pending + chunk, len(pending) + len(chunk)
-        for match in _STRUCTURE.finditer(data):
-            if match[0] == b'"':  # The string goes on in the next chunk.
-                used = match.start()
-                break
-            yield start + match.start(), match[0]
-        start, pending = start + used, data[used:]

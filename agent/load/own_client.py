@@ -20,7 +20,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from tritonclient.grpc import service_pb2
-from tritonclient.utils import serialize_byte_tensor
 
 from tritune.agent.failures import diagnose
 from tritune.agent.host import process
@@ -170,27 +169,18 @@ async def _report(worker: process.Process, folder: Path) -> Report:
     return msgspec.msgpack.decode((folder / client_worker.REPORT).read_bytes(), type=Report)
 
 
-def _raw(tensor: Tensor) -> bytes:
-    _, data_type, data = tensor
-    if data_type == "BYTES" and data.size:
-        return bytes(serialize_byte_tensor(data).item())
-    if data_type == "BF16":  # The upper half of a float32, which is how older tritonclients hold it.
-        data = (data.astype("<f4").view("<u4") >> 16).astype("<u2")
-    return data.tobytes()
-
-
 def _grpc_payload(model: str, version: str, request: Sequence[Tensor]) -> Payload:
     message = service_pb2.ModelInferRequest(
         model_name=model,
         model_version=version,
         inputs=[{"name": name, "datatype": data_type, "shape": data.shape} for name, data_type, data in request],
-        raw_input_contents=map(_raw, request),
+        raw_input_contents=map(tensors.raw_bytes, request),
     )
     return Payload(message.SerializeToString())
 
 
 def _http(request: Sequence[Tensor]) -> Payload:
-    contents = list(map(_raw, request))
+    contents = list(map(tensors.raw_bytes, request))
     inputs = [
         {"name": name, "datatype": data_type, "shape": data.shape, "parameters": {"binary_data_size": len(raw)}}
         for (name, data_type, data), raw in zip(request, contents, strict=True)

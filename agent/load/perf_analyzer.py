@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tritune.agent.host import process
 from tritune.agent.host.slot import Slot
@@ -87,7 +88,8 @@ async def running(program: Program, words: Sequence[str], slot: Slot) -> AsyncIt
     # Neither curl nor gRPC may hand a request for loopback to a proxy.
     direct = dict.fromkeys(("no_proxy", "NO_PROXY", "no_grpc_proxy"), "127.0.0.1,localhost")
     environment = {**direct, **program.environment}
-    child = await process.spawn([program.path, *program.arguments, *words], environment, slot.folder, slot.cores)
+    command, folder = [program.path, *program.arguments, *words], Path(program.folder or slot.folder)
+    child = await process.spawn(command, environment, folder, slot.cores)
     slot.clients.add(child.pid)
     try:
         yield PerfRun(child)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import re
 import shlex
 import signal
@@ -10,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from msgspec.structs import replace
 
 from tritune.agent.failures import TrialFailed, diagnose, failed
-from tritune.agent.load import perf_analyzer, perf_csv, perf_export
+from tritune.agent.load import perf_analyzer, perf_csv, perf_export, tensors
 from tritune.agent.load.pacing import WINDOW_PER_INTERVAL, Windows
 from tritune.agent.load.perf_analyzer import Pass, PerfRun
 from tritune.agent.load.runs import Run
@@ -20,12 +21,13 @@ from tritune.agent.servers.base import Launcher
 from tritune.common import outcome, tasks
 from tritune.common.metrics import THROUGHPUT
 from tritune.common.outcome import Failure
-from tritune.common.trial import Flag
+from tritune.common.trial import Flag, flag_values
 
 _ANY_SPREAD = "100000"  # We judge stability ourselves: its test takes the steps of whole batches for noise.
 # It goes on until three windows running hold an answer. With an export, a stall in those before still counts.
 _TRIALS_WITH_EXPORT = "12"
 _TIMING_FLAGS = ("measurement-", "stability-", "max-trials")
+_USUAL_SEQUENCE_LENGTH = "20"  # As in perf_analyzer.
 _REPORT, _EXPORT = "report.csv", "export.json"
 _THREAD_ERROR = re.compile(r"Thread \[\d+\] had error: *(.*)")
 
@@ -63,7 +65,7 @@ class PerfDriver:
             flags += [Flag(name, value) for name, value in wanted.items() if name not in names]
         program, words = self._launcher.perf_analyzer(), perf_analyzer.arguments(load, flags, lead_in)
         command = _for_reports([*program.arguments, *words]).replace(f"{self._folder}/", "")
-        words += ["-f", _REPORT, *([f"--profile-export-file={_EXPORT}"] if exports else [])]
+        words += ["-f", str(self._folder / _REPORT), *[f"--profile-export-file={self._folder / _EXPORT}"] * exports]
         for name in (_REPORT, _EXPORT):
             (self._folder / name).unlink(missing_ok=True)
         answered_before = await self._answered()
@@ -117,10 +119,21 @@ class PerfDriver:
     async def _flags(self, rows: Sequence[int], with_timing: bool) -> list[Flag]:
         work = self._work
         flags = [flag for flag in work.flags if with_timing or not flag.name.startswith(_TIMING_FLAGS)]
-        if work.rows is None:
+        if work.rows:
+            await tasks.finish(asyncio.to_thread(work.rows.write, rows, work.sample_file))
+        elif tensors.is_made_up(flags) and not any(spec.is_shape_tensor for spec in work.config.input):
+            await tasks.finish(asyncio.to_thread(self._write_made_up))
+            flags = [flag for flag in flags if not flag.name.startswith("string-")]
+            # A file of one step would otherwise make every sequence one request long.
+            if work.capacity.in_sequence and not flag_values(flags, "sequence-length"):
+                flags.append(Flag("sequence-length", _USUAL_SEQUENCE_LENGTH))
+        else:
             return flags
-        await tasks.finish(asyncio.to_thread(work.rows.write, rows, work.sample_file))
         return [*(flag for flag in flags if flag.name != "input-data"), Flag("input-data", str(work.sample_file))]
+
+    def _write_made_up(self) -> None:
+        row = tensors.as_row(self._work.request, is_batched=self._work.config.max_batch_size > 0)
+        self._work.sample_file.write_text(json.dumps({"data": [row]}))
 
     async def _answered(self) -> int:
         counters = await self._launcher.counters([self._work.load.model])
@@ -136,13 +149,13 @@ class PerfDriver:
     def _read_export(self, row: perf_csv.Row) -> Timeline | None:
         load, path = self._work.load, self._folder / _EXPORT
         try:
-            if load.prompts is None:
+            if load.prompts is None or load.prompts.without_tokens:
                 return perf_export.read_timeline(path.read_bytes())
             responses = row.responses_per_s * load.batch_size / row.metrics[THROUGHPUT] if row.responses_per_s else 1.0
             with path.open("rb") as file:
                 return perf_export.read_stream(file, responses, load.prompts.token_output)
         except (perf_csv.BadReport, FileNotFoundError) as error:
-            if load.prompts is None:
+            if not self._work.has_tokens:
                 return None
             hint = "Name the output that holds the tokens in token_output. A NaN in any tensor also spoils the export."
             raise failed(outcome.BAD_OUTPUT, f"perf_analyzer gave no token timings: {error}.", hint) from None

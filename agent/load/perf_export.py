@@ -12,8 +12,8 @@ import numpy as np
 
 from tritune.agent.load.perf_csv import BadReport
 from tritune.agent.load.timeline import Timeline, Tokens
+from tritune.common.language import TOKEN_OUTPUTS
 
-_TOKEN_OUTPUTS = ("output_ids", "token_ids", "output_token_ids", "tokens", "token", "text_output")
 # Raw model output is not always UTF-8, and only its length matters here.
 _TO_ASCII = bytes(range(128)) + b"?" * 128
 # The elements of a BYTES tensor are run together, each after the first behind its 4-byte length.
@@ -110,7 +110,7 @@ def _items(file: IO[bytes], name: str, field: str = "") -> Any:
 
 def _tokens(outputs: dict[str, Any], chosen: str) -> int:
     by_lower = {name.lower(): value for name, value in outputs.items()}
-    named = [by_lower[name] for name in (chosen.lower(), *_TOKEN_OUTPUTS) if name in by_lower]
+    named = [by_lower[name] for name in (chosen.lower(), *TOKEN_OUTPUTS) if name in by_lower]
     texts = [value for value in outputs.values() if isinstance(value, str)]
     value = next(iter([*named, *texts, *outputs.values()]), "")
     if isinstance(value, str):

@@ -6,22 +6,14 @@ import random
 from pathlib import Path
 from typing import Any
 
+from tritune.agent.load import made_up, tensors
 from tritune.common import model_config
+from tritune.common.language import INPUT_LENGTH, OUTPUT_LENGTH, SAMPLING, TEXT, TOKEN_IDS, is_signal
 from tritune.common.model_config import ModelConfig
 from tritune.common.trial import Prompts
 
-_TEXT = ("text_input", "prompt", "prompts", "text", "input_text", "query")
-_TOKEN_IDS = ("input_ids", "token_ids", "input_tokens")
-_INPUT_LENGTH = ("input_lengths", "input_length")
-_OUTPUT_LENGTH = (
-    "max_tokens",
-    "max_new_tokens",
-    "request_output_len",
-    "output_len",
-    "output_length",
-    "min_length",
-)
 _SWITCHED_ON = ("stream", "streaming", "exclude_input_in_output")
+_KNOWN = (*TEXT, *TOKEN_IDS, *INPUT_LENGTH, *OUTPUT_LENGTH, *_SWITCHED_ON)
 # Short and common, so that each is one token in the usual vocabularies.
 _WORDS = "the of and to in is it for on as with at by from this that we can time day way work new good high".split()  # noqa: SIM905
 
@@ -45,24 +37,28 @@ def _request(
     config: ModelConfig, text: str, output_length: int, shapes: dict[str, list[int]], chance: random.Random
 ) -> dict[str, Any]:
     words = len(text.split())
-    request = {}
+    request: dict[str, Any] = {}
     for spec in config.input:
         name, data_type = spec.name.lower(), model_config.type_name(spec.data_type)
-        free_size = words if name in (*_TOKEN_IDS, "attention_mask") else 1
+        free_size = words if name in (*TOKEN_IDS, "attention_mask") else 1
         shape = shapes.get(spec.name) or [size if size > 0 else free_size for size in spec.dims]
         value: Any
-        if name == "sampling_parameters":
+        if name == SAMPLING:
             value = json.dumps({"max_tokens": output_length, "ignore_eos": True})
-        elif spec.optional and name not in (*_TEXT, *_TOKEN_IDS, *_INPUT_LENGTH, *_OUTPUT_LENGTH, *_SWITCHED_ON):
+        elif spec.optional and name not in _KNOWN and spec.name not in shapes:
+            continue
+        elif is_signal(spec) or data_type in ("FP16", "BF16"):  # perf_analyzer takes half floats only as bytes.
+            data = made_up.values(spec.name, data_type, math.prod(shape), ()).reshape(shape)
+            request |= tensors.as_row([(spec.name, data_type, data)], is_batched=False)
             continue
         elif data_type == "BYTES":
             value = "" if name.endswith("_words") else text
         elif data_type == "BOOL":
             value = name in _SWITCHED_ON
         else:
-            value = output_length if name in _OUTPUT_LENGTH else words if name in _INPUT_LENGTH else 1
+            value = output_length if name in OUTPUT_LENGTH else words if name in INPUT_LENGTH else 1
             value = float(value) if data_type.startswith("FP") else value  # perf_analyzer insists.
         count = math.prod(shape)
-        content = [chance.randrange(100, 1000) for _ in range(count)] if name in _TOKEN_IDS else [value] * count
+        content = [chance.randrange(100, 1000) for _ in range(count)] if name in TOKEN_IDS else [value] * count
         request[spec.name] = {"content": content, "shape": shape}
     return request

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
+from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
 
 from tritune.agent.failures import failed
+from tritune.agent.load import made_up
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common import model_config, outcome
 from tritune.common.input_data import given_shapes
@@ -29,6 +30,10 @@ def request_of(load: Load, config: ModelConfig, row: dict[str, Any] | None) -> l
     except (ValueError, TypeError, KeyError, OverflowError, OSError) as error:
         message = f"The input data does not fit the inputs of '{load.model}': {error}."
         raise failed(outcome.BAD_LOAD, message, "Mend input-data or shape under perf_analyzer_flags.") from None
+
+
+def is_made_up(flags: Sequence[Flag]) -> bool:
+    return all(source in MADE_UP for source in flag_values(flags, "input-data"))
 
 
 def batch_of(requests: Sequence[Sequence[Tensor]]) -> list[Tensor]:
@@ -60,8 +65,8 @@ def _tensors(config: ModelConfig, flags: Sequence[Flag], row: dict[str, Any] | N
             shape, content = content.get("shape", shape), content.get("content", content)
         if content is not None:
             data = _from_json(content, data_type)
-        elif source in MADE_UP:
-            data = _made_up(int(np.prod(shape)), data_type, source, flags)
+        elif source in MADE_UP and row is None:
+            data = made_up.values(spec.name, data_type, int(np.prod(shape)), flags)
         elif row is None and (path := Path(source) / spec.name).exists():
             text = data_type == "BYTES"
             data = np.array(path.read_bytes().splitlines(), object) if text else _raw(path.read_bytes(), data_type)
@@ -83,15 +88,26 @@ def _from_json(content: Any, data_type: str) -> NDArray[Any]:
 
 
 def _raw(data: bytes, data_type: str) -> NDArray[Any]:
+    if data_type == "BF16":
+        return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4").astype(triton_to_np_dtype(data_type))
     if data_type != "BYTES":
         return np.frombuffer(data, triton_to_np_dtype(data_type))
     has_lengths = len(data) >= 4 and int.from_bytes(data[:4], "little") <= len(data) - 4
-    return np.array(deserialize_bytes_tensor(data) if has_lengths else [data], object)
+    return np.array(deserialize_bytes_tensor(data) if has_lengths or not data else [data], object)
 
 
-def _made_up(size: int, data_type: str, source: str, flags: Sequence[Flag]) -> NDArray[Any]:
-    if data_type == "BYTES":
-        length = int(next(iter(flag_values(flags, "string-length")), 128))
-        return np.array([next(iter(flag_values(flags, "string-data")), "a" * length).encode()] * size, object)
-    values = np.random.default_rng(0).random(size) if source == "random" else np.zeros(size)
-    return values.astype(triton_to_np_dtype(data_type))
+def raw_bytes(tensor: Tensor) -> bytes:
+    _, data_type, data = tensor
+    if data_type == "BYTES" and data.size:
+        return bytes(serialize_byte_tensor(data).item())
+    if data_type == "BF16":  # The upper half of a float32, which is how older tritonclients hold it.
+        data = (data.astype("<f4").view("<u4") >> 16).astype("<u2")
+    return data.tobytes()
+
+
+def as_row(request: Sequence[Tensor], is_batched: bool) -> dict[str, Any]:
+    """Returns a request in the form of perf_analyzer's input data."""
+    return {
+        tensor[0]: {"b64": base64.b64encode(raw_bytes(tensor)).decode(), "shape": tensor[2].shape[is_batched:]}
+        for tensor in request
+    }

@@ -59,6 +59,10 @@ class Workload:
         return self.first_s > 2 * self.lone_s + _SLOW_FIRST_S
 
     @property
+    def has_tokens(self) -> bool:
+        return self.load.prompts is not None and not self.load.prompts.without_tokens
+
+    @property
     def shares_memory(self) -> bool:
         return any(value != "none" for value in flag_values(self.flags, "shared-memory"))
 

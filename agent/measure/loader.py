@@ -6,21 +6,20 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tritune.agent.failures import diagnose, failed, within
+from tritune.agent.failures import NO_GPU_FOR_TRITON, diagnose, failed, within
+from tritune.agent.host import layout
 from tritune.agent.host.neighbours import Neighbours
 from tritune.agent.host.nvml import Nvml
 from tritune.agent.host.slot import Slot
 from tritune.agent.host.store import Store
 from tritune.agent.load import workload
 from tritune.agent.measure.served import Served, SlotCache
-from tritune.agent.servers import launchers
+from tritune.agent.servers import launchers, readback
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.triton_client import TritonError
-from tritune.common import outcome, tasks
+from tritune.common import completion, model_config, outcome, tasks
 from tritune.common.digest import digest
 from tritune.common.hardware import Gpu
-from tritune.common.model_config import CONFIG_FILE
-from tritune.common.tree import is_plain_name
 from tritune.common.trial import Trial
 
 
@@ -47,7 +46,7 @@ class Loader:
         if launcher and launcher.serves_many_variants and same_models and launcher.server == server:
             return launcher
         await self.unload()
-        await tasks.finish(asyncio.to_thread(self._lay_out, trial))
+        await tasks.finish(asyncio.to_thread(layout.lay_out, trial, self._slot, self._store))
         launcher = self.launcher = await launchers.create(server, self._slot, gpus)
         self._neighbours = await asyncio.to_thread(Neighbours, self._nvml, launcher.local_gpus)
         await launcher.fetch()
@@ -63,6 +62,17 @@ class Loader:
             # Many refusals say only "failed to poll from model repository". The reason is in the log.
             message = f"Triton refused to load the model: {error}"
             raise diagnose(outcome.LOAD_REFUSED, message, await launcher.log()) from None
+        for model in trial.models:
+            asked, served = model_config.parse(model.config), configs[model.name]
+            if launcher.local_gpus and completion.fell_back_to_cpu(asked, served):
+                raise failed(
+                    outcome.HOST,
+                    f"Triton put '{model.name}' on the CPU, though this host has a GPU.",
+                    NO_GPU_FOR_TRITON,
+                )
+            # An inspection is there to learn what Triton makes of a config.
+            if trial.loads and (difference := readback.difference(asked, served)):
+                raise failed(outcome.LOAD_REFUSED, f"Triton serves another config of '{model.name}': {difference}.")
         self.served = Served(launcher, configs, self._nvml, self._neighbours, self.cache)
         self._identity = _identity(trial, gpus)
         return self.served
@@ -73,24 +83,6 @@ class Loader:
             await tasks.finish(launcher.stop())
         await tasks.finish(asyncio.to_thread(shutil.rmtree, self._slot.folder, ignore_errors=True))
 
-    def _lay_out(self, trial: Trial) -> None:
-        """Puts the trial's input files and model repository on disk.
-
-        Configs go on disk, not in the load call, because an ensemble silently reverts a member's override.
-        """
-        self._slot.repository.mkdir(parents=True)
-        if trial.inputs:
-            self._store.lay_out(trial.inputs, self._slot.inputs)
-        for model in trial.models:
-            if not is_plain_name(model.name):
-                raise failed(outcome.LOAD_REFUSED, f"The model name '{model.name}' would leave its folder.")
-            if model.tree:
-                folder = self._slot.repository / model.name
-                self._store.lay_out(model.tree, folder)
-                if model.config:
-                    (folder / CONFIG_FILE).unlink(missing_ok=True)
-                    (folder / CONFIG_FILE).write_text(model.config, encoding="utf-8")
-
 
 def _identity(trial: Trial, gpus: Sequence[Gpu]) -> str:
-    return digest(trial.models, trial.inputs, trial.server, gpus)
+    return digest(trial.models, trial.beside, trial.inputs, trial.server, gpus)

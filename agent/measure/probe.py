@@ -47,15 +47,19 @@ class Probe:
         )
         return sum(sizes) + sum(self._output_sizes)
 
+    @property
+    def is_answer_empty(self) -> bool:
+        """An empty answer may be right, as when a detector finds nothing."""
+        return bool(self._config.output) and not any(self._output_sizes)
+
     async def take_first_look(self, client: TritonClient, instances: int) -> None:
-        """Times the first requests, and checks that their outputs are not empty, which perf_analyzer does not do."""
+        """Times the first requests, and checks that their outputs have data, which perf_analyzer does not do."""
         self.first_s = await self._run_first(client)
-        if self._config.output and (-1 in self._output_sizes or not any(self._output_sizes)):
+        if -1 in self._output_sizes:
             raise failed(
                 outcome.BAD_OUTPUT,
-                f"'{self._load.model}' answered with empty outputs, so its speed would mean nothing.",
-                "A Python backend built for numpy 1 does this under numpy 2: install 'numpy<2' for it. If the "
-                "model finds nothing in made-up input, give `input-data` under perf_analyzer_flags.",
+                f"'{self._load.model}' answered with outputs that have a shape and no data.",
+                "A Python backend built for numpy 1 does this under numpy 2: install 'numpy<2' for it.",
             )
         if instances > 1:
             for _ in range(2 if self.first_s < _QUICK_S else 1):
@@ -104,11 +108,14 @@ class Probe:
     async def _run_first(self, client: TritonClient) -> float:
         """Times the first inference, and tries other rows if it fails.
 
-        Real input holds rows that the model rejects, and one of them may stand at the top.
+        Real input holds rows that the model rejects, and one of them may stand at the top. Made-up input falls back
+        to integers that are all 0.
         """
         rows = self._rows
         others = row_order(rows.count, 0, 0, min(rows.count, _MOST_ROWS_TRIED)).tolist() if rows else []
         others = [number for number in others if number]
+        if tensors.is_made_up(self._load.flags):
+            return await self._run_made_up(client)
         while True:
             try:
                 return await self._run(client)
@@ -118,6 +125,15 @@ class Probe:
             self.row = others.pop(0)
             data = await asyncio.to_thread(rows.first_request, self.row)
             self.request = await asyncio.to_thread(tensors.request_of, self._load, self._config, data)
+
+    async def _run_made_up(self, client: TritonClient) -> float:
+        try:
+            return await self._run(client)
+        except TritonError as error:
+            if is_fatal(error) or not any("INT" in kind and data.any() for _, kind, data in self.request):
+                raise
+        self.request = [(name, kind, data * 0 if "INT" in kind else data) for name, kind, data in self.request]
+        return await self._run(client)
 
     async def _run(self, client: TritonClient) -> float:
         """Returns the seconds that one inference takes."""

@@ -91,6 +91,10 @@ class Served:
         parts = await telemetry.during(measure_each(), trial.settings.sample_interval_s)
         windows = [(run.windows.before.ended, run.windows.passes[-1].ended) for part in parts for run in part.runs]
         results = tuple(self._with_slices(part, telemetry) if trial.hold_s else part.result for part in parts)
+        results = tuple(
+            replace(result, only_empty=entry.probe.is_answer_empty and not result.file_rows)
+            for result, entry in zip(results, entries, strict=True)
+        )
         conditions = await self._conditions(telemetry, windows, parts, gpus_count)
         if launcher.client:
             lone = (entry.probe.time_lone_request(launcher.client, fresh or trial.rough) for entry in entries)
@@ -254,7 +258,7 @@ class Served:
 
 
 def _hint_for_rejected_input(load: Load) -> str:
-    if load.prompts or all(one in tensors.MADE_UP for one in flag_values(load.flags, "input-data")):
+    if load.prompts or tensors.is_made_up(load.flags):
         return "If the model rejects made-up input, give `input-data` under perf_analyzer_flags."
     return "The model rejected each row of input-data that was tried. Check the rows against its message."
 

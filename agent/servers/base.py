@@ -11,7 +11,7 @@ from tritune.agent.failures import failed
 from tritune.agent.host import process, toolchain
 from tritune.agent.host.slot import Slot
 from tritune.agent.host.toolchain import Program
-from tritune.agent.servers import readback, stages
+from tritune.agent.servers import stages
 from tritune.agent.servers.triton_client import TritonClient, TritonError
 from tritune.common import model_config, outcome, tasks
 from tritune.common.hardware import Gpu, Hardware
@@ -111,15 +111,12 @@ class Launcher(abc.ABC):
     async def _read_back(self, models: Sequence[ModelSetup]) -> dict[str, ModelConfig]:
         """Returns the served config of each model, and of every member that they turn out to have."""
         assert self.client is not None
-        asked = {model.name: model.config for model in models}
         served: dict[str, ModelConfig] = {}
-        names = list(asked)
+        names = [model.name for model in models]
         for name in names:
             if not await self.client.is_ready(name):
                 hint = "A member whose max_batch_size is below its ensemble's unloads the ensemble."
                 raise failed(outcome.LOAD_REFUSED, f"Triton does not serve '{name}' after loading it.", hint)
             served[name] = await self.client.config(name)
             names += [step for step in model_config.steps(served[name]) if step not in names]
-            if difference := readback.difference(model_config.parse(asked.get(name, "")), served[name]):
-                raise failed(outcome.LOAD_REFUSED, f"Triton serves another config of '{name}': {difference}.")
         return served

@@ -27,7 +27,9 @@ class CApiLauncher(LocalLauncher):
             f"--triton-server-directory={self._triton.install}",
             f"--model-repository={self.slot.repository}",
         )
-        return replace(self._perf_analyzer, environment=environment, arguments=arguments)
+        return replace(
+            self._perf_analyzer, environment=environment, arguments=arguments, folder=self.server.local_folder
+        )
 
     def processes(self) -> Sequence[psutil.Process]:
         return super().processes() or [child for pid in list(self.slot.clients) for child in process.descendants(pid)]

@@ -1,12 +1,11 @@
 """The arguments of a Triton that we start, in a process or in a container; and the wait for it to answer."""
 
 import asyncio
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tritune.agent.servers.triton_client import TritonClient, TritonError
-from tritune.common import model_config, tasks
+from tritune.common import completion, model_config, tasks
 from tritune.common.trial import ModelSetup, Server
 
 _POLL_S = 0.01
@@ -32,20 +31,7 @@ def needs_completion(models: Sequence[ModelSetup], repository: Path) -> bool:
 
     The Python backend spends over a second to ask a model for its config, even when the model has nothing to add.
     """
-    for model in models:
-        config = model_config.parse(model.config)
-        if model_config.is_ensemble(config):
-            continue
-        name = config.default_model_filename or "model.py"
-        sources = [path.read_bytes() for path in (repository / model.name).glob(f"*/{name}") if path.is_file()]
-        if not (config.backend == "python" and config.input and config.output and sources):
-            return True
-        # A class with a base could inherit the method.
-        if any(
-            b"auto_complete_config" in text or not re.search(rb"class TritonPythonModel:", text) for text in sources
-        ):
-            return True
-    return False
+    return not all(completion.is_whole(model_config.parse(one.config), repository / one.name) for one in models)
 
 
 async def connect(server: Server, address: str, name: str, gone: Callable[[], bool]) -> TritonClient | None:

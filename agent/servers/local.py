@@ -14,14 +14,13 @@ from tritune.agent.host import process, toolchain
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import command_line
 from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.server_log import ServerLog
 from tritune.common import outcome
 from tritune.common.hardware import Gpu, Hardware
-from tritune.common.model_config import ModelConfig, upsets_a_shell
+from tritune.common.model_config import ModelConfig
 from tritune.common.trial import ModelSetup, Server
 
 _PORT_TRIES = 5
-_LOG_TAIL_BYTES = 1 << 16
-_LOG_EVENT_BYTES = 16 << 20
 
 
 class LocalLauncher(Launcher):
@@ -31,8 +30,7 @@ class LocalLauncher(Launcher):
         self.notes += filter(None, [self._triton.note])
         self._child: process.Process | None = None
         self._processes: list[psutil.Process] = []
-        self._log_path = slot.folder / "triton.log"
-        self._log_read = 0
+        self._log = ServerLog()
         self._is_loaded = False
 
     async def identify(self, host: Hardware) -> Hardware:
@@ -65,6 +63,7 @@ class LocalLauncher(Launcher):
         child, self._child, self._processes = self._child, None, []
         if child:
             await process.end(child)
+        await self._log.close()
         await super().stop()
 
     def processes(self) -> Sequence[psutil.Process]:
@@ -81,11 +80,10 @@ class LocalLauncher(Launcher):
         return process.ailment(self._processes)
 
     async def log(self) -> list[str]:
-        return self._read_log(-_LOG_TAIL_BYTES)[0].splitlines()
+        return self._log.last_lines()
 
     async def unread_log(self) -> str:
-        text, self._log_read = self._read_log(self._log_read)
-        return text
+        return self._log.take_unread()
 
     def environment(self) -> dict[str, str]:
         environment = toolchain.with_user_environment(self._triton, self.server.environment)
@@ -105,10 +103,14 @@ class LocalLauncher(Launcher):
         if "strict-model-config" not in given and not command_line.needs_completion(models, self.slot.repository):
             words.append("--disable-auto-complete-config")
         words += command_line.arguments(self.server, name, self.slot.repository, "127.0.0.1", ports)
-        words = [_from_folder(word, self.slot.folder) for word in words]
-        with self._log_path.open("wb") as log:
-            command, slot = [self._triton.path, *words], self.slot
-            child = self._child = await process.spawn(command, self.environment(), slot.folder, slot.cores, log, name)
+        command, folder = [self._triton.path, *words], Path(self.server.local_folder or self.slot.folder)
+        output = self._log.open()
+        try:
+            child = self._child = await process.spawn(
+                command, self.environment(), folder, self.slot.cores, output, name
+            )
+        finally:
+            os.close(output)
         self.endpoint = command_line.endpoint(self.server, ports)
         self.metrics_url = f"http://127.0.0.1:{ports[2]}/metrics"
         self.client = await command_line.connect(self.server, self.endpoint, name, lambda: child.returncode is not None)
@@ -116,25 +118,6 @@ class LocalLauncher(Launcher):
 
     def _find_processes(self) -> None:
         self._processes = process.descendants(self._child.pid) if self._child else []
-
-    def _read_log(self, offset: int) -> tuple[str, int]:
-        try:
-            with self._log_path.open("rb") as file:
-                file.seek(offset if offset >= 0 else max(0, os.fstat(file.fileno()).st_size + offset))
-                return file.read(_LOG_EVENT_BYTES).decode(errors="replace"), file.tell()
-        except OSError:
-            return "", 0
-
-
-def _from_folder(word: str, folder: Path) -> str:
-    """Makes a folder argument relative if its path would upset a shell.
-
-    A relative path leaves out a home folder with a space in its name, which the Python backend cannot handle.
-    """
-    flag, _, path = word.partition("=")
-    if flag in ("--model-repository", "--backend-directory") and os.path.isabs(path) and upsets_a_shell(path):
-        return f"{flag}={os.path.relpath(os.path.realpath(path), folder.resolve())}"
-    return word
 
 
 def free_ports(count: int) -> list[int]:

@@ -25,6 +25,7 @@ def difference(asked: ModelConfig, served: ModelConfig) -> str:
         if len(asked.instance_group) != len(served.instance_group):
             return "instance_group has another length"
     wanted, got = (json_format.MessageToDict(c, preserving_proto_field_name=True) for c in (asked, served))
+    wanted.get("parameters", {}).pop("EXECUTION_ENV_PATH", None)  # Triton spells this path out.
     return _first_difference({key: value for key, value in wanted.items() if key not in _REWRITTEN}, got, "")
 
 

@@ -10,7 +10,7 @@ from tritune.agent.servers import metrics_endpoint
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.remote_journal import Journal
 from tritune.agent.servers.triton_client import TritonClient, TritonError
-from tritune.common import model_config, outcome, tasks
+from tritune.common import completion, model_config, outcome, tasks
 from tritune.common.errors import RunError, suggest
 from tritune.common.hardware import Gpu, Hardware
 from tritune.common.model_config import ModelConfig
@@ -70,7 +70,7 @@ class RemoteLauncher(Launcher):
             wanted = model_config.parse(model.config) if model.config else None
             if not await client.is_ready(model.name):
                 await self._change(client, model.name, None)
-            if wanted is not None and wanted != await client.config(model.name):
+            if wanted is not None and wanted != completion.as_written(await client.config(model.name), wanted):
                 await self._change(client, model.name, wanted)
         return await self._read_back(models)
 

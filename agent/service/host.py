@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from tritune.agent.failures import TrialFailed, within
 from tritune.agent.host.nvml import Nvml
+from tritune.agent.host.plain_path import plain_path
 from tritune.agent.host.slot import Slot
 from tritune.agent.host.store import Store
 from tritune.agent.load import workload
@@ -48,7 +49,7 @@ class Host:
         gpus_each, cores_each = len(mine) // slots, len(self._cores) // slots
         self.slots = [
             Slot(
-                folder / f"slot-{index}",
+                plain_path(folder) / f"slot-{index}",
                 tuple(mine[index * gpus_each : (index + 1) * gpus_each]),
                 tuple(self._cores[index * cores_each : (index + 1) * cores_each]) if slots > 1 else (),
             )
@@ -72,7 +73,7 @@ class Host:
         slot = self.slots[first]
         await self.runners[first].unload()
         if inputs:
-            await tasks.finish(asyncio.to_thread(self.store.lay_out, inputs, slot.inputs))
+            await tasks.finish(asyncio.to_thread(self.store.lay_out, inputs, slot.inputs, set()))
         try:
             located = replace(server, client_flags=workload.locate(server.client_flags, slot.inputs))
             launcher = await launchers.create(located, slot, usable[first])

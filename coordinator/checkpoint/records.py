@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from tritune.common.digest import digest
 from tritune.common.hardware import Hardware
+from tritune.common.model_config import CONFIG_FILE
 from tritune.common.outcome import Evidence, Failure, Outcome
 from tritune.common.points import Demand, Variant
 from tritune.common.settings import Change, Setting
@@ -34,6 +35,7 @@ class Model(Struct, frozen=True):
     tuned_batch: tuple[int, int] = (0, 0)
     settings: tuple[Setting, ...] = ()  # Those under `tune`.
     is_written: bool = False  # Its variants are those under `model_config_parameters`.
+    config_file: str = CONFIG_FILE  # Within its folder. Triton's `model-config-name` chooses another.
 
 
 class Sweep(_Record, frozen=True, tag="sweep"):
@@ -58,6 +60,9 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     checks_outputs: bool = False
     server_flags: tuple[Flag, ...] | None = None  # None where 0.1.0 measured, which kept them only within `server`.
     server_variables: tuple[str, ...] = ()  # Their names alone, as values may be secrets.
+    beside: tuple[str, ...] = ()  # What the models use from outside their folders, as paths from the repository.
+    beside_tree: str = ""  # The hash of those that lie within the repository.
+    made_up_integers: tuple[str, ...] = ()  # The inputs whose values are a guess.
 
 
 class NamedVariant(_Record, frozen=True, tag="variant"):

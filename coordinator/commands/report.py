@@ -8,7 +8,7 @@ from tritune.common.errors import InputError, RunError, suggest
 from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.commands.options import read_options
-from tritune.coordinator.config import rules
+from tritune.coordinator.config import output_paths
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import REPORT
 from tritune.coordinator.plan.goal import model_goal_of
@@ -28,7 +28,7 @@ def run(given: argparse.Namespace) -> int:
             options, output_model_repository_path=str(Path(options.export_path, "output_model_repository"))
         )
     for sweep in sweeps:
-        rules.check_outputs(options, options.model_repository or sweep.repository)
+        output_paths.check(options, options.model_repository or sweep.repository, terminal.warn, is_sweep=False)
 
     def result_of(sweep: Sweep, asked: Options) -> Result:
         own = (options.profile_models.get(name, options) for name in sweep.entries)

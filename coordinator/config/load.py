@@ -8,7 +8,7 @@ from typing import Any
 
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.text import read_text
-from tritune.coordinator.config import kinds, nodes, rules
+from tritune.coordinator.config import kinds, nodes, output_paths, rules
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import DECLARED, PARAMETERS, Options
 from tritune.coordinator.config.options.declaration import MODEL, MODELS, PROFILE, flag_of
@@ -47,7 +47,7 @@ def load(command: str, flags: Mapping[str, str], warn: Warn) -> Options:
     if unread := [name for name in section if command == PROFILE and PROFILE not in DECLARED[name].places]:
         warn(f"'{unread[0]}' has no effect here: it is an option of `tritune report`.")
     options = _apply(Options(), section, warn)
-    paths = {name: os.path.abspath(getattr(options, name)) for name in rules.OUTPUT_PATHS}
+    paths = {name: os.path.abspath(getattr(options, name)) for name in output_paths.FOLDER_OPTIONS}
     options = replace(options, **paths)
     lists = {
         name: _read_models(node, options, {key: options.given[key] for key in given if key in options.given}, warn)

@@ -2,13 +2,12 @@
 
 import importlib.util
 import re
-from pathlib import Path
 
 from tritune.common.errors import InputError
+from tritune.coordinator.config import output_paths
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import DECLARED, Options
 
-OUTPUT_PATHS = ("checkpoint_directory", "export_path", "output_model_repository_path")
 _RANGES = ("instance_count", "model_batch_size", "queue_delay_microseconds", "concurrency", "request_rate")
 _OF_THE_GOAL = ("objectives", "constraints", "latency_budget", "min_throughput")
 _OPTUNA_OPTIONS = re.compile(r"optuna_.*|.*_of_search_space|use_concurrency_formula")
@@ -19,7 +18,7 @@ def check(options: Options, warn: Warn) -> None:
         raise InputError("No model is named. Add --profile-models NAME, or profile_models in the config file.")
     if not options.model_repository and options.triton_launch_mode != "remote":
         raise InputError("No model repository is named. Add -m PATH, or model_repository in the config file.")
-    check_outputs(options, options.model_repository)
+    output_paths.check(options, options.model_repository, warn, is_sweep=True)
     _check_fleet(options, warn)
     for mount in options.triton_docker_mounts:
         if not re.fullmatch(r"[^:]+:/[^:]*(:r[ow])?", mount):
@@ -48,25 +47,6 @@ def check(options: Options, warn: Warn) -> None:
         for name in model.given:
             if reason := _why_unused(name, model):
                 warn(f"'{name}' has no effect here: {reason}.")
-
-
-def check_outputs(options: Options, repository: str) -> None:
-    for name in (*OUTPUT_PATHS, "perf_output_path", "triton_output_path"):
-        if not getattr(options, name):
-            continue
-        path, flag = Path(getattr(options, name)).resolve(), "--" + name.replace("_", "-")
-        if repository and path.is_relative_to(Path(repository).resolve()):
-            raise InputError(f"{path} is in the model repository, which is never written to. Give another {flag}.")
-        folder = path if name in OUTPUT_PATHS else path.parent
-        blocker = next(part for part in (folder, *folder.parents) if part.exists())
-        if not blocker.is_dir() or (name not in OUTPUT_PATHS and path.is_dir()):
-            raise InputError(f"{path} cannot be written: a file or folder is in the way. Give another {flag}.")
-    best = Path(options.export_path, "best_model_repository").resolve()
-    if repository and Path(repository).resolve().is_relative_to(best):
-        raise InputError(f"The winners would be written over the model repository {best}. Give another --export-path.")
-    names = [options.filename_model_inference, options.filename_model_gpu, options.filename_server_only]
-    if len(set(names)) < len(names):
-        raise InputError("Two tables have the same file name. Give each filename_* option its own.")
 
 
 def _check_fleet(options: Options, warn: Warn) -> None:

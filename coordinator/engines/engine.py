@@ -24,6 +24,7 @@ class Model:
     server: Server  # How its default is started.
     folder: Path | None  # None where its files are not at hand.
     least_batch: int = 0  # The largest batch that the models which call it may pass on.
+    batch_limit: int = 0  # The largest batch that it takes, once a refusal has told that.
     is_guided: bool = True  # A guided search can afford settings that would make a grid too large.
 
 
@@ -53,7 +54,9 @@ class Engine(Protocol):
 
     def render(self, model: Model, base: ModelConfig, changes: Sequence[Change], server: Server) -> Launch: ...
 
-    def export(self, folder: Path | None, config: ModelConfig, changes: Sequence[Change]) -> Mapping[str, bytes]:
+    def export(
+        self, folder: Path | None, config_file: str, config: ModelConfig, changes: Sequence[Change]
+    ) -> Mapping[str, bytes]:
         """Returns the files that a winner needs in place of the model's own, with the user's comments kept."""
 
     def command(self, server: Server, changes: Sequence[Change], repository: str) -> tuple[dict[str, str], list[str]]:

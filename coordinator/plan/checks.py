@@ -2,41 +2,49 @@
 
 from collections.abc import Sequence
 
-from tritune.common import model_config
+from tritune.common import language, model_config
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.input_data import given_shapes
 from tritune.common.metrics import METRICS
 from tritune.common.model_config import ModelConfig
 from tritune.common.settings import Target
+from tritune.common.trial import Flag
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.inputs import Inputs
+from tritune.coordinator.plan.streams import Stream, token_metric
 
 _STREAMING_OPTIONS = ("prompts_file", "input_length", "output_length", "token_output", "genai_perf_flags")
 
 
-def check_entry(name: str, config: ModelConfig, options: Options, inputs: Inputs, streams: bool, warn: Warn) -> None:
-    tags = [*(tag for tag, _ in options.objectives), *(limit[0] for limit in options.constraints)]
-    if not streams:
-        if tag := next((tag for tag in (*tags, *options.inference_output_fields) if _is_token(tag)), None):
+def check_entry(
+    name: str, config: ModelConfig, options: Options, inputs: Inputs, stream: Stream | None, is_whole: bool, warn: Warn
+) -> None:
+    """Unless the config `is_whole`, Triton may yet add tensors to it, or make it stream."""
+    if stream is None:
+        if is_whole and (tag := token_metric(options)):
             raise InputError(
                 f"'{tag}' needs a stream of tokens, but '{name}' is not decoupled. Remove that metric, or "
                 "set model_transaction_policy { decoupled: true } in a model that streams."
             )
         for option in _STREAMING_OPTIONS:
-            if option in options.given:
+            if is_whole and option in options.given:
                 warn(f"'{option}' has no effect on '{name}': it does not stream.")
     elif options.triton_launch_mode == "c_api":
         raise InputError(f"'{name}' streams, which perf_analyzer can only measure over gRPC. Use another launch mode.")
     elif options.client_protocol != "grpc":
         warn(f"'client_protocol' has no effect on '{name}': streaming needs gRPC.")
+    if stream and is_whole:
+        _warn_of_unused_lengths(name, options, inputs, stream, warn)
     if options.cpu_only and not options.always_report_gpu_metrics:
         for tag, _ in options.objectives:
             if METRICS[tag].source == "gpu":
                 mend = "Choose another, or add always_report_gpu_metrics."
                 raise InputError(f"{options.given['objectives']}: the CPU model '{name}' has no '{tag}'. {mend}")
-    _check_shapes(name, config, options, inputs, streams, warn)
+    _check_given_shapes(name, config, options, inputs, is_whole, warn)
+    if not inputs.data:
+        _check_open_shapes(name, config, options, inputs, stream)
 
 
 def check_shared_settings(members: Sequence[Member], options: Sequence[Options]) -> None:
@@ -56,19 +64,38 @@ def check_shared_settings(members: Sequence[Member], options: Sequence[Options])
                     )
 
 
-def _is_token(tag: str) -> bool:
-    return tag in METRICS and METRICS[tag].source == "token"
+def guessed_inputs(config: ModelConfig, inputs: Inputs, stream: Stream | None) -> list[str]:
+    """Returns the inputs that get made-up integers."""
+    if inputs.data or Flag("input-data", "zero") in inputs.flags or (stream and stream.has_prompt):
+        return []
+    types = {
+        spec.name: model_config.type_name(spec.data_type) for spec in config.input if not (stream and spec.optional)
+    }
+    return [name for name, kind in types.items() if "INT" in kind and not kind.endswith("INT8")]
 
 
-def _check_shapes(name: str, config: ModelConfig, options: Options, inputs: Inputs, streams: bool, warn: Warn) -> None:
-    shapes, specs = given_shapes(inputs.flags), {spec.name: spec for spec in config.input}
+def _warn_of_unused_lengths(name: str, options: Options, inputs: Inputs, stream: Stream, warn: Warn) -> None:
+    for option, is_used, lack in (
+        ("prompts_file", stream.has_prompt, "a prompt"),
+        ("input_length", stream.has_prompt, "a prompt"),
+        ("output_length", stream.has_output_length, "the length of its answer"),
+    ):
+        if option in options.given and not is_used:
+            reason = "input-data has its requests" if inputs.data else f"it has no known input for {lack}"
+            warn(f"'{option}' has no effect on '{name}': {reason}.")
+
+
+def _check_given_shapes(
+    name: str, config: ModelConfig, options: Options, inputs: Inputs, is_whole: bool, warn: Warn
+) -> None:
+    shapes, specs = given_shapes(inputs.flags), {spec.name: spec for spec in config.input if spec.dims}
     where = next((flag.where for flag in options.perf_analyzer_flags if flag.name == "shape"), options.where)
     for given, sizes in shapes.items():
         if given not in specs:
             # A global shape may be meant for another model.
             if specs and nearest(given, set(specs) - set(shapes), cutoff=0.7) and _lacks_shape(specs, shapes):
                 raise InputError(f"{where}: '{name}' has no input '{given}'. {suggest(given, specs)}")
-            if specs:
+            if is_whole:
                 warn(f"The shape of '{given}' has no effect on '{name}': it has no such input.")
         elif len(sizes) != len(dims := list(specs[given].dims)) or any(
             size not in (-1, wanted) for size, wanted in zip(dims, sizes, strict=True)
@@ -76,20 +103,15 @@ def _check_shapes(name: str, config: ModelConfig, options: Options, inputs: Inpu
             raise InputError(
                 f"{where}: the input '{given}' of '{name}' has dims {dims}. Give one size for each, without the batch."
             )
-    data = inputs.first
-    for key in data or ():
-        if specs and key not in specs:
-            raise InputError(
-                f"The input-data has values for '{key}', which is no input of '{name}'. {suggest(key, specs)}"
-            )
-    if inputs.unread or (streams and not any(flag.name == "input-data" for flag in inputs.flags)):
-        return
+
+
+def _check_open_shapes(name: str, config: ModelConfig, options: Options, inputs: Inputs, stream: Stream | None) -> None:
+    shapes, is_written = given_shapes(inputs.flags), not any(flag.name == "input-data" for flag in inputs.flags)
     for spec in config.input:
-        value = (data or {}).get(spec.name)
-        if data and value is None:
-            if not spec.optional:
-                raise InputError(f"The input-data has no values for the input '{spec.name}' of '{name}'. Add them.")
-        elif -1 in spec.dims and spec.name not in shapes and not (isinstance(value, dict) and "shape" in value):
+        # A prompt gives the size of the inputs that belong to it, and a stream is not sent what it can do without.
+        is_of_prompt = stream and stream.has_prompt and not language.is_signal(spec)
+        is_settled = stream and is_written and (is_of_prompt or spec.optional)
+        if -1 in spec.dims and spec.name not in shapes and not is_settled:
             example = ",".join(str(size if size > 0 else 16) for size in spec.dims)
             raise InputError(
                 f"{options.where}: the input '{spec.name}' of '{name}' has a dynamic shape {list(spec.dims)}. "
@@ -99,9 +121,3 @@ def _check_shapes(name: str, config: ModelConfig, options: Options, inputs: Inpu
 
 def _lacks_shape(specs: dict[str, ModelConfig], shapes: dict[str, list[int]]) -> bool:
     return any(-1 in spec.dims and name not in shapes for name, spec in specs.items())
-
-
-def streams(config: ModelConfig, options: Options, served: dict[str, ModelConfig]) -> bool:
-    """Returns whether a model streams its responses. An ensemble streams if any of its members does."""
-    members = (streams(served[step], Options(), served) for step in model_config.steps(config))
-    return options.model_type == "LLM" or model_config.is_decoupled(config) or any(members)

@@ -48,20 +48,26 @@ class Bundle:
         return sha256, size
 
 
-def model_files(folder: Path) -> dict[str, Source | None]:
+def model_files(folder: Path, config_file: str) -> dict[str, Source | None]:
     """Returns a model's files without its config.
 
-    The config is part of the variant, and a new comment in it must not cost a sweep.
+    The config is part of the variant, and a new comment in it must not cost a sweep. Where a named config
+    is missing, Triton reads config.pbtxt, so that is where an agent puts any variant.
     """
-    return {path: source for path, source in walk(folder) if path != CONFIG_FILE}
+    return {path: source for path, source in walk(folder) if path not in (CONFIG_FILE, config_file)}
 
 
-def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path | None]]:
+def walk(
+    folder: Path, prefix: str = "", above: tuple[Path, ...] = (), is_strict: bool = True
+) -> Iterator[tuple[str, Path | None]]:
     """Yields a folder's files and subfolders, following links.
 
-    It skips Python's and git's own folders, which change without the model changing.
+    It skips Python's and git's own folders, which change without the model changing. Unless it `is_strict`, it also
+    skips links that lead nowhere or in a circle, of which an environment has many.
     """
     if folder.resolve() in above:
+        if not is_strict:
+            return
         raise InputError(f"{folder} is a link to a folder that contains it. Remove the link.")
     for entry in sorted(folder.iterdir()):
         if entry.name in ("__pycache__", ".git", ".ipynb_checkpoints"):
@@ -70,10 +76,10 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
             raise InputError(f"The name of {entry} is not UTF-8. Rename it.")
         if entry.is_dir():
             yield prefix + entry.name, None
-            yield from walk(entry, f"{prefix}{entry.name}/", (*above, folder.resolve()))
+            yield from walk(entry, f"{prefix}{entry.name}/", (*above, folder.resolve()), is_strict)
         elif entry.is_file():
             yield prefix + entry.name, entry
-        elif not entry.exists():
+        elif is_strict and not entry.exists():
             raise InputError(f"{entry} is a link to {os.readlink(entry)}, which does not exist. Mend or remove it.")
 
 
@@ -83,7 +89,7 @@ def _hash(path: Path) -> str:
     A large file's hash is remembered, for as long as the file's change time stays the same.
     """
     status = path.stat()
-    if status.st_size < _REMEMBER_ABOVE:
+    if status.st_size < _REMEMBER_ABOVE or not status.st_nlink:  # A file without a name is gone after this run.
         return file_sha256(path)
     state = digest(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     note = cache_dir() / "hashes" / digest(os.fsencode(path.resolve()))

@@ -1,4 +1,4 @@
-"""A model's input files: checked, put into the form that perf_analyzer reads, and named for sending to agents."""
+"""A model's input files: read, and named for sending to agents."""
 
 import json
 from dataclasses import dataclass, field
@@ -7,16 +7,16 @@ from typing import Any
 
 from tritune.common import model_config
 from tritune.common.errors import InputError
-from tritune.common.input_data import first_request
 from tritune.common.model_config import ModelConfig
 from tritune.common.text import read_text
 from tritune.common.trial import Flag
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.tool_flags import PERF_FILES, Given
 from tritune.coordinator.plan.files import Source, walk
+from tritune.coordinator.plan.input_encoding import DataFile
 
 MOST_PROMPTS_MB = 100
-_CHECKED_MB = 64  # A larger input-data file travels unread, to spare memory.
+_LOADED_MB = 64  # A larger input-data file is read row by row, to spare memory.
 _ROWS_THAT_ANY_RUN_SENDS = 8
 _PROMPT_KEYS = ("text_input", "text", "prompt")
 
@@ -26,9 +26,14 @@ class Inputs:
     flags: tuple[Flag, ...] = ()
     prompts_file: str = ""
     sources: dict[str, Source | None] = field(default_factory=dict)
-    first: dict[str, Any] | None = None  # The first request of the input data, where it was read.
-    unread: bool = False
+    data: dict[str, DataFile] = field(default_factory=dict)  # Those of the sources that hold requests.
     has_many_rows: bool = False
+
+    @property
+    def other_sources(self) -> dict[str, Source | None]:
+        """Returns the files that travel as they are. The input data is encoded first."""
+        folders = tuple(f"{name}/" for name in self.data)
+        return {name: one for name, one in self.sources.items() if not f"{name}/".startswith(folders)}
 
 
 def gather(options: Options, config: ModelConfig, folder: str) -> Inputs:
@@ -48,6 +53,8 @@ def gather(options: Options, config: ModelConfig, folder: str) -> Inputs:
             inputs.sources[name] = _input_data(path, given, config, inputs)
         else:
             inputs.sources[name] = path
+        if given.name == "input-data":
+            inputs.data[name] = DataFile(path, inputs.sources[name] or path)
         inputs.flags += (Flag(given.name, name, is_file=True),)
     if options.prompts_file:
         inputs.prompts_file = f"{folder}/prompts.json"
@@ -58,15 +65,13 @@ def gather(options: Options, config: ModelConfig, folder: str) -> Inputs:
 
 
 def _input_data(path: Path, given: Given, config: ModelConfig, inputs: Inputs) -> Source:
-    if path.stat().st_size > _CHECKED_MB << 20:
-        inputs.unread = inputs.has_many_rows = True
+    if path.stat().st_size > _LOADED_MB << 20:
+        inputs.has_many_rows = True
         return path
-    document = _json(read_text(path, _CHECKED_MB), path)
-    first = first_request(document)
-    if not first:
+    document = _json(read_text(path, _LOADED_MB), path)
+    if not (isinstance(document, dict) and isinstance(document.get("data"), list | dict) and document["data"]):
         raise InputError(f'{path} ({given.where}) holds no request. Write {{"data": [{{"INPUT": [1, 2]}}]}}.')
-    inputs.has_many_rows |= inputs.first is not None or len(document["data"]) > _ROWS_THAT_ANY_RUN_SENDS
-    inputs.first = inputs.first or first
+    inputs.has_many_rows |= bool(inputs.data) or len(document["data"]) > _ROWS_THAT_ANY_RUN_SENDS
     floats = {spec.name for spec in config.input if model_config.type_name(spec.data_type).startswith("FP")}
     try:
         return json.dumps(_with_floats(document, floats, False), separators=(",", ":")).encode()
@@ -77,7 +82,7 @@ def _input_data(path: Path, given: Given, config: ModelConfig, inputs: Inputs) -
 def _with_floats(value: Any, floats: set[str], inside: bool) -> Any:
     """Returns the input data with the whole numbers in its float tensors turned into floats.
 
-    perf_analyzer refuses `1` where it wants `1.0`, and many programs write the first for the second.
+    Many programs write `1` for `1.0`. The names of stored measurements rest on this form, in which the two are one.
     """
     if isinstance(value, dict):
         return {k: _with_floats(v, floats, k == "content" if inside else k in floats) for k, v in value.items()}

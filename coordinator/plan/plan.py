@@ -1,17 +1,17 @@
 """A subject's search space, proposer and trials, once its configs are known."""
 
-import itertools
 import math
 from dataclasses import replace
-from pathlib import Path
 
 from tritune.common import model_config
 from tritune.common.about import version
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
+from tritune.common.input_data import given_shapes
 from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.model_config import ModelConfig
+from tritune.common.outcome import Failure
 from tritune.common.points import ModelVariant, Point, Variant
 from tritune.common.settings import Role
 from tritune.common.trial import Flag, Load, ModelSetup, Prompts, Trial
@@ -20,51 +20,81 @@ from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.ranges import doubling, fine_steps, search_range
-from tritune.coordinator.engines.engine import Launch, Model
+from tritune.coordinator.engines.engine import Launch, Model, Variants
 from tritune.coordinator.engines.member import Member, choice_key
 from tritune.coordinator.engines.registry import ENGINES, TRITON
+from tritune.coordinator.engines.triton import backends, batch_ties
 from tritune.coordinator.engines.triton.configs import for_host, swept_fields
 from tritune.coordinator.plan import checks
 from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
+from tritune.coordinator.plan.streams import stream_of
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Entry, Space
 
 MOST_POINTS = 100_000
-_USUAL_LENGTHS = (128, 32)
+
+BatchBounds = dict[str, tuple[int, int]]  # By model: the least and the most max_batch_size that it takes.
 
 
 class Plan:
-    def __init__(self, subject: Subject, served: dict[str, ModelConfig] | None, warn: Warn) -> None:
+    def __init__(
+        self, subject: Subject, served: dict[str, ModelConfig] | None, warn: Warn, bounds: BatchBounds | None = None
+    ) -> None:
         """Plans a subject's sweep.
 
         `served` has the configs as Triton completes them, and without it the plan rests on the files alone.
         """
-        self.subject = subject
+        self.subject, self._inspected, self.bounds = subject, served, bounds or {}
         self._served = served or {name: part.config for name, part in subject.parts.items()}
-        self._known = {name for name, config in self._served.items() if served or config.input}
-        self._streams = {
-            name: checks.streams(self._served[name], options, self._served) for name, options in subject.entries.items()
-        }
+        # Only of these is it known already what Triton will serve.
+        self._known = {name for name, part in subject.parts.items() if served or part.is_whole}
+        self._streams = {name: stream_of(name, self._served, options) for name, options in subject.entries.items()}
         for name, options in subject.entries.items():
-            if name in self._known:
-                checks.check_entry(name, self._served[name], options, subject.inputs[name], self._streams[name], warn)
+            details = (subject.inputs[name], self._streams[name], name in self._known)
+            checks.check_entry(name, self._served[name], options, *details, warn)
+        self._bundle, self._inputs_tree = self._encode_inputs()
         guided = subject.lead.run_config_search_mode != "brute"
         self.engine = ENGINES[TRITON]
-        self.models = [self._model(name, guided) for name in subject.parts]
-        self._variants = [self.engine.variants(model, self.engine.settings(model, warn)) for model in self.models]
+        self.models: list[Model] = []
+        self._variants: list[Variants] = []
+        for name in reversed(subject.parts):  # Callers first, as their largest batches are their members' smallest.
+            model = self._model(name, guided)
+            self._variants.insert(0, self.engine.variants(model, self.engine.settings(model, warn)))
+            self.models.insert(0, model)
         checks.check_shared_settings([one.member for one in self._variants], [one.options for one in self.models])
         self.skipped = [skip for one in self._variants for skip in one.skipped]
         entries = tuple(self._entry(name, options, guided) for name, options in subject.entries.items())
-        self.space = Space(tuple(one.member for one in self._variants), entries, subject.lead.gpu_counts or (0,))
+        names = list(subject.parts)
+        steps = ((name, step) for name in names for step in model_config.steps(self._served[name]))
+        self.space = Space(
+            tuple(one.member for one in self._variants),
+            entries,
+            self._gpu_counts(),
+            steps=tuple((names.index(name), names.index(step)) for name, step in steps),
+            batch_bounds={names.index(name): ends for name, ends in self.bounds.items()},
+        )
         self.goal = Goal(tuple(map(model_goal_of, subject.entries.values())))
         self.proposer = proposer_of(self.space, self.goal, subject.lead)
         self._check_size()
         self._checks_outputs()
+
+    def taught_by(self, variant: Variant, failure: Failure) -> "Plan":
+        """Returns the plan within the batch sizes that a refusal has named, or this plan if it names none."""
+        pairs = list(zip(self.space.members, variant.models, strict=True))
+        found = batch_ties.bounds_from(failure, {member.name: own.max_batch_size for member, own in pairs})
+        # What is written is tried whatever comes, and a tuned setting may choose a file that has another limit.
+        searched = [one.name for one, _ in pairs if one.is_automatic and all(each.role for each in one.settings)]
+        if found is None or found[0] not in searched:
+            return self
+        name, (least, most) = found
+        earlier_least, earlier_most = self.bounds.get(name, found[1])
+        bounds = self.bounds | {name: (max(least, earlier_least), min(most, earlier_most))}
+        return self if bounds == self.bounds else Plan(self.subject, self._inspected, lambda _: None, bounds)
 
     def proposer_on(self, gpus: int) -> Proposer:
         """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
@@ -100,6 +130,13 @@ class Plan:
             checks_outputs=self._checks_outputs(),
             server_flags=server.flags,
             server_variables=tuple(server.environment),
+            made_up_integers=tuple(
+                tensor
+                for name, inputs in subject.inputs.items()
+                for tensor in checks.guessed_inputs(self._served[name], inputs, self._streams[name])
+            ),
+            beside=subject.beside.paths,
+            beside_tree=subject.beside.hashes[0] if subject.beside.paths else "",
         )
 
     def render(self, variant: Variant) -> list[Launch]:
@@ -123,31 +160,56 @@ class Plan:
         loads = []
         for (name, options), demand in zip(subject.entries.items(), point.demands, strict=True):
             inputs, prompts = subject.inputs[name], None
-            if self._streams[name]:
+            if stream := self._streams[name]:
                 lengths = (demand.input_length, options.input_length_stddev, demand.output_length)
-                prompts = Prompts(
-                    inputs.prompts_file, *lengths, options.prompt_count, options.prompt_seed, options.token_output
-                )
+                drawn = (options.prompt_count if stream.has_prompt else 1, options.prompt_seed)
+                file = inputs.prompts_file if stream.has_prompt else ""
+                prompts = Prompts(file, *lengths, *drawn, options.token_output, without_tokens=not stream.has_tokens)
             if demand.batch_size:
                 loads.append(
                     Load(name, demand.batch_size, demand.concurrency, demand.request_rate, inputs.flags, prompts)
                 )
-        launches, gpu_count, bundle = self.render(point.variant), point.variant.gpu_count, subject.bundle
+        launches, gpu_count = self.render(point.variant), point.variant.gpu_count
+        bundle = Bundle(subject.bundle.blobs | self._bundle.blobs)
         models = list(setups(subject, [launch.config for launch in launches], hardware, gpu_count))
         for index, launch in enumerate(launches):
             if launch.files:
                 bundle, tree = bundle.with_files(models[index].tree, launch.files)
                 models[index] = ModelSetup(models[index].name, models[index].config, tree)
         server, settings = launches[-1].server, subject.settings()
-        return Trial(tuple(models), tuple(loads), subject.inputs_tree, server, settings, gpu_count, repeat), bundle
+        parts = (tuple(models), tuple(loads), self._inputs_tree, server, settings, gpu_count, repeat)
+        return Trial(*parts, beside=subject.beside.trees), bundle
+
+    def _encode_inputs(self) -> tuple[Bundle, str]:
+        bundle, sources = Bundle(), {}
+        for name, inputs in self.subject.inputs.items():
+            config, shapes = self._served[name], given_shapes(inputs.flags)
+            sources |= inputs.other_sources
+            for path, file in inputs.data.items() if config.input else ():
+                sources[path] = file.encoded(name, config, shapes, is_whole=name in self._known)
+        return bundle, bundle.add_tree(sources) if sources else ""
 
     def _model(self, name: str, guided: bool) -> Model:
-        subject, part = self.subject, self.subject.parts[name]
-        folder = Path(subject.options.model_repository, name) if subject.options.model_repository else None
-        folder = folder if folder and folder.is_dir() else None
-        return Model(
-            name, part.options, part.config, self._served[name], subject.server(), folder, self._floor(name), guided
-        )
+        part, served = self.subject.parts[name], self._served[name]
+        config = model_config.copy(part.config)
+        if config.max_batch_size:  # A Python model may overwrite it, and then that is what its default has.
+            config.max_batch_size = served.max_batch_size
+        sizes = (self._floor(name), self.bounds.get(name, (0, 0))[1])
+        return Model(name, part.options, config, served, self.subject.server(), part.folder, *sizes, guided)
+
+    def _gpu_counts(self) -> tuple[int, ...]:
+        """Leaves out the counts that lack a GPU which every variant of a model names."""
+        options, counts = self.subject.lead, self.subject.lead.gpu_counts
+        for variants in self._variants if counts else ():
+            name, configs = variants.member.name, (variants.configs[base.key] for base in variants.member.bases)
+            needed = min(map(model_config.gpus_needed, configs))
+            reason = f"an instance group of '{name}' names GPU {needed - 1}, which takes {needed} GPUs"
+            if counts[-1] < needed:
+                raise InputError(f"{options.given['gpu_counts']}: {reason}. Raise gpu_counts, or remove its `gpus`.")
+            for count in (count for count in counts if count < needed):
+                self._skip(f"a gpu_count of {count}", reason)
+            counts = tuple(count for count in counts if count >= needed)
+        return counts or (0,)
 
     def _stored_model(self, member: Member) -> records.Model:
         served, tuned_roles = self._served[member.name], {setting.role for setting in member.settings}
@@ -164,6 +226,7 @@ class Plan:
             automatic_range(Role.BATCH, [base.max_batch_size for base in member.bases]),
             member.settings,
             member.written,
+            self.subject.parts[member.name].config_file,
         )
 
     def _checks_outputs(self) -> bool:
@@ -185,10 +248,10 @@ class Plan:
 
         Triton silently unloads an ensemble when a member's max_batch_size is below its own.
         """
-        callers = [config for config in self._served.values() if name in model_config.steps(config)]
+        callers = [one.member for one in self._variants if name in model_config.steps(self._served[one.member.name])]
         if not callers and name not in self.subject.entries:  # A BLS model passes its requests' batches on.
             return max(max(options.batch_sizes, default=1) for options in self.subject.entries.values())
-        return max((int(config.max_batch_size) for config in callers), default=0)
+        return max((base.max_batch_size for member in callers for base in (member.default, *member.bases)), default=0)
 
     def _entry(self, name: str, options: Options, guided: bool) -> Entry:
         index = list(self.subject.parts).index(name)
@@ -207,7 +270,8 @@ class Plan:
         sweeps_batches = guided and options.mode == "offline" and not options.batch_sizes and not in_sequence
         sizes = doubling(1, largest) if sweeps_batches and not options.run_config_search_disable else ()
         asked = options.batch_sizes or (1,)
-        if name in self._known:
+        # Only a Python model can overwrite a size that is written.
+        if name in self._known or (config.max_batch_size and not backends.backend_of(self.models[index]).is_python):
             asked = self._fitting_batches(name, options, asked, 1 if in_sequence else largest)
             for model_variant in (member.default, *member.variants) if member.written else (member.default,):
                 if over := [size for size in asked if size > max(1, model_variant.max_batch_size)]:
@@ -221,10 +285,7 @@ class Plan:
                     f"{name} at batch size {max(asked)}", "variants with a smaller max_batch_size do not take it"
                 )
 
-        lengths = [(0, 0)]
-        if self._streams[name]:
-            inputs = (0,) if options.prompts_file else options.input_length or _USUAL_LENGTHS[:1]
-            lengths = list(itertools.product(inputs, options.output_length or _USUAL_LENGTHS[1:]))
+        stream = self._streams[name]
         return Entry(
             member=index,
             loads=written or fine_steps(low, high),
@@ -233,8 +294,8 @@ class Plan:
             is_rate=is_rate,
             loads_written=bool(written),
             batches_written=not sizes,
-            lengths=tuple(lengths),
-            streams=self._streams[name],
+            lengths=tuple(stream.lengths(options) if stream else [(0, 0)]),
+            streams=bool(stream),
         )
 
     def _fitting_batches(self, name: str, options: Options, asked: tuple[int, ...], largest: int) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """The user's model repository. It is only ever read."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -13,23 +14,32 @@ from tritune.common.tree import is_plain_name
 
 
 class Repository:
-    def __init__(self, path: str, where: str) -> None:
+    def __init__(self, path: str, where: str, outputs: Collection[Path]) -> None:
+        """`outputs` are the paths that the sweep writes, which may lie inside it and are no part of any model."""
         self.path = Path(path)
         if not self.path.is_dir():
             raise InputError(f"{where}: the model repository {path} is not a folder. Check the path.")
-        self.names = sorted(entry.name for entry in self.path.iterdir() if entry.is_dir() and entry.name[0] != ".")
+        real = self.path.resolve()
+        ours = {output.relative_to(real).parts[0] for output in outputs if real in output.parents}
+        self.entries = {entry.name for entry in self.path.iterdir()} - ours
+        self.names = {name for name in self.entries if (self.path / name).is_dir() and name[0] != "."}
 
-    def config(self, name: str, where: str) -> ModelConfig:
-        """Returns a model's config, which is empty if the model has no config.pbtxt."""
+    def config_file(self, name: str, config_name: str) -> str:
+        """Returns the config that Triton reads under `model-config-name`, by its path within the model."""
+        named = f"configs/{config_name}.pbtxt"
+        return named if config_name and (self.path / name / named).is_file() else CONFIG_FILE
+
+    def config(self, name: str, where: str, config_name: str = "") -> ModelConfig:
+        """Returns a model's config, which is empty if the model has none."""
         if name not in self.names or not is_plain_name(name):
             is_a_model = (self.path / CONFIG_FILE).exists()
             mend = (
                 f"That is a model's own folder: give {self.path.parent}." if is_a_model else suggest(name, self.names)
             )
             raise InputError(f"{where}: there is no model '{name}' in {self.path}. {mend or 'It holds no models.'}")
-        path = self.path / name / CONFIG_FILE
+        path = self.path / name / self.config_file(name, config_name)
         config = self._read(path, name) if path.exists() else model_config.parse()
-        is_python = config.backend == "python" if config.backend else any(path.parent.glob("*/model.py"))
+        is_python = config.backend == "python" if config.backend else any((self.path / name).glob("*/model.py"))
         if is_python and model_config.upsets_a_shell(name):
             raise InputError(
                 f"{where}: Triton's Python backend cannot start '{name}', as it hands the name to a shell. "

@@ -69,8 +69,9 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
         configs, all_edits = result.served_configs(variant, ranking), result.variants[variant].edits
         for model, config, edits in zip(result.sweep.models, configs, all_edits or [()] * len(configs), strict=True):
             own_folder = None if lack else Path(source, safe_name(model.name))
-            changed = dict(ENGINES[result.sweep.engine].export(own_folder, config, edits))
-            changed[CONFIG_FILE] = _SIGNATURE + changed[CONFIG_FILE].removeprefix(_SIGNATURE)
+            changed = dict(ENGINES[result.sweep.engine].export(own_folder, model.config_file, config, edits))
+            for name in {CONFIG_FILE, model.config_file}:
+                changed[name] = _SIGNATURE + changed[name].removeprefix(_SIGNATURE)
             earlier, kept = written.setdefault(model.name, (subject, changed))
             if kept != changed:
                 notes.append(
@@ -96,7 +97,7 @@ def _sources(result: Result, repository: str) -> tuple[dict[str, dict[str, Path 
         folder = Path(repository, safe_name(model.name))
         if not folder.is_dir():
             return {}, f"the model files are not at {folder}. Give their repository with -m."
-        sources[model.name] = model_files(folder)
+        sources[model.name] = model_files(folder, model.config_file)
         if model.tree and Bundle().add_tree(sources[model.name]) != model.tree:
             return {}, f"the files in {folder} are not the ones that were measured."
     return sources, ""

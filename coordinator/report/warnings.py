@@ -49,6 +49,8 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
         "degrades": _degrades,
         "drift": _drift,
         "input_coverage": _input_coverage,
+        "made_up_inputs": _made_up_inputs,
+        "empty_outputs": _empty_outputs,
         "throttled": _throttled,
         "shared_gpu": _shared_gpu,
         "load_generator": _load_generator,
@@ -235,6 +237,22 @@ def _input_coverage(result: Result, ranking: Ranking) -> Iterator[str]:
                 "from all over the file, but may miss rare rows that cost more. Hold the winner for longer, with "
                 "--min-duration and without --confirm 0."
             )
+
+
+def _made_up_inputs(result: Result, _: Ranking) -> Iterator[str]:
+    if names := [f"'{name}'" for name in result.sweep.made_up_integers]:
+        yield (
+            f"The inputs are made up. Random integers would be no valid ids, so those of {words.listing(names)} are "
+            "all 1, or 0. If the model's work depends on them, give real requests as input-data."
+        )
+
+
+def _empty_outputs(_: Result, ranking: Ranking) -> Iterator[str]:
+    if any(load.only_empty for load in _loads(ranking, only_answer=True)):
+        yield (
+            "The model's outputs were empty for the one request that it was sent. That may be right, but finding "
+            "something often costs more. Give real requests as input-data."
+        )
 
 
 def _throttled(_: Result, ranking: Ranking) -> Iterator[str]:

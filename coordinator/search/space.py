@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tritune.common.points import Demand, ModelVariant, Point, Variant
 from tritune.coordinator.engines.member import Member
@@ -39,6 +39,8 @@ class Space:
     gpu_counts: tuple[int, ...] = (0,)
     only: frozenset[Point] | None = None  # Set where not every combination exists, as in a recorded table.
     gpus: int = 0  # Those of one slot.
+    steps: tuple[tuple[int, int], ...] = ()  # Each ensemble with a member that it calls, by their indices.
+    batch_bounds: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # By member, as its refusals told them.
 
     @property
     def default(self) -> Variant:
@@ -107,7 +109,22 @@ class Space:
         points = (Point(variant, combination) for combination in itertools.product(*demands))
         return [point for point in points if self._exists(point)]
 
+    def with_fitting_members(self, variant: Variant) -> Variant:
+        """Returns the variant with each member raised to the batches that its ensemble passes on."""
+        for ensemble, index in sorted(self.steps, reverse=True):
+            member, model, size = self.members[index], variant.models[index], variant.models[ensemble].max_batch_size
+            if 0 < model.max_batch_size < size:
+                labels = {setting.path: member.labels(model)[setting.path] for setting in member.overlays}
+                variant = variant.with_model(index, member.nearest(model.instances, size, labels) or model)
+        return variant
+
     def _exists(self, point: Point) -> bool:
+        models = point.variant.models
+        if self.steps and any(0 < models[m].max_batch_size < models[e].max_batch_size for e, m in self.steps):
+            return False
+        for index, (least, most) in self.batch_bounds.items():
+            if not least <= models[index].max_batch_size <= most:
+                return False
         return self.only is None or Point(self.base_of(point.variant), point.demands) in self.only
 
     def first_point(self) -> Point | None:

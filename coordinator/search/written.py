@@ -30,7 +30,7 @@ def untried_config(space: Space, history: History, best: Point) -> list[Point]:
     tried = [variant for variant, points in history.by_variant.items() if any(history.asked(p, SEARCH) for p in points)]
     variants = _untried(space, best.variant, tried)
     variants += _without((Variant(best.variant.models, count) for count in space.gpu_counts if count), tried)
-    for variant in variants:
+    for variant in map(space.with_fitting_members, variants):
         sizes = [space.batch_sizes(variant, entry) for entry in space.entries]
         if all(sizes):
             pairs = zip(best.demands, sizes, strict=True)

@@ -29,6 +29,7 @@ class Campaign:
     def __init__(self, study: Study, hardware: Hardware, journal: Journal, budget: Budget) -> None:
         self.study, self.hardware, self._journal, self.budget = study, hardware, journal, budget
         self.proposer, self._options, self._scope = study.proposer_on(hardware), study.options, study.sweep.scope
+        self._lessons = study.lessons
         self.controls = Controls(
             self.proposer.strategy.space.first_point(), self._options.slow_host_tolerance / 100, budget
         )
@@ -125,6 +126,10 @@ class Campaign:
             self.measured_by[key] = agent
             self.budget.note(proposal, result.seconds)
         self._proposals[key] = proposal
+        if result.failure:
+            self.study.learn(proposal.point.variant, result.failure)
+        if self._lessons != self.study.lessons:
+            self.proposer, self._lessons = self.study.proposer_on(self.hardware), self.study.lessons
         return self._learn(proposal, measurement)
 
     def take_back(self, keys: list[str]) -> list[Proposal]:

@@ -4,7 +4,7 @@ import abc
 
 from msgspec.structs import replace
 
-from tritune.common import model_config, outcome
+from tritune.common import completion, model_config, outcome
 from tritune.common.answers import OutputRequest
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
@@ -36,6 +36,7 @@ class Study(abc.ABC):
         self.has_many_rows = False
         self.has_made_up_inputs = False
         self.load_timeout_s = 0.0
+        self.lessons = 0  # How often a failure has changed its space.
         self._warnings: list[str] = []
 
     @property
@@ -56,12 +57,17 @@ class Study(abc.ABC):
     @abc.abstractmethod
     def named(self, variant: Variant) -> NamedVariant: ...
 
+    def learn(self, variant: Variant, failure: Failure) -> None:  # noqa: B027
+        """Takes from a failure whatever rules out other variants too."""
+
     def take_warnings(self) -> list[str]:
         warnings, self._warnings = self._warnings, []
         return warnings
 
 
 class SubjectStudy(Study):
+    _plan: Plan  # Set once it is planned.
+
     def __init__(self, subject: Subject, journal: Journal) -> None:
         super().__init__(subject.name, subject.options)
         self.subject, self._journal = subject, journal
@@ -86,19 +92,28 @@ class SubjectStudy(Study):
         models = setups(subject, [part.config for part in subject.parts.values()], hardware)
         if subject.is_remote:  # Its default is whatever it serves.
             models = tuple(ModelSetup(name) for name in subject.parts)
-        return Trial(models, (), subject.inputs_tree, subject.server(), subject.settings()), subject.bundle
+        trial = Trial(
+            models, (), subject.inputs_tree, subject.server(), subject.settings(), beside=subject.beside.trees
+        )
+        return trial, subject.bundle
 
     def read_files_for(self, inspected: Outcome) -> None:
         """Only a remote server can tell which models a subject has. This reads files, so the state machine cannot."""
         if self.subject.is_remote and not inspected.failure:
-            self.subject.find_parts(lambda name, _: model_config.parse(inspected.configs[name]))
+            self.subject.find_parts({name: model_config.parse(text) for name, text in inspected.configs.items()})
             self.subject.hash_files()
 
     def recall_inspection(self, hardware: Hardware) -> bool:
         stored = {} if self.subject.is_remote else self._journal.contents.inspections
-        if known := stored.get(inspection_key(self.subject, hardware)):
-            self._make_plan(known.outcome)
-        return known is not None
+        known = stored.get(inspection_key(self.subject, hardware))
+        if known is None or (hardware.gpus and self._fell_back_to_cpu(known.outcome)):  # 0.1.0 let that pass.
+            return False
+        self._make_plan(known.outcome)
+        return True
+
+    def _fell_back_to_cpu(self, inspected: Outcome) -> bool:
+        served = ((part.config, inspected.configs.get(name, "")) for name, part in self.subject.parts.items())
+        return any(completion.fell_back_to_cpu(config, model_config.parse(text)) for config, text in served)
 
     def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
         subject = self.subject
@@ -121,6 +136,10 @@ class SubjectStudy(Study):
 
     def proposer_on(self, hardware: Hardware) -> Proposer:
         return self._plan.proposer_on(len(hardware.gpus))
+
+    def learn(self, variant: Variant, failure: Failure) -> None:
+        if (taught := self._plan.taught_by(variant, failure)) is not self._plan:
+            self._plan, self.lessons = taught, self.lessons + 1
 
     def named(self, variant: Variant) -> NamedVariant:
         known = self._journal.contents.variants.get(variant_id(self.name, variant))
@@ -148,6 +167,9 @@ class SubjectStudy(Study):
         self._names = VariantNames(contents, subject.name, list(subject.parts), entries)
         self._warnings += [f"Skipped {what}: {reason}." for what, reason in plan.skipped]
         self.named(plan.space.default)
+        for proposal, measurement in contents.asked(self.sweep.scope):
+            if measurement.outcome.failure:
+                self.learn(proposal.point.variant, measurement.outcome.failure)
 
 
 def inspection_key(subject: Subject, hardware: Hardware) -> str:

@@ -8,7 +8,6 @@ from tritune.common.settings import UNSET, Choice, Role, Setting
 from tritune.coordinator.config.config_sweep import Changes
 from tritune.coordinator.config.ranges import doubling, search_range
 from tritune.coordinator.engines.engine import Model
-from tritune.coordinator.engines.triton.configs import as_plain
 
 _SHORT_DELAY_DIVISOR = 8  # Between no delay and the longest, this tries one that is short but not nothing.
 
@@ -18,11 +17,9 @@ def automatic_settings(model: Model) -> list[Setting]:
     is_off = options.run_config_search_disable or options.model_config_parameters or model.server.keep_loaded
     if is_off or model_config.is_ensemble(served):
         return []
-    fewest, most = search_range(options, "instance_count")
-    settings = [_setting("instance_group[0].count", Role.INSTANCES, range(fewest, most + 1))]
+    settings = [_setting("instance_group[0].count", Role.INSTANCES, _instance_counts(model))]
     if served.max_batch_size:
-        sizes = {max(size, model.least_batch) for size in doubling(*search_range(options, "model_batch_size"))}
-        settings.append(_setting("max_batch_size", Role.BATCH, sizes))
+        settings.append(_setting("max_batch_size", Role.BATCH, _batch_sizes(model)))
     if served.max_batch_size and not model_config.is_sequence(served):
         own = served.dynamic_batching.max_queue_delay_microseconds
         shortest, longest = search_range(options, "queue_delay_microseconds")
@@ -35,16 +32,37 @@ def automatic_settings(model: Model) -> list[Setting]:
 def changes_for(model: Model, values: Mapping[Role, int]) -> Changes:
     """Returns the part of the config that gives the settings with a role these values."""
     # The kind of the instances is the user's to choose, so only the first group's count changes.
-    first, *others = as_plain(model.config).get("instance_group") or [{"kind": _kind(model.served)}]
-    changes: Changes = {"instance_group": [{**first, "count": values[Role.INSTANCES]}, *others]}
+    kind = {} if model.config.instance_group else {"kind": _kind(model.served)}
+    changes: Changes = {"instance_group": [{**kind, "count": values[Role.INSTANCES]}]}
     if size := values.get(Role.BATCH):
         changes["max_batch_size"] = size
     if size and Role.DELAY in values:
-        changes["dynamic_batching"] = {
-            "preferred_batch_size": [one for one in model.config.dynamic_batching.preferred_batch_size if one <= size],
-            "max_queue_delay_microseconds": values[Role.DELAY],
-        }
+        changes["dynamic_batching"] = {"max_queue_delay_microseconds": values[Role.DELAY]}
     return changes
+
+
+def _instance_counts(model: Model) -> range:
+    fewest, most = search_range(model.options, "instance_count")
+    if _keeps_its_slots(model, "instance_count"):
+        fewest = max([1, *(group.count for group in model.served.instance_group[:1])])
+    return range(fewest, max(fewest, most) + 1)
+
+
+def _batch_sizes(model: Model) -> set[int]:
+    """Returns the doublings of the range, the model's own size, and the largest that it is known to take."""
+    own, (smallest, largest) = model.served.max_batch_size, search_range(model.options, "model_batch_size")
+    sizes = set(doubling(smallest, largest))
+    if "run_config_search_max_model_batch_size" not in model.options.given:
+        largest = max(largest, own)
+    sizes |= {size for size in (own, model.batch_limit) if smallest <= size <= largest}
+    least = max(model.least_batch, own if _keeps_its_slots(model, "model_batch_size") else 0)
+    return {max(size, least) for size in sizes}
+
+
+def _keeps_its_slots(model: Model, name: str) -> bool:
+    """A sequence holds its slot while it idles, which a load generator's never do. So slots must not be tuned away."""
+    is_range_given = any(f"run_config_search_{end}_{name}" in model.options.given for end in ("min", "max"))
+    return model_config.is_sequence(model.served) and not is_range_given
 
 
 def _setting(path: str, role: Role, values: Iterable[int]) -> Setting:

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from tritune.common.model_config import ModelConfig
 from tritune.coordinator.engines.engine import Model
 
 _NUMBER, _TEXT = True, False
@@ -23,6 +25,11 @@ class Backend:
     parameters: Mapping[str, bool] = field(default_factory=dict)  # Each with whether it takes a number.
     file_keys: tuple[str, ...] = ()  # What it reads from the model's JSON or YAML file.
     suggestions: tuple[Suggestion, ...] = ()
+    is_for_cpu: bool = False  # It refuses GPU instances, which is what KIND_AUTO becomes on a host with a GPU.
+
+    @property
+    def is_python(self) -> bool:
+        return "python" in self.names
 
 
 def _threads(path: str) -> Suggestion:
@@ -99,6 +106,7 @@ _BACKENDS = (
             Suggestion("parameters.PERFORMANCE_HINT", "[LATENCY, THROUGHPUT]", "OpenVINO's own presets."),
             Suggestion("precision", ("as_is: {}", 'bf16: {parameters.HINT_BF16: "YES"}'), "It changes the outputs."),
         ),
+        is_for_cpu=True,
     ),
     Backend(
         ("tensorflow", "tensorflow_savedmodel", "tensorflow_graphdef"),
@@ -153,11 +161,22 @@ _BACKENDS = (
 
 
 def backend_of(model: Model) -> Backend:
+    return backend_for(model.served, model.folder)
+
+
+def backend_for(config: ModelConfig, folder: Path | None) -> Backend:
     """Where the config names no backend, Triton goes by the model's files, and so does this."""
-    named = model.served.backend or model.served.platform
-    if named or model.folder is None:
+    named = config.backend or config.platform
+    if named or folder is None:
         return next((backend for backend in _BACKENDS if named in backend.names), Backend())
+    if any(folder.glob("*/model.py")) and not config.default_model_filename and not _has_native_file(folder):
+        return _BACKENDS[-1]
     for backend in _BACKENDS:
-        if any(any(model.folder.glob(f"*/{pattern}")) for pattern in backend.model_files):
+        if any(any(folder.glob(f"*/{pattern}")) for pattern in backend.model_files):
             return backend
-    return _BACKENDS[-1] if any(model.folder.glob("*/model.py")) else Backend()
+    return Backend()
+
+
+def _has_native_file(folder: Path) -> bool:
+    """Triton tries these names before model.py. Files of other names are the Python model's own."""
+    return any(any(folder.glob(f"*/model{pattern[1:]}")) for backend in _BACKENDS for pattern in backend.model_files)

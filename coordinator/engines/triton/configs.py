@@ -22,6 +22,40 @@ def default_config(config: ModelConfig, cpu_only: bool) -> ModelConfig:
     return moved
 
 
+def merged(config: ModelConfig, changes: dict[str, Any]) -> ModelConfig:
+    """Returns the config with a part laid over it. All that the part does not name stays, in instance groups too."""
+    plain = as_plain(config)
+    groups = _merged_groups(plain.get("instance_group", []), changes.get("instance_group", []))
+    return from_plain(_merge(plain, changes) | {"instance_group": groups})
+
+
+def _merge(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merge(old.get(key), value) for key, value in new.items()}
+    return new
+
+
+def _merged_groups(own: list[dict[str, Any]], written: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A written group changes the model's group of its name, or else the next of its kind, or else the next of all."""
+    places: dict[int, int] = {}
+    for key in ("name", "kind", None):
+        for number, group in enumerate(written):
+            free = [index for index in range(len(own)) if index not in places.values()]
+            fitting = [index for index in free if key is None or (key in group and own[index].get(key) == group[key])]
+            if fitting and number not in places:
+                places[number] = fitting[0]
+    groups = list(own)
+    for number, group in enumerate(written):
+        if number not in places:  # One that is added, and names no kind, has the model's.
+            groups.append({key: first[key] for first in own[:1] for key in first if key == "kind"} | group)
+            continue
+        kept = own[places[number]]
+        if group.get("kind") in ("KIND_CPU", "KIND_MODEL"):  # Triton refuses `gpus` there.
+            kept = {key: value for key, value in kept.items() if key != "gpus"}
+        groups[places[number]] = _merge(kept, group)
+    return groups
+
+
 def model_variant_of(config: ModelConfig, key: str, is_default: bool) -> ModelVariant:
     batching = config.max_batch_size > 0 and (config.HasField("dynamic_batching") or model_config.is_sequence(config))
     instances = 0 if model_config.is_ensemble(config) else model_config.instance_count(config)
@@ -32,14 +66,14 @@ def model_variant_of(config: ModelConfig, key: str, is_default: bool) -> ModelVa
 
 
 def for_host(config: ModelConfig, has_gpu: bool, gpu_count: int) -> ModelConfig:
-    """The config as one hardware class serves it."""
+    """The config as one hardware class serves it. A group that names its GPUs keeps them."""
     if not has_gpu:
         return model_config.on_cpu(config)
     if not gpu_count or model_config.is_ensemble(config):
         return config
     placed = model_config.copy(config)
     for group in placed.instance_group:
-        if group.kind == model_config.KIND_GPU:
+        if group.kind in (model_config.KIND_GPU, model_config.KIND_AUTO) and not group.gpus:
             group.gpus[:] = range(gpu_count)
     return placed
 

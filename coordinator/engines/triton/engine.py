@@ -32,9 +32,13 @@ class TritonEngine:
         files = edited_files(model.folder, changes) if model.folder else {}
         return Launch(variants.with_changes(base, further), changed_server(server, changes), files)
 
-    def export(self, folder: Path | None, config: ModelConfig, changes: Sequence[Change]) -> Mapping[str, bytes]:
+    def export(
+        self, folder: Path | None, config_file: str, config: ModelConfig, changes: Sequence[Change]
+    ) -> Mapping[str, bytes]:
         files = edited_files(folder, changes) if folder else {}
-        return files | {CONFIG_FILE: config_text.rewritten(folder / CONFIG_FILE if folder else None, config).encode()}
+        text = config_text.rewritten(folder / config_file if folder else None, config).encode()
+        # The winner is then served with `model-config-name`, and without it.
+        return files | dict.fromkeys((CONFIG_FILE, config_file), text)
 
     def command(self, server: Server, changes: Sequence[Change], repository: str) -> tuple[dict[str, str], list[str]]:
         server = changed_server(server, changes)

@@ -76,6 +76,8 @@ class ServerFlag(SettingPath):
         self._name, self._server = written.lstrip("-").replace("_", "-"), server
         if reason := tool_flags.SERVER_WITHOUT_EFFECT.get(self._name):
             raise node.error(f"Triton's '{self._name}' cannot be tuned: {reason}. Remove it.")
+        if self._name == "model-config-name":
+            raise node.error("each named config is a default of its own. Give one under triton_server_flags.")
         known = [*tool_flags.SERVER_KNOWN, *(flag.name for flag in server.flags)]
         if self._name not in known:
             raise node.error(

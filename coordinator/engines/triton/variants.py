@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from google.protobuf import json_format
 from msgspec.structs import replace
 
-from tritune.common import model_config
+from tritune.common import completion, model_config
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.model_config import ModelConfig
@@ -18,12 +17,13 @@ from tritune.coordinator.config.config_sweep import MOST_VARIANTS, Changes
 from tritune.coordinator.engines.engine import Model, Variants
 from tritune.coordinator.engines.member import Member, choice_key
 from tritune.coordinator.engines.paths import put
-from tritune.coordinator.engines.triton import automatic
+from tritune.coordinator.engines.triton import automatic, batch_ties
 from tritune.coordinator.engines.triton.configs import (
     as_plain,
     default_config,
     flatten_plain,
     from_plain,
+    merged,
     model_variant_of,
 )
 
@@ -49,6 +49,7 @@ def variants_of(model: Model, settings: Sequence[Setting]) -> Variants:
         if changes or base.settings:  # Or else it is the default itself.
             configs[base.key] = config
         bases[base.key] = base if changes or base.settings else default
+    skipped += _capped(model, [configs[base.key] for base in bases.values()])
     member = Member(
         model.name,
         default,
@@ -90,7 +91,9 @@ def _combinations(model: Model, settings: Sequence[Setting]) -> Iterator[tuple[C
             f"{model.options.given['tune']}: the settings that change instances or batching give {count:,} "
             f"combinations, and the limit is {MOST_VARIANTS:,}. Shorten their lists, or narrow the automatic ranges."
         )
-    for changes in written or ([{}] if settings else []):
+    # A member rises with its ensemble's batches, or Triton would unload the ensemble.
+    raised = {"max_batch_size": model.least_batch} if 0 < model.served.max_batch_size < model.least_batch else {}
+    for changes in [raised | one for one in written] or ([raised] if settings or raised else []):
         for choices in itertools.product(*(setting.choices for setting in settings)):
             picks = list(zip(settings, choices, strict=True))
             values = {one.role: choice.value or int(one.role == Role.INSTANCES) for one, choice in picks if one.role}
@@ -108,23 +111,46 @@ def _base_variant(model: Model, changes: Changes, picks: _Picks) -> tuple[ModelV
     # A value that the default has too must still hold against an automatic one.
     edits = [change for _, choice in (picks if changes else changed) for change in choice.changes]
     try:
-        config, completed = (
-            default_config(with_changes(_merged(one, changes), edits), model.options.cpu_only)
-            for one in (model.config, model.served)
-        )
+        config, completed = _changed(model, changes, edits)
     except json_format.Error as error:
         raise _Skipped(_conflict(model.served, error)) from None
     if 0 < completed.max_batch_size < model.least_batch:
-        where = model.options.given["tune" if picks else "model_config_parameters"]
+        where = model.options.given.get("tune" if picks else "model_config_parameters", model.options.where)
         raise InputError(
             f"{where}: a max_batch_size of {completed.max_batch_size} for '{model.name}' is below its ensemble's "
             f"{model.least_batch}, and Triton would unload the ensemble. Use {model.least_batch} or more."
         )
-    if (preferred := max(completed.dynamic_batching.preferred_batch_size, default=0)) > completed.max_batch_size:
+    if (preferred := batch_ties.largest_preferred(completed)) > completed.max_batch_size:
         raise _Skipped(f"the preferred batch size {preferred} is above the max_batch_size {completed.max_batch_size}")
     keys = sorted(choice_key(setting, choice.label) for setting, choice in changed)
     base = model_variant_of(completed, digest(_key(config), keys) if keys else _key(config), is_default=False)
     return replace(base, settings=tuple(sorted((setting.path, choice.label) for setting, choice in changed))), config
+
+
+def _changed(model: Model, changes: Changes, edits: Sequence[Change]) -> tuple[ModelConfig, ModelConfig]:
+    """Returns a variant's config as it is written, and as Triton is likely to complete it."""
+    own_size = model.served.max_batch_size
+    sizes = [edit.value or 0 for edit in edits if (edit.target, edit.keys) == (Target.CONFIG, ("max_batch_size",))]
+    size = sizes[-1] if sizes else changes.get("max_batch_size", own_size)
+    # Where the user wrote the sizes, nothing else changes unless Triton insists.
+    lifts_caps = not sizes and not model.options.model_config_parameters
+
+    def change(config: ModelConfig) -> ModelConfig:
+        fitted = batch_ties.resized(config, own_size, size, lifts_caps) if size != own_size else config
+        return default_config(with_changes(merged(fitted, changes), edits), model.options.cpu_only)
+
+    return change(model.config), change(completion.as_written(model.served, model.config))
+
+
+def _capped(model: Model, configs: Sequence[ModelConfig]) -> list[tuple[str, str]]:
+    """Tells where a larger variant gathers no larger batches, because of a field that the user did not sweep."""
+    larger = [config for config in configs if config.max_batch_size > model.served.max_batch_size]
+    if not larger or not all(caps := [batch_ties.cap(config) for config in larger]):
+        return []
+    size, field = max(filter(None, caps))
+    if size > model.served.max_batch_size:
+        return []
+    return [(f"batches of more than {size} for {model.name}", f"its {field} ends there, whatever its max_batch_size")]
 
 
 def _placement(config: ModelConfig, model_variant: ModelVariant) -> tuple[int, int]:
@@ -133,21 +159,6 @@ def _placement(config: ModelConfig, model_variant: ModelVariant) -> tuple[int, i
         return 0, model_variant.instances
     on_one, on_two = (model_config.total_instances(config, gpus) for gpus in (1, 2))
     return 2 * on_one - on_two, on_two - on_one
-
-
-def _merged(config: ModelConfig, changes: Changes) -> ModelConfig:
-    def merge(old: Any, new: Any) -> Any:
-        if isinstance(old, dict) and isinstance(new, dict):
-            return old | {key: merge(old.get(key), value) for key, value in new.items()}
-        return new
-
-    plain = as_plain(config)
-    merged = merge(plain, changes)
-    # A written group that names no kind keeps the model's.
-    kinds = [{"kind": group["kind"]} for group in plain.get("instance_group", [])[:1] if "kind" in group] or [{}]
-    if "instance_group" in changes:
-        merged["instance_group"] = [kinds[0] | group for group in changes["instance_group"]]
-    return from_plain(merged)
 
 
 def _conflict(served: ModelConfig, error: Exception) -> str:

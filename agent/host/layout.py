@@ -1,0 +1,42 @@
+"""Puts a trial's files on disk, so that each model finds around it what it would find under plain Triton."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from tritune.agent.failures import failed
+from tritune.agent.host.slot import Slot
+from tritune.agent.host.store import Store
+from tritune.common import outcome
+from tritune.common.model_config import CONFIG_FILE
+from tritune.common.tree import is_plain_name
+from tritune.common.trial import Trial
+
+
+def lay_out(trial: Trial, slot: Slot, store: Store) -> None:
+    """Configs go on disk, not in the load call, because an ensemble silently reverts a member's override."""
+    slot.repository.mkdir(parents=True)
+    linked: set[str] = set()
+    if trial.inputs:
+        store.lay_out(trial.inputs, slot.inputs, linked)
+    for model in trial.models:
+        if not is_plain_name(model.name):
+            raise failed(outcome.LOAD_REFUSED, f"The model name '{model.name}' would leave its folder.")
+        if model.tree:
+            folder = slot.repository / model.name
+            store.lay_out(model.tree, folder, linked)
+            if model.config:
+                (folder / CONFIG_FILE).unlink(missing_ok=True)
+                (folder / CONFIG_FILE).write_text(model.config, encoding="utf-8")
+    for tree, folder in zip(trial.beside, slot.levels, strict=False):
+        store.lay_out(tree, folder, linked)
+    if original := trial.server.local_repository:
+        for real, folder in zip((Path(original), *Path(original).parents), slot.levels, strict=False):
+            _link_the_rest(real, folder)
+
+
+def _link_the_rest(real: Path, folder: Path) -> None:
+    with contextlib.suppress(PermissionError):
+        for name in set(os.listdir(real)) - set(os.listdir(folder)):
+            if os.path.exists(real / name):  # One dangling link breaks Triton's index.
+                (folder / name).symlink_to(real / name)

@@ -1,0 +1,38 @@
+"""The names by which language models' backends call their tensors, and what they tell of a model that streams."""
+
+from tritune.common import model_config
+from tritune.common.model_config import ModelConfig
+
+TEXT = ("text_input", "prompt", "prompts", "text", "input_text", "query")
+TOKEN_IDS = ("input_ids", "token_ids", "input_tokens")
+INPUT_LENGTH = ("input_lengths", "input_length")
+OUTPUT_LENGTH = ("max_tokens", "max_new_tokens", "request_output_len", "output_len", "output_length", "min_length")
+SAMPLING = "sampling_parameters"
+TOKEN_OUTPUTS = ("output_ids", "token_ids", "output_token_ids", "tokens", "token", "text_output")
+
+
+def takes_prompt(config: ModelConfig) -> bool:
+    """Text of an unusual name is a prompt only where no floats, such as a sound's, are the main input."""
+    if any(spec.name.lower() in (*TEXT, *TOKEN_IDS) for spec in config.input):
+        return True
+    required = [spec for spec in config.input if not spec.optional]
+    return any(_type(spec) == "BYTES" for spec in required) and not any(map(is_signal, required))
+
+
+def takes_output_length(config: ModelConfig) -> bool:
+    return any(spec.name.lower() in (*OUTPUT_LENGTH, SAMPLING) for spec in config.input)
+
+
+def gives_tokens(config: ModelConfig) -> bool:
+    kinds = ("BYTES", "INT32", "INT64", "UINT32") if takes_prompt(config) else ("BYTES",)
+    return any(spec.name.lower() in TOKEN_OUTPUTS or _type(spec) in kinds for spec in config.output)
+
+
+def is_signal(spec: ModelConfig) -> bool:
+    """Returns whether an input holds samples or pixels, of which no prompt says how many there are."""
+    is_sampled = _type(spec) in ("FP16", "BF16", "FP32", "FP64", "INT16", "INT8", "UINT8")
+    return is_sampled and any(size != 1 for size in spec.dims)
+
+
+def _type(spec: ModelConfig) -> str:
+    return model_config.type_name(spec.data_type)

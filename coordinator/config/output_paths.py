@@ -1,0 +1,75 @@
+"""The paths that a command writes, and the check that it can, before any time is spent."""
+
+import tempfile
+from pathlib import Path
+
+from tritune.common.errors import InputError
+from tritune.coordinator.config.nodes import Warn
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.declaration import flag_of
+
+FOLDER_OPTIONS = ("checkpoint_directory", "export_path", "output_model_repository_path")
+BEST, BEST_CONFIGS, COMMANDS = "best_model_repository", "best_model_config", "best_model_command"
+_EXPORTED = ("results", "reports", "plots", BEST, BEST_CONFIGS, COMMANDS)
+_FILE_OPTIONS = ("perf_output_path", "triton_output_path")
+
+
+def written_paths(options: Options) -> list[tuple[Path, str]]:
+    """Returns each file or folder that is written into, with the option that names it."""
+    names = ("checkpoint_directory", "output_model_repository_path", *_FILE_OPTIONS)
+    paths = [(Path(options.export_path, name), "export_path") for name in _EXPORTED]
+    paths += [(Path(getattr(options, name)), name) for name in names if getattr(options, name)]
+    return [(path.resolve(), name) for path, name in paths]
+
+
+def is_model(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
+    return (folder / "config.pbtxt").exists() or any(one.name.isdecimal() and one.is_dir() for one in folder.iterdir())
+
+
+def check(options: Options, repository: str, warn: Warn, is_sweep: bool) -> None:
+    """Only a sweep writes to the checkpoint."""
+    paths = [(path, name) for path, name in written_paths(options) if is_sweep or name != "checkpoint_directory"]
+    if repository:
+        _check_against(Path(repository).resolve(), paths, warn)
+    for path, name in [(Path(options.export_path).resolve(), "export_path"), *paths]:
+        _check_writable(path, name)
+    names = [options.filename_model_inference, options.filename_model_gpu, options.filename_server_only]
+    if len(set(names)) < len(names):
+        raise InputError("Two tables have the same file name. Give each filename_* option its own.")
+
+
+def _check_against(repository: Path, paths: list[tuple[Path, str]], warn: Warn) -> None:
+    folders = []
+    for path, name in paths:
+        mend = f"Give another {flag_of(name)}."
+        is_over_it = path == repository if name == "output_model_repository_path" else path.name == BEST
+        if is_over_it and repository.is_relative_to(path):
+            raise InputError(f"Configs would be written over the model repository {repository}. {mend}")
+        if repository in path.parents:
+            top = repository / path.relative_to(repository).parts[0]
+            if is_model(top):
+                raise InputError(
+                    f"{path} is in the folder of the model '{top.name}', which is never written to. {mend}"
+                )
+            folders += [top.name] if name not in _FILE_OPTIONS or top != path else []
+    if folders:
+        warn(
+            f"Results go into the model repository, as into {repository / folders[0]}. Triton takes every folder there "
+            "for a model, so move them before you start it on the whole repository."
+        )
+
+
+def _check_writable(path: Path, name: str) -> None:
+    is_file, mend = name in _FILE_OPTIONS, f"Give another {flag_of(name)}."
+    nearest = next(part for part in (path, *path.parents) if part.exists())
+    if nearest.is_dir() == (is_file and nearest == path):
+        raise InputError(f"{path} cannot be written: a file or folder is in the way. {mend}")
+    try:  # Only a try tells of read-only mounts and the like. This one leaves nothing behind.
+        with tempfile.TemporaryFile(dir=nearest) if nearest.is_dir() else nearest.open("ab"):
+            pass
+    except OSError as error:
+        raise InputError(
+            f"{nearest} cannot be written: {error.strerror}. Mend that, or give another {flag_of(name)}."
+        ) from None

@@ -1,0 +1,82 @@
+"""What a model uses from outside its own folder: files beside it, an execution environment, and PYTHONPATH."""
+
+import copy
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritune.common.tree import LEVELS_ABOVE
+from tritune.coordinator.plan.files import Bundle, Source, walk
+from tritune.coordinator.plan.mentions import Mentions
+
+_FROM_THE_MODEL = re.compile(r"""\$\$TRITON_MODEL_DIRECTORY(/[^\s"']*)""")
+
+
+@dataclass(frozen=True)
+class Beside:
+    paths: tuple[str, ...] = ()  # From the repository.
+    hashes: tuple[str, ...] = ()  # Of all that is used, so that an edit is measured again. The repository's come first.
+    trees: tuple[str, ...] = ()  # What travels to agents: for the repository, and for each folder above it.
+
+
+def used_entries(folder: Path, names: Collection[str], mentions: Mentions) -> list[str]:
+    """Returns the names in a folder that the model mentions, and those that these mention in turn."""
+    mentions, used = copy.deepcopy(mentions), set[str]()
+    while found := mentions.among(names) - used:
+        used |= found
+        mentions.read_files(path for path in sources(folder, found).values() if isinstance(path, Path))
+    return sorted(used)
+
+
+def environments(repository: Path, model: str, text: str) -> list[str]:
+    """Returns what a config's parameters name outside the model's folder, as paths from the repository."""
+    paths = {posixpath.normpath(model + tail) for tail in _FROM_THE_MODEL.findall(text)}
+    outside = (path for path in paths if path.split("/")[0] != model and posixpath.basename(path) not in (".", ".."))
+    return sorted(path for path in outside if level_of(path) <= LEVELS_ABOVE and (repository / path).exists())
+
+
+def level_of(path: str) -> int:
+    """Returns how many folders above the repository a path starts."""
+    return path.split("/").count("..")
+
+
+def sources(folder: Path, paths: Iterable[str]) -> dict[str, Source | None]:
+    found: dict[str, Source | None] = {}
+    for path in paths:
+        if (folder / path).is_dir():
+            found |= {path: None, **dict(walk(folder / path, f"{path}/", is_strict=False))}
+        elif (folder / path).is_file():
+            found[path] = folder / path
+    return found
+
+
+def add_trees(bundle: Bundle, repository: Path, paths: Collection[str]) -> tuple[str, ...]:
+    """Adds the files, and returns a tree for the repository and for each folder above it, as far as one has any."""
+    trees = []
+    for level in range(max(map(level_of, paths), default=-1) + 1):
+        own = [path.removeprefix("../" * level) for path in paths if level_of(path) == level]
+        trees.append(bundle.add_tree(sources(repository / ("../" * level), own)))
+    return tuple(trees)
+
+
+def python_path_trees(python_path: str, mentions: Mentions) -> list[str]:
+    """Returns a hash of the modules that the model takes from each folder, so that an edit is measured again.
+
+    They do not travel, as PYTHONPATH has paths on the agent's host. Installed packages are too many to watch.
+    """
+    trees = []
+    for folder in (Path(path) for path in python_path.split(os.pathsep) if path):
+        names = os.listdir(folder) if os.access(folder, os.R_OK) and folder.is_dir() else []
+        if not any(name.endswith(".dist-info") for name in names):
+            imports = Mentions(modules=mentions.modules)
+            found = sources(folder, used_entries(folder, [n for n in names if _holds_code(folder / n)], imports))
+            code = {path: source for path, source in found.items() if path.endswith(".py")}
+            trees += [Bundle().add_tree(code)] if code else []
+    return trees
+
+
+def _holds_code(path: Path) -> bool:
+    return path.suffix == ".py" or (path.is_dir() and any(path.glob("*.py")))

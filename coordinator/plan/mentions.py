@@ -1,0 +1,49 @@
+"""The names that a model's own files mention. They tell which of the things around it the model uses."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_MOST_BYTES = 1 << 20  # A larger file is data.
+_QUOTED = re.compile(r"""["']([^"'\n]{1,300})(?=["'])""")
+_IMPORTED = re.compile(r"^\s*(?:from\s+([\w.]+)\s+)?import\s+([\w., ]*)", re.MULTILINE)
+_LEAVES_ITS_FOLDER = re.compile(r"""\.\.["'/]|\.parent|pardir|dirname|model_repository|get_model_dir""")
+
+
+@dataclass
+class Mentions:
+    texts: set[str] = field(default_factory=set)  # All that stands in quotes.
+    modules: set[str] = field(default_factory=set)
+    leaves_its_folder: bool = False
+    calls_models: bool = False
+
+    def add(self, other: "Mentions") -> None:
+        self.texts |= other.texts
+        self.modules |= other.modules
+        self.leaves_its_folder |= other.leaves_its_folder
+
+    def read_files(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if path.suffix in (".py", ".json", ".yaml", ".yml") and path.stat().st_size < _MOST_BYTES:
+                text = path.read_text(encoding="utf-8", errors="replace")
+                if path.suffix == ".py":
+                    self.read_code(text)
+                elif found := re.findall(r"""\.\./[^\s"']+""", text):  # A vocabulary has every word in quotes.
+                    self.texts |= set(found)
+                    self.leaves_its_folder = True
+
+    def read_code(self, text: str) -> None:
+        self.texts |= set(_QUOTED.findall(text))
+        self.modules |= {name for found in _IMPORTED.findall(text) for name in re.findall(r"\w+", " ".join(found))}
+        self.leaves_its_folder |= bool(_LEAVES_ITS_FOLDER.search(text))
+        self.calls_models |= "InferenceRequest(" in text
+
+    def among(self, names: Iterable[str]) -> set[str]:
+        """Returns those of the files and folders that are imported, or are a part of a path."""
+        words = self.modules | {part for text in self.texts for part in text.split("/")}
+        return {name for name in names if name in words or _module_name(name) in words}
+
+
+def _module_name(name: str) -> str | None:
+    return name.partition(".")[0] if name.endswith((".py", ".so")) else None
