@@ -133,10 +133,18 @@ def read(folder: Path, warn: Warn) -> Contents:
     if path.is_file():
         if (found := log.scan(path, contents.take)).damaged_bytes:
             warn(log.describe_damage(path, found))
+        if hidden := peer.hidden_rows(contents.measurements.values()):
+            warn(
+                f"An earlier tritune imported different rows into {folder} as one point, which hides {hidden} of them "
+                f"and may misname others. Run `tritune import` on the same file again, with -s {folder}."
+            )
     elif theirs := peer.latest_in(folder):
         warn(f"Reading Model Analyzer's {theirs}. `tritune import` would keep its results beside new ones.")
-        for record in peer.translate(theirs):
+        translation = peer.translate(theirs)
+        for record in translation.records:
             contents.add(record)
+        for warning in translation.warnings:
+            warn(warning)
     else:
         raise InputError(f"There is no checkpoint in {folder}. Give the folder that `tritune profile` had as -s.")
     return contents

@@ -1,8 +1,9 @@
 """Reads a checkpoint of Triton Model Analyzer, which is JSON, into our records."""
 
 import json
-import math
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from tritune.common import model_config
 from tritune.common.digest import digest, file_sha256
 from tritune.common.errors import InputError
 from tritune.common.hardware import Gpu, Hardware
-from tritune.common.metrics import BYTES_PER_MB, METRICS, OLD_TAGS, THROUGHPUT
-from tritune.common.model_config import ModelConfig
-from tritune.common.outcome import GpuReading, LoadResult, Outcome
+from tritune.common.metrics import BYTES_PER_MB, METRICS, THROUGHPUT
+from tritune.common.outcome import LoadResult, Outcome
 from tritune.common.points import SEARCH, Demand, Variant
 from tritune.common.text import read_text
+from tritune.coordinator.checkpoint import peer_keys
+from tritune.coordinator.checkpoint.peer_rows import RESULTS, Row, gpu_readings, rows_by_subject, whole
 from tritune.coordinator.checkpoint.records import (
     HardwareClass,
     Inspection,
@@ -33,7 +35,26 @@ from tritune.coordinator.ranking.goal import Goal, ModelGoal
 
 MOST_MB = 500
 LAUNCH_MODE = "imported"
-_RESULTS = "ResultManager.results"
+_AGENT = "Model Analyzer"
+
+
+@dataclass
+class Translation:
+    records: list[Record] = field(default_factory=list)
+    scopes: set[str] = field(default_factory=set)  # All under which any release has filed this file's rows.
+    left_out: list[str] = field(default_factory=list)  # Each row that has no record, and why.
+    notes: list[str] = field(default_factory=list)  # What a reader of the imported rows must know.
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return [record for record in self.records if isinstance(record, Measurement)]
+
+    @property
+    def warnings(self) -> list[str]:
+        rows = len(self.measurements) + len(self.left_out)
+        verb = "are" if self.left_out[1:] else "is"
+        heading = f"{len(self.left_out)} of {rows} rows {verb} left out:"
+        return [*self.notes, *(["\n  ".join([heading, *self.left_out])] if self.left_out else [])]
 
 
 def latest_in(folder: Path) -> Path | None:
@@ -41,8 +62,8 @@ def latest_in(folder: Path) -> Path | None:
     return max(numbered, key=lambda path: int(path.stem), default=None)
 
 
-def translate(path: Path) -> list[Record]:
-    """Returns all the records of a Model Analyzer checkpoint or raises, so that a bad file changes nothing."""
+def translate(path: Path) -> Translation:
+    """Accounts for every row of a Model Analyzer checkpoint or raises, so that a bad file changes nothing."""
     foreign = f"{path} is not a whole Model Analyzer checkpoint"
     mend = "Give one of the N.ckpt files in its checkpoint directory."
     with_pickle = path.is_file() and _starts_with(path, b"\x80")
@@ -54,16 +75,25 @@ def translate(path: Path) -> list[Record]:
         document = json.loads(read_text(path, MOST_MB))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{foreign}: it is cut off, or is not JSON ({str(error)[:80]}). {mend}") from None
-    if not isinstance(document, dict) or _RESULTS not in document:
-        raise InputError(f"{foreign}: it has no '{_RESULTS}'. {mend}")
+    if not isinstance(document, dict) or RESULTS not in document:
+        raise InputError(f"{foreign}: it has no '{RESULTS}'. {mend}")
     try:
-        found = list(_records(document, file_sha256(path)[:24], path.stat().st_mtime))
-        found = [msgspec.convert(msgspec.to_builtins(one, builtin_types=(bytes,)), type(one)) for one in found]
+        found = _Translator(document, file_sha256(path)[:24], path.stat().st_mtime).run()
+        found.records = [
+            msgspec.convert(msgspec.to_builtins(one, builtin_types=(bytes,)), type(one)) for one in found.records
+        ]
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, json_format.Error) as error:
         raise InputError(f"{foreign}: {type(error).__name__} {str(error)[:120]}. {mend}") from None
-    if not any(isinstance(record, Measurement) for record in found):
-        raise InputError(f"{path} holds no measurements. {mend}")
+    if not found.measurements:
+        usable = " that can be used" if found.left_out else ""
+        raise InputError(" ".join([f"{path} holds no measurements{usable}. {mend}", *found.warnings]))
     return found
+
+
+def hidden_rows(measurements: Iterable[Measurement]) -> int:
+    """Returns how many imported rows lie under another at the same point, as earlier releases left some."""
+    points = [(one.scope, one.variant, one.demands) for one in measurements if one.agent == _AGENT]
+    return len(points) - len(set(points))
 
 
 def _starts_with(path: Path, mark: bytes) -> bool:
@@ -71,132 +101,141 @@ def _starts_with(path: Path, mark: bytes) -> bool:
         return file.read(len(mark)) == mark
 
 
-def _records(document: dict[str, Any], source: str, moment: float) -> Iterator[Record]:
-    idle = _gpu_readings(document.get("ResultManager.server_only_data") or {})
-    rankings = document.get("MetricsManager.gpus") or {reading.uuid: {} for reading in idle}
-    gpus = tuple(
-        Gpu(uuid, str(board.get("name", "")), _whole(board.get("total_memory") or 0, BYTES_PER_MB))
-        for uuid, board in rankings.items()
-    )
-    hardware = Hardware(gpus, cpu="as measured by Model Analyzer")
-    yield HardwareClass(hardware, hardware.short_name)
-    for subject, by_variant in document[_RESULTS]["_results"].items():
-        scope = digest(source, subject)
-        runs = [run["_model_run_configs"] for run, _ in by_variant.values()]
-        served = [_served(run) for run in runs]
-        if not served:
-            continue
-        default = next(
-            (one for one in served if all(label.endswith("_default") for label, _ in one.values())), served[0]
+class _Translator:
+    def __init__(self, document: dict[str, Any], source: str, moment: float) -> None:
+        self._document, self._source, self._moment = document, source, moment
+        self._idle = gpu_readings(document.get("ResultManager.server_only_data") or {})
+        boards = document.get("MetricsManager.gpus") or {reading.uuid: {} for reading in self._idle}
+        gpus = tuple(
+            Gpu(uuid, str(board.get("name", "")), whole(float(board.get("total_memory") or 0) / BYTES_PER_MB))
+            for uuid, board in boards.items()
         )
-        entries = tuple(model["_model_name"] for model in runs[0])
+        self._hardware = Hardware(gpus, cpu="as measured by Model Analyzer")
+        self._found = Translation([HardwareClass(self._hardware, self._hardware.short_name)])
+        self._name_uses: Counter[str] = Counter()
+
+    def run(self) -> Translation:
+        for subject, rows in rows_by_subject(self._document).items():
+            self._found.scopes.add(digest(self._source, subject))
+            groups = self._comparable(rows)
+            names = [f"{subject}@{number}" if number > 1 else subject for number in range(1, len(groups) + 1)]
+            for name, group in zip(names, groups, strict=True):
+                self._add_sweep(name, digest(self._source, name), group)
+            if groups[1:]:
+                self._found.notes.append(_describe_groups(names, groups))
+        return self._found
+
+    def _comparable(self, rows: list[Row]) -> list[list[Row]]:
+        """Returns the usable rows in groups that had the same models and workload, the largest first."""
+        groups: dict[object, dict[object, Row]] = defaultdict(dict)
+        for row in rows:
+            if row.fault:
+                self._found.left_out.append(f"{row.title}: {row.fault}.")
+                continue
+            points = groups[frozenset(row.served), row.entries, row.flags]
+            point = (row.labels, row.demands)
+            if point in points:
+                self._found.left_out.append(f"{points[point].title}: a later row measured the same again.")
+            points[point] = row
+        return sorted((list(points.values()) for points in groups.values()), key=len, reverse=True)
+
+    def _add_sweep(self, subject: str, scope: str, rows: list[Row]) -> None:
+        defaults = (row for row in rows if all(label.endswith("_default") for label in row.labels))
+        base, class_id = next(defaults, rows[0]), self._hardware.class_id
         models = tuple(
-            Model(name, platform=config.platform or config.backend, is_ensemble=model_config.is_ensemble(config))
-            for name, (_, config) in default.items()
+            Model(
+                name,
+                platform=one.config.platform or one.config.backend,
+                is_ensemble=model_config.is_ensemble(one.config),
+            )
+            for name, one in base.served.items()
         )
         # The peer shows GPU readings unless it was told that a model is for the CPU alone.
-        shown = {"always_report_gpu_metrics": not all(_stored_variant(model).get("cpu_only") for model in runs[0])}
-        goal = Goal((ModelGoal(),) * len(entries))
-        yield Sweep(scope, scope, subject, models, entries, goal, launch_mode=LAUNCH_MODE, presentation=shown)
-        yield Inspection(scope, scope, hardware.class_id, Outcome(gpus=idle))
-        for one, (_, measurements) in zip(served, by_variant.values(), strict=True):
-            labels, configs = zip(*(one[name] for name in default), strict=True)
-            named = _variant(subject, source, labels, configs, default, entries)
-            yield named
-            placement = {
-                name: model_config.placement(config, len(gpus))
-                for name, config in zip(default, configs, strict=True)
-                if not model_config.is_ensemble(config)
-            }
-            for text, measured in measurements.items():
-                parts = measured["_model_config_measurements"]
-                figures = [_metrics(part["_non_gpu_data"]) for part in parts]
-                loads = tuple(
-                    LoadResult(name, {tag: value for tag, value in own.items() if METRICS[tag].source != "host"})
-                    for name, own in zip(entries, figures, strict=True)
-                )
-                if not all(load.metrics.get(THROUGHPUT) for load in loads):
-                    continue
-                demands = tuple(_demand(part["_model_specific_pa_params"]) for part in parts)
-                loads = tuple(map(_marked, loads, demands))
-                # A CPU-only run of the peer has zeros for RAM unless it was told to collect it.
-                host = {tag: value for tag, value in figures[0].items() if METRICS[tag].source == "host" and value}
-                outcome = Outcome(
-                    None, loads, _gpu_readings(measured.get("_gpu_data") or {}), host, placement=placement
-                )
-                key = digest(scope, named.id, text)
-                yield Measurement(
-                    key, scope, SEARCH, named.id, demands, 0, hardware.class_id, "Model Analyzer", moment, outcome
-                )
+        shown = {"always_report_gpu_metrics": not all(base.served[entry].cpu_only for entry in base.entries)}
+        goal = Goal((ModelGoal(),) * len(base.entries))
+        self._found.scopes.add(scope)
+        records = self._found.records
+        records += [
+            Sweep(scope, scope, subject, models, base.entries, goal, launch_mode=LAUNCH_MODE, presentation=shown),
+            Inspection(scope, scope, class_id, Outcome(gpus=self._idle)),
+        ]
+        if example := _shared_name(rows):
+            self._found.notes.append(
+                f"Model Analyzer gave one name to variants of {subject} with different members, such as {example}. "
+                "Here they are told apart by .2, .3 and so on. It does not reload members between two runs under one "
+                "name, so such a row may have had the members of the run before. Measure the winner again."
+            )
+        variants: dict[frozenset[str], NamedVariant] = {}
+        for row in rows:
+            if row.labels not in variants:
+                variants[row.labels] = self._variant(subject, row, base)
+                records.append(variants[row.labels])
+            variant, outcome = variants[row.labels].id, _outcome(row, len(self._hardware.gpus))
+            key = digest(scope, variant, row.key)
+            records.append(
+                Measurement(key, scope, SEARCH, variant, row.demands, 0, class_id, _AGENT, self._moment, outcome)
+            )
+
+    def _variant(self, subject: str, row: Row, base: Row) -> NamedVariant:
+        served = {name: row.served[name] for name in base.served}
+        variant = Variant(
+            tuple(
+                model_variant_of(one.config, digest(self._source, one.label), one.label.endswith("_default"))
+                for one in served.values()
+            )
+        )
+        # Reports are filed and asked for by name, and the peer gives one name to a BLS model whatever its members.
+        self._name_uses[row.name] += 1
+        suffix = f".{self._name_uses[row.name]}" if self._name_uses[row.name] > 1 else ""
+        labels = {name: one.label + suffix * (name in row.entries) for name, one in served.items()}
+        return NamedVariant(
+            variant_id(subject, variant),
+            subject,
+            ",".join(labels[entry] for entry in row.entries),
+            variant,
+            tuple(labels.values()),
+            tuple(model_config.render(one.config) for one in served.values()),
+            tuple(swept_fields(base.served[name].config, one.config) for name, one in served.items()),
+        )
 
 
-def _stored_variant(model: dict[str, Any]) -> Any:
-    return model.get("_model_config_variant") or model["_model_config"]
+def _shared_name(rows: list[Row]) -> str:
+    """Returns a name that the peer gave to more than one set of members, if there is one."""
+    variants = dict.fromkeys((row.name, row.labels) for row in rows)
+    return next((name for name, count in Counter(name for name, _ in variants).items() if count > 1), "")
 
 
-def _served(run: list[dict[str, Any]]) -> dict[str, tuple[str, ModelConfig]]:
-    """Returns each model's variant name and config, members first."""
-    members: list[dict[str, Any]] = []
-    callers = []
-    for model in run:
-        members += model.get("_composing_config_variants") or model.get("_composing_configs") or []
-        callers.append((model["_model_name"], _stored_variant(model)))
-    served = {}
-    for name, stored in [*((None, member) for member in members), *callers]:
-        plain = dict(stored.get("model_config", stored))  # Older releases stored the bare config.
-        label = stored.get("variant_name") or plain["name"]
-        cpu_only = plain.pop("cpu_only", False) or stored.get("cpu_only")
-        config = json_format.ParseDict(plain, model_config.parse(), ignore_unknown_fields=True)
-        config.name = name or label.rpartition("_config_")[0] or label
-        if cpu_only and not config.instance_group and not model_config.is_ensemble(config):
-            config.instance_group.add(kind=model_config.KIND_CPU)
-        served[config.name] = (label, config)
-    return served
+def _describe_groups(names: list[str], groups: list[list[Row]]) -> str:
+    def traits(row: Row) -> list[str]:
+        flags = [
+            f"{flag} for {entry}" if row.entries[1:] else flag
+            for entry, own in zip(row.entries, row.flags, strict=True)
+            for flag in own
+        ]
+        return [*flags, *(f"the member {name}" for name in row.served if name not in row.entries)]
+
+    each = [traits(group[0]) for group in groups]
+    lines = [f"The rows of {names[0]} differ in perf_analyzer's flags or in their members, so they are ranked apart:"]
+    for name, group, own in zip(names, groups, each, strict=True):
+        # A header may hold a secret.
+        special = [
+            "-H ..." if peer_keys.name_of(one) == "-H" else one for one in own if not all(one in o for o in each)
+        ]
+        lines.append(f"{name} ({len(group)} of them) has {', '.join(special) or 'none of these'}.")
+    return "\n  ".join(lines)
 
 
-def _variant(
-    subject: str,
-    source: str,
-    labels: tuple[str, ...],
-    configs: tuple[ModelConfig, ...],
-    default: dict[str, tuple[str, ModelConfig]],
-    entries: tuple[str, ...],
-) -> NamedVariant:
-    model_variants = tuple(
-        model_variant_of(config, digest(source, label), label.endswith("_default"))
-        for label, config in zip(labels, configs, strict=True)
-    )
-    changes = tuple(swept_fields(base, config) for (_, base), config in zip(default.values(), configs, strict=True))
-    name = ",".join(labels[list(default).index(entry)] for entry in entries)
-    texts = tuple(map(model_config.render, configs))
-    return NamedVariant(
-        variant_id(subject, Variant(model_variants)), subject, name, Variant(model_variants), labels, texts, changes
-    )
+def _outcome(row: Row, gpu_count: int) -> Outcome:
+    # A CPU-only run of the peer has zeros for RAM unless it was told to collect it.
+    host = {tag: value for tag, value in row.figures[0].items() if METRICS[tag].source == "host" and value}
+    placement = {
+        name: model_config.placement(one.config, gpu_count)
+        for name, one in row.served.items()
+        if not model_config.is_ensemble(one.config)
+    }
+    return Outcome(None, tuple(map(_load, row.entries, row.figures, row.demands)), row.gpus, host, placement=placement)
 
 
-def _demand(parameters: dict[str, Any]) -> Demand:
-    size, concurrency, rate = (
-        parameters.get(name) or 0 for name in ("batch-size", "concurrency-range", "request-rate-range")
-    )
-    return Demand(_whole(size) or 1, 0 if rate else _whole(concurrency), _whole(rate))
-
-
-def _marked(load: LoadResult, demand: Demand) -> LoadResult:
-    served = load.metrics[THROUGHPUT] / demand.batch_size
-    return LoadResult(load.model, load.metrics, overloaded=served < 0.9 * demand.request_rate)
-
-
-def _whole(value: Any, unit: float = 1) -> int:
-    number = round(float(str(value).split(":")[0]) / unit)
-    if not 0 <= number < 2**31:
-        raise ValueError(f"{value} is out of range")
-    return number
-
-
-def _metrics(pairs: list[Any]) -> dict[str, float]:
-    values = {OLD_TAGS.get(tag, tag): float(record["_value"]) for tag, record in pairs}
-    return {tag: value for tag, value in values.items() if tag in METRICS and math.isfinite(value) and value >= 0}
-
-
-def _gpu_readings(by_uuid: dict[str, Any]) -> tuple[GpuReading, ...]:
-    return tuple(GpuReading(uuid, _metrics(pairs)) for uuid, pairs in by_uuid.items())
+def _load(model: str, figures: dict[str, float], demand: Demand) -> LoadResult:
+    metrics = {tag: value for tag, value in figures.items() if METRICS[tag].source != "host"}
+    return LoadResult(model, metrics, overloaded=metrics[THROUGHPUT] / demand.batch_size < 0.9 * demand.request_rate)

@@ -2,26 +2,73 @@
 
 import argparse
 import contextlib
+from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from tritune.coordinator import words
 from tritune.coordinator.checkpoint import log, peer
-from tritune.coordinator.checkpoint.contents import Checkpoint
+from tritune.coordinator.checkpoint.contents import Checkpoint, Contents
 from tritune.coordinator.checkpoint.names import name_class
-from tritune.coordinator.checkpoint.records import HardwareClass, Measurement, Sweep
+from tritune.coordinator.checkpoint.records import (
+    HardwareClass,
+    Inspection,
+    Measurement,
+    NamedVariant,
+    Record,
+    Sweep,
+    TakenBack,
+)
 from tritune.coordinator.terminal import Terminal
 
 
 def run(given: argparse.Namespace) -> int:
     terminal, folder = Terminal(), given.checkpoint_directory
     path = (given.file.is_dir() and peer.latest_in(given.file)) or given.file
-    records = peer.translate(path)  # Before the folder is touched, so that a bad file changes nothing.
-    measurements = [record for record in records if isinstance(record, Measurement)]
+    found = peer.translate(path)  # Before the folder is touched, so that a bad file changes nothing.
+    sweeps = [record for record in found.records if isinstance(record, Sweep)]
+    keys = {one.key for one in found.measurements}
     with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
-        if all(measurement.key in checkpoint.measurements for measurement in measurements):
-            terminal.say(f"{folder / log.FILE_NAME} already holds the {len(measurements)} measurements of {path}.")
-            return 0
-        classes = [record.hardware for record in records if isinstance(record, HardwareClass)]
-        new_classes = [name_class(checkpoint, one) for one in classes if one.class_id not in checkpoint.classes]
-        checkpoint.save([*new_classes, *(record for record in records if not isinstance(record, HardwareClass))])
-    subjects = "; ".join(record.subject for record in records if isinstance(record, Sweep))
-    terminal.say(f"Imported {len(measurements)} measurements of {subjects}. Next: tritune report -s {folder} -e OUT")
+        held = [key for key, one in checkpoint.measurements.items() if one.scope in found.scopes]
+        # Earlier releases filed some rows under the wrong variant.
+        wrong = tuple(key for key in held if key not in keys)
+        changes = [*([TakenBack(wrong)] if wrong else []), *_lacking(checkpoint, found.records)]
+        before = checkpoint.latest_sweeps()
+        checkpoint.save(changes)
+        after = checkpoint.latest_sweeps()
+    for warning in found.warnings:
+        terminal.warn(warning)
+    for sweep in sweeps:
+        if after[sweep.subject].scope != sweep.scope:
+            terminal.warn(f"Reports show a later sweep of {sweep.subject} in {folder}. For this one, give another -s.")
+        elif before.get(sweep.subject, sweep).scope != sweep.scope:
+            terminal.warn(f"Reports now show these results of {sweep.subject}, and not the earlier ones in {folder}.")
+    count = words.plural(len(keys), "measurement")
+    if not changes:
+        terminal.say(f"{folder / log.FILE_NAME} already holds the {count} of {path}.")
+        return 0
+    subjects = "; ".join(sweep.subject for sweep in sweeps)
+    repaired = ", which repairs an earlier import of this file" if held else ""
+    terminal.say(f"Imported {count} of {subjects}{repaired}. Next: tritune report -s {folder} -e OUT")
     return 0
+
+
+def _lacking(contents: Contents, records: list[Record]) -> Iterator[Record]:
+    """Yields the records that the checkpoint lacks, or holds in another form."""
+    for record in records:
+        if isinstance(record, HardwareClass):
+            if record.hardware.class_id not in contents.classes:
+                yield name_class(contents, record.hardware)
+        elif not _is_held(contents, record):
+            yield record
+
+
+def _is_held(contents: Contents, record: Record) -> bool:
+    if isinstance(record, Measurement):
+        held = contents.measurements.get(record.key)
+        return held is not None and replace(held, time=record.time) == record  # A copy of the file has another time.
+    if isinstance(record, NamedVariant):
+        return contents.variants.get(record.id) == record
+    if isinstance(record, Inspection):
+        return contents.inspections.get(record.key) == record
+    return record in contents.sweeps
