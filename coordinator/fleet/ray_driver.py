@@ -70,12 +70,22 @@ def _places() -> dict[str, dict[str, Any]]:
     return {node: {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)} for node in workers}
 
 
+def _sends_token() -> bool:
+    """Returns whether Ray's token authentication is on here. Its default depends on the release."""
+    try:
+        from ray._private.authentication.authentication_utils import is_token_auth_enabled
+    except ImportError:
+        return os.environ.get("RAY_AUTH_MODE", "").lower() == "token"
+    return bool(is_token_auth_enabled())
+
+
 def main() -> None:
     orders = json.loads(sys.stdin.readline())
     try:
+        _tell(authentication="token" if _sends_token() else "")
         ray.init(address=orders["address"], log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises many kinds for a wrong address or version.
-        _tell(error=(str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip("."))
+        _tell(error=str(error).strip() or type(error).__name__)
         return
     _tell(connected="")
     keeper: Any = ray.remote(num_cpus=0, max_restarts=-1)(Keeper)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from typing import NoReturn
 
 from tritune.common import keys, tasks
 from tritune.common.errors import InputError, RunError
-from tritune.coordinator.fleet import contact
+from tritune.coordinator.fleet import contact, ray_errors
 
 Found = Callable[[str, list[str]], None]  # A source's name, and all the addresses that it now has.
 Say = Callable[[str], None]
@@ -82,19 +83,22 @@ async def placed_by_ray(address: str, most: int, key: keys.Key, found: Found, sa
 
     Ray's driver runs as a child process, as it can hang on a dead address. Its actors end when it does.
     """
-    async with _child(["tritune.coordinator.fleet.ray_driver"], 15) as child:
+    environment = dict(os.environ)
+    if token_path := environment.get("RAY_AUTH_TOKEN_PATH"):
+        environment["RAY_AUTH_TOKEN_PATH"] = os.path.abspath(token_path)  # The child runs in another folder.
+    async with _child(["tritune.coordinator.fleet.ray_driver"], 15, environment) as child:
         assert child.stdin is not None
         child.stdin.write(json.dumps({"address": address, "most": most, "key": key.encode().decode()}).encode() + b"\n")
-        messages = (json.loads(line[8:]) async for line in _lines(child) if line.startswith("tritune "))
+        lines = _lines(child)
         try:
-            first = await tasks.wait_for(anext(messages), RAY_TIMEOUT_S)
-        except (asyncio.TimeoutError, StopAsyncIteration):
-            first = {"error": f"nothing answered within {RAY_TIMEOUT_S} s"}
-        if "error" in first:
+            error = await tasks.wait_for(_ray_failure(address, lines), RAY_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            error = ray_errors.unusable(address, f"nothing answered within {RAY_TIMEOUT_S} s")
+        if error:
             with contextlib.suppress(ProcessLookupError):
                 child.kill()
-            raise RunError(f"No Ray cluster can be used at {address}: {first['error']}. Check it with `ray status`.")
-        async for message in messages:
+            raise error
+        async for message in (message async for line in lines if (message := _ray_message(line))):
             if "note" in message:
                 say(message["note"])
             else:
@@ -102,8 +106,34 @@ async def placed_by_ray(address: str, most: int, key: keys.Key, found: Found, sa
     raise RunError(f"The Ray cluster at {address} has gone. All is saved: run the same command to go on.")
 
 
+async def _ray_failure(address: str, lines: AsyncIterator[str]) -> RunError | None:
+    """Reads the driver's output until it has connected, or returns why it cannot.
+
+    Ray's log is read too, as some releases go on trying a refused token.
+    """
+    sends_token, last = False, ""
+    async for line in lines:
+        message = _ray_message(line)
+        if "connected" in message:
+            return None
+        sends_token = sends_token or bool(message.get("authentication"))
+        if error := ray_errors.about_token(address, message.get("error", line), sends_token):
+            return error
+        if "error" in message:
+            return ray_errors.unusable(address, message["error"])
+        if line and not message and not line[0].isspace():  # The lines of a stack are indented.
+            last = line
+    return ray_errors.ended(address, last, sends_token)
+
+
+def _ray_message(line: str) -> dict[str, str]:
+    return json.loads(line.removeprefix("tritune ")) if line.startswith("tritune {") else {}
+
+
 @contextlib.asynccontextmanager
-async def _child(arguments: list[str], patience_s: float) -> AsyncIterator[asyncio.subprocess.Process]:
+async def _child(
+    arguments: list[str], patience_s: float, environment: dict[str, str] | None = None
+) -> AsyncIterator[asyncio.subprocess.Process]:
     """Runs a Python module as a child that ends when its standard input closes, as it does even if we are killed."""
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
@@ -111,6 +141,7 @@ async def _child(arguments: list[str], patience_s: float) -> AsyncIterator[async
         stdin=pipe,
         stdout=pipe,
         stderr=asyncio.subprocess.STDOUT,
+        env=environment,
         cwd="/",  # Or files in the user's folder could shadow modules.
         start_new_session=True,  # Ctrl-C is ours to handle.
         limit=1 << 20,

@@ -2,13 +2,17 @@
 
 import secrets
 import signal
+import sys
+import tempfile
 import time
 
 import psutil
+import pytest
 
 from tests.support.models import sleeper
-from tests.support.processes import wait_for
+from tests.support.processes import Child, wait_for
 from tests.support.user import ONE_POINT
+from tritune.coordinator.fleet import ray_errors
 
 MANY = {
     "profile_models": {"m": {"model_config_parameters": {"max_batch_size": [1, 2, 3, 4]}}},
@@ -129,24 +133,49 @@ def test_a_host_slower_than_its_class_is_named_and_left_out(user):
     assert [host["agent"] for host in user.summary()["models"]["m"]["slow_hosts"]] == ["throttled"]
 
 
-def test_a_ray_cluster_places_agents_and_survives_the_loss_of_a_node(user, hosts):
+@pytest.fixture
+def ray_folder(user):
+    """Ray will not start where its folder names a running cluster, and the paths of its sockets must be short."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        user.environment["RAY_TMPDIR"] = folder
+        yield
+        user.marked.kill_all()
+
+
+def test_a_ray_cluster_places_agents_and_survives_the_loss_of_a_node(user, hosts, ray_folder):
     def ray_node(host, *arguments):
         common = [f"--node-ip-address={host.address}", "--num-cpus=1", "--object-store-memory=100000000", "--block"]
-        environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_NODE": host.address}
+        environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_NODE": host.address, "RAY_AUTH_TOKEN": token}
         node = user.start(
             "start", *common, *arguments, command="ray.scripts.scripts", host=host, environment=environment
         )
         node.wait_for_text("Ray runtime started", seconds=150)
 
     sleeper(user.models)
-    user.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    token, wrong = secrets.token_hex(32), secrets.token_hex(32)
+    (user.folder / "token").write_text(token + "\n")
+    user.environment = {name: value for name, value in user.environment.items() if not name.startswith("RAY_AUTH")}
+    user.environment["HOME"] = str(user.folder)  # Ray looks for a token there too.
     address = f"{hosts[0].address}:6379"
+    without_token, user.environment = user.environment, user.environment | {"RAY_AUTH_MODE": "token"}
+    user.environment["RAY_AUTH_TOKEN_PATH"] = "token"  # A relative path must hold for Ray's driver too.
     started = time.monotonic()
-    assert "No Ray cluster can be used" in user.profile(**ONE_POINT, ray=address, host=hosts[0], status=1)
-    assert time.monotonic() - started < 60  # Ray itself would try for many minutes.
+    unanswered = user.start_profile("-s", "unanswered", **ONE_POINT, ray=f"{hosts[3].address}:6379", host=hosts[0])
     ray_node(hosts[0], "--head", "--include-dashboard=false")
     for host in hosts[1:3]:
         ray_node(host, f"--address={address}", "--num-gpus=1")
+
+    for settings, cause in (
+        ({"RAY_AUTH_MODE": "disabled", "RAY_AUTH_TOKEN": token}, "Set RAY_AUTH_MODE=token"),
+        ({"RAY_AUTH_MODE": "token"}, "there is no token"),
+        ({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": wrong}, "refused the token in RAY_AUTH_TOKEN"),
+    ):
+        command = [*hosts[0].prefix, sys.executable, "-m", "tritune.coordinator", "profile", "-f", "config.yaml"]
+        output = Child([*command, "--ray", address], without_token | settings, user.folder).finish(2)
+        assert cause in output and "`ray get-auth-token`" in output and len(output.splitlines()) == 1, output
+        assert token not in output and wrong not in output
+    # Ray itself would try for many minutes.
+    assert "No Ray cluster can be used" in unanswered.finish(1, seconds=max(1, started + 60 - time.monotonic()))
 
     sweep = user.start_profile(**MANY, **UNCHECKED, ray=address, host=hosts[0])
     sweep.wait_for_text(f"{hosts[2].address}-gpu0: ", seconds=150)
@@ -165,3 +194,34 @@ def test_a_ray_cluster_places_agents_and_survives_the_loss_of_a_node(user, hosts
     sweep.wait_for_text(" joined", count=2)
     sweep.stop()
     wait_for(lambda: not user.marked.agents() and not user.marked.alive("tritonserver"), 60)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("RAY_AUTH_TOKEN_PATH is set but file cannot be opened or is empty: /a", "is missing, empty or unreadable"),
+        ("RPC error: Token authentication is enabled on this client, but it has no token or", "RAY_AUTH_MODE=disabled"),
+        ("Token authentication is enabled but no authentication token was found.", "there is no token"),
+        ("Invalid RAY_AUTH_MODE 'tokn': set it to 'token' or 'disabled'.", "Set it to token or disabled"),
+    ],
+)
+def test_rays_other_refusals_name_their_cause(text, cause):
+    error = ray_errors.about_token("head:6379", text, sends_token=True)
+    assert error.exit_status == 2 and cause in str(error)
+
+
+def test_rays_own_words_are_kept_whole_but_for_the_token(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "hidden-word\n")
+    text = f"Version mismatch:\n    Ray: {'2' * 300}\nwith hidden-word\n    Python: 3.10."
+    assert ray_errors.about_token("head:6379", text, sends_token=True) is None
+    message = str(ray_errors.unusable("head:6379", text))
+    assert "Version mismatch: Ray: 222" in message and "Python: 3.10. Check" in message and "hidden" not in message
+
+
+def test_a_token_that_makes_ray_abort_is_named_as_the_cause(monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(tmp_path / "token"))
+    for token, cause in (("hidden\nword\n", "has a line break"), ("hidden\n", "Ray's client ended: Killed")):
+        (tmp_path / "token").write_text(token)
+        message = str(ray_errors.ended("head:6379", "Killed hidden", sends_token=True))
+        assert cause in message and "hidden" not in message
