@@ -1,11 +1,9 @@
 # From the root of the checkout: docker build --file deploy/Dockerfile --tag tritune:0.1.0 .
 ARG TRITON_VERSION=26.09
-# The server's image has every backend, and the SDK's has perf_analyzer.
-FROM nvcr.io/nvidia/tritonserver:${TRITON_VERSION}-py3-sdk AS sdk
-RUN cp --dereference "$(command -v perf_analyzer)" /tmp/perf_analyzer
+# The vLLM and TensorRT-LLM backends are only in the flavours vllm-python-py3 and trtllm-python-py3.
+ARG TRITON_FLAVOUR=py3
+FROM nvcr.io/nvidia/tritonserver:${TRITON_VERSION}-${TRITON_FLAVOUR}
 
-FROM nvcr.io/nvidia/tritonserver:${TRITON_VERSION}-py3
-COPY --from=sdk /tmp/perf_analyzer /usr/local/bin/perf_analyzer
 COPY . /tmp/tritune
 # A virtual environment that is not on PATH, so that the models keep the image's own packages.
 # hadolint ignore=DL3008
@@ -15,7 +13,16 @@ RUN apt-get update \
     && python3 -m venv /opt/tritune \
     && /opt/tritune/bin/pip install --no-cache-dir /tmp/tritune \
     && ln -s /opt/tritune/bin/tritune /opt/tritune/bin/tritune-agent /usr/local/bin/ \
-    && rm -rf /tmp/tritune \
-    && perf_analyzer --version
+    && rm -rf /tmp/tritune
+
+# The version is pinned because pip would otherwise take an empty 0.1.0 where glibc is older than 2.38.
+ARG PERF_ANALYZER_VERSION=2.60.0
+# The package's own command is a wrapper that always exits 0, so the link and the check use the binary behind it.
+RUN /opt/tritune/bin/pip install --no-cache-dir --no-deps --only-binary=:all: --target /opt/perf-analyzer \
+        "perf-analyzer==${PERF_ANALYZER_VERSION}" \
+    && ln -sf /opt/perf-analyzer/perf_analyzer/bin/perf_analyzer /usr/local/bin/perf_analyzer \
+    && /usr/local/bin/perf_analyzer --version
+
 EXPOSE 7710
+# NVIDIA's ENTRYPOINT stays, as it sets up CUDA's compatibility libraries before it runs this.
 CMD ["tritune-agent", "serve", "--listen=0.0.0.0:7710", "--key=/etc/tritune/agent.key", "--state-dir=/var/lib/tritune"]

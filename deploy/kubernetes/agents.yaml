@@ -32,7 +32,11 @@ spec:
       containers:
         - name: agent
           image: tritune:0.1.0
-          command: [tritune-agent, serve, "--listen=0.0.0.0:7710", --key=/etc/tritune/agent.key, --state-dir=/var/lib/tritune]
+          # A `command` would replace the image's entrypoint, which sets up CUDA's compatibility libraries.
+          args: [tritune-agent, serve, "--listen=0.0.0.0:7710", --key=/etc/tritune/agent.key, --state-dir=/var/lib/tritune]
+          # A pod cannot set ulimits, so this lifts the limit on locked memory instead.
+          securityContext:
+            capabilities: {add: [IPC_LOCK]}
           ports:
             - containerPort: 7710
           resources:

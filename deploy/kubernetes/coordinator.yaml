@@ -18,7 +18,7 @@ spec:
       containers:
         - name: coordinator
           image: tritune:0.1.0
-          command:
+          args:
             - tritune
             - profile
             - --config-file=/work/sweep.yaml
