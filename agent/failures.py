@@ -42,6 +42,16 @@ _CAUSES = (
         "Install that package where the agent runs, in the Python that serves the models. If the module is your own, "
         "give its folder on the agent's host as PYTHONPATH under triton_server_environment.",
     ),
+    (
+        r"Client shared memory is disabled",
+        outcome.BAD_LOAD,
+        "Start Triton with --allow-client-shm=true, or take shared-memory out of perf_analyzer_flags.",
+    ),
+    (
+        r"Unable to open shared memory region",
+        outcome.BAD_LOAD,
+        "Triton must run on the agent's host to share memory, and in a container it needs --ipc=host.",
+    ),
     (r"Failed to init manager inputs", outcome.BAD_LOAD, "Mend input-data or shape under perf_analyzer_flags."),
     (r"contains dynamic shape", outcome.BAD_LOAD, "Add `shape: NAME:1,2` under perf_analyzer_flags."),
     (
@@ -64,7 +74,7 @@ _CAUSES = (
         outcome.UNSTABLE,
         "No request ended within a window. Raise measurement-interval, or leave it out.",
     ),
-    (r"Usage: |unrecognized option", outcome.BAD_LOAD, "Check the flags in the config file."),
+    (r"Usage: |unrecognized option|Invalid \w+ option", outcome.BAD_LOAD, "Check the flags in the config file."),
 )
 
 
@@ -91,7 +101,9 @@ def diagnose(kind: str, message: str, log: Sequence[str], hint: str = "") -> Tri
 
 def telling_lines(log: Sequence[str], or_last: bool = True) -> tuple[str, ...]:
     usage = next((index for index, line in enumerate(log) if line.startswith("Usage: ")), len(log))
-    plain = [line.rstrip() for line in log[:usage] if line.strip() and not _HARMLESS.search(line)]
+    # Older releases of perf_analyzer give their reason before the usage text, and newer ones after it.
+    log = [*log[:usage], *(line for line in log[usage:] if line.lower().startswith("error: "))]
+    plain = [line.rstrip() for line in log if line.strip() and not _HARMLESS.search(line)]
     telling = [line for line in plain if _TELLING.search(line)] or (plain[-3:] if or_last else [])
     # Triton writes a Python traceback on one line, with escaped line ends.
     parts = (part.strip() for line in telling for part in _LOG_PREFIX.sub("", line).rstrip('"').split("\\n"))

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from tritune.common.digest import digest
 
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
 
 class Gpu(Struct, frozen=True):
     uuid: str
@@ -22,12 +24,13 @@ class Hardware(Struct, frozen=True, dict=True):
     triton: str = ""
     perf_analyzer: str = ""
     driver: str = ""  # Recorded, but splits no class.
+    without_reserve: bool = False  # Its used memory leaves out the driver's reserve, which 0.1.0 counted.
 
     @functools.cached_property
     def class_id(self) -> str:
         # Drivers reserve slightly different amounts of one board's memory.
         gpus = sorted((gpu.name, round(gpu.memory_mb / 2**10 / 1.048576)) for gpu in self.gpus)
-        return digest(gpus, self.cpu, self.cores, self.triton, self.perf_analyzer)
+        return digest(gpus, self.cpu, self.cores, self.triton, self.perf_analyzer, *[True] * self.without_reserve)
 
     @property
     def short_name(self) -> str:

@@ -1,8 +1,10 @@
-"""The shapes that perf_analyzer's `--shape` gives to a model's inputs."""
+"""What both sides know of perf_analyzer's `--shape` and `--request-intervals`."""
 
 from collections.abc import Iterable
 
 from tritune.common.trial import Flag, flag_values
+
+LONGEST_CYCLE_S = 20.0  # Of a file of request intervals that is replayed whole in each window.
 
 
 def given_shapes(flags: Iterable[Flag]) -> dict[str, list[int]]:

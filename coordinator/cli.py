@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tritune.common import signals
 from tritune.common.about import PrintVersion
 from tritune.common.errors import InputError, nearest, run_command
 from tritune.coordinator.config.kinds import NAMES, SWITCH
@@ -34,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name that the locale cannot spell must not end a sweep.
             stream.reconfigure(errors="backslashreplace")
-    return run_command(lambda: _run(arguments))
+    with signals.handling(signals.interrupt):
+        return run_command(lambda: _run(arguments))
 
 
 def _run(arguments: Sequence[str] | None) -> int:

@@ -1,12 +1,25 @@
 """All that a command says. Results go to standard output, and the rest to standard error."""
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tritune.common import signals
 from tritune.common.errors import printable
+
+
+@contextlib.contextmanager
+def despite_hang_up() -> Iterator[None]:
+    """A terminal that has gone refuses what is written, and may do so before its signal arrives."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        signals.mute_lost_output()
 
 
 class Terminal:
@@ -16,12 +29,13 @@ class Terminal:
 
     def say(self, text: str) -> None:
         if not self.quiet:
-            print(printable(text), flush=True)
+            with despite_hang_up():
+                print(printable(text), flush=True)
 
     def note(self, text: str) -> None:
         if not self.quiet:
             # Losing the reader of the progress lines must not end a sweep.
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), despite_hang_up():
                 print(printable(text), file=sys.stderr, flush=True)
 
     def detail(self, text: str) -> None:
@@ -51,5 +65,10 @@ class Terminal:
         from rich.console import Console
         from rich.live import Live
 
-        with Live(console=Console(stderr=True, highlight=False), auto_refresh=False, transient=True) as live:
+        live = Live(console=Console(stderr=True, highlight=False), auto_refresh=False, transient=True)
+        live.start()
+        try:
             yield live
+        finally:
+            with despite_hang_up():
+                live.stop()

@@ -13,7 +13,7 @@ from tritune.common.hardware import Gpu
 # nvidia-smi's name for each reading, its unit in ours, and how far two readings a moment apart may differ.
 READINGS = {
     "gpu_total_memory": ("memory.total", 1.048576, 5),
-    "gpu_used_memory": ("memory.used", 1.048576, 1000),  # NVML counts what the driver reserves; nvidia-smi does not.
+    "gpu_used_memory": ("memory.used", 1.048576, 100),
     "gpu_utilization": ("utilization.gpu", 1, 25),
     "gpu_power_usage": ("power.draw", 1, 30),
 }

@@ -1,17 +1,23 @@
 """The host's GPUs and their readings, through NVML. What a board cannot give stays absent."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Sequence
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pynvml
 
+from tritune.agent.host import cuda_order
 from tritune.common.errors import InputError
-from tritune.common.hardware import Gpu
+from tritune.common.hardware import VISIBLE_GPUS, Gpu
 from tritune.common.metrics import BYTES_PER_MB, GPU_MEMORY, GPU_POWER, GPU_UTILIZATION
 from tritune.common.outcome import GpuReading
+from tritune.common.trial import Server
 
+_ORDER = "CUDA_DEVICE_ORDER"
 # The driver's reasons for lowering a clock. Idling and the owner's own settings are left out.
 _THROTTLE_REASONS = {
     0x04: "its power limit",
@@ -30,6 +36,7 @@ class Nvml:
         self.driver = ""
         self.absence = ""  # Why there is no GPU.
         self._handles: dict[str, Any] = {}
+        self._with_reserve: set[str] = set()
         self._boards: list[list[Gpu]] = []  # By NVML index: the board itself, or its MIG instances.
         try:
             pynvml.nvmlInit()
@@ -46,16 +53,54 @@ class Nvml:
                 self._boards[index] = [self._adopt(handle) for handle in list(_mig_instances(board)) or [board]]
 
     def select(self, names: Sequence[str]) -> list[Gpu]:
-        """Returns the GPUs named by index or UUID or, with no names, those that CUDA_VISIBLE_DEVICES allows."""
-        if list(names) not in ([], ["all"]):
-            if missing := [name for name in names if not self.named(name)]:
-                known = ", ".join(f"{i} ({gpu.uuid})" for i, board in enumerate(self._boards) for gpu in board)
-                raise InputError(f"There is no GPU '{missing[0]}'. Mend --gpus; this host has: {known or 'none'}.")
-        elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-            names = visible.split(",")
-        else:
-            return [gpu for board in self._boards for gpu in board]
-        return list(dict.fromkeys(gpu for name in names for gpu in self.named(name.strip())))
+        """Returns the GPUs named by nvidia-smi's index or by UUID or, with no names, those that CUDA would see."""
+        if list(names) in ([], ["all"]):
+            return self.visible(os.environ)
+        if missing := [name for name in names if not self.named(name)]:
+            raise InputError(f"There is no GPU '{missing[0]}'. Mend --gpus; this host has: {self.describe()}.")
+        return list(dict.fromkeys(gpu for name in names for gpu in self.named(name)))
+
+    def visible(self, environment: Mapping[str, str]) -> list[Gpu]:
+        """Returns the GPUs that a CUDA program sees in that environment, in its order."""
+        is_alike = len({gpu.name for board in self._boards for gpu in board}) <= 1
+        boards = self._boards if is_alike or environment.get(_ORDER) == "PCI_BUS_ID" else self._fastest_first
+        if VISIBLE_GPUS not in environment:
+            return [gpu for board in boards or self._boards for gpu in board]
+        found: list[Gpu] = []
+        for name in map(str.strip, environment[VISIBLE_GPUS].split(",")):
+            if name.isdecimal() and boards is None:
+                raise InputError(
+                    f"This host has GPUs of several kinds, and CUDA does not say which of them is {name} in "
+                    f"{VISIBLE_GPUS}. Name them by UUID there, or set {_ORDER}=PCI_BUS_ID. It has: {self.describe()}."
+                )
+            gpus = (
+                [gpu for board in (boards or [])[int(name) :][:1] for gpu in board]
+                if name.isdecimal()
+                else self.named(name)
+            )
+            if not gpus:  # CUDA reads no further either.
+                break
+            found += gpus
+        return list(dict.fromkeys(found))
+
+    def asked_for(self, server: Server) -> list[Gpu] | None:
+        """Returns the GPUs that a server's own variables give it, or None if they say nothing."""
+        if not server.environment.keys() & {VISIBLE_GPUS, _ORDER}:
+            return None
+        gpus = self.visible({_ORDER: os.environ.get(_ORDER, "")} | server.environment)
+        names = [name.strip() for name in server.environment.get(VISIBLE_GPUS, "").split(",")]
+        # CUDA would pass over these in silence. -1 is the usual way to ask for no more GPUs.
+        lacking = [name for name in names[len(gpus) :][:1] if name.isdecimal() or name.startswith(("GPU-", "MIG-"))]
+        if lacking and self._boards and lacking[0] not in names[: len(gpus)]:
+            raise InputError(f"There is no GPU '{lacking[0]}'. Mend {VISIBLE_GPUS}; this host has: {self.describe()}.")
+        return gpus
+
+    def describe(self) -> str:
+        return ", ".join(f"{i} ({gpu.uuid})" for i, board in enumerate(self._boards) for gpu in board) or "none"
+
+    def has_reserve(self, gpus: Sequence[Gpu]) -> bool:
+        """Returns whether the driver keeps memory for itself on any of them, and tells how much."""
+        return any(gpu.uuid in self._with_reserve for gpu in gpus)
 
     def named(self, name: str) -> list[Gpu]:
         if name.isdecimal():
@@ -66,9 +111,11 @@ class Nvml:
         handle = self._handles[uuid]
         metrics = {}
         with contextlib.suppress(pynvml.NVMLError):
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            memory = _memory(handle)
+            reserved = getattr(memory, "reserved", 0)
+            self._with_reserve |= {uuid} if reserved else set()
             metrics[GPU_MEMORY] = memory.used / BYTES_PER_MB
-            metrics["gpu_free_memory"] = (memory.total - memory.used) / BYTES_PER_MB
+            metrics["gpu_free_memory"] = (memory.total - reserved - memory.used) / BYTES_PER_MB
             metrics["gpu_total_memory"] = memory.total / BYTES_PER_MB
         with contextlib.suppress(pynvml.NVMLError):
             metrics[GPU_UTILIZATION] = float(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
@@ -93,6 +140,18 @@ class Nvml:
             return bool(error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
         return False
 
+    @functools.cached_property
+    def _fastest_first(self) -> list[list[Gpu]] | None:
+        """Returns the boards in CUDA's usual order, or None where CUDA cannot be asked."""
+        environment = {name: value for name, value in os.environ.items() if name not in (VISIBLE_GPUS, _ORDER)}
+        command = [sys.executable, "-I", "-S", cuda_order.__file__]
+        try:
+            answer = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60, check=True)
+        except subprocess.SubprocessError:
+            return None
+        boards = [board for uuid in answer.stdout.split() for board in self._boards if board and board[0].uuid == uuid]
+        return boards if len(boards) == len(self._boards) else None
+
     def _ask(self, calls: Sequence[str], uuid: str) -> Any:
         """Returns the answer of the first call that the driver has."""
         for call in calls:
@@ -104,6 +163,14 @@ class Nvml:
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         self._handles[uuid] = handle
         return Gpu(uuid, pynvml.nvmlDeviceGetName(handle), round(self.read(uuid).metrics.get("gpu_total_memory", 0)))
+
+
+def _memory(handle: Any) -> Any:
+    """Version 2 leaves the driver's reserve out of what is used, as nvidia-smi does. Old drivers lack it."""
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
 
 
 def _mig_instances(board: Any) -> Iterator[Any]:

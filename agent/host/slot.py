@@ -6,6 +6,7 @@ from pathlib import Path
 from tritune.agent.host.nvml import Nvml
 from tritune.common.hardware import Gpu
 from tritune.common.tree import LEVELS_ABOVE
+from tritune.common.trial import Server
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Slot:
     def inputs(self) -> Path:
         return self.folder / "inputs"
 
-    def chosen_gpus(self, nvml: Nvml, names: tuple[str, ...], count: int = 0) -> tuple[Gpu, ...]:
-        """Returns the slot's GPUs that a sweep has asked for."""
-        asked = {gpu for name in names for gpu in nvml.named(name)}
-        return tuple(gpu for gpu in self.gpus if not names or gpu in asked)[: count or None]
+    def chosen_gpus(self, nvml: Nvml, server: Server, count: int = 0) -> tuple[Gpu, ...]:
+        """Returns the slot's GPUs that a sweep has asked for, in the order in which the server is to see them."""
+        visible, named = nvml.asked_for(server), {gpu for name in server.gpus for gpu in nvml.named(name)}
+        gpus = self.gpus if visible is None else [gpu for gpu in visible if gpu in self.gpus]
+        return tuple(gpu for gpu in gpus if not server.gpus or gpu in named)[: count or None]

@@ -16,6 +16,7 @@ from tritune.common.errors import InputError, RunError
 
 _log = logging.getLogger(__name__)
 _USUAL_INSTALL = Path("/opt/tritonserver")
+_PACKAGE_FOLDERS = ("lib*/python*/*-packages/", "")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def perf_analyzer(given: str) -> Program:
         root = runtime.binaries(_log.info)
         path = str(root / "bin/perf_analyzer")
         environment = {"LD_LIBRARY_PATH": search_path("LD_LIBRARY_PATH", runtime.client_library_path(root))}
+    path = _behind_wrapper(path)
     version = _perf_analyzer_version(path, os.stat(path).st_mtime_ns, environment.get("LD_LIBRARY_PATH"))
     return Program(path, environment, version=version)
 
@@ -63,6 +65,16 @@ def with_user_environment(program: Program, user: dict[str, str]) -> dict[str, s
         if name in user and name in program.environment:
             merged[name] = program.environment[name] + os.pathsep + user[name]
     return merged
+
+
+def _behind_wrapper(path: str) -> str:
+    """pip installs a Python script that runs the real program, and then exits with 0 whatever has happened."""
+    with open(path, "rb") as file:
+        if not re.search(rb"(?s)^#!.*perf_analyzer\.cli", file.read(4096)):
+            return path
+    prefix = Path(path).resolve().parent.parent
+    found = (one for folder in _PACKAGE_FOLDERS for one in prefix.glob(f"{folder}perf_analyzer/bin/perf_analyzer"))
+    return str(next(found, path))
 
 
 def _locate(given: str, name: str) -> str | None:
@@ -97,8 +109,13 @@ def _perf_analyzer_version(path: str, _modified: int, library_path: str | None) 
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RunError(f"{path} does not run: {error}. Give another with --perf-analyzer-path.") from None
     output = done.stdout + done.stderr
-    if match := re.search(r"Version (\S+)", output):
-        return match[1]
-    if done.returncode == 127 or "not found" in output:
+    if match := re.search(r"Version (\S+)(?: \((commit \w+)\))?", output):
+        # The builds on pip all call themselves 0.0.0.
+        records = (
+            one for packages in Path(path).resolve().parents[2:3] for one in packages.glob("perf_analyzer-*.dist-info")
+        )
+        packaged = next((one.name.removesuffix(".dist-info").partition("-")[2] for one in records), None)
+        return match[1] if match[1] != "0.0.0" else packaged or match[2] or match[1]
+    if done.returncode == 127 or re.search("not found|error while loading|Traceback", output):
         raise RunError(f"{path} does not run: {output.strip()[:300]}. Give another with --perf-analyzer-path.")
     return "unknown"

@@ -132,7 +132,7 @@ class Driver:
             self._count(round(run.windows.requests(work.load)) if run else 0, 0, "")
         if run is None or not (all if is_warm_up else any)(one.throughput for one in run.windows.counted):
             return None
-        run = run.without_start()
+        run = run.without_start(work.cycle_s)
         return run if is_warm_up or work.rows is None else replace(run, rows=self._note_rows(run, len(rows)))
 
     def _note_rows(self, run: Run, given: int) -> RowsSent:

@@ -13,7 +13,7 @@ from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.servers import stages
 from tritune.agent.servers.telemetry import UTILIZATION_PERIOD_S
 from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
-from tritune.common.trial import Load
+from tritune.common.trial import Load, flag_values
 
 SHORTEST_SPAN_S = 0.6
 WINDOW_PER_INTERVAL = 1.2  # perf_analyzer's window is this much longer than its --measurement-interval.
@@ -56,7 +56,8 @@ class Capacity:
         a fifth. One plain queue has no such round, and sequences start afresh with each step.
         """
         collides = self.instances > 1 or self.requests_per_batch(load) > 1
-        return load.concurrency > 1 and collides and not self.in_sequence and not load.prompts
+        has_own = bool(flag_values(load.flags, "warmup-request-count"))  # perf_analyzer refuses both together.
+        return load.concurrency > 1 and collides and not (self.in_sequence or load.prompts or has_own)
 
 
 def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpus_count: bool) -> float:

@@ -16,8 +16,9 @@ from tritune.common.trial import Flag, Load
 
 _SHORT_FLAGS = {"model-version": "-x", "http-header": "-H"}
 _PASS = re.compile(r"Pass \[\d+\] (?:throughput: ([\d.e+]+) infer/sec\. (\w+) latency: (\d+) usec)?")
-_STARTED = re.compile(r"Request (?:concurrency|Rate)", re.IGNORECASE)
-_KEPT_LINES = 400
+_STARTED = re.compile(r"Request (?:concurrency|Rate)|\s*Using a?synchronous calls", re.IGNORECASE)
+_KEPT_LINES = 1000  # The usage text alone has 400.
+_LONGEST_LINE = 2000
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Pass:
     latency_s: float = 0.0
     is_mean: bool = True  # With --percentile, the latency is that percentile.
     counters: Counters = field(default_factory=dict)
+    is_start: bool = False
 
 
 def arguments(load: Load, flags: Sequence[Flag], lead_in: bool) -> list[str]:
@@ -58,9 +60,13 @@ class PerfRun:
         self.lines: deque[str] = deque(maxlen=_KEPT_LINES)
 
     async def passes(self) -> AsyncIterator[Pass]:
-        """Yields each pass as perf_analyzer prints it, until perf_analyzer ends."""
+        """Yields each pass as perf_analyzer prints it, until perf_analyzer ends.
+
+        Before the first come one or more starts, of which the last is the load's. Request intervals have no line of
+        their own for it, and a warm-up has one too.
+        """
         assert self.child.stdout is not None
-        started = False
+        has_passes = False
         while True:
             try:
                 raw = await self.child.stdout.readline()
@@ -69,13 +75,13 @@ class PerfRun:
             if not raw:
                 break
             line = raw.decode(errors="replace").rstrip()
-            self.lines.append(line)
+            self.lines.append(line[:_LONGEST_LINE])
             if match := _PASS.search(line):
+                has_passes = True
                 throughput, kind, microseconds = match.groups("0")
                 yield Pass(time.monotonic(), float(throughput), int(microseconds) / 1e6, kind == "Avg")
-            elif not started and _STARTED.match(line):
-                started = True
-                yield Pass(time.monotonic())
+            elif not has_passes and _STARTED.match(line):
+                yield Pass(time.monotonic(), is_start=True)
         await self.child.wait()
 
     def client_busy(self) -> float:

@@ -29,6 +29,9 @@ _TRIALS_WITH_EXPORT = "12"
 _TIMING_FLAGS = ("measurement-", "stability-", "max-trials")
 _USUAL_SEQUENCE_LENGTH = "20"  # As in perf_analyzer.
 _REPORT, _EXPORT = "report.csv", "export.json"
+_GAVE_UP = re.compile(
+    r"error: |Usage: |Thread \[\d+\] had error|Failed to obtain stable|No valid requests", re.IGNORECASE
+)
 _THREAD_ERROR = re.compile(r"Thread \[\d+\] had error: *(.*)")
 
 
@@ -140,9 +143,9 @@ class PerfDriver:
         return sum(counter["requests"] for counter in counters.values())
 
     async def _collect(self, run: PerfRun) -> list[Pass]:
-        passes = []
+        passes: list[Pass] = []
         async for one in run.passes():
-            passes.append(one)
+            passes = [one] if one.is_start else [*passes, one]
             one.counters = await self._launcher.counters(self._work.models)
         return passes
 
@@ -164,14 +167,17 @@ class PerfDriver:
 
     def _failure(self, run: PerfRun, lack: str) -> TrialFailed:
         status, lines = run.child.returncode or 0, list(run.lines)
-        if status == 0 or status > 128:
+        # A wrapper around it may exit with 0 whatever has happened.
+        if status > 128 or (status == 0 and not any(map(_GAVE_UP.match, lines))):
             # Ended by a signal or a full disk, unless its output says more.
             reason = f"signal {status - 128} ended it" if status else lack
             ended = diagnose(outcome.CRASHED, f"perf_analyzer gave no result: {reason}.", lines)
             holds_server = self._launcher.client is None
             is_fault = status - 128 in (signal.SIGSEGV, signal.SIGABRT)
             return TrialFailed(replace(ended.failure, server_died=holds_server and is_fault))
-        error = diagnose(outcome.BAD_LOAD, f"perf_analyzer failed with exit status {status}.", lines)
+        error = diagnose(
+            outcome.BAD_LOAD, f"perf_analyzer failed{f' with exit status {status}' * bool(status)}.", lines
+        )
         if error.failure.kind == outcome.MODEL_ERROR and (match := _THREAD_ERROR.search("\n".join(lines))):
             return RequestFailed(error.failure, self._work.load.model, match[1])
         return error

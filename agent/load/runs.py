@@ -39,16 +39,18 @@ class Run:
     own_client_busy: float = 0.0
     rows: RowsSent | None = None
 
-    def without_start(self) -> "Run":
+    def without_start(self, cycle_s: float = 0.0) -> "Run":
         """Returns the run without its first rounds of requests.
 
         All clients start at once, which no real traffic does. Those rounds are chosen by their position in the run, not
-        by their figures.
+        by their figures. A load that repeats after `cycle_s` keeps only whole cycles.
         """
         timeline = self.timeline
         if timeline is None or self.windows.had_lead_in or not timeline.requests:
             return self
         start_s = min(pacing.start_of(self.usual_latency_s), timeline.seconds / 3)
+        if 0 < cycle_s <= timeline.seconds - start_s:
+            start_s += (timeline.seconds - start_s) % cycle_s
         return replace(self, timeline=timeline.between(timeline.began + start_s, timeline.ended))
 
     @property

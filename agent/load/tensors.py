@@ -89,7 +89,8 @@ def _from_json(content: Any, data_type: str) -> NDArray[Any]:
 
 def _raw(data: bytes, data_type: str) -> NDArray[Any]:
     if data_type == "BF16":
-        return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4").astype(triton_to_np_dtype(data_type))
+        floats = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
+        return np.asarray(floats, triton_to_np_dtype(data_type))
     if data_type != "BYTES":
         return np.frombuffer(data, triton_to_np_dtype(data_type))
     has_lengths = len(data) >= 4 and int.from_bytes(data[:4], "little") <= len(data) - 4

@@ -36,6 +36,7 @@ class Workload:
     values: float  # The numbers that go to and fro in one request.
     gpus_count: bool  # Whether the GPUs' readings will be reported.
     metrics_url: str  # Set where NVML does not see the server.
+    cycle_s: float = 0.0  # The time after which a file of request intervals starts again.
 
     @property
     def config(self) -> ModelConfig:
@@ -106,6 +107,11 @@ def with_input_data(load: Load, config: ModelConfig, inputs: Path, target: Path)
     return replace(load, flags=flags)
 
 
+def cycle_seconds(flags: Sequence[Flag]) -> float:
+    paths = flag_values(flags, "request-intervals")
+    return sum(int(word) for path in paths for word in Path(path).read_bytes().split() if word.isdigit()) / 1e6
+
+
 def capacity_of(configs: Sequence[ModelConfig], gpu_count: int) -> Capacity:
     working = [config for config in configs if not model_config.is_ensemble(config)] or configs
     instances = [model_config.total_instances(config, gpu_count) for config in working]
@@ -117,7 +123,7 @@ def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:
     needed = []
     if load.prompts:
         needed += [Flag("async"), Flag("streaming")]
-    elif load.request_rate:
+    elif load.request_rate or flag_values(load.flags, "request-intervals"):
         needed.append(
             Flag("num-of-sequences" if capacity.in_sequence else "max-threads", str(capacity.in_flight(load)))
         )

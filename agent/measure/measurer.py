@@ -1,6 +1,7 @@
 """Measures one load on a served variant: warm up, choose the span, and run until there is enough."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from tritune.agent.measure import warm_up
 from tritune.agent.servers.base import Launcher
 from tritune.common import outcome
 from tritune.common.digest import digest
+from tritune.common.input_data import LONGEST_CYCLE_S
 from tritune.common.outcome import SETTLED_SPREAD, Event, LoadResult, Log, Phase
 from tritune.common.trial import Trial
 
@@ -135,6 +137,8 @@ class Measurer:
             span = pacing.span_for(self._latency_s, work.load, work.capacity, repeat=False, gpus_count=False) / 2
         else:
             span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.repeat, work.gpus_count)
+        if work.cycle_s and not self._trial.rough:  # Each of the two windows holds the file a whole number of times.
+            span = 2 * min(math.ceil(span / 2 / work.cycle_s) * work.cycle_s, max(span / 2, LONGEST_CYCLE_S))
         # Without the mean latency and our own windows, throughput is a plain count of whole batches.
         return span if work.own_windows and not any(flag.name == "percentile" for flag in work.flags) else 3 * span
 

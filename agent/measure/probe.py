@@ -61,6 +61,10 @@ class Probe:
                 f"'{self._load.model}' answered with outputs that have a shape and no data.",
                 "A Python backend built for numpy 1 does this under numpy 2: install 'numpy<2' for it.",
             )
+        may_be_empty = self._load.prompts or any(-1 in spec.dims for spec in self._config.output)
+        if self.is_answer_empty and not may_be_empty:
+            message = f"'{self._load.model}' answered with empty outputs, though its config gives each a fixed size."
+            raise failed(outcome.BAD_OUTPUT, message, "If an empty answer is right, give that output a size of -1.")
         if instances > 1:
             for _ in range(2 if self.first_s < _QUICK_S else 1):
                 await asyncio.gather(*(self._run(client) for _ in range(min(32, instances + 1))))

@@ -191,6 +191,7 @@ class Served:
             values=entry.probe.values,
             gpus_count=gpus_count and bool(launcher.local_gpus or metrics_url),
             metrics_url=metrics_url,
+            cycle_s=workload.cycle_seconds(load.flags),
         )
         traits = self._cache.traits[digest(load.model, [model.tree for model in trial.models])]
         return Measurer(launcher, trial, work, traits, emit)

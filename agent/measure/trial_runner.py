@@ -40,6 +40,9 @@ class TrialRunner:
         except BaseException:
             await tasks.finish(self.unload())
             raise
+        if failure := result.failure:  # The slot's copy of the repository means nothing to the user.
+            lines = tuple(line.replace(f"{self._slot.repository}/", "") for line in failure.log)
+            result = replace(result, failure=replace(failure, log=lines))
         if trial.settings.send_triton_log and loader.launcher:
             emit(Log("triton", await loader.launcher.unread_log()))
         if result.failure and (result.failure.kind not in (outcome.BAD_LOAD, outcome.UNSTABLE) or not loader.served):
@@ -55,9 +58,17 @@ class TrialRunner:
         self._loader.cache = SlotCache()
 
     async def _run(self, trial: Trial, emit: Emit) -> Outcome:
-        gpus = self._slot.chosen_gpus(self._nvml, trial.server.gpus, trial.gpu_count)
+        gpus = self._slot.chosen_gpus(self._nvml, trial.server, trial.gpu_count)
         if len(gpus) < trial.gpu_count:
             raise failed(outcome.LOAD_REFUSED, f"The slot has {len(gpus)} GPUs, not {trial.gpu_count}.")
+        for model in trial.models if gpus and trial.server.launch_mode != "remote" else ():
+            if (needed := model_config.gpus_needed(model_config.parse(model.config))) > len(gpus):
+                raise failed(
+                    outcome.LOAD_REFUSED,
+                    f"A group of '{model.name}' names GPU {needed - 1}, and its server gets only {len(gpus)}.",
+                    "A group's `gpus` counts from 0 among the server's. Give the server more, with fewer --slots or "
+                    "through --gpus and gpu_counts, or remove `gpus` from the group.",
+                )
         idle, served = Outcome(), self._loader.serving(trial, gpus)
         started, load_s = time.monotonic(), 0.0
         if served is None or trial.repeat or not trial.loads:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import psutil
+from msgspec import structs
 
 from tritune.agent.failures import failed
 from tritune.agent.host import process, toolchain
@@ -14,7 +15,7 @@ from tritune.agent.host.toolchain import Program
 from tritune.agent.servers import stages
 from tritune.agent.servers.triton_client import TritonClient, TritonError
 from tritune.common import model_config, outcome, tasks
-from tritune.common.hardware import Gpu, Hardware
+from tritune.common.hardware import VISIBLE_GPUS, Gpu, Hardware
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import GpuReading
 from tritune.common.trial import ModelSetup, Server
@@ -74,7 +75,13 @@ class Launcher(abc.ABC):
         """
 
     def perf_analyzer(self) -> Program:
-        return replace(self._perf_analyzer, arguments=("-i", self.server.protocol, "-u", self.endpoint))
+        # Its CUDA shared memory is always on the first GPU that it sees, which must be the server's first too.
+        environment = self._perf_analyzer.environment | self.gpu_environment()
+        arguments = ("-i", self.server.protocol, "-u", self.endpoint)
+        return replace(self._perf_analyzer, environment=environment, arguments=arguments)
+
+    def gpu_environment(self) -> dict[str, str]:
+        return {VISIBLE_GPUS: ",".join(gpu.uuid for gpu in self.local_gpus)} if self.local_gpus else {}
 
     async def counters(self, models: Iterable[str]) -> stages.Counters:
         return await stages.read_counters(self.client, models) if self.client else {}
@@ -106,7 +113,7 @@ class Launcher(abc.ABC):
         return ""
 
     def _with_versions(self, host: Hardware, triton: str) -> Hardware:
-        return Hardware(host.gpus, host.cpu, host.cores, triton, self._perf_analyzer.version, host.driver)
+        return structs.replace(host, triton=triton, perf_analyzer=self._perf_analyzer.version)
 
     async def _read_back(self, models: Sequence[ModelSetup]) -> dict[str, ModelConfig]:
         """Returns the served config of each model, and of every member that they turn out to have."""

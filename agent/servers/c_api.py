@@ -28,7 +28,7 @@ class CApiLauncher(LocalLauncher):
             f"--model-repository={self.slot.repository}",
         )
         return replace(
-            self._perf_analyzer, environment=environment, arguments=arguments, folder=self.server.local_folder
+            self._perf_analyzer, environment=environment, arguments=arguments, folder=str(self._working_folder())
         )
 
     def processes(self) -> Sequence[psutil.Process]:

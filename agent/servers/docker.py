@@ -7,12 +7,14 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from tritune.agent.failures import diagnose
 from tritune.agent.host import process
+from tritune.agent.host.plain_path import is_plain
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import command_line
 from tritune.agent.servers.base import Launcher
@@ -24,6 +26,11 @@ from tritune.common.trial import Docker, ModelSetup, Server
 
 _INNER_PORTS = (8000, 8001, 8002)
 _LOG_LINES = 200
+_LOG_LIMITS = {"max-size": "4m", "max-file": "2"}
+_LOG_MARK = 500  # Characters by which the end of the last reading is found again, after the log has been rotated.
+# Docker's own are too small for pinned memory and for the Python backend.
+_SHM_SIZE = "1g"
+_ULIMITS = ("memlock=-1", "stack=67108864")
 
 
 class DockerLauncher(Launcher):
@@ -41,7 +48,7 @@ class DockerLauncher(Launcher):
         self._container: Any = None
         self._janitor: process.Process | None = None
         self._processes: list[psutil.Process] = []
-        self._log_read = 0
+        self._log_read = ""
 
     async def fetch(self) -> None:
         def pull_if_absent() -> None:
@@ -95,24 +102,29 @@ class DockerLauncher(Launcher):
 
     async def unread_log(self) -> str:
         text = await self._logs("all")
-        unread, self._log_read = text[self._log_read :], len(text)
+        unread = text.rpartition(self._log_read)[2] if self._log_read else text
+        self._log_read = text[-_LOG_MARK:]
         return unread
 
     def _create(self, name: str, ports: Sequence[int]) -> Any:
-        options, repository = self._options, self.slot.repository
-        given = json.loads(options.arguments_json)
+        options, given = self._options, json.loads(self._options.arguments_json)
+        top = self.slot.levels[-1]
+        inner_top = top.resolve() if is_plain(top.resolve()) else Path("/tritune")
+        repository = inner_top / self.slot.repository.relative_to(top)
         on_host_network = "host" in (given.get("network_mode"), given.get("network"))
         address, inner = ("127.0.0.1", ports) if on_host_network else ("0.0.0.0", _INNER_PORTS)
         program = self.server.triton_path or "tritonserver"
         settings = {
-            "shm_size": options.shm_size or None,
+            "shm_size": options.shm_size or (None if given.get("ipc_mode") == "host" else _SHM_SIZE),
+            "log_config": self._sdk.types.LogConfig(type="json-file", config=_LOG_LIMITS),
             "cpuset_cpus": ",".join(map(str, self.slot.cores)) or None,
             **given,
             "name": name,
             "command": [program, *command_line.arguments(self.server, name, repository, address, inner)],
-            "environment": _pairs(given.get("environment")) | self.server.environment,
+            "environment": _pairs(given.get("environment")) | self.server.environment | self.gpu_environment(),
+            "ulimits": [self._ulimit(text) for text in given.get("ulimits", _ULIMITS)],
             "labels": _pairs(given.get("labels")) | options.labels | {"tritune": name},
-            "volumes": [f"{repository}:{repository}:ro", *options.mounts, *given.get("volumes", [])],
+            "volumes": [f"{top.resolve()}:{inner_top}:ro", *options.mounts, *given.get("volumes", [])],
         }
         if not on_host_network:
             settings["ports"] = {f"{a}/tcp": ("127.0.0.1", b) for a, b in zip(_INNER_PORTS, ports, strict=True)}
@@ -120,6 +132,10 @@ class DockerLauncher(Launcher):
             uuids = [gpu.uuid for gpu in self.local_gpus]
             settings["device_requests"] = [self._sdk.types.DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])]
         return self._engine.containers.create(options.image, **settings)
+
+    def _ulimit(self, text: str) -> Any:
+        name, _, limits = text.partition("=")
+        return self._sdk.types.Ulimit(name=name, soft=int(limits.split(":")[0]), hard=int(limits.split(":")[-1]))
 
     async def _until_it_ends(self) -> None:
         while True:

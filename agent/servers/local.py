@@ -87,9 +87,7 @@ class LocalLauncher(Launcher):
 
     def environment(self) -> dict[str, str]:
         environment = toolchain.with_user_environment(self._triton, self.server.environment)
-        if self.local_gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self.local_gpus)
-        return environment
+        return environment | self.gpu_environment()
 
     def _find_triton(self) -> toolchain.Program:
         return toolchain.tritonserver(self.server.triton_path)
@@ -103,7 +101,7 @@ class LocalLauncher(Launcher):
         if "strict-model-config" not in given and not command_line.needs_completion(models, self.slot.repository):
             words.append("--disable-auto-complete-config")
         words += command_line.arguments(self.server, name, self.slot.repository, "127.0.0.1", ports)
-        command, folder = [self._triton.path, *words], Path(self.server.local_folder or self.slot.folder)
+        command, folder = [self._triton.path, *words], self._working_folder()
         output = self._log.open()
         try:
             child = self._child = await process.spawn(
@@ -115,6 +113,16 @@ class LocalLauncher(Launcher):
         self.metrics_url = f"http://127.0.0.1:{ports[2]}/metrics"
         self.client = await command_line.connect(self.server, self.endpoint, name, lambda: child.returncode is not None)
         self._find_processes()
+
+    def _working_folder(self) -> Path:
+        """The Python backend imports `1.model`, and looks here first. So a model's own folder would hide all others."""
+        folder = Path(self.server.local_folder or self.slot.folder)
+        hides = (path for pattern in ("*/model.py", "*.py") for path in folder.glob(f"[0-9]{pattern}"))
+        return (
+            self.slot.folder
+            if any(path.relative_to(folder).parts[0].removesuffix(".py").isdecimal() for path in hides)
+            else folder
+        )
 
     def _find_processes(self) -> None:
         self._processes = process.descendants(self._child.pid) if self._child else []

@@ -23,7 +23,7 @@ from tritune.agent.servers import launchers
 from tritune.common import tasks
 from tritune.common.about import cache_dir
 from tritune.common.errors import InputError, RunError
-from tritune.common.hardware import Gpu, Hardware
+from tritune.common.hardware import VISIBLE_GPUS, Gpu, Hardware
 from tritune.common.trial import Server
 
 _IDENTIFY_TIMEOUT_S = 300
@@ -59,12 +59,19 @@ class Host:
         self._gpu_locks: dict[str, BaseFileLock] = {}
 
     def hardware(self, slot: Slot, gpus: tuple[Gpu, ...]) -> Hardware:
-        return Hardware(gpus, _cpu_model(), len(slot.cores or self._cores), driver=self.nvml.driver)
+        cores, without_reserve = len(slot.cores or self._cores), self.nvml.has_reserve(gpus)
+        return Hardware(gpus, _cpu_model(), cores, driver=self.nvml.driver, without_reserve=without_reserve)
 
     async def prepare(self, server: Server, inputs: str = "") -> tuple[dict[int, Hardware], list[str]]:
         """Returns the hardware class of each slot that can serve in this way, and what the user should know."""
-        usable = {index: slot.chosen_gpus(self.nvml, server.gpus) for index, slot in enumerate(self.slots)}
-        if server.gpus and server.launch_mode != "remote":
+        usable = {index: slot.chosen_gpus(self.nvml, server) for index, slot in enumerate(self.slots)}
+        visible = self.nvml.asked_for(server) if VISIBLE_GPUS in server.environment else None
+        if others := [gpu.uuid for gpu in visible or () if not any(gpu in gpus for gpus in usable.values())]:
+            raise InputError(
+                f"{VISIBLE_GPUS} under triton_server_environment names {others[0]}, which this agent was not given. "
+                "Mend that variable, or the agent's --gpus."
+            )
+        if (server.gpus or visible) and server.launch_mode != "remote":
             usable = {index: gpus for index, gpus in usable.items() if gpus}
             if not usable:
                 self.nvml.select(server.gpus)
@@ -87,7 +94,9 @@ class Host:
         if not usable[first]:
             absence = self.nvml.absence or "none is visible"
             launcher.notes.append(f"No GPU on {self.name} ({absence}), so models run as CPU instances there.")
-        return {index: replace(known, gpus=gpus) for index, gpus in usable.items()}, launcher.notes
+        versions = {"triton": known.triton, "perf_analyzer": known.perf_analyzer}
+        classes = {index: replace(self.hardware(self.slots[index], gpus), **versions) for index, gpus in usable.items()}
+        return classes, launcher.notes
 
     def lock_gpus(self, server: Server, holder: str) -> None:
         """Locks the GPUs that the server will use, or raises GpuBusy.
@@ -95,10 +104,7 @@ class Host:
         The locks hold across agents and users, so their files are in /tmp. An agent without GPUs takes no lock.
         """
         wanted = [
-            gpu
-            for slot in self.slots
-            for gpu in slot.chosen_gpus(self.nvml, server.gpus)
-            if server.launch_mode != "remote"
+            gpu for slot in self.slots for gpu in slot.chosen_gpus(self.nvml, server) if server.launch_mode != "remote"
         ]
         for gpu in wanted:
             if gpu.uuid in self._gpu_locks:

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tritune.agent.service.calls import AgentService
 from tritune.agent.service.host import Host
-from tritune.common import keys, parent, tasks, wire
+from tritune.common import keys, parent, signals, tasks, wire
 from tritune.common.errors import InputError
 from tritune.proto import agent_pb2_grpc
 
@@ -37,9 +37,15 @@ async def serve(host: Host, listen: str, key: keys.Key | None, child: bool) -> N
         stopping.set()
         now.set()
 
+    def hang_up() -> None:
+        signals.mute_lost_output()
+        at_once()
+
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, lambda: (now if stopping.is_set() else stopping).set())
     loop.add_signal_handler(signal.SIGINT, at_once)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        loop.add_signal_handler(signal.SIGHUP, hang_up)
     if child:
         parent.on_parent_exit(at_once)
 

@@ -6,6 +6,7 @@ import contextlib
 import signal
 from pathlib import Path
 
+from tritune.common import signals
 from tritune.common.errors import EXIT_INTERRUPTED, InputError, RunError
 from tritune.coordinator.checkpoint import log, peer
 from tritune.coordinator.checkpoint.contents import Checkpoint
@@ -40,8 +41,18 @@ def run(given: argparse.Namespace) -> int:
     folder = Path(options.checkpoint_directory)
     if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
         terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
-    with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
+    # SIGHUP ends the measuring. It comes a second time from the shell, which must not stop the export.
+    with (
+        contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint,
+        signals.handling(lambda: None, [signal.SIGHUP]),
+    ):
         state, stop = asyncio.run(_sweep(options, found, checkpoint, terminal))
+        return _finish(options, checkpoint, state, stop, terminal)
+
+
+def _finish(
+    options: Options, checkpoint: Checkpoint, state: SweepState, stop: BaseException | None, terminal: Terminal
+) -> int:
     sweeps = [study.sweep for study in state.studies if study.is_planned]
     results = [gather(checkpoint, sweep, options) for sweep in sweeps]
     stop = stop or _shortfall(state, results)
@@ -67,11 +78,10 @@ async def _sweep(
     progress = Progress(options, terminal)
     runner = Runner(options, found, checkpoint, progress)
     running = asyncio.create_task(runner.run())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    loop = asyncio.get_running_loop()
     if not (options.skip_summary_reports and options.skip_detailed_reports):
-        asyncio.get_running_loop().run_in_executor(None, export.load_renderer)  # While the agents start.
-    with progress.showing():
+        loop.run_in_executor(None, export.load_renderer)  # While the agents start.
+    with signals.handling(lambda: loop.call_soon_threadsafe(running.cancel)), progress.showing():
         try:
             await running
         except asyncio.CancelledError:

@@ -8,14 +8,14 @@ from typing import Any
 
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.text import read_text
-from tritune.coordinator.config import kinds, nodes, output_paths, rules
+from tritune.coordinator.config import kinds, model_lists, nodes, output_paths, rules
+from tritune.coordinator.config.model_lists import ANALYSED, PROFILED
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import DECLARED, PARAMETERS, Options
 from tritune.coordinator.config.options.declaration import MODEL, MODELS, PROFILE, flag_of
 from tritune.coordinator.config.tool_flags import GENAI_OPTIONS, PERF_OPTIONS
 
 MOST_CONFIG_MB = 2
-_OLD_NAMES = {"analysis_models": "profile_models"}
 _RETIRED = {
     "run_config_search_max_preferred_batch_size": "preferred sizes are swept in model_config_parameters",
     "run_config_search_preferred_batch_size_disable": "preferred sizes are swept in model_config_parameters",
@@ -37,6 +37,11 @@ def load(command: str, flags: Mapping[str, str], warn: Warn) -> Options:
         in_file = _renamed(root.mapping("options, each written `name: value`"), warn)
         if "profile_models" in given and in_file.get("profile_models", Node(None, "")).value:
             raise in_file["profile_models"].error("profile_models is also given as a flag. Give it in one place.")
+    for source in (in_file, given):
+        if ANALYSED in source:
+            home = given if PROFILED in given else in_file if PROFILED in in_file else source
+            adds_models = home is source or source is given
+            home[PROFILED] = model_lists.with_analysed(home.get(PROFILED), source.pop(ANALYSED), adds_models, warn)
     for name, node in in_file.items():
         _check_global_key(name, node)
     # A load given as a flag replaces one of the other kind in the file.
@@ -69,10 +74,9 @@ def _renamed(section: dict[str, Node], warn: Warn) -> dict[str, Node]:
         elif name == "summarize":
             warn("'summarize' is an old option. It works, but write 'skip_summary_reports'.")
             renamed["skip_summary_reports"] = Node(str(not kinds.read_switch(node)), node.where)
-        elif name in _OLD_NAMES:
-            warn(f"'{name}' is an old name. It works, but write '{_OLD_NAMES[name]}'.")
-            renamed.setdefault(_OLD_NAMES[name], node)
         else:
+            if name in renamed:
+                warn(f"{node.where}: '{name}' was already given at {renamed[name].where}. The last one counts.")
             renamed[name] = node
     return renamed
 
@@ -114,24 +118,20 @@ def _apply(base: Options, section: dict[str, Node], warn: Warn) -> Options:
 
 def _read_models(node: Node, base: Options, flags: dict[str, str], warn: Warn) -> dict[str, Options]:
     models = {}
-    for item in kinds.items(node):
-        named = {item.text("a name"): Node(None, item.where)} if isinstance(item.value, str) else item.mapping("models")
-        for name, child in named.items():
-            if child.value is not None and name in (*DECLARED, "parameters"):
-                is_own = name == "parameters" or MODEL in DECLARED[name].places
-                home = "Indent it under a model's name" if is_own else "Move it to the top level"
-                raise child.error(f"'{name}' is an option, but stands where a model's name belongs. {home}.")
-            section = _model_section(name, child, warn)
-            options = replace(_apply(base, section, warn), where=child.where)
-            # The shorthands are for asking another question of the same file, so as flags they win.
-            options = replace(
-                options, **{k: getattr(base, k) for k in ("latency_budget", "min_throughput") if k in flags}
-            )
-            if "bls_composing_models" in section:
-                members = _read_models(section["bls_composing_models"], base, flags, warn)
-                options = replace(options, bls_composing_models=members)
-            _warn_of_hidden(name, base, options, warn)
-            models[name.rstrip("/")] = options
+    for name, child in model_lists.sections(node, warn).items():
+        if child.value is not None and name in (*DECLARED, "parameters"):
+            is_own = name == "parameters" or MODEL in DECLARED[name].places
+            home = "Indent it under a model's name" if is_own else "Move it to the top level"
+            raise child.error(f"'{name}' is an option, but stands where a model's name belongs. {home}.")
+        section = _model_section(name, child, warn)
+        options = replace(_apply(base, section, warn), where=child.where)
+        # The shorthands are for asking another question of the same file, so as flags they win.
+        options = replace(options, **{k: getattr(base, k) for k in ("latency_budget", "min_throughput") if k in flags})
+        if "bls_composing_models" in section:
+            members = _read_models(section["bls_composing_models"], base, flags, warn)
+            options = replace(options, bls_composing_models=members)
+        _warn_of_hidden(name, base, options, warn)
+        models[name] = options
     return models
 
 
@@ -145,6 +145,8 @@ def _model_section(model: str, node: Node, warn: Warn) -> dict[str, Node]:
             raise child.error(f"'{name}' applies to the whole sweep, not to one model. Move it to the top level.")
         if name not in own:
             raise child.error(f"unknown option '{name}' of the model '{model}'. {_mend(name, model, own)}")
+    for name in section.keys() & parameters.keys():
+        warn(f"{parameters[name].where}: '{name}' was also given at {section[name].where}. This one counts.")
     return section | parameters
 
 

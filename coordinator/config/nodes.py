@@ -7,7 +7,9 @@ from typing import Any
 from tritune.common.errors import InputError
 
 MOST_DEPTH = 40
-MOST_NODES = 200_000  # After aliases are expanded.
+# After aliases are expanded.
+MOST_NODES = 200_000
+MOST_TEXT_MB = 8
 _NULL_TAG, _MERGE_TAG = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 Warn = Callable[[str], None]
 
@@ -65,12 +67,16 @@ def parse(text: str, source: str, warn: Warn, with_lines: bool = True) -> Node:
         raise InputError(f"{source}: this is not YAML text: {str(error).splitlines()[0]}.") from None
     if len(documents) > 1:
         raise InputError(f"{place(documents[1].start_mark)}: a second document starts here. Remove the '---' above.")
-    remaining = MOST_NODES
+    remaining, remaining_bytes = MOST_NODES, MOST_TEXT_MB << 20
 
     def convert(raw: Any, where: str, depth: int) -> Node:
-        nonlocal remaining
+        nonlocal remaining, remaining_bytes
+        own_texts = [key for key, _ in raw.value] if isinstance(raw, yaml.MappingNode) else [raw]
         remaining -= 1
-        if remaining < 0 or depth > MOST_DEPTH:
+        remaining_bytes -= sum(
+            len(one.value.encode(errors="replace")) for one in own_texts if isinstance(one, yaml.ScalarNode)
+        )
+        if remaining < 0 or remaining_bytes < 0 or depth > MOST_DEPTH:
             raise _too_big(where)
         if isinstance(raw, yaml.ScalarNode):
             return Node(
@@ -102,8 +108,8 @@ def parse(text: str, source: str, warn: Warn, with_lines: bool = True) -> Node:
 
 def _too_big(where: str) -> InputError:
     return InputError(
-        f"{where}: a config may nest {MOST_DEPTH} levels deep and hold {MOST_NODES:,} values, aliases expanded. "
-        "Look for an alias that repeats itself, or split the sweep."
+        f"{where}: a config may nest {MOST_DEPTH} levels deep and hold {MOST_NODES:,} values and {MOST_TEXT_MB} MB of "
+        "text, aliases expanded. Look for an alias that repeats itself, or split the sweep."
     )
 
 

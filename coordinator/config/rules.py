@@ -4,6 +4,7 @@ import importlib.util
 import re
 
 from tritune.common.errors import InputError
+from tritune.common.hardware import VISIBLE_GPUS
 from tritune.coordinator.config import output_paths
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import DECLARED, Options
@@ -20,6 +21,7 @@ def check(options: Options, warn: Warn) -> None:
         raise InputError("No model repository is named. Add -m PATH, or model_repository in the config file.")
     output_paths.check(options, options.model_repository, warn, is_sweep=True)
     _check_fleet(options, warn)
+    _check_visible_gpus(options)
     for mount in options.triton_docker_mounts:
         if not re.fullmatch(r"[^:]+:/[^:]*(:r[ow])?", mount):
             where = options.given["triton_docker_mounts"]
@@ -36,8 +38,6 @@ def check(options: Options, warn: Warn) -> None:
         _check_ranges(model)
         if model.run_config_search_mode == "optuna":
             _require("optuna", "The optuna mode")
-        if "CUDA_VISIBLE_DEVICES" in model.triton_server_environment:
-            warn("'CUDA_VISIBLE_DEVICES' has no effect here: each slot sets it to its own GPUs. Use --gpus.")
         if (
             "min_duration" in model.given
             and model.confirm != 0
@@ -65,6 +65,23 @@ def _check_fleet(options: Options, warn: Warn) -> None:
         warn("'key' has no effect here: no agent is named, and the local one needs no key.")
     if "ray_max_agents" in options.given and not options.ray:
         warn("'ray_max_agents' has no effect here: --ray is not given.")
+
+
+def _check_visible_gpus(options: Options) -> None:
+    """An agent's GPUs are settled once, for the whole sweep."""
+    models = options.profile_models.values()
+    naming = [model for model in models if VISIBLE_GPUS in model.triton_server_environment]
+    if not naming or options.triton_launch_mode == "remote":
+        return
+    where = naming[0].given["triton_server_environment"]
+    if options.gpus != ("all",):
+        raise InputError(f"{where}: both {VISIBLE_GPUS} and gpus choose the GPUs. Keep one of them.")
+    sharing = naming if options.run_config_profile_models_concurrently_enable else models
+    if len({model.triton_server_environment.get(VISIBLE_GPUS) for model in sharing}) > 1:
+        raise InputError(
+            f"{where}: the models differ in {VISIBLE_GPUS}, and a sweep has one set of GPUs. Give them all the same "
+            "value, or give each a sweep of its own."
+        )
 
 
 def _check_ranges(model: Options) -> None:

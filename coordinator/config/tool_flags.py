@@ -51,7 +51,7 @@ _PERF_KNOWN = (*PERF_FILES, *_PERF_SWITCHES, *_PERF_NUMBERS, *_PERF_VALUES, *PER
 _SERVER_SWITCHES = ("disable-auto-complete-config",)
 _SERVER_BOOLEANS = _names("""log-info log-warning log-error exit-on-error strict-readiness strict-model-config
     model-namespacing enable-peer-access allow-metrics allow-gpu-metrics allow-cpu-metrics grpc-use-ssl
-    grpc-use-ssl-mutual grpc-keepalive-permit-without-calls""")
+    grpc-use-ssl-mutual grpc-keepalive-permit-without-calls allow-client-shm""")
 _SERVER_VALUES = _names("""exit-timeout-secs log-verbose log-format model-config-name model-load-thread-count
     model-load-retry-count http-header-forward-pattern http-thread-count http-restricted-api
     grpc-header-forward-pattern grpc-infer-allocation-pool-size grpc-server-cert grpc-server-key grpc-root-cert
@@ -79,7 +79,7 @@ SERVER_WITHOUT_EFFECT = {
 SERVER_KNOWN = (*_SERVER_SWITCHES, *_SERVER_BOOLEANS, *_SERVER_VALUES, *SERVER_WITHOUT_EFFECT)
 _SERVER_ALIASES = {"buffer-management-thread-count": "buffer-manager-thread-count"}
 
-_DOCKER_LISTS = _names("blkio_weight_device cap_add cap_drop environment labels volumes")
+_DOCKER_LISTS = _names("blkio_weight_device cap_add cap_drop environment labels ulimits volumes")
 _DOCKER_SWITCHES = _names("init oom_kill_disable privileged use_config_proxy")
 _DOCKER_NUMBERS = _names("""blkio_weight cpu_count cpu_percent cpu_period cpu_quota cpu_rt_period cpu_shares nano_cpus
     oom_score_adj pids_limit""")
@@ -205,6 +205,8 @@ def _read_docker_arguments(node: Node, warn: Warn) -> dict[str, Any]:
             warn(f"Docker's '{name}' has no effect here: {_DOCKER_WITHOUT_EFFECT[name]}.")
         elif name in _DOCKER_LISTS:
             arguments[name] = _values(child)
+            if name == "ulimits" and not all(re.fullmatch(r"[a-z]+=-?\d+(:-?\d+)?", one) for one in arguments[name]):
+                raise child.error("write ulimits as Docker's flag has them, as in `[memlock=-1, nofile=1024:4096]`.")
         elif name in _DOCKER_SWITCHES:
             arguments[name] = _is_on(child)
         else:

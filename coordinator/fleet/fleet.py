@@ -13,7 +13,7 @@ from typing import Any
 
 from tritune.common import keys, tasks, wire
 from tritune.common.errors import InputError, RunError
-from tritune.common.hardware import Hardware
+from tritune.common.hardware import VISIBLE_GPUS, Hardware
 from tritune.coordinator.config.options.fleet import FleetOptions
 from tritune.coordinator.fleet import sources
 from tritune.coordinator.fleet.contact import Unusable
@@ -22,6 +22,7 @@ from tritune.coordinator.plan.subject import Subject
 from tritune.proto import agent_pb2 as pb
 
 _RESTORE_PATIENCE_S = 310
+_GPU_VARIABLES = (VISIBLE_GPUS, "CUDA_DEVICE_ORDER")  # The local agent shares out the GPUs that these give.
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +91,7 @@ class Fleet:
                 1 if remote else options.slots,
                 self._terms.server.gpus or ("all",),
                 _RESTORE_PATIENCE_S if remote else 10,
+                {name: value for name, value in self._terms.server.environment.items() if name in _GPU_VARIABLES},
             )
             work.append(self._local.run(found, self._say))
         self._sources = list(map(self._spawn, work))

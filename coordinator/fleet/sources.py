@@ -39,9 +39,9 @@ async def advertised(found: Found) -> None:
 class LocalAgent:
     """Runs an ordinary agent on this host, on a socket in a private folder. It is started again if it dies."""
 
-    def __init__(self, slots: int, gpus: tuple[str, ...], patience_s: float) -> None:
+    def __init__(self, slots: int, gpus: tuple[str, ...], patience_s: float, variables: dict[str, str]) -> None:
         self._arguments = [f"--slots={slots}", f"--gpus={','.join(gpus)}"]
-        self._patience_s = patience_s
+        self._patience_s, self._environment = patience_s, os.environ | variables
         self._child: asyncio.subprocess.Process | None = None
         self._address = ""
 
@@ -54,7 +54,7 @@ class LocalAgent:
             arguments = ["tritune.agent", "serve", "--child", f"--listen={address}", *self._arguments]
             lines, listening = [], False
             try:
-                async with _child(arguments, self._patience_s) as child:
+                async with _child(arguments, self._patience_s, self._environment) as child:
                     self._child, self._address = child, address
                     async for line in _lines(child):
                         if " is listening on unix:" in line:

@@ -10,6 +10,8 @@ from tritune.common.errors import InputError
 from tritune.common.model_config import ModelConfig
 from tritune.common.text import read_text
 from tritune.common.trial import Flag
+from tritune.coordinator.config import kinds
+from tritune.coordinator.config.nodes import Node
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.tool_flags import PERF_FILES, Given
 from tritune.coordinator.plan.files import Source, walk
@@ -28,6 +30,7 @@ class Inputs:
     sources: dict[str, Source | None] = field(default_factory=dict)
     data: dict[str, DataFile] = field(default_factory=dict)  # Those of the sources that hold requests.
     has_many_rows: bool = False
+    cycle_s: float = 0.0  # What a file of request intervals adds up to.
 
     @property
     def other_sources(self) -> dict[str, Source | None]:
@@ -51,6 +54,12 @@ def gather(options: Options, config: ModelConfig, folder: str) -> Inputs:
         elif given.name == "input-data":
             name += ".json"
             inputs.sources[name] = _input_data(path, given, config, inputs)
+        elif given.name == "request-intervals":
+            intervals = _intervals(path)
+            inputs.sources[name], inputs.cycle_s = (
+                "".join(f"{one}\n" for one in intervals).encode(),
+                sum(intervals) / 1e6,
+            )
         else:
             inputs.sources[name] = path
         if given.name == "input-data":
@@ -89,6 +98,15 @@ def _with_floats(value: Any, floats: set[str], inside: bool) -> Any:
     if isinstance(value, list):
         return [_with_floats(item, floats, inside) for item in value]
     return float(value) if inside and type(value) is int else value
+
+
+def _intervals(path: Path) -> list[int]:
+    lines = enumerate(read_text(path, _LOADED_MB).split("\n"), 1)
+    nodes = (Node(line.strip(), f"{path}, line {number}") for number, line in lines if line.strip())
+    intervals = [round(kinds.read_number(node, high=1e12)) for node in nodes]
+    if not any(intervals):
+        raise InputError(f"{path} holds no interval. Write the microseconds between requests, one to a line.")
+    return intervals
 
 
 def _prompts(path: Path) -> list[str]:

@@ -8,13 +8,13 @@ from tritune.common.about import version
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
-from tritune.common.input_data import given_shapes
+from tritune.common.input_data import LONGEST_CYCLE_S, given_shapes
 from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure
 from tritune.common.points import ModelVariant, Point, Variant
 from tritune.common.settings import Role
-from tritune.common.trial import Flag, Load, ModelSetup, Prompts, Trial
+from tritune.common.trial import Flag, Load, ModelSetup, Prompts, Trial, flag_values
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
@@ -25,8 +25,8 @@ from tritune.coordinator.engines.member import Member, choice_key
 from tritune.coordinator.engines.registry import ENGINES, TRITON
 from tritune.coordinator.engines.triton import backends, batch_ties
 from tritune.coordinator.engines.triton.configs import for_host, swept_fields
-from tritune.coordinator.plan import checks
-from tritune.coordinator.plan.files import Bundle
+from tritune.coordinator.plan import checks, shared_memory
+from tritune.coordinator.plan.files import Bundle, Source
 from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
@@ -176,12 +176,13 @@ class Plan:
             if launch.files:
                 bundle, tree = bundle.with_files(models[index].tree, launch.files)
                 models[index] = ModelSetup(models[index].name, models[index].config, tree)
-        server, settings = launches[-1].server, subject.settings()
+        kinds = [kind for load in loads for kind in flag_values(load.flags, "shared-memory")]
+        server, settings = shared_memory.prepared(launches[-1].server, kinds, hardware.triton), subject.settings()
         parts = (tuple(models), tuple(loads), self._inputs_tree, server, settings, gpu_count, repeat)
         return Trial(*parts, beside=subject.beside.trees), bundle
 
     def _encode_inputs(self) -> tuple[Bundle, str]:
-        bundle, sources = Bundle(), {}
+        bundle, sources = Bundle(), dict[str, Source | None]()
         for name, inputs in self.subject.inputs.items():
             config, shapes = self._served[name], given_shapes(inputs.flags)
             sources |= inputs.other_sources
@@ -261,6 +262,9 @@ class Plan:
         written = options.request_rate or options.concurrency
         if any(flag.name == "request-intervals" for flag in self.subject.inputs[name].flags):
             written, is_rate = (0,), False  # The file is the load.
+            if self.subject.inputs[name].cycle_s > LONGEST_CYCLE_S:
+                what = f"some request-intervals of {name} after their first {LONGEST_CYCLE_S:g} s"
+                self._skip(what, "a reading is too short for them")
         low, high = search_range(options, "request_rate" if is_rate else "concurrency")
         if options.run_config_search_disable:
             written = written or ((low,) if is_rate else (1,))

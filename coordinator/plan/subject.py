@@ -180,7 +180,6 @@ class Subject:
         mode = options.triton_launch_mode
         protocol = "grpc" if streams or mode == "c_api" else self.lead.client_protocol
         environment = {key: value for model in models for key, value in model.triton_server_environment.items()}
-        environment.pop("CUDA_VISIBLE_DEVICES", None)
         client_flags = [f for f in next(iter(self.inputs.values())).flags if f.name.startswith(("ssl-", "http-header"))]
         docker = Docker(
             options.triton_docker_image,

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from tritune.common.errors import InputError, suggest
 from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.config.output_paths import BEST, COMMANDS
 from tritune.coordinator.report import repositories
 from tritune.coordinator.report.closing import closing_lines
-from tritune.coordinator.report.output import Output, safe_name
+from tritune.coordinator.report.output import Output, safe_name, writing
 from tritune.coordinator.report.results import Result
-from tritune.coordinator.report.start_command import BEST
 from tritune.coordinator.report.summary_json import Tally, summary
 from tritune.coordinator.report.tables import tables
 from tritune.coordinator.terminal import Terminal
@@ -25,14 +25,13 @@ def load_renderer() -> None:
 
 
 def write_all(results: list[Result], options: ReportOptions, terminal: Terminal, tally: Tally | None) -> None:
-    output = Output(Path(options.export_path))
     classes = {ranking.name for result in results for ranking in result.rankings}
     for name in options.prices_per_hour.keys() - classes:
         terminal.warn(
             f"The price of '{name}' has no effect here: no hardware class has that name. {suggest(name, classes)}"
         )
     files = []
-    try:
+    with writing(Path(options.export_path), [result.sweep.subject for result in results]) as output:
         for name, content in tables(results, options, terminal.warn):
             output.write("", ("results", name), content)
         files.append(
@@ -41,7 +40,7 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
                 output.write("", ("results", "summary.json"), summary(results, options, tally or Tally())).parent,
             )
         )
-        repositories.write_variants(results, options)
+        repositories.write_variants(results, options, output)
         notes = repositories.write_best(results, options, output)
         if not options.skip_summary_reports:
             files += [("Summary", path) for path in _write_summaries(results, options, output)]
@@ -52,13 +51,9 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
                 for variant in _top(result, options)
             ]
             files.append(("Details", details[0].parent.parent))
-    except BaseException:
-        output.close(())
-        raise
-    output.close([result.sweep.subject for result in results])
     if any(result.rankings[0].verdict.winner for result in results) and (output.root / BEST).is_dir():
         files.append(("Serve", output.root / BEST))
-        scripts = (output.root / repositories.COMMANDS / safe_name(f"{result.sweep.subject}.sh") for result in results)
+        scripts = (output.root / COMMANDS / safe_name(f"{result.sweep.subject}.sh") for result in results)
         files += [("Start", script) for script in scripts if script.is_file()]
     lines = [line for result in results for line in closing_lines(result)]
     if tally:
@@ -88,10 +83,10 @@ def write_detailed(results: list[Result], options: ReportOptions, terminal: Term
             )
         wanted.append(",".join(asked[:length]))
         asked = asked[length:]
-    output = Output(Path(options.export_path))
-    for name in wanted:
-        terminal.say(str(_write_detail(*measured[name], options, output)))
-    output.close(())
+    with writing(Path(options.export_path), ()) as output:
+        paths = [_write_detail(*measured[name], options, output) for name in wanted]
+    for path in paths:
+        terminal.say(str(path))
 
 
 def _top(result: Result, options: ReportOptions) -> list[Variant]:

@@ -1,7 +1,7 @@
 """Each variant's config.pbtxt, and a model repository that serves the winners."""
 
-import contextlib
 import glob
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,15 +9,14 @@ from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
 from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, COMMANDS
 from tritune.coordinator.engines.registry import ENGINES
+from tritune.coordinator.plan import beside
 from tritune.coordinator.plan.files import Bundle, model_files
 from tritune.coordinator.report import start_command
-from tritune.coordinator.report.output import Output, replace_file, safe_name
+from tritune.coordinator.report.output import Link, Output, safe_name
 from tritune.coordinator.report.results import Result
-from tritune.coordinator.report.start_command import BEST
 
-COMMANDS = "best_model_command"
-_EXECUTABLE = 0o755
 _SIGNATURE = b"# Written by tritune.\n"
 
 
@@ -34,7 +33,7 @@ def check_output_repository(options: ReportOptions, models: Iterable[str]) -> No
             )
 
 
-def write_variants(results: list[Result], options: ReportOptions) -> None:
+def write_variants(results: list[Result], options: ReportOptions, output: Output) -> None:
     current = {}
     for result in results:
         for variant, named in result.variants.items():
@@ -43,24 +42,23 @@ def write_variants(results: list[Result], options: ReportOptions) -> None:
                 current[Path(options.output_model_repository_path, safe_name(label), CONFIG_FILE)] = config
     for path in _variant_configs(options, {model.name for result in results for model in result.sweep.models}):
         if path not in current and _is_ours(path):
-            path.unlink()
-            with contextlib.suppress(OSError):
-                path.parent.rmdir()
+            output.write_elsewhere(path, None)
     for path, config in current.items():
-        replace_file(path, _text(config))
+        output.write_elsewhere(path, _text(config))
 
 
 def write_best(results: list[Result], options: ReportOptions, output: Output) -> list[str]:
     """Writes the model repository that serves the winners, and returns what the user should know about it."""
     notes = []
     written: dict[str, tuple[str, dict[str, bytes]]] = {}
+    winners = {model.name for one in results if one.rankings[0].verdict.winner for model in one.sweep.models}
     for result in results:
         ranking, subject = result.rankings[0], result.sweep.subject
         if ranking.verdict.winner is None:
             continue
         source = options.model_repository or result.sweep.repository
         sources, lack = _sources(result, source)
-        folder = BEST if not lack else "best_model_config"
+        folder = BEST if not lack else BEST_CONFIGS
         if lack:
             notes.append(
                 f"There is no {BEST} for {subject}: {lack} Its winning config.pbtxt is in {output.root / folder}."
@@ -80,11 +78,30 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
             for path, file in (sources.get(model.name, {}) | kept).items():
                 output.write(subject, (folder, model.name, *path.split("/")), file)
         if not lack:
+            notes += _write_beside(result, Path(source), winners, output)
             given = (options.profile_models[name] for name in result.sweep.entries if name in options.profile_models)
             values = {name: value for own in given for name, value in own.triton_server_environment.items()}
             only = [model.name for model in result.sweep.models] if results[1:] else []
             script = start_command.script(result, variant, values, only)
-            output.write(subject, (COMMANDS, f"{subject}.sh"), script).chmod(_EXECUTABLE)
+            output.write(subject, (COMMANDS, f"{subject}.sh"), script, is_program=True)
+    return notes
+
+
+def _write_beside(result: Result, repository: Path, winners: set[str], output: Output) -> list[str]:
+    """Gives the winners what their models use from outside their own folders. Environments are linked, not copied."""
+    subject, notes = result.sweep.subject, []
+    inside = [path for path in result.sweep.beside if not beside.level_of(path) and path not in winners]
+    for path, file in beside.sources(repository, inside).items():
+        # A neighbour may be a model, of which an earlier sweep has put its winner here.
+        if not (path.endswith(CONFIG_FILE) and (there := output.root / BEST / path).is_file() and _is_ours(there)):
+            output.write(subject, (BEST, *path.split("/")), file)
+    for path in (path for path in result.sweep.beside if beside.level_of(path)):
+        needed, original = Path(os.path.normpath(output.root / BEST / path)), (repository / path).resolve()
+        name = path.removeprefix("../")
+        if beside.level_of(path) == 1 and (output.has_written(name) or not os.path.lexists(needed)):
+            output.write(subject, name.split("/"), Link(original))
+        elif needed.resolve() != original:
+            notes.append(f"{subject} looks for {needed} when it is served from {BEST}. Put a copy of {original} there.")
     return notes
 
 
@@ -100,6 +117,9 @@ def _sources(result: Result, repository: str) -> tuple[dict[str, dict[str, Path 
         sources[model.name] = model_files(folder, model.config_file)
         if model.tree and Bundle().add_tree(sources[model.name]) != model.tree:
             return {}, f"the files in {folder} are not the ones that were measured."
+    inside = [path for path in result.sweep.beside if not beside.level_of(path)]
+    if inside and Bundle().add_tree(beside.sources(Path(repository), inside)) != result.sweep.beside_tree:
+        return {}, f"{', '.join(inside)} in {repository}, which it uses, changed after it was measured."
     return sources, ""
 
 

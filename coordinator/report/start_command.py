@@ -9,10 +9,11 @@ from tritune.common.points import Variant
 from tritune.common.settings import Target
 from tritune.common.trial import Flag, Server
 from tritune.coordinator.checkpoint.records import Sweep
+from tritune.coordinator.config.output_paths import BEST
 from tritune.coordinator.engines.registry import ENGINES
+from tritune.coordinator.plan import shared_memory
 from tritune.coordinator.report.results import Result, labels_of
 
-BEST = "best_model_repository"
 # The checkpoint does not hold the values under triton_server_environment, as they may be secrets.
 _FROM_THE_SHELL = "\0"
 _SECRET = re.compile(r"TOKEN(?!IZER|S)|SECRET|PASS|CREDENTIAL|KEY|AUTH", re.IGNORECASE)
@@ -41,6 +42,8 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
 
 def _words(result: Result, variant: Variant, values: Mapping[str, str], repository: str) -> list[str]:
     flags, names = _server_of(result.sweep)
+    if re.search(r"--shared-memory=(?!none)", result.sweep.client):
+        flags = shared_memory.server_flags(flags, result.rankings[0].hardware.triton)
     server = Server(flags=flags, environment={name: values.get(name, _FROM_THE_SHELL) for name in names})
     edits = [edit for own in result.variants[variant].edits for edit in own]
     # A tuned variable is given its value even where that is the default's, as the shell may have another.

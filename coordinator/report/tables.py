@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tritune.common.errors import printable
 from tritune.common.metrics import (
     ERROR_RATE,
     GPU_MEMORY,
@@ -185,7 +186,8 @@ def _figure(line: _Line, tag: str) -> str:
 
 def _csv(rows: Sequence[Sequence[str]]) -> bytes:
     text = io.StringIO()
-    # A spreadsheet would run a cell that starts like a formula.
-    guarded = ([f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@\t\r")) else cell for cell in row] for row in rows)
+    # A terminal would obey control characters, and a spreadsheet would run a cell that starts like a formula.
+    cells = ([printable(re.sub("[\t\n]", "?", cell)) for cell in row] for row in rows)
+    guarded = ([f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@")) else cell for cell in row] for row in cells)
     csv.writer(text, lineterminator="\n").writerows(guarded)
     return text.getvalue().encode(errors="replace")

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,13 +21,14 @@ from tritune.coordinator.ranking.history import Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.sweep.budget import REPEAT_COST
 from tritune.coordinator.sweep.campaign import Campaign
-from tritune.coordinator.terminal import Terminal
+from tritune.coordinator.terminal import Terminal, despite_hang_up
 
 USUAL_POINT_S = 2.5
 _REFRESH_S = 0.5
 _PAUSE_PER_REFRESH = 50  # Times what a refresh takes, so that refreshing costs about 2% of the time at most.
 _RECENT_POINTS = 30  # Costs change as the search moves on, so only the latest tell the time that is left.
 _MOST_ROWS = 20
+_MOST_LOGGED = 256 << 20
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Progress:
         self._unprinted: list[str] = []
         self._headline, self._best = "Starting", dict[object, str]()
         self._count = ""
+        self._logged: Counter[str] = Counter()
         self._next_refresh = 0.0
         self._costs_s: deque[float] = deque([0.0], maxlen=2)
         self._live: Any = None
@@ -109,7 +111,8 @@ class Progress:
             self._costs_s.append(time.monotonic() - now)
             self._next_refresh = now + max(_REFRESH_S, _PAUSE_PER_REFRESH * min(self._costs_s))
             if self._live:
-                self._live.update(self._view(), refresh=True)
+                with despite_hang_up():
+                    self._live.update(self._view(), refresh=True)
         self._flush()
 
     def _flush(self) -> None:
@@ -160,12 +163,18 @@ class Progress:
 
     def _keep_log(self, log: Log) -> None:
         path = self._options.triton_output_path if log.source == "triton" else self._options.perf_output_path
-        if path:
+        if path and self._logged[path] > _MOST_LOGGED:
+            self.warn(
+                f"This run has added {_MOST_LOGGED >> 20} MB to {path}, and adds no more. Make the model log less."
+            )
+        elif path:
+            self._logged[path] += len(log.text)
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             with open(path, "a", encoding="utf-8") as file:
                 file.write(log.text)
         else:
-            print(printable(log.text), file=sys.stdout, flush=True)
+            with despite_hang_up():
+                print(printable(log.text), file=sys.stdout, flush=True)
 
 
 def _best_so_far(campaign: Campaign, is_confirming: bool) -> Estimate | None:

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tritune.common import outcome
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Failure, Outcome
@@ -99,6 +101,9 @@ class SweepState:
         self._present[hardware.class_id].add(name)
         self._tell(sched.Joined(name, hardware.class_id))
         if hardware.class_id not in self._journal.contents.classes:
+            if replace(hardware, without_reserve=False).class_id in self._journal.contents.classes:
+                text = "Stored readings count the driver's reserve as used GPU memory, and new ones do not."
+                self._out.append(Tell(f"{text} So these GPUs are measured afresh, as a hardware class of their own."))
             self._journal.save([name_class(self._journal.contents, hardware)])
         for study in self.studies if is_first else ():
             if study.recall_inspection(hardware):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritune.agent.failures import TrialFailed
-from tritune.agent.load import input_rows
 from tritune.agent.load.input_rows import InputRows
+from tritune.common import json_tokens
 from tritune.common.row_order import row_order
 
 ROWS = st.lists(st.dictionaries(st.text(), st.lists(st.text() | st.integers(), max_size=3), max_size=3), min_size=1)
@@ -45,7 +45,7 @@ def test_every_row_comes_once_in_each_round_and_any_stretch_is_the_same_again(ro
 def test_rows_are_found_whatever_their_strings_hold(tmp_path_factory, data, chunk_bytes, indent):
     folder = tmp_path_factory.mktemp("rows")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(input_rows, "CHUNK_BYTES", chunk_bytes)
+        patch.setattr(json_tokens, "CHUNK_BYTES", chunk_bytes)
         rows = rows_of(folder, json.dumps({"note": ["data", {"data": [{}]}], "data": data}, indent=indent))
     assert sample(rows, range(rows.count)[::-1], folder) == {"data": data[::-1]}
 

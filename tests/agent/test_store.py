@@ -48,7 +48,7 @@ def test_no_name_leaves_the_folder(tmp_path, store, name):
     for tree in (Tree((File(name, sha(b"x"), 1),)), Tree((), (name,))):
         put(store, b"x", tree.encode())
         with pytest.raises(RunError, match="would leave"):
-            store.lay_out(sha(tree.encode()), tmp_path / "model")
+            store.lay_out(sha(tree.encode()), tmp_path / "model", set())
     with pytest.raises(RunError, match="not a SHA-256"):
         store.reserve(0, {name: 1})
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
@@ -63,10 +63,13 @@ def test_the_oldest_that_is_not_in_use_is_evicted(store):
         put(store, bytes(800))
 
 
-def test_a_file_that_a_model_wrote_to_is_sent_again(tmp_path, store):
-    tree = Tree((File("1/w", sha(b"weights"), 7),)).encode()
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_model_that_writes_to_a_file_changes_no_other(tmp_path, store, monkeypatch, is_large):
+    monkeypatch.setattr("tritune.agent.host.store._SMALLEST_LINKED", 1 if is_large else 100)
+    tree = Tree((File("a", sha(b"weights"), 7), File("b", sha(b"weights"), 7))).encode()
     put(store, b"weights", tree)
-    store.lay_out(sha(tree), tmp_path / "model")
-    (tmp_path / "model/1/w").chmod(0o644)
-    (tmp_path / "model/1/w").write_bytes(b"spoiled")
-    assert put(store, b"weights", tree) == 1
+    for name, sent_again in (("first", is_large), ("second", False)):
+        store.lay_out(sha(tree), tmp_path / name, set())
+        assert (tmp_path / name / "a").read_bytes() == b"weights"
+        (tmp_path / name / "a").write_bytes(b"spoiled")
+        assert (tmp_path / name / "b").read_bytes() == b"weights" and put(store, b"weights", tree) == sent_again

@@ -293,7 +293,7 @@ BAD = [
     (HEAD + "profile_models: ring", ["ring -> round -> ring"]),
     (HEAD + "profile_models: wide", ["'m' has a max_batch_size of 8, below the 16"]),
     (HEAD + "profile_models: dangling", ["does not exist. Mend or remove it"]),
-    (HEAD + "profile_models: m\nexport_path: models/out", ["never written to"]),
+    (HEAD + "profile_models: m\nexport_path: models/m/out", ["never written to"]),
     (HEAD + "profile_models: m\nfilename_model_gpu: ../x.csv", ["line 3", "plain file name"]),
     (HEAD + "profile_models: m\ndiscover: true", ["--key"]),
 ]

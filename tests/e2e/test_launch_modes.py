@@ -177,6 +177,7 @@ def test_docker_gets_the_options_and_publishes_on_loopback_only(user, engine):
     assert engine.pulled == ["example/triton:1"] and settings["Labels"]["team"] == "serving"
     assert (host["ShmSize"], host["Memory"]) == (2**30, 2**31) and "/data:/data:ro" in host["Binds"]
     assert {binding["HostIp"] for (binding,) in host["PortBindings"].values()} == {"127.0.0.1"}
+    assert {"Name": "memlock", "Soft": -1, "Hard": -1} in host["Ulimits"] and host["LogConfig"]["Config"]["max-size"]
     assert not host.get("PublishAllPorts")
     assert not engine.containers
 

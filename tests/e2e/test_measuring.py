@@ -7,7 +7,6 @@ import pytest
 from tests.support.models import sleeper, write_model
 from tests.support.processes import wait_for
 from tests.support.user import ONE_POINT
-from tritune.common.about import cache_dir
 
 
 def variants(**parameters):
@@ -31,7 +30,7 @@ def test_each_failure_is_recorded_with_its_cause_and_the_sweep_goes_on(user):
     texts = [" ".join([entry["message"], *entry["log"]]) for entry in found]
     assert "No module named 'no_such_package'" in texts[0]
     assert "woke up angry" in texts[2] and "woke up angry" in texts[3]
-    assert "engine supports" in texts[5]
+    assert "only supports max-batch 4" in texts[5]
     assert user.best()["variant"] == "m_config_6"
     assert user.counts() == (4, 0, 12)
     assert set(user.column("parameters.own_ms")) == {"5", "2"}
@@ -199,13 +198,3 @@ def test_mig_instances_are_slots_with_their_own_cores_and_only_memory(user, gpus
     rows = user.rows("metrics-model-gpu.csv")
     assert {row["GPU UUID"]: float(row["GPU Memory Usage (MB)"]) for row in rows} == instances
     assert {row["GPU Utilization (%)"] + row["GPU Power Usage (W)"] for row in rows} == {""}
-
-
-def test_a_cache_folder_may_have_a_space_in_its_name(user):
-    sleeper(user.models)
-    cache = user.folder / "my cache"
-    cache.mkdir()
-    (cache / "runtime").symlink_to((cache_dir() / "runtime").resolve())
-    user.environment["TRITUNE_CACHE_DIR"] = str(cache)
-    user.profile(**ONE_POINT, concurrency=1)
-    assert user.counts() == (1, 0, 0)

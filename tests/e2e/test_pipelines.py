@@ -76,6 +76,7 @@ def test_token_metrics_match_the_models_sleeps(user, each):
 def test_prompts_come_from_a_file_and_a_model_without_text_gets_made_up_data(user):
     streamer(streamer(user.models, "m", first_ms=10, ms_per_word=50), "numbers", text=False)
     (user.folder / "prompts.txt").write_text("one two three\r\n\r\nfour five six\r\n")
-    user.profile(**ONE_POINT, profile_models={"m": {"prompts_file": "prompts.txt"}, "numbers": None}, output_length=2)
+    models = {"m": {"prompts_file": "prompts.txt"}, "numbers": {"perf_analyzer_flags": {"shape": "IN:1"}}}
+    user.profile(**ONE_POINT, profile_models=models, output_length=2)
     assert user.best()["metrics"]["time_to_first_token_p50"] == pytest.approx(160, rel=0.1)
     assert user.best("numbers")["metrics"]["time_to_first_token_p50"] == pytest.approx(50, rel=0.25)

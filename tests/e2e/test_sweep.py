@@ -97,6 +97,25 @@ def test_a_stopped_sweep_leaves_nothing_running_and_resumes(user, number):
     assert user.counts() == (5 - saved, saved, 0)
 
 
+def test_a_terminal_that_hangs_up_ends_a_sweep_as_ctrl_c_does(user):
+    sleeper(user.models)
+    ours, theirs = pty.openpty()
+    words = ["-m", "tritune.coordinator", "profile", "-m", "models", "--profile-models", "m", "--confirm", "0"]
+    words += ["--run-config-search-disable", "-c", "1:20", "--skip-detailed-reports"]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    environment = user.environment | {"TERM": "xterm"}
+    sweep = subprocess.Popen(["setsid", "--ctty", sys.executable, *words], cwd=user.folder, env=environment, **streams)
+    os.close(theirs)
+    screen = b""
+    while b"Best so far" not in screen:
+        screen += os.read(ours, 65536)
+    os.close(ours)
+    wait_for(lambda: not user.marked.agents())
+    sweep.send_signal(signal.SIGHUP)  # A shell passes its own on, which may come as the results are written.
+    assert sweep.wait(60) == 130 and 1 <= len(user.rows()) < 20 and user.summary_pdf()
+    wait_for(lambda: not user.marked.alive(), 20)
+
+
 def test_nothing_outlives_a_killed_agent_not_even_a_frozen_stub(user):
     sleeper(user.models, count=2)
     agent = user.agent()

@@ -31,7 +31,10 @@ class TritonPythonModel:
         if self.instances * max(1, self.max_batch) > self.number("memory", float("inf")):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if self.max_batch > self.number("engine_limit", float("inf")):
-            raise RuntimeError("configuration specified max-batch above what the engine supports")
+            limit = self.given["engine_limit"]
+            raise RuntimeError(
+                f"specified max-batch {self.max_batch} but TensorRT engine only supports max-batch {limit}"
+            )
         if "needs_variable" in self.given:
             os.environ[self.given["needs_variable"]]
 

@@ -4,6 +4,7 @@
  *   UUID NAME TOTAL_MB USED_MB UTILIZATION WATTS PARENT THROTTLE_BITS OTHER_PID
  * -1 is a reading that is not supported, and -2 a GPU that is lost. PARENT is the board of a MIG instance, or -1.
  * OTHER_PID is a process that computes on the device, or 0.
+ * NVML_STUB_RESERVED_MB is the part of USED_MB that is the driver's reserve.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,7 @@
 enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 typedef struct { char uuid[96], name[96]; long total, used, utilization, watts, parent, throttle, pid; } Device;
 typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned version; unsigned long long total, reserved, free, used; } Memory2;
 typedef struct { unsigned gpu, memory; } Utilization;
 typedef struct { unsigned pid; unsigned long long memory; unsigned instance, compute_instance; } Process;
 
@@ -60,6 +62,12 @@ int nvmlDeviceGetUtilizationRates(long handle, Utilization *rates) {
 }
 int nvmlDeviceGetPowerUsage(long handle, unsigned *milliwatts) { DEVICE; return *milliwatts = d.watts * 1000, status(d.watts); }
 #ifndef WITHOUT_MIG /* As an old driver, which lacks the rest too. */
+int nvmlDeviceGetMemoryInfo_v2(long handle, Memory2 *memory) {
+    DEVICE;
+    long reserved = atol(getenv("NVML_STUB_RESERVED_MB") ?: "0") * 1000000, used = d.used * 1000000;
+    *memory = (Memory2){memory->version, d.total * 1000000, reserved, d.total * 1000000 - used, used - reserved};
+    return status(d.used);
+}
 int nvmlDeviceGetCurrentClocksThrottleReasons(long handle, unsigned long long *bits) { DEVICE; return *bits = d.throttle, OK; }
 int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, Process *found) {
     DEVICE;

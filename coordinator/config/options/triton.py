@@ -60,7 +60,9 @@ class TritonOptions(OptionGroup):
         NAMES, (), "Mounts, each HOST_PATH:CONTAINER_PATH:MODE; repeatable.", modes="docker"
     )
     triton_docker_labels: dict[str, str] = option(PAIRS, {}, "Labels for the containers.", modes="docker")
-    triton_docker_shm_size: str = option(TEXT, "", "The size of the containers' /dev/shm, such as 1g.", modes="docker")
+    triton_docker_shm_size: str = option(
+        TEXT, "", "The size of the containers' /dev/shm; 1g if not given.", modes="docker"
+    )
     triton_docker_args: dict[str, Any] = option(
         tool_flags.DOCKER_ARGUMENTS,
         {},
