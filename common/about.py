@@ -1,6 +1,7 @@
 """Versions, and where a user's cached files live."""
 
 import argparse
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 PROTOCOL = 1
 
 
+@functools.cache
 def version() -> str:
     from importlib import metadata
 

@@ -15,7 +15,8 @@ KIND_AUTO, KIND_GPU, KIND_CPU, KIND_MODEL = (
 
 
 def parse(text: str = "") -> ModelConfig:
-    return text_format.Merge(text, model_config_pb2.ModelConfig())
+    config = model_config_pb2.ModelConfig()
+    return text_format.Merge(text, config) if text else config
 
 
 def render(config: ModelConfig) -> str:

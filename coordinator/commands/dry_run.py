@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import median
 
 from tritune.common import model_config
-from tritune.common.outcome import Outcome
 from tritune.common.points import CRASH, HOLD, REFERENCE
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint import log
@@ -20,7 +19,7 @@ from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.space import Entry
 from tritune.coordinator.sweep.budget import REPEAT_COST
 from tritune.coordinator.sweep.progress import USUAL_POINT_S
-from tritune.coordinator.sweep.study import plan_from
+from tritune.coordinator.sweep.study import earliest_configs
 from tritune.coordinator.terminal import Terminal
 
 
@@ -31,8 +30,13 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
     timed = [m.outcome.seconds for m in contents.measurements.values() if m.outcome.seconds and not m.repeat]
     point_s = median(timed) if timed else USUAL_POINT_S
     work = holds_s = 0.0
+    stored_subjects = {sweep.subject for sweep in contents.sweeps}
     for first_plan in plans:
-        plan = plan_from(first_plan.subject, contents, Outcome(), terminal.warn)
+        is_stored = first_plan.subject.name in stored_subjects
+        if is_stored:  # Only then is it worth reading gigabytes of weights.
+            first_plan.subject.hash_files()
+        served = earliest_configs(first_plan.subject, contents) if is_stored else {}
+        plan = Plan(first_plan.subject, served, terminal.warn) if served else first_plan
         space, strategy = plan.space, plan.proposer.strategy
         terminal.say(
             f"{plan.subject.name}: {strategy.description}, over {words.plural(space.count_variants(), 'variant')}"
@@ -44,11 +48,11 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         ):
             terminal.say(f"  {line}")
         terminal.say(f"  Goal: {words.describe_goal(plan.goal, list(plan.subject.entries))}")
-        if not all(part.config.input for part in plan.subject.parts.values()):
+        if not served and not all(part.config.input for part in plan.subject.parts.values()):
             terminal.say("  Triton has yet to complete a config, so the real plan may have other variants.")
         for what, reason in plan.skipped:
             terminal.say(f"  Skipped: {what}: {reason}")
-        asked = contents.asked(plan.sweep(plan.subject.context()).scope)
+        asked = contents.asked(plan.sweep(plan.subject.context()).scope) if is_stored else ()
         stored = {
             (proposal.point, proposal.repeat) for proposal, _ in asked if proposal.role not in (REFERENCE, CRASH, HOLD)
         }

@@ -32,11 +32,12 @@ def run(given: argparse.Namespace) -> int:
     found = subjects(options, terminal.warn)
     plans = [Plan(subject, None, terminal.warn) for subject in found]
     repositories.check_output_repository(options, [name for subject in found for name in subject.parts])
-    for subject in found:
-        subject.hash_files()
     if options.dry_run:
         show_plan(options, plans, terminal)
         return 0
+    del plans  # The sweep makes its own, once Triton has completed the configs.
+    for subject in found:
+        subject.hash_files()
 
     folder = Path(options.checkpoint_directory)
     if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):

@@ -1,6 +1,6 @@
 """What an engine is: it owns a model's settings, and how a variant is rendered and exported."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -33,7 +33,7 @@ class Variants:
     """A model's base variants, over which all further settings are laid."""
 
     member: Member
-    configs: dict[str, ModelConfig]  # By the key of each base variant.
+    config: Callable[[str], ModelConfig]  # From the key of a base variant.
     skipped: list[tuple[str, str]] = field(default_factory=list)  # What, and why.
 
 

@@ -143,7 +143,7 @@ class Plan:
         """Returns each model's launch. They share a server, so the last has the changes of all."""
         launches, server = [], self.subject.server(any(self._streams.values()))
         for model, variants, own in zip(self.models, self._variants, variant.models, strict=True):
-            base = variants.configs[variants.member.base_of(own).key]
+            base = variants.config(variants.member.base_of(own).key)
             launches.append(self.engine.render(model, base, variants.member.changes(own), server))
             server = launches[-1].server
         return launches
@@ -151,7 +151,7 @@ class Plan:
     def differences(self, member: Member, variant: ModelVariant) -> dict[str, str]:
         """Returns what one model's variant changes: the fields of its base, and its settings as `tune` names them."""
         variants = self._variants[self.space.members.index(member)]
-        fields = swept_fields(variants.configs[member.default.key], variants.configs[member.base_of(variant).key])
+        fields = swept_fields(variants.config(member.default.key), variants.config(member.base_of(variant).key))
         return fields | dict(variant.settings)
 
     def trial(self, point: Point, hardware: Hardware, repeat: bool) -> tuple[Trial, Bundle]:
@@ -202,7 +202,7 @@ class Plan:
         """Leaves out the counts that lack a GPU which every variant of a model names."""
         options, counts = self.subject.lead, self.subject.lead.gpu_counts
         for variants in self._variants if counts else ():
-            name, configs = variants.member.name, (variants.configs[base.key] for base in variants.member.bases)
+            name, configs = variants.member.name, (variants.config(base.key) for base in variants.member.bases)
             needed = min(map(model_config.gpus_needed, configs))
             reason = f"an instance group of '{name}' names GPU {needed - 1}, which takes {needed} GPUs"
             if counts[-1] < needed:

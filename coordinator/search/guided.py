@@ -70,7 +70,9 @@ class GuidedSearch(Strategy):
         asked = sum(SEARCH in record.roles for record in history.records.values())
         member = self.space.members[0]
         usual = min(self._most_points, round(_USUAL_POINTS + _POINTS_FOR_A_VALUE * self._further_values))
-        return min(len(self._candidates), max(self._allowance(usual), member.written * len(member.variants), asked + 2))
+        return self._candidates.count_up_to(
+            max(self._allowance(usual), member.written * len(member.variants), asked + 2)
+        )
 
     def favourites(self, history: History) -> list[Point]:
         results = sorted(history.firsts(SEARCH), key=lambda pair: pair[0])

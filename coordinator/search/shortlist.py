@@ -5,6 +5,7 @@ shortlist is then drawn: mostly near the best readings, and partly from anywhere
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -50,13 +51,16 @@ class Candidates:
         variants = [variant for variant in space.base_variants() if is_listed or not variant.is_default]
         self._numbers = {variant: number for number, variant in enumerate(variants)}
         crowded = len(variants) * len(entry.loads) * len(entry.batch_sizes) > _MOST_LISTED
-        loads = entry.ladder if crowded else entry.loads
-        self._points = [point for variant in variants for point in space.points(variant, [loads])]
-        self._columns = Columns.of(space, self._points)
+        self._loads = entry.ladder if crowded else entry.loads
         self._first_overlay = len(self._member.in_bases)
 
     def __len__(self) -> int:
         return len(self._points) * self._member.count // len(self._member.bases)
+
+    def count_up_to(self, most: int) -> int:
+        """Returns the number of candidates, or `most` if that is less. It lists no more of them than that takes."""
+        points = (point for variant in self._numbers for point in self._space.points(variant, [self._loads]))
+        return min(most, len(list(itertools.islice(points, most))) * self._member.count // len(self._member.bases))
 
     def point(self, shortlist: Shortlist, index: int) -> Point:
         base, member = self._points[shortlist.bases[index]], self._member
@@ -94,6 +98,14 @@ class Candidates:
             bases, *choices = np.indices([len(self._points), *counts]).reshape(len(counts) + 1, -1)
             return self._open(self._with_overlays(bases, np.array(choices).T), history)
         return self._open(self._drawn(ranked, loaded, unlisted, chance), history)
+
+    @functools.cached_property
+    def _points(self) -> list[Point]:
+        return [point for variant in self._numbers for point in self._space.points(variant, [self._loads])]
+
+    @functools.cached_property
+    def _columns(self) -> Columns:
+        return Columns.of(self._space, self._points)
 
     @functools.cached_property
     def _variant_numbers(self) -> Indices:

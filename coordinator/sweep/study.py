@@ -9,6 +9,7 @@ from tritune.common.answers import OutputRequest
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
+from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, Outcome
 from tritune.common.points import REFERENCE, Proposal, Variant
 from tritune.common.settings import Target
@@ -16,7 +17,6 @@ from tritune.common.trial import ModelSetup, Trial
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.names import VariantNames
 from tritune.coordinator.checkpoint.records import Inspection, NamedVariant, Sweep, variant_id
-from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.triton.configs import output_key
 from tritune.coordinator.plan.files import Bundle
@@ -100,7 +100,7 @@ class SubjectStudy(Study):
     def read_files_for(self, inspected: Outcome) -> None:
         """Only a remote server can tell which models a subject has. This reads files, so the state machine cannot."""
         if self.subject.is_remote and not inspected.failure:
-            self.subject.find_parts({name: model_config.parse(text) for name, text in inspected.configs.items()})
+            self.subject.find_parts(_configs(inspected))
             self.subject.hash_files()
 
     def recall_inspection(self, hardware: Hardware) -> bool:
@@ -159,7 +159,8 @@ class SubjectStudy(Study):
         if self.is_planned:
             return
         subject, contents = self.subject, self._journal.contents
-        plan = self._plan = plan_from(subject, contents, inspected, self._warnings.append)
+        served = earliest_configs(subject, contents) or _configs(inspected)
+        plan = self._plan = Plan(subject, served or None, self._warnings.append)
         self.sweep = plan.sweep(subject.context())
         last = next((one for one in reversed(contents.sweeps) if one.subject == subject.name), None)
         self._journal.save([self.sweep] if self.sweep != last else [])
@@ -177,8 +178,13 @@ def inspection_key(subject: Subject, hardware: Hardware) -> str:
     return f"{digest(subject.context(), configs)}-{hardware.class_id}"
 
 
-def plan_from(subject: Subject, contents: Contents, inspected: Outcome, warn: Warn) -> Plan:
-    """Plans by the earliest inspection, so that the space is the same whichever hardware class answers first."""
+def earliest_configs(subject: Subject, contents: Contents) -> dict[str, ModelConfig]:
+    """A plan rests on the earliest inspection, so that the space is the same whichever hardware class answers first."""
     prefix = inspection_key(subject, Hardware()).partition("-")[0]
-    earliest = next((one.outcome for key, one in contents.inspections.items() if key.startswith(prefix)), inspected)
-    return Plan(subject, {name: model_config.parse(text) for name, text in earliest.configs.items()} or None, warn)
+    return _configs(
+        next((one.outcome for key, one in contents.inspections.items() if key.startswith(prefix)), Outcome())
+    )
+
+
+def _configs(inspected: Outcome) -> dict[str, ModelConfig]:
+    return {name: model_config.parse(text) for name, text in inspected.configs.items()}

@@ -265,6 +265,30 @@ def test_old_names_and_doubled_keys_get_one_warning_each(user, tritune):
     assert not (user.folder / "checkpoints").exists()
 
 
+@pytest.mark.parametrize(
+    ("profiled", "flags"),
+    [
+        ("profile_models: [m]", ()),
+        ("profile_models: {m: {constraints: {perf_throughput: {min: 7}}}}", ()),
+        ("", ("--profile-models", "m")),
+    ],
+)
+def test_a_goal_under_analysis_models_applies_beside_profile_models(user, tritune, profiled, flags):
+    sleeper(user.models)
+    analysed = "analysis_models: {m: {objectives: [perf_latency_p90], constraints: {perf_latency_p99: {max: 5}}}}"
+    for lines in ((profiled, analysed), (analysed, profiled)):
+        (user.folder / "c.yaml").write_text(HEAD + "\n".join(lines))
+        goal = tritune("profile", "-f", "c.yaml", "--dry-run", *flags).split("Goal:")[1].splitlines()[0]
+        assert "p90" in goal and "p99 Latency at most 5 ms" in goal and ("at least 7" in goal) == ("7" in profiled)
+
+
+def test_models_cannot_ask_for_different_gpus_in_one_sweep(user, tritune):
+    sleeper(sleeper(user.models), "n")
+    models = "{m: {triton_server_environment: {CUDA_VISIBLE_DEVICES: 1}}, n: {}}"
+    (user.folder / "c.yaml").write_text(f"{HEAD}profile_models: {models}")
+    assert "the models differ in CUDA_VISIBLE_DEVICES" in tritune("profile", "-f", "c.yaml", status=2)
+
+
 BAD = [
     (HEAD + "profile_models: mm", ["line 2", "no model 'mm'", "Did you mean 'm'"]),
     ("model_repository: nowhere\nprofile_models: m", ["line 1", "nowhere is not a folder"]),
@@ -332,6 +356,8 @@ def test_bad_flags(user, tritune):
 LAUGHS = "x-0: &a0 [1, 1]\n" + "".join(f"x-{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))
 TOO_MUCH = {
     "aliases": (LAUGHS, "aliases expanded"),
+    "long aliases": (f"x-a: &a {'x' * 1_000_000}\nx-b: [{'*a, ' * 5000}]", "8 MB of text"),
+    "long keys": (f"x-a: &a {{? {'x' * 1_000_000} : 1}}\nx-b: [{'*a, ' * 5000}]", "8 MB of text"),
     "a loop": ("x-a: &a [*a]", "levels deep"),
     "nesting": ("concurrency: " + "[" * 200_000, "nest"),
     "size": ("#" * 3_000_000, "limit of 2 MB"),

@@ -138,7 +138,7 @@ def test_a_users_text_stays_text(user, tritune, checkpoint, name):
     assert [path.name for path in (user.folder / "out").iterdir()] == ["inner"]
     (pdf,) = user.folder.rglob("result_summary.pdf")
     assert shown.replace(" ", "") in "".join(pypdfium2.PdfDocument(pdf)[0].get_textpage().get_text_range().split())
-    assert user.rows(folder="out/inner")[0]["Model"] == ("'" if name[0] == "=" else "") + name
+    assert user.rows(folder="out/inner")[0]["Model"] == ("'" if name[0] == "=" else "") + name.replace("\x1b", "?")
 
 
 def test_thin_evidence_claims_nothing(user, tritune, checkpoint):

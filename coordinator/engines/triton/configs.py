@@ -22,11 +22,10 @@ def default_config(config: ModelConfig, cpu_only: bool) -> ModelConfig:
     return moved
 
 
-def merged(config: ModelConfig, changes: dict[str, Any]) -> ModelConfig:
+def merged(plain: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Returns the config with a part laid over it. All that the part does not name stays, in instance groups too."""
-    plain = as_plain(config)
     groups = _merged_groups(plain.get("instance_group", []), changes.get("instance_group", []))
-    return from_plain(_merge(plain, changes) | {"instance_group": groups})
+    return dict(_merge(plain, changes), instance_group=groups)
 
 
 def _merge(old: Any, new: Any) -> Any:
@@ -63,6 +62,14 @@ def model_variant_of(config: ModelConfig, key: str, is_default: bool) -> ModelVa
     return ModelVariant(
         instances, config.max_batch_size, batching, delay, f"{DEFAULT_KEY}-{key}" if is_default else key
     )
+
+
+def placement_of(config: ModelConfig) -> tuple[int, int] | None:
+    """The instances that do not depend on the number of GPUs, and those that each GPU adds. None without a group."""
+    if not config.instance_group:
+        return None
+    on_one, on_two = (model_config.total_instances(config, gpus) for gpus in (1, 2))
+    return 2 * on_one - on_two, on_two - on_one
 
 
 def for_host(config: ModelConfig, has_gpu: bool, gpu_count: int) -> ModelConfig:

@@ -12,7 +12,7 @@ from tritune.coordinator.engines import tune
 from tritune.coordinator.engines.engine import Launch, Model, Variants
 from tritune.coordinator.engines.model_files import edited_files
 from tritune.coordinator.engines.paths import split_keys
-from tritune.coordinator.engines.triton import automatic, config_text, suggestions, variants
+from tritune.coordinator.engines.triton import automatic, config_text, editing, suggestions, variants
 from tritune.coordinator.engines.triton.configs import flatten_plain
 from tritune.coordinator.engines.triton.paths import TritonPaths, changed_server
 
@@ -30,7 +30,7 @@ class TritonEngine:
         # A base variant has its instances and batching already, fitted to the model and to cpu_only.
         further = [change for change in changes if change.keys[0] not in variants.BATCHING_FIELDS]
         files = edited_files(model.folder, changes) if model.folder else {}
-        return Launch(variants.with_changes(base, further), changed_server(server, changes), files)
+        return Launch(editing.with_changes(base, further), changed_server(server, changes), files)
 
     def export(
         self, folder: Path | None, config_file: str, config: ModelConfig, changes: Sequence[Change]

@@ -7,25 +7,24 @@ from collections.abc import Iterator, Sequence
 from google.protobuf import json_format
 from msgspec.structs import replace
 
-from tritune.common import completion, model_config
+from tritune.common import model_config
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.model_config import ModelConfig
 from tritune.common.points import ModelVariant
-from tritune.common.settings import Change, Choice, Role, Setting, Target
+from tritune.common.settings import Choice, Role, Setting, Target
 from tritune.coordinator.config.config_sweep import MOST_VARIANTS, Changes
 from tritune.coordinator.engines.engine import Model, Variants
 from tritune.coordinator.engines.member import Member, choice_key
-from tritune.coordinator.engines.paths import put
 from tritune.coordinator.engines.triton import automatic, batch_ties
 from tritune.coordinator.engines.triton.configs import (
     as_plain,
-    default_config,
     flatten_plain,
     from_plain,
-    merged,
     model_variant_of,
+    placement_of,
 )
+from tritune.coordinator.engines.triton.editing import Edited, Editor
 
 BATCHING_FIELDS = ("instance_group", "max_batch_size", "dynamic_batching", "sequence_batching")
 
@@ -37,39 +36,33 @@ class _Skipped(Exception):
 
 
 def variants_of(model: Model, settings: Sequence[Setting]) -> Variants:
-    default = model_variant_of(model.served, _key(model.config), is_default=True)
+    editor, own = Editor(model), as_plain(model.config)
+    default = model_variant_of(model.served, digest(own), is_default=True)
     in_bases = [setting for setting in settings if shapes_batching(setting)]
-    configs, bases, skipped = {default.key: model.config}, {}, []
+    configs, placements = {default.key: own}, {default.key: placement_of(model.config) or (0, default.instances)}
+    bases, skipped, batchings = {}, [], []
     for changes, picks in _combinations(model, in_bases):
         try:
-            base, config = _base_variant(model, changes, picks)
+            base, edited = _base_variant(model, editor, changes, picks)
         except _Skipped as reason:
             skipped.append((_describe(model.name, changes, picks), str(reason)))
             continue
         if changes or base.settings:  # Or else it is the default itself.
-            configs[base.key] = config
+            configs[base.key], placements[base.key] = edited.plain, edited.groups.placement or (0, base.instances)
+            batchings.append(edited.batching.written)
         bases[base.key] = base if changes or base.settings else default
-    skipped += _capped(model, [configs[base.key] for base in bases.values()])
+    skipped += _capped(model, batchings)
     member = Member(
         model.name,
         default,
         tuple(bases.values()),
         written=bool(model.options.model_config_parameters) and not model.server.keep_loaded,
-        placements={base.key: _placement(configs[base.key], base) for base in (default, *bases.values())},
+        placements=placements,
         overlays=tuple(setting for setting in settings if setting not in in_bases),
         in_bases=tuple(setting for setting in in_bases if not setting.is_automatic),
         is_fixed=not any(setting.is_automatic for setting in settings),
     )
-    return Variants(member, configs, skipped)
-
-
-def with_changes(config: ModelConfig, changes: Sequence[Change]) -> ModelConfig:
-    if not (changes := [change for change in changes if change.target == Target.CONFIG]):
-        return config
-    plain = as_plain(config)
-    for change in changes:
-        put(plain, change.keys, change.value)
-    return from_plain(plain)
+    return Variants(member, lambda key: from_plain(configs[key]), skipped)
 
 
 def shapes_batching(setting: Setting) -> bool:
@@ -104,16 +97,18 @@ def _combinations(model: Model, settings: Sequence[Setting]) -> Iterator[tuple[C
             yield automatic.changes_for(model, values) if has_automatic else changes, tuned
 
 
-def _base_variant(model: Model, changes: Changes, picks: _Picks) -> tuple[ModelVariant, ModelConfig]:
+def _base_variant(model: Model, editor: Editor, changes: Changes, picks: _Picks) -> tuple[ModelVariant, Edited]:
     if model.server.keep_loaded:
         raise _Skipped("reload_model_disable is set")
     changed = [(setting, choice) for setting, choice in picks if choice != setting.default]
     # A value that the default has too must still hold against an automatic one.
     edits = [change for _, choice in (picks if changes else changed) for change in choice.changes]
     try:
-        config, completed = _changed(model, changes, edits)
+        edited = editor.edited(changes, edits)
     except json_format.Error as error:
         raise _Skipped(_conflict(model.served, error)) from None
+    completed = model_config.copy(edited.batching.completed)
+    completed.MergeFrom(edited.groups.completed)
     if 0 < completed.max_batch_size < model.least_batch:
         where = model.options.given.get("tune" if picks else "model_config_parameters", model.options.where)
         raise InputError(
@@ -123,23 +118,9 @@ def _base_variant(model: Model, changes: Changes, picks: _Picks) -> tuple[ModelV
     if (preferred := batch_ties.largest_preferred(completed)) > completed.max_batch_size:
         raise _Skipped(f"the preferred batch size {preferred} is above the max_batch_size {completed.max_batch_size}")
     keys = sorted(choice_key(setting, choice.label) for setting, choice in changed)
-    base = model_variant_of(completed, digest(_key(config), keys) if keys else _key(config), is_default=False)
-    return replace(base, settings=tuple(sorted((setting.path, choice.label) for setting, choice in changed))), config
-
-
-def _changed(model: Model, changes: Changes, edits: Sequence[Change]) -> tuple[ModelConfig, ModelConfig]:
-    """Returns a variant's config as it is written, and as Triton is likely to complete it."""
-    own_size = model.served.max_batch_size
-    sizes = [edit.value or 0 for edit in edits if (edit.target, edit.keys) == (Target.CONFIG, ("max_batch_size",))]
-    size = sizes[-1] if sizes else changes.get("max_batch_size", own_size)
-    # Where the user wrote the sizes, nothing else changes unless Triton insists.
-    lifts_caps = not sizes and not model.options.model_config_parameters
-
-    def change(config: ModelConfig) -> ModelConfig:
-        fitted = batch_ties.resized(config, own_size, size, lifts_caps) if size != own_size else config
-        return default_config(with_changes(merged(fitted, changes), edits), model.options.cpu_only)
-
-    return change(model.config), change(completion.as_written(model.served, model.config))
+    key = digest(edited.plain)
+    base = model_variant_of(completed, digest(key, keys) if keys else key, is_default=False)
+    return replace(base, settings=tuple(sorted((setting.path, choice.label) for setting, choice in changed))), edited
 
 
 def _capped(model: Model, configs: Sequence[ModelConfig]) -> list[tuple[str, str]]:
@@ -153,22 +134,10 @@ def _capped(model: Model, configs: Sequence[ModelConfig]) -> list[tuple[str, str
     return [(f"batches of more than {size} for {model.name}", f"its {field} ends there, whatever its max_batch_size")]
 
 
-def _placement(config: ModelConfig, model_variant: ModelVariant) -> tuple[int, int]:
-    """The instances that do not depend on the number of GPUs, and those that each GPU adds."""
-    if not config.instance_group:
-        return 0, model_variant.instances
-    on_one, on_two = (model_config.total_instances(config, gpus) for gpus in (1, 2))
-    return 2 * on_one - on_two, on_two - on_one
-
-
 def _conflict(served: ModelConfig, error: Exception) -> str:
     if model_config.is_sequence(served):
         return "a sequence model keeps its sequence batcher"
     return "an ensemble has no batcher of its own" if model_config.is_ensemble(served) else str(error)[:200]
-
-
-def _key(config: ModelConfig) -> str:
-    return digest(as_plain(config))
 
 
 def _describe(name: str, changes: Changes, picks: _Picks) -> str:
