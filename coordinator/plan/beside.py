@@ -4,13 +4,17 @@ import copy
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tritune.common import model_config
 from tritune.common.tree import LEVELS_ABOVE
+from tritune.common.trial import Server
 from tritune.coordinator.plan.files import Bundle, Source, walk
 from tritune.coordinator.plan.mentions import Mentions
+from tritune.coordinator.plan.parts import Part
+from tritune.coordinator.plan.repository import Repository
 
 _FROM_THE_MODEL = re.compile(r"""\$\$TRITON_MODEL_DIRECTORY(/[^\s"']*)""")
 
@@ -22,7 +26,27 @@ class Beside:
     trees: tuple[str, ...] = ()  # What travels to agents: for the repository, and for each folder above it.
 
 
-def used_entries(folder: Path, names: Collection[str], mentions: Mentions) -> list[str]:
+def find(parts: Sequence[Part], repository: Repository, server: Server, bundle: Bundle) -> Beside:
+    """Finds what the models use, and adds to the bundle what has to travel."""
+    mentions, environments, names = Mentions(), set(), {part.name for part in parts}
+    for part in parts:
+        mentions.add(part.mentions)
+        values = f"{model_config.render(part.config)} {part.options.tune} {part.options.model_config_parameters}"
+        environments |= {path for path in _environments(repository.path, part.name, values) if _top(path) not in names}
+    others = repository.entries - names - set(map(_top, environments))
+    used = _used_entries(repository.path, others, mentions) if mentions.leaves_its_folder else []
+    paths = (*used, *sorted(environments))
+    python_path = server.environment.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    hashes = (*_add_trees(Bundle(), repository.path, paths), *_python_path_trees(python_path, mentions))
+    # On this host an environment is used where it lies.
+    return Beside(paths, hashes, _add_trees(bundle, repository.path, used if server.local_repository else paths))
+
+
+def _top(path: str) -> str:
+    return path.partition("/")[0]
+
+
+def _used_entries(folder: Path, names: Collection[str], mentions: Mentions) -> list[str]:
     """Returns the names in a folder that the model mentions, and those that these mention in turn."""
     mentions, used = copy.deepcopy(mentions), set[str]()
     while found := mentions.among(names) - used:
@@ -31,10 +55,10 @@ def used_entries(folder: Path, names: Collection[str], mentions: Mentions) -> li
     return sorted(used)
 
 
-def environments(repository: Path, model: str, text: str) -> list[str]:
-    """Returns what a config's parameters name outside the model's folder, as paths from the repository."""
+def _environments(repository: Path, model: str, text: str) -> list[str]:
+    """Returns what a config's parameters name through the model's folder, as paths from the repository."""
     paths = {posixpath.normpath(model + tail) for tail in _FROM_THE_MODEL.findall(text)}
-    outside = (path for path in paths if path.split("/")[0] != model and posixpath.basename(path) not in (".", ".."))
+    outside = (path for path in paths if posixpath.basename(path) not in (".", ".."))
     return sorted(path for path in outside if level_of(path) <= LEVELS_ABOVE and (repository / path).exists())
 
 
@@ -53,7 +77,7 @@ def sources(folder: Path, paths: Iterable[str]) -> dict[str, Source | None]:
     return found
 
 
-def add_trees(bundle: Bundle, repository: Path, paths: Collection[str]) -> tuple[str, ...]:
+def _add_trees(bundle: Bundle, repository: Path, paths: Collection[str]) -> tuple[str, ...]:
     """Adds the files, and returns a tree for the repository and for each folder above it, as far as one has any."""
     trees = []
     for level in range(max(map(level_of, paths), default=-1) + 1):
@@ -62,7 +86,7 @@ def add_trees(bundle: Bundle, repository: Path, paths: Collection[str]) -> tuple
     return tuple(trees)
 
 
-def python_path_trees(python_path: str, mentions: Mentions) -> list[str]:
+def _python_path_trees(python_path: str, mentions: Mentions) -> list[str]:
     """Returns a hash of the modules that the model takes from each folder, so that an edit is measured again.
 
     They do not travel, as PYTHONPATH has paths on the agent's host. Installed packages are too many to watch.
@@ -72,7 +96,7 @@ def python_path_trees(python_path: str, mentions: Mentions) -> list[str]:
         names = os.listdir(folder) if os.access(folder, os.R_OK) and folder.is_dir() else []
         if not any(name.endswith(".dist-info") for name in names):
             imports = Mentions(modules=mentions.modules)
-            found = sources(folder, used_entries(folder, [n for n in names if _holds_code(folder / n)], imports))
+            found = sources(folder, _used_entries(folder, [n for n in names if _holds_code(folder / n)], imports))
             code = {path: source for path, source in found.items() if path.endswith(".py")}
             trees += [Bundle().add_tree(code)] if code else []
     return trees

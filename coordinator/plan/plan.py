@@ -8,7 +8,7 @@ from tritune.common.about import version
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
-from tritune.common.input_data import LONGEST_CYCLE_S, given_shapes
+from tritune.common.input_data import given_shapes
 from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure
@@ -18,8 +18,6 @@ from tritune.common.trial import Flag, Load, ModelSetup, Prompts, Trial, flag_va
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
-from tritune.coordinator.config.options import Options
-from tritune.coordinator.config.ranges import doubling, fine_steps, search_range
 from tritune.coordinator.engines.engine import Launch, Model, Variants
 from tritune.coordinator.engines.member import Member, choice_key
 from tritune.coordinator.engines.registry import ENGINES, TRITON
@@ -28,6 +26,7 @@ from tritune.coordinator.engines.triton.configs import for_host, swept_fields
 from tritune.coordinator.plan import checks, shared_memory
 from tritune.coordinator.plan.files import Bundle, Source
 from tritune.coordinator.plan.goal import model_goal_of
+from tritune.coordinator.plan.loads import entry_of
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
 from tritune.coordinator.plan.streams import stream_of
@@ -68,7 +67,7 @@ class Plan:
             self.models.insert(0, model)
         checks.check_shared_settings([one.member for one in self._variants], [one.options for one in self.models])
         self.skipped = [skip for one in self._variants for skip in one.skipped]
-        entries = tuple(self._entry(name, options, guided) for name, options in subject.entries.items())
+        entries = tuple(map(self._entry, subject.entries))
         names = list(subject.parts)
         steps = ((name, step) for name in names for step in model_config.steps(self._served[name]))
         self.space = Space(
@@ -254,61 +253,14 @@ class Plan:
             return max(max(options.batch_sizes, default=1) for options in self.subject.entries.values())
         return max((base.max_batch_size for member in callers for base in (member.default, *member.bases)), default=0)
 
-    def _entry(self, name: str, options: Options, guided: bool) -> Entry:
+    def _entry(self, name: str) -> Entry:
         index = list(self.subject.parts).index(name)
-        member, config = self._variants[index].member, self._served[name]
-        is_rate = bool(options.request_rate) or options.request_rate_search_enable
-        is_rate |= not options.concurrency and any(key.endswith("_request_rate") for key in options.given)
-        written = options.request_rate or options.concurrency
-        if any(flag.name == "request-intervals" for flag in self.subject.inputs[name].flags):
-            written, is_rate = (0,), False  # The file is the load.
-            if self.subject.inputs[name].cycle_s > LONGEST_CYCLE_S:
-                what = f"some request-intervals of {name} after their first {LONGEST_CYCLE_S:g} s"
-                self._skip(what, "a reading is too short for them")
-        low, high = search_range(options, "request_rate" if is_rate else "concurrency")
-        if options.run_config_search_disable:
-            written = written or ((low,) if is_rate else (1,))
-
-        largest = max(1, *(model_variant.max_batch_size for model_variant in (member.default, *member.variants)))
-        in_sequence = model_config.is_sequence(config)
-        sweeps_batches = guided and options.mode == "offline" and not options.batch_sizes and not in_sequence
-        sizes = doubling(1, largest) if sweeps_batches and not options.run_config_search_disable else ()
-        asked = options.batch_sizes or (1,)
+        model, member = self.models[index], self._variants[index].member
         # Only a Python model can overwrite a size that is written.
-        if name in self._known or (config.max_batch_size and not backends.backend_of(self.models[index]).is_python):
-            asked = self._fitting_batches(name, options, asked, 1 if in_sequence else largest)
-            for model_variant in (member.default, *member.variants) if member.written else (member.default,):
-                if over := [size for size in asked if size > max(1, model_variant.max_batch_size)]:
-                    whose = "its default config" if model_variant.is_default else "a variant"
-                    reason = f"the max_batch_size of {whose} is {model_variant.max_batch_size}"
-                    self._skip(f"{name} at batch size {', '.join(map(str, over))}", reason)
-            if not member.written and any(
-                max(asked) > max(1, model_variant.max_batch_size) for model_variant in member.variants
-            ):
-                self._skip(
-                    f"{name} at batch size {max(asked)}", "variants with a smaller max_batch_size do not take it"
-                )
-
-        stream = self._streams[name]
-        return Entry(
-            member=index,
-            loads=written or fine_steps(low, high),
-            ladder=written or doubling(low, high),
-            batch_sizes=sizes or asked,
-            is_rate=is_rate,
-            loads_written=bool(written),
-            batches_written=not sizes,
-            lengths=tuple(stream.lengths(options) if stream else [(0, 0)]),
-            streams=bool(stream),
+        knows_size = name in self._known or bool(
+            model.config.max_batch_size and not backends.backend_of(model).is_python
         )
-
-    def _fitting_batches(self, name: str, options: Options, asked: tuple[int, ...], largest: int) -> tuple[int, ...]:
-        reason = f"no config of '{name}' takes a batch of more than {largest}"
-        if asked[0] > largest:
-            raise InputError(f"{options.given['batch_sizes']}: {reason}. Lower batch_sizes, or raise max_batch_size.")
-        if over := [size for size in asked if size > largest]:
-            self._skip(f"{name} at batch size {', '.join(map(str, over))}", reason)
-        return asked[: len(asked) - len(over)]
+        return entry_of(index, model, member, self.subject.inputs[name], self._streams[name], knows_size, self._skip)
 
     def _skip(self, what: str, reason: str) -> None:
         if (what, reason) not in self.skipped:

@@ -3,40 +3,24 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from tritune.common import completion, model_config
+from tritune.common import model_config
 from tritune.common.digest import digest
-from tritune.common.errors import InputError, suggest
+from tritune.common.errors import suggest
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
 from tritune.common.trial import Docker, Flag, Server, Settings, flag_values
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.config.output_paths import is_model, written_paths
-from tritune.coordinator.engines.triton import backends
-from tritune.coordinator.engines.triton.configs import default_config
+from tritune.coordinator.config.output_paths import written_paths
 from tritune.coordinator.plan import beside, files
 from tritune.coordinator.plan.beside import Beside
 from tritune.coordinator.plan.inputs import Inputs, gather
-from tritune.coordinator.plan.mentions import Mentions
+from tritune.coordinator.plan.parts import Part, PartFinder
 from tritune.coordinator.plan.repository import Repository
 
 _SHORTEST_LOAD_TIMEOUT_S = 20
-
-
-@dataclass
-class Part:
-    """Describes one model of a subject."""
-
-    name: str
-    options: Options
-    config: ModelConfig  # As written, but for cpu_only.
-    folder: Path | None = None  # None where its files are not at hand.
-    config_file: str = CONFIG_FILE
-    is_whole: bool = False  # Triton will add no tensor or batch size to its config.
-    mentions: Mentions = field(default_factory=Mentions)
-    tree: str = ""
 
 
 @dataclass
@@ -50,7 +34,6 @@ class Subject:
     inputs_hash: str = ""  # Of the input files as the user gave them.
     inputs_tree: str = ""  # Those that a server needs, such as certificates. A plan adds the input data.
     beside: Beside = field(default_factory=Beside)
-    found_callees: list[str] = field(default_factory=list)  # Members of a BLS model that the user did not name.
 
     @property
     def name(self) -> str:
@@ -72,69 +55,7 @@ class Subject:
 
     def find_parts(self, served: Mapping[str, ModelConfig] | None = None) -> None:
         """Finds the models and their configs: in the repository, or in what a remote server has `served`."""
-        self.parts, self.found_callees = {}, []
-        for name, options in self.entries.items():
-            for member, own in (options.bls_composing_models or self.options.bls_composing_models).items():
-                if member not in self.entries:
-                    self._visit(member, own.where, (name,), served)
-            self._visit(name, options.where, (), served)
-
-    def _visit(self, name: str, where: str, callers: tuple[str, ...], served: Mapping[str, ModelConfig] | None) -> None:
-        if name in callers:
-            cycle = " -> ".join((*callers[callers.index(name) :], name))
-            raise InputError(f"The ensemble '{name}' calls itself: {cycle}. Remove one of these steps.")
-        if name in self.parts:
-            return
-        config = self._config(name, where, served)
-        for step in model_config.steps(config):
-            self._visit(step, f"A step of the ensemble '{name}'", (*callers, name), served)
-            size = self.parts[step].config.max_batch_size
-            if 0 < size < config.max_batch_size:
-                raise InputError(
-                    f"'{step}' has a max_batch_size of {size}, below the {config.max_batch_size} of its ensemble "
-                    f"'{name}', which Triton would not serve. Raise the member's, or lower the ensemble's."
-                )
-        repository, mentions = self.repository, Mentions()
-        folder = repository.path / name if repository and name in repository.names else None
-        if folder:
-            mentions.read_files(path for _, path in files.walk(folder) if path)
-            mentions.read_code("\n".join(f'"{one.string_value}"' for one in config.parameters.values()))
-        for callee in self._callees(mentions, (*callers, name)):
-            self.found_callees.append(callee)
-            self._visit(callee, f"A model that '{name}' calls", (*callers, name), served)
-        sections = self.options.ensemble_composing_models | self.options.bls_composing_models
-        for entry in self.entries.values():
-            sections |= entry.bls_composing_models
-        caller = self.entries[callers[0]] if callers else self.lead
-        inherited = replace(caller, model_config_parameters=(), tune=None, bls_composing_models={})
-        options = self.entries.get(name) or _over(inherited, sections.get(name), self.options)
-        cpu_only = options.cpu_only or name in self.options.cpu_only_composing_models or not self.options.gpus
-        cpu_only |= backends.backend_for(config, folder).is_for_cpu
-        options = replace(options, cpu_only=cpu_only and not (self.is_remote and options.reload_model_disable))
-        config_file = repository.config_file(name, self.config_name) if repository else CONFIG_FILE
-        is_whole = not self.is_remote and completion.is_whole(config, folder)
-        config = default_config(config, options.cpu_only)
-        self.parts[name] = Part(name, options, config, folder, config_file, is_whole, mentions)
-
-    def _callees(self, mentions: Mentions, callers: tuple[str, ...]) -> list[str]:
-        """Plain Triton loads all models, so one can call another unannounced. Where none is named, its code tells."""
-        is_named = any(options.bls_composing_models for options in (self.options, *self.entries.values()))
-        if self.repository is None or self.is_remote or is_named or not mentions.calls_models:
-            return []
-        names = (mentions.texts & self.repository.names) - {*callers, *self.entries, *self.parts}
-        return sorted(name for name in names if is_model(self.repository.path / name))
-
-    def _config(self, name: str, where: str, served: Mapping[str, ModelConfig] | None) -> ModelConfig:
-        written = model_config.parse()
-        if self.repository and (served is None or name in self.repository.names):
-            written = self.repository.config(name, where, self.config_name)
-        if served is None or self.options.reload_model_disable:
-            return written if served is None else served[name]
-        config = completion.as_written(served[name], written)
-        # Triton lists all its GPUs in a group that names none, and such a list would stand against gpu_counts.
-        for group in config.instance_group if self.lead.gpu_counts and not model_config.gpus_needed(written) else ():
-            group.ClearField("gpus")
-        return config
+        self.parts = PartFinder(self.options, self.entries, self.repository, self.config_name, served).find()
 
     def _server_flags(self) -> tuple[Flag, ...]:
         if self.options.triton_launch_mode not in ("local", "docker"):
@@ -149,31 +70,11 @@ class Subject:
             bundle = files.Bundle() if self.is_remote else self.bundle
             part.tree = bundle.add_tree(files.model_files(repository / part.name, part.config_file))
         if self.repository and not self.is_remote:
-            self.beside = self._find_beside(self.repository)
+            self.beside = beside.find(list(self.parts.values()), self.repository, self.server(), self.bundle)
         sources = {path: source for one in self.inputs.values() for path, source in one.sources.items()}
         self.inputs_hash = files.Bundle().add_tree(sources) if sources else ""
         sources = {path: source for one in self.inputs.values() for path, source in one.other_sources.items()}
         self.inputs_tree = self.bundle.add_tree(sources) if sources else ""
-
-    def _find_beside(self, repository: Repository) -> Beside:
-        mentions, environments = Mentions(), set()
-        for part in self.parts.values():
-            mentions.add(part.mentions)
-            options = part.options
-            values = f"{model_config.render(part.config)} {options.tune} {options.model_config_parameters}"
-            environments |= set(beside.environments(repository.path, part.name, values))
-        others = repository.entries - self.parts.keys() - {path.split("/")[0] for path in environments}
-        used = beside.used_entries(repository.path, others, mentions) if mentions.leaves_its_folder else []
-        paths = (*used, *sorted(path for path in environments if path.split("/")[0] not in self.parts))
-        server = self.server()
-        python_path = server.environment.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-        hashes = (
-            *beside.add_trees(files.Bundle(), repository.path, paths),
-            *beside.python_path_trees(python_path, mentions),
-        )
-        # On this host an environment is used where it lies.
-        sent = beside.add_trees(self.bundle, repository.path, used if server.local_repository else paths)
-        return Beside(paths, hashes, sent)
 
     def server(self, streams: bool = False) -> Server:
         options, models = self.options, list(self.entries.values())
@@ -233,6 +134,7 @@ class Subject:
         """
         server = self.server()
         docker = server.docker or Docker()
+        names_gpus = any(model_config.gpus_needed(part.config) for part in self.parts.values())
         loads = [
             (
                 sorted((flag.name, flag.value) for flag in self.inputs[name].flags),
@@ -255,6 +157,7 @@ class Subject:
             (docker.image, docker.mounts, docker.shm_size, docker.arguments_json),
             self.options.always_report_gpu_metrics,
             *self.beside.hashes,
+            *["own gpus"] * (bool(self.lead.gpu_counts) and names_gpus),  # 0.1.0 measured these on other GPUs.
         )
 
 
@@ -271,7 +174,7 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
     for group in groups:
         subject = Subject(options, group, repository)
         subject.find_parts()
-        if callees := ", ".join(subject.found_callees):
+        if callees := ", ".join(part.name for part in subject.parts.values() if part.is_guessed):
             warn(
                 f"'{subject.name}' seems to call {callees}, so all are tuned as one. If it calls other models, name "
                 "those under bls_composing_models."
@@ -287,12 +190,3 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
             if name not in known:
                 warn(f"'{name}' in {option} has no effect here: no model calls it. {suggest(name, known)}")
     return found
-
-
-def _over(inherited: Options, own: Options | None, top: Options) -> Options:
-    """Returns a member's options, which are its caller's except for those that its own section gives."""
-    if own is None:
-        return inherited
-    names = [name for name, where in own.given.items() if top.given.get(name) != where]
-    given = inherited.given | {name: own.given[name] for name in names}
-    return replace(inherited, **{name: getattr(own, name) for name in names}, given=given)
