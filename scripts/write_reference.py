@@ -24,7 +24,8 @@ METRICS_OUTRO = """
 - Across GPUs, and across models that share a GPU, the metrics marked "adds" add and the others average.
   `inferences_per_joule` divides by the power of all GPUs together.
 - Memory is the peak within the measured window, and utilisation and power are means. A MB is 10^6 bytes. GPU memory
-  is the whole device's, other processes included. RAM is that of Triton and its stubs, shared pages counted once.
+  is the whole device's, other processes included and the driver's reserve left out.
+  RAM is that of Triton and its stubs, shared pages counted once.
 - A CPU model has GPU metrics only with `always_report_gpu_metrics`. A MIG instance has only memory.
 - `output_cosine`, `output_error` and `output_agreement` compare a config's outputs with the default's.
   [The output check](tuning.md#the-output-check) defines them.

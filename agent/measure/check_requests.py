@@ -20,8 +20,11 @@ _LETTERS = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz   ", np.uint8)
 
 
 class CheckRequests:
-    def __init__(self, load: Load, config: ModelConfig, rows: InputRows | None, may_vary: bool) -> None:
-        self._load, self._config, self._rows = load, config, rows
+    def __init__(
+        self, load: Load, config: ModelConfig, rows: InputRows | None, usual: list[Tensor], may_vary: bool
+    ) -> None:
+        """`usual` is the request that is sent where there are no rows."""
+        self._load, self._config, self._rows, self._usual = load, config, rows, usual
         source = next(iter(flag_values(load.flags, "input-data")), "random")
         self._is_random = source == "random"
         self.rows = rows.count if rows else int(source not in tensors.MADE_UP)
@@ -31,10 +34,10 @@ class CheckRequests:
             self.count = max(self.rows, _FEWEST_DIFFERENT if may_vary and self.rows else 1)
 
     def request(self, number: int) -> list[Tensor]:
-        row = None
+        request = self._usual
         if self._rows:
             row = self._rows.first_request(int(row_order(self.rows, 0, number % self.rows, 1)[0]))
-        request = tensors.request_of(self._load, self._config, row)
+            request = tensors.request_of(self._load, self._config, row)
         if number < max(1, self.rows):
             return request
         chance = np.random.default_rng(number)

@@ -119,7 +119,9 @@ class Served:
         for load, wanted in zip(trial.loads, trial.outputs, strict=True):
             entry = await self._entry(trial, load, emit)
             emit(Phase("checking outputs"))
-            requests = CheckRequests(entry.load, self.configs[load.model], entry.rows, wanted.may_vary)
+            requests = CheckRequests(
+                entry.load, self.configs[load.model], entry.rows, entry.probe.request, wanted.may_vary
+            )
             others = {other.model for other in trial.loads} - {load.model}
             batching = [name for name, one in self.configs.items() if batch_limit(one) > 1 and name not in others]
             collector = OutputCollector(client, entry.load, requests, self._capacity(trial, load).in_sequence, batching)

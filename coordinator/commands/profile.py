@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import signal
+import threading
 from pathlib import Path
 
 from tritune.common import signals
@@ -42,12 +43,13 @@ def run(given: argparse.Namespace) -> int:
     folder = Path(options.checkpoint_directory)
     if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
         terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
+    hung_up = threading.Event()
     # SIGHUP ends the measuring. It comes a second time from the shell, which must not stop the export.
     with (
         contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint,
-        signals.handling(lambda: None, [signal.SIGHUP]),
+        signals.handling(hung_up.set, [signal.SIGHUP]),
     ):
-        state, stop = asyncio.run(_sweep(options, found, checkpoint, terminal))
+        state, stop = asyncio.run(_sweep(options, found, checkpoint, terminal, hung_up))
         return _finish(options, checkpoint, state, stop, terminal)
 
 
@@ -73,7 +75,7 @@ def _finish(
 
 
 async def _sweep(
-    options: Options, found: list[Subject], checkpoint: Checkpoint, terminal: Terminal
+    options: Options, found: list[Subject], checkpoint: Checkpoint, terminal: Terminal, hung_up: threading.Event
 ) -> tuple[SweepState, BaseException | None]:
     """Returns the state as the sweep left it, and what cut the sweep short, if anything did."""
     progress = Progress(options, terminal)
@@ -83,6 +85,8 @@ async def _sweep(
     if not (options.skip_summary_reports and options.skip_detailed_reports):
         loop.run_in_executor(None, export.load_renderer)  # While the agents start.
     with signals.handling(lambda: loop.call_soon_threadsafe(running.cancel)), progress.showing():
+        if hung_up.is_set():
+            running.cancel()
         try:
             await running
         except asyncio.CancelledError:

@@ -34,7 +34,12 @@ def check(options: Options, repository: str, warn: Warn, is_sweep: bool) -> None
     if repository:
         _check_against(Path(repository).resolve(), paths, warn)
     for path, name in [(Path(options.export_path).resolve(), "export_path"), *paths]:
-        _check_writable(path, name)
+        try:
+            _check_writable(path, name)
+        except InputError as error:
+            if not options.dry_run:  # It writes nothing.
+                raise
+            warn(str(error))
     names = [options.filename_model_inference, options.filename_model_gpu, options.filename_server_only]
     if len(set(names)) < len(names):
         raise InputError("Two tables have the same file name. Give each filename_* option its own.")

@@ -131,7 +131,11 @@ def _json(text: str, path: Path, lines_before: int = 0) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         mend = "JSON has double quotes, no comments, and no comma before a closing bracket."
-        if error.msg == "Extra data":
+        if not text.strip():
+            mend = "The file is empty."
+        elif text.lstrip().startswith("```"):
+            mend = "Remove the ``` lines around it."
+        elif error.msg == "Extra data":
             mend = 'It must hold one document. Rows of input-data stand in one list: {"data": [{...}, {...}]}.'
         raise InputError(f"{path}, line {error.lineno + lines_before}: broken JSON: {error.msg}. {mend}") from None
     except (ValueError, RecursionError):

@@ -86,8 +86,8 @@ class Plan:
         """Returns the plan within the batch sizes that a refusal has named, or this plan if it names none."""
         pairs = list(zip(self.space.members, variant.models, strict=True))
         found = batch_ties.bounds_from(failure, {member.name: own.max_batch_size for member, own in pairs})
-        # What is written is tried whatever comes, and a tuned setting may choose a file that has another limit.
-        searched = [one.name for one, _ in pairs if one.is_automatic and all(each.role for each in one.settings)]
+        # What is written is tried whatever comes.
+        searched = [one.name for one, _ in pairs if one.is_automatic and batch_ties.has_one_limit(one.settings)]
         if found is None or found[0] not in searched:
             return self
         name, (least, most) = found

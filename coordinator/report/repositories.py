@@ -98,7 +98,7 @@ def _write_beside(result: Result, repository: Path, winners: set[str], output: O
     for path in (path for path in result.sweep.beside if beside.level_of(path)):
         needed, original = Path(os.path.normpath(output.root / BEST / path)), (repository / path).resolve()
         name = path.removeprefix("../")
-        if beside.level_of(path) == 1 and (output.has_written(name) or not os.path.lexists(needed)):
+        if beside.level_of(path) == 1 and (output.has_written(name) if needed.is_symlink() else not needed.exists()):
             output.write(subject, name.split("/"), Link(original))
         elif needed.resolve() != original:
             notes.append(f"{subject} looks for {needed} when it is served from {BEST}. Put a copy of {original} there.")

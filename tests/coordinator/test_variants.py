@@ -137,3 +137,10 @@ def test_a_refusal_that_names_the_largest_batch_bounds_the_search(user, text, si
     plan = plan_of(sleeper(user.models, batch=2), BRUTE)
     refused = next(one for one in plan.space.variants() if one.models[0].max_batch_size == 32)
     assert preferred_by_size(plan.taught_by(refused, Failure(LOAD_REFUSED, "Refused.", (text,)))).keys() == sizes
+
+
+@pytest.mark.parametrize(("path", "is_learnt"), [("optimization.cuda.graphs", True), ("parameters.engine", False)])
+def test_a_limit_holds_for_all_tuned_values_only_if_they_share_an_engine(user, path, is_learnt):
+    plan = plan_of(sleeper(user.models), {"tune": {path: ["false", "true"]}})
+    refused = next(one for one in plan.space.variants() if one.models[0].max_batch_size == 32)
+    assert bool(plan.taught_by(refused, Failure(LOAD_REFUSED, "engine only supports max-batch 12")).bounds) == is_learnt

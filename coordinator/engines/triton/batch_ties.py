@@ -1,11 +1,13 @@
 """The parts of a config that are tied to its max_batch_size, and the limits that a model itself puts on that size."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure
+from tritune.common.settings import Setting, Target
 
 # How a backend refuses a size. Each pattern has the size that was asked for, and the model's own.
 _TOO_LARGE = (
@@ -13,6 +15,7 @@ _TOO_LARGE = (
     r"configuration maximum batch size (?P<asked>\d+) for .*, model maximum is (?P<limit>\d+)",
     r"specified max_batch_size (?P<asked>\d+), but in auto-complete-config .* specified max_batch_size (?P<limit>\d+)",
 )
+_SAME_ENGINE = ("optimization", "dynamic_batching", "sequence_batching", "model_warmup")
 _OVERWRITTEN = r"another config of .*: max_batch_size is (?P<limit>\d+), not (?P<asked>\d+)"
 
 
@@ -47,6 +50,15 @@ def cap(config: ModelConfig) -> tuple[int, str] | None:
 
 def largest_preferred(config: ModelConfig) -> int:
     return max((int(size) for batcher in _batchers(config) for size in batcher.preferred_batch_size), default=0)
+
+
+def has_one_limit(settings: Iterable[Setting]) -> bool:
+    """Returns whether it is certain that none of the settings chooses another engine, which may take other sizes."""
+    changes = (change for setting in settings if not setting.role for one in setting.choices for change in one.changes)
+    return all(
+        change.target == Target.FLAG or (change.target == Target.CONFIG and change.keys[0] in _SAME_ENGINE)
+        for change in changes
+    )
 
 
 def bounds_from(failure: Failure, sizes: dict[str, int]) -> tuple[str, tuple[int, int]] | None:

@@ -79,7 +79,7 @@ def for_host(config: ModelConfig, has_gpu: bool, gpu_count: int) -> ModelConfig:
     if not gpu_count or model_config.is_ensemble(config):
         return config
     placed = model_config.copy(config)
-    for group in placed.instance_group:
+    for group in placed.instance_group or [placed.instance_group.add()]:
         if group.kind in (model_config.KIND_GPU, model_config.KIND_AUTO) and not group.gpus:
             group.gpus[:] = range(gpu_count)
     return placed
