@@ -67,6 +67,28 @@ _CAUSES = (
         outcome.UNSTABLE,
         "Raise stability-percentage or measurement-interval under perf_analyzer_flags, or leave both out.",
     ),
+    (
+        r"doesn't match expected",
+        outcome.BAD_OUTPUT,
+        "An output is not, bit for bit, that of validation_data. Mend those rows, or remove them and rely on the "
+        "output check.",
+    ),
+    (
+        r"Model '.*' is not ready|Failed for execute the inference request",
+        "",
+        "If the model calls another, name that one under bls_composing_models.",
+    ),
+    (
+        r"FileNotFoundError",
+        "",
+        "An agent gets the model's folder, and what the model names in quotes beside it in the repository. Put the "
+        "file there, or give the model its absolute path on the agent's host.",
+    ),
+    (
+        r"Poll failed for model directory",
+        "",
+        "In the c_api mode Triton takes every folder of the repository for a model. Use the local mode.",
+    ),
     (r"Thread \[\d+\] had error", outcome.MODEL_ERROR, SOME_FAILED),
     (
         # The second is what perf_analyzer says when one member of an ensemble ended no request within a window.

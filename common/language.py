@@ -1,5 +1,7 @@
 """The names by which language models' backends call their tensors, and what they tell of a model that streams."""
 
+import re
+
 from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
 
@@ -9,6 +11,8 @@ INPUT_LENGTH = ("input_lengths", "input_length")
 OUTPUT_LENGTH = ("max_tokens", "max_new_tokens", "request_output_len", "output_len", "output_length", "min_length")
 SAMPLING = "sampling_parameters"
 TOKEN_OUTPUTS = ("output_ids", "token_ids", "output_token_ids", "tokens", "token", "text_output")
+_WORDS = re.compile("text|token|word|transcript|caption")
+_MEDIA = re.compile("audio|wav|pcm|sample|speech|frame|image|jpe?g|png|video")
 
 
 def takes_prompt(config: ModelConfig) -> bool:
@@ -24,8 +28,11 @@ def takes_output_length(config: ModelConfig) -> bool:
 
 
 def gives_tokens(config: ModelConfig) -> bool:
-    kinds = ("BYTES", "INT32", "INT64", "UINT32") if takes_prompt(config) else ("BYTES",)
-    return any(spec.name.lower() in TOKEN_OUTPUTS or _type(spec) in kinds for spec in config.output)
+    """Bytes and integers may as well be a JPEG or a count, so their names and the input decide."""
+    candidates = [spec.name.lower() for spec in config.output if _type(spec) in ("BYTES", "INT32", "INT64", "UINT32")]
+    if any(name in TOKEN_OUTPUTS or _WORDS.search(name) for name in candidates):
+        return True
+    return takes_prompt(config) and not all(map(_MEDIA.search, candidates))
 
 
 def is_signal(spec: ModelConfig) -> bool:

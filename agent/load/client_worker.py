@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import grpc
 import msgspec
@@ -21,6 +22,7 @@ from tritune.common.trial import Flag
 
 ORDERS, REPORT, STOP = "orders", "report", "stop"
 STARTED = "started"
+SEND_FINAL = "triton_enable_empty_final_response"
 _POLL_S = 0.02
 _MOST_MESSAGES = 5
 
@@ -40,6 +42,7 @@ class Orders(msgspec.Struct):
     rate: float  # 0 for clients that each send again as soon as they are answered.
     is_poisson: bool
     seed: int
+    streams: bool = False
 
 
 class Report(msgspec.Struct):
@@ -71,7 +74,29 @@ async def _over_grpc(orders: Orders) -> AsyncIterator[Send]:
                 return error.details() or error.code().name
             return ""
 
-        yield send
+        yield _streaming(channel, metadata) if orders.streams else send
+
+
+def _streaming(channel: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...]) -> Send:
+    from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
+
+    method = "/inference.GRPCInferenceService/ModelStreamInfer"
+    start: grpc.aio.StreamStreamMultiCallable[bytes, Any]
+    start = channel.stream_stream(method, response_deserializer=ModelStreamInferResponse.FromString)
+
+    async def send(payload: Payload) -> str:
+        call = start(iter([payload.body]), metadata=metadata)
+        try:
+            async for one in call:
+                if one.error_message or one.infer_response.parameters["triton_final_response"].bool_param:
+                    return str(one.error_message)
+        except grpc.aio.AioRpcError as error:
+            return error.details() or error.code().name
+        finally:
+            call.cancel()
+        return "the stream ended before its last response"
+
+    return send
 
 
 @contextlib.asynccontextmanager

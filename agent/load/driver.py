@@ -63,6 +63,16 @@ class Driver:
         self._is_evidence = (trial.repeat or trial.hold_s > 0) and not trial.rough
         self._next_row = 0
         self.errors = Errors()
+        if work.has_empty_tensors and not self._own:
+            raise failed(
+                outcome.BAD_LOAD,
+                "The input data has an empty tensor. perf_analyzer crashes on that, and only it can send this load.",
+                "Remove the rows in which a tensor has no element.",
+            )
+
+    @property
+    def _avoids_perf_analyzer(self) -> bool:
+        return self._traits.has_errors or self._work.has_empty_tensors or self._work.may_go_unanswered
 
     async def run(self, span_s: float, latency_s: float, purpose: Purpose) -> Run | None:
         """Runs the load and measures it for about `span_s`, or for less in a hold.
@@ -80,7 +90,7 @@ class Driver:
                 if restarts > _MOST_RESTARTS:
                     hint = (
                         "perf_analyzer ends at the first error, and no run got through. Only it can send sequences, "
-                        "streams and some of its flags, so mend the cause of these errors first."
+                        "tokens and some of its flags, so mend the cause of these errors first."
                     )
                     raise TrialFailed(structs.replace(error.failure, hint=hint)) from None
 
@@ -99,7 +109,7 @@ class Driver:
         """Keeps the load on the server, from before the block starts until after it ends."""
         window_s, rate = max(pacing.SHORTEST_SPAN_S / 2, 1.5 * latency_s), self._rate(latency_s)
         rows = await self._choose_rows(rate * _LONGEST_RUN_S, 0)
-        if self._own and self._traits.has_errors:
+        if self._own and self._avoids_perf_analyzer:
             async with self._own.sending(rows, rate):
                 await asyncio.sleep(window_s)
                 yield
@@ -123,7 +133,7 @@ class Driver:
         rows = await self._choose_rows(rate * whole_s, 0 if is_warm_up else self._next_row)
         needs_timeline = self._is_evidence and not is_warm_up and (is_hold or work.own_windows)
         run: Run | None
-        if self._own and (self._traits.has_errors or (needs_timeline and not exports)):
+        if self._own and (self._avoids_perf_analyzer or (needs_timeline and not exports)):
             run = await self._own.run(seconds * (1.5 if lead_in else 1), rows, rate)
             self._take_reports(self._own)
         else:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import mmap
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class InputRows:
         found = [_find_rows(path, in_sequence) for path in paths]
         self._data, self._expected = (tuple(one[key] for one in found) for key in (_DATA, _EXPECTED))
         self.count = sum(map(len, self._data))
+        self.has_empty_tensors = any(map(_has_empty_tensor, paths))
 
     def first_request(self, number: int) -> dict[str, Any]:
         try:
@@ -83,6 +85,12 @@ def _read(files: Iterable[_Spans], number: int) -> bytes:
             return spans.read(number)
         number -= len(spans)
     raise IndexError(number)
+
+
+def _has_empty_tensor(path: Path) -> bool:
+    """The coordinator writes every tensor as raw bytes, so an empty one has just this form."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b'"b64":""') >= 0
 
 
 def _find_rows(path: Path, in_sequence: bool) -> dict[bytes, _Spans]:

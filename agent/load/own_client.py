@@ -1,6 +1,7 @@
 """Our own load generator, for what perf_analyzer cannot do.
 
-perf_analyzer ends at the first request that fails. And it tells each request's time only in an export that holds
+perf_analyzer ends at the first request that fails, crashes on an empty tensor, and does not count a stream that ends
+without a response. And it tells each request's time only in an export that holds
 every tensor too, which is too large for images and is lost to one NaN.
 """
 
@@ -35,13 +36,13 @@ from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common import outcome, tasks
 from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
-from tritune.common.trial import Flag, flag_values
+from tritune.common.trial import Flag, Load, flag_values
 
 # Flags that it honours, or that say nothing about the requests. With any other it would send something else.
 _UNDERSTOOD = (
     *("input-data", "shape", "string-", "model-version", "http-header", "ssl-", "request-distribution", "async"),
     *("sync", "max-threads", "measurement-", "stability-", "max-trials", "percentile", "warmup-request-count"),
-    *("collect-metrics", "metrics-", "extra-verbose", "bls-composing-models"),
+    *("collect-metrics", "metrics-", "extra-verbose", "bls-composing-models", "streaming"),
 )
 # What one process sends without being the limit.
 _REQUESTS_PER_WORKER = 1500
@@ -50,7 +51,7 @@ _WINDOWS = 3
 
 
 def can_send(work: Workload, launcher: Launcher) -> bool:
-    is_plain = not work.load.prompts and not work.capacity.in_sequence
+    is_plain = not work.has_tokens and not work.capacity.in_sequence
     return is_plain and launcher.client is not None and all(flag.name.startswith(_UNDERSTOOD) for flag in work.flags)
 
 
@@ -112,7 +113,7 @@ class OwnClient:
         payloads = []
         for start in range(0, len(requests), load.batch_size):
             batch = tensors.batch_of([requests[(start + item) % len(requests)] for item in range(load.batch_size)])
-            payloads.append(_grpc_payload(load.model, version, batch) if server.protocol == "grpc" else _http(batch))
+            payloads.append(_grpc_payload(load, version, batch) if server.protocol == "grpc" else _http(batch))
         clients = work.capacity.in_flight(load)
         needed = math.ceil(rate / _REQUESTS_PER_WORKER + rate * len(payloads[0].body) / _BYTES_PER_WORKER)
         cores = len(self._launcher.slot.cores or os.sched_getaffinity(0))
@@ -130,6 +131,7 @@ class OwnClient:
                 rate=load.request_rate / count,
                 is_poisson=Flag("request-distribution", "poisson") in work.flags,
                 seed=number,
+                streams=load.prompts is not None,
             )
             folder.mkdir()
             (folder / client_worker.ORDERS).write_bytes(msgspec.msgpack.encode(orders))
@@ -169,9 +171,10 @@ async def _report(worker: process.Process, folder: Path) -> Report:
     return msgspec.msgpack.decode((folder / client_worker.REPORT).read_bytes(), type=Report)
 
 
-def _grpc_payload(model: str, version: str, request: Sequence[Tensor]) -> Payload:
+def _grpc_payload(load: Load, version: str, request: Sequence[Tensor]) -> Payload:
     message = service_pb2.ModelInferRequest(
-        model_name=model,
+        model_name=load.model,
+        parameters={client_worker.SEND_FINAL: {"bool_param": True}} if load.prompts else {},
         model_version=version,
         inputs=[{"name": name, "datatype": data_type, "shape": data.shape} for name, data_type, data in request],
         raw_input_contents=map(tensors.raw_bytes, request),

@@ -65,7 +65,7 @@ def _tensors(config: ModelConfig, flags: Sequence[Flag], row: dict[str, Any] | N
             shape, content = content.get("shape", shape), content.get("content", content)
         if content is not None:
             data = _from_json(content, data_type)
-        elif source in MADE_UP and row is None:
+        elif source in MADE_UP and row is None and not (spec.optional and -1 in spec.dims and spec.name not in shapes):
             data = made_up.values(spec.name, data_type, int(np.prod(shape)), flags)
         elif row is None and (path := Path(source) / spec.name).exists():
             text = data_type == "BYTES"

@@ -37,6 +37,8 @@ class Workload:
     gpus_count: bool  # Whether the GPUs' readings will be reported.
     metrics_url: str  # Set where NVML does not see the server.
     cycle_s: float = 0.0  # The time after which a file of request intervals starts again.
+    has_empty_tensors: bool = False
+    may_go_unanswered: bool = False  # A stream may end without a response, as when a detector hears nothing.
 
     @property
     def config(self) -> ModelConfig:

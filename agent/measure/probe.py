@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import re
 import time
 from typing import Any
 
@@ -52,6 +53,12 @@ class Probe:
         """An empty answer may be right, as when a detector finds nothing."""
         return bool(self._config.output) and not any(self._output_sizes)
 
+    @property
+    def may_go_unanswered(self) -> bool:
+        """A language model always says something. Another stream may have nothing to say to some of the rows."""
+        stream, has_other_rows = self._load.prompts, bool(self._rows and self._rows.count > 1)
+        return bool(stream and stream.without_tokens and (has_other_rows or not self._output_sizes))
+
     async def take_first_look(self, client: TritonClient, instances: int) -> None:
         """Times the first requests, and checks that their outputs have data, which perf_analyzer does not do."""
         self.first_s = await self._run_first(client)
@@ -60,6 +67,11 @@ class Probe:
                 outcome.BAD_OUTPUT,
                 f"'{self._load.model}' answered with outputs that have a shape and no data.",
                 "A Python backend built for numpy 1 does this under numpy 2: install 'numpy<2' for it.",
+            )
+        if self._load.prompts and not self._load.prompts.without_tokens and not self._output_sizes:
+            message = f"'{self._load.model}' ended its stream without a response, so there are no tokens to time."
+            raise failed(
+                outcome.BAD_OUTPUT, message, "Give it requests that it answers, in prompts_file or input-data."
             )
         may_be_empty = self._load.prompts or any(-1 in spec.dims for spec in self._config.output)
         if self.is_answer_empty and not may_be_empty:
@@ -163,9 +175,21 @@ def request_options(load: Load, in_sequence: bool) -> dict[str, Any]:
     For a model that takes sequences, each such request is a whole sequence.
     """
     options: dict[str, Any] = {"model_version": "".join(flag_values(load.flags, "model-version"))}
+    parameters = dict(map(_parameter, flag_values(load.flags, "request-parameter")))
+    options |= {name: parameters.pop(name) for name in ("priority", "timeout") if name in parameters}
+    options |= {"parameters": parameters} if parameters else {}
     if in_sequence:
         options |= {"sequence_id": random.randrange(2**30, 2**31), "sequence_start": True, "sequence_end": True}
     return options
+
+
+def _parameter(text: str) -> tuple[str, bool | int | str]:
+    """Reads perf_analyzer's NAME:VALUE:TYPE. perf_analyzer itself refuses what is not of that form."""
+    name, _, rest = text.partition(":")
+    value, _, kind = rest.rpartition(":")
+    if kind == "bool":
+        return name, value == "true"
+    return name, int(value) if kind == "int" and re.fullmatch(r"[-+]?[0-9]+", value) else value
 
 
 def is_fatal(error: TritonError) -> bool:

@@ -194,6 +194,8 @@ class Served:
             gpus_count=gpus_count and bool(launcher.local_gpus or metrics_url),
             metrics_url=metrics_url,
             cycle_s=workload.cycle_seconds(load.flags),
+            has_empty_tensors=bool(entry.rows and entry.rows.has_empty_tensors),
+            may_go_unanswered=entry.probe.may_go_unanswered,
         )
         traits = self._cache.traits[digest(load.model, [model.tree for model in trial.models])]
         return Measurer(launcher, trial, work, traits, emit)

@@ -41,8 +41,10 @@ class TrialRunner:
             await tasks.finish(self.unload())
             raise
         if failure := result.failure:  # The slot's copy of the repository means nothing to the user.
-            lines = tuple(line.replace(f"{self._slot.repository}/", "") for line in failure.log)
-            result = replace(result, failure=replace(failure, log=lines))
+            message, *lines = (
+                line.replace(f"{self._slot.repository}/", "") for line in (failure.message, *failure.log)
+            )
+            result = replace(result, failure=replace(failure, message=message, log=tuple(lines)))
         if trial.settings.send_triton_log and loader.launcher:
             emit(Log("triton", await loader.launcher.unread_log()))
         if result.failure and (result.failure.kind not in (outcome.BAD_LOAD, outcome.UNSTABLE) or not loader.served):

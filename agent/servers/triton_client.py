@@ -133,13 +133,16 @@ class TritonClient:
                 return [await self._client.infer(**request, **self._options)]
 
             async def once() -> AsyncIterator[dict[str, Any]]:
-                yield request
+                yield request | {"enable_empty_final_response": True}  # Or a model that sends nothing never ends.
 
             responses = []
-            async for result, error in self._client.stream_infer(once(), **self._options):
+            async for result, error in (call := self._client.stream_infer(once(), **self._options)):
                 if error is not None:
                     raise error
                 responses.append(result)
+                if result.get_response().parameters["triton_final_response"].bool_param:
+                    break
+            call.cancel()
             return responses
 
     def _sizes(self, result: Any) -> dict[str, int]:

@@ -62,6 +62,7 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     server_variables: tuple[str, ...] = ()  # Their names alone, as values may be secrets.
     beside: tuple[str, ...] = ()  # What the models use from outside their folders, as paths from the repository.
     beside_tree: str = ""  # The hash of those that lie within the repository.
+    unnamed_files: tuple[str, ...] | None = None  # Set where a model may use more than that.
     made_up_integers: tuple[str, ...] = ()  # The inputs whose values are a guess.
 
 

@@ -63,6 +63,8 @@ def _finish(
     if measured and not isinstance(stop, InputError):
         try:
             export.write_all(measured, options, terminal, _tally(state))
+        except KeyboardInterrupt as interrupt:
+            stop = interrupt
         except OSError:
             if not isinstance(stop, RunError):  # Or it is the same full disk, and that error says more.
                 raise

@@ -23,9 +23,14 @@ class Model:
     served: ModelConfig  # As the server completes it.
     server: Server  # How its default is started.
     folder: Path | None  # None where its files are not at hand.
-    least_batch: int = 0  # The largest batch that the models which call it may pass on.
+    caller_batches: tuple[int, ...] = ()  # Ascending: the max_batch_size of each variant of a model that calls it.
     batch_limit: int = 0  # The largest batch that it takes, once a refusal has told that.
     is_guided: bool = True  # A guided search can afford settings that would make a grid too large.
+
+    @property
+    def least_batch(self) -> int:
+        """Returns the max_batch_size below which no variant of its callers could be served."""
+        return min(self.caller_batches, default=0)
 
 
 @dataclass

@@ -30,6 +30,7 @@ class Member:
     overlays: tuple[Setting, ...] = ()
     in_bases: tuple[Setting, ...] = ()  # Settings under `tune` that change instances or batching.
     is_fixed: bool = False  # No automatic setting is searched.
+    keeps_size: bool = False  # Its max_batch_size is not searched, and rises only where its ensemble's does.
 
     @property
     def settings(self) -> tuple[Setting, ...]:

@@ -11,12 +11,14 @@ from pathlib import Path
 from tritune.common import model_config
 from tritune.common.tree import LEVELS_ABOVE
 from tritune.common.trial import Server
+from tritune.coordinator.config.output_paths import is_model
 from tritune.coordinator.plan.files import Bundle, Source, walk
 from tritune.coordinator.plan.mentions import Mentions
 from tritune.coordinator.plan.parts import Part
 from tritune.coordinator.plan.repository import Repository
 
 _FROM_THE_MODEL = re.compile(r"""\$\$TRITON_MODEL_DIRECTORY(/[^\s"']*)""")
+_NO_MODELS_FILES = (".md", ".log", "__pycache__")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Beside:
     paths: tuple[str, ...] = ()  # From the repository.
     hashes: tuple[str, ...] = ()  # Of all that is used, so that an edit is measured again. The repository's come first.
     trees: tuple[str, ...] = ()  # What travels to agents: for the repository, and for each folder above it.
+    unnamed: tuple[str, ...] | None = None  # Set where a model may use more: what else lies in the repository.
 
 
 def find(parts: Sequence[Part], repository: Repository, server: Server, bundle: Bundle) -> Beside:
@@ -31,6 +34,7 @@ def find(parts: Sequence[Part], repository: Repository, server: Server, bundle: 
     mentions, environments, names = Mentions(), set(), {part.name for part in parts}
     for part in parts:
         mentions.add(part.mentions)
+        mentions.texts |= {part.name + text for text in part.mentions.texts}  # As in its folder's path + "_assets".
         values = f"{model_config.render(part.config)} {part.options.tune} {part.options.model_config_parameters}"
         environments |= {path for path in _environments(repository.path, part.name, values) if _top(path) not in names}
     others = repository.entries - names - set(map(_top, environments))
@@ -38,8 +42,17 @@ def find(parts: Sequence[Part], repository: Repository, server: Server, bundle: 
     paths = (*used, *sorted(environments))
     python_path = server.environment.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     hashes = (*_add_trees(Bundle(), repository.path, paths), *_python_path_trees(python_path, mentions))
+    loose = (name for name in others - set(used) if name[0] != "." and not name.lower().endswith(_NO_MODELS_FILES))
+    unnamed = (
+        sorted(name for name in loose if not is_model(repository.path / name))
+        if mentions.reaches_the_repository
+        else []
+    )
+    goes_further = any(text.count("../") > 2 for text in mentions.texts if "$$" not in text)
+    may_lack = mentions.reaches_the_repository and (bool(unnamed) or not paths or goes_further)
     # On this host an environment is used where it lies.
-    return Beside(paths, hashes, _add_trees(bundle, repository.path, used if server.local_repository else paths))
+    trees = _add_trees(bundle, repository.path, used if server.local_repository else paths)
+    return Beside(paths, hashes, trees, tuple(unnamed) if may_lack else None)
 
 
 def _top(path: str) -> str:

@@ -44,7 +44,7 @@ def check_entry(
                 raise InputError(f"{options.given['objectives']}: the CPU model '{name}' has no '{tag}'. {mend}")
     _check_given_shapes(name, config, options, inputs, is_whole, warn)
     if not inputs.data:
-        _check_open_shapes(name, config, options, inputs, stream)
+        _check_open_shapes(name, config, options, inputs, stream, warn)
 
 
 def check_shared_settings(members: Sequence[Member], options: Sequence[Options]) -> None:
@@ -68,9 +68,9 @@ def guessed_inputs(config: ModelConfig, inputs: Inputs, stream: Stream | None) -
     """Returns the inputs that get made-up integers."""
     if inputs.data or Flag("input-data", "zero") in inputs.flags or (stream and stream.has_prompt):
         return []
-    types = {
-        spec.name: model_config.type_name(spec.data_type) for spec in config.input if not (stream and spec.optional)
-    }
+    shapes = given_shapes(inputs.flags)
+    left_out = [one for one in config.input if one.optional and (stream or (-1 in one.dims and one.name not in shapes))]
+    types = {spec.name: model_config.type_name(spec.data_type) for spec in config.input if spec not in left_out}
     return [name for name, kind in types.items() if "INT" in kind and not kind.endswith("INT8")]
 
 
@@ -105,13 +105,18 @@ def _check_given_shapes(
             )
 
 
-def _check_open_shapes(name: str, config: ModelConfig, options: Options, inputs: Inputs, stream: Stream | None) -> None:
+def _check_open_shapes(
+    name: str, config: ModelConfig, options: Options, inputs: Inputs, stream: Stream | None, warn: Warn
+) -> None:
     shapes, is_written = given_shapes(inputs.flags), not any(flag.name == "input-data" for flag in inputs.flags)
     for spec in config.input:
         # A prompt gives the size of the inputs that belong to it, and a stream is not sent what it can do without.
         is_of_prompt = stream and stream.has_prompt and not language.is_signal(spec)
         is_settled = stream and is_written and (is_of_prompt or spec.optional)
         if -1 in spec.dims and spec.name not in shapes and not is_settled:
+            if spec.optional and not all(one.optional for one in config.input):
+                warn(f"The optional input '{spec.name}' of '{name}' is left out. To have it sent, give its shape.")
+                continue
             example = ",".join(str(size if size > 0 else 16) for size in spec.dims)
             raise InputError(
                 f"{options.where}: the input '{spec.name}' of '{name}' has a dynamic shape {list(spec.dims)}. "

@@ -33,6 +33,7 @@ class DataFile:
     def __init__(self, path: Path, source: Source) -> None:
         self.path, self._source = path, source
         self._encoded: dict[str, Source] = {}
+        self.shapes: dict[str, str] = {}  # The first two sets of shapes among its rows, each with where it stands.
 
     def encoded(self, model: str, config: ModelConfig, shapes: Mapping[str, list[int]], is_whole: bool) -> Source:
         """Unless the config `is_whole`, tensors that it lacks are passed over, as Triton may yet add them."""
@@ -44,6 +45,7 @@ class DataFile:
         with tempfile.TemporaryFile() if is_large else io.BytesIO() as target:
             self._write(rows, target)
             encoded = target.getvalue() if isinstance(target, io.BytesIO) else self._kept(target)
+        self.shapes = rows.shapes_seen
         if not rows.passed_over:
             self._encoded[key] = encoded
         return encoded
@@ -95,6 +97,7 @@ class _RowEncoder:
     def __init__(self, model: str, config: ModelConfig, shapes: Mapping[str, list[int]], is_whole: bool) -> None:
         self._model, self.config, self._shapes, self._is_whole = model, config, shapes, is_whole
         self.passed_over = False
+        self.shapes_seen: dict[str, str] = {}
         self._specs = {
             is_input: {spec.name: spec for spec in specs if spec.dims and spec.data_type}
             for is_input, specs in ((True, config.input), (False, config.output))
@@ -114,10 +117,17 @@ class _RowEncoder:
         for name, spec in specs.items():
             if row.get(name) is not None:
                 encoded[name] = self._tensor(row[name], spec, f"{where}, {kind} '{name}'")
+                if not is_input and -1 in spec.dims:
+                    raise InputError(
+                        f"{where}: perf_analyzer cannot validate '{name}', which has a size of -1. Remove "
+                        f"{_EXPECTED}: the output check still compares each config's outputs with the default's."
+                    )
             elif is_input and not spec.optional:
                 near = suggest(name, row.keys() - specs.keys()).replace("Did you mean", "Is it")
                 mend = near if near.startswith("Is it") else "Add them."
                 raise InputError(f"{where}: there are no values for the input '{name}' of '{self._model}'. {mend}")
+        if is_input and len(self.shapes_seen) < 2:
+            self.shapes_seen.setdefault(", ".join(f"'{name}' {one['shape']}" for name, one in encoded.items()), where)
         return encoded
 
     def _tensor(self, value: Any, spec: ModelConfig, where: str) -> dict[str, Any]:

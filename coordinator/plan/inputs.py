@@ -33,6 +33,12 @@ class Inputs:
     cycle_s: float = 0.0  # What a file of request intervals adds up to.
 
     @property
+    def unequal_shapes(self) -> str:
+        """Names two rows that cannot share a client's batch, once the data has been encoded."""
+        shapes = {shape: where for file in self.data.values() for shape, where in file.shapes.items()}
+        return " and ".join(f"{where} has {shape}" for shape, where in list(shapes.items())[:2]) * (len(shapes) > 1)
+
+    @property
     def other_sources(self) -> dict[str, Source | None]:
         """Returns the files that travel as they are. The input data is encoded first."""
         folders = tuple(f"{name}/" for name in self.data)

@@ -1,6 +1,7 @@
 """The loads and client batch sizes that a model which takes requests is measured with."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tritune.common import model_config
 from tritune.common.errors import InputError
@@ -35,6 +36,12 @@ def entry_of(
 
     in_sequence = model_config.is_sequence(model.served)
     largest = 1 if in_sequence else max(1, *(one.max_batch_size for one in (member.default, *member.variants)))
+    if inputs.unequal_shapes and (max(options.batch_sizes, default=1) > 1 or options.mode == "offline"):
+        reason = f"a client's batch needs rows of one shape, but {inputs.unequal_shapes}"
+        if min(options.batch_sizes, default=1) > 1:
+            raise InputError(f"{options.given['batch_sizes']}: {reason}. Pad the rows, or use a batch size of 1.")
+        skip(f"{model.name} at batch sizes above 1", reason)
+        options = replace(options, batch_sizes=(1,))
     sweeps_batches = model.is_guided and options.mode == "offline" and not options.batch_sizes and not in_sequence
     sizes = doubling(1, largest) if sweeps_batches and not options.run_config_search_disable else ()
     asked = _fitting_batches(member, options, largest, skip) if knows_size else options.batch_sizes or (1,)

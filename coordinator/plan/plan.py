@@ -135,6 +135,7 @@ class Plan:
                 for tensor in checks.guessed_inputs(self._served[name], inputs, self._streams[name])
             ),
             beside=subject.beside.paths,
+            unnamed_files=subject.beside.unnamed,
             beside_tree=subject.beside.hashes[0] if subject.beside.paths else "",
         )
 
@@ -194,7 +195,7 @@ class Plan:
         config = model_config.copy(part.config)
         if config.max_batch_size:  # A Python model may overwrite it, and then that is what its default has.
             config.max_batch_size = served.max_batch_size
-        sizes = (self._floor(name), self.bounds.get(name, (0, 0))[1])
+        sizes = (self._caller_batches(name), self.bounds.get(name, (0, 0))[1])
         return Model(name, part.options, config, served, self.subject.server(), part.folder, *sizes, guided)
 
     def _gpu_counts(self) -> tuple[int, ...]:
@@ -243,15 +244,14 @@ class Plan:
             )
         return not options.skip_output_check and (bool(asked) or self.space.count_variants() > 1)
 
-    def _floor(self, name: str) -> int:
-        """Returns the least max_batch_size that a model's callers need.
-
-        Triton silently unloads an ensemble when a member's max_batch_size is below its own.
-        """
+    def _caller_batches(self, name: str) -> tuple[int, ...]:
+        """Returns the sizes that a model's callers need it to have, under one of their variants or another."""
         callers = [one.member for one in self._variants if name in model_config.steps(self._served[one.member.name])]
         if not callers and name not in self.subject.entries:  # A BLS model passes its requests' batches on.
-            return max(max(options.batch_sizes, default=1) for options in self.subject.entries.values())
-        return max((base.max_batch_size for member in callers for base in (member.default, *member.bases)), default=0)
+            return (max(max(options.batch_sizes, default=1) for options in self.subject.entries.values()),)
+        sizes = [{base.max_batch_size for base in (member.default, *member.bases)} for member in callers]
+        least = max(map(min, sizes), default=0)
+        return tuple(sorted({size for own in sizes for size in own if size >= least}))
 
     def _entry(self, name: str) -> Entry:
         index = list(self.subject.parts).index(name)

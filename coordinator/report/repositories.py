@@ -81,6 +81,8 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
             notes += _write_beside(result, Path(source), winners, output)
             given = (options.profile_models[name] for name in result.sweep.entries if name in options.profile_models)
             values = {name: value for own in given for name, value in own.triton_server_environment.items()}
+            if "PYTHONPATH" in values:  # The script may be run in any folder.
+                values["PYTHONPATH"] = ":".join(map(os.path.abspath, filter(None, values["PYTHONPATH"].split(":"))))
             only = [model.name for model in result.sweep.models] if results[1:] else []
             script = start_command.script(result, variant, values, only)
             output.write(subject, (COMMANDS, f"{subject}.sh"), script, is_program=True)

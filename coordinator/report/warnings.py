@@ -51,6 +51,7 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
         "input_coverage": _input_coverage,
         "made_up_inputs": _made_up_inputs,
         "empty_outputs": _empty_outputs,
+        "outside_files": _outside_files,
         "throttled": _throttled,
         "shared_gpu": _shared_gpu,
         "load_generator": _load_generator,
@@ -244,6 +245,16 @@ def _made_up_inputs(result: Result, _: Ranking) -> Iterator[str]:
         yield (
             f"The inputs are made up. Random integers would be no valid ids, so those of {words.listing(names)} are "
             "all 1, or 0. If the model's work depends on them, give real requests as input-data."
+        )
+
+
+def _outside_files(result: Result, _: Ranking) -> Iterator[str]:
+    if (unnamed := result.sweep.unnamed_files) is not None:
+        such_as = f", such as {words.listing(unnamed)}," if unnamed else ""
+        yield (
+            f"The model's code reaches outside its folder. Files that it does not name in the repository{such_as} do "
+            "not go to other agents or into best_model_repository, and edits to them are not seen. If it needs any, "
+            "put them in the repository, and their names in quotes in its code."
         )
 
 

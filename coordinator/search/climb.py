@@ -82,7 +82,8 @@ class _Walk:
         ))  # fmt: skip
         # A batcher takes what is waiting, so it seldom hurts: start with one everywhere.
         batched = tuple(_resized(member, member.default, 1, _START_BATCH) for member in self._space.members)
-        starts = [first, loaded, Point(Variant(batched, self._space.gpu_counts[-1]), loaded.demands)]
+        variant = self._space.with_fitting_members(Variant(batched, self._space.gpu_counts[-1]))
+        starts = [first, loaded, Point(variant, loaded.demands)]
         starts = [point for point in starts if self._space.allows(point)]
         merits = [self._climb.merit(self._read(starts[index:])) for index in range(len(starts))]
         current = starts[-1] if merits[-1] >= (merits[-2:][0][0], merits[-2:][0][1] - _GAIN) else starts[-2:][0]
@@ -137,7 +138,7 @@ class _Walk:
         for label in _values_to_try(setting):
             model = member.with_labels(point.variant.models[index], {setting.path: label})
             if model and self._tried_values[index, setting.path, label] < (_POINTS_PER_VALUE if again else 1):
-                move = Point(point.variant.with_model(index, model), point.demands)
+                move = Point(self._space.with_fitting_members(point.variant.with_model(index, model)), point.demands)
                 if move.variant not in self._kept and move not in self._used and self._space.allows(move):
                     yield label, move
 
@@ -240,7 +241,7 @@ class _Walk:
                 size = model.batch_limit * (batch if batch < 1 or is_full(index) else 1)
                 if (count, size) != (model.instances, model.batch_limit):
                     variant = variant.with_model(index, _resized(members[index], model, count, size))
-            return Point(variant, point.demands)
+            return Point(self._space.with_fitting_members(variant), point.demands)
 
         def with_room(move: Point) -> Point:
             """A gain in capacity shows only under a load that can use it."""

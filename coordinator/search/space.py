@@ -110,17 +110,28 @@ class Space:
         return [point for point in points if self._exists(point)]
 
     def with_fitting_members(self, variant: Variant) -> Variant:
-        """Returns the variant with each member raised to the batches that its ensemble passes on."""
-        for ensemble, index in sorted(self.steps, reverse=True):
-            member, model, size = self.members[index], variant.models[index], variant.models[ensemble].max_batch_size
-            if 0 < model.max_batch_size < size:
-                labels = {setting.path: member.labels(model)[setting.path] for setting in member.overlays}
-                variant = variant.with_model(index, member.nearest(model.instances, size, labels) or model)
+        """Returns the variant with each member's max_batch_size as its ensemble needs it."""
+        for index in sorted({member for _, member in self.steps}, reverse=True):  # Callers come after their members.
+            if not self._fits_callers(variant, index):
+                member, model = self.members[index], variant.models[index]
+                labels = member.labels(model)
+                options = (variant.with_model(index, member.overlay(base, labels)) for base in member.bases)
+                variant = min(
+                    (one for one in options if self._fits_callers(one, index)),
+                    key=lambda one: _distance(one.models[index], model),
+                    default=variant,
+                )
         return variant
+
+    def _fits_callers(self, variant: Variant, index: int) -> bool:
+        """Triton silently unloads an ensemble when a member's max_batch_size is below its own."""
+        member, size = self.members[index], variant.models[index].max_batch_size
+        needed = max(variant.models[caller].max_batch_size for caller, called in self.steps if called == index)
+        return not size or (size == max(needed, member.default.max_batch_size) if member.keeps_size else size >= needed)
 
     def _exists(self, point: Point) -> bool:
         models = point.variant.models
-        if self.steps and any(0 < models[m].max_batch_size < models[e].max_batch_size for e, m in self.steps):
+        if self.steps and not all(self._fits_callers(point.variant, member) for _, member in self.steps):
             return False
         for index, (least, most) in self.batch_bounds.items():
             if not least <= models[index].max_batch_size <= most:
@@ -131,3 +142,8 @@ class Space:
         """Returns the default at its lightest load: where a search starts, and by which hosts are compared."""
         ladders = (entry.ladder if self.only else entry.ladder[:1] for entry in self.entries)
         return next(iter(self.points(self.default, ladders)), None)
+
+
+def _distance(one: ModelVariant, other: ModelVariant) -> tuple[int, ...]:
+    apart = (abs(getattr(one, name) - getattr(other, name)) for name in ("instances", "max_batch_size", "delay_us"))
+    return (one.settings != other.settings, *apart)

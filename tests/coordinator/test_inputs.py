@@ -144,7 +144,7 @@ def test_any_value_gives_a_tensor_of_the_models_dims_or_a_clear_error(text, data
     [
         ("STRING", "STRING", (128, 0), True),
         ("STRING", "FP32", (128, 0), False),
-        ("INT16", "STRING", (0, 0), True),
+        ("INT16", "STRING", (0, 0), False),
         ("FP32", "INT16", (0, 0), False),
     ],
 )

@@ -78,6 +78,9 @@ def test_members_rise_with_their_ensemble(user, members):
     plan = plan_of(user.models, written(max_batch_size=[2, 16]) | members)
     sizes = [[config.max_batch_size for config in configs] for configs in configs_of(plan)]
     assert {one[-1] for one in sizes} == {2, 16} and all(one == sorted(one, reverse=True) for one in sizes)
+    assert [8, 4, 2] in sizes and (members == BRUTE or sorted(sizes) == [[8, 4, 2], [16, 16, 16]])
+    larger = plan.space.default.with_model(2, plan.space.members[2].variants[1])
+    assert [one.max_batch_size for one in plan.space.with_fitting_members(larger).models] == [16, 16, 16]
 
 
 @pytest.mark.parametrize(

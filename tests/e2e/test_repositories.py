@@ -177,3 +177,63 @@ def test_a_model_that_logs_without_end_leaves_a_bounded_log(user):
     user.profile(**QUICK, triton_output_path="triton.log")
     log = (user.folder / "triton.log").read_text()
     assert len(log) < 10e6 and int(re.search(r"left out ([\d,]+) bytes", log)[1].replace(",", "")) > 30e6
+
+
+def test_an_empty_tensor_reaches_the_model_and_rows_of_two_shapes_make_no_client_batch(user):
+    config = 'max_batch_size: 4 input { name: "IN" data_type: TYPE_INT32 dims: -1 }'
+    python_model(
+        user.models,
+        config,
+        answer=f'(os.mkdir("empty{{}}".format(time.time())) if not tensors["IN"].size else 0, {ANSWER})[1]',
+    )
+    put(user.folder / "d.json", json.dumps({"data": [{"IN": [1, 2]}, {"IN": []}]}))
+    options = QUICK | {"perf_analyzer_flags": {"input-data": "d.json"}}
+    assert "row 2 has 'IN' [0]" in user.profile(**options, batch_sizes=2, status=2)
+    user.profile(**options)
+    assert len(list(user.folder.glob("empty*"))) > user.best()["evidence"]["requests"] / 3
+
+
+def test_a_stream_that_ends_without_a_response_counts_as_answered(user):
+    config = f"model_transaction_policy {{ decoupled: true }} {FOUR}"
+    answer = f"""request.get_response_sender().send({ANSWER} if tensors["IN"][0] else None, flags=1)"""
+    python_model(user.models, config, answer=f"(time.sleep(0.02), {answer})[1]")
+    path = user.models / "m/1/model.py"
+    path.write_text(path.read_text().replace("return list(map", "list(map"))
+    put(user.folder / "d.json", json.dumps({"data": [{"IN": [first, 0, 0, 0]} for first in (0, 0, 0, 1)]}))
+    user.profile(**QUICK, perf_analyzer_flags={"input-data": "d.json"})
+    metrics = user.best()["metrics"]
+    assert metrics["perf_throughput"] * metrics["perf_latency_avg"] / 1000 == pytest.approx(1, rel=0.2)
+
+
+def test_request_parameters_go_with_every_request_and_validation_data_is_checked(user):
+    config = f'{FOUR} input {{ name: "ids" data_type: TYPE_INT32 dims: -1 optional: true }}'
+    right = """request.parameters() == '{"beams":4}' and "ids" not in tensors"""
+    python_model(user.models, config, answer=f"{ANSWER} if {right} else 1 / 0")
+    flags = {"request-parameter": "beams:4:int"}
+    assert "The optional input 'ids' of 'm' is left out" in user.profile(**QUICK, perf_analyzer_flags=flags)
+    assert not kinds(user) & {"errors", "made_up_inputs"}
+    put(user.folder / "d.json", json.dumps({"data": [{"IN": [1, 2, 3, 4]}], "validation_data": [{"OUT": [2]}]}))
+    options = QUICK | {"perf_analyzer_flags": flags | {"input-data": "d.json"}}
+    assert "cannot validate 'OUT', which has a size of -1" in user.profile(**options, status=2)
+    put(path := user.models / "m/config.pbtxt", path.read_text().replace(OUT, OUT.replace("-1", "1")))
+    assert "that of validation_data" in user.profile(**options, status=1)
+
+
+def test_files_named_in_settings_or_by_a_pattern_are_exported_and_others_are_warned_of(user):
+    python_model(user.models, FOUR, 'ROOT, SHARDS = os.path.join(HERE, "..", ".."), "shard-*.bin"')
+    put(user.models / "m/1/settings.json", '{"vocabulary": "words.txt"}')
+    for name in ("words.txt", "shard-1.bin", "unknown.bin"):
+        put(user.models / name)
+    assert "such as unknown.bin, do not go" in " ".join(user.profile(**QUICK).split())
+    assert {path.name for path in (user.folder / "best_model_repository").glob("[!.]*")} == {
+        "m",
+        "words.txt",
+        "shard-1.bin",
+    }
+
+
+def test_an_environment_on_which_triton_would_hang_is_refused_at_once(user):
+    put(user.folder / "my env/bin/activate")
+    environment = f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{user.folder}/my env" }} }}'
+    python_model(user.models, f"{FOUR} {environment}")
+    assert "Pack it as a .tar.gz" in user.profile(**QUICK, status=1)

@@ -55,6 +55,7 @@ def _batch_sizes(model: Model) -> set[int]:
     if "run_config_search_max_model_batch_size" not in model.options.given:
         largest = max(largest, own)
     sizes |= {size for size in (own, model.batch_limit) if smallest <= size <= largest}
+    sizes |= {size for size in model.caller_batches if size > max(sizes)}
     least = max(model.least_batch, own if _keeps_its_slots(model, "model_batch_size") else 0)
     return {max(size, least) for size in sizes}
 

@@ -61,6 +61,7 @@ def variants_of(model: Model, settings: Sequence[Setting]) -> Variants:
         overlays=tuple(setting for setting in settings if setting not in in_bases),
         in_bases=tuple(setting for setting in in_bases if not setting.is_automatic),
         is_fixed=not any(setting.is_automatic for setting in settings),
+        keeps_size=not (model.options.model_config_parameters or any(one.role == Role.BATCH for one in settings)),
     )
     return Variants(member, lambda key: from_plain(configs[key]), skipped)
 
@@ -84,9 +85,7 @@ def _combinations(model: Model, settings: Sequence[Setting]) -> Iterator[tuple[C
             f"{model.options.given['tune']}: the settings that change instances or batching give {count:,} "
             f"combinations, and the limit is {MOST_VARIANTS:,}. Shorten their lists, or narrow the automatic ranges."
         )
-    # A member rises with its ensemble's batches, or Triton would unload the ensemble.
-    raised = {"max_batch_size": model.least_batch} if 0 < model.served.max_batch_size < model.least_batch else {}
-    for changes in [raised | one for one in written] or ([raised] if settings or raised else []):
+    for changes in _with_raised(model, written, has_settings=bool(settings), has_automatic=has_automatic):
         for choices in itertools.product(*(setting.choices for setting in settings)):
             picks = list(zip(settings, choices, strict=True))
             values = {one.role: choice.value or int(one.role == Role.INSTANCES) for one, choice in picks if one.role}
@@ -95,6 +94,16 @@ def _combinations(model: Model, settings: Sequence[Setting]) -> Iterator[tuple[C
                 continue
             tuned = [(setting, choice) for setting, choice in picks if not setting.is_automatic]
             yield automatic.changes_for(model, values) if has_automatic else changes, tuned
+
+
+def _with_raised(model: Model, written: Sequence[Changes], has_settings: bool, has_automatic: bool) -> list[Changes]:
+    """A member rises with its ensemble's batches, or Triton would unload the ensemble."""
+    raised = [{"max_batch_size": size} for size in model.caller_batches if 0 < model.served.max_batch_size < size]
+    if written:  # Each of these must suit any of the ensemble's variants.
+        return [(raised[-1] if raised else {}) | changes for changes in written]
+    if has_automatic or not raised:
+        return [{}] if has_settings else []
+    return [{}, *raised]
 
 
 def _base_variant(model: Model, editor: Editor, changes: Changes, picks: _Picks) -> tuple[ModelVariant, Edited]:
@@ -131,7 +140,7 @@ def _capped(model: Model, configs: Sequence[ModelConfig]) -> list[tuple[str, str
     size, field = max(filter(None, caps))
     if size > model.served.max_batch_size:
         return []
-    return [(f"batches of more than {size} for {model.name}", f"its {field} ends there, whatever its max_batch_size")]
+    return [(f"batches of more than {size} for {model.name}", f"its {field} keeps them from forming")]
 
 
 def _conflict(served: ModelConfig, error: Exception) -> str:
