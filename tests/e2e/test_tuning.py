@@ -72,7 +72,7 @@ def test_outputs_that_differ_win_only_where_a_constraint_admits_them(user):
     user.profile(**ONE_POINT, **tune({"parameters.answer": ["right", "coarse", "nan", "short", "empty", "refused"]}))
     text = warned(user, "outputs_differ")
     assert user.best()["settings"] == {"parameters.answer": "right"} and user.counts() == (5, 0, 1)
-    assert all(part in text for part in ("would gain +", "NaN", "another shape", "are empty", "answer=coarse"))
+    assert all(part in text for part in ("would gain +", "NaN", "another shape", "an empty output", "answer=coarse"))
     assert "made up" in warned(user, "weak_check")
 
     user.run(
