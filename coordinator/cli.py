@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,7 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # A name that the locale cannot spell must not end a sweep.
             stream.reconfigure(errors="backslashreplace")
     with signals.handling(signals.interrupt):
-        return run_command(lambda: _run(arguments))
+        status = run_command(lambda: _run(arguments))
+    if arguments is None:  # The program now exits, and a shell's late SIGHUP must not replace its status.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    return status
 
 
 def _run(arguments: Sequence[str] | None) -> int:

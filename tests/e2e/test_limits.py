@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.models import sleeper
+from tests.support.models import sleeper, tunable
 from tests.support.user import ONE_POINT
 
 REPEATED = {"confirm": 2, "min_duration": 2}
@@ -29,8 +29,9 @@ def test_the_limit_is_named(user, limit):
 
 
 def test_a_load_generator_that_cannot_keep_up_is_named(user):
-    """Spelling tensors out as JSON costs the client and the transport far more than the model takes."""
-    sleeper(user.models, dims="30000", data="INT32", own_ms=0)
+    """Spelling inputs out as JSON costs the client and the transport far more than the model takes."""
+    # The answer is short, as Triton counts the time to spell it out as the model's own.
+    tunable(user.models, dims="30000", data="INT32", ms=0, answer="short")
     flags = {"input-tensor-format": "json", "output-tensor-format": "json"}
     user.profile(**ONE_POINT, client_protocol="http", perf_analyzer_flags=flags, **REPEATED)
     assert "load_generator" in [finding["kind"] for finding in user.best()["limited_by"]]

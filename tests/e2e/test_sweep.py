@@ -111,8 +111,9 @@ def test_a_terminal_that_hangs_up_ends_a_sweep_as_ctrl_c_does(user):
         screen += os.read(ours, 65536)
     os.close(ours)
     wait_for(lambda: not user.marked.agents())
-    sweep.send_signal(signal.SIGHUP)  # A shell passes its own on, which may come as the results are written.
-    assert sweep.wait(60) == 130 and 1 <= len(user.rows()) < 20 and user.summary_pdf()
+    # A shell passes its own on, which may come as the results are written or as the program exits.
+    wait_for(lambda: sweep.send_signal(signal.SIGHUP) or sweep.poll() is not None)
+    assert sweep.returncode == 130 and 1 <= len(user.rows()) < 20 and user.summary_pdf()
     wait_for(lambda: not user.marked.alive(), 20)
 
 
