@@ -19,7 +19,7 @@ def handling(action: Callable[[], object], numbers: Iterable[signal.Signals] = E
             mute_lost_output()
         action()
 
-    is_main = threading.current_thread() is threading.main_thread()  # No other gets signals.
+    is_main = _is_main_thread()
     wanted = [one for one in numbers if is_main and (one, signal.getsignal(one)) != (signal.SIGHUP, signal.SIG_IGN)]
     before = {number: signal.signal(number, handle) for number in wanted}
     try:
@@ -27,6 +27,16 @@ def handling(action: Callable[[], object], numbers: Iterable[signal.Signals] = E
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def survive_hang_ups() -> None:
+    """Ignores SIGHUP from now on, unless the calling program handles it itself."""
+    if _is_main_thread() and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()  # No other gets signals, or may set their handlers.
 
 
 def interrupt() -> None:

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with signals.handling(signals.interrupt):
         status = run_command(lambda: _run(arguments))
     if arguments is None:  # The program now exits, and a shell's late SIGHUP must not replace its status.
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signals.survive_hang_ups()
     return status
 
 
