@@ -13,6 +13,7 @@ from tritune.coordinator.words import number, plural
 
 _FEWEST_REQUESTS = 20
 _MOST_SPREAD = 0.25
+_READINGS_TO_AVERAGE = 3  # The means of this many say where the time goes, however unsteady each reading was.
 _LEAST_COPY_MS = 0.5  # Less is the backend's fixed cost, whatever the tensors' size.
 _COMPUTE_WEIGHT = 0.2  # A pipeline's limit shows in a member's queue first, so compute time counts for less.
 _COPY_SHARE = 0.35  # Of an execution. Copying that takes less is not worth advice.
@@ -48,11 +49,8 @@ def findings(result: Result, ranking: Ranking, row: Estimate) -> list[Finding]:
     for entry, (name, figures) in enumerate(zip(result.sweep.entries, row.figures, strict=True)):
         loads = [one.outcome.loads[entry] for one in measurements]
         latency = figures.get(AVERAGE_LATENCY, 0.0)
-        if (
-            not latency
-            or 0 < sum(load.requests for load in loads) < _FEWEST_REQUESTS
-            or min(x.spread for x in loads) > _MOST_SPREAD
-        ):
+        is_unsteady = len(loads) < _READINGS_TO_AVERAGE and min(load.spread for load in loads) > _MOST_SPREAD
+        if not latency or 0 < sum(load.requests for load in loads) < _FEWEST_REQUESTS or is_unsteady:
             continue
         others = set(result.sweep.entries) - {name}
         working = {names[index] for index in result.working} - others

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tests.support.models import sleeper
 from tests.support.simulated import write_checkpoint
 from tritune.common.outcome import Failure, Outcome
+from tritune.coordinator.checkpoint.contents import Checkpoint
 
 
 @pytest.fixture
@@ -145,6 +146,19 @@ def test_thin_evidence_claims_nothing(user, tritune, checkpoint):
     checkpoint(bend=lambda outcome, *_: replace(outcome, loads=(replace(outcome.loads[0], requests=5),)))
     tritune("report", "--skip-detailed-reports")
     assert user.best()["limited_by"] == [] and "does not single out" in user.summary_pdf()[0]
+
+
+@pytest.mark.parametrize(("repeats", "is_named"), [(2, False), (3, True)])
+def test_unsteady_readings_name_a_limit_once_there_are_several(user, tritune, checkpoint, repeats, is_named):
+    folder = checkpoint(
+        variants=1, loads=1, bend=lambda outcome, *_: replace(outcome, loads=(replace(outcome.loads[0], spread=0.6),))
+    )
+    (first,) = user.checkpoint().measurements.values()
+    stored = Checkpoint(folder, print)
+    stored.save([replace(first, key=f"again-{n}", role="confirm", repeat=n) for n in range(1, repeats + 1)])
+    stored.close()
+    tritune("report", "--skip-detailed-reports", "--skip-summary-reports")
+    assert bool(user.best()["limited_by"]) == is_named
 
 
 def test_status_and_a_missing_checkpoint(tritune, checkpoint):
