@@ -66,7 +66,8 @@ def test_a_port_that_another_triton_has_taken_is_left_to_it(user, monkeypatch):
             await launcher.stop()
 
     with own_triton(sleeper(user.models), "--model-control-mode=explicit") as other:
-        offers = [local.free_ports(3), [0, int(other.grpc.split(":")[1]), 0]]
+        http, metrics, *free = local.free_ports(5)
+        offers = [free, [http, int(other.grpc.split(":")[1]), metrics]]
         monkeypatch.setattr(local, "free_ports", lambda _: offers.pop())
         endpoint, name = asyncio.run(start())
     assert not offers and endpoint != other.grpc and name.startswith("tritune-")
