@@ -15,6 +15,7 @@ GPU_UTILIZATION = "gpu_utilization"
 GPU_POWER = "gpu_power_usage"
 RAM = "cpu_used_ram"
 TOKEN_THROUGHPUT = "output_token_throughput"
+GOODPUT = "goodput"
 PER_GPU = "throughput_per_gpu"
 PER_JOULE = "inferences_per_joule"
 ERROR_RATE = "error_rate"
@@ -92,6 +93,7 @@ _ROWS = (
         for x in TOKEN_STATISTICS
     ),
     Metric(TOKEN_THROUGHPUT, "Output Token Throughput", "infer/sec", "token", True, True),
+    Metric(GOODPUT, "Goodput", "requests/sec", "client", True, True),
     Metric(PER_GPU, "Throughput per GPU", "infer/sec", "derived", True),
     Metric(PER_JOULE, "Energy Efficiency", "infer/J", "derived", True),
     Metric(ERROR_RATE, "Error Rate", "of requests", "errors"),

@@ -20,6 +20,8 @@ TIMEOUT = "timeout"
 CRASHED = "crashed"
 HOST = "host"
 AGENT_LOST = "agent_lost"
+# The load generator's fault: it says nothing about the server.
+FELL_BEHIND = "generator_fell_behind"
 
 SETTLED_SPREAD = 0.1  # Windows whose latencies differ by more than this share have not settled.
 STARTING_TRITON = "Starting Triton"
@@ -76,7 +78,7 @@ class Failure(Struct, frozen=True):
     @property
     def is_lasting(self) -> bool:
         """Returns whether a later run would fail the same way."""
-        return not self.worth_retrying and self.kind != NO_CONTROL
+        return not self.worth_retrying and self.kind not in (NO_CONTROL, FELL_BEHIND)
 
     def explain(self) -> str:
         return "\n".join([self.message, *(f"    {line}" for line in self.log), self.hint]).rstrip()
@@ -132,6 +134,7 @@ class LoadResult(Struct, frozen=True, gc=False):
     file_rows: int = 0  # 0 for made-up input.
     rows_sent: tuple[RowsSent, ...] = ()
     only_empty: bool = False  # It had one request to send, and every output of its answer was empty.
+    lag_ms: float = 0.0  # In an open loop: 99% of the requests left within this time of being due.
 
 
 class Stage(Struct, frozen=True, gc=False):
@@ -154,6 +157,12 @@ class Stage(Struct, frozen=True, gc=False):
     def mean_batch(self) -> float:
         executions = sum(self.batch_sizes.values())
         return sum(size * count for size, count in self.batch_sizes.items()) / executions if executions else 0.0
+
+    @property
+    def batch_of_a_request(self) -> float:
+        """Returns the mean size of the batch that a request is in. Lone requests do not hide full batches in it."""
+        items = sum(size * count for size, count in self.batch_sizes.items())
+        return sum(size**2 * count for size, count in self.batch_sizes.items()) / items if items else 0.0
 
 
 class Trace(Struct, frozen=True):

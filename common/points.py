@@ -15,7 +15,11 @@ REFERENCE = "reference"  # The control point, by which a host is watched.
 HOLD = "hold"
 ABLATION = "ablation"  # The winner with one setting changed, which shows what that setting is worth.
 OUTPUT_CHECK = "output_check"  # Its outputs are collected, and no load is put on it.
+LONE = "lone"  # One client that waits for each answer, which tells an open-loop search where to start.
 CRASH = "crash"  # A try that crashed. It stays on record whatever later tries give.
+
+# How the requests of an open loop arrive.
+CONSTANT, POISSON, LOG = "constant", "poisson", "log"
 
 FIRST_HOLD = 1000  # The steps of a hold are numbered as repeats, from here on.
 
@@ -76,16 +80,24 @@ class Demand(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
     batch_size: int = 1
     concurrency: int = 0
-    request_rate: int = 0
+    request_rate: int | float = 0  # Stored keys depend on a whole number's staying one.
     input_length: int = 0
     output_length: int = 0
+    arrivals: str = ""  # Empty unless requests leave on time whether or not earlier ones were answered.
+    log_rate: float = 0.0  # A request log's own peak rate. The request rate is a multiple of it.
+    replay_s: float = 0.0  # For how long the hardest stretch of that log is replayed.
 
     @property
-    def load(self) -> int:
+    def load(self) -> float:
         return self.concurrency or self.request_rate
 
-    def at(self, load: int) -> "Demand":
-        return replace(self, request_rate=load) if self.request_rate else replace(self, concurrency=load)
+    @property
+    def traffic_scale(self) -> float:
+        """Returns the factor by which a request log is sped up, or 0 without a log."""
+        return float(f"{self.request_rate / self.log_rate:.6g}") if self.log_rate else 0.0
+
+    def at(self, load: float) -> "Demand":
+        return replace(self, request_rate=load) if self.request_rate else replace(self, concurrency=round(load))
 
 
 IDLE = Demand(batch_size=0)
@@ -96,19 +108,32 @@ class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
     demands: tuple[Demand, ...]  # One for each model that takes requests from outside.
 
     @property
-    def load(self) -> int:
+    def load(self) -> float:
         return sum(demand.load for demand in self.demands)
+
+    @property
+    def is_open_loop(self) -> bool:
+        return any(demand.arrivals for demand in self.demands)
 
     @property
     def line(self) -> "Point":
         """Returns a key that all the points of one throughput curve share."""
         return Point(self.variant, tuple(demand.at(1) for demand in self.demands))
 
+    def is_served_like(self, other: "Point", arrivals: tuple[str, ...]) -> bool:
+        """Returns whether it has another point's variant and requests, and those arrivals unless it has clients."""
+        triples = zip(self.demands, other.demands, arrivals, strict=False)
+        return self.variant == other.variant and all(
+            (ours.batch_size, ours.input_length, ours.output_length, ours.arrivals or kind)
+            == (theirs.batch_size, theirs.input_length, theirs.output_length, kind)
+            for ours, theirs, kind in triples
+        )
+
     def with_demand(self, entry: int, demand: Demand) -> "Point":
         return Point(self.variant, (*self.demands[:entry], demand, *self.demands[entry + 1 :]))
 
     @property
-    def needs(self) -> tuple[int, ...]:
+    def needs(self) -> tuple[float, ...]:
         """Returns a key that orders points by the resources that they take.
 
         Among equals the default comes first, as it needs no change.

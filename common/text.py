@@ -27,14 +27,15 @@ def read_text(path: Path, limit_mb: int) -> str:
     if too_large:
         raise InputError(f"{path} is larger than the limit of {limit_mb} MB. Is it the right file?")
     try:
-        text = data.decode(_encoding(bytes(data[:4])))
+        text = data.decode(encoding_of(bytes(data[:4])))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(start: bytes) -> str:
+def encoding_of(start: bytes) -> str:
+    """Returns the encoding of a file that starts with those four bytes."""
     for mark, name in _MARKS:
         if start.startswith(mark):
             return name

@@ -59,6 +59,16 @@ class Prompts(Struct, frozen=True):
     without_tokens: bool = False  # The responses are something else, such as audio.
 
 
+class Arrivals(Struct, frozen=True):
+    """Says when the requests of an open loop are due. Only a request log has more than a kind and a rate."""
+
+    kind: str
+    rate: float
+    times_s: tuple[float, ...] = ()  # Ascending. Those after `cycle_s` are short bursts from elsewhere in the log.
+    cycle_s: float = 0.0  # The stretch before this time is taken as if it came again and again.
+    rows: tuple[int, ...] = ()  # The input row of each request, if the log has inputs.
+
+
 class Load(Struct, frozen=True):
     model: str
     batch_size: int = 1
@@ -66,6 +76,7 @@ class Load(Struct, frozen=True):
     request_rate: int = 0
     flags: tuple[Flag, ...] = ()
     prompts: Prompts | None = None  # Set for a model that is measured by streaming.
+    arrivals: Arrivals | None = None  # Set for an open loop, which then has no concurrency and no request_rate.
 
 
 class Settings(Struct, frozen=True):

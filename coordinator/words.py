@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from tritune.common.metrics import METRICS, OUTPUT_TAGS, P99, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import Failure
-from tritune.common.points import Demand, ModelVariant
+from tritune.common.points import CONSTANT, LOG, POISSON, Demand, ModelVariant
+from tritune.common.traffic import Traffic
 from tritune.coordinator.checkpoint.records import NamedVariant, SlowHost, SlowSpell
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.ranking.goal import Figures, Goal
@@ -14,6 +15,7 @@ from tritune.coordinator.ranking.pooling import Interval
 
 FIRST_TOKEN = "time_to_first_token_p99"
 BETWEEN_TOKENS = "inter_token_latency_avg"
+ARRIVALS = {CONSTANT: "constant arrivals", POISSON: "Poisson arrivals", LOG: "the log's arrivals"}
 _BATCHING_PATHS = re.compile(r"max_batch_size|dynamic_batching.*|instance_group(\[\d+\](\.(count|name))?)?")
 _LONGEST_VALUE = 60
 _MOST_NAMED = 6
@@ -27,6 +29,11 @@ def number(value: float) -> str:
     if 0 < size < 0.1:
         return f"{value:.{min(9, 1 - math.floor(math.log10(size)))}f}"
     return f"{value:,.0f}" if size >= 1000 or not size else f"{value:.1f}" if size >= 10 else f"{value:.2f}"
+
+
+def rate(value: float) -> str:
+    """Formats a request rate, which is a whole number unless it is low."""
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def output_figure(value: float) -> str:
@@ -82,7 +89,11 @@ def describe_load(demands: Sequence[Demand]) -> str:
     def one(demand: Demand) -> str:
         if not demand.batch_size:
             return "idle"
-        load = f"concurrency {demand.concurrency}" if demand.concurrency else f"{demand.request_rate} requests/s"
+        load = f"concurrency {demand.concurrency}" if demand.concurrency else f"{rate(demand.request_rate)} requests/s"
+        if demand.log_rate:
+            load = f"{demand.traffic_scale:g} times the log ({load} at its peak)"
+        elif demand.arrivals:
+            load += f" ({ARRIVALS[demand.arrivals].split()[0]})"
         parts = [
             load if demand.load else "the given request intervals",
             f"batch {demand.batch_size}" if demand.batch_size > 1 else "",
@@ -92,6 +103,13 @@ def describe_load(demands: Sequence[Demand]) -> str:
         return ", ".join(filter(None, parts))
 
     return " and ".join(map(one, demands))
+
+
+def describe_traffic(traffic: Traffic) -> str:
+    return (
+        f"The log {traffic.file} has {plural(traffic.requests, 'request')} in {duration(traffic.seconds)}"
+        f"{', with their inputs' * traffic.has_inputs}. Its peak is {number(traffic.peak_rate)} requests/s."
+    )
 
 
 def describe_figures(

@@ -47,6 +47,7 @@ class Description(_message.Message):
     HOLDER_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    SENDS_ARRIVALS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     version: _builtins.str
     name: _builtins.str
@@ -57,6 +58,8 @@ class Description(_message.Message):
     draining: _builtins.bool
     problem: _builtins.str
     """Why the default tools cannot measure, if so."""
+    sends_arrivals: _builtins.bool
+    """Older agents would ignore a load's arrivals, and measure something else."""
     @_builtins.property
     def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slot]: ...
     def __init__(
@@ -70,10 +73,11 @@ class Description(_message.Message):
         holder: _builtins.str = ...,
         draining: _builtins.bool = ...,
         problem: _builtins.str = ...,
+        sends_arrivals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "holder", b"holder", "instance", b"instance", "name", b"name", "problem", b"problem", "protocol", b"protocol", "slots", b"slots", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "holder", b"holder", "instance", b"instance", "name", b"name", "problem", b"problem", "protocol", b"protocol", "sends_arrivals", b"sends_arrivals", "slots", b"slots", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -600,6 +604,39 @@ class Prompts(_message.Message):
 Global___Prompts: _TypeAlias = Prompts  # noqa: Y015
 
 @_typing.final
+class Arrivals(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    TIMES_S_FIELD_NUMBER: _builtins.int
+    CYCLE_S_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    rate: _builtins.float
+    cycle_s: _builtins.float
+    @_builtins.property
+    def times_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        rate: _builtins.float = ...,
+        times_s: _abc.Iterable[_builtins.float] | None = ...,
+        cycle_s: _builtins.float = ...,
+        rows: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cycle_s", b"cycle_s", "kind", b"kind", "rate", b"rate", "rows", b"rows", "times_s", b"times_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Arrivals: _TypeAlias = Arrivals  # noqa: Y015
+
+@_typing.final
 class Load(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -609,6 +646,7 @@ class Load(_message.Message):
     REQUEST_RATE_FIELD_NUMBER: _builtins.int
     FLAGS_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
+    ARRIVALS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     batch_size: _builtins.int
     concurrency: _builtins.int
@@ -617,6 +655,8 @@ class Load(_message.Message):
     def flags(self) -> _containers.RepeatedCompositeFieldContainer[Global___Flag]: ...
     @_builtins.property
     def prompts(self) -> Global___Prompts: ...
+    @_builtins.property
+    def arrivals(self) -> Global___Arrivals: ...
     def __init__(
         self,
         *,
@@ -626,10 +666,11 @@ class Load(_message.Message):
         request_rate: _builtins.int = ...,
         flags: _abc.Iterable[Global___Flag] | None = ...,
         prompts: Global___Prompts | None = ...,
+        arrivals: Global___Arrivals | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prompts", b"prompts"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "prompts", b"prompts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "concurrency", b"concurrency", "flags", b"flags", "model", b"model", "prompts", b"prompts", "request_rate", b"request_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "batch_size", b"batch_size", "concurrency", b"concurrency", "flags", b"flags", "model", b"model", "prompts", b"prompts", "request_rate", b"request_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1248,6 +1289,7 @@ class LoadResult(_message.Message):
     STALLED_ABOVE_MS_FIELD_NUMBER: _builtins.int
     PAUSE_MS_FIELD_NUMBER: _builtins.int
     ONLY_EMPTY_FIELD_NUMBER: _builtins.int
+    LAG_MS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1264,6 +1306,7 @@ class LoadResult(_message.Message):
     stalled_above_ms: _builtins.float
     pause_ms: _builtins.float
     only_empty: _builtins.bool
+    lag_ms: _builtins.float
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -1295,10 +1338,11 @@ class LoadResult(_message.Message):
         stalled_above_ms: _builtins.float = ...,
         pause_ms: _builtins.float = ...,
         only_empty: _builtins.bool = ...,
+        lag_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "lag_ms", b"lag_ms", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """An agent whose Triton and model are simulated, request by request. It sums up its runs with the real agent's code."""
 
+import bisect
 import heapq
 import math
 import random
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from tritune.agent.load import pacing, runs, workload
+from tritune.agent.load import open_runs, pacing, runs, schedule, workload
 from tritune.agent.load.pacing import Windows
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.timeline import Timeline
@@ -80,7 +81,8 @@ class SimulatedHost:
         if trial.outputs:
             return Outcome(answers=tuple(map(_echoes, trial.outputs)), seconds=now - started + _CHECK_S)
         try:
-            result, now = self._measure(trial, model_config.parse(text), now)
+            measure = self._measure_open_loop if trial.loads[0].arrivals else self._measure
+            result, now = measure(trial, model_config.parse(text), now)
         except Crash:
             self._loaded = ""
             return Outcome(Failure(CRASHED, "The stub died.", server_died=True), seconds=now - started + 2)
@@ -95,6 +97,58 @@ class SimulatedHost:
         self._speed, self._loaded_at, self.model = 1.0, 0.0, Unruly(**vars(self.model) | {"slow_during": (0, 0)})
         timeline = self._serve(config, clients, 0.0, seconds, 1)[0].between(2.0, seconds)
         return timeline.requests / timeline.seconds, float(np.quantile(timeline.latencies_ms, 0.99))
+
+    def poisson_p99(self, config: ModelConfig, rate: float, seconds: float) -> float:
+        """The true p99 under plain Poisson arrivals."""
+        self._speed, self._loaded_at = 1.0, 0.0
+        due = np.random.default_rng(self._chance.randrange(2**32)).exponential(1 / rate, round(rate * seconds)).cumsum()
+        return float(np.quantile(self._answer(config, due)[0] - due, 0.99)) * 1000
+
+    def _measure_open_loop(self, trial: Trial, config: ModelConfig, now: float) -> tuple[Outcome, float]:
+        load, arrivals = trial.loads[0], trial.loads[0].arrivals
+        lone_s = self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) + _ROUND_TRIP_S
+        lone_s += config.dynamic_batching.max_queue_delay_microseconds / 1e6
+        lead_in_s, seconds = pacing.open_loop_span(arrivals.rate, lone_s, trial.repeat, gpus_count=False)
+        taken = []
+        while not taken or (sum(run.seconds for _, run in taken) < trial.hold_s and taken[-1][0].served_share == 1):
+            if arrivals.times_s:
+                plan = schedule.from_log(arrivals, 1.5, pacing.lead_in_for(lone_s))
+            else:
+                plan = schedule.at_rate(arrivals, max(seconds, trial.hold_s), lead_in_s, (trial.draw, len(taken), 0))
+            answered, counts = self._answer(config, now + plan.due_s)
+            replayed = open_runs.Replayed(plan, Timeline(now, answered.max(), now + plan.due_s, answered))
+            counters = ({load.model: Counter()}, {load.model: counts})
+            taken.append((replayed, open_runs.as_run(replayed, load, counters, {load.model})))
+            now += min(math.ceil(answered.max() - now), plan.ends_s + 6) + 0.15
+        result = open_runs.pool(taken, load, workload.capacity_of([config], 0))
+        stages, placement = runs.stages_of([run for _, run in taken]), {load.model: model_config.placement(config, 0)}
+        conditions = Conditions(1000 * lone_s, server_id=f"{id(self)} {self._loaded_at}")
+        loads = (replace(result, attempts=result.requests),)
+        return Outcome(None, loads, stages=stages, placement=placement, conditions=conditions), now
+
+    def _answer(self, config: ModelConfig, due: np.ndarray) -> tuple[np.ndarray, Counter]:
+        """An open loop. Returns when each request is answered, and Triton's counters."""
+        model, limit, counts = self.model, model_config.batch_limit(config), Counter()
+        delay_s = config.dynamic_batching.max_queue_delay_microseconds / 1e6 * (limit > 1)
+        free, device_free, first = [0.0] * model_config.instance_count(config), 0.0, 0
+        answered, times = np.empty(len(due)), due.tolist()
+        while first < len(times):
+            is_full_at = times[first + limit - 1] if first + limit <= len(times) else math.inf
+            begin = max(heapq.heappop(free), min(times[first] + delay_s, is_full_at))
+            items = min(limit, bisect.bisect_right(times, begin) - first)
+            if items > model.crash_above:
+                raise Crash
+            end = begin + self._batch_s(items, begin, 0.0, on_device=False)
+            if device_s := self._batch_s(items, begin, 0.0, on_device=True):
+                end = device_free = max(end, device_free) + device_s
+            end += model.stall_ms / 1000 * (self._chance.random() < model.stall_share)
+            answered[first : first + items] = end + _ROUND_TRIP_S
+            waited_s = items * begin - sum(times[first : first + items])
+            counts.update({items: 1, "requests": items, "queue": round(1e9 * waited_s)})
+            counts.update({"compute_infer": round(1e9 * items * (end - begin)), "busy": round(1e9 * (end - begin))})
+            heapq.heappush(free, end)
+            first += items
+        return answered, counts
 
     def _measure(self, trial: Trial, config: ModelConfig, now: float) -> tuple[Outcome, float]:
         load, capacity, model = trial.loads[0], workload.capacity_of([config], 0), self.model
@@ -123,7 +177,7 @@ class SimulatedHost:
         errors = int(result.requests / model.fail_every + self._chance.random()) if model.fail_every else 0
         slices = (
             Slice(one.ended - self._loaded_at, one.seconds, one.requests, one.latencies_ms.mean().item(), median)
-            for one in (runs.slices_of(run.timeline) if trial.hold_s else ())
+            for one in (runs.slices_of(run.timeline, load) if trial.hold_s else ())
             for median in [np.median(one.latencies_ms).item()]
         )
         result = replace(

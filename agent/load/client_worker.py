@@ -1,11 +1,13 @@
 """One process of our own load generator: client_worker.py FOLDER. own_client.py says what it is for.
 
-It sends the folder's ready-made requests until a file named `stop` appears, and then writes down when each was sent
-and answered. It imports little, as it starts for every run.
+It sends the folder's ready-made requests until a file named `stop` appears, or once each on a schedule that begins at
+the time in a file named `start`. Then it writes down when each was sent and answered. It imports little, as it starts
+for every run.
 """
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import random
 import sys
@@ -20,7 +22,7 @@ import msgspec
 from tritune.agent.servers import tls
 from tritune.common.trial import Flag
 
-ORDERS, REPORT, STOP = "orders", "report", "stop"
+ORDERS, REPORT, START, STOP = "orders", "report", "start", "stop"
 STARTED = "started"
 SEND_FINAL = "triton_enable_empty_final_response"
 _POLL_S = 0.02
@@ -43,6 +45,7 @@ class Orders(msgspec.Struct):
     is_poisson: bool
     seed: int
     streams: bool = False
+    due_s: list[float] = []  # In an open loop: when each request leaves, whatever became of the others.
 
 
 class Report(msgspec.Struct):
@@ -51,6 +54,17 @@ class Report(msgspec.Struct):
     errors: int = 0
     messages: list[str] = []
     busy: float = 0.0  # The share of a core that this process used.
+    due: list[float] = []
+
+    def add(self, message: str, due: float, sent: float) -> None:
+        """Notes a request that has just been answered, or has failed with a message."""
+        if message:
+            self.errors += 1
+            self.messages = list(dict.fromkeys([*self.messages, message]))[-_MOST_MESSAGES:]
+        else:
+            self.answered.append(time.monotonic())
+            self.sent.append(sent)
+            self.due.append(due)
 
 
 Send = Callable[[Payload], Awaitable[str]]  # Gives the server's message for a request that failed.
@@ -65,6 +79,7 @@ async def _over_grpc(orders: Orders) -> AsyncIterator[Send]:
         else grpc.aio.insecure_channel(orders.endpoint, tls.CHANNEL_OPTIONS)
     ) as channel:
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        channel.get_state(try_to_connect=True)  # Or the first request would wait for the connection.
         call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
 
         async def send(payload: Payload) -> str:
@@ -141,12 +156,7 @@ async def _generate(orders: Orders, stop: Path) -> Report:
                 if is_over:
                     return
             sent = time.monotonic()
-            if message := await send(next(payloads)):
-                report.errors += 1
-                report.messages = list(dict.fromkeys([*report.messages, message]))[-_MOST_MESSAGES:]
-            else:
-                report.sent.append(sent)
-                report.answered.append(time.monotonic())
+            report.add(await send(next(payloads)), due, sent)
 
     async with (_over_grpc if orders.protocol == "grpc" else _over_http)(orders) as send:
         clients = asyncio.gather(*(client(send) for _ in range(orders.clients)))
@@ -159,7 +169,29 @@ async def _generate(orders: Orders, stop: Path) -> Report:
     return report
 
 
+async def _follow_schedule(orders: Orders, start: Path) -> Report:
+    report, waiting = Report(), set[asyncio.Task[None]]()
+
+    async def request(send: Send, payload: Payload, due: float) -> None:
+        sent = time.monotonic()
+        report.add(await send(payload), due, sent)
+
+    async with (_over_grpc if orders.protocol == "grpc" else _over_http)(orders) as send:
+        gc.disable()  # A collection would hold up the requests that are due meanwhile.
+        print(STARTED, flush=True)
+        while not start.exists():
+            await asyncio.sleep(_POLL_S)
+        origin = float(start.read_text())
+        for due_s, payload in zip(orders.due_s, itertools.cycle(orders.payloads)):
+            await asyncio.sleep(max(0.0, origin + due_s - time.monotonic()))
+            waiting.add(task := asyncio.create_task(request(send, payload, origin + due_s)))
+            task.add_done_callback(waiting.discard)
+        await asyncio.gather(*waiting)
+    return report
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     given = msgspec.msgpack.decode((folder / ORDERS).read_bytes(), type=Orders)
-    (folder / REPORT).write_bytes(msgspec.msgpack.encode(asyncio.run(_generate(given, folder / STOP))))
+    work = _follow_schedule(given, folder / START) if given.due_s else _generate(given, folder / STOP)
+    (folder / REPORT).write_bytes(msgspec.msgpack.encode(asyncio.run(work)))

@@ -55,13 +55,17 @@ class InputRows:
         row = row[0] if isinstance(row, list) and row else row
         return row if isinstance(row, dict) else {}
 
-    def choose(self, draw: int, first: int, wanted: int, most_bytes: int) -> list[int]:
+    def choose(self, draw: int, first: int, wanted: int, most_bytes: float) -> list[int]:
         """Returns the numbers of the rows from position `first` of a draw onwards.
 
         It returns fewer than `wanted` if the rows are large.
         """
+        return list(row_order(self.count, draw, first, max(1, min(wanted, self.count_within(most_bytes)))).tolist())
+
+    def count_within(self, most_bytes: float) -> int:
+        """Returns how many rows of the mean size fit into that many bytes, and at least one."""
         size = sum(spans.bounds[-1] - spans.bounds[0] for spans in self._data if spans.bounds) / self.count
-        return list(row_order(self.count, draw, first, max(1, min(wanted, int(most_bytes / size)))).tolist())
+        return max(1, int(most_bytes / size))
 
     def write(self, numbers: Sequence[int], target: Path) -> None:
         """Writes the given rows to an input file.

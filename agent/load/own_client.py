@@ -24,18 +24,15 @@ from tritonclient.grpc import service_pb2
 
 from tritune.agent.failures import diagnose
 from tritune.agent.host import process
-from tritune.agent.load import client_worker, tensors
+from tritune.agent.load import client_worker, runs, tensors
 from tritune.agent.load.client_worker import Orders, Payload, Report
-from tritune.agent.load.pacing import Windows
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.runs import Run
-from tritune.agent.load.timeline import Timeline
+from tritune.agent.load.timeline import Timeline, Values
 from tritune.agent.load.workload import Workload
-from tritune.agent.servers import stages
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common import outcome, tasks
-from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
 from tritune.common.trial import Flag, Load, flag_values
 
 # Flags that it honours, or that say nothing about the requests. With any other it would send something else.
@@ -48,6 +45,7 @@ _UNDERSTOOD = (
 _REQUESTS_PER_WORKER = 1500
 _BYTES_PER_WORKER = 300e6
 _WINDOWS = 3
+_NOTICE_S = 0.1  # For every worker to learn when a schedule begins.
 
 
 def can_send(work: Workload, launcher: Launcher) -> bool:
@@ -72,30 +70,44 @@ class OwnClient:
         sent = np.concatenate([report.sent for report in self.reports])
         answered = np.concatenate([report.answered for report in self.reports])
         timeline = Timeline(0.0, 0.0, sent, answered).between(passes[0].ended, passes[-1].ended)
-        for one, part in zip(passes[1:], timeline.parts(_WINDOWS), strict=True):
-            if part.requests:
-                one.throughput = part.requests * work.load.batch_size / part.seconds
-                one.latency_s = float(part.latencies_ms.mean()) / 1000
-        windows = Windows(passes, had_lead_in=False)
+        windows = runs.windows_of(passes, timeline, work.load, had_lead_in=False)
         busy = max(report.busy for report in self.reports)
-        return Run(windows, self._figures(windows), "", timeline, gpus, own_client_busy=busy)
+        return Run(windows, runs.means_of(windows, work.timed_models), "", timeline, gpus, own_client_busy=busy)
+
+    async def send(self, due_s: Values, rows: Sequence[int]) -> tuple[Timeline, Values]:
+        """Sends a request at each of those times. Returns the timeline of those that worked, and when each was due."""
+        async with self._workers(rows, len(due_s) / max(1.0, due_s[-1]), due_s.tolist()) as folders:
+            origin = time.monotonic() + _NOTICE_S
+            for folder in folders:
+                (folder / "written").write_text(repr(origin))
+                (folder / "written").rename(folder / client_worker.START)  # So that no worker reads half of it.
+        due, sent, answered = (
+            np.concatenate([getattr(report, name) for report in self.reports]) for name in ("due", "sent", "answered")
+        )
+        return Timeline(origin, time.monotonic(), sent, answered), due
 
     @contextlib.asynccontextmanager
     async def sending(self, rows: Sequence[int], rate: float) -> AsyncIterator[None]:
         """Keeps the load on the server, from before the block starts until after it ends."""
+        async with self._workers(rows, rate, []) as folders:
+            yield
+            for folder in folders:
+                (folder / client_worker.STOP).touch()
+
+    @contextlib.asynccontextmanager
+    async def _workers(self, rows: Sequence[int], rate: float, due_s: list[float]) -> AsyncIterator[list[Path]]:
+        """Starts the worker processes and yields their folders. After the block it waits for their reports."""
         slot = self._launcher.slot
         root = Path(tempfile.mkdtemp(dir=slot.folder))
         workers: dict[Path, process.Process] = {}
         try:
-            for folder in await tasks.finish(asyncio.to_thread(self._write_orders, root, rows, rate)):
+            for folder in await tasks.finish(asyncio.to_thread(self._write_orders, root, rows, rate, due_s)):
                 command = [sys.executable, "-m", client_worker.__name__, str(folder)]
                 workers[folder] = await process.spawn(command, {}, slot.folder, slot.cores)
                 slot.clients.add(workers[folder].pid)
             for worker in workers.values():
                 await _until_started(worker)
-            yield
-            for folder in workers:
-                (folder / client_worker.STOP).touch()
+            yield list(workers)
             self.reports = [await _report(worker, folder) for folder, worker in workers.items()]
         finally:
             for worker in workers.values():
@@ -103,7 +115,7 @@ class OwnClient:
                 await process.end(worker)
             await tasks.finish(asyncio.to_thread(shutil.rmtree, root, ignore_errors=True))
 
-    def _write_orders(self, root: Path, rows: Sequence[int], rate: float) -> list[Path]:
+    def _write_orders(self, root: Path, rows: Sequence[int], rate: float, due_s: list[float]) -> list[Path]:
         """Writes a folder of orders for each worker process, and returns the folders."""
         work, load, server = self._work, self._work.load, self._launcher.server
         data = {number: work.rows.first_request(number) for number in set(rows)} if work.rows else {}
@@ -132,25 +144,11 @@ class OwnClient:
                 is_poisson=Flag("request-distribution", "poisson") in work.flags,
                 seed=number,
                 streams=load.prompts is not None,
+                due_s=due_s[number::count],
             )
             folder.mkdir()
             (folder / client_worker.ORDERS).write_bytes(msgspec.msgpack.encode(orders))
         return folders
-
-    def _figures(self, windows: Windows) -> dict[str, float]:
-        """Returns the means that perf_analyzer would report.
-
-        As there, an ensemble's times are the sums of its members'.
-        """
-        if not windows.throughput:
-            return {}
-        figures = {THROUGHPUT: windows.throughput, AVERAGE_LATENCY: 1000 * windows.latency_s}
-        parts = stages.stages_of(windows.changes(), windows.seconds)
-        for stage in (stage for stage in parts if stage.model in self._work.timed_models):
-            times = {f"perf_server_compute_{x}": getattr(stage, f"{x}_ms") for x in ("input", "infer", "output")}
-            for tag, value in {QUEUE: stage.queue_ms, **times}.items():
-                figures[tag] = figures.get(tag, 0.0) + value
-        return figures
 
 
 async def _until_started(worker: process.Process) -> None:

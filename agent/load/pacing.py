@@ -24,6 +24,11 @@ _BATCHES_PER_SPAN = 12
 _REPEAT_REQUESTS = 160  # For a p99 that is more than the largest value.
 _REPEAT_SPAN_S = (1.2, 8.0)
 _BATCH_GROWTH = 0.1  # A first guess at the cost of one more item in a batch, as a share of a lone request's.
+# An open loop's span: the requests that it should hold, and its least and most seconds for that.
+_OPEN_READING, _OPEN_REPEAT = (120, 1.4, 3.4), (250, 2.4, 6.4)
+_LONES_PER_OPEN_SPAN, _FEWEST_ARRIVALS, _LONGEST_OPEN_SPAN_S = 30, 20, 30.0
+_SHORTEST_LEAD_IN_S, _LONES_PER_LEAD_IN = 0.25, 8
+_DRAIN_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,22 @@ def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpu
         wanted = max(1.5 * span, for_percentiles / (1 if capacity.needs_lead_in(load) else 1.5))
         span = max(span, min(wanted, _REPEAT_SPAN_S[1]))
     return max(span, 2.4 * UTILIZATION_PERIOD_S) if gpus_count else span
+
+
+def open_loop_span(rate: float, lone_s: float, repeat: bool, gpus_count: bool) -> tuple[float, float]:
+    """Returns the seconds of an open loop's lead-in, and those that must count."""
+    requests, shortest_s, longest_s = _OPEN_REPEAT if repeat else _OPEN_READING
+    for_slow_models = min(max(_LONES_PER_OPEN_SPAN * lone_s, _FEWEST_ARRIVALS / rate), _LONGEST_OPEN_SPAN_S)
+    span = max(min(max(requests / rate, shortest_s), longest_s), for_slow_models, _LATENCIES_PER_SPAN * lone_s)
+    span = max(span, 2.4 * UTILIZATION_PERIOD_S) if gpus_count else span
+    lead_in_s = min(lead_in_for(lone_s), span / 3)
+    # perf_analyzer looks once a second whether all are answered, so the rest of that second comes free.
+    return lead_in_s, math.ceil(lead_in_s + span + _DRAIN_S) - lead_in_s - _DRAIN_S
+
+
+def lead_in_for(lone_s: float) -> float:
+    """Returns the seconds of an open loop in which batches grow to their usual size."""
+    return max(_SHORTEST_LEAD_IN_S, _LONES_PER_LEAD_IN * lone_s)
 
 
 def start_of(latency_s: float) -> float:

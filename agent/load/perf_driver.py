@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 import json
+import math
+import os
 import re
 import shlex
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from tritune.agent.failures import TrialFailed, diagnose, failed
@@ -15,7 +19,7 @@ from tritune.agent.load import perf_analyzer, perf_csv, perf_export, tensors
 from tritune.agent.load.pacing import WINDOW_PER_INTERVAL, Windows
 from tritune.agent.load.perf_analyzer import Pass, PerfRun
 from tritune.agent.load.runs import Run
-from tritune.agent.load.timeline import Timeline
+from tritune.agent.load.timeline import Timeline, Values
 from tritune.agent.load.workload import Workload
 from tritune.agent.servers.base import Launcher
 from tritune.common import outcome, tasks
@@ -28,7 +32,7 @@ _ANY_SPREAD = "100000"  # We judge stability ourselves: its test takes the steps
 _TRIALS_WITH_EXPORT = "12"
 _TIMING_FLAGS = ("measurement-", "stability-", "max-trials")
 _USUAL_SEQUENCE_LENGTH = "20"  # As in perf_analyzer.
-_REPORT, _EXPORT = "report.csv", "export.json"
+_RATE_PER_THREAD = 5000  # Requests a second that one thread sends on time.
 _GAVE_UP = re.compile(
     r"error: |Usage: |Thread \[\d+\] had error|Failed to obtain stable|No valid requests", re.IGNORECASE
 )
@@ -44,10 +48,19 @@ class RequestFailed(TrialFailed):
         self.answered = 0  # The requests of that run which worked.
 
 
+class _Ran(NamedTuple):
+    process: PerfRun
+    command: str
+    passes: list[Pass]
+    row: perf_csv.Row
+
+
 class PerfDriver:
     def __init__(self, launcher: Launcher, work: Workload, keep_log: Callable[[str], None]) -> None:
         self._launcher, self._work, self._keep_log = launcher, work, keep_log
         self._folder = launcher.slot.folder
+        # The loads of models that share a GPU run at once, so each has files of its own.
+        self._report, self._export, self._intervals = map(work.sample_file.with_suffix, (".csv", ".export", ".us"))
 
     async def run(self, seconds: float, rows: Sequence[int], lead_in: bool, exports: bool, own: bool) -> Run | None:
         """Runs perf_analyzer for three windows in `seconds`, and returns None if a longer run may do better.
@@ -66,33 +79,55 @@ class PerfDriver:
         if work.metrics_url:
             wanted = {"collect-metrics": "", "metrics-url": work.metrics_url, "metrics-interval": "200"}
             flags += [Flag(name, value) for name, value in wanted.items() if name not in names]
-        program, words = self._launcher.perf_analyzer(), perf_analyzer.arguments(load, flags, lead_in)
+        try:
+            ran = await self._run_to_end(perf_analyzer.arguments(load, flags, lead_in), exports)
+            windows = Windows(ran.passes, lead_in)
+            if len(windows.passes) < 4 or not all(one.throughput for one in windows.counted):
+                raise self._failure(ran.process, "it printed fewer than three windows")
+        except TrialFailed as error:
+            if adjustable and error.failure.kind == outcome.UNSTABLE:
+                return None
+            raise
+        timeline = await self._timeline(ran) if exports else None
+        return Run(windows, ran.row.metrics, ran.command, timeline, ran.row.gpus, ran.process.client_busy())
+
+    async def send(self, due_s: Values, rows: Sequence[int]) -> tuple[Timeline | None, str]:
+        """Sends one request at each of those times, and waits for all the answers.
+
+        It returns their timeline, unless the export cannot be read, and the command.
+        """
+        microseconds = np.diff(np.round(due_s * 1e6).astype(np.int64), prepend=0)
+        self._intervals.write_text("".join(f"{gap}\n" for gap in microseconds))
+        threads = min(math.ceil(len(due_s) / max(1.0, due_s[-1]) / _RATE_PER_THREAD), len(os.sched_getaffinity(0)))
+        pacing = {"request-intervals": self._intervals, "request-count": len(due_s), "max-threads": threads}
+        flags = [*await self._flags(rows, with_timing=False), *(Flag(k, str(v)) for k, v in pacing.items())]
+        ran = await self._run_to_end(perf_analyzer.arguments(self._work.load, flags, lead_in=False), exports=True)
+        return await self._timeline(ran), ran.command
+
+    async def _run_to_end(self, words: list[str], exports: bool) -> _Ran:
+        load, program = self._work.load, self._launcher.perf_analyzer()
         command = _for_reports([*program.arguments, *words]).replace(f"{self._folder}/", "")
-        words += ["-f", str(self._folder / _REPORT), *[f"--profile-export-file={self._folder / _EXPORT}"] * exports]
-        for name in (_REPORT, _EXPORT):
-            (self._folder / name).unlink(missing_ok=True)
+        words = [*words, "-f", str(self._report), *[f"--profile-export-file={self._export}"] * exports]
+        for path in (self._report, self._export):
+            path.unlink(missing_ok=True)
         answered_before = await self._answered()
         async with perf_analyzer.running(program, words, self._launcher.slot) as run:
             try:
-                windows = Windows(await self._collect(run), lead_in)
+                passes = await self._collect(run)
             finally:
                 self._keep_log("\n".join([command, *run.lines, ""]))
         try:
-            report = self._folder / _REPORT
-            text = report.read_text(errors="replace") if report.exists() else ""
-            row = perf_csv.read_row(text, load.concurrency or load.request_rate)
-            if len(windows.passes) < 4 or not all(one.throughput for one in windows.counted):
-                raise perf_csv.BadReport("it printed fewer than three windows")
+            text = self._report.read_text(errors="replace") if self._report.exists() else ""
+            return _Ran(run, command, passes, perf_csv.read_row(text, load.concurrency or load.request_rate))
         except perf_csv.BadReport as error:
             failure = self._failure(run, str(error))
-            if adjustable and failure.failure.kind == outcome.UNSTABLE:
-                return None
             if isinstance(failure, RequestFailed):
                 failure.answered = await self._answered() - answered_before
             raise failure from None
-        timeline = await tasks.finish(asyncio.to_thread(self._read_export, row)) if exports else None
-        timeline = timeline.ending_at(windows.passes[-1].ended) if timeline and timeline.requests else None
-        return Run(windows, row.metrics, command, timeline, row.gpus, run.client_busy())
+
+    async def _timeline(self, ran: _Ran) -> Timeline | None:
+        timeline = await tasks.finish(asyncio.to_thread(self._read_export, ran.row))
+        return timeline.ending_at(ran.passes[-1].ended) if timeline and timeline.requests else None
 
     @contextlib.asynccontextmanager
     async def in_background(self, window_s: float, rows: Sequence[int]) -> AsyncIterator[None]:
@@ -150,7 +185,7 @@ class PerfDriver:
         return passes
 
     def _read_export(self, row: perf_csv.Row) -> Timeline | None:
-        load, path = self._work.load, self._folder / _EXPORT
+        load, path = self._work.load, self._export
         try:
             if load.prompts is None or load.prompts.without_tokens:
                 return perf_export.read_timeline(path.read_bytes())

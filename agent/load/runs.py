@@ -1,7 +1,7 @@
 """From the runs of one point to its figures. Every run counts, so a stall stays in. Pure arithmetic."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from tritune.agent.load import pacing
 from tritune.agent.load.pacing import Capacity, Windows
+from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.timeline import Timeline, Values
 from tritune.agent.servers import stages
 from tritune.common.histogram import Histogram
-from tritune.common.metrics import LATENCY, METRICS, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.metrics import AVERAGE_LATENCY, LATENCY, METRICS, QUEUE, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import Distribution, GpuReading, LoadResult, RowsSent, Stage
 from tritune.common.trial import Flag, Load
 
@@ -115,6 +116,32 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
     )
 
 
+def windows_of(passes: list[Pass], timeline: Timeline, load: Load, had_lead_in: bool) -> Windows:
+    """Gives each pass after the first the figures of its part of the timeline, as perf_analyzer would print them."""
+    for one, part in zip(passes[1:], timeline.parts(len(passes) - 1), strict=True):
+        if part.requests:
+            one.throughput = part.requests * load.batch_size / part.seconds
+            one.latency_s = float(part.latencies_ms.mean()) / 1000
+    return Windows(passes, had_lead_in)
+
+
+def means_of(windows: Windows, timed_models: Collection[str]) -> dict[str, float]:
+    """Returns the means that perf_analyzer would report. As there, an ensemble's times are the sums of its members'."""
+    if not windows.throughput:
+        return {}
+    figures = {THROUGHPUT: windows.throughput, AVERAGE_LATENCY: 1000 * windows.latency_s}
+    return figures | server_times(windows, timed_models)
+
+
+def server_times(windows: Windows, timed_models: Collection[str]) -> dict[str, float]:
+    figures: dict[str, float] = defaultdict(float)
+    for stage in (one for one in stages.stages_of(windows.changes(), windows.seconds) if one.model in timed_models):
+        figures[QUEUE] += stage.queue_ms
+        for part in ("input", "infer", "output"):
+            figures[f"perf_server_compute_{part}"] += getattr(stage, f"{part}_ms")
+    return dict(figures)
+
+
 def stages_of(runs: Sequence[Run]) -> tuple[Stage, ...]:
     changes = stages.total(run.windows.changes() for run in runs)
     return stages.stages_of(changes, sum(run.windows.seconds for run in runs))
@@ -129,7 +156,9 @@ def distribution(name: str, values_ms: Values, seconds: float, in_batch: float, 
     return Distribution(name, Histogram.of(values_ms).encode(), len(values_ms) / max(in_batch, in_flight / lanes, 1.0))
 
 
-def slices_of(timeline: Timeline) -> list[Timeline]:
+def slices_of(timeline: Timeline, load: Load) -> list[Timeline]:
+    if load.arrivals and load.arrivals.times_s:  # The seconds of a log differ by nature, so only whole runs compare.
+        return [timeline]
     length_s = max(_SLICE_S, _LATENCIES_PER_SLICE * float(np.median(timeline.latencies_ms)) / 1000)
     return [part for part in timeline.parts(max(1, round(timeline.seconds / length_s))) if part.requests]
 

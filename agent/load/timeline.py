@@ -50,13 +50,20 @@ class Timeline:
         return timings
 
     def between(self, began: float, ended: float) -> "Timeline":
-        kept = (self.answered > began) & (self.answered <= ended)
+        return self.only((self.answered > began) & (self.answered <= ended), began, ended)
+
+    def only(self, kept: NDArray[np.bool_], began: float, ended: float) -> "Timeline":
         tokens = self.tokens
         if tokens:
             later = kept[tokens.owners]
             owners = (kept.cumsum() - 1)[tokens.owners[later]]
             tokens = Tokens(tokens.counts[kept], tokens.first_ms[kept], tokens.between_ms[later], owners)
         return Timeline(began, ended, self.sent[kept], self.answered[kept], tokens)
+
+    def from_due(self, due: Values) -> "Timeline":
+        """Returns the timeline in which each request's timings count from when it was due."""
+        tokens = self.tokens and replace(self.tokens, first_ms=self.tokens.first_ms + 1000 * (self.sent - due))
+        return replace(self, sent=due, tokens=tokens)
 
     def episodes_above(self, bound_ms: float) -> int:
         """Counts the episodes of requests slower than the bound.

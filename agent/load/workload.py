@@ -1,5 +1,7 @@
 """Fits a load to the served model: its input data, and the flags that it needs."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from tritune.agent.failures import failed
 from tritune.agent.load import prompts
 from tritune.agent.load.input_rows import InputRows
 from tritune.agent.load.pacing import WINDOW_PER_INTERVAL, Capacity
+from tritune.agent.load.traits import ModelTraits
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common import model_config, outcome
 from tritune.common.input_data import given_shapes
@@ -17,6 +20,16 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.tree import is_plain_path
 from tritune.common.trial import Flag, Load, flag_values
 
+SAMPLE_BYTES = 64e6  # The most input data for one run.
+_MOST_ROWS = 20_000
+_MOST_SHARED_ROWS = 256  # perf_analyzer makes a region of shared memory for each row.
+_EXPORTED_VALUES = 2e6  # perf_analyzer takes about 0.2 s and 100 MB to export this many numbers.
+_VALUES_PER_REQUEST = 20  # What a request's timestamps cost, in numbers.
+# These say when requests are sent, or how they are timed. In an open loop its schedule says that.
+_PACING_FLAGS = (
+    *("sync", "async", "max-threads", "max-trials", "measurement-", "stability-", "percentile"),
+    *("request-distribution", "request-intervals", "warmup-request-count"),
+)
 _SLOW_FIRST_S = 0.1
 _COUNT_WINDOW_MS = "1000"  # perf_analyzer looks at a window of counted requests once a second.
 
@@ -76,6 +89,31 @@ class Workload:
         return any(name in ("FP16", "BF16") for name in types)
 
     @property
+    def most_rows(self) -> int:
+        """Returns the most input rows that one run is given."""
+        return _MOST_SHARED_ROWS if self.shares_memory else _MOST_ROWS
+
+    def as_closed_loop(self) -> "Workload":
+        """Returns an open loop's workload under as many clients as it has requests in flight at a busy moment."""
+        assert self.load.arrivals is not None
+        clients = math.ceil(min(2 * self.load.arrivals.rate * self.lone_s, self.capacity.in_flight(self.load) / 2))
+        load = replace(self.load, concurrency=clients, arrivals=None)
+        return dataclasses.replace(self, load=load, flags=needed_flags(load, self.capacity))
+
+    def avoids_perf_analyzer(self, traits: ModelTraits) -> bool:
+        return traits.has_errors or self.has_empty_tensors or self.may_go_unanswered
+
+    def exportable_requests(self, traits: ModelTraits) -> float:
+        """Returns the most requests whose times perf_analyzer can export at a fair cost."""
+        if self.has_tokens:  # Tokens are timed from the export, whatever it costs.
+            return math.inf
+        if traits.export_fails or self.has_half_floats:
+            return 0.0
+        return _EXPORTED_VALUES / (
+            _VALUES_PER_REQUEST + (0 if self.shares_memory else self.values * self.load.batch_size)
+        )
+
+    @property
     def fixed_seconds(self) -> float:
         """Returns the length of three windows if the user has set it, and otherwise 0."""
         counts = [_COUNT_WINDOW_MS] if Flag("measurement-mode", "count_windows") in self.flags else []
@@ -109,6 +147,10 @@ def with_input_data(load: Load, config: ModelConfig, inputs: Path, target: Path)
     return replace(load, flags=flags)
 
 
+def without_pacing(flags: Sequence[Flag]) -> tuple[Flag, ...]:
+    return tuple(flag for flag in flags if not flag.name.startswith(_PACING_FLAGS))
+
+
 def cycle_seconds(flags: Sequence[Flag]) -> float:
     paths = flag_values(flags, "request-intervals")
     return sum(int(word) for path in paths for word in Path(path).read_bytes().split() if word.isdigit()) / 1e6
@@ -125,6 +167,9 @@ def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:
     needed = []
     if load.prompts:
         needed += [Flag("async"), Flag("streaming")]
+    elif load.arrivals:
+        needed.append(Flag("async"))
+        needed += [Flag("num-of-sequences", str(capacity.in_flight(load)))] * capacity.in_sequence
     elif load.request_rate or flag_values(load.flags, "request-intervals"):
         needed.append(
             Flag("num-of-sequences" if capacity.in_sequence else "max-threads", str(capacity.in_flight(load)))

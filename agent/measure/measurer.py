@@ -40,7 +40,7 @@ class Measurer:
         self._trial, self._work, self._traits, self._emit = trial, work, traits, emit
         self._launcher = launcher
         self.model = work.load.model
-        self.driver = Driver(launcher, trial, work, traits, self._keep_log)
+        self.driver = Driver(launcher, trial, work, traits, log_keeper(trial, emit))
         self._guess_s = work.capacity.guess_latency(work.load, work.lone_s)
         self._point = digest(trial.models, trial.server, trial.loads, trial.gpu_count, work.load.model)
         self._latency_s = traits.latencies.get(self._point, self._guess_s * traits.guess_factor)
@@ -66,15 +66,17 @@ class Measurer:
             taken = await (self._hold() if trial.hold_s else self._read())
         traits.guess_factor = self._latency_s / self._guess_s
         traits.latencies[self._point] = self._latency_s
-        errors = self.driver.errors
-        result = replace(
-            runs.pool(taken, work.load, work.capacity, as_reported=not (work.own_windows or trial.hold_s)),
-            attempts=errors.attempts,
-            errors=errors.count,
-            error_message=errors.message,
-            file_rows=work.rows.count if work.rows else 0,
-        )
+        result = runs.pool(taken, work.load, work.capacity, as_reported=not (work.own_windows or trial.hold_s))
+        result = replace(self.driver.errors.written_into(result), file_rows=work.rows.count if work.rows else 0)
         return Measured(result, taken)
+
+    async def warm_up_for_open_loop(self, fresh: bool) -> None:
+        """An open loop is warmed up by clients that wait, as they cannot bury a model that is still slow."""
+        if warm_up.is_needed(self._work, self._traits, self._latency_s, fresh, is_evidence=True) and (
+            fresh or not self._trial.hold_s
+        ):
+            self._emit(Phase("warming up"))
+            await self._warm_up(fresh)
 
     def in_background(self) -> contextlib.AbstractAsyncContextManager[None]:
         return self.driver.in_background(self._latency_s)
@@ -142,9 +144,10 @@ class Measurer:
         # Without the mean latency and our own windows, throughput is a plain count of whole batches.
         return span if work.own_windows and not any(flag.name == "percentile" for flag in work.flags) else 3 * span
 
-    def _keep_log(self, text: str) -> None:
-        if self._trial.settings.send_perf_log:
-            self._emit(Log("perf_analyzer", text))
+
+def log_keeper(trial: Trial, emit: Callable[[Event], None]) -> Callable[[str], None]:
+    """Returns a function that takes perf_analyzer's output, and sends it on if the user wants it."""
+    return lambda text: emit(Log("perf_analyzer", text)) if trial.settings.send_perf_log else None
 
 
 def _is_scattered(run: Run) -> bool:

@@ -20,9 +20,12 @@ from tritune.agent.load import runs, tensors, workload
 from tritune.agent.load.input_rows import InputRows
 from tritune.agent.load.pacing import Capacity
 from tritune.agent.load.perf_driver import RequestFailed
+from tritune.agent.load.schedule_driver import ScheduleDriver
 from tritune.agent.load.traits import ModelTraits
+from tritune.agent.load.workload import Workload
 from tritune.agent.measure.check_requests import CheckRequests
-from tritune.agent.measure.measurer import Measured, Measurer
+from tritune.agent.measure.measurer import Measured, Measurer, log_keeper
+from tritune.agent.measure.open_loop import OpenLoopMeasurer
 from tritune.agent.measure.outputs import OutputCollector
 from tritune.agent.measure.probe import Probe
 from tritune.agent.servers.base import Launcher
@@ -68,6 +71,7 @@ class Served:
         self._loaded_at, self._id = time.monotonic(), uuid.uuid4().hex[:12]
         self._entries: dict[str, _Entry] = {}
         self._took_full_batch = self._has_had_load = False
+        self.is_buried = False  # It has a queue that would take longer to work off than a new server takes to start.
 
     @property
     def has_worked(self) -> bool:
@@ -78,28 +82,27 @@ class Served:
         launcher, fresh = self._launcher, not self._has_had_load
         gpus_count = on_gpu or trial.settings.always_watch_gpus
         entries = [await self._entry(trial, load, emit) for load in trial.loads]
-        measurers = [self._measurer(trial, *pair, gpus_count, emit) for pair in zip(trial.loads, entries, strict=True)]
+        works = [self._workload(trial, *pair, gpus_count) for pair in zip(trial.loads, entries, strict=True)]
         self._has_had_load = True
         await launcher.hand_over()
         telemetry = Telemetry(self._nvml, launcher, emit)
 
-        async def measure_each() -> list[Measured]:
-            seconds = trial.settings.perf_timeout_s + 2 * trial.hold_s
-            each = (_among(one, measurers, fresh) for one in measurers)
-            return [await within(seconds, one, "Measuring", "perf_analyzer_timeout") for one in each]
-
-        parts = await telemetry.during(measure_each(), trial.settings.sample_interval_s)
+        measuring = (self._open_loops if trial.loads[0].arrivals else self._closed_loops)(trial, works, fresh, emit)
+        parts = await telemetry.during(measuring, trial.settings.sample_interval_s)
         windows = [(run.windows.before.ended, run.windows.passes[-1].ended) for part in parts for run in part.runs]
-        results = tuple(self._with_slices(part, telemetry) if trial.hold_s else part.result for part in parts)
+        results = tuple(
+            self._with_slices(part, load, telemetry) if trial.hold_s else part.result
+            for part, load in zip(parts, trial.loads, strict=True)
+        )
         results = tuple(
             replace(result, only_empty=entry.probe.is_answer_empty and not result.file_rows)
             for result, entry in zip(results, entries, strict=True)
         )
         conditions = await self._conditions(telemetry, windows, parts, gpus_count)
-        if launcher.client:
+        if launcher.client and not self.is_buried:
             lone = (entry.probe.time_lone_request(launcher.client, fresh or trial.rough) for entry in entries)
             conditions = replace(conditions, lone_ms=1000 * sum([await self._ask(trial, one) for one in lone]))
-        if trial.fill_batch and not self._took_full_batch:
+        if trial.fill_batch and not (self._took_full_batch or self.is_buried):
             self._took_full_batch = all([await self._send_full_batches(trial, entry) for entry in entries])
         readings = telemetry.summary(windows)
         commands = tuple(filter(None, (part.runs[-1].command for part in parts)))
@@ -112,6 +115,23 @@ class Served:
             conditions=conditions,
             took_full_batch=self._took_full_batch,
         )
+
+    async def _closed_loops(self, trial: Trial, works: list[Workload], fresh: bool, emit: Emit) -> list[Measured]:
+        measurers = [Measurer(self._launcher, trial, work, self._traits(trial, work), emit) for work in works]
+        return [await _in_time(trial, _among(one, measurers, fresh)) for one in measurers]
+
+    async def _open_loops(self, trial: Trial, works: list[Workload], fresh: bool, emit: Emit) -> list[Measured]:
+        launcher, drivers = self._launcher, []
+        for work in works:
+            traits = self._traits(trial, work)
+            warming = Measurer(launcher, trial, work.as_closed_loop(), traits, emit).warm_up_for_open_loop(fresh)
+            await _in_time(trial, warming)
+            drivers.append(ScheduleDriver(launcher, trial, work, traits, log_keeper(trial, emit)))
+        measurer = OpenLoopMeasurer(drivers, trial, emit)
+        parts = await _in_time(trial, measurer.measure())
+        # Someone else's server cannot be started anew. There the next lone request waits for the queue to end.
+        self.is_buried = measurer.left_a_queue and trial.server.launch_mode != "remote"
+        return parts
 
     async def collect_outputs(self, trial: Trial, emit: Emit) -> Outcome:
         client, answers = self._launcher.client, []
@@ -175,11 +195,15 @@ class Served:
         configs = [served for name, served in self.configs.items() if name not in others]
         return workload.capacity_of(configs, len(self._launcher.local_gpus))
 
-    def _measurer(self, trial: Trial, asked: Load, entry: _Entry, gpus_count: bool, emit: Emit) -> Measurer:
-        launcher, load = self._launcher, replace(asked, flags=entry.load.flags)
+    def _traits(self, trial: Trial, work: Workload) -> ModelTraits:
+        return self._cache.traits[digest(work.load.model, [model.tree for model in trial.models])]
+
+    def _workload(self, trial: Trial, asked: Load, entry: _Entry, gpus_count: bool) -> Workload:
+        flags = workload.without_pacing(entry.load.flags) if asked.arrivals else entry.load.flags
+        launcher, load = self._launcher, replace(asked, flags=flags)
         capacity = self._capacity(trial, load)
         metrics_url = "" if launcher.local_gpus or not gpus_count else launcher.metrics_url
-        work = workload.Workload(
+        return Workload(
             load=load,
             flags=workload.needed_flags(load, capacity),
             configs=self.configs,
@@ -197,8 +221,6 @@ class Served:
             has_empty_tensors=bool(entry.rows and entry.rows.has_empty_tensors),
             may_go_unanswered=entry.probe.may_go_unanswered,
         )
-        traits = self._cache.traits[digest(load.model, [model.tree for model in trial.models])]
-        return Measurer(launcher, trial, work, traits, emit)
 
     async def _ask(self, trial: Trial, requests: Awaitable[Result], hint: str = "") -> Result:
         try:
@@ -223,9 +245,9 @@ class Served:
             found.failure = replace(found.failure, hint=hint, whole_variant=not found.failure.worth_retrying)
             raise found from None
 
-    def _with_slices(self, part: Measured, telemetry: Telemetry) -> LoadResult:
+    def _with_slices(self, part: Measured, load: Load, telemetry: Telemetry) -> LoadResult:
         slices = []
-        for one in (one for run in part.runs if run.timeline for one in runs.slices_of(run.timeline)):
+        for one in (one for run in part.runs if run.timeline for one in runs.slices_of(run.timeline, load)):
             readings, latencies = telemetry.summary([(one.began, one.ended)]), one.latencies_ms
             slices.append(
                 Slice(
@@ -262,6 +284,12 @@ class Served:
         )
 
 
+async def _in_time(trial: Trial, measuring: Awaitable[Result]) -> Result:
+    return await within(
+        trial.settings.perf_timeout_s + 3 * trial.hold_s, measuring, "Measuring", "perf_analyzer_timeout"
+    )
+
+
 def _hint_for_rejected_input(load: Load) -> str:
     if load.prompts or tensors.is_made_up(load.flags):
         return "If the model rejects made-up input, give `input-data` under perf_analyzer_flags."
@@ -281,5 +309,5 @@ async def _among(measurer: Measurer, measurers: Sequence[Measurer], fresh: bool)
         except RequestFailed as error:
             if not tries_left:
                 raise
-            others[error.model].driver.note_failure(error)
+            others[error.model].driver.errors.note_failure(error)
     return measured

@@ -20,6 +20,8 @@ from tritune.common.errors import RunError
 from tritune.common.outcome import Log, Outcome, Phase
 from tritune.common.trial import Trial
 
+_HARMLESS = (outcome.BAD_LOAD, outcome.UNSTABLE, outcome.FELL_BEHIND)  # To the server.
+
 
 class TrialRunner:
     def __init__(self, slot: Slot, nvml: Nvml, store: Store) -> None:
@@ -47,8 +49,10 @@ class TrialRunner:
             result = replace(result, failure=replace(failure, message=message, log=tuple(lines)))
         if trial.settings.send_triton_log and loader.launcher:
             emit(Log("triton", await loader.launcher.unread_log()))
-        if result.failure and (result.failure.kind not in (outcome.BAD_LOAD, outcome.UNSTABLE) or not loader.served):
+        if result.failure and (result.failure.kind not in _HARMLESS or not loader.served):
             await self.unload()  # A server that has failed once may be hung, or hold a dead stub.
+        elif loader.served and loader.served.is_buried:
+            await self.unload()
         return replace(result, seconds=time.monotonic() - started)
 
     async def unload(self) -> None:

@@ -67,6 +67,7 @@ class AgentService:
             holder=self._leases.current.holder if self._leases.current else "",
             draining=self._draining,
             problem=self._problem,
+            sends_arrivals=True,
         )
 
     async def Lease(self, request_iterator: AsyncIterator[pb.Ping], context: Context) -> None:

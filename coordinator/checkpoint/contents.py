@@ -103,7 +103,7 @@ class Contents:
     def crashes(self, sweep: Sweep) -> list[tuple[Proposal, Measurement]]:
         """Returns the crashes in any sweep of the same files and settings."""
         related = (one for one in self.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
-        scopes = dict.fromkeys(one.scope for one in related)
+        scopes = dict.fromkeys([*(one.scope for one in related), sweep.capacity_scope])
         return [(proposal, one) for scope in scopes for proposal, one in self.asked(scope) if proposal.role == CRASH]
 
 

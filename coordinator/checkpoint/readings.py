@@ -2,9 +2,11 @@
 
 from msgspec.structs import replace
 
-from tritune.common.metrics import ERROR_RATE, GPU_POWER, PER_GPU, PER_JOULE, THROUGHPUT, combine
+from tritune.common.metrics import ERROR_RATE, GOODPUT, GPU_POWER, PER_GPU, PER_JOULE, THROUGHPUT, combine
 from tritune.common.outcome import GpuReading, LoadResult, Outcome, uses_gpu
 from tritune.common.points import Demand, Point
+from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.goodput import share_on_time
 from tritune.coordinator.ranking.history import Reading
 
 _IDLE = LoadResult("", {})
@@ -15,7 +17,7 @@ def shown_gpus(outcome: Outcome, always: bool) -> tuple[GpuReading, ...]:
     return outcome.gpus if always or uses_gpu(outcome.placement) else ()
 
 
-def reading_of(outcome: Outcome, point: Point, always_gpus: bool) -> Reading:
+def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) -> Reading:
     if outcome.failure:
         return Reading(failure=outcome.failure, failed_after_s=outcome.seconds)
     gpus = shown_gpus(outcome, always_gpus)
@@ -23,8 +25,10 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool) -> Reading:
     results = iter(outcome.loads)
     loads = tuple(_with_seconds(next(results), demand) if demand.batch_size else _IDLE for demand in point.demands)
     figures = []
-    for load in loads:
+    for load, demand, model_goal in zip(loads, point.demands, goal.models, strict=True):
         own = load.metrics | shared if load is not _IDLE else {}
+        if THROUGHPUT in own and (on_time := share_on_time(load, model_goal.limits)) is not None:
+            own[GOODPUT] = own[THROUGHPUT] / demand.batch_size * on_time
         if THROUGHPUT in own and (count := point.variant.gpu_count or len(gpus)):
             own[PER_GPU] = own[THROUGHPUT] / count
         if THROUGHPUT in own and shared.get(GPU_POWER):

@@ -12,6 +12,7 @@ from tritune.common.model_config import CONFIG_FILE
 from tritune.common.outcome import Evidence, Failure, Outcome
 from tritune.common.points import Demand, Variant
 from tritune.common.settings import Change, Setting
+from tritune.common.traffic import Stretch, Traffic
 from tritune.common.trial import Flag
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.outputs import Check
@@ -64,6 +65,13 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     beside_tree: str = ""  # The hash of those that lie within the repository.
     unnamed_files: tuple[str, ...] | None = None  # Set where a model may use more than that.
     made_up_integers: tuple[str, ...] = ()  # The inputs whose values are a guess.
+    arrivals: tuple[str, ...] = ()  # For each entry, those under which its capacity is measured.
+    traffic: tuple[Traffic | None, ...] = ()  # For each entry, its request log.
+
+    @property
+    def capacity_scope(self) -> str:
+        """Names the readings of what one replica holds. They serve every sweep of these files and settings."""
+        return digest(self.context, self.subject, "capacity")
 
 
 class NamedVariant(_Record, frozen=True, tag="variant"):
@@ -100,6 +108,7 @@ class Measurement(_Record, frozen=True, tag="measurement"):
     outcome: Outcome
     packed_evidence: bytes = b""  # Most of a record's size, and needed only by a detailed report.
     asked_for_sample: bool = False  # 0.1.0 sent each input file from its top.
+    stretches: tuple[tuple[Stretch, ...], ...] = ()  # For each entry, what was replayed of its request log.
 
     @property
     def evidence(self) -> Evidence:
@@ -196,7 +205,8 @@ def measurement_key(context: str, variant: str, demands: tuple[Demand, ...], har
     It spells the load out field by field, so that a new field of `Demand` leaves the stored keys as they are.
     """
     names = ("batch_size", "concurrency", "request_rate", "input_length", "output_length")
-    loads = [{name: getattr(demand, name) for name in names} for demand in demands]
+    of_open_loops = ("arrivals", "replay_s")
+    loads = [{name: getattr(one, name) for name in names + of_open_loops * bool(one.arrivals)} for one in demands]
     return digest(context, variant, loads, hardware, repeat)
 
 

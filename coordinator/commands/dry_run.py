@@ -22,6 +22,8 @@ from tritune.coordinator.sweep.progress import USUAL_POINT_S
 from tritune.coordinator.sweep.study import earliest_configs
 from tritune.coordinator.terminal import Terminal
 
+_POINTS_FOR_CAPACITY = 14  # With its repeats.
+
 
 def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
     contents, path = Contents(), Path(options.checkpoint_directory, log.FILE_NAME)
@@ -47,6 +49,11 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
             *(_describe_entry(e, space.members) for e in space.entries),
         ):
             terminal.say(f"  {line}")
+        for traffic in (inputs.log for inputs in plan.subject.inputs.values() if inputs.log):
+            terminal.say(f"  {words.describe_traffic(traffic.about)}")
+        if plan.wants_capacity:
+            terminal.say("  Afterwards the winner is measured in an open loop, to find what one replica holds.")
+            work, holds_s = work + _POINTS_FOR_CAPACITY, holds_s + options.min_duration * (options.confirm != 0)
         terminal.say(f"  Goal: {words.describe_goal(plan.goal, list(plan.subject.entries))}")
         if not served and not all(part.config.input for part in plan.subject.parts.values()):
             terminal.say("  Triton has yet to complete a config, so the real plan may have other variants.")
@@ -104,10 +111,15 @@ def _describe_member(member: Member) -> str:
 
 
 def _describe_entry(entry: Entry, members: tuple[Member, ...]) -> str:
-    loads = (
-        f"{'request rate' if entry.is_rate else 'concurrency'} "
-        f"{_span(entry.loads if entry.loads_written else entry.ladder)}"
-    )
+    steps = entry.loads if entry.loads_written else entry.ladder
+    loads = f"{'request rate' if entry.is_rate else 'concurrency'} {_span(steps)}"
+    if entry.log_rate:
+        scales = [f"{entry.demand(load, 1).traffic_scale:g}" for load in entry.loads]
+        loads = f"the log, sped up by {_span(scales) if entry.loads_written else 'the largest factor that holds'}"
+    elif entry.arrivals:
+        loads = (
+            f"{words.ARRIVALS[entry.arrivals]}, at {loads if entry.loads_written else 'the highest rate that holds'}"
+        )
     return f"Load on {members[entry.member].name}: {loads}; client batch size {_span(entry.batch_sizes)}"
 
 

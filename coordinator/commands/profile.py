@@ -21,6 +21,7 @@ from tritune.coordinator.plan.subject import Subject, subjects
 from tritune.coordinator.report import export, repositories
 from tritune.coordinator.report.results import Result, gather
 from tritune.coordinator.report.summary_json import Tally
+from tritune.coordinator.sweep.capacity import CapacityCampaign
 from tritune.coordinator.sweep.progress import Progress
 from tritune.coordinator.sweep.runner import Runner
 from tritune.coordinator.sweep.state import SweepState
@@ -100,7 +101,8 @@ async def _sweep(
 
 def _tally(state: SweepState) -> Tally:
     tally = Tally()
-    for reading, agent in (pair for campaign in state.campaigns for pair in campaign.searched()):
+    searches = (campaign for campaign in state.campaigns if not isinstance(campaign, CapacityCampaign))
+    for reading, agent in (pair for campaign in searches for pair in campaign.searched()):
         if reading.failure:
             tally.failed += 1
         elif agent is None:

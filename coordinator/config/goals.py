@@ -16,6 +16,7 @@ FIELDS = {
     "batch_size": "Batch",
     "concurrency": "Concurrency",
     "request_rate": "Request Rate",
+    "traffic_scale": "Traffic Scale",
     "input_length": "Input Length",
     "output_length": "Output Length",
     "model_config_path": "Model Config Path",

@@ -97,6 +97,12 @@ def check_keys(section: dict[str, Node], known: "tuple[str, ...] | list[str]", w
             raise child.error(f"unknown {what} '{key}'. {suggest(key, known)}")
 
 
+def _read_factors(node: Node, _: Warn) -> tuple[float, ...]:
+    listed = items(Node(node.value.strip("[] "), node.where) if isinstance(node.value, str) else node)
+    factors = (Node(item.text("a factor").lower().rstrip("x×"), item.where) for item in listed)
+    return tuple(sorted({read_number(factor, 1e-4, 1e5) for factor in factors}))
+
+
 def read_path(node: Node) -> str:
     if not node.text("a path").strip():
         raise node.unexpected("a path")
@@ -158,3 +164,4 @@ NAMES = Kind("A,B", lambda node, _: tuple(dict.fromkeys(item.text("a name") for 
 COUNT = number(1, 10**9, whole=True)
 COUNTS = Kind("1,2,4", lambda node, _: tuple(sorted(read_whole_numbers(node))), {"anyOf": [listing(SCALAR), _RANGE]})
 PAIRS = Kind("YAML", _read_pairs, section(others=SCALAR), is_section=True)
+FACTORS = Kind("0.5,1,2", _read_factors, listing(SCALAR))

@@ -10,7 +10,8 @@ from tritune.coordinator.config.options.declaration import flag_of
 
 FOLDER_OPTIONS = ("checkpoint_directory", "export_path", "output_model_repository_path")
 BEST, BEST_CONFIGS, COMMANDS = "best_model_repository", "best_model_config", "best_model_command"
-_EXPORTED = ("results", "reports", "plots", BEST, BEST_CONFIGS, COMMANDS)
+AUTOSCALING = "autoscaling"
+_EXPORTED = ("results", "reports", "plots", BEST, BEST_CONFIGS, COMMANDS, AUTOSCALING)
 _FILE_OPTIONS = ("perf_output_path", "triton_output_path")
 
 

@@ -1,6 +1,10 @@
 """The ranges that a search covers, and the steps that it takes through them."""
 
+import math
+
 from tritune.coordinator.config.options.search import SearchOptions
+
+RATES_PER_DOUBLING = 16
 
 
 def search_range(options: SearchOptions, name: str) -> tuple[int, int]:
@@ -21,3 +25,12 @@ def fine_steps(low: int, high: int) -> tuple[int, ...]:
     """Returns the steps from `low` to `high`, with eight to each doubling."""
     steps = (part << octave for octave in range(high.bit_length()) for part in range(1, 17))
     return tuple(sorted({high, *doubling(low, high), *(step for step in steps if low <= step <= high)}))
+
+
+def rate_steps(low: float, high: float) -> tuple[float, ...]:
+    """Returns request rates from `low` to `high`, about 4% apart. From 20 up they are whole numbers."""
+    first, last = (RATES_PER_DOUBLING * math.log2(end) for end in (low, high))
+    steps = (2 ** (step / RATES_PER_DOUBLING) for step in range(math.floor(first), math.ceil(last)))
+    rounded = (round(step) if step >= 20 else float(f"{step:.3g}") for step in steps)
+    kept = {low, high, *(step for step in rounded if low < step < high)}
+    return tuple(int(step) if step == int(step) else step for step in sorted(kept))

@@ -34,6 +34,7 @@ def check(options: Options, warn: Warn) -> None:
                 f"{member.given[name]}: '{name}' has no effect in a member's section, as a pipeline is measured whole. "
                 "Move it to the section of the model that takes the requests."
             )
+    _check_open_loops(options)
     for model in (*options.profile_models.values(), *members):
         _check_ranges(model)
         if model.run_config_search_mode == "optuna":
@@ -84,6 +85,38 @@ def _check_visible_gpus(options: Options) -> None:
         )
 
 
+def _check_open_loops(options: Options) -> None:
+    models = options.profile_models.values()
+    for model in models:
+        name = "traffic" if model.traffic else "arrivals"
+        if model.traffic_scale and not model.traffic:
+            raise InputError(f"{model.given['traffic_scale']}: traffic_scale needs a request log. Add --traffic FILE.")
+        if not (model.traffic or model.arrivals):
+            continue
+        rivals = {
+            "arrivals": model.traffic and model.arrivals,
+            "perf_analyzer's request-intervals": any(
+                one.name == "request-intervals" for one in model.perf_analyzer_flags
+            ),
+        }
+        if rival := next((other for other, is_given in rivals.items() if is_given), None):
+            raise InputError(
+                f"{model.given[name]}: both {name} and {rival} say when requests arrive. Keep one of them."
+            )
+        if model.traffic and model.request_rate:
+            raise InputError(
+                f"{model.given['request_rate']}: a log has its own rate. Use --traffic-scale to change it."
+            )
+        if model.traffic_scale and model.concurrency:
+            raise InputError(f"{model.given['concurrency']}: both concurrency and traffic_scale are given. Keep one.")
+        if options.triton_launch_mode == "c_api":
+            raise InputError(f"{model.given[name]}: in the c_api mode every client waits. Use another launch mode.")
+    if options.run_config_profile_models_concurrently_enable and len({one.is_open_loop for one in models}) > 1:
+        raise InputError(
+            "Of models that are loaded together, all or none must have arrivals or traffic. Give each some."
+        )
+
+
 def _check_ranges(model: Options) -> None:
     pairs = [(f"run_config_search_min_{name}", f"run_config_search_max_{name}") for name in _RANGES]
     pairs += [
@@ -104,6 +137,10 @@ def _why_unused(name: str, model: Options) -> str:
         return declared.unused
     if declared.modes and model.triton_launch_mode not in declared.modes:
         return f"it is for triton_launch_mode {' or '.join(declared.modes)}"
+    if name in ("traffic_unit", "traffic_resolution") and not model.traffic:
+        return "no request log is given as traffic"
+    if name == "run_config_search_mode" and model.run_config_search_mode == "optuna" and model.is_open_loop:
+        return "an open loop has a search of its own"
     if name == "min_duration" and model.confirm == 0:
         return "--confirm 0 turns the hold off"
     if _OPTUNA_OPTIONS.fullmatch(name) and model.run_config_search_mode != "optuna":

@@ -25,6 +25,7 @@ from tritune.proto import agent_pb2_grpc
 _RETRY_S = 1.0
 _LASTING_RETRY_S = 10.0
 _RELEASE_TIMEOUT_S = 15.0
+_TOO_OLD = "its tritune is too old to measure in an open loop. Install this version on its host"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Terms:
     server: Server
     inputs: str  # The files that `server` names.
     bundle: Bundle
+    needs_arrivals: bool = False
 
 
 class Watcher(Protocol):
@@ -58,7 +60,7 @@ class SlotGone(Exception):
 class Link:
     def __init__(self, address: str, terms: Terms, watcher: Watcher) -> None:
         self.address, self.name = address, ""
-        self.is_up = False
+        self.is_up = self.sends_arrivals = False
         self.trouble: Unusable | None = None
         self._terms, self._watcher = terms, watcher
         self._stub: Any = None
@@ -91,6 +93,8 @@ class Link:
 
     async def measure(self, slot: int, trial: Trial, bundle: Bundle, show: Callable[[Event], None]) -> Outcome:
         stub, session, broken = self._stub, self._terms.session, self._broken
+        if not self.sends_arrivals and any(load.arrivals for load in trial.loads):
+            return Outcome(Failure(outcome.HOST, f"{self.name}: {_TOO_OLD}."))
         call = None
         try:
             if bundle.blobs and self._offered.get(slot) != bundle.blobs.keys():
@@ -121,6 +125,9 @@ class Link:
 
     async def _hold(self, channel: grpc.aio.Channel) -> None:
         description = await contact.describe(channel, self.address, self._terms.key, 2 * contact.CONTACT_TIMEOUT_S)
+        self.sends_arrivals = description.sends_arrivals
+        if self._terms.needs_arrivals and not self.sends_arrivals:
+            raise Unusable(_TOO_OLD, lasting=True)
         name = self._watcher.claim(self, description)
         if name is None:
             raise Unusable("the same agent as at another address", silent=True)

@@ -37,6 +37,11 @@ def check_entry(
         warn(f"'client_protocol' has no effect on '{name}': streaming needs gRPC.")
     if stream and is_whole:
         _warn_of_unused_lengths(name, options, inputs, stream, warn)
+    if inputs.is_private and model_config.is_sequence(config):
+        raise InputError(
+            f"{options.given['traffic']}: '{name}' takes sequences, and a log does not say which requests form one. "
+            "Leave its inputs out, and give whole sequences as input-data."
+        )
     if options.cpu_only and not options.always_report_gpu_metrics:
         for tag, _ in options.objectives:
             if METRICS[tag].source == "gpu":

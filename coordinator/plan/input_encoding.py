@@ -10,7 +10,7 @@ import json
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,8 +30,9 @@ _MOST_BYTES_IN_MEMORY = 64 << 20
 class DataFile:
     """Stands for one file or folder that `input-data` names."""
 
-    def __init__(self, path: Path, source: Source) -> None:
-        self.path, self._source = path, source
+    def __init__(self, path: Path, source: Source, lines: Sequence[int] = ()) -> None:
+        """`lines` are those of the rows, where they were taken from a request log."""
+        self.path, self._source, self._lines = path, source, lines
         self._encoded: dict[str, Source] = {}
         self.shapes: dict[str, str] = {}  # The first two sets of shapes among its rows, each with where it stands.
 
@@ -61,6 +62,7 @@ class DataFile:
             opening = "," if key in counts else f'],"{key}":[' if counts else f'{{"{key}":['
             counts[key] = counts.get(key, 0) + 1
             where = f"{self.path}, row {counts[key]}" + (f" of {key}" if key == _EXPECTED else "")
+            where = f"{self.path}, line {self._lines[counts[key] - 1]:,}" if self._lines else where
             encoded = rows.encode(entry, str(self.path) if self.path.is_dir() else where, key == _DATA)
             target.write((opening + json.dumps(encoded, separators=(",", ":"))).encode())
         target.write(b"]}")

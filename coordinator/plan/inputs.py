@@ -11,11 +11,12 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.text import read_text
 from tritune.common.trial import Flag
 from tritune.coordinator.config import kinds
-from tritune.coordinator.config.nodes import Node
+from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.tool_flags import PERF_FILES, Given
 from tritune.coordinator.plan.files import Source, walk
 from tritune.coordinator.plan.input_encoding import DataFile
+from tritune.coordinator.traffic.request_log import RequestLog
 
 MOST_PROMPTS_MB = 100
 _LOADED_MB = 64  # A larger input-data file is read row by row, to spare memory.
@@ -31,6 +32,12 @@ class Inputs:
     data: dict[str, DataFile] = field(default_factory=dict)  # Those of the sources that hold requests.
     has_many_rows: bool = False
     cycle_s: float = 0.0  # What a file of request intervals adds up to.
+    log: RequestLog | None = None
+
+    @property
+    def is_private(self) -> bool:
+        """Returns whether the requests are those of a log, which holds users' data."""
+        return bool(self.log and self.log.inputs)
 
     @property
     def unequal_shapes(self) -> str:
@@ -45,9 +52,16 @@ class Inputs:
         return {name: one for name, one in self.sources.items() if not f"{name}/".startswith(folders)}
 
 
-def gather(options: Options, config: ModelConfig, folder: str) -> Inputs:
-    inputs = Inputs()
+def gather(options: Options, config: ModelConfig, folder: str, log: RequestLog | None, warn: Warn) -> Inputs:
+    inputs = Inputs(log=log)
+    if log and log.inputs:
+        name, rows = f"{folder}/input-data-0.json", json.dumps({"data": list(log.inputs.values())}).encode()
+        inputs.flags, inputs.sources[name] = (Flag("input-data", name, is_file=True),), rows
+        inputs.data[name] = DataFile(Path(options.traffic), rows, list(log.inputs))
     for given in options.perf_analyzer_flags:
+        if given.name == "input-data" and inputs.is_private:
+            warn(f"{given.where}: 'input-data' has no effect here: the request log has inputs of its own.")
+            continue
         if given.name not in PERF_FILES or not given.value.startswith("/"):
             inputs.flags += (Flag(given.name, given.value),)
             continue

@@ -6,8 +6,9 @@ from dataclasses import replace
 from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.common.input_data import LONGEST_CYCLE_S
+from tritune.common.points import CONSTANT, LOG, POISSON
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.config.ranges import doubling, fine_steps, search_range
+from tritune.coordinator.config.ranges import RATES_PER_DOUBLING, doubling, fine_steps, rate_steps, search_range
 from tritune.coordinator.engines.engine import Model
 from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.inputs import Inputs
@@ -15,6 +16,11 @@ from tritune.coordinator.plan.streams import Stream
 from tritune.coordinator.search.space import Entry
 
 Skip = Callable[[str, str], None]  # Takes what is left out, and why.
+
+# An open-loop search goes only as far as its readings lead, so its range can be wide enough for any model.
+_RATES, _SCALES = (2**-4, 2**17), (2**-12, 2**14)
+# The seconds of a log's hardest stretch that a reading replays. The fewer the points, the more each can take.
+_SEARCHED_REPLAY_S, _COMPARED_REPLAY_S, _LONE_REPLAY_S = 4.0, 10.0, 30.0
 
 
 def entry_of(
@@ -45,7 +51,7 @@ def entry_of(
     sweeps_batches = model.is_guided and options.mode == "offline" and not options.batch_sizes and not in_sequence
     sizes = doubling(1, largest) if sweeps_batches and not options.run_config_search_disable else ()
     asked = _fitting_batches(member, options, largest, skip) if knows_size else options.batch_sizes or (1,)
-    return Entry(
+    entry = Entry(
         member=index,
         loads=written or fine_steps(low, high),
         ladder=written or doubling(low, high),
@@ -55,6 +61,36 @@ def entry_of(
         batches_written=not sizes,
         lengths=tuple(stream.lengths(options) if stream else [(0, 0)]),
         streams=bool(stream),
+    )
+    if not options.is_open_loop:
+        return entry
+    has_choice = bool(member.variants or member.settings)
+    return open_entry(entry, options, inputs, is_searched=False, has_choice=has_choice)
+
+
+def open_entry(entry: Entry, options: Options, inputs: Inputs, is_searched: bool, has_choice: bool = False) -> Entry:
+    """Returns an entry with open-loop loads. Where the highest `is_searched`, written loads do not count."""
+    log_rate = inputs.log.about.peak_rate if inputs.log else 0.0
+    written = () if is_searched else options.traffic_scale or options.request_rate
+    low, high = (_SCALES[0] * log_rate, min(_SCALES[1] * log_rate, _RATES[1])) if log_rate else _RATES
+    low = options.run_config_search_min_request_rate if "run_config_search_min_request_rate" in options.given else low
+    high = options.run_config_search_max_request_rate if "run_config_search_max_request_rate" in options.given else high
+    steps = written or rate_steps(low / (log_rate or 1), max(low, high) / (log_rate or 1))
+    loads = tuple(float(f"{step * log_rate:.10g}") for step in steps) if log_rate else steps
+    is_constant = any(
+        (one.name, one.value) == ("request-distribution", CONSTANT) for one in options.perf_analyzer_flags
+    )
+    return replace(
+        entry,
+        loads=loads,
+        ladder=loads if written else loads[::RATES_PER_DOUBLING],
+        is_rate=True,
+        loads_written=bool(written),
+        arrivals=LOG if log_rate else options.arrivals or (CONSTANT if is_constant else POISSON),
+        log_rate=log_rate,
+        share=log_rate,
+        replay_s=(_SEARCHED_REPLAY_S if not written else _COMPARED_REPLAY_S if has_choice else _LONE_REPLAY_S)
+        * bool(log_rate),
     )
 
 

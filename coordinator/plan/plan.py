@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from msgspec import structs
+
 from tritune.common import model_config
 from tritune.common.about import version
 from tritune.common.digest import digest
@@ -12,9 +14,9 @@ from tritune.common.input_data import given_shapes
 from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure
-from tritune.common.points import ModelVariant, Point, Variant
+from tritune.common.points import Demand, ModelVariant, Point, Variant
 from tritune.common.settings import Role
-from tritune.common.trial import Flag, Load, ModelSetup, Prompts, Trial, flag_values
+from tritune.common.trial import Arrivals, Flag, Load, ModelSetup, Prompts, Trial, flag_values
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
@@ -26,7 +28,7 @@ from tritune.coordinator.engines.triton.configs import for_host, swept_fields
 from tritune.coordinator.plan import checks, shared_memory
 from tritune.coordinator.plan.files import Bundle, Source
 from tritune.coordinator.plan.goal import model_goal_of
-from tritune.coordinator.plan.loads import entry_of
+from tritune.coordinator.plan.loads import entry_of, open_entry
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
 from tritune.coordinator.plan.streams import stream_of
@@ -34,6 +36,7 @@ from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Entry, Space
+from tritune.coordinator.traffic.request_log import Replay
 
 MOST_POINTS = 100_000
 
@@ -52,7 +55,10 @@ class Plan:
         self._served = served or {name: part.config for name, part in subject.parts.items()}
         # Only of these is it known already what Triton will serve.
         self._known = {name for name, part in subject.parts.items() if served or part.is_whole}
-        self._streams = {name: stream_of(name, self._served, options) for name, options in subject.entries.items()}
+        self._streams = {
+            name: stream_of(name, self._served, options, subject.inputs[name])
+            for name, options in subject.entries.items()
+        }
         for name, options in subject.entries.items():
             details = (subject.inputs[name], self._streams[name], name in self._known)
             checks.check_entry(name, self._served[name], options, *details, warn)
@@ -99,6 +105,37 @@ class Plan:
         """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
         return proposer_of(replace(self.space, gpus=gpus), self.goal, self.subject.lead)
 
+    @property
+    def wants_capacity(self) -> bool:
+        """Returns whether what one replica holds is wanted, and the sweep does not find that by itself."""
+        options, space = self.subject.options, self.space
+        is_searched = space.is_open_loop and not any(entry.loads_written for entry in space.entries)
+        has_arrivals = any(model.arrivals or model.traffic for model in self.subject.entries.values())
+        # With --confirm 0 an open loop measures only the loads that are written.
+        is_asked = options.target_rate or (has_arrivals and (options.confirm != 0 or not space.is_open_loop))
+        is_found = is_searched and self.goal.wants_most_requests
+        return bool(is_asked) and not is_found and options.triton_launch_mode != "c_api"
+
+    def capacity_proposer(self, gpus: int, winner: Point) -> Proposer:
+        """Returns a proposer that looks for the highest rate which the winner's variant holds in an open loop."""
+        pairs = zip(self.space.entries, self.subject.entries, winner.demands, strict=True)
+        entries = (
+            replace(
+                self._searched(entry, name),
+                batch_sizes=(demand.batch_size,),
+                lengths=entry.lengths[-1:],
+                share=demand.request_rate or entry.share,
+            )
+            for entry, name, demand in pairs
+        )
+        members = (Member(one.name, own) for one, own in zip(self.space.members, winner.variant.models, strict=True))
+        space = Space(tuple(members), tuple(entries), gpus=gpus, chosen=winner.variant)
+        return proposer_of(space, self.goal.for_capacity(), self.subject.lead)
+
+    def replay(self, name: str, demand: Demand) -> Replay | None:
+        log = self.subject.inputs[name].log
+        return log.replay(demand.traffic_scale, demand.replay_s) if log and demand.arrivals else None
+
     def sweep(self, context: str) -> Sweep:
         subject, space = self.subject, self.space
         keys = [[base.key for base in (member.default, *member.variants)] for member in space.members]
@@ -121,7 +158,7 @@ class Plan:
             server=" ".join([*_spelt(server.flags), *(f"${name}" for name in server.environment)]),
             client=" ".join(word for inputs in subject.inputs.values() for word in _spelt(inputs.flags)),
             version=version(),
-            top_loads=tuple(0 if entry.loads_written else entry.loads[-1] for entry in space.entries),
+            top_loads=tuple(0 if entry.loads_written else round(entry.loads[-1]) for entry in space.entries),
             skipped=tuple(self.skipped),
             presentation=presentation_of(subject.options),
             hold_s=subject.options.min_duration,
@@ -137,6 +174,8 @@ class Plan:
             beside=subject.beside.paths,
             unnamed_files=subject.beside.unnamed,
             beside_tree=subject.beside.hashes[0] if subject.beside.paths else "",
+            arrivals=tuple(self._searched(*pair).arrivals for pair in zip(space.entries, subject.entries, strict=True)),
+            traffic=tuple(inputs.log.about if inputs.log else None for inputs in subject.inputs.values()),
         )
 
     def render(self, variant: Variant) -> list[Launch]:
@@ -165,10 +204,12 @@ class Plan:
                 drawn = (options.prompt_count if stream.has_prompt else 1, options.prompt_seed)
                 file = inputs.prompts_file if stream.has_prompt else ""
                 prompts = Prompts(file, *lengths, *drawn, options.token_output, without_tokens=not stream.has_tokens)
-            if demand.batch_size:
-                loads.append(
-                    Load(name, demand.batch_size, demand.concurrency, demand.request_rate, inputs.flags, prompts)
-                )
+            load = Load(name, demand.batch_size, demand.concurrency, 0, inputs.flags, prompts)
+            if demand.arrivals:
+                stretch = replay[:3] if (replay := self.replay(name, demand)) else ()
+                loads.append(structs.replace(load, arrivals=Arrivals(demand.arrivals, demand.request_rate, *stretch)))
+            elif demand.batch_size:
+                loads.append(structs.replace(load, request_rate=demand.request_rate))
         launches, gpu_count = self.render(point.variant), point.variant.gpu_count
         bundle = Bundle(subject.bundle.blobs | self._bundle.blobs)
         models = list(setups(subject, [launch.config for launch in launches], hardware, gpu_count))
@@ -262,13 +303,18 @@ class Plan:
         )
         return entry_of(index, model, member, self.subject.inputs[name], self._streams[name], knows_size, self._skip)
 
+    def _searched(self, entry: Entry, name: str) -> Entry:
+        return open_entry(entry, self.subject.entries[name], self.subject.inputs[name], is_searched=True)
+
     def _skip(self, what: str, reason: str) -> None:
         if (what, reason) not in self.skipped:
             self.skipped.append((what, reason))
 
     def _check_size(self) -> None:
         space, whole = self.space, self.proposer.strategy.is_exhaustive
-        sizes = (len(entry.ladder) * len(entry.batch_sizes) * len(entry.lengths) for entry in space.entries)
+        # An open-loop search takes a few rates for each variant, however wide their range.
+        loads = (1 if entry.arrivals and not entry.loads_written else len(entry.ladder) for entry in space.entries)
+        sizes = (count * len(e.batch_sizes) * len(e.lengths) for count, e in zip(loads, space.entries, strict=True))
         bases = len(space.gpu_counts) * len(space.members[0].bases) + 1
         variants_at_most = space.count_variants() if whole else bases if space.is_single else 2
         if (count := variants_at_most * math.prod(sizes)) > MOST_POINTS:
@@ -284,7 +330,8 @@ def _stored_entry(entry: Entry) -> tuple[object, ...]:
     They are spelt out, as a new field of the class must not change the stored scopes.
     """
     loads = (entry.loads, entry.ladder, entry.batch_sizes, entry.is_rate, entry.loads_written, entry.batches_written)
-    return (entry.member, *loads, entry.lengths, entry.streams)
+    arrivals = (entry.arrivals, entry.replay_s) if entry.arrivals else ()
+    return (entry.member, *loads, entry.lengths, entry.streams, *arrivals)
 
 
 def _spelt(flags: tuple[Flag, ...]) -> list[str]:

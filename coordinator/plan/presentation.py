@@ -24,6 +24,7 @@ _REMEMBERED = (
     "server_output_fields",
     "prices_per_hour",
     "target_rate",
+    "headroom",
 )
 
 

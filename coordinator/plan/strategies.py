@@ -9,6 +9,7 @@ from tritune.coordinator.search.brute import GridSearch
 from tritune.coordinator.search.climb import HillClimb
 from tritune.coordinator.search.confirm import Confirmation, Repeats
 from tritune.coordinator.search.guided import GuidedSearch
+from tritune.coordinator.search.open_loop import OpenLoopSearch
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Space
 from tritune.coordinator.search.strategy import Strategy
@@ -33,7 +34,11 @@ def proposer_of(space: Space, goal: Goal, options: SearchOptions) -> Proposer:
 
 
 def _strategy(space: Space, goal: Goal, options: SearchOptions, careful: bool) -> Strategy:
-    if options.run_config_search_mode == "brute" or space.is_grid:
+    is_searched = not all(entry.loads_written for entry in space.entries)
+    is_brute = options.run_config_search_mode == "brute"
+    if space.is_open_loop and (is_searched or not (is_brute or space.is_grid)):
+        return OpenLoopSearch(space, goal, careful, every_variant=is_brute)
+    if is_brute or space.is_grid:
         return GridSearch(space, goal, careful, options.early_exit_enable)
     if options.run_config_search_mode == "quick":
         return GuidedSearch(space, goal, careful) if space.is_single else HillClimb(space, goal, careful)

@@ -7,6 +7,7 @@ from tritune.common import language, model_config
 from tritune.common.metrics import METRICS
 from tritune.common.model_config import ModelConfig
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.plan.inputs import Inputs
 
 _USUAL_INPUT_LENGTH, _USUAL_OUTPUT_LENGTH = 128, 32
 
@@ -26,11 +27,11 @@ class Stream:
         return list(itertools.product(inputs, outputs))
 
 
-def stream_of(name: str, served: dict[str, ModelConfig], options: Options) -> Stream | None:
+def stream_of(name: str, served: dict[str, ModelConfig], options: Options, inputs: Inputs) -> Stream | None:
     config, is_llm = served[name], options.model_type == "LLM"
     if not (is_llm or _is_decoupled(config, served)):
         return None
-    is_written = not any(flag.name == "input-data" for flag in options.perf_analyzer_flags)
+    is_written = not any(flag.name == "input-data" for flag in inputs.flags)
     asks_for_tokens = is_llm or bool(options.token_output) or token_metric(options) is not None
     return Stream(
         has_prompt=is_written and language.takes_prompt(config),

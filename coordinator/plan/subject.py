@@ -1,5 +1,6 @@
 """A subject is what is tuned as one: a model, a pipeline, or models that share a GPU."""
 
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from tritune.coordinator.plan.beside import Beside
 from tritune.coordinator.plan.inputs import Inputs, gather
 from tritune.coordinator.plan.parts import Part, PartFinder
 from tritune.coordinator.plan.repository import Repository
+from tritune.coordinator.traffic.request_log import read_log
 
 _SHORTEST_LOAD_TIMEOUT_S = 20
 
@@ -158,6 +160,7 @@ class Subject:
             self.options.always_report_gpu_metrics,
             *self.beside.hashes,
             *["own gpus"] * (bool(self.lead.gpu_counts) and names_gpus),  # 0.1.0 measured these on other GPUs.
+            *(inputs.log.digest for inputs in self.inputs.values() if inputs.log),
         )
 
 
@@ -170,7 +173,7 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
     repository = Repository(options.model_repository, where, outputs) if options.model_repository else None
     models = options.profile_models
     groups = [models] if options.run_config_profile_models_concurrently_enable else [{k: v} for k, v in models.items()]
-    found = []
+    found, read_once = [], functools.cache(read_log)  # Several models may have one log.
     for group in groups:
         subject = Subject(options, group, repository)
         subject.find_parts()
@@ -182,7 +185,12 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
         if subject.config_name and all(part.config_file == CONFIG_FILE for part in subject.parts.values()):
             warn(f"'{subject.name}' has no configs/{subject.config_name}.pbtxt, so Triton takes its {CONFIG_FILE}.")
         for index, (name, model) in enumerate(group.items()):
-            subject.inputs[name] = gather(model, subject.parts[name].config, str(index))
+            log = (
+                read_once(Path(model.traffic), model.traffic_unit, model.traffic_resolution) if model.traffic else None
+            )
+            for doubt in log.about.doubts if log else ():
+                warn(f"{model.traffic}: {doubt}")
+            subject.inputs[name] = gather(model, subject.parts[name].config, str(index), log, warn)
         found.append(subject)
     known = {name for subject in found for name in subject.parts}
     for option in ("ensemble_composing_models", "cpu_only_composing_models") if repository else ():

@@ -10,16 +10,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tritune.common.metrics import ERROR_RATE, METRICS, OUTPUT_TAGS, THROUGHPUT
-from tritune.common.points import FIRST_HOLD, Point, Variant
+from tritune.common.points import FIRST_HOLD, POISSON, Point, Variant
 from tritune.coordinator.ranking import averages, bounds, crashes, trends
 from tritune.coordinator.ranking.goal import Goal, Limit
 from tritune.coordinator.ranking.history import History, Record
 from tritune.coordinator.ranking.pooling import Interval, Pool
 from tritune.coordinator.ranking.proof import LONGEST_HOLD_S, Proof, counted_tail, prove
+from tritune.coordinator.ranking.saturation import ceiling, saturation
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.trends import Rise
 
 _LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
+_MARGIN_AFTER_REPEATS = 0.75  # Of what a first reading under Poisson arrivals must have to spare.
 _FEWEST_LETDOWNS = 6
 _RARE_ERRORS = 0.01
 _FEWEST_ATTEMPTS = 100
@@ -76,7 +78,12 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
     suspect = crashes.suspects(history) | _unreliable(history, goal)
     if any(limit.is_max or limit.bound > 0 for _, limit in goal.output_limits()):
         suspect |= set(filter(history.outputs.is_provisional, history.by_variant))
-    doubted = (row.point.variant in suspect or row.point in history.passed_over for row in rows)
+    doubted = (
+        row.point.variant in suspect
+        or row.point in history.passed_over
+        or _is_near_saturation(history, goal, row.point)
+        for row in rows
+    )
     return [_doubt(row) if is_doubted else row for row, is_doubted in zip(rows, doubted, strict=True)]
 
 
@@ -105,6 +112,8 @@ class _Judge:
             figures = self.history.outputs.annotate(point.variant, figures, is_final=True)
         expected = (self.stalls.at_least(point, figures[0], pools[0].loads, self.wary), *figures[1:])
         overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
+        if point.is_open_loop:  # A slow growth of the queue shows only in the longest run.
+            overloaded |= any(one.overloaded for one in record.hold_steps.values())
         failures = (one.failure for one in record.readings.values() if one.failure)
         broke = any(failure.is_lasting and not failure.is_crash for failure in failures)
         passes, score = goal.passes(expected) and not overloaded, goal.score(figures)
@@ -112,6 +121,10 @@ class _Judge:
         if point.variant in self.history.crashes:
             standing = min(standing, Standing.CRASHES)
         row = Estimate(point, figures, ({},) * len(pools), score, overloaded, passes, standing, expected, broke=broke)
+        share = _MARGIN_AFTER_REPEATS if any(pools[0].readings) else 1.0
+        random = ((x, expected[i]) for i, x in goal.limits() if passes and point.demands[i].arrivals == POISSON)
+        if any(limit.spare(own[limit.tag]) < share * limit.random_margin(own) for limit, own in random):
+            row = _doubt(row)
         if any(pools[0].readings):
             return self._repeated(row, pools, record.held_s)
         tails = (counted_tail(pools[entry], limit) for entry, limit in goal.limits())
@@ -176,6 +189,14 @@ class _Optimism:
             for entry, limit in goal.limits()
         )
         return replace(row if keeps_margins else _doubt(row), luck=self.score)
+
+
+def _is_near_saturation(history: History, goal: Goal, point: Point) -> bool:
+    if point.demands[0].arrivals != POISSON:
+        return False
+    line = (one for one in history.by_variant[point.variant] if one.line == point.line)
+    saturated = saturation((one, reading) for one in line for reading in history.records[one].readings.values())
+    return saturated is not None and point.load > ceiling(goal, point, saturated)
 
 
 def _has_only_letdowns(history: History, goal: Goal, rows: list[Estimate]) -> bool:

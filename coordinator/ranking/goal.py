@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tritune.common.metrics import METRICS, OUTPUT_AGREEMENT, OUTPUT_TAGS, THROUGHPUT
+from tritune.common.metrics import (
+    AVERAGE_LATENCY,
+    GOODPUT,
+    METRICS,
+    OUTPUT_AGREEMENT,
+    OUTPUT_TAGS,
+    QUEUE,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+)
 
 Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
 # No metric, but a mark among a variant's figures: its outputs differ, or may, so only a limit on them lets it pass.
@@ -14,6 +23,9 @@ MUST_BE_ADMITTED = "must_be_admitted"
 SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
 TIMING_MARGIN = 0.03  # A long run meets slower moments than a short one, so timings keep this much in hand.
 WIDE_MARGIN = 0.05  # A percentile can seldom be proved with less to spare.
+# Under Poisson arrivals, a percentile needs more to spare the more of its tail is queueing. These make that about a
+# tenth of the rate, which is how far one minute's queues differ from the next.
+_LEAST_RANDOM_MARGIN, _MARGIN_PER_TAIL, _MOST_RANDOM_MARGIN = 0.04, 0.55, 0.3
 
 
 def unmarked(figures: Figures) -> list[dict[str, float]]:
@@ -38,6 +50,15 @@ class Limit(Struct, frozen=True):
     def search_margin(self) -> float:
         """Returns what a search should leave to spare, so that confirmation is likely to agree."""
         return WIDE_MARGIN if METRICS[self.tag].percentile else self.margin
+
+    def random_margin(self, figures: Mapping[str, float]) -> float:
+        """Returns what a first reading under Poisson arrivals must have to spare."""
+        if not (percentile := METRICS[self.tag].percentile):
+            return self.margin
+        p90, p99 = (figures.get(f"{percentile[0]}_{name}") for name in ("p90", "p99"))
+        tail = 1 - p90 / p99 if p90 and p99 else 0.0
+        queueing = figures.get(QUEUE, 0.0) / figures.get(AVERAGE_LATENCY, math.inf)
+        return min(max(WIDE_MARGIN, _LEAST_RANDOM_MARGIN + _MARGIN_PER_TAIL * tail * queueing), _MOST_RANDOM_MARGIN)
 
     def describe(self) -> str:
         metric = METRICS[self.tag]
@@ -113,10 +134,23 @@ class Goal(Struct, frozen=True):
         kept = ([limit for limit in model.limits if limit.tag not in OUTPUT_TAGS] for model in self.models)
         return Goal(tuple(replace(one, limits=(*own, anything)) for one, own in zip(self.models, kept, strict=True)))
 
-    def excess(self, figures: Figures, margin: Callable[[Limit], float] = lambda _: 0.0) -> float:
+    def for_capacity(self) -> "Goal":
+        """Returns the goal of the most requests within the limits. Floors on them, and output limits, have no say."""
+        kept = (
+            tuple(x for x in model.limits if x.tag not in OUTPUT_TAGS and (x.is_max or not METRICS[x.tag].is_timing))
+            for model in self.models
+        )
+        return Goal(tuple(ModelGoal(limits=own, weight=one.weight) for one, own in zip(self.models, kept, strict=True)))
+
+    @property
+    def wants_most_requests(self) -> bool:
+        """Returns whether a config's best point is the highest rate that it holds, and the best config the fastest."""
+        return all(tag in (THROUGHPUT, GOODPUT, TOKEN_THROUGHPUT) for _, tag, _ in self.terms())
+
+    def excess(self, figures: Figures, margin: Callable[[Limit, Mapping[str, float]], float] = lambda *_: 0.0) -> float:
         """Returns by how much the limits that were read are broken, in shares of their bounds."""
-        read = ((limit, figures[index][limit.tag]) for index, limit in self.limits() if limit.tag in figures[index])
-        broken = sum(max(0.0, margin(limit) - limit.spare(value)) for limit, value in read)
+        read = ((limit, figures[index]) for index, limit in self.limits() if limit.tag in figures[index])
+        broken = sum(max(0.0, margin(limit, own) - limit.spare(own[limit.tag])) for limit, own in read)
         return broken + (not self.admits_outputs(figures))  # Other outputs count as much as a limit broken twice over.
 
     def keeps_margins(self, figures: Figures) -> bool:

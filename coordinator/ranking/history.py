@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tritune.common.metrics import THROUGHPUT
 from tritune.common.outcome import Conditions, Failure, LoadResult, Stage
-from tritune.common.points import ASIDE, CRASH, FIRST_HOLD, REFERENCE, Point, Proposal, Variant
+from tritune.common.points import ASIDE, CRASH, FIRST_HOLD, LONE, REFERENCE, Point, Proposal, Variant
 from tritune.coordinator.ranking.outputs import OutputFindings
 
 JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
@@ -80,7 +80,7 @@ class Record:
 
     @property
     def is_ranked(self) -> bool:
-        return self.roles != (ASIDE,)
+        return self.roles not in ((ASIDE,), (LONE,))
 
 
 class History:

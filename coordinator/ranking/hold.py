@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from tritune.common.outcome import FELL_BEHIND
 from tritune.common.points import FIRST_HOLD, HOLD, Proposal
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.history import History
@@ -39,7 +40,8 @@ class Hold:
 
     def next_step(self, history: History, row: Estimate, time_left_s: float = math.inf) -> list[Proposal]:
         steps = history.records[row.point].hold_steps
-        is_stuck = any(one.failure for one in steps.values()) or (
+        failures = [one.failure.kind for one in steps.values() if one.failure]
+        is_stuck = failures not in ([], [FELL_BEHIND]) or (
             sum(one.is_averaged for one in steps.values()) >= _MOST_STEPS_WITHOUT_GAIN + self.least_s
         )
         if is_stuck or not (seconds := self.seconds_left(row)):

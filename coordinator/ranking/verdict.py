@@ -75,7 +75,7 @@ def is_tie(first: Estimate, second: Estimate, goal: Goal) -> bool:
     return abs(first.sober_score - second.sober_score) <= doubt
 
 
-def _preference(row: Estimate) -> tuple[int, ...]:
+def _preference(row: Estimate) -> tuple[float, ...]:
     """Returns a key that orders tied points: first what is proved, and then what needs the least.
 
     One reading is no reason to change a config.

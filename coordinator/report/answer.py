@@ -22,7 +22,7 @@ from tritune.coordinator.engines.paths import label_of
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Limit
 from tritune.coordinator.ranking.pooling import Interval
-from tritune.coordinator.report import evidence, outputs, start_command, steadiness
+from tritune.coordinator.report import deployment, evidence, outputs, start_command, steadiness
 from tritune.coordinator.report.results import Ranking, Result
 
 _COMPARED = (
@@ -232,7 +232,12 @@ def standing(result: Result, ranking: Ranking) -> list[str]:
         notes.append(f"Ties with {tied}; of those it needs the least.")
     if verdict.default is None:
         notes.append("The default config has no measurement to compare with.")
-    return [*notes, *filter(None, [outputs.sentence(ranking), steadiness.sentence(ranking)])]
+    return [
+        *notes,
+        *filter(
+            None, [outputs.sentence(ranking), steadiness.sentence(ranking), deployment.closed_loop_sentence(ranking)]
+        ),
+    ]
 
 
 def whose(result: Result, entry: int, tag: str) -> str:

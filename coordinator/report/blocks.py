@@ -49,7 +49,9 @@ def figure(row: Estimate, tag: str) -> str:
 
 
 def load_cell(row: Estimate) -> str:
-    return " / ".join(f"{d.load}" + (f" x {d.batch_size}" if d.batch_size > 1 else "") for d in row.point.demands)
+    return " / ".join(
+        f"{words.rate(d.load)}" + (f" x {d.batch_size}" if d.batch_size > 1 else "") for d in row.point.demands
+    )
 
 
 def load_heading(rows: Sequence[Estimate]) -> str:

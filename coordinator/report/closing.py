@@ -4,17 +4,23 @@ from collections.abc import Iterator
 
 from tritune.common.metrics import METRICS
 from tritune.coordinator import words
-from tritune.coordinator.report import answer, diagnosis, warnings, worth
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.report import answer, deployment, diagnosis, economics, shapes, warnings, worth
 from tritune.coordinator.report.results import Ranking, Result
 
 _MOST_GAINS = 4
 
 
-def closing_lines(result: Result) -> Iterator[str]:
-    for ranking in result.rankings:
+def closing_lines(result: Result, options: ReportOptions) -> Iterator[str]:
+    offers = economics.offers(result, options)
+    for ranking, offer in zip(result.rankings, offers, strict=True):
         yield ""
         yield f"{result.sweep.subject} on {ranking.name}: {answer.headline(result, ranking)}"
         yield from (f"  {line}" for line in _details(result, ranking))
+        yield from (f"  {line}" for line in deployment.traffic_sentences(result, ranking))
+        yield from (f"  {line}" for line in deployment.sentences(result, offer))
+    if offers[1:] and (cheapest := deployment.cheapest_sentence(offers, options.target_rate)):
+        yield f"  {cheapest}"
     yield from (f"  {words.describe_slow_host(host)}" for host in result.slow_hosts)
     yield from (f"  warning ({kind}): {text}" for kind, text in warnings.warnings(result))
 
@@ -44,6 +50,7 @@ def _details(result: Result, ranking: Ranking) -> Iterator[str]:
         change = "" if one.change is None else f"{METRICS[one.tag].name} {words.percent(one.change)}, "
         yield f"{whose}{one.setting.path}={one.label} against {one.other}: {change}{one.verdict}{where}"
     yield from answer.standing(result, ranking)
+    yield from (f"{one.model}: {one.claim} {one.advice}" for one in shapes.findings(result, ranking))
     yield from diagnosis.edges(result, ranking, row) if ranking.verdict.winner else ()
     if failures := ranking.failures:
         yield (

@@ -110,7 +110,7 @@ def _repeats(report: Report, ranking: Ranking, rows: Sequence[Estimate]) -> None
         record = ranking.history.records[row.point]
         for repeat in sorted(record.readings):
             one = ranking.measurements[row.point, repeat]
-            reading = reading_of(one.outcome, row.point, ranking.always_gpus)
+            reading = reading_of(one.outcome, row.point, ranking.always_gpus, ranking.goal)
             figures = (
                 reading.failure.message
                 if reading.failure
@@ -142,11 +142,16 @@ def _reproduce(report: Report, result: Result, ranking: Ranking, row: Estimate, 
         report.heading("To reproduce the best point")
         driver = f", driver {hardware.driver}" if hardware.driver else ""
         server = f" Triton also had: {result.sweep.server}" if result.sweep.server else ""
+        how = (
+            "The intervals are the microseconds between requests."
+            if row.point.is_open_loop
+            else "Of two concurrencies, the first is only a lead-in."
+        )
         report.text(
             f"Triton {hardware.triton}, perf_analyzer {hardware.perf_analyzer}, tritune "
             f"{result.sweep.version}{driver}; launch mode "
             f"{result.sweep.launch_mode}. Serve the config below, and put in your own address and input files. "
-            f"Of two concurrencies, the first is only a lead-in.{server}"
+            f"{how}{server}"
         )
         report.code(commands)
     report.heading("The full config")

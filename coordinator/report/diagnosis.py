@@ -8,8 +8,10 @@ from tritune.common.metrics import AVERAGE_LATENCY, GPU_UTILIZATION, QUEUE
 from tritune.common.outcome import Stage
 from tritune.common.points import ModelVariant
 from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report import shapes
 from tritune.coordinator.report.results import Ranking, Result
-from tritune.coordinator.words import number, plural
+from tritune.coordinator.report.shapes import Finding
+from tritune.coordinator.words import number, plural, rate
 
 _FEWEST_REQUESTS = 20
 _MOST_SPREAD = 0.25
@@ -32,24 +34,18 @@ _COMPUTE_SHARE, _MEMBER_COMPUTE_SHARE = 0.5, 0.25
 _NOTABLE_BATCH = 1.05  # A smaller mean batch would be shown as 1.0.
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str  # queueing, compute, copying, unfilled_batches or load_generator
-    model: str
-    claim: str
-    advice: str
-
-
 def findings(result: Result, ranking: Ranking, row: Estimate) -> list[Finding]:
     """Returns what limits each model that takes requests, and at most one lesser cause for each."""
     measurements = ranking.behind(row.point)
     outcome = measurements[-1].outcome
     names = [model.name for model in result.sweep.models]
-    found = []
+    found = shapes.findings(result, ranking)
+    misshapen = {one.model for one in found}
     for entry, (name, figures) in enumerate(zip(result.sweep.entries, row.figures, strict=True)):
         loads = [one.outcome.loads[entry] for one in measurements]
         latency = figures.get(AVERAGE_LATENCY, 0.0)
         is_unsteady = len(loads) < _READINGS_TO_AVERAGE and min(load.spread for load in loads) > _MOST_SPREAD
+        is_unsteady &= not row.point.is_open_loop  # Its windows differ by their arrivals.
         if not latency or 0 < sum(load.requests for load in loads) < _FEWEST_REQUESTS or is_unsteady:
             continue
         others = set(result.sweep.entries) - {name}
@@ -77,7 +73,12 @@ def findings(result: Result, ranking: Ranking, row: Estimate) -> list[Finding]:
             loads[-1].client_busy,
             figures.get(GPU_UTILIZATION),
         )
-        found += reading.findings(is_member=len(stages) > 1)[:2]
+        own = reading.findings(is_member=len(stages) > 1)
+        # Real arrivals seldom fill a batch, and neither more load nor another delay mends differing shapes.
+        is_expected = limiting.model in misshapen or (
+            row.point.is_open_loop and not (model_variant and model_variant.delay_us)
+        )
+        found += [one for one in own if not (is_expected and one.kind == "unfilled_batches")][:2]
     return found
 
 
@@ -191,8 +192,8 @@ def edges(result: Result, ranking: Ranking, row: Estimate) -> list[str]:
     for top, demand in zip(result.sweep.top_loads, row.point.demands, strict=False):
         if (
             top > 1
-            and 2 * demand.load > top
+            and (round(demand.load) >= top if demand.arrivals else 2 * demand.load > top)
             and not any(r.point.load > row.point.load for r in ranking.verdict.by_variant[row.point.variant])
         ):
-            note(f"a load of {demand.load}", "max_request_rate" if demand.request_rate else "max_concurrency")
+            note(f"a load of {rate(demand.load)}", "max_request_rate" if demand.request_rate else "max_concurrency")
     return notes

@@ -1,11 +1,24 @@
-"""Which hardware: each class's best, with its energy and, given prices, its cost."""
+"""The plan for each hardware class: its replicas, when to scale out, and with prices its cost."""
 
 import math
 from dataclasses import dataclass
 
 from tritune.common.metrics import PER_JOULE, THROUGHPUT
 from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.report.capacity import Capacity, capacity_of
 from tritune.coordinator.report.results import Ranking, Result, totals
+
+_ROUNDING = 1e-9  # So that a target which the replicas hold exactly takes no further one.
+
+
+@dataclass(frozen=True)
+class Deployment:
+    target: float  # Requests a second.
+    is_peak_of_log: bool
+    headroom: float  # In percent.
+    fewest: int  # The replicas that just hold the target.
+    replicas: int
+    surviving: int  # The replicas that still hold the target when one of them is lost, with the headroom until then.
 
 
 @dataclass(frozen=True)
@@ -14,28 +27,18 @@ class Offer:
     throughput: float | None  # None where nothing meets the constraints.
     per_joule: float | None
     cost_per_million: float | None
-    hosts: int | None
-    cost_per_hour: float | None  # Of all those hosts.
+    capacity: Capacity | None  # None also for a closed loop of which no plan is wanted.
+    deployment: Deployment | None
+    thresholds: tuple[float, ...]  # For each model: the rate of one replica above which another should start.
+    price: float | None
+
+    @property
+    def cost_per_hour(self) -> float | None:
+        return self.deployment.replicas * self.price if self.deployment and self.price is not None else None
 
 
 def offers(result: Result, options: ReportOptions) -> list[Offer]:
-    found = []
-    for ranking in result.rankings:
-        figures = totals(ranking.verdict.winner) if ranking.verdict.winner else {}
-        rate, price = figures.get(THROUGHPUT), options.prices_per_hour.get(ranking.name)
-        hosts = math.ceil(options.target_rate / rate) if rate and options.target_rate else None
-        cost = price / (rate * 3600) * 1e6 if rate and price is not None else None
-        found.append(
-            Offer(
-                ranking,
-                rate,
-                figures.get(PER_JOULE),
-                cost,
-                hosts,
-                hosts * price if hosts and price is not None else None,
-            )
-        )
-    return found
+    return [_offer(result, ranking, options) for ranking in result.rankings]
 
 
 def cheapest(found: list[Offer]) -> Offer | None:
@@ -46,3 +49,32 @@ def cheapest(found: list[Offer]) -> Offer | None:
     """
     priced = [offer for offer in found if offer.cost_per_million is not None]
     return min(priced, key=lambda offer: (offer.cost_per_hour or 0.0, offer.cost_per_million or 0.0), default=None)
+
+
+def _offer(result: Result, ranking: Ranking, options: ReportOptions) -> Offer:
+    capacity, price = capacity_of(ranking), options.prices_per_hour.get(ranking.name)
+    if capacity is None:
+        return Offer(ranking, None, None, None, None, None, (), price)
+    figures, demands = totals(ranking.featured), capacity.row.point.demands
+    sizes = (demand.batch_size for demand in demands)
+    inferences = sum(rate * size for rate, size in zip(capacity.rates, sizes, strict=True))
+    logs = result.sweep.traffic or (None,) * len(demands)
+    target = sum(log.peak_rate for log in logs if log) if all(logs) else 0.0
+    target = options.target_rate * capacity.request_rate / inferences if options.target_rate else target
+    deployment = _deployment(target, not options.target_rate, capacity, options.headroom) if target else None
+    # An autoscaler sees a mean over a minute, which lies below the peak of a bursty log.
+    seen = (log.scaling_rate / log.peak_rate if log else 1.0 for log in logs)
+    thresholds = tuple(
+        rate * share / (1 + options.headroom / 100) for rate, share in zip(capacity.rates, seen, strict=True)
+    )
+    is_wanted = deployment or capacity.is_open_loop or any(demand.request_rate for demand in demands)
+    cost = None if price is None else price / (inferences * 3600) * 1e6
+    shown = capacity if is_wanted else None
+    return Offer(ranking, figures.get(THROUGHPUT), figures.get(PER_JOULE), cost, shown, deployment, thresholds, price)
+
+
+def _deployment(target: float, is_peak_of_log: bool, capacity: Capacity, headroom: float) -> Deployment:
+    fewest, replicas = (
+        max(1, math.ceil(target * factor / capacity.request_rate - _ROUNDING)) for factor in (1, 1 + headroom / 100)
+    )
+    return Deployment(target, is_peak_of_log, headroom, fewest, replicas, max(replicas, fewest + 1))

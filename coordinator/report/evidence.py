@@ -54,7 +54,7 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
         return "It has crashed, and so has every other config that meets the constraints."
     history, asked_s = ranking.history, result.sweep.hold_s or 0.0
     pools = pools_of(history, row.point, ranking.stalls)
-    known = [text for entry, limit in result.goal.limits() if (text := _what_is_known(pools[entry], limit))]
+    known = [text for entry, limit in ranking.goal.limits() if (text := _what_is_known(pools[entry], limit))]
     whole_s = max(asked_s, row.held_s + row.needs_s)
     if not row.held_s and candidate.has_given_up(history):
         cause = "It was not held, because the better points that were tried first crashed or broke a constraint."

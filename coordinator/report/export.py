@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from tritune.common.errors import InputError, suggest
 from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
-from tritune.coordinator.config.output_paths import BEST, COMMANDS
-from tritune.coordinator.report import repositories
+from tritune.coordinator.config.output_paths import AUTOSCALING, BEST, COMMANDS
+from tritune.coordinator.report import autoscaling, economics, repositories
 from tritune.coordinator.report.closing import closing_lines
 from tritune.coordinator.report.output import Output, safe_name, writing
 from tritune.coordinator.report.results import Result
@@ -42,6 +42,11 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
         )
         repositories.write_variants(results, options, output)
         notes = repositories.write_best(results, options, output)
+        manifests = [
+            output.write(result.sweep.subject, (AUTOSCALING, f"{result.sweep.subject}-keda.yaml"), manifest)
+            for result in results
+            if (manifest := autoscaling.manifest(result, economics.offers(result, options)[0]))
+        ]
         if not options.skip_summary_reports:
             files += [("Summary", path) for path in _write_summaries(results, options, output)]
         if not options.skip_detailed_reports:
@@ -55,7 +60,8 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
         files.append(("Serve", output.root / BEST))
         scripts = (output.root / COMMANDS / safe_name(f"{result.sweep.subject}.sh") for result in results)
         files += [("Start", script) for script in scripts if script.is_file()]
-    lines = [line for result in results for line in closing_lines(result)]
+    files += [("Scale", path) for path in manifests]
+    lines = [line for result in results for line in closing_lines(result, options)]
     if tally:
         lines += [
             "",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 
 from tritune.common.metrics import ERROR_RATE
+from tritune.common.outcome import FELL_BEHIND
 from tritune.common.points import Point
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
@@ -45,6 +46,8 @@ def lost_points(
             yield key, f"{label(after, point)} now crashes. {ours.first_crash}"
     for point, failure in ours.failures:
         key = new_key(point)
+        if failure.kind == FELL_BEHIND:  # That says nothing about the model.
+            continue
         if key in old_rows and (key not in new_rows or new_rows[key].broke) and not old_rows[key].broke:
             yield key, f"{label(after, point)} now fails: {failure.message}"
     for key, row in old_rows.items():

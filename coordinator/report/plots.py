@@ -1,6 +1,9 @@
 """Which charts a result gets. One that would be empty is left out."""
 
+import math
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from tritune.common.metrics import (
     AVERAGE_LATENCY,
@@ -20,11 +23,13 @@ from tritune.coordinator.config.goals import LOAD_AXES, Plot
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.report import chart
 from tritune.coordinator.report.chart import Bars, Chart, Pair, Series
+from tritune.coordinator.report.economics import Offer
 from tritune.coordinator.report.results import Ranking, Result, totals
 
 Curves = Sequence[tuple[str, Sequence[Estimate]]]
 _MOST_BARS = 14
 _MOST_LINES = 7
+_HIGHEST_SHOWN, _FURTHEST_SHOWN = 2.5, 2.0  # Times the latency limit, and times the highest rate that was kept up with.
 _AXES = {
     "batch_size": "Client batch size",
     "concurrency": "Concurrency",
@@ -121,6 +126,44 @@ def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
     return {"pareto_front": _chart(result, plot, series)} if series[-1].points else {}
 
 
+def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart | Bars]:
+    """Returns the chart of an open loop: the latency that is limited, at each rate that was sent."""
+    ranking, capacity, default = offer.ranking, offer.capacity, offer.ranking.verdict.default
+    limits = [limit for _, limit in result.goal.limits() if limit.is_max and METRICS[limit.tag].unit == "ms"]
+    tag = next((limit.tag for limit in limits if METRICS[limit.tag].percentile), limits[0].tag if limits else P99)
+    bounds = [limit.bound for limit in limits if limit.tag == tag]
+    rows = capacity.curve if capacity else ranking.verdict.by_variant[ranking.featured.point.variant]
+
+    def pairs(some: Iterable[Estimate]) -> list[Pair]:
+        timed = (row for row in some if row.point.is_open_loop and all(tag in own for own in row.figures))
+        return sorted((row.point.load, max(own[tag] for own in row.figures)) for row in timed)
+
+    if not (steady := pairs(row for row in rows if not row.overloaded)):
+        return {}
+    # A queue that grows has no latency of its own, and one far above the limit would flatten the rest.
+    top = (
+        _HIGHEST_SHOWN * max(bounds or [max(ms for _, ms in steady)])
+        if not bounds or steady[0][1] < bounds[0]
+        else math.inf
+    )
+    series = [Series(result.name_of(ranking.featured), [pair for pair in steady if pair[1] <= top], chart.PALETTE[0])]
+    if default and default.point.variant != ranking.featured.point.variant:
+        theirs = pairs(row for row in ranking.verdict.by_variant[default.point.variant] if not row.overloaded)
+        series.append(Series("Default", [pair for pair in theirs if pair[1] <= top], chart.GREY, "square"))
+    widest = _FURTHEST_SHOWN * steady[-1][0]
+    overloaded = [(rate, min(ms, top)) for rate, ms in pairs(row for row in rows if row.overloaded) if rate <= widest]
+    series.append(Series("Overloaded", overloaded, chart.INK, "cross", False))
+    if capacity and capacity.is_open_loop:
+        series.append(Series("Capacity", pairs([capacity.row]), chart.ALERT, "star", False))
+        plan = offer.deployment
+        rate = plan.target / plan.replicas if plan else capacity.request_rate
+        # Where it lies between two readings, its latency is read off the line between them.
+        operating = [(rate, float(np.interp(rate, [x for x, _ in steady], [y for _, y in steady])))] * bool(plan)
+        series.append(Series("Operating point", operating, chart.PALETTE[2], "diamond", False))
+    title, x_label = "Latency against rate", f"{_AXES['request_rate']}, for one replica"
+    return {"latency_v_request_rate": Chart(title, x_label, words.heading(tag), series, [], bounds, may_be_log=False)}
+
+
 def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart | Bars]:
     tags = {
         "Queue": QUEUE,
@@ -137,7 +180,7 @@ def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart | Bars]:
         max(0.0, totals(row).get(AVERAGE_LATENCY, 0.0) - ms) for row, ms in zip(rows, inside, strict=True)
     ]
     batched = len({row.point.demands[0].batch_size for row in rows}) > 1
-    names = ["+".join(f"{d.load}" + f" x {d.batch_size}" * batched for d in row.point.demands) for row in rows]
+    names = ["+".join(words.rate(d.load) + f" x {d.batch_size}" * batched for d in row.point.demands) for row in rows]
     x_label = (
         _AXES["request_rate" if rows[0].point.demands[0].request_rate else "concurrency"]
         + " x client batch size" * batched
@@ -192,7 +235,7 @@ def _lines(name: str, rows: Sequence[Estimate], plot: Plot, split: bool) -> list
     One variant alone gets a line for each batch size or load. Beside others, it gets its best row's line.
     """
 
-    def key(row: Estimate) -> int:
+    def key(row: Estimate) -> float:
         return row.point.load if plot.x_axis == "batch_size" else row.point.demands[0].batch_size
 
     keys = sorted(list(dict.fromkeys(map(key, rows)))[: _MOST_LINES if split else 1])

@@ -2,7 +2,8 @@
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from tritune.common import model_config
@@ -11,7 +12,7 @@ from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, combine
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, GpuReading, Outcome
-from tritune.common.points import CRASH, REFERENCE, ModelVariant, Point, Variant
+from tritune.common.points import ASIDE, CRASH, REFERENCE, ModelVariant, Point, Variant
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
@@ -41,6 +42,7 @@ class Ranking:
     spells: list[SlowSpell]
     first_crash: str  # What the first one showed.
     goal: Goal
+    capacity: "Ranking | None" = None  # The winner's further readings, in an open loop at other rates.
 
     @functools.cached_property
     def rows(self) -> list[Estimate]:
@@ -63,7 +65,7 @@ class Ranking:
     @functools.cached_property
     def asides(self) -> list[Estimate]:
         """Returns the points that are shown but not ranked."""
-        readings = ((point, record.first) for point, record in self.history.records.items() if not record.is_ranked)
+        readings = ((point, record.first) for point, record in self.history.records.items() if record.roles == (ASIDE,))
         return [
             Estimate(point, one.figures, ({},) * len(one.figures), overloaded=one.overloaded)
             for point, one in sorted(readings, key=lambda pair: pair[0])
@@ -127,7 +129,8 @@ class Result:
         """Returns whether a point is confirmed. A point that does not win is never held, and need not be."""
         if self.sweep.hold_s is None:  # What 0.1.0 confirmed stays so, with a warning, unless it failed meanwhile.
             return row.repeats > 0 and not row.broke and row.standing != Standing.CRASHES
-        is_winner = any(row is ranking.verdict.winner for ranking in self.rankings)
+        rankings = (one for ranking in self.rankings for one in (ranking, ranking.capacity) if one)
+        is_winner = any(row is ranking.verdict.winner for ranking in rankings)
         return Hold(self.sweep.hold_s).confirms(row) if is_winner else row.is_settled
 
     def name_of(self, row: Estimate) -> str:
@@ -222,7 +225,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
         history.outputs.name(proposal.point.variant, contents.variants[measurement.variant].output_key)
         history.add(
             proposal,
-            reading_of(measurement.outcome, proposal.point, options.always_report_gpu_metrics),
+            reading_of(measurement.outcome, proposal.point, options.always_report_gpu_metrics, goal),
             measurement.key,
         )
         if failure and failure.is_crash:
@@ -252,12 +255,35 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
                     goal,
                 )
             )
+    for ranking in rankings:
+        ranking.capacity = _capacity_of(contents, sweep, ranking, ending.passed_over if ending else ())
     rankings.sort(
         key=lambda b: (min(b.featured.standing, Standing.DOUBTFUL), -goal.excess(b.featured.figures), b.featured.score),
         reverse=True,
     )
     slow = list({host.agent: host for host in contents.slow_hosts if host.scope in scopes}.values())
     return Result(sweep, goal, variants, rankings, slow, first_failure, default, ending)
+
+
+def _capacity_of(contents: Contents, sweep: Sweep, ranking: Ranking, passed_over: Collection[str]) -> Ranking | None:
+    """Ranks the readings that were taken to find what one replica of the winner holds, if there are any."""
+    winner, goal = ranking.verdict.winner, ranking.goal.for_capacity()
+    history, measurements = History(), {}
+    for proposal, one in contents.asked(sweep.capacity_scope) if winner else ():
+        if (
+            winner
+            and one.hardware == ranking.hardware.class_id
+            and proposal.point.is_served_like(winner.point, sweep.arrivals)
+        ):
+            history.add(proposal, reading_of(one.outcome, proposal.point, ranking.always_gpus, goal), one.key)
+            history.passed_over |= {proposal.point} if one.key in passed_over else set()
+            if proposal.role not in (REFERENCE, CRASH):
+                measurements[proposal.point, proposal.repeat] = one
+    if not measurements:
+        return None
+    return replace(
+        ranking, history=history, verdict=judge(history, goal), measurements=measurements, spells=[], goal=goal
+    )
 
 
 def _default_of(contents: Contents, sweep: Sweep) -> NamedVariant | None:

@@ -13,6 +13,7 @@ from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.ranking.goal import unmarked
 from tritune.coordinator.report import (
     answer,
+    deployment,
     diagnosis,
     economics,
     evidence,
@@ -45,10 +46,8 @@ def summary(results: list[Result], options: ReportOptions, tally: Tally) -> byte
 
 def _subject(result: Result, options: ReportOptions) -> Json:
     first = result.rankings[0]
-    winners = {
-        ranking.name: _winner(result, ranking) if ranking.verdict.winner else None for ranking in result.rankings
-    }
     offers = economics.offers(result, options)
+    winners = {one.ranking.name: _winner(result, one) if one.ranking.verdict.winner else None for one in offers}
     cheapest = economics.cheapest(offers)
     return {
         "best": winners[first.name],
@@ -61,12 +60,15 @@ def _subject(result: Result, options: ReportOptions) -> Json:
                 "idle_server": offer.ranking.idle.host,
                 "inferences_per_joule": offer.per_joule,
                 "cost_per_million": offer.cost_per_million,
-                "hosts_needed": offer.hosts,
+                "hosts_needed": offer.deployment.fewest if offer.deployment else None,
+                "replicas": offer.deployment.replicas if offer.deployment else None,
+                "cost_per_hour": offer.cost_per_hour,
                 "steadiness": steadiness.sentence(offer.ranking) or None,
             }
             for offer in offers
         },
         "cheapest_class": cheapest.ranking.name if cheapest else None,
+        "traffic": deployment.traffic_json(result),
         "failed": [
             {"variant": result.variants[point.variant].name, "hardware": ranking.name, "load": _load(point.demands)}
             | {"kind": failure.kind, "message": failure.message, "log": failure.log, "hint": failure.hint}
@@ -81,9 +83,11 @@ def _subject(result: Result, options: ReportOptions) -> Json:
     }
 
 
-def _winner(result: Result, ranking: Ranking) -> Json:
-    row, entries = ranking.featured, result.sweep.entries
+def _winner(result: Result, offer: economics.Offer) -> Json:
+    ranking, entries = offer.ranking, result.sweep.entries
+    row = ranking.featured
     return _point(result, ranking, row) | {
+        "capacity": deployment.capacity_json(result, offer),
         "tied_with": [result.name_of(other) for other in ranking.verdict.tied],
         "gains": [
             {"model": entries[gain.entry], "metric": gain.tag, "change": gain.change, "error": gain.error}
@@ -139,6 +143,7 @@ def _point(result: Result, ranking: Ranking, row: Estimate) -> Json:
         "gpu_count": variant.gpu_count or None,
         "hardware": ranking.name,
         "load": _load(row.point.demands),
+        "arrivals": row.point.demands[0].arrivals or None,
         "batch_size": row.point.demands[0].batch_size,
         "metrics": totals(row),
         "intervals": {} if result.is_shared else by_model[sweep.entries[0]]["intervals"],
@@ -170,12 +175,13 @@ def _settings(model: Model, variant: ModelVariant) -> Json:
     return {path: values.get((path, label), label) for path, label in labels_of(model, variant).items()}
 
 
-def _load(demands: tuple[Demand, ...]) -> dict[str, int]:
+def _load(demands: tuple[Demand, ...]) -> dict[str, float]:
     load = {name: sum(getattr(demand, name) for demand in demands) for name in ("concurrency", "request_rate")}
     if len(demands) == 1:
         one = demands[0]
         load |= {
             "batch_size": one.batch_size * (one.batch_size > 1),
+            "traffic_scale": one.traffic_scale,
             "input_length": one.input_length,
             "output_length": one.output_length,
         }

@@ -6,7 +6,7 @@ from tritune.common.metrics import METRICS, P99, RAM, THROUGHPUT, TOKEN_THROUGHP
 from tritune.coordinator import words
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import answer, blocks, economics, plots, warnings
+from tritune.coordinator.report import answer, blocks, deployment, economics, plots, warnings
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
 
@@ -18,12 +18,13 @@ _MOST_NAMED_FAILURES = 12
 
 def summary(result: Result, options: ReportOptions) -> Report:
     report = Report(f"tritune: {result.sweep.subject}")
-    for ranking in result.rankings:
+    offers = economics.offers(result, options)
+    for ranking, offer in zip(result.rankings, offers, strict=True):
         _answer(report, result, ranking)
-        if ranking is result.rankings[0] and (
-            len(result.rankings) > 1 or options.prices_per_hour or options.target_rate
-        ):
-            _which_hardware(report, result, options)
+        _plan(report, result, offer)
+        if offer is offers[0] and (offers[1:] or options.prices_per_hour):
+            _which_hardware(report, result, offers, options)
+        _changes_and_gains(report, result, ranking)
         _trade_off(report, result, ranking)
         _top_configs(report, result, ranking, options)
         blocks.members(report, result, ranking, ranking.featured)
@@ -92,6 +93,18 @@ def _answer(report: Report, result: Result, ranking: Ranking) -> None:
         report.heading("Warnings", room=40)
         for caution in cautions:
             report.text(f"{caution.kind.replace('_', ' ').capitalize()}: {caution.text}", "warning")
+
+
+def _plan(report: Report, result: Result, offer: economics.Offer) -> None:
+    lines = [*deployment.sentences(result, offer), *deployment.traffic_sentences(result, offer.ranking)]
+    if lines:
+        report.heading("The plan" if offer.deployment else "Capacity" if offer.capacity else "The traffic", room=60)
+        report.text(" ".join(lines))
+    report.plot(plots.latency_against_rate(result, offer), height=135)
+
+
+def _changes_and_gains(report: Report, result: Result, ranking: Ranking) -> None:
+    row, has_winner = ranking.featured, ranking.verdict.winner is not None
     if has_winner and (changes := answer.config_changes(result, ranking, row)):
         report.heading("The lines of config.pbtxt that change")
         several = len(result.sweep.models) > 1
@@ -107,18 +120,19 @@ def _answer(report: Report, result: Result, ranking: Ranking) -> None:
     blocks.why(report, result, ranking, row)
 
 
-def _which_hardware(report: Report, result: Result, options: ReportOptions) -> None:
+def _which_hardware(report: Report, result: Result, offers: list[economics.Offer], options: ReportOptions) -> None:
     def optional(value: float | None) -> str:
         return "" if value is None else words.number(value)
 
-    offers = economics.offers(result, options)
     lines = [
         [
             offer.ranking.name,
             offer.ranking.hardware.describe_gpus(),
             result.name_of(offer.ranking.featured) if offer.throughput else "nothing passes",
             *map(optional, (offer.throughput, offer.per_joule, offer.cost_per_million)),
-            str(offer.hosts or ""),
+            optional(offer.capacity.request_rate if offer.capacity else None)
+            + "*" * bool(offer.capacity and offer.capacity.bound),
+            str(offer.deployment.replicas if offer.deployment else ""),
             optional(offer.cost_per_hour),
         ]
         for offer in offers
@@ -131,16 +145,15 @@ def _which_hardware(report: Report, result: Result, options: ReportOptions) -> N
         words.heading(THROUGHPUT),
         "Inferences per joule",
         "Cost of a million",
-        "Hosts needed",
+        "Requests/s of a replica",
+        "Replicas",
         "Their cost an hour",
     ]
     cheapest = economics.cheapest(offers)
     report.table(header, lines, [offers.index(cheapest)] if cheapest else [])
-    target = f" for {options.target_rate:,g} infer/sec" if options.target_rate else ""
-    if cheapest or target:
-        report.text(
-            f"The cheapest class{target} is {cheapest.ranking.name}." if cheapest else f"Hosts are counted{target}."
-        )
+    has_bounds = any(offer.capacity and offer.capacity.bound for offer in offers)
+    if text := deployment.cheapest_sentence(offers, options.target_rate) + " * Only a bound." * has_bounds:
+        report.text(text)
 
 
 def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tritune.common.errors import printable
 from tritune.common.metrics import (
     ERROR_RATE,
+    GOODPUT,
     GPU_MEMORY,
     GPU_POWER,
     GPU_UTILIZATION,
@@ -59,11 +60,14 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
     rows = [line.row for line in lines if line.row]
     demands = [demand for row in rows for demand in row.point.demands]
     hardware = ["hardware"] * (len({line.ranking.name for line in lines}) > 1)
-    loads = [name for name in ("concurrency", "request_rate") if any(getattr(demand, name) for demand in demands)]
+    loads = [
+        name for name in ("concurrency", "request_rate", "traffic_scale") if any(getattr(d, name) for d in demands)
+    ]
     loads += [name for name in ("input_length", "output_length") if len({getattr(d, name) for d in demands} - {0}) > 1]
     extras = [
         *(tag for tag in _TOKEN_TAGS if any(tag in figures for row in rows for figures in row.figures)),
         *(["gpu_count", PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []),
+        *([GOODPUT] if any(_shows_goodput(result) for result in results) else []),
         *([ERROR_RATE] if any(figures.get(ERROR_RATE) for row in rows for figures in row.figures) else []),
         *(OUTPUT_TAGS if any(_shows_outputs(ranking) for result in results for ranking in result.rankings) else ()),
         *(["overloaded"] if any(row.overloaded for row in rows) else []),
@@ -102,6 +106,11 @@ def other_swept_paths(result: Result) -> list[str]:
     return [path for path in dict.fromkeys(paths) if not USUAL_PATHS.fullmatch(path)]
 
 
+def _shows_goodput(result: Result) -> bool:
+    asked = [*(tag for _, tag, _ in result.goal.terms()), *(limit.tag for _, limit in result.goal.limits())]
+    return GOODPUT in asked or result.rankings[0].featured.point.is_open_loop
+
+
 def _shows_outputs(ranking: Ranking) -> bool:
     is_tuned = any(variant.is_tuned for variant in ranking.history.by_variant)
     outputs = ranking.history.outputs
@@ -136,7 +145,7 @@ def _cell(line: _Line, field: str) -> str:
     if row is None:
         return ""
     variant, models = row.point.variant, result.sweep.models
-    if field in ("batch_size", "concurrency", "request_rate", "input_length", "output_length"):
+    if field in ("batch_size", "concurrency", "request_rate", "traffic_scale", "input_length", "output_length"):
         return ",".join(str(getattr(demand, field) or "") for demand in row.point.demands)
     if field == "model_config_path":
         named = result.variants[variant]

@@ -6,11 +6,11 @@ from statistics import median_low
 from typing import NamedTuple
 
 from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99
-from tritune.common.outcome import Conditions, LoadResult
+from tritune.common.outcome import FELL_BEHIND, Conditions, LoadResult
 from tritune.coordinator import words
 from tritune.coordinator.ranking import bounds
 from tritune.coordinator.ranking.history import JITTER_MS
-from tritune.coordinator.report import evidence, outputs, steadiness
+from tritune.coordinator.report import deployment, evidence, outputs, steadiness
 from tritune.coordinator.report.results import Ranking, Result
 
 # Stalls are worth a word if they are at least this frequent or this long. Less is any host's hiccups.
@@ -43,6 +43,8 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
         "failed_later": _failed_later,
         "outputs_differ": outputs.differences,
         "unconfirmed": _unconfirmed,
+        "capacity": deployment.cautions,
+        "traffic": _traffic,
         "cached": _cached,
         "errors": _errors,
         "stalls": _stalls,
@@ -125,6 +127,10 @@ def _unconfirmed(result: Result, ranking: Ranking) -> Iterator[str]:
         )
 
 
+def _traffic(result: Result, _: Ranking) -> Iterator[str]:
+    yield from (f"{one.file}: {doubt}" for one in result.sweep.traffic if one for doubt in one.doubts)
+
+
 def _cached(_: Result, ranking: Ranking) -> Iterator[str]:
     answer, anywhere = (max((load.cached for load in _loads(ranking, only)), default=0.0) for only in (True, False))
     if anywhere >= _CACHED:
@@ -172,7 +178,7 @@ def _stalls(_: Result, ranking: Ranking) -> Iterator[str]:
         # At a request rate, queues make a long tail by themselves.
         name = "p50" if demand.concurrency else "p90"
         usual, tail = figures.get(f"{LATENCY}_{name}"), figures.get(P99, 0.0)
-        if usual and tail > max(_LONG_TAIL * usual, usual + _TELLING_STALL_MS):
+        if usual and not demand.log_rate and tail > max(_LONG_TAIL * usual, usual + _TELLING_STALL_MS):
             both = f"the p99 is {words.number(tail)} ms, and the {name} {words.number(usual)} ms"
             yield f"Some requests took far longer than the rest: {both}. {mend}"
 
@@ -206,7 +212,7 @@ def _drift(_: Result, ranking: Ranking) -> Iterator[str]:
             "too briefly for a slow spell to be found. The intervals and margins allow for it, but close configs may "
             "be ranked wrongly. If the host is shared, measure again on a quiet one."
         )
-    elif not ranking.featured.rises:
+    elif not (ranking.featured.rises or ranking.featured.point.is_open_loop):  # Arrivals make slow seconds too.
         loads = _loads(ranking, only_answer=True)
         for model in dict.fromkeys(load.model for load in loads):
             medians = [one.median_ms for load in loads if load.model == model for one in load.slices]
@@ -230,7 +236,8 @@ def _input_coverage(result: Result, ranking: Ranking) -> Iterator[str]:
             "its first ones alone. Run the sweep again with the current release on every agent."
         )
     is_made_up = not has_file and all(demand.input_length for demand in row.point.demands)
-    if found.input_rows and found.file_rows and not is_made_up:
+    is_from_log = any(one and one.has_inputs for one in result.sweep.traffic)  # Its stretch says which rows are sent.
+    if found.input_rows and found.file_rows and not (is_made_up or is_from_log):
         enough = min(bounds.fewest_samples(_RARE_ROWS, 0.05), 0.95 * found.file_rows)
         if found.input_rows < enough:
             yield (
@@ -288,7 +295,15 @@ def _shared_gpu(_: Result, ranking: Ranking) -> Iterator[str]:
 
 
 def _load_generator(_: Result, ranking: Ranking) -> Iterator[str]:
-    if median_low([one.client_starved for one in _conditions(ranking)] or [0.0]) >= _CLIENT_STARVED:
+    failures = [*ranking.failures, *(ranking.capacity.failures if ranking.capacity else ())]
+    if behind := [(point, failure) for point, failure in failures if failure.kind == FELL_BEHIND]:
+        point, failure = min(behind, key=lambda pair: pair[0].load)
+        yield (
+            f"The load generator fell behind its schedule in {words.plural(len(behind), 'measurement')}, such as at "
+            f"{words.describe_load(point.demands)}. Those are no readings of the server, which may hold more than this "
+            f"shows. {failure.hint}"
+        )
+    elif median_low([one.client_starved for one in _conditions(ranking)] or [0.0]) >= _CLIENT_STARVED:
         yield (
             "The load generator was short of cores, so a part of the latency is its own, and the model may do more "
             "than this shows. Give the agent more cores or fewer --slots, or send larger client batches."

@@ -16,6 +16,7 @@ from tritune.coordinator.search.expectation import as_expected
 from tritune.coordinator.search.strategy import Strategy
 
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
+_ONE_RATE_STEP = 0.06  # Of the score.
 _MOST_CHALLENGERS = 8
 _MOST_QUOTED = 2  # Points whose outputs differ, and that are repeated even so.
 
@@ -156,12 +157,27 @@ class Confirmation:
             (row for row in sound if not row.repeats and row.score > bar + row.luck / 2), key=lambda row: -row.score
         )
         first = 1 if self.repeats.most > self.repeats.rival else self.repeats.rival
-        if proposals := self._repeats(history, [row.point for row in [*lighter, *rows][:1]], first):
+        chosen = [row.point for row in [*lighter, *rows][:1]]
+        # In an open loop, a step back from the edge is far nearer to the answer than the other rates that were read.
+        steps_first = self.strategy.finds_rates and not any(history.asked(point, CONFIRM) for point in chosen)
+        nearest = max([bar, *(row.score + _ONE_RATE_STEP for row in rows)])
+        if steps_first and (proposals := self._step_back(history, verdict, nearest)):
+            return proposals
+        if proposals := self._repeats(history, chosen, first):
+            return proposals
+        winner = verdict.winner
+        if winner and winner.repeats and (proposals := step_back.heavier_load(self.strategy, history, winner)):
             return proposals
         candidates = self._candidates(history, verdict)
         unsure = candidates.doubted_by_scatter(self.repeats.most)
         if unsure and (proposals := self._repeats(history, [unsure.point], unsure.repeats + 1)):
             return proposals
+        doubted = [row.point for row in candidates.most_promising_doubted()]
+        return self._step_back(history, verdict, bar) or self._repeats(history, doubted, first)
+
+    def _step_back(self, history: History, verdict: Verdict, bar: float) -> list[Proposal]:
+        """Proposes a lighter load for a point that would score above `bar`, had it held."""
+        candidates = self._candidates(history, verdict)
         for row in sorted(verdict.rows, key=lambda row: -row.score):
             if not self.strategy.goal.admits_outputs(row.figures):  # No lighter load mends that.
                 continue
@@ -175,7 +191,7 @@ class Confirmation:
                 and (proposals := step_back.lighter_load(self.strategy, history, row))
             ):
                 return proposals
-        return self._repeats(history, [row.point for row in candidates.most_promising_doubted()], first)
+        return []
 
     def _break_tie(self, history: History, verdict: Verdict) -> list[Proposal]:
         """Returns more repeats, while only their scatter gives the win to the slower of two."""

@@ -13,6 +13,7 @@ from tritune.coordinator.search.strategy import Strategy
 
 _CURVE_FACTORS = (1 / 8, 1 / 2, 2)
 _NEAR = math.log(1.35)
+_RATE_FACTORS, _NEAR_RATE = (0.5, 0.8, 1.2), math.log(1.15)  # In an open loop, all that matters lies near the edge.
 
 
 def scaled(space: Space, point: Point, factor: float) -> Point:
@@ -31,8 +32,9 @@ def curve(space: Space, history: History, best: Point, over_batches: bool) -> li
         for point in history.by_variant[best.variant]
         if point.line == best.line and history.asked(point, SEARCH)
     ]
-    wanted = (scaled(space, best, factor) for factor in _CURVE_FACTORS)
-    return [p for p in wanted if space.allows(p) and all(abs(math.log((p.load or 1) / (x or 1))) > _NEAR for x in have)]
+    factors, near = (_RATE_FACTORS, _NEAR_RATE) if space.is_open_loop else (_CURVE_FACTORS, _NEAR)
+    wanted = (scaled(space, best, factor) for factor in factors)
+    return [p for p in wanted if space.allows(p) and all(abs(math.log((p.load or 1) / (x or 1))) > near for x in have)]
 
 
 def default_ladder(strategy: Strategy, history: History) -> list[Point]:

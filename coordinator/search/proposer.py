@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tritune.common.points import ASIDE, CURVE, SEARCH, Point, Proposal, Variant
+from tritune.common.points import ASIDE, CURVE, LONE, SEARCH, Point, Proposal, Variant
 from tritune.coordinator.ranking.forgone import best_forgone
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.verdict import TIE, judge
@@ -33,9 +33,12 @@ class Proposer:
 
         Once the search's time is over, it and the curves are left as they are, and the rest goes to confirmation.
         """
-        hurry, first = clock.is_search_over, self.strategy.space.first_point()
-        if first and not self.strategy.is_exhaustive and not history.asked(first, SEARCH):
-            return [Proposal(first, SEARCH)]
+        hurry, first = clock.is_search_over, self.strategy.space.control_point()
+        role = LONE if self.strategy.finds_rates else SEARCH
+        if first and not self.strategy.is_exhaustive and not history.asked(first, role):
+            return [Proposal(first, role)]
+        if history.waiting(LONE):
+            return []
         view = self._view(history)
         if not (hurry and history.records) and (proposals := _new(view, self._search(view, loaded), SEARCH)):
             return proposals
@@ -67,7 +70,7 @@ class Proposer:
     def expected(self, history: History) -> tuple[int, int]:
         """Returns the likely numbers of first readings and of repeats in the whole sweep."""
         finalists = min(self.top + 1, self.strategy.space.count_variants())
-        extra = 3 * finalists if self._draws_curves else self.bisections
+        extra = 3 * (1 if self.strategy.finds_rates else finalists) if self._draws_curves else self.bisections
         space = self.strategy.space
         settings = sum(len(member.settings) for member in space.members)
         each = math.prod(
@@ -109,6 +112,8 @@ class Proposer:
             return []
         leaders = leading_points(strategy, history, SEARCH)
         best = list(leaders.values())[: self.top]
+        if strategy.finds_rates:  # It has the default's best rate already, and readings at low rates take long.
+            return [point for one in best[:1] for point in curves.curve(strategy.space, history, one, False)]
         if not self._draws_curves:
             safe = (one for one in best if one.variant not in history.crashes)
             return [point for one in safe for point in curves.bisect(strategy, history, one, self.bisections)]
@@ -154,7 +159,11 @@ class Proposer:
             shown = [point for point, _ in history.firsts(SEARCH)]
         asides = [*curves.alone(tops[0]), *curves.other_lengths(space, shown)]
         # Confirmation may have raised a variant that had no curve yet.
-        bare = [point for point in tops if self._draws_curves and len(history.by_variant[point.variant]) < 3]
+        bare = [
+            point
+            for point in tops[: 1 if self.strategy.finds_rates else None]
+            if self._draws_curves and len(history.by_variant[point.variant]) < 3
+        ]
         late = [point for one in bare for point in curves.curve(space, history, one, self.offline)]
         return [*_new(history, late, CURVE), *_new(history, asides, ASIDE)]
 

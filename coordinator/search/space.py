@@ -16,19 +16,25 @@ class Entry:
     """Describes a model that takes requests from outside, and the loads that it may get."""
 
     member: int
-    loads: tuple[int, ...]  # Ascending, and fine: the best point lies just below a latency budget.
-    ladder: tuple[int, ...]  # The coarse steps of a brute sweep or a curve.
+    loads: tuple[float, ...]  # Ascending, and fine: the best point lies just below a latency budget.
+    ladder: tuple[float, ...]  # The coarse steps of a brute sweep or a curve.
     batch_sizes: tuple[int, ...] = (1,)
     is_rate: bool = False
     loads_written: bool = False
     batches_written: bool = True
     lengths: tuple[tuple[int, int], ...] = ((0, 0),)  # Of input and output. The last is the one that is ranked.
     streams: bool = False
+    # In an open loop. They are those of `Demand`.
+    arrivals: str = ""
+    log_rate: float = 0.0
+    replay_s: float = 0.0
+    share: float = 0.0  # Among models that share a GPU, the rates keep these proportions, if all have one.
 
-    def demand(self, load: int, batch_size: int) -> Demand:
-        return Demand(batch_size, 0 if self.is_rate else load, load if self.is_rate else 0, *self.lengths[-1])
+    def demand(self, load: float, batch_size: int) -> Demand:
+        concurrency, rate = (0, load) if self.is_rate else (round(load), 0)
+        return Demand(batch_size, concurrency, rate, *self.lengths[-1], self.arrivals, self.log_rate, self.replay_s)
 
-    def nearest(self, load: float) -> int:
+    def nearest(self, load: float) -> float:
         return min(self.loads, key=lambda value: abs(math.log((value or 1) / max(load, 1e-9))))
 
 
@@ -41,10 +47,15 @@ class Space:
     gpus: int = 0  # Those of one slot.
     steps: tuple[tuple[int, int], ...] = ()  # Each ensemble with a member that it calls, by their indices.
     batch_bounds: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # By member, as its refusals told them.
+    chosen: Variant | None = None  # Set where only the load is searched, on this variant.
 
     @property
     def default(self) -> Variant:
-        return Variant(tuple(member.default for member in self.members))
+        return self.chosen or Variant(tuple(member.default for member in self.members))
+
+    @property
+    def is_open_loop(self) -> bool:
+        return any(entry.arrivals for entry in self.entries)
 
     @property
     def is_single(self) -> bool:
@@ -100,7 +111,7 @@ class Space:
         fits = all(demand.batch_size <= max(1, point.variant.models[e.member].max_batch_size) for e, demand in pairs)
         return fits and self._exists(point)
 
-    def points(self, variant: Variant, loads: Iterable[Iterable[int]]) -> list[Point]:
+    def points(self, variant: Variant, loads: Iterable[Iterable[float]]) -> list[Point]:
         """Returns every batch size that fits, at the given loads of each entry."""
         demands = (
             [entry.demand(load, size) for size in self.batch_sizes(variant, entry) for load in values]
@@ -139,9 +150,17 @@ class Space:
         return self.only is None or Point(self.base_of(point.variant), point.demands) in self.only
 
     def first_point(self) -> Point | None:
-        """Returns the default at its lightest load: where a search starts, and by which hosts are compared."""
+        """Returns the default at its lightest load, where a search starts."""
         ladders = (entry.ladder if self.only else entry.ladder[:1] for entry in self.entries)
         return next(iter(self.points(self.default, ladders)), None)
+
+    def control_point(self) -> Point | None:
+        """Returns the point by which hosts are compared. One client suits any model, and no request rate does."""
+        if (first := self.first_point()) is None or not self.is_open_loop:
+            return first
+        return Point(
+            first.variant, tuple(Demand(d.batch_size, 1, 0, d.input_length, d.output_length) for d in first.demands)
+        )
 
 
 def _distance(one: ModelVariant, other: ModelVariant) -> tuple[int, ...]:

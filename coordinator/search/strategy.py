@@ -1,8 +1,9 @@
 """What a search strategy is, and what all of them share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tritune.common.points import Point, Variant
+from tritune.common.points import POISSON, Point, Variant
 from tritune.coordinator.ranking.goal import WIDE_MARGIN, Goal, Limit
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search.space import Space
@@ -19,6 +20,7 @@ class Strategy:
     stored_name = ""  # It is part of a sweep's scope in the checkpoint, so it must never change.
     description = ""  # For --dry-run.
     is_exhaustive = False
+    finds_rates = False  # It looks for each variant's highest rate by itself, the default's too.
 
     @property
     def is_fixed(self) -> bool:
@@ -37,8 +39,10 @@ class Strategy:
         """Returns measured points that the strategy believes in, whatever their one reading said."""
         return []
 
-    def margin(self, limit: Limit) -> float:
+    def margin(self, limit: Limit, figures: Mapping[str, float] | None = None) -> float:
         """Returns the share of a limit that the search leaves to spare."""
+        if figures and self.space.entries[0].arrivals == POISSON:
+            return limit.random_margin(figures)
         # Tuned settings give many points that are nearly alike, and one of them is always lucky at a limit's edge.
         is_crowded = self.space.is_tuned and limit.margin > 0
         return self.careful * (WIDE_MARGIN if is_crowded else limit.search_margin)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tritune.common.metrics import AVERAGE_LATENCY, METRICS, P99, THROUGHPUT
+from tritune.common.metrics import AVERAGE_LATENCY, GOODPUT, METRICS, P99, THROUGHPUT
 from tritune.common.points import Point
 from tritune.coordinator.ranking.goal import SMALLEST_VALUE
 from tritune.coordinator.ranking.history import Reading
@@ -64,6 +64,8 @@ class Surrogate:
 
     def draws(self, tag: str) -> Array | None:
         """Returns the draws of a metric, or None if it was not read."""
+        if tag == GOODPUT:  # Within its limits, nearly all of a point's requests are on time.
+            return np.asarray(self._draws[THROUGHPUT] - np.log(self._at.client_batch))
         if tag not in self._draws:
             read = np.array([index for index, figures in enumerate(self._figures) if tag in figures], np.intp)
             if not len(read):

@@ -16,7 +16,7 @@ def lists_at(space: Space, history: History, point: Point) -> list[Point]:
         return []
     pairs = list(zip(space.entries, point.demands, strict=True))
 
-    def written_part(some: Point) -> tuple[tuple[int, int], ...]:
+    def written_part(some: Point) -> tuple[tuple[float, int], ...]:
         both = zip(space.entries, some.demands, strict=True)
         return tuple((d.load * e.loads_written, d.batch_size * e.batches_written) for e, d in both)
 

@@ -17,6 +17,8 @@ from tritune.coordinator.checkpoint.readings import reading_of
 from tritune.coordinator.checkpoint.records import Measurement, Reuse, TakenBack, variant_id
 from tritune.coordinator.fleet.scheduler import MOST_TRIES
 from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.outputs import OutputFindings
+from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.controls import Controls
 from tritune.coordinator.sweep.output_checks import OutputChecker
@@ -26,15 +28,14 @@ _MOST_BARREN_VARIANTS = 8
 
 
 class Campaign:
+    subject_of_search = "the search"
+
     def __init__(self, study: Study, hardware: Hardware, journal: Journal, budget: Budget) -> None:
         self.study, self.hardware, self._journal, self.budget = study, hardware, journal, budget
-        self.proposer, self._options, self._scope = study.proposer_on(hardware), study.options, study.sweep.scope
-        self._lessons = study.lessons
-        self.controls = Controls(
-            self.proposer.strategy.space.first_point(), self._options.slow_host_tolerance / 100, budget
-        )
-        default = study.named(self.proposer.strategy.space.default)
-        self.history = History(journal.contents.output_findings(study.sweep, hardware.class_id, default))
+        self.proposer, self._options, self._lessons = self._new_proposer(), study.options, study.lessons
+        tolerance = self._options.slow_host_tolerance / 100
+        self.controls = Controls(self.proposer.strategy.space.control_point(), tolerance, budget)
+        self.history = History(self._output_findings())
         self.checker = OutputChecker(study, hardware.class_id, self.proposer.strategy, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.
@@ -45,6 +46,10 @@ class Campaign:
         self._slow_loads: set[Variant] = set()
         self._numbers = itertools.count()
         self._recall()
+
+    @property
+    def _scope(self) -> str:
+        return self.study.sweep.scope
 
     @property
     def is_hopeless(self) -> bool:
@@ -129,7 +134,7 @@ class Campaign:
         if result.failure:
             self.study.learn(proposal.point.variant, result.failure)
         if self._lessons != self.study.lessons:
-            self.proposer, self._lessons = self.study.proposer_on(self.hardware), self.study.lessons
+            self.proposer, self._lessons = self._new_proposer(), self.study.lessons
         return self._learn(proposal, measurement)
 
     def take_back(self, keys: list[str]) -> list[Proposal]:
@@ -147,12 +152,20 @@ class Campaign:
         if proposal.role != REFERENCE:
             self.history.pending.pop((proposal.point, proposal.repeat), None)
 
+    def _new_proposer(self) -> Proposer:
+        return self.study.proposer_on(self.hardware)
+
+    def _output_findings(self) -> OutputFindings:
+        default = self.study.named(self.proposer.strategy.space.default)
+        return self._journal.contents.output_findings(self.study.sweep, self.hardware.class_id, default)
+
+    def _concerns(self, proposal: Proposal, measurement: Measurement) -> bool:
+        return measurement.hardware == self.hardware.class_id
+
     def _recall(self) -> None:
-        contents, class_id = self._journal.contents, self.hardware.class_id
-        stored = [
-            pair for pair in contents.asked(self._scope) if pair[1].hardware == class_id and pair[0].role != CRASH
-        ]
-        crashes = [pair for pair in contents.crashes(self.study.sweep) if pair[1].hardware == class_id]
+        contents = self._journal.contents
+        stored = [pair for pair in contents.asked(self._scope) if self._concerns(*pair) and pair[0].role != CRASH]
+        crashes = [pair for pair in contents.crashes(self.study.sweep) if self._concerns(*pair)]
         # With no success beside them, failures may be the host's set-up, which the user has since mended.
         self._trusts_failures = not self._options.retry_failed and any(not m.outcome.failure for _, m in stored)
         if not self._trusts_failures:
@@ -186,6 +199,7 @@ class Campaign:
             outcome=replace(result, evidence=None),
             packed_evidence=records.pack(result.evidence) if result.evidence else b"",
             asked_for_sample=True,
+            stretches=self.study.stretches(proposal.point),
         )
         self._journal.save([measurement])
         return measurement
@@ -202,9 +216,10 @@ class Campaign:
         return is_final or measurement.key in self.measured_by
 
     def _learn(self, proposal: Proposal, measurement: Measurement) -> Reading:
-        reading = reading_of(measurement.outcome, proposal.point, self._options.always_report_gpu_metrics)
+        goal = self.proposer.strategy.goal
+        reading = reading_of(measurement.outcome, proposal.point, self._options.always_report_gpu_metrics, goal)
         if not reading.failure and not self.history.has_result and all(reading.figures) and proposal.role != REFERENCE:
-            absent = self.proposer.strategy.goal.absent_objectives(reading.figures)
+            absent = goal.absent_objectives(reading.figures)
             self.absent = [tag for tag in absent if tag not in OUTPUT_TAGS]  # Those come with the output check.
         self._name(proposal.point.variant)
         self.history.add(proposal, reading, measurement.key)

@@ -21,15 +21,16 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
     `unfinished` has the reason for each campaign that did not get to its own end.
     """
     not_measured, passed_over, is_short = [], [], False
+    has_several_classes = len({campaign.hardware.class_id for campaign in campaigns}) > 1
     for campaign in campaigns:
-        where = f" on {campaign.hardware.short_name}" if campaigns[1:] else ""
+        where = f" on {campaign.hardware.short_name}" if has_several_classes else ""
         reason = unfinished.get(campaign) or (OUT_OF_TIME if campaign.budget.is_search_over else "")
         campaign.history.pending.clear()
         if reason and not campaign.is_hopeless:
             points, wants_more = campaign.proposer.left_out(campaign.history)
             is_short |= bool(points)
             not_measured += [(what + where, reason) for what in _describe(study, points)]
-            not_measured += [(f"The rest of the search{where}", reason)] * wants_more
+            not_measured += [(f"The rest of {campaign.subject_of_search}{where}", reason)] * wants_more
         confirmation = campaign.proposer.confirmation
         rows = confirmation.passed_over(campaign.history) if confirmation else []
         passed_over += [campaign.key(Proposal(row.point, SEARCH)) for row in rows]

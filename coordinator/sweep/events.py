@@ -15,6 +15,7 @@ from tritune.coordinator.sweep.study import Study
 class SlotJoined:
     slot: str
     hardware: Hardware
+    sends_arrivals: bool = True  # Older agents cannot measure in an open loop.
 
 
 @dataclass(frozen=True)

@@ -180,7 +180,7 @@ class OutputChecker:
                 yield row.point, is_thorough
 
     def _reference_order(self) -> Order | None:
-        point, identity = self._space.first_point(), (_REFERENCE,)
+        point, identity = self._space.control_point(), (_REFERENCE,)
         if point is None:  # No written load fits the default, but any tells how requests are made.
             point = Point(self._space.default, tuple(entry.demand(1, 1) for entry in self._space.entries))
         is_thorough = self._space.is_tuned or any(self._goal.output_limits())
@@ -197,7 +197,7 @@ class OutputChecker:
             differences = (one for check in checks for one in check.differences[entry])
             pairs = (pair for one in differences for pair in zip(one.numbers, one.distances, strict=True))
             requests.append(reference.second_look([number for number, distance in pairs if distance > ROUNDING]))
-        point = self._space.first_point()
+        point = self._space.control_point()
         return self._if_new(Order(_SECOND_LOOK, point, tuple(requests), (_SECOND_LOOK,))) if point else None
 
     def _variant_order(self, point: Point, is_thorough: bool) -> Order | None:
@@ -217,7 +217,7 @@ class OutputChecker:
         instances = max(self._space.instances(variant, index) for index in range(len(variant.models)))
         bursts = []
         for reference, entry in zip(self._references, self._space.entries, strict=True):
-            heaviest = entry.loads[-1] if not (entry.is_rate and entry.loads_written) else 0
+            heaviest = round(entry.loads[-1]) if not (entry.is_rate and entry.loads_written) else 0
             wanted = reference.burst(instances, max(batch_limits(variant)), is_thorough)
             bursts.append(min(wanted, max(heaviest, instances + _BEYOND_WRITTEN_LOADS)))
         return bursts

@@ -26,7 +26,8 @@ class Runner:
     def __init__(self, options: Options, subjects: list[Subject], checkpoint: Checkpoint, progress: Progress) -> None:
         self._options, self._checkpoint, self._progress = options, checkpoint, progress
         self._news: asyncio.Queue[_News] = asyncio.Queue()
-        self._fleet = Fleet(options, subjects[0], self._news.put_nowait, progress.note)
+        has_open_loop = any(subject.lead.is_open_loop for subject in subjects)
+        self._fleet = Fleet(options, subjects[0], self._news.put_nowait, progress.note, has_open_loop)
         self._slots: dict[str, AgentSlot] = {}
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._running: set[asyncio.Task[None]] = set()
@@ -99,7 +100,7 @@ class Runner:
         if isinstance(news, SlotUp):
             self._ever_joined, self._slots[slot.name] = True, slot
             self._progress.joined(slot.name)
-            return events.SlotJoined(slot.name, slot.hardware)
+            return events.SlotJoined(slot.name, slot.hardware, slot.link.sends_arrivals)
         if self._slots.get(slot.name) is not slot:  # Of a connection that has since been replaced.
             return None
         call = self._calls.pop(slot.name, None)

@@ -19,9 +19,10 @@ from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.names import name_class
 from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
 from tritune.coordinator.fleet import scheduler as sched
-from tritune.coordinator.sweep import events
+from tritune.coordinator.sweep import events, privacy
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.campaign import Campaign
+from tritune.coordinator.sweep.capacity import CapacityCampaign, winner_to_measure
 from tritune.coordinator.sweep.controls import BRIEF_S, Finding
 from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
 from tritune.coordinator.sweep.events import Event, Instruction, Tell
@@ -31,11 +32,14 @@ from tritune.coordinator.sweep.study import Study
 
 # A slot rests after a fault, twice as long each time.
 _FIRST_REST_S, _LONGEST_REST_S, _MOST_DOUBLINGS = 0.1, 8.0, 10
+_CAPACITY_SHARE = 0.4  # Of a subject's part of a time budget.
+_MOST_QUOTED = 5
 
 
 @dataclass
 class _Slot:
     hardware: Hardware
+    sends_arrivals: bool
     last: Job | None = None
     attempt: int | None = None  # Of the trial that it runs.
     reading: Job | None = None  # The last job that put a load on the variant which it has loaded.
@@ -54,6 +58,8 @@ class SweepState:
         self._jobs: dict[str, Job] = {}
         # Campaigns with nothing to ask for now, and whether their search was over then.
         self._exhausted: dict[Campaign, bool] = {}
+        self._followed: dict[Campaign, int] = {}  # Those whose winner's capacity was begun, and their crashes then.
+        self._quoted: set[str] = set()
         self._numbers = itertools.count()
         self._out: list[Instruction] = []
         self._started = self._now = now
@@ -79,9 +85,9 @@ class SweepState:
         match event:
             case _ if self.is_over:
                 pass
-            case events.SlotJoined(name, hardware):
+            case events.SlotJoined(name, hardware, sends_arrivals):
                 self._leave(name, blame=True)
-                self._join(name, hardware)
+                self._join(name, _Slot(hardware, sends_arrivals))
             case events.SlotLeft(name, blame):
                 self._leave(name, blame)
             case events.TrialEnded(name, attempt, result) if name in self._slots:
@@ -94,10 +100,11 @@ class SweepState:
         saved = self._journal.drain()
         return [events.Save(saved), *out] if saved else out
 
-    def _join(self, name: str, hardware: Hardware) -> None:
+    def _join(self, name: str, slot: _Slot) -> None:
         """The first slot of a hardware class opens that class's campaigns."""
+        hardware = slot.hardware
         is_first = hardware.class_id not in self._present
-        self._slots[name] = _Slot(hardware)
+        self._slots[name] = slot
         self._present[hardware.class_id].add(name)
         self._tell(sched.Joined(name, hardware.class_id))
         if hardware.class_id not in self._journal.contents.classes:
@@ -118,11 +125,7 @@ class SweepState:
             self._tell(sched.Left(name, blame), Outcome(lost), name)
 
     def _open(self, study: Study, hardware: Hardware) -> None:
-        budget = Budget()
-        if self._time_budget is not None:  # Subjects get equal shares, one after the other.
-            share_s = self._time_budget / len(self.studies)
-            budget = Budget(self._started + share_s * (self.studies.index(study) + 1), share_s)
-        campaign = Campaign(study, hardware, self._journal, budget)
+        campaign = Campaign(study, hardware, self._journal, self._budget(study, is_for_capacity=False))
         self.campaigns.append(campaign)
         self._out += [Tell(text, "warn") for text in study.take_warnings()]
         if campaign.unfair:
@@ -131,10 +134,45 @@ class SweepState:
                 Tell(f"{count} of {study.name} took input rows from the top of the file alone, and will not be used.")
             )
 
+    def _budget(self, study: Study, is_for_capacity: bool) -> Budget:
+        """Subjects get equal shares, one after the other. The last part of a share is for measuring capacity."""
+        if self._time_budget is None:
+            return Budget()
+        share_s = self._time_budget / len(self.studies)
+        deadline, last_s = self._started + share_s * (self.studies.index(study) + 1), _CAPACITY_SHARE * share_s
+        if is_for_capacity:
+            return Budget(deadline, max(last_s, deadline - self._now))
+        return Budget(deadline - last_s, share_s - last_s) if study.wants_capacity else Budget(deadline, share_s)
+
+    def _open_capacity_campaigns(self) -> None:
+        """Once a campaign has its winner, another finds what one replica of it holds."""
+        for main in [
+            one for one in self.campaigns if one.study.wants_capacity and not isinstance(one, CapacityCampaign)
+        ]:
+            if self._followed.get(main, len(main.history.crashes)) != len(main.history.crashes):
+                del self._followed[main]  # Its winner has crashed in the open loop.
+                self._exhausted.pop(main, None)
+            if main in self._followed or not self._is_finished(main):
+                continue
+            self._followed[main] = len(main.history.crashes)
+            if not all(self._slots[name].sends_arrivals for name in self._present[main.hardware.class_id]):
+                self._out.append(
+                    Tell("An agent is too old to measure in an open loop, so the plan has only a bound.", "warn")
+                )
+            elif winner := winner_to_measure(main):
+                budget = self._budget(main.study, is_for_capacity=True)
+                self.campaigns.append(CapacityCampaign(main, winner, self._journal, budget))
+                self._out.append(Tell(f"Measuring what one replica of {main.study.named(winner.variant).name} holds."))
+
     def _take_result(self, name: str, attempt: int, result: Outcome) -> None:
         slot = self._slots[name]
         if slot.attempt != attempt or (job := slot.last) is None:
             return
+        if job.study.has_private_inputs and job.proposal:
+            if (text := privacy.quotes(result)) and len(self._quoted) < _MOST_QUOTED and text not in self._quoted:
+                self._quoted.add(text)
+                self._out.append(Tell(f"{job.describe()}, shown here and not kept: {text}"))
+            result = privacy.without_quotes(result)
         again = bool(result.failure and result.failure.worth_retrying)
         if job.campaign and job.proposal and not job.check:
             result = job.campaign.interpret(job.proposal, result)
@@ -252,6 +290,7 @@ class SweepState:
         for job in [job for job in self._jobs.values() if self._is_pointless(job)]:
             self._tell(sched.Withdrawn(job.task.id))
         self._dispatch()
+        self._open_capacity_campaigns()
         if self._present and not self._jobs and all(map(self._is_finished, self.campaigns)):
             self._end("")
 

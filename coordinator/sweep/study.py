@@ -11,8 +11,9 @@ from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, Outcome
-from tritune.common.points import REFERENCE, Proposal, Variant
+from tritune.common.points import REFERENCE, Point, Proposal, Variant
 from tritune.common.settings import Target
+from tritune.common.traffic import Stretch
 from tritune.common.trial import ModelSetup, Trial
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.names import VariantNames
@@ -35,6 +36,8 @@ class Study(abc.ABC):
         self.failure: Failure | None = None  # Why it cannot be measured at all.
         self.has_many_rows = False
         self.has_made_up_inputs = False
+        self.has_private_inputs = False
+        self.wants_capacity = False
         self.load_timeout_s = 0.0
         self.lessons = 0  # How often a failure has changed its space.
         self._warnings: list[str] = []
@@ -57,6 +60,14 @@ class Study(abc.ABC):
     @abc.abstractmethod
     def named(self, variant: Variant) -> NamedVariant: ...
 
+    def capacity_proposer_on(self, hardware: Hardware, winner: Point) -> Proposer:
+        """Only a study that `wants_capacity` is asked for one."""
+        raise NotImplementedError
+
+    def stretches(self, point: Point) -> tuple[tuple[Stretch, ...], ...]:
+        """Returns what a point replays of each model's request log."""
+        return ()
+
     def learn(self, variant: Variant, failure: Failure) -> None:  # noqa: B027
         """Takes from a failure whatever rules out other variants too."""
 
@@ -73,6 +84,7 @@ class SubjectStudy(Study):
         self.subject, self._journal = subject, journal
         self.has_many_rows = any(inputs.has_many_rows for inputs in subject.inputs.values())
         self.has_made_up_inputs = not any(inputs.sources for inputs in subject.inputs.values())
+        self.has_private_inputs = any(inputs.is_private for inputs in subject.inputs.values())
         self.load_timeout_s = subject.settings().load_timeout_s
 
     def trial(
@@ -137,6 +149,13 @@ class SubjectStudy(Study):
     def proposer_on(self, hardware: Hardware) -> Proposer:
         return self._plan.proposer_on(len(hardware.gpus))
 
+    def capacity_proposer_on(self, hardware: Hardware, winner: Point) -> Proposer:
+        return self._plan.capacity_proposer(len(hardware.gpus), winner)
+
+    def stretches(self, point: Point) -> tuple[tuple[Stretch, ...], ...]:
+        replays = list(map(self._plan.replay, self.subject.entries, point.demands))
+        return tuple(replay.stretches if replay else () for replay in replays) if any(replays) else ()
+
     def learn(self, variant: Variant, failure: Failure) -> None:
         if (taught := self._plan.taught_by(variant, failure)) is not self._plan:
             self._plan, self.lessons = taught, self.lessons + 1
@@ -161,7 +180,7 @@ class SubjectStudy(Study):
         subject, contents = self.subject, self._journal.contents
         served = earliest_configs(subject, contents) or _configs(inspected)
         plan = self._plan = Plan(subject, served or None, self._warnings.append)
-        self.sweep = plan.sweep(subject.context())
+        self.sweep, self.wants_capacity = plan.sweep(subject.context()), plan.wants_capacity
         last = next((one for one in reversed(contents.sweeps) if one.subject == subject.name), None)
         self._journal.save([self.sweep] if self.sweep != last else [])
         entries = [entry.member for entry in plan.space.entries]

@@ -23,7 +23,15 @@ _GROUPS = {
     "Results": ReportOptions,
 }
 # Keys that Model Analyzer's files put under `parameters` in a model's section.
-PARAMETERS = ("concurrency", "request_rate", "batch_sizes", "gpu_counts", "input_length", "output_length")
+PARAMETERS = (
+    "concurrency",
+    "request_rate",
+    "traffic_scale",
+    "batch_sizes",
+    "gpu_counts",
+    "input_length",
+    "output_length",
+)
 
 
 @dataclass(frozen=True)

@@ -70,5 +70,11 @@ class ReportOptions(FileOptions, GoalOptions):
         goals.PRICES, {}, "The price of one host for an hour, by hardware class.", IN_PROFILE_AND_REPORT
     )
     target_rate: float | None = option(
-        number(0.001), None, "Inferences per second to serve, for the number of hosts needed.", IN_PROFILE_AND_REPORT
+        number(0.001),
+        None,
+        "Inferences per second to serve. It asks for a [capacity plan](traffic.md#the-plan).",
+        IN_PROFILE_AND_REPORT,
+    )
+    headroom: float = option(
+        number(0, 1000), 20, "The percent of capacity that the plan has beyond its target.", IN_PROFILE_AND_REPORT
     )

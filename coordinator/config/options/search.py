@@ -6,6 +6,8 @@ from tritune.coordinator.config.config_sweep import CONFIG_SWEEP, Changes
 from tritune.coordinator.config.kinds import (
     COUNT,
     COUNTS,
+    FACTORS,
+    PATH,
     SWITCH,
     Kind,
     choice,
@@ -49,6 +51,34 @@ class SearchOptions(GoalOptions):
     request_rate: tuple[int, ...] = option(
         COUNTS, (), "Requests per second to measure, and no others.", IN_PROFILE_AND_MODEL
     )
+    arrivals: str = option(
+        choice("constant", "poisson"),
+        "",
+        "Measure in an open loop with these arrivals, and search for the highest request rate. "
+        "[Traffic](traffic.md) says more.",
+        IN_PROFILE_AND_MODEL,
+    )
+    traffic: str = option(
+        PATH, "", "A request log, in JSON Lines or CSV, to replay with its bursts and inputs.", IN_PROFILE_AND_MODEL
+    )
+    traffic_scale: tuple[float, ...] = option(
+        FACTORS,
+        (),
+        "Factors by which the log is sped up. The largest is searched for if none is given.",
+        IN_PROFILE_AND_MODEL,
+    )
+    traffic_unit: str = option(
+        choice("s", "ms", "us", "ns"),
+        "",
+        "The unit of the log's times, where they do not tell it.",
+        IN_PROFILE_AND_MODEL,
+    )
+    traffic_resolution: float = option(
+        number(0, 3600),
+        0,
+        "The seconds to which the log's times were rounded. Each request is moved at random within that.",
+        IN_PROFILE_AND_MODEL,
+    )
     batch_sizes: tuple[int, ...] = option(
         COUNTS,
         (),
@@ -72,15 +102,24 @@ class SearchOptions(GoalOptions):
         FROM_ZERO, 0, "The shortest queue delay, in a guided search.", IN_PROFILE_AND_MODEL
     )
     run_config_search_max_queue_delay_microseconds: int = option(
-        FROM_ZERO, 4000, "The longest queue delay, in a guided search.", IN_PROFILE_AND_MODEL
+        FROM_ZERO,
+        4000,
+        "The longest queue delay, in a guided search. In an open loop, 32000 if not given.",
+        IN_PROFILE_AND_MODEL,
     )
     run_config_search_min_concurrency: int = option(_LOAD, 1, "The lowest concurrency.", IN_PROFILE_AND_MODEL)
     run_config_search_max_concurrency: int = option(_LOAD, 1024, "The highest concurrency.", IN_PROFILE_AND_MODEL)
     run_config_search_min_request_rate: int = option(
-        _LOAD, 16, "The lowest request rate. Giving it turns the rate search on.", IN_PROFILE_AND_MODEL
+        _LOAD,
+        16,
+        "The lowest request rate. Giving it turns the rate search on. With `arrivals` it holds only if given.",
+        IN_PROFILE_AND_MODEL,
     )
     run_config_search_max_request_rate: int = option(
-        _LOAD, 8192, "The highest request rate. Giving it turns the rate search on.", IN_PROFILE_AND_MODEL
+        _LOAD,
+        8192,
+        "The highest request rate. Giving it turns the rate search on. With `arrivals` it holds only if given.",
+        IN_PROFILE_AND_MODEL,
     )
     run_config_search_max_binary_search_steps: int = option(
         number(0, 50, True),
@@ -129,3 +168,8 @@ class SearchOptions(GoalOptions):
     )
     retry_failed: bool = option(SWITCH, False, "Measure points again that failed in earlier runs, and forget crashes.")
     dry_run: bool = option(SWITCH, False, "Show the plan and its likely time. Measure and write nothing.")
+
+    @property
+    def is_open_loop(self) -> bool:
+        """Returns whether the sweep itself is an open loop. Beside a written concurrency, only its plan is."""
+        return bool(self.arrivals or self.traffic) and not self.concurrency

@@ -10,6 +10,8 @@ from tritune.coordinator.config.ranges import doubling, search_range
 from tritune.coordinator.engines.engine import Model
 
 _SHORT_DELAY_DIVISOR = 8  # Between no delay and the longest, this tries one that is short but not nothing.
+# Clients that wait fill batches by themselves. Real arrivals do not, so an open loop has more and longer delays.
+_LONGEST_OPEN_DELAY, _OPEN_DELAYS, _OPEN_DELAY_STEP = 32_000, 7, 2
 
 
 def automatic_settings(model: Model) -> list[Setting]:
@@ -24,6 +26,14 @@ def automatic_settings(model: Model) -> list[Setting]:
         own = served.dynamic_batching.max_queue_delay_microseconds
         shortest, longest = search_range(options, "queue_delay_microseconds")
         delays = {shortest, max(shortest, longest // _SHORT_DELAY_DIVISOR), longest, min(max(own, shortest), longest)}
+        if options.is_open_loop:
+            longest = (
+                longest
+                if "run_config_search_max_queue_delay_microseconds" in options.given
+                else max(longest, _LONGEST_OPEN_DELAY)
+            )
+            delays = {max(shortest, longest // _OPEN_DELAY_STEP**step) for step in range(_OPEN_DELAYS)}
+            delays |= {shortest, min(max(own, shortest), longest)}
         path = "dynamic_batching.max_queue_delay_microseconds"
         settings.append(_setting(path, Role.DELAY, delays if model.is_guided else [own]))
     return settings

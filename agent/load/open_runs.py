@@ -1,0 +1,114 @@
+"""From the runs of an open loop to its figures, and to whether the server kept up. Pure arithmetic."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+
+from tritune.agent.load import runs
+from tritune.agent.load.pacing import Capacity
+from tritune.agent.load.perf_analyzer import Pass
+from tritune.agent.load.schedule import Schedule
+from tritune.agent.load.timeline import Timeline, Values
+from tritune.agent.servers.stages import Counters
+from tritune.common.metrics import THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.outcome import LoadResult, Stage
+from tritune.common.trial import Load
+
+# The generator fell behind if one request in a hundred left later than both of these. A shorter lag is any busy
+# host's, and counts as latency.
+_LONGEST_LAG_MS, _LAG_SHARE = 10.0, 0.2  # The share is of the p99.
+# The queue grew if the wait rose by more than both of these. A request that just misses a batch waits half as long
+# again.
+_LEAST_GROWTH_S, _GROWTH_SHARE = 0.005, 0.5
+_LAST_PART = 0.2  # Of the cycle. Every request in it must show the growth, or one stall at the end would pass for it.
+_SHOWN_GROWTH = 0.25
+_EDGE_S = 1e-6  # A request that is due at the very start of a stretch belongs to it, whatever the rounding.
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """Holds what came of a schedule. In the timeline, a request counts as sent when it was due."""
+
+    schedule: Schedule
+    timeline: Timeline  # It begins where the schedule does.
+    lag_ms: float = 0.0  # The p99 of how late requests left.
+    served_rate: float | None = None  # Set where the run was given up, as its queue would have taken too long.
+
+    @cached_property
+    def counted(self) -> Timeline:
+        timeline, schedule = self.timeline, self.schedule
+        kept = (self._due_s >= schedule.begins_s) | (self.served_rate is not None)
+        return timeline.only(kept, timeline.began + schedule.begins_s, timeline.began + schedule.ends_s)
+
+    @property
+    def fell_behind(self) -> bool:
+        return self.lag_ms > max(_LONGEST_LAG_MS, _LAG_SHARE * float(np.quantile(self.timeline.latencies_ms, 0.99)))
+
+    @cached_property
+    def served_share(self) -> float:
+        """Returns the share of the rate that the server kept up with. Below 1, it is overloaded."""
+        schedule, latencies_s = self.schedule, self.timeline.latencies_ms / 1000
+        if self.served_rate is not None:
+            return min(self.served_rate * schedule.cycle_s / schedule.cycle_requests, 0.99)
+        usual_s = max(self._overhang_s(schedule.begins_s), float(latencies_s.min()))
+        growth_s = self._overhang_s(schedule.cycle_ends_s) - usual_s
+        left_s = schedule.cycle_ends_s - self._due_s
+        last = latencies_s[(left_s > 0) & (left_s < _LAST_PART * schedule.cycle_s)]
+        has_grown = growth_s > max(_LEAST_GROWTH_S, _GROWTH_SHARE * usual_s)
+        is_lasting = bool((last > usual_s + _SHOWN_GROWTH * growth_s).all())
+        return schedule.cycle_s / (schedule.cycle_s + growth_s) if has_grown and is_lasting else 1.0
+
+    def pause_ms(self, parts: Sequence[Stage]) -> float:
+        """Returns the longest time without an answer while a request waited, less what the work itself explains."""
+        timeline = self.counted
+        order = np.argsort(timeline.answered)
+        answered, waiting_since = timeline.answered[order], np.minimum.accumulate(timeline.sent[order][::-1])[::-1]
+        silences = answered[1:] - np.maximum(answered[:-1], waiting_since[1:])
+        largest_ms = sum(
+            one.compute_ms * max(one.batch_sizes) / one.batch_of_a_request for one in parts if one.mean_batch
+        )
+        explained_ms = max(float(np.median(timeline.latencies_ms)), largest_ms)
+        return max(0.0, 1000 * float(silences.max(initial=0.0)) - explained_ms) if self.served_rate is None else 0.0
+
+    @cached_property
+    def _due_s(self) -> Values:
+        return self.timeline.sent - self.timeline.began + _EDGE_S
+
+    def _overhang_s(self, moment_s: float) -> float:
+        """Returns how long after a moment the last of the requests that were due before it was answered."""
+        earlier = self.timeline.answered[self._due_s < moment_s] - self.timeline.began
+        return float(earlier.max(initial=0.0)) - moment_s
+
+
+def as_run(
+    replayed: Replayed, load: Load, counters: tuple[Counters, Counters], timed_models: Collection[str]
+) -> runs.Run:
+    """Returns the part that counts, in three windows. `counters` are Triton's, from before and after the whole run."""
+    timeline = replayed.counted
+    passes = [Pass(moment) for moment in np.linspace(timeline.began, timeline.ended, 4).tolist()]
+    passes[0].counters, passes[-1].counters = counters
+    windows = runs.windows_of(passes, timeline, load, had_lead_in=True)
+    return runs.Run(windows, runs.server_times(windows, timed_models), "", timeline)
+
+
+def pool(taken: Sequence[tuple[Replayed, runs.Run]], load: Load, capacity: Capacity) -> LoadResult:
+    """Combines the runs of one load. The last decides on overload, as a hold ends with the first that shows it."""
+    assert load.arrivals is not None
+    replays, result = [one for one, _ in taken], runs.pool([run for _, run in taken], load, capacity, False)
+    # A count would give the rate of the stretch that was replayed, and differ from one multiple of a log to the next.
+    shares = np.average([one.served_share for one in replays], weights=[one.schedule.cycle_s for one in replays])
+    whole = [one for one in replays if one.served_rate is None]
+    worked = sum(one.timeline.requests for one in whole) / sum(len(one.schedule.due_s) for one in whole) if whole else 1
+    factor = load.arrivals.rate * load.batch_size * float(shares) * worked / result.metrics[THROUGHPUT]
+    rates = {tag: result.metrics[tag] * factor for tag in (THROUGHPUT, TOKEN_THROUGHPUT) if tag in result.metrics}
+    return replace(
+        result,
+        metrics=result.metrics | rates,
+        overloaded=replays[-1].served_share < 1,
+        stalls=0,  # Queues come and go by themselves here, and make a tail without any stall.
+        pause_ms=0.0 if load.prompts else max(one.pause_ms(runs.stages_of([run])) for one, run in taken),
+        lag_ms=max(one.lag_ms for one in replays),
+    )

@@ -1,0 +1,41 @@
+"""How near to a server's saturation Poisson arrivals may come.
+
+Near saturation a queue takes minutes to reach its usual length, so any reading looks better than a long run would. But
+there the wait follows from the spare rate alone: it exceeds t with a chance of about exp(-2 * spare * t) (Kingman).
+"""
+
+import math
+from collections.abc import Iterable
+
+from tritune.common.metrics import LATENCY, METRICS, THROUGHPUT
+from tritune.common.points import POISSON, Point
+from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.history import Reading
+
+_NEAREST = 0.96  # Of the saturation, for any arrivals: a queue that grows more slowly is not seen to grow.
+_FURTHEST = 0.15  # The spare share up to which this applies.
+_SHARE_FOR_WAITING = 0.8  # Of a limit. The rest is the work itself, and a margin.
+
+
+def saturation(readings: Iterable[tuple[Point, Reading]]) -> float | None:
+    """Returns the most that one variant serves, if any of its readings was overloaded."""
+    served = [(_served(point, one), one.overloaded) for point, one in readings if not one.failure]
+    return max(rate for rate, _ in served) if any(overloaded for _, overloaded in served) else None
+
+
+def ceiling(goal: Goal, point: Point, saturated: float) -> float:
+    """Returns the highest rate of a point's kind that can keep the limits in a long run."""
+    spare = [(1 - _NEAREST) * saturated]
+    for entry, limit in goal.limits():
+        percentile = METRICS[limit.tag].percentile
+        if percentile and percentile[0] == LATENCY and limit.is_max and point.demands[entry].arrivals == POISSON:
+            # Further from saturation the formula overstates the wait, and readings are long enough to tell it.
+            wait_s = _SHARE_FOR_WAITING * limit.bound / 1000
+            spare.append(min(-math.log(1 - percentile[1]) / (2 * wait_s), _FURTHEST * saturated) if wait_s else 0.0)
+    return saturated - max(spare)
+
+
+def _served(point: Point, reading: Reading) -> float:
+    """Of models that share a GPU, the one that is furthest behind tells."""
+    pairs = zip(point.demands, reading.figures, strict=True)
+    return point.load * min(figures[THROUGHPUT] / (demand.load * demand.batch_size) for demand, figures in pairs)

@@ -1,0 +1,173 @@
+"""The capacity plan in words and in JSON. The terminal and page one have the same sentences."""
+
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from typing import Any
+
+from tritune.common.metrics import P99
+from tritune.common.points import LOG
+from tritune.common.traffic import Stretch, Traffic
+from tritune.coordinator import words
+from tritune.coordinator.report import autoscaling, economics, evidence
+from tritune.coordinator.report.capacity import LOWER, UPPER, Capacity, capacity_of
+from tritune.coordinator.report.economics import Offer
+from tritune.coordinator.report.results import Ranking, Result
+
+_OF_A_RATE = {"": "", LOWER: "at least ", UPPER: "at most about "}
+_OF_A_COUNT = {"": "", LOWER: "at most ", UPPER: "at least "}
+
+
+def sentences(result: Result, offer: Offer) -> Iterator[str]:
+    if (capacity := offer.capacity) is None:
+        return
+    yield _what_one_holds(result, capacity)
+    if capacity.bound:
+        yield why_a_bound(capacity)
+    if plan := offer.deployment:
+        target = f"{words.number(plan.target).removesuffix('.0')} requests/s"
+        count = _OF_A_COUNT[capacity.bound] + words.plural(plan.replicas, "replica")
+        cost = "" if offer.cost_per_hour is None else f", at {words.number(offer.cost_per_hour)} an hour"
+        loss = "They hold it" if plan.surviving == plan.replicas else f"It takes {plan.surviving:,} to hold it"
+        yield (
+            f"For {f'the peak of the log, {target},' if plan.is_peak_of_log else target} with {plan.headroom:g}% "
+            f"headroom, deploy {count}{cost}. {loss} when one is lost."
+        )
+        rates = " or ".join(
+            f"{autoscaling.threshold(rate):g} a second" + f" of {name}" * result.is_shared
+            for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
+        )
+        yield f"Scale out when Triton's {autoscaling.METRIC} rises by more than {rates} for each replica."
+
+
+def cheapest_sentence(offers: list[Offer], target_rate: float | None) -> str:
+    cheapest, target = economics.cheapest(offers), f" for {target_rate:,g} infer/sec" if target_rate else ""
+    return f"The cheapest class{target} is {cheapest.ranking.name}." if cheapest else ""
+
+
+def why_a_bound(capacity: Capacity) -> str:
+    mend = "A sweep with --target-rate measures it"
+    if capacity.is_open_loop:
+        return f"That is a bound: no rate a little above it was seen to fail. {mend}, within its range."
+    if capacity.fails_at is not None:
+        return (
+            f"That is a bound: in an open loop, not even {words.rate(capacity.curve[0].point.load)} requests/s kept "
+            "the limits. Let --arrivals poisson choose the config, or loosen the limits."
+        )
+    if capacity.bound == LOWER:
+        return f"That is a bound: it is the rate that was sent, and a replica may hold far more. {mend}."
+    return f"That is a bound: its readings hide the queues of real arrivals, which need more replicas. {mend}."
+
+
+def closed_loop_sentence(ranking: Ranking) -> str:
+    if not any(demand.concurrency for demand in ranking.featured.point.demands):
+        return ""
+    return (
+        "This is a closed-loop answer: each client waits for its reply, which hides the queues that real arrivals "
+        "build. For the request rate that it holds, use --arrivals poisson or --traffic FILE."
+    )
+
+
+def replayed(result: Result, ranking: Ranking) -> list[tuple[str, Traffic, tuple[Stretch, ...]]]:
+    """Returns each model that has a request log, with what was replayed of it for the answer."""
+    capacity = capacity_of(ranking)
+    is_own = ranking.featured.point.is_open_loop or capacity is None
+    source, row = (ranking, ranking.featured) if is_own or not capacity else (capacity.source, capacity.row)
+    stretches = source.behind(row.point)[-1].stretches or ((),) * len(result.sweep.entries)
+    triples = zip(result.sweep.entries, result.sweep.traffic, stretches, strict=False)
+    return [(name, traffic, own) for name, traffic, own in triples if traffic]
+
+
+def traffic_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
+    for _, traffic, stretches in replayed(result, ranking):
+        parts = [
+            f"{words.plural(one.requests, 'request')} in {one.seconds:.3g} s from {_moment(traffic, one)}"
+            for one in stretches
+        ]
+        text = f"Its hardest {'stretches were' if parts[1:] else 'stretch was'} replayed: {'; '.join(parts)}."
+        text = "It was replayed whole." if stretches and stretches[0].requests == traffic.requests else text
+        yield f"{words.describe_traffic(traffic)} {text * bool(stretches)}".strip()
+
+
+def traffic_json(result: Result) -> dict[str, Any] | None:
+    logs = {
+        name: {"file": one.file, "requests": one.requests, "seconds": one.seconds, "peak_rate": one.peak_rate}
+        | {"has_inputs": one.has_inputs}
+        | {
+            "stretches": [
+                {"start": _date(one, part), "offset": part.offset_s, "seconds": part.seconds, "requests": part.requests}
+                for part in stretches
+            ]
+        }
+        for name, one, stretches in replayed(result, result.rankings[0])
+    }
+    return (logs if result.is_shared else logs[result.sweep.subject]) if logs else None
+
+
+def capacity_json(result: Result, offer: Offer) -> dict[str, Any] | None:
+    if (capacity := offer.capacity) is None:
+        return None
+    demand, plan = capacity.row.point.demands[0], offer.deployment
+    found: dict[str, Any] = {
+        "request_rate": capacity.request_rate,
+        "arrivals": demand.arrivals or None,
+        "traffic_scale": demand.traffic_scale or None,
+        "is_bound": bool(capacity.bound),
+        "bound": capacity.bound or None,
+        "confirmed": capacity.is_open_loop and result.is_confirmed(capacity.row),
+        "fails_at": capacity.fails_at,
+        "scale_out": [
+            {"model": name, "metric": autoscaling.METRIC, "query": autoscaling.query(name)}
+            | {"threshold": autoscaling.threshold(rate)}
+            for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
+        ],
+        "text": " ".join(sentences(result, offer)),
+    }
+    if plan:
+        found |= {"target_rate": plan.target, "headroom": plan.headroom, "replicas": plan.replicas}
+        found |= {"replicas_to_survive_a_loss": plan.surviving, "cost_per_hour": offer.cost_per_hour}
+    return found
+
+
+def cautions(result: Result, ranking: Ranking) -> Iterator[str]:
+    """Yields what is unsure about a capacity that was measured after the sweep. The winner has warnings of its own."""
+    capacity = capacity_of(ranking)
+    if capacity is None or ranking.capacity is None:
+        return
+    if not capacity.is_open_loop:
+        yield f"What one replica holds is not known. {why_a_bound(capacity)}"
+    elif (
+        capacity.source is ranking.capacity
+        and any(row.repeats for row in ranking.rows)
+        and not result.is_confirmed(capacity.row)
+    ):
+        why = evidence.why_unconfirmed(result, capacity.source, capacity.row)
+        yield f"What one replica holds is not confirmed. {why}"
+
+
+def _what_one_holds(result: Result, capacity: Capacity) -> str:
+    row, demand = capacity.row, capacity.row.point.demands[0]
+    rate = f"{_OF_A_RATE[capacity.bound]}{words.number(capacity.request_rate).removesuffix('.0')} requests/s"
+    if result.is_shared:
+        each = (f"{words.rate(own)} of {name}" for name, own in zip(result.sweep.entries, capacity.rates, strict=True))
+        rate += f" ({' and '.join(each)})"
+    if not capacity.is_open_loop:
+        return f"One replica holds {rate}."
+    how = (
+        f" at the peak, or {demand.traffic_scale:g} times the log"
+        if demand.arrivals == LOG
+        else f" of {words.ARRIVALS[demand.arrivals]}"
+    )
+    p99 = words.describe_figures([{P99: own[P99]} for own in row.figures], intervals=row.intervals)
+    trust = "" if result.is_confirmed(row) else " It is not confirmed."
+    return f"One replica holds {rate}{how}, with {p99}.{trust}"
+
+
+def _date(traffic: Traffic, stretch: Stretch) -> str | None:
+    if traffic.began is None:
+        return None
+    return datetime.fromtimestamp(traffic.began + stretch.offset_s, timezone.utc).isoformat(timespec="milliseconds")
+
+
+def _moment(traffic: Traffic, stretch: Stretch) -> str:
+    date, offset = _date(traffic, stretch), f"{stretch.offset_s:,.1f} s into the log"
+    return f"{date[:-6].replace('T', ' ')} UTC, {offset}" if date else offset

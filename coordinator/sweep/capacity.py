@@ -1,0 +1,51 @@
+"""The campaign that follows another, to find the highest rate which its winner holds in an open loop. Pure."""
+
+from msgspec.structs import replace
+
+from tritune.common.points import CRASH, Point, Proposal
+from tritune.coordinator.checkpoint.contents import Journal
+from tritune.coordinator.checkpoint.records import Measurement
+from tritune.coordinator.ranking.estimates import Standing
+from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.outputs import OutputFindings
+from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.search.proposer import Proposer
+from tritune.coordinator.sweep.budget import Budget
+from tritune.coordinator.sweep.campaign import Campaign
+
+
+def winner_to_measure(campaign: Campaign) -> Point | None:
+    winner = judge(campaign.history, campaign.proposer.strategy.goal).winner
+    return winner.point if winner and winner.standing != Standing.CRASHES else None
+
+
+class CapacityCampaign(Campaign):
+    subject_of_search = "the search for what one replica holds"
+
+    def __init__(self, main: Campaign, winner: Point, journal: Journal, budget: Budget) -> None:
+        self.main, self.winner = main, winner
+        super().__init__(main.study, main.hardware, journal, budget)
+
+    @property
+    def _scope(self) -> str:
+        return self.study.sweep.capacity_scope
+
+    @property
+    def is_hopeless(self) -> bool:
+        return bool(self.history.crashes)
+
+    def _new_proposer(self) -> Proposer:
+        return self.study.capacity_proposer_on(self.hardware, self.winner)
+
+    def _output_findings(self) -> OutputFindings:
+        return OutputFindings()  # The winner's outputs have been checked.
+
+    def _concerns(self, proposal: Proposal, measurement: Measurement) -> bool:
+        is_ours = proposal.point.is_served_like(self.winner, self.study.sweep.arrivals)
+        return is_ours and super()._concerns(proposal, measurement)
+
+    def _learn(self, proposal: Proposal, measurement: Measurement) -> Reading:
+        reading = super()._learn(proposal, measurement)
+        if reading.failure and reading.failure.is_crash:  # It must then give way to another winner.
+            self.main.history.add(replace(proposal, role=CRASH), reading)
+        return reading

@@ -1,0 +1,1 @@
+"""Request logs: reading them, and choosing what to replay."""

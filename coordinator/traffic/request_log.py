@@ -1,0 +1,172 @@
+"""A request log, and the stretches of it that are replayed."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritune.common.errors import InputError
+from tritune.common.traffic import PEAK_WINDOW_S, SCALING_WINDOW_S, Stretch, Traffic
+from tritune.coordinator.traffic.log_file import LogFile
+from tritune.coordinator.traffic.log_times import Times, read_times
+
+_MOST_REPLAYED = 100_000  # Requests of one stretch.
+_MOST_INPUT_ROWS, _MOST_INPUT_BYTES = 10_000, 48 << 20
+_SMALLEST_RUN, _RUNS_PER_DOUBLING = 4, 2
+_WHOLE_WITHIN = 2  # Times a stretch's seconds. A log that is no longer is replayed whole.
+_BURST_SHARES = (0.1, 0.01)  # Of a stretch's length.
+_SHARPER = 1.25  # A burst elsewhere is replayed too if it has this many times the requests of the stretch's own.
+_PAUSE_S = 0.5  # Before such a burst.
+_EDGE_S = 1e-5  # A request at the very end of a window belongs to the next one, whatever the rounding.
+_STARTS_TRIED = 9  # For a window around each of the densest runs.
+_PIECE = 1 << 20
+_TIED_SHARE = 0.1
+
+
+class Replay(NamedTuple):
+    times_s: tuple[float, ...]
+    cycle_s: float
+    rows: tuple[int, ...]
+    stretches: tuple[Stretch, ...]
+
+
+class _Run(NamedTuple):
+    """Names requests that follow each other, by their places in the order of time."""
+
+    first: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.first
+
+
+@dataclass(frozen=True, eq=False)
+class RequestLog:
+    about: Traffic
+    digest: str  # Of its times.
+    inputs: dict[int, Any]  # Those that are kept, by line, in the order of time.
+    _times: Times  # Ascending, from 0.
+    _densest: list[_Run]  # For each of many numbers of requests, the run of that many that takes the least time.
+    _kept: NDArray[np.intp]  # The places of the requests whose inputs are kept.
+
+    def replay(self, scale: float, seconds: float) -> Replay:
+        """Returns what stands for the log when it is sped up by `scale`, and a reading has about `seconds`."""
+        times, length_s = self._times, seconds * scale
+        if times[-1] <= _WHOLE_WITHIN * length_s and len(times) <= _MOST_REPLAYED:
+            main, bursts, cycle_s = _Run(0, len(times)), [], _cycle_seconds(times)
+        else:
+            main = self._hardest(length_s)
+            is_cut = main.size == _MOST_REPLAYED
+            cycle_s = max(_cycle_seconds(times[main.first : main.end]), 0.0 if is_cut else length_s) or length_s
+            bursts = self._sharper_bursts(main, length_s)
+        pieces, end_s = [(times[main.first : main.end] - times[main.first]) / scale], cycle_s / scale
+        for burst in bursts:
+            pieces.append(end_s + _PAUSE_S + (times[burst.first : burst.end] - times[burst.first]) / scale)
+            end_s = pieces[-1][-1]
+        places = np.concatenate([np.arange(*run) for run in (main, *bursts)])
+        stretches = (
+            Stretch(float(times[run.first]), float(times[run.end - 1] - times[run.first]), run.size)
+            for run in (main, *bursts)
+        )
+        return Replay(tuple(np.concatenate(pieces).tolist()), cycle_s / scale, self._rows(places), tuple(stretches))
+
+    def _hardest(self, length_s: float) -> _Run:
+        """Returns the fullest window of that length, among those around the densest runs."""
+        times = self._times
+        starts = [(times[run.first], times[run.end - 1] - length_s + 2 * _EDGE_S) for run in self._densest]
+        moments = np.concatenate([np.linspace(one, other, _STARTS_TRIED) for one, other in starts])
+        firsts = np.unique(np.searchsorted(times, moments).clip(max=len(times) - 1))
+        counts = np.searchsorted(times, times[firsts] + max(length_s - _EDGE_S, _EDGE_S / 100)) - firsts
+        first = int(firsts[counts.argmax()])
+        return _Run(first, first + min(int(counts.max()), _MOST_REPLAYED))
+
+    def _sharper_bursts(self, main: _Run, length_s: float) -> list[_Run]:
+        """A short burst in a quiet hour may build a longer queue than the busiest seconds do."""
+        runs = [main]
+        for burst_s in (share * length_s for share in _BURST_SHARES):
+            burst = self._hardest(burst_s)
+            known = max(_most_within(self._times[run.first : run.end], burst_s) for run in runs)
+            runs += [burst] * (burst.size >= max(_SMALLEST_RUN, _SHARPER * known, known + 2 * math.sqrt(known)))
+        return runs[1:]
+
+    def _rows(self, places: NDArray[np.intp]) -> tuple[int, ...]:
+        """Returns each request's row among the inputs that are kept. One without its own takes another's."""
+        if not len(self._kept):
+            return ()
+        found = np.searchsorted(self._kept, places).clip(max=len(self._kept) - 1)
+        return tuple(np.where(self._kept[found] == places, found, places % len(self._kept)).tolist())
+
+
+def read_log(path: Path, unit: str, resolution_s: float) -> RequestLog:
+    file = LogFile(path)
+    found = read_times(file, unit)
+    times, lines, began = found.seconds, found.lines, float(found.seconds.min())
+    has_dates, doubts, are_whole = found.has_dates, [found.doubt] * bool(found.doubt), began.is_integer()
+    del found
+    times -= began
+    if resolution_s:
+        times += np.random.default_rng(0).uniform(0, resolution_s, len(times))
+        times -= times.min()
+    times.round(6, out=times)
+    if (times[1:] < times[:-1]).any():
+        lines = lines[np.argsort(times, kind="stable")]
+        times.sort()
+    if not times[-1]:
+        raise InputError(
+            f"{path}: all its requests have one time, so it has no rate. Export the times with all their digits."
+        )
+    if are_whole and (times[1:] == times[:-1]).mean() > _TIED_SHARE and not (times % 1).any():
+        doubts.append(
+            "Its times are whole seconds, so the requests of each second are sent at the same instant. If the log only "
+            "rounds them, that makes bursts which never were: give --traffic-resolution 1."
+        )
+    densest = _densest_runs(times)
+    places = _places_to_keep(densest)
+    inputs = file.inputs(lines[places].tolist(), _MOST_INPUT_BYTES)
+    kept = np.sort([place for place in places if int(lines[place]) in inputs]).astype(np.intp)
+    peak, minute = (_peak_rate(times, window_s) for window_s in (PEAK_WINDOW_S, SCALING_WINDOW_S))
+    about = Traffic(
+        path.name, len(times), began if has_dates else None, float(times[-1]), peak, minute, bool(inputs), tuple(doubts)
+    )
+    in_order = {line: inputs[line] for line in lines[kept].tolist()}
+    return RequestLog(about, hashlib.sha256(times.data).hexdigest(), in_order, times, densest, kept)
+
+
+def _densest_runs(times: Times) -> list[_Run]:
+    """However fast a server is, its longest queue builds up in the densest run of some length."""
+    longest = min(len(times), _MOST_REPLAYED)
+    steps = 1 + math.ceil(_RUNS_PER_DOUBLING * math.log2(longest / 2))
+    runs = []
+    for size in np.unique(np.geomspace(2, longest, steps).round().astype(int)).tolist():
+        first = int((times[size - 1 :] - times[: len(times) - size + 1]).argmin())
+        runs.append(_Run(first, first + size))
+    return runs
+
+
+def _places_to_keep(densest: list[_Run]) -> list[int]:
+    """Returns the requests whose inputs are wanted, those of the sharpest bursts first."""
+    places: dict[int, None] = {}
+    for run in densest:
+        places |= dict.fromkeys(range(run.first, min(run.end, run.first + _MOST_INPUT_ROWS)))
+    return list(places)[:_MOST_INPUT_ROWS]
+
+
+def _cycle_seconds(times: Times) -> float:
+    """Returns the time after which a stretch may start again. Its longest gap keeps its last burst from its first."""
+    return float(times[-1] - times[0] + np.diff(times).max(initial=0.0))
+
+
+def _peak_rate(times: Times, window_s: float) -> float:
+    rate = _most_within(times, window_s) / window_s if times[-1] > 2 * window_s else len(times) / _cycle_seconds(times)
+    return float(f"{rate:.6g}")
+
+
+def _most_within(times: Times, window_s: float) -> int:
+    pieces = ((start, times[start : start + _PIECE]) for start in range(0, len(times), _PIECE))
+    ends = ((start, np.searchsorted(times, piece + window_s - _EDGE_S)) for start, piece in pieces)
+    return max(1, *(int((end - np.arange(start, start + len(end))).max()) for start, end in ends))
