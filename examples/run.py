@@ -2,13 +2,16 @@
 
 import argparse
 import contextlib
+import gzip
 import itertools
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from datetime import datetime, timezone
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -18,6 +21,7 @@ HERE = Path(__file__).resolve().parent
 OUT = HERE.parent / "out"
 MINILM, GPT2 = "Xenova/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 WEIGHTS = {"fp32.onnx": (MINILM, "onnx/model.onnx"), "int8.onnx": (MINILM, "onnx/model_quantized.onnx")}
+LOG_START = 1_772_366_400  # Noon on the first of March 2026.
 TOKENS = 16  # Triton batches only requests of equal length, so each sentence is padded to this.
 # For each model: the folder that it is made from, and the files that it needs from the hub.
 MODELS = {
@@ -30,6 +34,7 @@ MODELS = {
 EXAMPLES = {
     "encoder": ["encoder"],
     "ensemble": ["tokenizer", "encoder", "embed"],
+    "capacity": ["tokenizer", "encoder", "embed"],
     "together": ["encoder", "encoder_int8"],
     "streaming": ["gpt2"],
 }
@@ -56,16 +61,30 @@ def fetch(name: str, repository: Path) -> None:
         config.write_text(config.read_text().replace('"fp32"', '"int8"'))
 
 
-def write_token_ids(path: Path) -> None:
-    """Writes 216 different questions, as the output check needs many to tell how often two models agree."""
+def questions() -> list[str]:
+    """Returns 216 different ones, as the output check needs many to tell how often two models agree."""
     who = ("engineers", "small bakeries", "night nurses", "my parents", "city councils", "young pilots")
     how = ("How do {} see", "Why do {} fear", "Can {} afford", "Did {} forget", "Do {} like", "Will {} find")
     what = ("rising prices", "a broken laptop", "winter storms", "the annual report", "jazz lessons", "fresh salmon")
-    texts = [f"{form.format(person)} {thing}?" for form, person, thing in itertools.product(how, who, what)]
+    return [f"{form.format(person)} {thing}?" for form, person, thing in itertools.product(how, who, what)]
+
+
+def write_request_log(path: Path) -> None:
+    """Makes up ten minutes of one server's traffic: 60 requests a second, a rush in the middle, and small bursts."""
+    chance, texts, moment = random.Random(0), questions(), 0.0
+    with gzip.open(path, "wt", encoding="utf-8") as log:
+        while moment < 600:
+            moment += chance.expovariate(90 if 280 < moment < 340 else 55)
+            for number in range(chance.randint(3, 6) if chance.random() < 0.02 else 1):
+                time = datetime.fromtimestamp(LOG_START + moment + 0.002 * number, timezone.utc)
+                print(json.dumps({"timestamp": time.isoformat(), "inputs": {"text": [chance.choice(texts)]}}), file=log)
+
+
+def write_token_ids(path: Path) -> None:
     tokenizer = Tokenizer.from_file(download(MINILM, "tokenizer.json"))
     tokenizer.enable_padding(length=TOKENS)
     tokenizer.enable_truncation(TOKENS)
-    rows = [{"input_ids": {"shape": [TOKENS], "content": one.ids}} for one in tokenizer.encode_batch(texts)]
+    rows = [{"input_ids": {"shape": [TOKENS], "content": one.ids}} for one in tokenizer.encode_batch(questions())]
     path.write_text(json.dumps({"data": rows}))
 
 
@@ -91,6 +110,7 @@ def main() -> int:
     for name in EXAMPLES[given.example]:
         fetch(name, OUT / "models")
     write_token_ids(OUT / "token-ids.json")
+    write_request_log(OUT / "requests.jsonl.gz")
     out, cores = OUT / given.example, sorted(os.sched_getaffinity(0))
     command = [sys.executable, "-m", "tritune.coordinator", "profile", "-f", f"examples/{given.example}.yaml"]
     command += ["-m", OUT / "models", "-e", out, "-s", out / "checkpoints"]

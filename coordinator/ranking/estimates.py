@@ -146,10 +146,13 @@ class _Judge:
         throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
         outlast_s = min(self.items_to_outlast / max(throughput, _LEAST_THROUGHPUT), _LONGEST_OUTLASTING_S) - held_s
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
+        given = [THROUGHPUT] * (row.point.is_open_loop and not row.overloaded)  # It is the rate that was sent.
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
         return replace(
             row,
-            intervals=tuple({tag: one for tag in pool.figures if (one := pool.interval(tag))} for pool in pools),
+            intervals=tuple(
+                {tag: one for tag in pool.figures if tag not in given and (one := pool.interval(tag))} for pool in pools
+            ),
             score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
             held_s=held_s,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from tritune.common.points import CURVE, IDLE, SEARCH, Point
+from tritune.common.points import CONFIRM, CURVE, IDLE, SEARCH, Point
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.brute import PLATEAU_GAIN, has_plateau
 from tritune.coordinator.search.space import Space
@@ -30,7 +30,7 @@ def curve(space: Space, history: History, best: Point, over_batches: bool) -> li
     have = [
         point.load
         for point in history.by_variant[best.variant]
-        if point.line == best.line and history.asked(point, SEARCH)
+        if point.line == best.line and (history.asked(point, SEARCH) or history.asked(point, CONFIRM))
     ]
     factors, near = (_RATE_FACTORS, _NEAR_RATE) if space.is_open_loop else (_CURVE_FACTORS, _NEAR)
     wanted = (scaled(space, best, factor) for factor in factors)

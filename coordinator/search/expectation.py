@@ -30,7 +30,8 @@ def as_expected(history: History, goal: Goal) -> History:
         for repeat, reading in record.readings.items():
             if point.variant in history.crashes:
                 reading = _CRASH
-            elif len(reading.loads) == 1 and MEDIAN in reading.figures[0]:
+            # An open-loop search would start over with each change of the view. Its finalists step back instead.
+            elif len(reading.loads) == 1 and MEDIAN in reading.figures[0] and not point.is_open_loop:
                 figures = stalls.expected(point, reading)
                 usual_ms = figures[MEDIAN]
                 tails = {

@@ -112,8 +112,8 @@ class Proposer:
             return []
         leaders = leading_points(strategy, history, SEARCH)
         best = list(leaders.values())[: self.top]
-        if strategy.finds_rates:  # It has the default's best rate already, and readings at low rates take long.
-            return [point for one in best[:1] for point in curves.curve(strategy.space, history, one, False)]
+        if strategy.finds_rates:  # It has the default's best rate already, and only the winner gets a curve.
+            return []
         if not self._draws_curves:
             safe = (one for one in best if one.variant not in history.crashes)
             return [point for one in safe for point in curves.bisect(strategy, history, one, self.bisections)]
@@ -159,12 +159,11 @@ class Proposer:
             shown = [point for point, _ in history.firsts(SEARCH)]
         asides = [*curves.alone(tops[0]), *curves.other_lengths(space, shown)]
         # Confirmation may have raised a variant that had no curve yet.
-        bare = [
-            point
-            for point in tops[: 1 if self.strategy.finds_rates else None]
-            if self._draws_curves and len(history.by_variant[point.variant]) < 3
-        ]
-        late = [point for one in bare for point in curves.curve(space, history, one, self.offline)]
+        bare = [point for point in tops if self._draws_curves and len(history.by_variant[point.variant]) < 3]
+        if self.strategy.finds_rates:  # The winner's curve is the chart on page one.
+            bare = tops[: self._draws_curves]
+        over_batches = self.offline and not self.strategy.finds_rates
+        late = [point for one in bare for point in curves.curve(space, history, one, over_batches)]
         return [*_new(history, late, CURVE), *_new(history, asides, ASIDE)]
 
 

@@ -25,6 +25,7 @@ _LINES_ABOVE_THE_ROWS = 30  # Exports put titles there.
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # For a file of one column, in which a comma can only be a part of the time.
 _TIME_NAME = re.compile(r"\W*time[ _-]?stamp(?:[ _-]*[(\[]?(?P<unit>s|ms|us|µs|ns|utc)[)\]]?)?\W*", re.IGNORECASE)
+_DIGITS_OF_SECONDS = 10
 _INPUTS = "inputs"
 _AN_EXAMPLE = '{"timestamp": 1700000000.25, "inputs": {"IN": [1, 2]}}'
 
@@ -136,10 +137,9 @@ class LogFile:
         while True:
             numbers, cells = [], []
             for number, row in itertools.islice(rows, _PIECE_ROWS):
-                if len(row) != width and any(row[width:]) and column == width - 1 and not self._separator.isspace():
+                if len(row) > width and any(row[width:]) and _may_be_split(row, column, width):
                     raise self.error(
-                        number,
-                        f"it has {len(row)} cells, and the header {width}. Put quotes around such cells.",
+                        number, f"it has {len(row)} cells, and the header {width}. Put quotes around such cells."
                     )
                 numbers.append(number)
                 cells.append(row[column] if column < len(row) else "")
@@ -152,11 +152,16 @@ class LogFile:
         with self._text() as text:
             list(itertools.islice(text, self._skipped))
             reader = csv.reader(text, delimiter=self._separator, skipinitialspace=True)
+            column, row, line = self._columns.index(self._time), [""], self._skipped
             try:
                 for row in reader:
+                    begins, line = line + 1, self._skipped + reader.line_num
+                    cell = row[column] if column < len(row) else ""
                     # Logs that were joined have their header more than once.
-                    if (row and row[0][:1].isdigit()) or not (_is_empty("".join(row)) or self._time in row):
-                        yield self._skipped + reader.line_num, row
+                    if cell[:1].isdigit() or not (_is_empty("".join(row)) or cell.lstrip("\ufeff") == self._time):
+                        yield line, row
+                if row and row[-1].endswith("\n") and begins < line:
+                    raise self.error(begins, "a quote is never closed, which swallows the rows after it. Close it.")
             except csv.Error as error:
                 raise self.error(
                     self._skipped + reader.line_num, f"this is not CSV: {error}. Mend its quotes."
@@ -206,6 +211,13 @@ class LogFile:
             raise InputError(f"{self.path} is cut off or damaged. Export it again.") from None
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
+
+
+def _may_be_split(row: list[str], column: int, width: int) -> bool:
+    """Returns whether a separator within the time, such as a decimal comma, may be why a row has too many cells."""
+    return column == width - 1 or (
+        row[column].isdigit() and row[column + 1].isdigit() and len(row[column]) <= _DIGITS_OF_SECONDS
+    )
 
 
 def _is_empty(line: str) -> bool:

@@ -86,7 +86,7 @@ def best_score(searched, goal, read=model):
     return max(
         goal.score(one.figures)
         for one in readings
-        if one.figures and not one.overloaded and not goal.excess(one.figures, lambda limit: limit.search_margin)
+        if one.figures and not one.overloaded and not goal.excess(one.figures, lambda limit, _: limit.search_margin)
     )
 
 

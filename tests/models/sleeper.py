@@ -43,6 +43,9 @@ class TritonPythonModel:
 
     def execute(self, requests):
         tensors = [request.inputs()[0].as_numpy() for request in requests]
+        if "journal" in self.given:  # When each request came, and its first value.
+            with open(self.given["journal"], "a") as journal:
+                journal.writelines(f"{time.monotonic()} {tensor.flat[0]}\n" for tensor in tensors)
         items = sum(map(len, tensors)) if self.max_batch else 1
         self.misbehave(tensors, items)
         factor = self.slowness(items)
@@ -73,7 +76,7 @@ class TritonPythonModel:
         if self.answered > self.number("fail_after", self.answered):
             return pb.InferenceResponse(error=pb.TritonError("the sleeper has run out of sheep"))
         if "rejects" in self.given and tensor.flat[0] == self.number("rejects"):
-            return pb.InferenceResponse(error=pb.TritonError("the sleeper rejects this row"))
+            return pb.InferenceResponse(error=pb.TritonError(f"the sleeper rejects this row: {tensor.flat[0]:.0f}"))
         if "fail_every" in self.given and self.answered % self.number("fail_every") == 0:
             return pb.InferenceResponse(error=pb.TritonError("the sleeper overslept"))
         return pb.InferenceResponse([pb.Tensor("OUT", tensor)])

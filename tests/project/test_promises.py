@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from google.protobuf import descriptor_pb2
 
-from tritune.common.digest import digest
 from tritune.coordinator.checkpoint import log, records
 from tritune.coordinator.cli import build_parser
 from tritune.proto import agent_pb2
@@ -44,7 +43,7 @@ def test_a_format_1_checkpoint_resumes(user, tritune):
     sweep = contents.latest_sweeps()["m"]
     for proposal, one in contents.asked(sweep.scope):
         variant = records.variant_id("m", proposal.point.variant)
-        assert proposal.role == "reference" or one.key == digest(
+        assert proposal.role == "reference" or one.key == records.measurement_key(
             sweep.context, variant, one.demands, one.hardware, one.repeat
         )
 
