@@ -67,6 +67,7 @@ class Arrivals(Struct, frozen=True):
     times_s: tuple[float, ...] = ()  # Ascending. Those after `cycle_s` are short bursts from elsewhere in the log.
     cycle_s: float = 0.0  # The stretch before this time is taken as if it came again and again.
     rows: tuple[int, ...] = ()  # The input row of each request, if the log has inputs.
+    is_whole: bool = False  # The stretch is the whole log, which is then sent from its top.
 
 
 class Load(Struct, frozen=True):

@@ -5,3 +5,4 @@ latency_budget: 80
 target_rate: 2000
 run_config_search_max_instance_count: 2
 run_config_search_max_model_batch_size: 32
+time_budget: 420

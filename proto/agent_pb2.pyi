@@ -612,9 +612,11 @@ class Arrivals(_message.Message):
     TIMES_S_FIELD_NUMBER: _builtins.int
     CYCLE_S_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    IS_WHOLE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     rate: _builtins.float
     cycle_s: _builtins.float
+    is_whole: _builtins.bool
     @_builtins.property
     def times_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -627,10 +629,11 @@ class Arrivals(_message.Message):
         times_s: _abc.Iterable[_builtins.float] | None = ...,
         cycle_s: _builtins.float = ...,
         rows: _abc.Iterable[_builtins.int] | None = ...,
+        is_whole: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cycle_s", b"cycle_s", "kind", b"kind", "rate", b"rate", "rows", b"rows", "times_s", b"times_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cycle_s", b"cycle_s", "is_whole", b"is_whole", "kind", b"kind", "rate", b"rate", "rows", b"rows", "times_s", b"times_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,11 +20,11 @@ from tritune.common.trial import Load
 # The generator fell behind if one request in a hundred left later than both of these. A shorter lag is any busy
 # host's, and counts as latency.
 _LONGEST_LAG_MS, _LAG_SHARE = 10.0, 0.2  # The share is of the p99.
-# The queue grew if the wait rose by more than both of these. A request that just misses a batch waits half as long
-# again.
-_LEAST_GROWTH_S, _GROWTH_SHARE = 0.005, 0.5
+# The queue grew if the wait rose by more than this, more than this share of the time, and more than its usual length:
+# a request that just misses a batch waits twice as long as one that just makes it.
+_LEAST_GROWTH_S, _LEAST_GROWTH_SHARE = 0.01, 0.005
 _LAST_PART = 0.2  # Of the cycle. Every request in it must show the growth, or one stall at the end would pass for it.
-_SHOWN_GROWTH = 0.25
+_SHOWN_GROWTH = 0.3
 _EDGE_S = 1e-6  # A request that is due at the very start of a stretch belongs to it, whatever the rounding.
 
 
@@ -57,7 +57,7 @@ class Replayed:
         growth_s = self._overhang_s(schedule.cycle_ends_s) - usual_s
         left_s = schedule.cycle_ends_s - self._due_s
         last = latencies_s[(left_s > 0) & (left_s < _LAST_PART * schedule.cycle_s)]
-        has_grown = growth_s > max(_LEAST_GROWTH_S, _GROWTH_SHARE * usual_s)
+        has_grown = growth_s > max(_LEAST_GROWTH_S, _LEAST_GROWTH_SHARE * schedule.cycle_s, usual_s)
         is_lasting = bool((last > usual_s + _SHOWN_GROWTH * growth_s).all())
         return schedule.cycle_s / (schedule.cycle_s + growth_s) if has_grown and is_lasting else 1.0
 

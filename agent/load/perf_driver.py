@@ -61,6 +61,8 @@ class PerfDriver:
         self._folder = launcher.slot.folder
         # The loads of models that share a GPU run at once, so each has files of its own.
         self._report, self._export, self._intervals = map(work.sample_file.with_suffix, (".csv", ".export", ".us"))
+        self.sending_since: float | None = None  # While a run is under way, once it has read its input.
+        self.threads = 1  # Of the last schedule.
 
     async def run(self, seconds: float, rows: Sequence[int], lead_in: bool, exports: bool, own: bool) -> Run | None:
         """Runs perf_analyzer for three windows in `seconds`, and returns None if a longer run may do better.
@@ -98,8 +100,8 @@ class PerfDriver:
         """
         microseconds = np.diff(np.round(due_s * 1e6).astype(np.int64), prepend=0)
         self._intervals.write_text("".join(f"{gap}\n" for gap in microseconds))
-        threads = min(math.ceil(len(due_s) / max(1.0, due_s[-1]) / _RATE_PER_THREAD), len(os.sched_getaffinity(0)))
-        pacing = {"request-intervals": self._intervals, "request-count": len(due_s), "max-threads": threads}
+        self.threads = min(math.ceil(len(due_s) / max(1.0, due_s[-1]) / _RATE_PER_THREAD), len(os.sched_getaffinity(0)))
+        pacing = {"request-intervals": self._intervals, "request-count": len(due_s), "max-threads": self.threads}
         flags = [*await self._flags(rows, with_timing=False), *(Flag(k, str(v)) for k, v in pacing.items())]
         ran = await self._run_to_end(perf_analyzer.arguments(self._work.load, flags, lead_in=False), exports=True)
         return await self._timeline(ran), ran.command
@@ -115,6 +117,7 @@ class PerfDriver:
             try:
                 passes = await self._collect(run)
             finally:
+                self.sending_since = None
                 self._keep_log("\n".join([command, *run.lines, ""]))
         try:
             text = self._report.read_text(errors="replace") if self._report.exists() else ""
@@ -181,6 +184,7 @@ class PerfDriver:
         passes: list[Pass] = []
         async for one in run.passes():
             passes = [one] if one.is_start else [*passes, one]
+            self.sending_since = one.ended if one.is_start else None
             one.counters = await self._launcher.counters(self._work.models)
         return passes
 

@@ -19,7 +19,7 @@ from tritune.common.trial import Arrivals
 MOST_REQUESTS = 200_000  # Of one run.
 _FEWEST_REQUESTS = 4
 # A sample of Poisson arrivals is judged by the queues that it builds at a server of these utilisations.
-_UTILISATIONS = (0.2, 0.4, 0.55, 0.7, 0.8, 0.9, 0.95)
+_UTILISATIONS = (0.2, 0.35, 0.47, 0.56, 0.63, 0.7, 0.77, 0.84, 0.9, 0.95)
 _LATE_SHARES = {0.25: 1, 0.1: 1, 0.05: 1, 0.01: 5, 0.003: 1}  # Of requests, each with the weight of its percentile.
 _P99_SHARE = 0.01  # It counts in a sample of any size.
 # In each round a sample gets rivals, which have a part of its gaps drawn anew. All take a few tenths of a second.
@@ -54,14 +54,16 @@ def at_rate(arrivals: Arrivals, seconds: float, lead_in_s: float, seed: tuple[in
 
 
 def from_log(arrivals: Arrivals, least_s: float, lead_in_s: float) -> Schedule:
-    """Returns a log's stretch from its top, as often as `least_s` takes, and then its bursts."""
+    """Returns a log's stretch as often as `least_s` takes, and then its bursts."""
     times, cycle_s = np.array(arrivals.times_s), arrivals.cycle_s
     count = int(np.searchsorted(times, cycle_s))
     gaps = np.diff(times[:count], append=cycle_s)
     calmest = int(_calmest(gaps / gaps.mean()))
     cycles = max(1, min(math.ceil(least_s / cycle_s), MOST_REQUESTS // count))
-    # Where the calmest moment is near the top, the end of the stretch comes first as a lead-in.
-    first = min(0, int(np.searchsorted(times[:count], cycle_s + times[calmest] - lead_in_s)) - count)
+    # The lead-in is what comes before the calmest moment: near the top, that is the end of the stretch.
+    twice = np.concatenate([times[:count] - cycle_s, times[:count]])
+    first = int(np.searchsorted(twice, times[calmest] - lead_in_s)) - count
+    first = min(first, 0 if arrivals.is_whole else calmest)
     rounds, places = np.divmod(np.arange(first, calmest + cycles * count), count)
     looped = times[places] + rounds * cycle_s
     begins_s = float(times[calmest] - looped[0])

@@ -33,6 +33,7 @@ _DEAR_EXPORTS = 4  # Times a fair export. perf_analyzer keeps time better than o
 _WATCH_INTERVAL_S = 0.5
 # A run is given up if its queue would take this long to work off after the last request was due, or holds this much.
 _LONGEST_DRAIN_S, _MOST_WAITING_BYTES = 6.0, 1e9
+_WAKING_S, _LONES_TO_WAKE, _MOST_WAKINGS = 2.0, 10, 3
 _FEWEST_ANSWERS = 8  # To tell a server's rate by.
 _BYTES_PER_VALUE = 4
 
@@ -58,8 +59,9 @@ class ScheduleDriver:
         rows, rows_sent = await self._choose_rows(schedule)
         for restarts in itertools.count():
             before, hang = await launcher.counters(work.models), until_it_hangs(launcher, work, schedule.ends_s)
+            watches = [self._give_up(schedule), *([self._never_woke(schedule)] if restarts < _MOST_WAKINGS else [])]
             try:
-                if replayed := await tasks.race(self._send(schedule, rows), self._give_up(schedule), hang):
+                if replayed := await tasks.race(self._send(schedule, rows), *watches, hang):
                     break
             except RequestFailed as error:
                 self.errors.note_failure(error, restarts)
@@ -92,6 +94,23 @@ class ScheduleDriver:
         )
         origin = float((timeline.sent - own_due_s).min())  # No request leaves early, and some leave on time.
         return _from_due(schedule, replace(timeline, began=origin), origin + own_due_s)
+
+    async def _never_woke(self, schedule: Schedule) -> None:
+        """Returns if a thread of perf_analyzer seems to have missed its start, as about one in a hundred does.
+
+        It would wait for ever, and the model would be taken to hang. One that does hang is still found, a little later.
+        """
+        before = last = await self._answered()
+        patience_s, changed_at = max(_WAKING_S, _LONES_TO_WAKE * self.work.first_s), time.monotonic()
+        while True:
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+            since, now = self._perf.sending_since, time.monotonic()
+            if since is None or (last > before and self._perf.threads == 1):
+                continue
+            if (count := await self._answered()) != last:
+                last, changed_at = count, now
+            if now - max(changed_at, since + (schedule.ends_s if last > before else 0.0)) > patience_s:
+                return
 
     async def _give_up(self, schedule: Schedule) -> Replayed:
         """Returns once the server is so far behind that waiting would tell no more. Its counts give the figures."""

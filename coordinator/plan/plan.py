@@ -206,7 +206,7 @@ class Plan:
                 prompts = Prompts(file, *lengths, *drawn, options.token_output, without_tokens=not stream.has_tokens)
             load = Load(name, demand.batch_size, demand.concurrency, 0, inputs.flags, prompts)
             if demand.arrivals:
-                stretch = replay[:3] if (replay := self.replay(name, demand)) else ()
+                stretch = replay[:-1] if (replay := self.replay(name, demand)) else ()
                 loads.append(structs.replace(load, arrivals=Arrivals(demand.arrivals, demand.request_rate, *stretch)))
             elif demand.batch_size:
                 loads.append(structs.replace(load, request_rate=demand.request_rate))

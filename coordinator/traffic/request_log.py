@@ -31,6 +31,7 @@ class Replay(NamedTuple):
     times_s: tuple[float, ...]
     cycle_s: float
     rows: tuple[int, ...]
+    is_whole: bool
     stretches: tuple[Stretch, ...]
 
 
@@ -73,7 +74,13 @@ class RequestLog:
             Stretch(float(times[run.first]), float(times[run.end - 1] - times[run.first]), run.size)
             for run in (main, *bursts)
         )
-        return Replay(tuple(np.concatenate(pieces).tolist()), cycle_s / scale, self._rows(places), tuple(stretches))
+        return Replay(
+            tuple(np.concatenate(pieces).tolist()),
+            cycle_s / scale,
+            self._rows(places),
+            main.size == len(times),
+            tuple(stretches),
+        )
 
     def _hardest(self, length_s: float) -> _Run:
         """Returns the fullest window of that length, among those around the densest runs."""

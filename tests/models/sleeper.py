@@ -76,7 +76,7 @@ class TritonPythonModel:
         if self.answered > self.number("fail_after", self.answered):
             return pb.InferenceResponse(error=pb.TritonError("the sleeper has run out of sheep"))
         if "rejects" in self.given and tensor.flat[0] == self.number("rejects"):
-            return pb.InferenceResponse(error=pb.TritonError(f"the sleeper rejects this row: {tensor.flat[0]:.0f}"))
+            return pb.InferenceResponse(error=pb.TritonError(f"the sleeper rejects this row: {tensor.tolist()}"))
         if "fail_every" in self.given and self.answered % self.number("fail_every") == 0:
             return pb.InferenceResponse(error=pb.TritonError("the sleeper overslept"))
         return pb.InferenceResponse([pb.Tensor("OUT", tensor)])

@@ -1,0 +1,141 @@
+"""Request logs in the forms that people export them in, and the stretches that are chosen of them."""
+
+import gzip
+import json
+from datetime import datetime, timedelta, timezone
+
+import numpy as np
+import pytest
+
+from tests.support import traffic
+from tests.support.models import sleeper
+from tritune.common.errors import InputError
+from tritune.coordinator.traffic import log_file
+from tritune.coordinator.traffic.request_log import read_log
+
+OFFSETS = (0.0, 0.125, 0.25, 1.5, 2.75)
+TIMES = [traffic.START + offset for offset in OFFSETS]
+
+
+def date(time, hours=0):
+    return datetime.fromtimestamp(time, timezone(timedelta(hours=hours))).isoformat(timespec="milliseconds")
+
+
+def lines(header, form, times=TIMES):
+    return "\n".join([header, *map(form, times), ""]).lstrip()
+
+
+def read(tmp_path, content, unit="", resolution_s=0.0):
+    (tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_log(tmp_path / "log", unit, resolution_s)
+
+
+FORMS = {
+    "seconds": lines("", lambda t: json.dumps({"timestamp": t, "user": "x"})),
+    "milliseconds, as text": lines("", lambda t: json.dumps({"@timestamp": str(round(1000 * t))})),
+    "nanoseconds": lines("timestamp", lambda t: f"{round(1000 * t)}000000"),
+    "out of order": lines("timestamp", str, [TIMES[i] for i in (3, 0, 4, 2, 1)]),
+    "zones": lines("id,Timestamp", lambda t: f"#7,{date(t, hours=round(t) % 3)}"),
+    "Postgres": lines("timestamp\tpath", lambda t: f"{date(t).replace('T', ' ')[:-3]}\t/a,b"),
+    "a decimal comma": lines("path;timestamp", lambda t: f"/a;{t}".replace(".", ",")),
+    "one column with a decimal comma": lines("timestamp", lambda t: str(t).replace(".", ",")),
+    "groups of digits": lines("timestamp|n", lambda t: f"{t:,}|1"),
+    "a title": lines("Requests by timestamp, last hour\n\nhost, timestamp", lambda t: f'"a, b", {t}'),
+    "a unit in the name": lines("timestamp (ms)", lambda t: f"{1000 * (t - TIMES[0]):.0f}"),
+    "gzip": gzip.compress(lines("timestamp", str).encode()),
+    "Windows": lines("timestamp,n", lambda t: f"{t},é").replace("\n", "\r\n").encode("utf-16"),
+    "Latin-1 beside it": lines("timestamp,n", lambda t: f"{t},é").encode("latin-1"),
+    "two files joined": lines("timestamp", str, TIMES[:2]) + "\n" + lines("timestamp", str, TIMES[2:]),
+}
+
+
+@pytest.mark.parametrize("content", FORMS.values(), ids=FORMS)
+def test_every_form_gives_the_same_requests(tmp_path, content):
+    log = read(tmp_path, content)
+    assert log.replay(1, 30).times_s == pytest.approx(OFFSETS, abs=1e-5) and not log.about.doubts
+
+
+BAD = {
+    "an unknown unit": ("timestamp\n0\n250\n900\n", "unit of its times is ambiguous.*--traffic-unit"),
+    "days": ("timestamp\n45234.51\n45234.52\n45234.6\n", "a spreadsheet's days"),
+    "two units": (f"timestamp\n{TIMES[0]}\n{TIMES[1] * 1000}\n{TIMES[2]}\n", "line 3: .* not in the unit"),
+    "a zero": (f"timestamp\n{TIMES[0]}\n{TIMES[1]}\n0\n", "line 4: the timestamp 0 "),
+    "a word": (f'{{"timestamp": {TIMES[0]}}}\n\n{{"timestamp": "soon"}}\n', "line 3: the timestamp 'soon'"),
+    "no time": (f'{{"timestamp": {TIMES[0]}}}\n{{"time": 1}}\n', "line 2: it has no timestamp"),
+    "NaN": (f"timestamp\n{TIMES[0]}\nnan\n", "line 3: the timestamp 'nan'"),
+    "day or month": ("timestamp\n01/02/2026 10:00:00\n01/02/2026 10:00:01\n", "line 2: .*2026-03-01T"),
+    "a cut line": (f'{{"timestamp": {TIMES[0]}}}\n{{"timest', "line 2: broken JSON"),
+    "a split time": ("timestamp,status\n1700000000,25,200\n1700000001,5,200\n", "line 2: it has 3 cells"),
+    "an open quote": (f'timestamp,path\n{TIMES[0]},/\n{TIMES[1]},"/\n{TIMES[2]},/\n', "line 3: a quote is never"),
+    "no column": ("time,path\n1,2\n", "no column named timestamp"),
+    "a list": ('[\n{"timestamp": 1}\n]', "one JSON object on each line"),
+    "one instant": ("timestamp\n1.7E+12\n1.7E+12\n", "all their digits"),
+    "one request": (f"timestamp\n{TIMES[0]}\n", "fewer than two"),
+    "a cut gzip": (gzip.compress(lines("timestamp", str).encode())[:-12], "cut off"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), BAD.values(), ids=BAD)
+def test_a_bad_log_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
+
+
+def test_times_that_are_no_dates_take_a_unit_or_a_warning(tmp_path):
+    assert read(tmp_path, "timestamp\n0\n250\n900\n", "ms").replay(1, 30).times_s == (0, 0.25, 0.9)
+    assert "taken as seconds" in read(tmp_path, "timestamp\n0\n0.25\n0.9\n").about.doubts[0]
+
+
+def test_whole_seconds_are_warned_of_or_spread(tmp_path):
+    content = lines("timestamp", str, [1_700_000_000 + number // 50 for number in range(500)])
+    assert "--traffic-resolution 1" in read(tmp_path, content).about.doubts[0]
+    spread = read(tmp_path, content, resolution_s=1)
+    assert not spread.about.doubts and np.diff(spread.replay(1, 30).times_s).max() < 0.2
+
+
+def test_a_log_over_the_limit_is_refused_before_a_row_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_file, "MOST_LINES", 1000)
+    with pytest.raises(InputError, match="limit of 1,000 lines"):
+        read(tmp_path, "timestamp\n" + "unreadable\n" * 2000)
+
+
+def test_the_busiest_seconds_and_a_sharper_burst_elsewhere_are_replayed_with_their_inputs(tmp_path):
+    quiet, rush, burst = (
+        np.arange(0, 20_000, 1.0),
+        5000.001 + np.arange(0, 30, 0.02),
+        12_000.5 + traffic.bursts(1, 40, 0),
+    )
+    times = np.random.default_rng(0).permutation(np.concatenate([quiet, rush, burst]))
+    log = read_log(traffic.write_log(tmp_path / "log", times, lambda number: {"IN": [times[number]]}), "", 0)
+    replay = log.replay(2, 4)
+    assert log.about.peak_rate == pytest.approx(51, rel=0.01) and log.about.scaling_rate == pytest.approx(26, rel=0.01)
+    main, sharp = replay.stretches
+    assert 5000 <= main.offset_s <= 5022.1 and main.requests == pytest.approx(8 * 51, abs=2)
+    assert sharp.offset_s == pytest.approx(12_000.5, abs=0.6) and sharp.requests >= 40
+    # Each input is its request's own time, so this shows both the rows and the speeding up.
+    rows = list(log.inputs.values())
+    sent = np.array([rows[row]["IN"][0] for row in replay.rows[: main.requests]])
+    assert (sent - sent[0]) / 2 == pytest.approx(replay.times_s[: main.requests], abs=1e-5)
+
+
+def test_a_stretch_of_even_bursts_keeps_their_period_when_it_comes_again(tmp_path):
+    log = read_log(traffic.write_log(tmp_path / "log", traffic.bursts(100, 20, 0.75)), "", 0)
+    replay = log.replay(1, 4)
+    assert replay.cycle_s / len(replay.times_s) == pytest.approx(0.75 / 20)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--traffic", "bad.jsonl"], "bad.jsonl, line 2, input 'IN': it has 3 values"),
+        (["--traffic", "missing.csv"], "Cannot read"),
+        (["--traffic-scale", "2"], "needs a request log"),
+        (["--traffic", "bad.jsonl", "--arrivals", "poisson"], "Keep one"),
+        (["--traffic", "bad.jsonl", "--request-rate", "5"], "Use --traffic-scale"),
+        (["--arrivals", "poisson", "--triton-launch-mode", "c_api"], "another launch mode"),
+    ],
+)
+def test_bad_traffic_options_end_before_anything_is_measured(user, tritune, words, message):
+    sleeper(user.models)
+    traffic.write_log(user.folder / "bad.jsonl", OFFSETS, lambda number: {"IN": [1, 2, 3, 4][: 4 - (number == 1)]})
+    assert message in tritune("profile", "-m", "models", "--profile-models", "m", *words, status=2)
