@@ -37,6 +37,7 @@ class Capacity:
     batch_limit: int
     in_sequence: bool
     lanes: int = 1  # The instances of the member that has the fewest.
+    sequence_slots: int = 0  # The sequences that may be open at once. Any more would wait for one of them to end.
 
     def in_flight(self, load: Load) -> int:
         """Returns the most requests that can be in flight at once.

@@ -20,7 +20,14 @@ MOST_REQUESTS = 200_000  # Of one run.
 _FEWEST_REQUESTS = 4
 # A sample of Poisson arrivals is judged by the queues that it builds at a server of these utilisations.
 _UTILISATIONS = (0.2, 0.35, 0.47, 0.56, 0.63, 0.7, 0.77, 0.84, 0.9, 0.95)
-_LATE_SHARES = {0.25: 1, 0.1: 1, 0.05: 1, 0.01: 5, 0.003: 1}  # Of requests, each with the weight of its percentile.
+_LATE_SHARES = {
+    0.5: 1,
+    0.25: 1,
+    0.1: 1,
+    0.05: 1,
+    0.01: 5,
+    0.003: 1,
+}  # Of requests, each with the weight of its percentile.
 _P99_SHARE = 0.01  # It counts in a sample of any size.
 # In each round a sample gets rivals, which have a part of its gaps drawn anew. All take a few tenths of a second.
 _ROUNDS, _ARRIVALS_PER_ROUND, _MOST_RIVALS, _REDRAWN_SHARE = 16, 80_000, 100, 0.25

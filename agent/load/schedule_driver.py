@@ -59,7 +59,8 @@ class ScheduleDriver:
         rows, rows_sent = await self._choose_rows(schedule)
         for restarts in itertools.count():
             before, hang = await launcher.counters(work.models), until_it_hangs(launcher, work, schedule.ends_s)
-            watches = [self._give_up(schedule), *([self._never_woke(schedule)] if restarts < _MOST_WAKINGS else [])]
+            may_sleep = bool(before) and restarts < _MOST_WAKINGS  # Without Triton's statistics it cannot be told.
+            watches = [self._give_up(schedule), *([self._never_woke(schedule)] if may_sleep else [])]
             try:
                 if replayed := await tasks.race(self._send(schedule, rows), *watches, hang):
                     break

@@ -160,19 +160,24 @@ def capacity_of(configs: Sequence[ModelConfig], gpu_count: int) -> Capacity:
     working = [config for config in configs if not model_config.is_ensemble(config)] or configs
     instances = [model_config.total_instances(config, gpu_count) for config in working]
     batch_limit, in_sequence = max(map(model_config.batch_limit, working)), any(map(model_config.is_sequence, working))
-    return Capacity(max(instances), batch_limit, in_sequence, min(instances))
+    pairs = zip(working, instances, strict=True)
+    slots = [
+        count * (config.sequence_batching.oldest.max_candidate_sequences or max(1, config.max_batch_size))
+        for config, count in pairs
+        if model_config.is_sequence(config)
+    ]
+    return Capacity(max(instances), batch_limit, in_sequence, min(instances), min(slots, default=0))
 
 
 def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:
     needed = []
     if load.prompts:
         needed += [Flag("async"), Flag("streaming")]
-    elif load.arrivals:
-        needed.append(Flag("async"))
-        needed += [Flag("num-of-sequences", str(capacity.in_flight(load)))] * capacity.in_sequence
-    elif load.request_rate or flag_values(load.flags, "request-intervals"):
-        needed.append(
-            Flag("num-of-sequences" if capacity.in_sequence else "max-threads", str(capacity.in_flight(load)))
-        )
+    elif load.arrivals or load.request_rate or flag_values(load.flags, "request-intervals"):
+        needed += [Flag("async")] * bool(load.arrivals)
+        if capacity.in_sequence:
+            needed.append(Flag("num-of-sequences", str(min(capacity.in_flight(load), capacity.sequence_slots))))
+        elif not load.arrivals:
+            needed.append(Flag("max-threads", str(capacity.in_flight(load))))
     given = {flag.name for flag in load.flags}
     return (*load.flags, *(flag for flag in needed if flag.name not in given))

@@ -132,7 +132,7 @@ class History:
             self._scatter = None
         if proposal.role not in (REFERENCE, CRASH):
             self._record(proposal).readings[proposal.repeat] = reading
-            self.has_result |= not reading.failure
+            self.has_result |= not reading.failure and proposal.role != LONE
             self.pending.pop((point, proposal.repeat), None)
 
     def take_back(self, proposal: Proposal, key: str) -> None:

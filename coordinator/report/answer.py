@@ -230,6 +230,8 @@ def standing(result: Result, ranking: Ranking) -> list[str]:
     if verdict.tied:
         tied = ", ".join(result.describe(one.point.variant) for one in verdict.tied)
         notes.append(f"Ties with {tied}; of those it needs the least.")
+    if verdict.winner is None and row.point.is_open_loop:
+        notes.append("No rate that was tried holds, so there is no capacity, and no number of replicas is advised.")
     if verdict.default is None:
         notes.append("The default config has no measurement to compare with.")
     return [

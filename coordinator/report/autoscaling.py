@@ -17,7 +17,7 @@ _FEWEST_REPLICAS = 2  # So that one may be lost.
 _HEADER = """# Written by tritune. Before you apply it, set scaleTargetRef.name to your Triton's Deployment, and
 # serverAddress to the Prometheus that scrapes its port 8002.
 """
-_ONLY_A_BOUND = "# The threshold rests on a bound, and not on a measured capacity: it may be too {}.\n"
+_ONLY_A_BOUND = "# The threshold rests on a bound, and not on a measured capacity: it may be too low.\n"
 
 
 def query(model: str) -> str:
@@ -29,8 +29,9 @@ def threshold(rate: float) -> float:
 
 
 def manifest(result: Result, offer: Offer) -> bytes | None:
-    """Returns the manifest for an offer, or None if there is no target to plan for."""
-    if not (offer.deployment and offer.capacity):
+    """Returns the manifest for an offer. There is none without a target, or where the plan may be too small."""
+    plan, capacity = offer.deployment, offer.capacity
+    if not (plan and capacity) or capacity.bound == UPPER:
         return None
     name = re.sub(r"[^a-z0-9]+", "-", result.sweep.subject.lower())[:_LONGEST_NAME].strip("-") or "triton"
     triggers = [
@@ -47,11 +48,10 @@ def manifest(result: Result, offer: Offer) -> bytes | None:
         "metadata": {"name": name},
         "spec": {
             "scaleTargetRef": {"name": name},
-            "minReplicaCount": _FEWEST_REPLICAS,
-            "maxReplicaCount": offer.deployment.surviving,
+            "minReplicaCount": max(_FEWEST_REPLICAS, plan.replicas * plan.is_too_sudden),
+            "maxReplicaCount": plan.surviving,
             "triggers": triggers,
         },
     }
-    bound = offer.capacity.bound
-    header = _HEADER + _ONLY_A_BOUND.format("high" if bound == UPPER else "low") * bool(bound)
+    header = _HEADER + _ONLY_A_BOUND * bool(capacity.bound)
     return (header + yaml.safe_dump(document, sort_keys=False, width=1000)).encode()

@@ -1,5 +1,6 @@
 """The capacity plan in words and in JSON. The terminal and page one have the same sentences."""
 
+import math
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any
@@ -11,7 +12,7 @@ from tritune.coordinator import words
 from tritune.coordinator.report import autoscaling, economics, evidence
 from tritune.coordinator.report.capacity import LOWER, UPPER, Capacity, capacity_of
 from tritune.coordinator.report.economics import Offer
-from tritune.coordinator.report.results import Ranking, Result
+from tritune.coordinator.report.results import Ranking, Result, totals
 
 _OF_A_RATE = {"": "", LOWER: "at least ", UPPER: "at most about "}
 _OF_A_COUNT = {"": "", LOWER: "at most ", UPPER: "at least "}
@@ -23,20 +24,25 @@ def sentences(result: Result, offer: Offer) -> Iterator[str]:
     yield _what_one_holds(result, capacity)
     if capacity.bound:
         yield why_a_bound(capacity)
-    if plan := offer.deployment:
-        target = f"{words.number(plan.target).removesuffix('.0')} requests/s"
-        count = _OF_A_COUNT[capacity.bound] + words.plural(plan.replicas, "replica")
-        cost = "" if offer.cost_per_hour is None else f", at {words.number(offer.cost_per_hour)} an hour"
-        loss = "They hold it" if plan.surviving == plan.replicas else f"It takes {plan.surviving:,} to hold it"
-        yield (
-            f"For {f'the peak of the log, {target},' if plan.is_peak_of_log else target} with {plan.headroom:g}% "
-            f"headroom, deploy {count}{cost}. {loss} when one is lost."
-        )
-        rates = " or ".join(
-            f"{autoscaling.threshold(rate):g} a second" + f" of {name}" * result.is_shared
-            for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
-        )
-        yield f"Scale out when Triton's {autoscaling.METRIC} rises by more than {rates} for each replica."
+    if (plan := offer.deployment) is None:
+        return
+    target = f"{_rate(plan.target)} requests/s"
+    target += f" ({_rate(plan.inferences)} infer/sec)" * (not math.isclose(plan.inferences, plan.target))
+    target = f"the peak of the log, {target}," if plan.is_peak_of_log else target
+    count = _OF_A_COUNT[capacity.bound] + words.plural(plan.replicas, "replica")
+    cost = "" if offer.cost_per_hour is None else f", which cost {words.number(offer.cost_per_hour)} an hour"
+    if capacity.bound == UPPER:
+        yield f"For {target} with {plan.headroom:g}% headroom, it would take {count}{cost}."
+        return
+    loss = "They hold it" if plan.surviving == plan.replicas else f"It takes {plan.surviving:,} to hold it"
+    yield f"For {target} with {plan.headroom:g}% headroom, deploy {count}{cost}. {loss} when one is lost."
+    rates = " or ".join(
+        f"{autoscaling.threshold(rate):g} a second" + f" of {name}" * result.is_shared
+        for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
+    )
+    yield f"Scale out when Triton's {autoscaling.METRIC} rises by more than {rates} for each replica."
+    if plan.is_too_sudden:
+        yield "The log's peak is over before an autoscaler would see it, so the manifest keeps those replicas running."
 
 
 def cheapest_sentence(offers: list[Offer], target_rate: float | None) -> str:
@@ -45,9 +51,9 @@ def cheapest_sentence(offers: list[Offer], target_rate: float | None) -> str:
 
 
 def why_a_bound(capacity: Capacity) -> str:
-    mend = "A sweep with --target-rate measures it"
+    mend = "A sweep with this goal and --target-rate measures it"
     if capacity.is_open_loop:
-        return f"That is a bound: no rate a little above it was seen to fail. {mend}, within its range."
+        return f"That is a bound: no rate a little above it was seen to fail. {mend}."
     if capacity.fails_at is not None:
         return (
             f"That is a bound: in an open loop, not even {words.rate(capacity.curve[0].point.load)} requests/s kept "
@@ -120,6 +126,10 @@ def capacity_json(result: Result, offer: Offer) -> dict[str, Any] | None:
             | {"threshold": autoscaling.threshold(rate)}
             for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
         ],
+        "curve": [
+            {"request_rate": row.point.load, "overloaded": row.overloaded, "metrics": totals(row)}
+            for row in capacity.curve
+        ],
         "text": " ".join(sentences(result, offer)),
     }
     if plan:
@@ -146,7 +156,7 @@ def cautions(result: Result, ranking: Ranking) -> Iterator[str]:
 
 def _what_one_holds(result: Result, capacity: Capacity) -> str:
     row, demand = capacity.row, capacity.row.point.demands[0]
-    rate = f"{_OF_A_RATE[capacity.bound]}{words.number(capacity.request_rate).removesuffix('.0')} requests/s"
+    rate = f"{_OF_A_RATE[capacity.bound]}{_rate(capacity.request_rate)} requests/s"
     if result.is_shared:
         each = (f"{words.rate(own)} of {name}" for name, own in zip(result.sweep.entries, capacity.rates, strict=True))
         rate += f" ({' and '.join(each)})"
@@ -160,6 +170,10 @@ def _what_one_holds(result: Result, capacity: Capacity) -> str:
     p99 = words.describe_figures([{P99: own[P99]} for own in row.figures], intervals=row.intervals)
     trust = "" if result.is_confirmed(row) else " It is not confirmed."
     return f"One replica holds {rate}{how}, with {p99}.{trust}"
+
+
+def _rate(value: float) -> str:
+    return f"{float(f'{value:.4g}') if value < 1000 else round(value):,.10g}"
 
 
 def _date(traffic: Traffic, stretch: Stretch) -> str | None:

@@ -8,6 +8,7 @@ from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.report.capacity import Capacity, capacity_of
 from tritune.coordinator.report.results import Ranking, Result, totals
 
+_SUDDEN = 0.75  # Of the peak. Where the busiest minute has less, the peak is a burst.
 _ROUNDING = 1e-9  # So that a target which the replicas hold exactly takes no further one.
 
 
@@ -19,6 +20,8 @@ class Deployment:
     fewest: int  # The replicas that just hold the target.
     replicas: int
     surviving: int  # The replicas that still hold the target when one of them is lost, with the headroom until then.
+    inferences: float  # The target, counted in items.
+    is_too_sudden: bool  # The peak of its log is over before an autoscaler would see it.
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,19 @@ def _offer(result: Result, ranking: Ranking, options: ReportOptions) -> Offer:
     logs = result.sweep.traffic or (None,) * len(demands)
     target = sum(log.peak_rate for log in logs if log) if all(logs) else 0.0
     target = options.target_rate * capacity.request_rate / inferences if options.target_rate else target
-    deployment = _deployment(target, not options.target_rate, capacity, options.headroom) if target else None
+    deployment = None
+    if target:
+        fewest, replicas = (_replicas(target * factor, capacity) for factor in (1, 1 + options.headroom / 100))
+        deployment = Deployment(
+            target=target,
+            is_peak_of_log=not options.target_rate,
+            headroom=options.headroom,
+            fewest=fewest,
+            replicas=replicas,
+            surviving=max(replicas, fewest + 1),
+            inferences=target * inferences / capacity.request_rate,
+            is_too_sudden=any(log and log.scaling_rate < _SUDDEN * log.peak_rate for log in logs),
+        )
     # An autoscaler sees a mean over a minute, which lies below the peak of a bursty log.
     seen = (log.scaling_rate / log.peak_rate if log else 1.0 for log in logs)
     thresholds = tuple(
@@ -73,8 +88,5 @@ def _offer(result: Result, ranking: Ranking, options: ReportOptions) -> Offer:
     return Offer(ranking, figures.get(THROUGHPUT), figures.get(PER_JOULE), cost, shown, deployment, thresholds, price)
 
 
-def _deployment(target: float, is_peak_of_log: bool, capacity: Capacity, headroom: float) -> Deployment:
-    fewest, replicas = (
-        max(1, math.ceil(target * factor / capacity.request_rate - _ROUNDING)) for factor in (1, 1 + headroom / 100)
-    )
-    return Deployment(target, is_peak_of_log, headroom, fewest, replicas, max(replicas, fewest + 1))
+def _replicas(rate: float, capacity: Capacity) -> int:
+    return max(1, math.ceil(rate / capacity.request_rate - _ROUNDING))

@@ -103,9 +103,11 @@ def _what_is_known(pool: Pool, limit: Limit) -> str:
     late = tail.histogram.split(limit.bound)[1].total / tail.histogram.total
     most = bounds.share_interval(late * tail.samples, tail.samples)[1]
     what = "requests take" if metric.percentile[0] == LATENCY else "tokens take"
+    fewest = bounds.fewest_samples(1 - share)
+    needed = f"{fewest:,.0f} or more" if tail.samples < fewest else "more, or more to spare"
     return (
         f"Its {tail.samples:,.0f} independent batches show only that at most {words.share(most)} of {what} over "
-        f"{limit.bound:g} ms; to prove {words.share(1 - share)} takes {bounds.fewest_samples(1 - share):,.0f} or more."
+        f"{limit.bound:g} ms; to prove {words.share(1 - share)} takes {needed}."
     )
 
 

@@ -152,7 +152,7 @@ def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart | Bars
         series.append(Series("Default", [pair for pair in theirs if pair[1] <= top], chart.GREY, "square"))
     widest = _FURTHEST_SHOWN * steady[-1][0]
     overloaded = [(rate, min(ms, top)) for rate, ms in pairs(row for row in rows if row.overloaded) if rate <= widest]
-    series.append(Series("Overloaded", overloaded, chart.INK, "cross", False))
+    series.append(Series("Overloaded, at that latency or above", overloaded, chart.INK, "cross", False))
     if capacity and capacity.is_open_loop:
         series.append(Series("Capacity", pairs([capacity.row]), chart.ALERT, "star", False))
         plan = offer.deployment

@@ -21,6 +21,7 @@ from tritune.coordinator.search.strategy import Strategy
 _FIRST_UTILISATION = 0.6  # Of what one client gets through.
 _LEAST_UTILISATION = 0.03  # Likewise. Below it a reading would take minutes, and the replicas would be beyond count.
 _RATE_WITHOUT_A_HINT = 16.0
+_HOPELESS = 1.5  # The strain of a lone request. It is above 1, as one reading may be unlucky.
 _ABOVE_A_FLOOR = 1.06  # The nearest rate to this then keeps the floor with its margin.
 _CLOSELY_FOR_A_BASELINE = 1.1  # The default's readings are the longest, as its rate is the lowest.
 _CLEARLY_WORSE, _MUCH_HIGHER = 1.12, 1.3  # A group of such neighbours rests until the rate is that much higher.
@@ -146,6 +147,8 @@ class _Walk:
             return Edge(start if rates.holds(self._search, self._read(start)) else None, start)
         has_log = any(entry.log_rate for entry in self._space.entries)  # Its bursts may be far above its rate.
         lowest = _LEAST_UTILISATION * sum(self._lone_rates) * (not has_log)
+        if start.variant.is_default and self._lone.figures:  # If lone requests are too slow, no rate is low enough.
+            may_descend &= rates.strain(self._search, self._lone) < _HOPELESS
         return rates.edge(self._search, start, self._read, lowest if may_descend else start.load, closely)
 
     def _read(self, point: Point, *others: Point) -> Reading:

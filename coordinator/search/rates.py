@@ -26,7 +26,7 @@ _LONE_STEP = 0.8  # The exponent by which a single reading's room is turned into
 _FROM_OVERLOAD = 0.75  # Of what an overloaded server served, for the next try under a limit.
 _BEYOND_SATURATION = 1.07  # Of the same. A variant that keeps up with that is clearly faster.
 _LEAST_RELIEF = 0.93  # If halving the rate leaves more of the strain than this, the queue is not its cause.
-_IMPATIENCE = 1.2  # Where rate after rate holds, each further step is at least this much longer.
+_IMPATIENCE = 1.2  # Where rate after rate holds or fails, each further step is at least this much longer.
 
 
 def strain(strategy: Strategy, reading: Reading) -> float:
@@ -73,6 +73,8 @@ def edge(strategy: Strategy, start: Point, read: Read, lowest_load: float, close
         holding = [pair for pair in holding if pair[0].load <= most]
         low, high = holding[-1][0] if holding else None, failing[0][0] if failing else None
         rate = _next_rate(strategy, holding, failing, saturated)
+        if rate and high and not low:  # Where rate after rate fails, each further step down is longer.
+            rate = min(rate, high.load / _IMPATIENCE ** (len(failing) - 1))
         # A line that is not straight makes the guesses creep from one side. Halving the gap is then quicker.
         sides = {holds(strategy, one) for one in list(seen.values())[-_CREEPING:]}
         if low and high and len(seen) > _CREEPING and len(sides) == 1:
@@ -130,7 +132,7 @@ def _next_rate(strategy: Strategy, holding: Readings, failing: Readings, saturat
         return failing[0][0].load / _BLIND_STEP if len(failing) < _MOST_FAILURES else None
     if any(rate >= 2 * above[0][0] and room > _LEAST_RELIEF * above[0][1] for rate, room in above):
         return None
-    return min(_extrapolated(above[0], above[-1]), above[0][0] / _IMPATIENCE ** (len(above) - 2))
+    return _extrapolated(above[0], above[-1])
 
 
 def _rooms(strategy: Strategy, readings: Readings) -> list[tuple[float, float]]:

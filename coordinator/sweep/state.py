@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tritune.common import outcome
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Failure, Outcome
-from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, OUTPUT_CHECK, REFERENCE, SEARCH, Proposal, Variant
+from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, LONE, OUTPUT_CHECK, REFERENCE, SEARCH, Proposal, Variant
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.names import name_class
@@ -242,7 +242,7 @@ class SweepState:
             return
         reading = campaign.record(proposal, result, slot, self._now)
         if not job.is_control:
-            self._has_measured = True
+            self._has_measured |= proposal.role != LONE
             self._out.append(events.ShowReading(slot, job.describe(), proposal, reading, result.seconds))
             self._reconsider(campaign)
         present = self._present[campaign.hardware.class_id]

@@ -186,7 +186,11 @@ class LogFile:
         except UnicodeError:
             raise self.error(line, "this is not UTF-8 text. Save the file as UTF-8.") from None
         except (ValueError, RecursionError) as error:
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else "it nests too deeply"
+            reason = (
+                error.msg.removesuffix(" starting at").removesuffix(" at")
+                if isinstance(error, json.JSONDecodeError)
+                else "it nests too deeply"
+            )
             raise self.error(line, f"broken JSON: {reason}. Mend or remove that line.") from None
         if not isinstance(row, dict):
             raise self.error(line, f"this is no JSON object. Write each request as {_AN_EXAMPLE}.")

@@ -90,7 +90,12 @@ def _numbers(file: LogFile, lines: Sequence[int], cells: list[Any]) -> Times:
     except msgspec.ValidationError:
         values = np.array([_number(file, line, cell) for line, cell in zip(lines, cells, strict=True)])
     if not (is_finite := np.isfinite(values)).all():
-        raise _bad(file, lines[int(is_finite.argmin())], cells[int(is_finite.argmin())], "a time is a finite number")
+        raise _bad(
+            file,
+            lines[int(is_finite.argmin())],
+            cells[int(is_finite.argmin())],
+            "a time is a number such as 1700000000.25",
+        )
     return values
 
 
@@ -123,6 +128,10 @@ def _in_seconds(file: LogFile, found: LogTimes, unit: str) -> LogTimes:
     is_dated = bool(dated) and unit in ("", dated)
     if not unit and not dated:
         doubt = _check_unit_is_seconds(file, found)
+    elif dated and not is_dated:
+        doubt = (
+            f"Its times look like {_NAMES[dated]} since 1970, and were taken as {_NAMES[unit]}, as they are said to be."
+        )
     unit = unit or dated or "s"
     low, high = (bound * _PER_SECOND[unit] for bound in _RECENT_S)
     # One row in another unit would make the log seem to last for decades, at almost no rate.

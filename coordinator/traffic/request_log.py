@@ -15,11 +15,13 @@ from tritune.coordinator.traffic.log_file import LogFile
 from tritune.coordinator.traffic.log_times import Times, read_times
 
 _MOST_REPLAYED = 100_000  # Requests of one stretch.
-_MOST_INPUT_ROWS, _MOST_INPUT_BYTES = 10_000, 48 << 20
+_MOST_INPUT_ROWS, _MOST_INPUT_BYTES = 10_000, 24 << 20
 _SMALLEST_RUN, _RUNS_PER_DOUBLING = 4, 2
 _WHOLE_WITHIN = 2  # Times a stretch's seconds. A log that is no longer is replayed whole.
 _BURST_SHARES = (0.1, 0.01)  # Of a stretch's length.
 _SHARPER = 1.25  # A burst elsewhere is replayed too if it has this many times the requests of the stretch's own.
+_SURROUNDINGS = 15  # Times a stretch's length.
+_UTILISATIONS, _SAME_P99 = (0.85, 0.75, 0.65, 0.5, 0.35, 0.2), 1.02
 _PAUSE_S = 0.5  # Before such a burst.
 _EDGE_S = 1e-5  # A request at the very end of a window belongs to the next one, whatever the rounding.
 _STARTS_TRIED = 9  # For a window around each of the densest runs.
@@ -65,13 +67,14 @@ class RequestLog:
             is_cut = main.size == _MOST_REPLAYED
             cycle_s = max(_cycle_seconds(times[main.first : main.end]), 0.0 if is_cut else length_s) or length_s
             bursts = self._sharper_bursts(main, length_s)
+            bursts += self._longer_queues([main, *bursts], length_s, cycle_s / main.size)
         pieces, end_s = [(times[main.first : main.end] - times[main.first]) / scale], cycle_s / scale
         for burst in bursts:
             pieces.append(end_s + _PAUSE_S + (times[burst.first : burst.end] - times[burst.first]) / scale)
             end_s = pieces[-1][-1]
         places = np.concatenate([np.arange(*run) for run in (main, *bursts)])
         stretches = (
-            Stretch(float(times[run.first]), float(times[run.end - 1] - times[run.first]), run.size)
+            Stretch(float(times[run.first]), round(float(times[run.end - 1] - times[run.first]), 6), run.size)
             for run in (main, *bursts)
         )
         return Replay(
@@ -100,6 +103,23 @@ class RequestLog:
             known = max(_most_within(self._times[run.first : run.end], burst_s) for run in runs)
             runs += [burst] * (burst.size >= max(_SMALLEST_RUN, _SHARPER * known, known + 2 * math.sqrt(known)))
         return runs[1:]
+
+    def _longer_queues(self, runs: list[_Run], length_s: float, mean_gap_s: float) -> list[_Run]:
+        """The fullest seconds need not hold the worst clumps. This adds those of the busiest minute or so around them.
+
+        It does so until no plain queue has a lower p99 on the replay than on all of that time.
+        """
+        around = self._hardest(_SURROUNDINGS * length_s)
+        times, added = self._times[around.first : around.end], list[_Run]()
+        for service_s in (utilisation * mean_gap_s for utilisation in _UTILISATIONS):
+            waits = _waits(times, service_s)
+            own = np.concatenate([_waits(self._times[run.first : run.end], service_s) for run in (*runs, *added)])
+            if np.quantile(waits, 0.99) + service_s > _SAME_P99 * (np.quantile(own, 0.99) + service_s):
+                worst, idle = int(waits.argmax()), np.flatnonzero(waits < _EDGE_S)
+                within = np.searchsorted(times, times[worst] + np.array([-length_s, length_s / 4]))
+                first, end = max(idle[idle <= worst][-1], within[0]), min([*idle[idle > worst][:1], within[1]])
+                added.append(_Run(around.first + int(first), around.first + max(int(end), worst + 1)))
+        return list(dict.fromkeys(added))
 
     def _rows(self, places: NDArray[np.intp]) -> tuple[int, ...]:
         """Returns each request's row among the inputs that are kept. One without its own takes another's."""
@@ -161,6 +181,12 @@ def _places_to_keep(densest: list[_Run]) -> list[int]:
     for run in densest:
         places |= dict.fromkeys(range(run.first, min(run.end, run.first + _MOST_INPUT_ROWS)))
     return list(places)[:_MOST_INPUT_ROWS]
+
+
+def _waits(times: Times, service_s: float) -> Times:
+    """Returns how long each request waits at one server that takes the same time for each."""
+    owed = service_s * np.arange(len(times)) - times
+    return np.asarray(owed - np.minimum.accumulate(owed))
 
 
 def _cycle_seconds(times: Times) -> float:

@@ -10,6 +10,7 @@ import simulated_sweep
 from simulated_host import SimulatedHost, Unruly
 from tests.support import simulated, traffic
 from tests.support.models import sleeper
+from tritune.coordinator.report import autoscaling, economics
 from tritune.coordinator.sweep import events
 
 ONE_QUEUE = Unruly(own_ms=10, own_ms_per_item=0, device_ms=0, device_ms_per_item=0)
@@ -89,6 +90,20 @@ def test_the_largest_multiple_of_a_log_gives_the_replicas_for_its_peak(tmp_path)
     assert capacity["replicas"] in (7, 8) and summary["traffic"]["stretches"][0]["start"].startswith("2023-11-14T22:1")
 
 
+def test_a_burst_that_no_autoscaler_would_see_keeps_its_replicas_running(tmp_path):
+    log = traffic.write_log(tmp_path / "log", [*range(3000), *(1500 + number / 300 for number in range(900))])
+    swept = simulated_sweep.sweep(ONE_QUEUE, traffic=str(log), latency_budget=200, confirm=0, **SEARCH_OFF)
+    (result,), capacity = swept.results, swept.summary["best"]["capacity"]
+    spec = yaml.safe_load(autoscaling.manifest(result, economics.offers(result, swept.options)[0]))["spec"]
+    assert 0.3 < capacity["traffic_scale"] < 0.345 and spec["minReplicaCount"] == capacity["replicas"] == 4
+    assert len(swept.log.shown) < 14
+
+
+def test_a_budget_too_small_for_anything_still_gives_one_reading():
+    summary = simulated_sweep.sweep(ONE_QUEUE, arrivals="poisson", time_budget=1).summary
+    assert summary["best"]["arrivals"] == "poisson" and summary["best"]["capacity"]["bound"] == "lower"
+
+
 def test_the_least_of_something_is_sought_at_the_floor_on_throughput():
     options = {"arrivals": "poisson", "objectives": "perf_latency_p99", "min_throughput": 300, "confirm": 0}
     best = simulated_sweep.sweep(Unruly(), **options, **SMALL).summary["best"]
@@ -114,10 +129,9 @@ def test_a_checkpoint_without_an_open_loop_gives_a_bound_and_says_so(user, tritu
     assert best["capacity"]["replicas_to_survive_a_loss"] == best["capacity"]["replicas"] + 1
     for text in (" ".join(output.split()), user.summary_pdf()[0]):
         assert "That is a bound" in text and "closed-loop answer" in text and "--arrivals poisson" in text
-    manifest = (user.folder / "autoscaling/m-keda.yaml").read_text()
-    assert "rests on a bound" in manifest and yaml.safe_load(manifest)["kind"] == "ScaledObject"
+    assert "it would take at least" in output and not (user.folder / "autoscaling").exists()
     tritune("report", "--skip-summary-reports", "--skip-detailed-reports")
-    assert user.best()["capacity"] is None and not (user.folder / "autoscaling").exists()
+    assert user.best()["capacity"] is None
 
 
 def test_an_agent_that_is_too_old_for_an_open_loop_is_not_used_for_one(user):

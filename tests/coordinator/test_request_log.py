@@ -109,13 +109,22 @@ def test_the_busiest_seconds_and_a_sharper_burst_elsewhere_are_replayed_with_the
     log = read_log(traffic.write_log(tmp_path / "log", times, lambda number: {"IN": [times[number]]}), "", 0)
     replay = log.replay(2, 4)
     assert log.about.peak_rate == pytest.approx(51, rel=0.01) and log.about.scaling_rate == pytest.approx(26, rel=0.01)
-    main, sharp = replay.stretches
+    main, sharp, *_ = replay.stretches
     assert 5000 <= main.offset_s <= 5022.1 and main.requests == pytest.approx(8 * 51, abs=2)
     assert sharp.offset_s == pytest.approx(12_000.5, abs=0.6) and sharp.requests >= 40
     # Each input is its request's own time, so this shows both the rows and the speeding up.
     rows = list(log.inputs.values())
     sent = np.array([rows[row]["IN"][0] for row in replay.rows[: main.requests]])
     assert (sent - sent[0]) / 2 == pytest.approx(replay.times_s[: main.requests], abs=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_stretch_is_no_easier_than_the_log_around_it(tmp_path, seed):
+    times = np.random.default_rng(seed).exponential(1 / 20, 600).cumsum()
+    replay = read_log(traffic.write_log(tmp_path / "log", times), "", 0).replay(2, 4)
+    for service_ms in (8, 12, 16):
+        whole, replayed = (traffic.latencies_ms(np.array(one), service_ms) for one in (times / 2, replay.times_s))
+        assert np.quantile(replayed, 0.99, method="inverted_cdf") > 0.95 * np.quantile(whole, 0.99)
 
 
 def test_a_stretch_of_even_bursts_keeps_their_period_when_it_comes_again(tmp_path):

@@ -73,6 +73,12 @@ def test_a_pipeline_gets_a_plan_whose_manifest_uses_what_triton_exports(user):
     assert re.search(r"rate\((.*)\}\[", trigger["query"])[1] + ',version="1"} 1' in exported
 
 
+def test_no_more_sequences_are_opened_than_the_model_has_slots_for(user):
+    sleeper(user.models, batch=2, extra="sequence_batching { max_sequence_idle_microseconds: 5000000 }", own_ms=50)
+    user.profile(**QUICK, arrivals="constant", request_rate=10)
+    assert 50 < user.best()["metrics"]["perf_latency_p99"] < 300
+
+
 def test_streams_and_models_that_share_a_host_are_measured_by_todays_perf_analyzer(user):
     sleeper(streamer(user.models, first_ms=80, next_ms=5), own_ms=60)
     user.profile(
