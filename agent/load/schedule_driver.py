@@ -24,6 +24,7 @@ from tritune.agent.load.schedule import Schedule
 from tritune.agent.load.timeline import Timeline, Values
 from tritune.agent.load.traits import ModelTraits
 from tritune.agent.load.workload import SAMPLE_BYTES, Workload
+from tritune.agent.servers import stages
 from tritune.agent.servers.base import Launcher
 from tritune.common import outcome, tasks
 from tritune.common.outcome import GpuReading, RowsSent
@@ -116,10 +117,12 @@ class ScheduleDriver:
     async def _give_up(self, schedule: Schedule) -> Replayed:
         """Returns once the server is so far behind that waiting would tell no more. Its counts give the figures."""
         launcher, work, due_s = self._launcher, self.work, schedule.due_s
-        moments, counts = [time.monotonic()], [await self._answered()]
+        counters = await launcher.counters(work.models)
+        moments, counts = [time.monotonic()], [_answered_by(work, counters)]
         while True:
             await asyncio.sleep(_WATCH_INTERVAL_S)
-            count, now = await self._answered(), time.monotonic()
+            earlier, counters, now = counters, await launcher.counters(work.models), time.monotonic()
+            count = _answered_by(work, counters)
             if count == counts[0]:  # The generator is still starting.
                 moments[0] = now
                 continue
@@ -134,15 +137,18 @@ class ScheduleDriver:
             waiting = int(np.searchsorted(due_s, elapsed_s - _WATCH_INTERVAL_S)) - done
             is_late = elapsed_s > schedule.ends_s + _WATCH_INTERVAL_S and waiting > rate * _LONGEST_DRAIN_S
             is_large = waiting * work.values * work.load.batch_size * _BYTES_PER_VALUE > _MOST_WAITING_BYTES
-            if is_late or (is_large and waiting > done):
+            # Requests that did not wait in Triton may have left late. Only the end of the run tells that.
+            recent = stages.stages_of(stages.changes(earlier, counters), now - moments[-2])
+            in_triton_s = sum(stage.queue_ms + stage.compute_ms for stage in recent) / 1000
+            is_queued = in_triton_s > (elapsed_s - due_s[min(done, len(due_s)) - 1]) / 2
+            if is_queued and (is_late or (is_large and waiting > done)):
                 self.errors.add(done)
                 due = moments[0] + due_s[:done]  # First come, first served.
                 answered = np.interp(counts[0] + 1 + np.arange(done), counts, moments)
                 return Replayed(schedule, Timeline(moments[0], now, due, np.maximum(answered, due)), served_rate=rate)
 
     async def _answered(self) -> int:
-        counters = await self._launcher.counters([self.work.load.model])
-        return sum(counter["requests"] for counter in counters.values())
+        return _answered_by(self.work, await self._launcher.counters([self.work.load.model]))
 
     async def _choose_rows(self, schedule: Schedule) -> tuple[list[int], RowsSent | None]:
         """Returns the input rows to send. A run that gets through them starts them again."""
@@ -156,6 +162,10 @@ class ScheduleDriver:
         chosen = await asyncio.to_thread(work.rows.choose, draw, first, wanted, SAMPLE_BYTES)
         self._next_row += len(chosen)
         return chosen, RowsSent(draw, first, len(chosen))
+
+
+def _answered_by(work: Workload, counters: stages.Counters) -> int:
+    return counters[work.load.model]["requests"] if counters else 0
 
 
 def _from_due(schedule: Schedule, timeline: Timeline, due: Values) -> Replayed:

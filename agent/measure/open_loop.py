@@ -64,7 +64,8 @@ class OpenLoopMeasurer:
             if self.left_a_queue:
                 return taken
             if behind := [replayed for replayed, _ in taken if replayed.fell_behind]:
-                if (tries := tries + 1) == _TRIES_TO_KEEP_TIME:
+                is_hopeless = behind[0].lag_ms / 1000 > behind[0].schedule.ends_s  # No pause explains that.
+                if (tries := tries + 1) == _TRIES_TO_KEEP_TIME or is_hopeless:
                     raise _fell_behind(behind[0])
             elif not self._was_compiling(taken):
                 return taken
