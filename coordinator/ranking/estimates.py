@@ -3,6 +3,7 @@
 import enum
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
@@ -16,7 +17,7 @@ from tritune.coordinator.ranking.goal import Goal, Limit
 from tritune.coordinator.ranking.history import History, Record
 from tritune.coordinator.ranking.pooling import Interval, Pool
 from tritune.coordinator.ranking.proof import LONGEST_HOLD_S, Proof, counted_tail, prove
-from tritune.coordinator.ranking.saturation import ceiling, saturation
+from tritune.coordinator.ranking.saturation import ceiling, saturation, served
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.trends import Rise
 
@@ -79,9 +80,7 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
     if any(limit.is_max or limit.bound > 0 for _, limit in goal.output_limits()):
         suspect |= set(filter(history.outputs.is_provisional, history.by_variant))
     doubted = (
-        row.point.variant in suspect
-        or row.point in history.passed_over
-        or _is_near_saturation(history, goal, row.point)
+        row.point.variant in suspect or row.point in history.passed_over or _is_too_fast(history, goal, rows, row.point)
         for row in rows
     )
     return [_doubt(row) if is_doubted else row for row, is_doubted in zip(rows, doubted, strict=True)]
@@ -194,7 +193,23 @@ class _Optimism:
         return replace(row if keeps_margins else _doubt(row), luck=self.score)
 
 
-def _is_near_saturation(history: History, goal: Goal, point: Point) -> bool:
+def steady_ceiling(history: History, rows: Iterable[Estimate], point: Point) -> float:
+    """Returns the highest rate of an open loop that an unsteady host holds in its slower minutes too.
+
+    A host that is slower by some share is as busy as it would be at that much more load.
+    """
+    if history.host_allowance == 1:
+        return math.inf
+    alike = (row for row in rows if row.point.variant == point.variant and row.point.line == point.line)
+    failing = (row for row in alike if not row.passes and row.point.load > point.load)
+    # An overloaded server would have failed at any rate above what it served.
+    return min((served(row.point, row.figures) for row in failing), default=math.inf) / history.host_allowance
+
+
+def _is_too_fast(history: History, goal: Goal, rows: list[Estimate], point: Point) -> bool:
+    """Returns whether an open loop's rate is so near the edge that its readings cannot vouch for a long run."""
+    if point.is_open_loop and point.load > steady_ceiling(history, rows, point):
+        return True
     if point.demands[0].arrivals != POISSON:
         return False
     line = (one for one in history.by_variant[point.variant] if one.line == point.line)

@@ -135,6 +135,10 @@ class History:
             self.has_result |= not reading.failure and proposal.role != LONE
             self.pending.pop((point, proposal.repeat), None)
 
+    def take_controls(self, other: "History") -> None:
+        """Takes over what another history has seen of the same hosts."""
+        self.controls, self._scatter = other.controls | self.controls, None
+
     def take_back(self, proposal: Proposal, key: str) -> None:
         self.controls.pop(key if proposal.role == REFERENCE else (proposal.point, proposal.repeat), None)
         self._scatter = None

@@ -281,6 +281,7 @@ def _capacity_of(contents: Contents, sweep: Sweep, ranking: Ranking, passed_over
                 measurements[proposal.point, proposal.repeat] = one
     if not measurements:
         return None
+    history.take_controls(ranking.history)
     return replace(
         ranking, history=history, verdict=judge(history, goal), measurements=measurements, spells=[], goal=goal
     )

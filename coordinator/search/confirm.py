@@ -183,12 +183,13 @@ class Confirmation:
                 continue
             # A step back that fails by stalls alone shows that a lighter load is no cure.
             was_tried = row.repeats or (history.asked(row.point, CONFIRM) and row.expected == row.figures)
+            was_tried = was_tried or (row.passes and row.point.is_open_loop and row is verdict.winner)
             fell_short = row.standing in (Standing.FAILS, Standing.DOUBTFUL) and not row.broke and row.score > bar + TIE
             is_dear = row is verdict.winner and candidates.wants_cheaper(row) and not candidates.cheaper(row)
             if (
                 was_tried
                 and (fell_short or is_dear)
-                and (proposals := step_back.lighter_load(self.strategy, history, row))
+                and (proposals := step_back.lighter_load(self.strategy, history, row, verdict.rows))
             ):
                 return proposals
         return []

@@ -3,7 +3,7 @@
 import math
 
 from tritune.common.points import CONFIRM, Point, Proposal
-from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.ranking.estimates import Estimate, steady_ceiling
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search import rates
 from tritune.coordinator.search.curves import scaled
@@ -17,7 +17,7 @@ _RATE_PER_STRAIN, _LEAST_OPEN_STEP, _GREATEST_STEP_UP = 0.5, 0.98, 1.4
 _WORTH_A_STEP_UP = 1.08
 
 
-def lighter_load(strategy: Strategy, history: History, row: Estimate) -> list[Proposal]:
+def lighter_load(strategy: Strategy, history: History, row: Estimate, rows: list[Estimate]) -> list[Proposal]:
     space, point = strategy.space, row.point
     if _has_stepped_enough(history):
         return []
@@ -41,6 +41,8 @@ def lighter_load(strategy: Strategy, history: History, row: Estimate) -> list[Pr
                     if not _has_fallen_short(strategy, history, point.with_demand(index, demand.at(x)))
                 ] or lighter
             most = demand.load * min(max(room, _GREATEST_STEP), least_step)
+            if point.is_open_loop:
+                most = min(most, demand.load * steady_ceiling(history, rows, row.point) / row.point.load)
             point = point.with_demand(index, demand.at(max([x for x in lighter if x <= most], default=lighter[0])))
     return [] if history.knows(point) else [Proposal(point, CONFIRM)]
 

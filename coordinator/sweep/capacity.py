@@ -25,6 +25,7 @@ class CapacityCampaign(Campaign):
     def __init__(self, main: Campaign, winner: Point, journal: Journal, budget: Budget) -> None:
         self.main, self.winner = main, winner
         super().__init__(main.study, main.hardware, journal, budget)
+        self.history.take_controls(main.history)
 
     @property
     def _scope(self) -> str:

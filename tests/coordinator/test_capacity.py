@@ -1,5 +1,6 @@
 """Open-loop searches and capacity plans, on simulated models whose queues can be worked out."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -102,6 +103,13 @@ def test_a_burst_that_no_autoscaler_would_see_keeps_its_replicas_running(tmp_pat
 def test_a_budget_too_small_for_anything_still_gives_one_reading():
     summary = simulated_sweep.sweep(ONE_QUEUE, arrivals="poisson", time_budget=1).summary
     assert summary["best"]["arrivals"] == "poisson" and summary["best"]["capacity"]["bound"] == "lower"
+
+
+def test_a_host_whose_speed_wanders_gets_a_rate_that_its_slow_minutes_hold():
+    wandering = dataclasses.replace(ONE_QUEUE, load_scatter=0.12)
+    swept = simulated_sweep.sweep(wandering, arrivals="poisson", latency_budget=300, **SEARCH_OFF)
+    rate, slower = swept.summary["best"]["capacity"]["request_rate"], dataclasses.replace(ONE_QUEUE, own_ms=11.5)
+    assert rate > 55 and SimulatedHost(slower, 1).poisson_p99(swept.winning_config, rate, 300) < 300
 
 
 def test_the_least_of_something_is_sought_at_the_floor_on_throughput():
