@@ -44,7 +44,7 @@ class TritonPythonModel:
     def execute(self, requests):
         tensors = [request.inputs()[0].as_numpy() for request in requests]
         if "journal" in self.given:  # When each request came, and its first value.
-            with open(self.given["journal"], "a") as journal:
+            with open(self.given["journal"], "a+") as journal:  # A bare "a" would name a model.
                 journal.writelines(f"{time.monotonic()} {tensor.flat[0]}\n" for tensor in tensors)
         items = sum(map(len, tensors)) if self.max_batch else 1
         self.misbehave(tensors, items)
