@@ -44,8 +44,9 @@ class TritonPythonModel:
     def execute(self, requests):
         tensors = [request.inputs()[0].as_numpy() for request in requests]
         if "journal" in self.given:  # When each request came, and its first value.
-            with open(self.given["journal"], "a+") as journal:  # A bare "a" would name a model.
-                journal.writelines(f"{time.monotonic()} {tensor.flat[0]}\n" for tensor in tensors)
+            journal = os.open(self.given["journal"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+            os.write(journal, "".join(f"{time.monotonic()} {tensor.flat[0]}\n" for tensor in tensors).encode())
+            os.close(journal)
         items = sum(map(len, tensors)) if self.max_batch else 1
         self.misbehave(tensors, items)
         factor = self.slowness(items)
