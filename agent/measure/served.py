@@ -118,17 +118,17 @@ class Served:
 
     async def _closed_loops(self, trial: Trial, works: list[Workload], fresh: bool, emit: Emit) -> list[Measured]:
         measurers = [Measurer(self._launcher, trial, work, self._traits(trial, work), emit) for work in works]
-        return [await _in_time(trial, _among(one, measurers, fresh)) for one in measurers]
+        return [await _in_time(trial, _among(one, measurers, fresh), holds=2) for one in measurers]
 
     async def _open_loops(self, trial: Trial, works: list[Workload], fresh: bool, emit: Emit) -> list[Measured]:
         launcher, drivers = self._launcher, []
         for work in works:
             traits = self._traits(trial, work)
             warming = Measurer(launcher, trial, work.as_closed_loop(), traits, emit).warm_up_for_open_loop(fresh)
-            await _in_time(trial, warming)
+            await _in_time(trial, warming, holds=3)
             drivers.append(ScheduleDriver(launcher, trial, work, traits, log_keeper(trial, emit)))
         measurer = OpenLoopMeasurer(drivers, trial, emit)
-        parts = await _in_time(trial, measurer.measure())
+        parts = await _in_time(trial, measurer.measure(), holds=3)
         # Someone else's server cannot be started anew. There the next lone request waits for the queue to end.
         self.is_buried = measurer.left_a_queue and trial.server.launch_mode != "remote"
         return parts
@@ -284,10 +284,10 @@ class Served:
         )
 
 
-async def _in_time(trial: Trial, measuring: Awaitable[Result]) -> Result:
-    return await within(
-        trial.settings.perf_timeout_s + 3 * trial.hold_s, measuring, "Measuring", "perf_analyzer_timeout"
-    )
+async def _in_time(trial: Trial, measuring: Awaitable[Result], holds: int) -> Result:
+    """Allows the time of one point, and that many times the trial's hold. An open loop may take a run again."""
+    seconds = trial.settings.perf_timeout_s + holds * trial.hold_s
+    return await within(seconds, measuring, "Measuring", "perf_analyzer_timeout")
 
 
 def _hint_for_rejected_input(load: Load) -> str:
