@@ -11,7 +11,7 @@ from tritune.agent.load.traits import ModelTraits
 from tritune.common import outcome
 from tritune.common.outcome import LoadResult
 
-MOST_RESTARTS = 8  # Of a run of perf_analyzer that an error ended.
+_MOST_RESTARTS = 8  # Of a run of perf_analyzer that an error ended.
 _MOST_FAILING = 0.1  # Where more of the requests fail, the point fails.
 _FEWEST_TO_FAIL = 3
 
@@ -36,7 +36,7 @@ class Errors:
             raise TrialFailed(error.failure) from None
         self.add(error.answered + 1, 1, error.message)
         self._traits.has_errors = True
-        if restarts >= MOST_RESTARTS:
+        if restarts >= _MOST_RESTARTS:
             hint = (
                 "perf_analyzer ends at the first error, and no run got through. Only it can send sequences, "
                 "tokens and some of its flags, so mend the cause of these errors first."

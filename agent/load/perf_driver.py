@@ -112,7 +112,7 @@ class PerfDriver:
         words = [*words, "-f", str(self._report), *[f"--profile-export-file={self._export}"] * exports]
         for path in (self._report, self._export):
             path.unlink(missing_ok=True)
-        answered_before = await self._answered()
+        answered_before = await self.answered()
         async with perf_analyzer.running(program, words, self._launcher.slot) as run:
             try:
                 passes = await self._collect(run)
@@ -125,7 +125,7 @@ class PerfDriver:
         except perf_csv.BadReport as error:
             failure = self._failure(run, str(error))
             if isinstance(failure, RequestFailed):
-                failure.answered = await self._answered() - answered_before
+                failure.answered = await self.answered() - answered_before
             raise failure from None
 
     async def _timeline(self, ran: _Ran) -> Timeline | None:
@@ -176,7 +176,7 @@ class PerfDriver:
         row = tensors.as_row(self._work.request, is_batched=self._work.config.max_batch_size > 0)
         self._work.sample_file.write_text(json.dumps({"data": [row]}))
 
-    async def _answered(self) -> int:
+    async def answered(self) -> int:
         counters = await self._launcher.counters([self._work.load.model])
         return sum(counter["requests"] for counter in counters.values())
 

@@ -102,14 +102,14 @@ class ScheduleDriver:
 
         It would wait for ever, and the model would be taken to hang. One that does hang is still found, a little later.
         """
-        before = last = await self._answered()
+        before = last = await self._perf.answered()
         patience_s, changed_at = max(_WAKING_S, _LONES_TO_WAKE * self.work.first_s), time.monotonic()
         while True:
             await asyncio.sleep(_WATCH_INTERVAL_S)
             since, now = self._perf.sending_since, time.monotonic()
             if since is None or (last > before and self._perf.threads == 1):
                 continue
-            if (count := await self._answered()) != last:
+            if (count := await self._perf.answered()) != last:
                 last, changed_at = count, now
             if now - max(changed_at, since + (schedule.ends_s if last > before else 0.0)) > patience_s:
                 return
@@ -146,9 +146,6 @@ class ScheduleDriver:
                 due = moments[0] + due_s[:done]  # First come, first served.
                 answered = np.interp(counts[0] + 1 + np.arange(done), counts, moments)
                 return Replayed(schedule, Timeline(moments[0], now, due, np.maximum(answered, due)), served_rate=rate)
-
-    async def _answered(self) -> int:
-        return _answered_by(self.work, await self._launcher.counters([self.work.load.model]))
 
     async def _choose_rows(self, schedule: Schedule) -> tuple[list[int], RowsSent | None]:
         """Returns the input rows to send. A run that gets through them starts them again."""

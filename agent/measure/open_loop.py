@@ -14,7 +14,7 @@ from tritune.agent.load.schedule import Schedule
 from tritune.agent.load.schedule_driver import ScheduleDriver
 from tritune.agent.load.workload import Workload
 from tritune.agent.measure.measurer import Measured
-from tritune.agent.servers import stages
+from tritune.agent.measure.warm_up import met_new_batch_size
 from tritune.common import outcome, tasks
 from tritune.common.outcome import Event, Phase
 from tritune.common.trial import Arrivals, Trial
@@ -92,8 +92,7 @@ class OpenLoopMeasurer:
     def _was_compiling(self, taken: Taken) -> bool:
         """Returns whether a run paused to compile for a new batch size, which is a cause that will not come back."""
         for driver, (replayed, run) in zip(self._drivers, taken, strict=True):
-            work, passes = driver.work, run.windows.passes
-            is_new = bool(stages.batch_sizes(passes[-1].counters) - stages.batch_sizes(passes[0].counters))
+            work, is_new = driver.work, met_new_batch_size(run)
             has_paused = replayed.timeline.latencies_ms.max() > 1000 * (work.first_s - work.lone_s) / 2
             if work.may_compile and is_new and has_paused and self._compiling_runs < _MOST_COMPILING_RUNS:
                 self._compiling_runs += 1

@@ -46,7 +46,7 @@ async def warm_up(driver: Driver, work: Workload, traits: ModelTraits, latency_s
         before, last = run.windows.counted
         latency_s = settled_latency_s(run)
         falling = max(before.latency_s, seen[-3:][0].latency_s / 1.1) > (1 + SETTLED_SPREAD) * last.latency_s
-        compiling = _met_new_batch_size(run) and (_has_stalled(run) or _compiling_would_matter(work, latency_s))
+        compiling = met_new_batch_size(run) and (_has_stalled(run) or _compiling_would_matter(work, latency_s))
         if not falling and not compiling and time.monotonic() - started >= least_s:
             break
         span = max(pacing.SHORTEST_SPAN_S, 2 * latency_s)
@@ -65,7 +65,7 @@ def settled_latency_s(run: Run) -> float:
 
 def has_compiled(work: Workload, run: Run) -> bool:
     """Returns whether this run stalled to compile for a new batch size, which is a cause that will not come back."""
-    return work.may_compile and _has_stalled(run) and _met_new_batch_size(run)
+    return work.may_compile and _has_stalled(run) and met_new_batch_size(run)
 
 
 def _compiling_would_matter(work: Workload, latency_s: float) -> bool:
@@ -76,7 +76,7 @@ def _compiling_would_matter(work: Workload, latency_s: float) -> bool:
     return work.may_compile and work.first_s - work.lone_s > latency_s / 2
 
 
-def _met_new_batch_size(run: Run) -> bool:
+def met_new_batch_size(run: Run) -> bool:
     """Returns whether the run met a new batch size.
 
     A GPU backend compiles and tunes on the first batch of each size.

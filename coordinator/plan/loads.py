@@ -77,21 +77,28 @@ def open_entry(entry: Entry, options: Options, inputs: Inputs, is_searched: bool
     high = options.run_config_search_max_request_rate if "run_config_search_max_request_rate" in options.given else high
     steps = written or rate_steps(low / (log_rate or 1), max(low, high) / (log_rate or 1))
     loads = tuple(float(f"{step * log_rate:.10g}") for step in steps) if log_rate else steps
-    is_constant = any(
-        (one.name, one.value) == ("request-distribution", CONSTANT) for one in options.perf_analyzer_flags
-    )
     return replace(
         entry,
         loads=loads,
         ladder=loads if written else loads[::RATES_PER_DOUBLING],
         is_rate=True,
         loads_written=bool(written),
-        arrivals=LOG if log_rate else options.arrivals or (CONSTANT if is_constant else POISSON),
+        arrivals=arrivals_of(options, inputs),
         log_rate=log_rate,
         share=log_rate,
         replay_s=(_SEARCHED_REPLAY_S if not written else _COMPARED_REPLAY_S if has_choice else _LONE_REPLAY_S)
         * bool(log_rate),
     )
+
+
+def arrivals_of(options: Options, inputs: Inputs) -> str:
+    """Returns how a model's requests arrive wherever it is measured in an open loop."""
+    if inputs.log:
+        return LOG
+    is_constant = any(
+        (one.name, one.value) == ("request-distribution", CONSTANT) for one in options.perf_analyzer_flags
+    )
+    return options.arrivals or (CONSTANT if is_constant else POISSON)
 
 
 def _fitting_batches(member: Member, options: Options, largest: int, skip: Skip) -> tuple[int, ...]:

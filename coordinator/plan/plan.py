@@ -28,7 +28,7 @@ from tritune.coordinator.engines.triton.configs import for_host, swept_fields
 from tritune.coordinator.plan import checks, shared_memory
 from tritune.coordinator.plan.files import Bundle, Source
 from tritune.coordinator.plan.goal import model_goal_of
-from tritune.coordinator.plan.loads import entry_of, open_entry
+from tritune.coordinator.plan.loads import arrivals_of, entry_of, open_entry
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
 from tritune.coordinator.plan.streams import stream_of
@@ -121,7 +121,7 @@ class Plan:
         pairs = zip(self.space.entries, self.subject.entries, winner.demands, strict=True)
         entries = (
             replace(
-                self._searched(entry, name),
+                open_entry(entry, self.subject.entries[name], self.subject.inputs[name], is_searched=True),
                 batch_sizes=(demand.batch_size,),
                 lengths=entry.lengths[-1:],
                 share=demand.request_rate or entry.share,
@@ -174,7 +174,7 @@ class Plan:
             beside=subject.beside.paths,
             unnamed_files=subject.beside.unnamed,
             beside_tree=subject.beside.hashes[0] if subject.beside.paths else "",
-            arrivals=tuple(self._searched(*pair).arrivals for pair in zip(space.entries, subject.entries, strict=True)),
+            arrivals=tuple(arrivals_of(options, subject.inputs[name]) for name, options in subject.entries.items()),
             traffic=tuple(inputs.log.about if inputs.log else None for inputs in subject.inputs.values()),
         )
 
@@ -302,9 +302,6 @@ class Plan:
             model.config.max_batch_size and not backends.backend_of(model).is_python
         )
         return entry_of(index, model, member, self.subject.inputs[name], self._streams[name], knows_size, self._skip)
-
-    def _searched(self, entry: Entry, name: str) -> Entry:
-        return open_entry(entry, self.subject.entries[name], self.subject.inputs[name], is_searched=True)
 
     def _skip(self, what: str, reason: str) -> None:
         if (what, reason) not in self.skipped:

@@ -75,9 +75,8 @@ def closed_loop_sentence(ranking: Ranking) -> str:
 
 def replayed(result: Result, ranking: Ranking) -> list[tuple[str, Traffic, tuple[Stretch, ...]]]:
     """Returns each model that has a request log, with what was replayed of it for the answer."""
-    capacity = capacity_of(ranking)
-    is_own = ranking.featured.point.is_open_loop or capacity is None
-    source, row = (ranking, ranking.featured) if is_own or not capacity else (capacity.source, capacity.row)
+    capacity = None if ranking.featured.point.is_open_loop else capacity_of(ranking)
+    source, row = (capacity.source, capacity.row) if capacity else (ranking, ranking.featured)
     stretches = source.behind(row.point)[-1].stretches or ((),) * len(result.sweep.entries)
     triples = zip(result.sweep.entries, result.sweep.traffic, stretches, strict=False)
     return [(name, traffic, own) for name, traffic, own in triples if traffic]

@@ -155,15 +155,12 @@ def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart | Bars
     series.append(Series("Overloaded, at that latency or above", overloaded, chart.INK, "cross", False))
     if capacity and capacity.is_open_loop:
         series.append(Series("Capacity", pairs([capacity.row]), chart.ALERT, "star", False))
-        plan = offer.deployment
-        rate = plan.target / plan.replicas if plan else capacity.request_rate
-        # Where it lies between two readings, its latency is read off the line between them.
-        operating = [(rate, float(np.interp(rate, [x for x, _ in steady], [y for _, y in steady])))] * bool(plan)
-        series.append(
-            Series(
-                "Operating point" + " (at most)" * (rate < steady[0][0]), operating, chart.PALETTE[2], "diamond", False
-            )
-        )
+        if plan := offer.deployment:
+            rate = plan.target / plan.replicas
+            # Where it lies between two readings, its latency is read off the line between them.
+            ms = float(np.interp(rate, [x for x, _ in steady], [y for _, y in steady]))
+            name = "Operating point" + " (at most)" * (rate < steady[0][0])
+            series.append(Series(name, [(rate, ms)], chart.PALETTE[2], "diamond", False))
     title, x_label = "Latency against rate", f"{_AXES['request_rate']}, for one replica"
     return {"latency_v_request_rate": Chart(title, x_label, words.heading(tag), series, [], bounds, may_be_log=False)}
 

@@ -268,13 +268,11 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
 def _capacity_of(contents: Contents, sweep: Sweep, ranking: Ranking, passed_over: Collection[str]) -> Ranking | None:
     """Ranks the readings that were taken to find what one replica of the winner holds, if there are any."""
     winner, goal = ranking.verdict.winner, ranking.goal.for_capacity()
+    if winner is None:
+        return None
     history, measurements = History(), {}
-    for proposal, one in contents.asked(sweep.capacity_scope) if winner else ():
-        if (
-            winner
-            and one.hardware == ranking.hardware.class_id
-            and proposal.point.is_served_like(winner.point, sweep.arrivals)
-        ):
+    for proposal, one in contents.asked(sweep.capacity_scope):
+        if one.hardware == ranking.hardware.class_id and proposal.point.is_served_like(winner.point, sweep.arrivals):
             history.add(proposal, reading_of(one.outcome, proposal.point, ranking.always_gpus, goal), one.key)
             history.passed_over |= {proposal.point} if one.key in passed_over else set()
             if proposal.role not in (REFERENCE, CRASH):
