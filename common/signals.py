@@ -11,8 +11,14 @@ ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
-def handling(action: Callable[[], object], numbers: Iterable[signal.Signals] = ENDING) -> Iterator[None]:
-    """Takes the action on each of the signals while the block runs. Under nohup, SIGHUP stays ignored."""
+def handling(
+    action: Callable[[], object], numbers: Iterable[signal.Signals] = ENDING, then_exits: bool = False
+) -> Iterator[None]:
+    """Takes the action on each of the signals while the block runs. Under nohup, SIGHUP stays ignored.
+
+    If the program then exits, a shell's late SIGHUP must not replace its status. So from then on it is ignored,
+    unless the calling program handles it itself.
+    """
 
     def handle(number: int, _: object) -> None:
         if number == signal.SIGHUP:
@@ -22,17 +28,13 @@ def handling(action: Callable[[], object], numbers: Iterable[signal.Signals] = E
     is_main = _is_main_thread()
     wanted = [one for one in numbers if is_main and (one, signal.getsignal(one)) != (signal.SIGHUP, signal.SIG_IGN)]
     before = {number: signal.signal(number, handle) for number in wanted}
+    if then_exits and before.get(signal.SIGHUP) == signal.SIG_DFL:
+        before[signal.SIGHUP] = signal.SIG_IGN
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def survive_hang_ups() -> None:
-    """Ignores SIGHUP from now on, unless the calling program handles it itself."""
-    if _is_main_thread() and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def _is_main_thread() -> bool:

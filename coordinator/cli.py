@@ -35,11 +35,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name that the locale cannot spell must not end a sweep.
             stream.reconfigure(errors="backslashreplace")
-    with signals.handling(signals.interrupt):
-        status = run_command(lambda: _run(arguments))
-    if arguments is None:  # The program now exits, and a shell's late SIGHUP must not replace its status.
-        signals.survive_hang_ups()
-    return status
+
+    def command() -> int:
+        with signals.handling(signals.interrupt, then_exits=arguments is None):
+            return _run(arguments)
+
+    return run_command(command)
 
 
 def _run(arguments: Sequence[str] | None) -> int:

@@ -25,3 +25,10 @@ def test_main_runs_in_a_thread():
 def test_main_leaves_the_callers_handler_of_hang_ups():
     signal.signal(signal.SIGHUP, print)
     assert main() == 0 and signal.getsignal(signal.SIGHUP) is print
+
+
+def test_a_hang_up_never_has_its_default_effect_once_the_program_has_begun(monkeypatch):
+    set_handler, handlers = signal.signal, []
+    monkeypatch.setattr(signal, "signal", lambda *given: handlers.append(given) or set_handler(*given))
+    assert main() == 0 and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    assert (signal.SIGHUP, signal.SIG_DFL) not in handlers
