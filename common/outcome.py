@@ -205,6 +205,7 @@ class Outcome(Struct, frozen=True, gc=False):
     took_full_batch: bool = False  # The server lived through a batch of its largest size.
     answers: tuple[Answers, ...] = ()  # Only of a trial that asked for outputs. Agents of 0.1.0 give none.
     load_s: float = 0.0  # The part of `seconds` that went into starting the server and loading the models.
+    warm_up_s: float = 0.0  # Likewise, into the first requests and the warm-up.
 
 
 def uses_gpu(placement: dict[str, str]) -> bool:

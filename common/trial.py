@@ -112,6 +112,7 @@ class Trial(Struct, frozen=True):
     fill_batch: bool = False  # Afterwards, see whether the server lives through a batch of its largest size.
     outputs: tuple[OutputRequest, ...] = ()  # With these, outputs are collected, and the loads only say what to send.
     beside: tuple[str, ...] = ()  # The trees of what the models use in the repository, and in each folder above it.
+    keeps_server: bool = False  # A repeat does without its fresh load, if the variant is loaded.
 
 
 def flag_values(flags: Iterable[Flag], name: str) -> list[str]:

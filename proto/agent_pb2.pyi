@@ -742,6 +742,7 @@ class Trial(_message.Message):
     FILL_BATCH_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     BESIDE_FIELD_NUMBER: _builtins.int
+    KEEPS_SERVER_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
     repeat: _builtins.bool
@@ -749,6 +750,7 @@ class Trial(_message.Message):
     hold_s: _builtins.float
     draw: _builtins.int
     fill_batch: _builtins.bool
+    keeps_server: _builtins.bool
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSetup]: ...
     @_builtins.property
@@ -777,10 +779,11 @@ class Trial(_message.Message):
         fill_batch: _builtins.bool = ...,
         outputs: _abc.Iterable[Global___OutputRequest] | None = ...,
         beside: _abc.Iterable[_builtins.str] | None = ...,
+        keeps_server: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beside", b"beside", "draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beside", b"beside", "draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1588,9 +1591,11 @@ class Outcome(_message.Message):
     TOOK_FULL_BATCH_FIELD_NUMBER: _builtins.int
     ANSWERS_FIELD_NUMBER: _builtins.int
     LOAD_S_FIELD_NUMBER: _builtins.int
+    WARM_UP_S_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     took_full_batch: _builtins.bool
     load_s: _builtins.float
+    warm_up_s: _builtins.float
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -1627,10 +1632,11 @@ class Outcome(_message.Message):
         took_full_batch: _builtins.bool = ...,
         answers: _abc.Iterable[Global___Answers] | None = ...,
         load_s: _builtins.float = ...,
+        warm_up_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["conditions", b"conditions", "evidence", b"evidence", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "conditions", b"conditions", "configs", b"configs", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "load_s", b"load_s", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "conditions", b"conditions", "configs", b"configs", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "load_s", b"load_s", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch", "warm_up_s", b"warm_up_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,8 @@ if __name__ == "__main__":
         figures = harness.throughputs(root / "one"), harness.throughputs(root / "four")
         print(
             f"{len(figures[0])} points: one agent {one:.0f} s, four {four:.0f} s, {one / four:.2f} times as "
-            "fast (target 3.2)"
+            "fast (target 3.4)"
         )
         print(f"Throughput differs by {harness.median_difference(*figures):.1%} (median; target 5%)")
+        print(f"One: {harness.time_spent(root / 'one')}\nEach of four: {harness.time_spent(root / 'four')}")
         print(f"Points by agent: {harness.summary(root / 'four')['run']['by_agent']}")

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 import harness
 from tests.support import simulated
 from tests.support.processes import Agent
-from tritune.coordinator.checkpoint import contents
+from tritune.coordinator.checkpoint import contents, records
 
 QUIET = {"confirm": 0, "skip_summary_reports": True, "skip_detailed_reports": True}
 OPEN = """
@@ -54,6 +54,7 @@ def checkpoint(folder: Path, count: int) -> None:
     def append_ms(path: Path) -> float:
         opened, times = contents.Checkpoint(path, print), []
         one = next(iter(opened.measurements.values()))
+        one = replace(one, packed_evidence=records.pack(opened.measurements.evidence(one)))
         for index in range(300):
             started = time.perf_counter()
             opened.save([replace(one, key=f"extra-{index}")])
@@ -66,9 +67,9 @@ def checkpoint(folder: Path, count: int) -> None:
     held, seconds, megabytes = subprocess.check_output([sys.executable, "-c", OPEN, folder / "full"], text=True).split()
     size = (folder / "full/tritune.msgpack").stat().st_size / 1e6
     print(
-        f"{held} measurements ({size:.0f} MB): opens in {float(seconds):.1f} s (target 5) and "
+        f"{held} measurements ({size:.0f} MB): opens in {float(seconds):.1f} s (target 3) and "
         f"{float(megabytes):.0f} MB "
-        f"(target 500); an append takes {append_ms(folder / 'full'):.2f} ms, and "
+        f"(target 300); an append takes {append_ms(folder / 'full'):.2f} ms, and "
         f"{append_ms(folder / 'empty'):.2f} ms when empty"
     )
 

@@ -103,6 +103,12 @@ def summary(folder: Path) -> dict[str, Any]:
     return json.loads(Path(folder, "results/summary.json").read_text())
 
 
+def time_spent(folder: Path) -> str:
+    """The mean agent's seconds, from the sweep's own timeline."""
+    agents = summary(folder)["timeline"]["agents"].values()
+    return ", ".join(f"{name} {statistics.fmean(one[name] for one in agents):.1f}" for name in next(iter(agents)))
+
+
 def grid(instances: int, smallest_batch: int, largest_batch: int, concurrencies: Iterable[int]) -> dict[str, Any]:
     return {
         "run_config_search_mode": "brute",

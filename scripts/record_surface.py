@@ -70,7 +70,7 @@ def record(name: str, folder: Path) -> None:
         )
         for one in (one for one in found.measurements.values() if one.outcome.loads):
             named, metrics = found.variants[one.variant], one.outcome.loads[0].metrics
-            shape = named.variant.shapes[0]
+            shape = named.variant.models[0]
             facts = [
                 int(shape.is_default),
                 shape.instances,

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import structs
+
 import machine
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
@@ -132,6 +134,7 @@ class Run:
     history: History
     pick: Point | None
     searched: list[tuple[float, Point]]  # Each with the time at which it ended.
+    loads: int
 
 
 def outcome_of(reading: Reading, proposal: Proposal, seconds: float) -> Outcome:
@@ -151,17 +154,25 @@ def replay(
     options: Options | None = None,
     hardware: Hardware = machine.HARDWARE,
     study_class: type[SpaceStudy] = SpaceStudy,
+    load_s: float = 0.0,
 ) -> Run:
     """`read` answers a proposal, and `seconds` says how long that takes. A table has no host to watch."""
     journal, loaded = Journal(Contents()), {}
     study = study_class(space, goal, replace(options or Options(), slow_host_tolerance=0), journal)
 
+    study.first_load_s, loads = load_s, [space.default]
+    loaded |= {"agent-0": space.default} if load_s else {}  # From the inspection.
+
     def answer(start: StartTrial, now: float) -> Outcome:
         before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant
-        return outcome_of(read(start.proposal), start.proposal, seconds(start.proposal, before))
+        result = outcome_of(read(start.proposal), start.proposal, seconds(start.proposal, before))
+        if before == loaded[start.slot] and (start.keeps_server or not start.fresh):
+            return result
+        loads.append(loaded[start.slot])
+        return structs.replace(result, seconds=result.seconds + load_s, load_s=load_s)
 
     log = machine.drive([study], journal, answer, agents, study.options.time_budget, hardware)
     history = log.state.campaigns[0].history
     winner = judge(history, goal).winner
     searched = [(moment, shown.proposal.point) for moment, shown in log.shown if shown.proposal.role == SEARCH]
-    return Run(history, winner.point if winner else None, searched)
+    return Run(history, winner.point if winner else None, searched, len(loads))

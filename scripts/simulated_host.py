@@ -22,7 +22,6 @@ from tritune.common.outcome import CRASHED, HANGS, TIMEOUT, Conditions, Failure,
 from tritune.common.row_order import row_order
 from tritune.common.trial import Trial
 
-LOAD_S = 2.0
 _ROUND_TRIP_S = 0.0004
 _CHECK_S = 0.2
 
@@ -50,6 +49,7 @@ class Unruly:
     own_ms_per_item: float = 0.5
     device_ms: float = 8.0
     device_ms_per_item: float = 1.0
+    load_s: float = 2.0
     jitter: float = 0.02  # Of each batch.
     load_scatter: float = 0.005  # Of each load of the model.
     stall_share: float = 0.0
@@ -69,15 +69,21 @@ class SimulatedHost:
     def __init__(self, model: Unruly, seed: int) -> None:
         self.model, self._chance = model, random.Random(seed)
         self._loaded, self._loaded_at, self._speed, self._served = "", 0.0, 1.0, 0
+        self.loads = 0
 
     def run(self, trial: Trial, now: float) -> Outcome:
+        text, load_s = trial.models[0].config, 0.0
+        if (trial.repeat and not trial.keeps_server) or text != self._loaded:
+            load_s, self.loads = self.model.load_s, self.loads + 1
+            self._loaded, self._loaded_at, self._served = text, now + load_s, 0
+            self._speed = self._chance.lognormvariate(0, self.model.load_scatter)
+        result = self._run_loaded(trial, now + load_s)
+        return replace(result, seconds=result.seconds + load_s, load_s=load_s)
+
+    def _run_loaded(self, trial: Trial, now: float) -> Outcome:
         text, started = trial.models[0].config, now
         if not trial.loads:
-            return Outcome(configs={one.name: one.config for one in trial.models}, seconds=LOAD_S)
-        if trial.repeat or text != self._loaded:
-            now += LOAD_S
-            self._loaded, self._loaded_at, self._served = text, now, 0
-            self._speed = self._chance.lognormvariate(0, self.model.load_scatter)
+            return Outcome(configs={one.name: one.config for one in trial.models})
         if trial.outputs:
             return Outcome(answers=tuple(map(_echoes, trial.outputs)), seconds=now - started + _CHECK_S)
         try:
@@ -108,7 +114,7 @@ class SimulatedHost:
         load, arrivals = trial.loads[0], trial.loads[0].arrivals
         lone_s = self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) + _ROUND_TRIP_S
         lone_s += config.dynamic_batching.max_queue_delay_microseconds / 1e6
-        lead_in_s, seconds = pacing.open_loop_span(arrivals.rate, lone_s, trial.repeat, gpus_count=False)
+        lead_in_s, seconds = pacing.open_loop_span(arrivals.rate, lone_s, trial.repeat)
         taken = []
         while not taken or (sum(run.seconds for _, run in taken) < trial.hold_s and taken[-1][0].served_share == 1):
             if arrivals.times_s:
@@ -153,14 +159,14 @@ class SimulatedHost:
     def _measure(self, trial: Trial, config: ModelConfig, now: float) -> tuple[Outcome, float]:
         load, capacity, model = trial.loads[0], workload.capacity_of([config], 0), self.model
         latency_s = float(np.median(self._serve(config, load.concurrency, now, 2.0, 0)[0].latencies_ms)) / 1000
-        span = pacing.span_for(latency_s, load, capacity, trial.repeat, gpus_count=False) / (2 if trial.rough else 1)
-        lead_in = capacity.needs_lead_in(load) and not trial.hold_s
-        seconds = trial.hold_s + 0.1 + pacing.start_of(latency_s) if trial.hold_s else span * (2 if lead_in else 1.5)
-        window_s, began = seconds / (6 if lead_in else 3), now + lead_in * span
+        span = pacing.span_for(latency_s, load, capacity, trial.repeat and not trial.rough) / (2 if trial.rough else 1)
+        start_s = capacity.start_s(load, latency_s)
+        seconds = start_s + (trial.hold_s + 0.1 if trial.hold_s else span)
+        window_s = seconds / 3
         while True:  # As perf_analyzer does, it goes on until three windows running hold an answer.
             state = self._chance.getstate()
             timeline, sizes = self._serve(config, load.concurrency, now, seconds, trial.draw)
-            timeline = timeline.between(began, now + seconds)
+            timeline = timeline.between(now, now + seconds)
             parts = timeline.parts(round(timeline.seconds / window_s))[-3:]
             if all(part.requests for part in parts):
                 break
@@ -170,9 +176,9 @@ class SimulatedHost:
         passes += [
             Pass(part.ended, part.requests / part.seconds, float(part.latencies_ms.mean()) / 1000) for part in parts
         ]
-        passes[-4 if lead_in else -3].counters = {load.model: sizes - sizes}
+        passes[0].counters = passes[1].counters = {load.model: sizes - sizes}
         passes[-1].counters = {load.model: sizes}
-        run = runs.Run(Windows(passes, lead_in), {"perf_latency_avg": 1.0}, "", timeline).without_start()
+        run = runs.Run(Windows(passes, False), {"perf_latency_avg": 1.0}, "", timeline).without_start(start_s)
         result = runs.pool([run], load, capacity, as_reported=False)
         errors = int(result.requests / model.fail_every + self._chance.random()) if model.fail_every else 0
         slices = (

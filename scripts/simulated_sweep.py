@@ -28,6 +28,7 @@ class Swept:
     contents: Contents
     options: Options
     results: list[Result]
+    loads: int  # Of the model, on all hosts.
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -62,9 +63,9 @@ def sweep(
             study.subject.hash_files()
 
     def answer(start: events.StartTrial, now: float) -> Outcome:
-        trial, _ = start.study.trial(start.proposal, machine.HARDWARE, start.fresh, start.fill_batch, start.outputs)
+        trial, _ = start.study.trial(start, machine.HARDWARE)
         return hosts[start.slot].run(trial, now)
 
     log = machine.drive(studies, journal, answer, len(hosts), options.time_budget, surprises=surprises)
     results = [gather(journal.contents, study.sweep, options) for study in studies if study.is_planned]
-    return Swept(log, journal.contents, options, results)
+    return Swept(log, journal.contents, options, results, sum(host.loads for host in hosts.values()))

@@ -125,6 +125,22 @@ class Nvml:
                 metrics[GPU_POWER] = pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
         return GpuReading(uuid, metrics)
 
+    def instant_power(self, uuid: str) -> float | None:
+        """Returns the watts just now, where the driver tells them. Newer boards average the usual reading over 1 s."""
+        with contextlib.suppress(pynvml.NVMLError):
+            (field,) = pynvml.nvmlDeviceGetFieldValues(self._handles[uuid], [pynvml.NVML_FI_DEV_POWER_INSTANT])
+            if field.nvmlReturn == pynvml.NVML_SUCCESS and not uuid.startswith("MIG-"):
+                return float(field.value.uiVal / 1000)
+        return None
+
+    def utilization_samples(self, uuid: str, after_us: int) -> list[tuple[int, float]]:
+        """Returns the later samples in the driver's buffer, oldest first, each as its timestamp and its percent."""
+        try:
+            _, samples = pynvml.nvmlDeviceGetSamples(self._handles[uuid], pynvml.NVML_GPU_UTILIZATION_SAMPLES, after_us)
+        except pynvml.NVMLError:
+            return []
+        return sorted((one.timeStamp, float(one.sampleValue.uiVal)) for one in samples if one.timeStamp > after_us)
+
     def throttle_reasons(self, uuid: str) -> set[str]:
         bits = self._ask(_THROTTLE_CALLS, uuid) or 0
         return {reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit}

@@ -24,6 +24,7 @@ _STALL_S = 60.0
 # A hold is several runs, so that none piles up too many requests in the load generator's memory.
 _SHORTEST_RUN_S, _LONGEST_RUN_S = 2.0, 30.0
 _LATENCIES_PER_RUN = 20
+_MOST_LEFT_OUT = 0.75  # Of a run, as its start. A run that is mostly start is taken again, with a longer span.
 # Of the limits on an export and on a sample. A search has many short runs, and what each costs besides matters more.
 _SEARCH_SHARE = 0.25
 _FEWEST_ROWS = 256
@@ -81,33 +82,60 @@ class Driver:
             async with self._perf.in_background(window_s, rows):
                 yield
 
-    async def _run(self, span_s: float, latency_s: float, purpose: Purpose) -> Run | None:
+    async def _run(self, span_s: float, latency_s: float, purpose: Purpose, may_export: bool = True) -> Run | None:
         work, rate = self._work, self._rate(latency_s)
-        is_warm_up, is_hold = purpose is Purpose.WARM_UP, purpose is Purpose.HOLD
-        lead_in = work.own_windows and purpose is Purpose.READING and work.capacity.needs_lead_in(work.load)
-        exportable_s = 0.0 if is_warm_up or self._trial.rough else self._exportable_seconds(rate)
-        if is_hold:
-            seconds = min(span_s, max(_LONGEST_RUN_S, _LATENCIES_PER_RUN * latency_s)) + pacing.start_of(latency_s)
-            if exportable_s > max(_SHORTEST_RUN_S, _LATENCIES_PER_RUN * latency_s):
-                seconds = min(seconds, exportable_s)
-        else:  # Three windows, of which the first does not count unless a lead-in comes before.
-            seconds = (0.0 if is_warm_up else work.fixed_seconds) or span_s * (1 if lead_in else 1.5)
+        is_warm_up = purpose is Purpose.WARM_UP
+        exportable_s = self._exportable_seconds(rate) if may_export and not (is_warm_up or self._trial.rough) else 0.0
+        seconds, lead_in = self._length(span_s, latency_s, purpose, exportable_s)
         whole_s = seconds * (2 if lead_in else 1)
         exports = whole_s <= exportable_s
         rows = await self._choose_rows(rate * whole_s, 0 if is_warm_up else self._next_row)
-        needs_timeline = self._is_evidence and not is_warm_up and (is_hold or work.own_windows)
+
         run: Run | None
-        if self._own and (self._work.avoids_perf_analyzer(self._traits) or (needs_timeline and not exports)):
+        if self._own and self._prefers_own_client(purpose, exports):
             run = await self._own.run(seconds * (1.5 if lead_in else 1), rows, rate)
             self.errors.take_reports(self._own.reports)
         else:
             run = await self._perf.run(seconds, rows, lead_in, exports, own=purpose is not Purpose.READING)
-            self._traits.export_fails |= bool(run and exports and run.timeline is None and self._own)
             self.errors.add(round(run.windows.requests(work.load)) if run else 0)
+            if run and exports and run.timeline is None:
+                self._traits.export_fails |= bool(self._own)
+                if purpose is Purpose.READING and work.own_windows and not lead_in:  # Its start cannot be left out.
+                    return await self._run(span_s, latency_s, purpose, may_export=False)
         if run is None or not (all if is_warm_up else any)(one.throughput for one in run.windows.counted):
             return None
-        run = run.without_start(work.cycle_s)
+        most_s = run.seconds * (_MOST_LEFT_OUT if work.own_windows else 1 / 3)
+        run = run.without_start(min(work.capacity.start_s(work.load, run.usual_latency_s), most_s), work.cycle_s)
         return run if is_warm_up or work.rows is None else replace(run, rows=self._note_rows(run, len(rows)))
+
+    def _length(self, span_s: float, latency_s: float, purpose: Purpose, exportable_s: float) -> tuple[float, bool]:
+        """Returns the seconds of a run's three windows, and whether a lead-in as long comes before them."""
+        work = self._work
+        start_s = work.capacity.start_s(work.load, latency_s)
+        if purpose is Purpose.WARM_UP:
+            return 1.5 * span_s, False
+        if purpose is Purpose.HOLD:
+            seconds = min(span_s, max(_LONGEST_RUN_S, _LATENCIES_PER_RUN * latency_s)) + start_s
+            is_worth_exporting = exportable_s > max(_SHORTEST_RUN_S, _LATENCIES_PER_RUN * latency_s)
+            return min(seconds, exportable_s) if is_worth_exporting else seconds, False
+        if work.fixed_seconds:
+            return work.fixed_seconds, False
+        for_gpus_s = 0.0 if self._trial.rough else work.seconds_for_gpus
+        collides = work.own_windows and work.capacity.needs_lead_in(work.load)
+        timed_s = max(span_s + start_s, pacing.seconds_under_full_load(for_gpus_s, lead_in=False))
+        is_timed = timed_s <= exportable_s or bool(self._own and self._prefers_own_client(purpose, exports=False))
+        # A lead-in also meets the batch sizes that a model has yet to compile for.
+        if is_timed and work.own_windows and not (work.cycle_s or (collides and work.may_compile)):
+            return timed_s, False
+        seconds = (
+            span_s if collides else 1.5 * max(span_s, pacing.LATENCIES_PER_SPAN * latency_s / (1 + self._trial.rough))
+        )
+        return max(seconds, pacing.seconds_under_full_load(for_gpus_s, collides)), collides
+
+    def _prefers_own_client(self, purpose: Purpose, exports: bool) -> bool:
+        is_evidence = self._is_evidence and purpose is not Purpose.WARM_UP
+        needs_timeline = is_evidence and (purpose is Purpose.HOLD or self._work.own_windows)
+        return self._work.avoids_perf_analyzer(self._traits) or (needs_timeline and not exports)
 
     def _note_rows(self, run: Run, given: int) -> RowsSent:
         """Returns the input rows behind a run's figures, and makes the next run go on where this one ended."""

@@ -1,7 +1,7 @@
 """How long to measure, and what the windows say. Pure arithmetic.
 
-perf_analyzer reports over three windows, the first of which holds the start of the load. With a lead-in, three
-more at one client fewer come before, and all three count. Without, the first is left out where we can.
+The start of a load must not count. Where each request's time is known, its first rounds are left out. Otherwise all
+that is known is perf_analyzer's three windows: either a lead-in of three more comes before, or the first is left out.
 """
 
 import math
@@ -11,15 +11,15 @@ from statistics import fmean
 
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.servers import stages
-from tritune.agent.servers.telemetry import UTILIZATION_PERIOD_S
 from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
 from tritune.common.trial import Load, flag_values
 
 SHORTEST_SPAN_S = 0.6
 WINDOW_PER_INTERVAL = 1.2  # perf_analyzer's window is this much longer than its --measurement-interval.
 _CONNECTING_S = 0.1
-_ROUNDS_TO_SETTLE = 3
-_LATENCIES_PER_SPAN = 3
+_THREADS_STARTING_S = 0.05
+_ROUNDS_TO_SETTLE = 2  # After the first.
+LATENCIES_PER_SPAN = 3
 _BATCHES_PER_SPAN = 12
 _REPEAT_REQUESTS = 160  # For a p99 that is more than the largest value.
 _REPEAT_SPAN_S = (1.2, 8.0)
@@ -55,6 +55,19 @@ class Capacity:
         batch_s = lone_s * (1 + _BATCH_GROWTH * (batch * load.batch_size - 1))
         return batch_s * max(1.0, clients / (self.instances * batch))
 
+    def rounds_s(self, load: Load, latency_s: float) -> float:
+        """Returns the time for every client's first answer, and for two more rounds of the instances.
+
+        That is three latencies where nothing waits, and little more than one behind a deep queue.
+        """
+        at_work = self.instances * self.requests_per_batch(load) / load.concurrency if load.concurrency else 1.0
+        return latency_s * (1 + _ROUNDS_TO_SETTLE * min(1.0, at_work))
+
+    def start_s(self, load: Load, latency_s: float) -> float:
+        """Returns the seconds that clients which start at once need to connect, and to fall out of step."""
+        is_one_queue = load.concurrency and self.instances == self.requests_per_batch(load) == 1 and not load.prompts
+        return _CONNECTING_S + (latency_s if is_one_queue else self.rounds_s(load, latency_s))
+
     def needs_lead_in(self, load: Load) -> bool:
         """Returns whether the load needs lead-in windows before those that count.
 
@@ -66,7 +79,7 @@ class Capacity:
         return load.concurrency > 1 and collides and not (self.in_sequence or load.prompts or has_own)
 
 
-def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpus_count: bool) -> float:
+def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool) -> float:
     """Returns the seconds that must count."""
     clients = load.concurrency or min(capacity.in_flight(load), load.request_rate * latency_s) or 1
     batch_period = latency_s * min(1.0, capacity.requests_per_batch(load) / clients)
@@ -74,21 +87,19 @@ def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool, gpu
         batch_period = max(batch_period, 3 / load.request_rate)
     # A very slow model gets fewer batches, as its timings vary less.
     batches = min(_BATCHES_PER_SPAN * batch_period, max(_BATCHES_PER_SPAN / 2 * batch_period, 4.0))
-    span = max(SHORTEST_SPAN_S, _LATENCIES_PER_SPAN * latency_s, batches)
+    span = max(SHORTEST_SPAN_S, capacity.rounds_s(load, latency_s), batches)
     if repeat:
         for_percentiles = max(_REPEAT_SPAN_S[0], _REPEAT_REQUESTS * latency_s / clients)
-        # Without a lead-in the span is two windows, and percentiles come from all three.
-        wanted = max(1.5 * span, for_percentiles / (1 if capacity.needs_lead_in(load) else 1.5))
-        span = max(span, min(wanted, _REPEAT_SPAN_S[1]))
-    return max(span, 2.4 * UTILIZATION_PERIOD_S) if gpus_count else span
+        span = max(span, min(max(1.5 * span, for_percentiles), _REPEAT_SPAN_S[1]))
+    return span
 
 
-def open_loop_span(rate: float, lone_s: float, repeat: bool, gpus_count: bool) -> tuple[float, float]:
+def open_loop_span(rate: float, lone_s: float, repeat: bool, gpu_lag_s: float = 0.0) -> tuple[float, float]:
     """Returns the seconds of an open loop's lead-in, and those that must count."""
     requests, shortest_s, longest_s = _OPEN_REPEAT if repeat else _OPEN_READING
     for_slow_models = min(max(_LONES_PER_OPEN_SPAN * lone_s, _FEWEST_ARRIVALS / rate), _LONGEST_OPEN_SPAN_S)
-    span = max(min(max(requests / rate, shortest_s), longest_s), for_slow_models, _LATENCIES_PER_SPAN * lone_s)
-    span = max(span, 2.4 * UTILIZATION_PERIOD_S) if gpus_count else span
+    span = max(min(max(requests / rate, shortest_s), longest_s), for_slow_models, LATENCIES_PER_SPAN * lone_s)
+    span = max(span, gpu_lag_s)
     lead_in_s = min(lead_in_for(lone_s), span / 3)
     # perf_analyzer looks once a second whether all are answered, so the rest of that second comes free.
     return lead_in_s, math.ceil(lead_in_s + span + _DRAIN_S) - lead_in_s - _DRAIN_S
@@ -99,9 +110,9 @@ def lead_in_for(lone_s: float) -> float:
     return max(_SHORTEST_LEAD_IN_S, _LONES_PER_LEAD_IN * lone_s)
 
 
-def start_of(latency_s: float) -> float:
-    """Returns the seconds that clients which start at once need to connect, and to fall out of step."""
-    return _CONNECTING_S + _ROUNDS_TO_SETTLE * latency_s
+def seconds_under_full_load(seconds: float, lead_in: bool) -> float:
+    """Returns the length of three windows in which all clients are at work for that long."""
+    return seconds if lead_in or not seconds else seconds + _THREADS_STARTING_S
 
 
 def steady(metrics: dict[str, float], load: Load, counted: float, latency_s: float, seconds: float) -> dict[str, float]:
@@ -137,6 +148,12 @@ class Windows:
     @property
     def seconds(self) -> float:
         return self.passes[-1].ended - self.before.ended
+
+    @property
+    def under_full_load(self) -> tuple[float, float]:
+        """Returns the time in which all clients were at work. A GPU is as busy in their first rounds as later."""
+        began = self.before.ended if self.had_lead_in else self.passes[0].ended + _THREADS_STARTING_S
+        return min(began, self.before.ended), self.passes[-1].ended
 
     @property
     def throughput(self) -> float:

@@ -40,7 +40,7 @@ class Run:
     own_client_busy: float = 0.0
     rows: RowsSent | None = None
 
-    def without_start(self, cycle_s: float = 0.0) -> "Run":
+    def without_start(self, start_s: float, cycle_s: float = 0.0) -> "Run":
         """Returns the run without its first rounds of requests.
 
         All clients start at once, which no real traffic does. Those rounds are chosen by their position in the run, not
@@ -49,7 +49,6 @@ class Run:
         timeline = self.timeline
         if timeline is None or self.windows.had_lead_in or not timeline.requests:
             return self
-        start_s = min(pacing.start_of(self.usual_latency_s), timeline.seconds / 3)
         if 0 < cycle_s <= timeline.seconds - start_s:
             start_s += (timeline.seconds - start_s) % cycle_s
         return replace(self, timeline=timeline.between(timeline.began + start_s, timeline.ended))
@@ -60,9 +59,13 @@ class Run:
 
     @property
     def usual_latency_s(self) -> float:
-        """Returns the median, which a stall does not move."""
+        """Returns the median, which a stall does not move.
+
+        It is that of the later half, as latency climbs until every client has had its first answer.
+        """
         if self.timeline and self.timeline.requests:
-            return float(np.median(self.timeline.latencies_ms)) / 1000
+            in_order = self.timeline.latencies_ms[np.argsort(self.timeline.answered)]
+            return float(np.median(in_order[len(in_order) // 2 :])) / 1000
         return self.reported.get(MEDIAN, 1000 * self.windows.latency_s) / 1000
 
     def requests(self, load: Load) -> float:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +31,7 @@ _PACING_FLAGS = (
     *("request-distribution", "request-intervals", "warmup-request-count"),
 )
 _SLOW_FIRST_S = 0.1
+_ENDPOINT_LAG_S = 3.6  # A server's metrics endpoint does not say how old its GPU figures are.
 _COUNT_WINDOW_MS = "1000"  # perf_analyzer looks at a window of counted requests once a second.
 
 
@@ -47,7 +48,7 @@ class Workload:
     request: list[Tensor]  # What is sent where there are no rows.
     probe_row: int  # One that the model is known to take.
     values: float  # The numbers that go to and fro in one request.
-    gpus_count: bool  # Whether the GPUs' readings will be reported.
+    gpu_lag_s: Callable[[], float]  # NVML's, as far as it has been learnt. 0 where its readings are not reported.
     metrics_url: str  # Set where NVML does not see the server.
     cycle_s: float = 0.0  # The time after which a file of request intervals starts again.
     has_empty_tensors: bool = False
@@ -73,6 +74,11 @@ class Workload:
     def may_compile(self) -> bool:
         """Returns whether the first inference was slow, in which case the first of each new batch size may be too."""
         return self.first_s > 2 * self.lone_s + _SLOW_FIRST_S
+
+    @property
+    def seconds_for_gpus(self) -> float:
+        """Returns how long the load must last for the GPUs' figures to be its own."""
+        return _ENDPOINT_LAG_S if self.metrics_url else self.gpu_lag_s()
 
     @property
     def has_tokens(self) -> bool:

@@ -135,10 +135,8 @@ class Measurer:
 
     def _span(self) -> float:
         work = self._work
-        if self._trial.rough:
-            span = pacing.span_for(self._latency_s, work.load, work.capacity, repeat=False, gpus_count=False) / 2
-        else:
-            span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.repeat, work.gpus_count)
+        span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.repeat and not self._trial.rough)
+        span /= 2 if self._trial.rough else 1
         if work.cycle_s and not self._trial.rough:  # Each of the two windows holds the file a whole number of times.
             span = 2 * min(math.ceil(span / 2 / work.cycle_s) * work.cycle_s, max(span / 2, LONGEST_CYCLE_S))
         # Without the mean latency and our own windows, throughput is a plain count of whole batches.

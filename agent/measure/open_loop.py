@@ -74,14 +74,15 @@ class OpenLoopMeasurer:
         trial, works = self._trial, [driver.work for driver in self._drivers]
         paced = [(one, _arrivals(one.work)) for one in self._drivers if not _arrivals(one.work).times_s]
         spans = [
-            pacing.open_loop_span(own.rate, one.work.lone_s, trial.repeat, one.work.gpus_count) for one, own in paced
+            pacing.open_loop_span(own.rate, one.work.lone_s, trial.repeat, one.work.seconds_for_gpus)
+            for one, own in paced
         ]
         lead_in_s, seconds = max((lead for lead, _ in spans), default=0.0), max((s for _, s in spans), default=0.0)
         if hold_s and paced:
             exportable_s = min((1 - _LEAD_IN_SHARE) * one.exportable_requests / own.rate for one, own in paced)
             longest_s = min(exportable_s if exportable_s > _SHORTEST_HOLD_RUN_S else math.inf, _LONGEST_HOLD_RUN_S)
             seconds = max(seconds, hold_s / math.ceil(hold_s / longest_s))
-        seconds = max(seconds or _SHORTEST_REPLAY_S, *(_arrivals(work).cycle_s for work in works))
+        seconds = max(seconds or _SHORTEST_REPLAY_S, *(max(_arrivals(w).cycle_s, w.seconds_for_gpus) for w in works))
         return [
             schedule.from_log(arrivals, seconds, pacing.lead_in_for(works[index].lone_s))
             if arrivals.times_s

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 import uuid
 from collections import defaultdict
@@ -14,6 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tritune.agent.failures import diagnose, failed, within
+from tritune.agent.host.gpu_meter import GpuMeter
 from tritune.agent.host.neighbours import Neighbours
 from tritune.agent.host.nvml import Nvml
 from tritune.agent.load import runs, tensors, workload
@@ -51,6 +53,11 @@ class SlotCache:
 
     traits: dict[str, ModelTraits] = field(default_factory=lambda: defaultdict(ModelTraits))
     rows: dict[str, InputRows] = field(default_factory=dict)
+    meters: dict[str, GpuMeter] = field(default_factory=dict)
+    loaded_until: float = -math.inf  # When its GPUs last had a load on them.
+
+    def meters_of(self, nvml: Nvml, launcher: Launcher) -> list[GpuMeter]:
+        return [self.meters.setdefault(gpu.uuid, GpuMeter(nvml, gpu.uuid)) for gpu in launcher.local_gpus]
 
 
 @dataclass(frozen=True)
@@ -82,14 +89,16 @@ class Served:
         launcher, fresh = self._launcher, not self._has_had_load
         gpus_count = on_gpu or trial.settings.always_watch_gpus
         entries = [await self._entry(trial, load, emit) for load in trial.loads]
-        works = [self._workload(trial, *pair, gpus_count) for pair in zip(trial.loads, entries, strict=True)]
+        telemetry = Telemetry(self._nvml, self._cache.meters_of(self._nvml, launcher), launcher, emit, on_gpu)
+        pairs = zip(trial.loads, entries, strict=True)
+        works = [self._workload(trial, *pair, telemetry if gpus_count else None) for pair in pairs]
         self._has_had_load = True
         await launcher.hand_over()
-        telemetry = Telemetry(self._nvml, launcher, emit)
 
         measuring = (self._open_loops if trial.loads[0].arrivals else self._closed_loops)(trial, works, fresh, emit)
         parts = await telemetry.during(measuring, trial.settings.sample_interval_s)
-        windows = [(run.windows.before.ended, run.windows.passes[-1].ended) for part in parts for run in part.runs]
+        self._cache.loaded_until = time.monotonic()
+        windows = [run.windows.under_full_load for part in parts for run in part.runs]
         results = tuple(
             self._with_slices(part, load, telemetry) if trial.hold_s else part.result
             for part, load in zip(parts, trial.loads, strict=True)
@@ -198,11 +207,12 @@ class Served:
     def _traits(self, trial: Trial, work: Workload) -> ModelTraits:
         return self._cache.traits[digest(work.load.model, [model.tree for model in trial.models])]
 
-    def _workload(self, trial: Trial, asked: Load, entry: _Entry, gpus_count: bool) -> Workload:
+    def _workload(self, trial: Trial, asked: Load, entry: _Entry, telemetry: Telemetry | None) -> Workload:
+        """Has `telemetry` only where the GPUs' readings will be reported."""
         flags = workload.without_pacing(entry.load.flags) if asked.arrivals else entry.load.flags
         launcher, load = self._launcher, replace(asked, flags=flags)
         capacity = self._capacity(trial, load)
-        metrics_url = "" if launcher.local_gpus or not gpus_count else launcher.metrics_url
+        metrics_url = "" if launcher.local_gpus or not telemetry else launcher.metrics_url
         return Workload(
             load=load,
             flags=workload.needed_flags(load, capacity),
@@ -215,7 +225,7 @@ class Served:
             request=entry.probe.request,
             probe_row=entry.probe.row,
             values=entry.probe.values,
-            gpus_count=gpus_count and bool(launcher.local_gpus or metrics_url),
+            gpu_lag_s=telemetry.least_load_s if telemetry else lambda: 0.0,
             metrics_url=metrics_url,
             cycle_s=workload.cycle_seconds(load.flags),
             has_empty_tensors=bool(entry.rows and entry.rows.has_empty_tensors),

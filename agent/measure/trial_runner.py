@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from itertools import pairwise
 
 from msgspec.structs import replace
 
 from tritune.agent.failures import TrialFailed, failed
+from tritune.agent.host.gpu_meter import LONGEST_PERIOD_S
 from tritune.agent.host.nvml import Nvml
 from tritune.agent.host.slot import Slot
 from tritune.agent.host.store import Store
@@ -23,6 +25,22 @@ from tritune.common.trial import Trial
 _HARMLESS = (outcome.BAD_LOAD, outcome.UNSTABLE, outcome.FELL_BEHIND)  # To the server.
 
 
+class _PhaseClock:
+    """Passes a trial's events on, and times its phases."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit, self._begun = emit, list[tuple[str, float]]()
+
+    def __call__(self, event: outcome.Event) -> None:
+        if isinstance(event, Phase):
+            self._begun.append((event.name, time.monotonic()))
+        self._emit(event)
+
+    def seconds(self, phase: str) -> float:
+        pairs = pairwise([*self._begun, ("", time.monotonic())])
+        return sum(ended - began for (name, began), (_, ended) in pairs if name == phase)
+
+
 class TrialRunner:
     def __init__(self, slot: Slot, nvml: Nvml, store: Store) -> None:
         self._slot, self._nvml = slot, nvml
@@ -35,6 +53,7 @@ class TrialRunner:
         A failure is part of the outcome: this raises only when it is cancelled.
         """
         loader, started = self._loader, time.monotonic()
+        emit = clock = _PhaseClock(emit)
         try:
             result = await tasks.race(self._run(trial, emit), watchdog.watch(self._slot, loader))
         except (TrialFailed, TritonError, RunError, OSError) as error:
@@ -53,7 +72,9 @@ class TrialRunner:
             await self.unload()  # A server that has failed once may be hung, or hold a dead stub.
         elif loader.served and loader.served.is_buried:
             await self.unload()
-        return replace(result, seconds=time.monotonic() - started)
+        load_s = clock.seconds("loading") if result.failure else result.load_s
+        warm_up_s = clock.seconds("checking") + clock.seconds("warming up")
+        return replace(result, seconds=time.monotonic() - started, load_s=load_s, warm_up_s=warm_up_s)
 
     async def unload(self) -> None:
         await self._loader.unload()
@@ -77,13 +98,13 @@ class TrialRunner:
                 )
         idle, served = Outcome(), self._loader.serving(trial, gpus)
         started, load_s = time.monotonic(), 0.0
-        if served is None or trial.repeat or not trial.loads:
+        if served is None or (trial.repeat and not trial.keeps_server) or not trial.loads:
             emit(Phase("loading"))
             launcher = await self._loader.start_server(trial, gpus)
             if not trial.loads:
                 idle = await self._read_idle(launcher, trial, emit)
             served = await self._loader.load_models(launcher, trial, gpus)
-            load_s = time.monotonic() - started
+            load_s = time.monotonic() - started - idle.seconds
         placement = {
             name: model_config.placement(config, len(gpus))
             for name, config in served.configs.items()
@@ -91,17 +112,20 @@ class TrialRunner:
         }
         if not trial.loads:
             configs = {name: model_config.render(config) for name, config in served.configs.items()}
-            return replace(idle, placement=placement, configs=configs)
+            return replace(idle, placement=placement, configs=configs, load_s=load_s)
         if trial.outputs:
             return replace(await served.collect_outputs(trial, emit), load_s=load_s)
         result = await served.measure(trial, outcome.uses_gpu(placement), emit)
         return replace(result, placement=placement, load_s=load_s)
 
     async def _read_idle(self, launcher: Launcher, trial: Trial, emit: Emit) -> Outcome:
-        telemetry = Telemetry(self._nvml, launcher, emit)
-        started = time.monotonic()
+        cache, started = self._loader.cache, time.monotonic()
+        telemetry = Telemetry(self._nvml, cache.meters_of(self._nvml, launcher), launcher, emit)
+        if launcher.local_gpus:  # Their figures may still show the last model's load.
+            await asyncio.sleep(max(0.0, cache.loaded_until + 2 * LONGEST_PERIOD_S - time.monotonic()))
         await telemetry.sample()
         if launcher.local_gpus:
             await telemetry.during(asyncio.sleep(trial.settings.idle_s), trial.settings.sample_interval_s)
-        idle = telemetry.summary([(started, time.monotonic())], at_rest=True)
-        return Outcome(gpus=idle.gpus or await launcher.endpoint_readings(), host=idle.host)
+        idle = telemetry.summary([(cache.loaded_until, time.monotonic())])
+        gpus = idle.gpus or await launcher.endpoint_readings()
+        return Outcome(gpus=gpus, host=idle.host, seconds=time.monotonic() - started)

@@ -10,52 +10,64 @@ from typing import NoReturn, TypeVar
 
 import psutil
 
+from tritune.agent.host.gpu_meter import GpuMeter, Value
 from tritune.agent.host.nvml import Nvml
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.cpu_watch import CpuWatch, Interval
 from tritune.common import tasks
-from tritune.common.metrics import BYTES_PER_MB, GPU_UTILIZATION, RAM, WORST
+from tritune.common.metrics import BYTES_PER_MB, RAM, WORST
 from tritune.common.outcome import GpuReading, Sample, Trace
 
 Result = TypeVar("Result")
 Window = tuple[float, float]  # On the monotonic clock.
 LONGEST_INTERVAL_S = 0.2  # So that the shortest window still holds several samples.
-UTILIZATION_PERIOD_S = 1.0  # NVML averages over up to this long.
 _TRACE_POINTS = 60
 _THROTTLED_SHARE = 0.25  # Of the samples. A busy GPU touches its power limit now and then.
 
 
 class Telemetry:
-    def __init__(self, nvml: Nvml, launcher: Launcher, emit: Callable[[Sample], None]) -> None:
-        self._nvml, self._launcher, self._emit = nvml, launcher, emit
+    def __init__(
+        self,
+        nvml: Nvml,
+        meters: Sequence[GpuMeter],
+        launcher: Launcher,
+        emit: Callable[[Sample], None],
+        uses_gpus: bool = True,
+    ) -> None:
+        self._nvml, self._meters, self._launcher, self._emit = nvml, meters, launcher, emit
+        self._uses_gpus = uses_gpus
         self._cpu = CpuWatch(launcher.slot, launcher.processes)
-        self._series: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
+        self._series: dict[tuple[str, str], list[Value]] = defaultdict(list)  # By device, then by tag.
         self._intervals: list[Interval] = []
         self._throttling: list[tuple[float, set[str]]] = []
+
+    def least_load_s(self) -> float:
+        """Returns how long a load must last for the GPUs' figures to be its own."""
+        return max((meter.lag_s(self._uses_gpus) for meter in self._meters), default=0.0)
 
     async def during(self, work: Awaitable[Result], interval_s: float) -> Result:
         """Samples while `work` runs, and returns its result.
 
         An error in sampling ends the work too, or its figures would silently lack their readings.
         """
+        interval_s = min(interval_s, LONGEST_INTERVAL_S)
 
         async def repeat() -> NoReturn:
+            due = 0.0
             while True:
-                await self.sample()
-                await asyncio.sleep(min(interval_s, LONGEST_INTERVAL_S))
+                if (now := time.monotonic()) >= due:
+                    due = now + interval_s
+                    await self.sample()
+                else:
+                    await asyncio.to_thread(self._read_gpus)
+                pause_s = min([interval_s, *(meter.poll_s for meter in self._meters)])
+                await asyncio.sleep(max(pause_s / 2, now + pause_s - time.monotonic()))
 
         return await tasks.race(work, repeat())
 
     async def sample(self) -> None:
         # A driver call can block for seconds, which must not silence the heartbeat.
-        sample, reasons, interval = await asyncio.to_thread(self._read)
-        now = time.monotonic()
-        for device, metrics in [("", sample.host), *((gpu.uuid, gpu.metrics) for gpu in sample.gpus)]:
-            for tag, value in metrics.items():
-                self._series[device, tag].append((now, value))
-        self._throttling.append((now, reasons))
-        self._intervals += filter(None, [interval])
-        self._emit(sample)
+        self._emit(await asyncio.to_thread(self._read))
 
     def cores(self, windows: Sequence[Window]) -> Interval:
         """Returns the mean use of the cores over the windows."""
@@ -69,38 +81,53 @@ class Telemetry:
         counts = Counter(reason for reasons in inside for reason in reasons)
         return tuple(sorted(reason for reason, count in counts.items() if count >= _THROTTLED_SHARE * len(inside)))
 
-    def summary(self, windows: Sequence[Window], at_rest: bool = False) -> Sample:
-        """Returns the peak of memory and the mean of the other readings, over the windows.
-
-        GPU utilisation is left out for short windows, where it reflects what came before.
-        """
-        long_enough = at_rest or any(end - start >= 2 * UTILIZATION_PERIOD_S for start, end in windows)
+    def summary(self, windows: Sequence[Window]) -> Sample:
+        """Returns the peak of memory and the mean of the other readings, of those that cover only the windows."""
         by_device: dict[str, dict[str, float]] = defaultdict(dict)
-        for (device, tag), points in self._inside(windows).items():
-            if tag != GPU_UTILIZATION or long_enough:
-                by_device[device][tag] = WORST.get(tag, fmean)([value for _, value in points])
-        host = by_device.pop("", {})
-        return Sample(tuple(GpuReading(uuid, metrics) for uuid, metrics in by_device.items()), host)
+        for (device, tag), values in self._inside(windows).items():
+            by_device[device][tag] = WORST.get(tag, fmean)([one.value for one in values])
+        gpus = (GpuReading(meter.uuid, by_device[meter.uuid]) for meter in self._meters if meter.uuid in by_device)
+        return Sample(tuple(gpus), by_device[""])
 
     def traces(self, windows: Sequence[Window]) -> tuple[Trace, ...]:
         traces = []
-        for (device, tag), points in self._inside(windows).items():
+        for (device, tag), values in self._inside(windows).items():
             if tag not in ("gpu_free_memory", "gpu_total_memory", "cpu_available_ram"):
-                kept = points[:: -(-len(points) // _TRACE_POINTS)]
-                seconds = tuple(moment - windows[0][0] for moment, _ in kept)
-                traces.append(Trace(device, tag, seconds, tuple(value for _, value in kept)))
+                kept = values[:: -(-len(values) // _TRACE_POINTS)]
+                seconds = tuple(one.read_at - windows[0][0] for one in kept)
+                traces.append(Trace(device, tag, seconds, tuple(one.value for one in kept)))
         return tuple(traces)
 
-    def _read(self) -> tuple[Sample, set[str], Interval | None]:
-        uuids = [gpu.uuid for gpu in self._launcher.local_gpus]
-        sample = Sample(tuple(map(self._nvml.read, uuids)), _ram(self._launcher.processes()))
-        return sample, {reason for uuid in uuids for reason in self._nvml.throttle_reasons(uuid)}, self._cpu.sample()
+    def _read(self) -> Sample:
+        sample, now = Sample(self._read_gpus(), _ram(self._launcher.processes())), time.monotonic()
+        for tag, value in sample.host.items():
+            self._series["", tag].append(Value(tag, value, now, now))
+        reasons = {reason for meter in self._meters for reason in self._nvml.throttle_reasons(meter.uuid)}
+        self._throttling.append((now, reasons))
+        self._intervals += filter(None, [self._cpu.sample()])
+        return sample
 
-    def _inside(self, windows: Sequence[Window]) -> dict[tuple[str, str], list[tuple[float, float]]]:
-        inside = {
-            key: [point for point in points if _is_inside(point[0], windows)] for key, points in self._series.items()
-        }
-        return {key: points for key, points in inside.items() if points}
+    def _read_gpus(self) -> tuple[GpuReading, ...]:
+        readings = []
+        for meter in self._meters:
+            metrics, values = meter.read()
+            readings.append(GpuReading(meter.uuid, metrics))
+            for one in values:
+                self._series[meter.uuid, one.tag].append(one)
+        return tuple(readings)
+
+    def _inside(self, windows: Sequence[Window]) -> dict[tuple[str, str], list[Value]]:
+        meters, inside = {meter.uuid: meter for meter in self._meters}, {}
+        for (device, tag), values in list(self._series.items()):  # A last poll may still be adding to it.
+            cannot_lag = device in meters and meters[device].is_constant(tag, self._uses_gpus)
+            inside[device, tag] = [
+                one
+                for one in values
+                if any(
+                    start <= (one.read_at if cannot_lag else one.since) and one.read_at <= end for start, end in windows
+                )
+            ]
+        return {key: values for key, values in inside.items() if values}
 
 
 def _is_inside(moment: float, windows: Sequence[Window]) -> bool:

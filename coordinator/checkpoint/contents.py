@@ -7,6 +7,7 @@ from pathlib import Path
 from tritune.common.errors import InputError
 from tritune.common.points import CRASH, Point, Proposal
 from tritune.coordinator.checkpoint import log, peer, records
+from tritune.coordinator.checkpoint.measurements import Measurements, Place
 from tritune.coordinator.checkpoint.records import (
     Ending,
     HardwareClass,
@@ -19,6 +20,7 @@ from tritune.coordinator.checkpoint.records import (
     SlowHost,
     SlowSpell,
     Sweep,
+    TimeSpent,
 )
 from tritune.coordinator.ranking.outputs import Check, OutputFindings
 
@@ -31,21 +33,27 @@ class Contents:
         self.sweeps: list[Sweep] = []
         self.variants: dict[str, NamedVariant] = {}
         self.inspections: dict[str, Inspection] = {}
-        self.measurements: dict[str, Measurement] = {}
+        self.measurements = Measurements()
         self.slow_hosts: list[SlowHost] = []
         self.slow_spells: list[SlowSpell] = []
         self.output_checks: dict[tuple[str, str, str], list[Check]] = defaultdict(list)
         self.endings: dict[str, Ending] = {}  # By subject.
+        self.runs: dict[float, TimeSpent] = {}  # By when each began.
         self.roles: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)  # By scope, then by key.
 
-    def take(self, payload: bytes) -> None:
-        if (record := records.unpack(payload)) is not None:
-            self.add(record)
+    def load(self, path: Path) -> log.Scan:
+        with path.open("rb") as file:
+            self.measurements.keep_open(file)
+            return log.scan(file, self._take)
 
-    def add(self, record: Record) -> None:
+    def _take(self, payload: bytes, offset: int) -> None:
+        if (record := records.unpack(payload)) is not None:
+            self.add(record, Place(offset, len(payload)))
+
+    def add(self, record: Record, place: Place | None = None) -> None:
         if isinstance(record, Measurement | Reuse):
             if isinstance(record, Measurement):
-                self.measurements[record.key] = record
+                self.measurements.add(record, place)
                 if self.endings and (named := self.variants.get(record.variant)):
                     self.endings.pop(named.subject, None)  # Another run has begun.
             roles = self.roles[record.scope]
@@ -58,6 +66,8 @@ class Contents:
             self.endings.pop(record.subject, None)
         elif isinstance(record, Ending):
             self.endings[record.subject] = record
+        elif isinstance(record, TimeSpent):
+            self.runs[record.began] = record
         elif isinstance(record, SlowSpell):
             self.slow_spells = [*(one for one in self.slow_spells if not record.replaces(one)), record]
         elif isinstance(record, OutputCheck):
@@ -69,7 +79,7 @@ class Contents:
         else:
             self.slow_hosts += [record] if isinstance(record, SlowHost) else []
             for key in record.keys:
-                self.measurements.pop(key, None)
+                self.measurements.remove(key)
 
     def latest_sweeps(self) -> dict[str, Sweep]:
         """Returns the latest sweep of each subject.
@@ -131,9 +141,11 @@ def read(folder: Path, warn: Warn) -> Contents:
     """
     contents, path = Contents(), folder / log.FILE_NAME
     if path.is_file():
-        if (found := log.scan(path, contents.take)).damaged_bytes:
+        if (found := contents.load(path)).damaged_bytes:
             warn(log.describe_damage(path, found))
-        if hidden := peer.hidden_rows(contents.measurements.values()):
+        imported = {sweep.scope for sweep in contents.sweeps if sweep.launch_mode == "imported"}
+        rows = (contents.measurements.get(key) for scope in imported for key in contents.roles.get(scope, ()))
+        if hidden := peer.hidden_rows(filter(None, rows)):
             warn(
                 f"An earlier tritune imported different rows into {folder} as one point, which hides {hidden} of them "
                 f"and may misname others. Run `tritune import` on the same file again, with -s {folder}."
@@ -155,7 +167,7 @@ class Checkpoint(Contents):
 
     def __init__(self, folder: Path, warn: Warn) -> None:
         super().__init__()
-        self._writer = log.Writer(folder, self.take, warn)
+        self._writer = log.Writer(folder, self.load, warn)
 
     def save(self, new: Iterable[Record]) -> None:
         self.write(new := list(new))

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -43,38 +44,51 @@ def frame(payload: bytes) -> bytes:
     return _MARK + _WORDS.pack(len(payload), zlib.crc32(payload, zlib.crc32(length))) + payload
 
 
-def scan(path: Path, take: Callable[[bytes], None]) -> Scan:
-    """Hands each whole record to `take`. Needs no lock, so it may run while a sweep writes."""
-    data = path.read_bytes()
-    found = Scan()
-    position = _HEADER_SIZE
-    if not data.startswith(header()):
-        if header().startswith(data):
-            return Scan(torn_bytes=len(data))
-        version = int.from_bytes(data[len(_MAGIC) : len(_MAGIC) + 4], "little")
-        if data.startswith(header(version)):
-            raise InputError(f"{path} has format {version}, and this tritune reads up to {FORMAT}. Upgrade tritune.")
-        if not data.startswith(_MAGIC) and _MARK not in data:
-            raise InputError(f"{path} is not a tritune checkpoint. Move it away, or give another -s.")
-        found.damaged_bytes = min(len(data), _HEADER_SIZE)
-    start = position
+def scan(file: BinaryIO, take: Callable[[bytes, int], None]) -> Scan:
+    """Hands each whole record to `take`, with its offset. Needs no lock, so it may run while a sweep writes."""
+    if (start := file.read(_HEADER_SIZE)) != header():
+        return _scan_without_header(file.name, start + file.read(), take)
+    position, size = _HEADER_SIZE, os.fstat(file.fileno()).st_size
+    while len(data := file.read(_FRAME_SIZE)) == _FRAME_SIZE:
+        data += file.read(min(size, _WORDS.unpack_from(data, len(_MARK))[0]))
+        if not _whole_record_end(data, 0):
+            break
+        take(data[_FRAME_SIZE:], position + _FRAME_SIZE)
+        position += len(data)
+    # Only what follows a fault is held in memory. At the end there is none, whatever a sweep has added since.
+    return _scan_rest(data + file.read() if data else b"", position, Scan([(_HEADER_SIZE, position)]), take)
+
+
+def _scan_without_header(path: str, data: bytes, take: Callable[[bytes, int], None]) -> Scan:
+    if header().startswith(data):
+        return Scan(torn_bytes=len(data))
+    version = int.from_bytes(data[len(_MAGIC) : len(_MAGIC) + 4], "little")
+    if data.startswith(header(version)):
+        raise InputError(f"{path} has format {version}, and this tritune reads up to {FORMAT}. Upgrade tritune.")
+    if not data.startswith(_MAGIC) and _MARK not in data:
+        raise InputError(f"{path} is not a tritune checkpoint. Move it away, or give another -s.")
+    found = Scan([(_HEADER_SIZE, _HEADER_SIZE)], damaged_bytes=min(len(data), _HEADER_SIZE))
+    return _scan_rest(data[_HEADER_SIZE:], _HEADER_SIZE, found, take)
+
+
+def _scan_rest(data: bytes, offset: int, found: Scan, take: Callable[[bytes, int], None]) -> Scan:
+    """Goes on with the bytes from `offset`, where the last of the spans ends, and finds its way past damage."""
+    position = 0
     while position < len(data):
-        end = _whole_record_end(data, position)
-        if end:
-            take(data[position + _FRAME_SIZE : end])
-            position = end
+        if end := _whole_record_end(data, position):
+            take(data[position + _FRAME_SIZE : end], offset + position + _FRAME_SIZE)
+            position, found.spans[-1] = end, (found.spans[-1][0], offset + end)
             continue
-        found.spans.append((start, position))
         following = data.find(_MARK, position + 1)
         while following >= 0 and not _whole_record_end(data, following):
             following = data.find(_MARK, following + 1)
         if following < 0 and _is_cut_short(data, position):
             found.torn_bytes = len(data) - position
-            return found
+            break
         start = following if following >= 0 else len(data)
         found.damaged_bytes += start - position
+        found.spans.append((offset + start, offset + start))
         position = start
-    found.spans.append((start, max(start, len(data))))
     return found
 
 
@@ -102,7 +116,7 @@ class Writer:
     A record counts once `append` has returned.
     """
 
-    def __init__(self, folder: Path, take: Callable[[bytes], None], warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, load: Callable[[Path], Scan], warn: Callable[[str], None]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.path, self._reserve = folder / FILE_NAME, folder / ".reserve"
         self._lock, self._holder = FileLock(folder / ".lock"), folder / ".holder"
@@ -112,7 +126,7 @@ class Writer:
             raise InputError(f"{writer_of(folder)} is writing to {folder}. Wait for it, or give another -s.") from None
         try:
             self._holder.write_text(f"Process {os.getpid()} on {socket.gethostname()}")
-            self._mend(scan(self.path, take) if self.path.exists() else Scan(), warn)
+            self._mend(load(self.path) if self.path.exists() else Scan(), warn)
             self._file = os.open(self.path, os.O_WRONLY | os.O_APPEND)
         except BaseException:
             self._lock.release()

@@ -179,6 +179,15 @@ class Ending(_Record, frozen=True, tag="ending"):
     passed_over: tuple[str, ...] = ()  # Readings that look better than the confirmed winner, but were not confirmed.
 
 
+class TimeSpent(_Record, frozen=True, tag="time_spent"):
+    """Records what each agent did in one run. It is saved again as the run goes on, and the last counts."""
+
+    began: float
+    seconds: float
+    scopes: tuple[str, ...]
+    agents: dict[str, dict[str, float]]  # The seconds of each activity.
+
+
 Record = (
     HardwareClass
     | Sweep
@@ -191,6 +200,7 @@ Record = (
     | TakenBack
     | Ending
     | OutputCheck
+    | TimeSpent
 )
 _DECODER = msgspec.msgpack.Decoder(Record)
 

@@ -28,7 +28,7 @@ _POINTS_FOR_CAPACITY = 14  # With its repeats.
 def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
     contents, path = Contents(), Path(options.checkpoint_directory, log.FILE_NAME)
     if path.is_file():
-        log.scan(path, contents.take)
+        contents.load(path)
     timed = [m.outcome.seconds for m in contents.measurements.values() if m.outcome.seconds and not m.repeat]
     point_s = median(timed) if timed else USUAL_POINT_S
     work = holds_s = 0.0

@@ -48,6 +48,7 @@ class Submitted:
 class Ready:
     slot: str
     may_split: bool  # Whether it may take from a variant that another slot has loaded.
+    fewest_to_split: int = 1  # The tasks that must be waiting for that slot.
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Scheduler:
 
     def has_work_for(self, name: str) -> bool:
         """Returns whether there is work for a slot, without splitting another slot's variant."""
-        return self._choose(name, may_split=False) is not None
+        return self._choose(name, fewest_to_split=None) is not None
 
     def handle(self, event: Event) -> list[Instruction]:
         match event:
@@ -127,8 +128,8 @@ class Scheduler:
             case Submitted(task) if task.id not in self._open:
                 self._open[task.id] = task
                 return self._enqueue(task)
-            case Ready(name, may_split) if name in self._slots and self._slots[name].running is None:
-                return self._start(name, may_split)
+            case Ready(name, may_split, fewest) if name in self._slots and self._slots[name].running is None:
+                return self._start(name, fewest if may_split else None)
             case Finished(name, attempt, worth_retrying) if name in self._slots:
                 return self._finish(self._slots[name], attempt, worth_retrying)
             case Withdrawn(task_id) if task_id in self._open and self._dequeue(self._open[task_id]):
@@ -143,24 +144,26 @@ class Scheduler:
         assert sorted(task.id for task in (*queued, *held, *running)) == sorted(self._open)
         assert all(len(slots) < MOST_TRIES and task in self._open for task, slots in self._failed_on.items())
 
-    def _start(self, name: str, may_split: bool) -> list[Instruction]:
+    def _start(self, name: str, fewest_to_split: int | None) -> list[Instruction]:
         slot = self._slots[name]
-        task = slot.pinned[0] if slot.pinned else None if slot.barred else self._choose(name, may_split)
+        task = slot.pinned[0] if slot.pinned else None if slot.barred else self._choose(name, fewest_to_split)
         if task is None:
             return []
         self._dequeue(task)
         slot.loaded, slot.running = task.group, Start(name, task, next(self._attempts))
         return [slot.running]
 
-    def _choose(self, name: str, may_split: bool) -> Task | None:
+    def _choose(self, name: str, fewest_to_split: int | None) -> Task | None:
         slot = self._slots[name]
         groups = self._queues[slot.pool]
         if task := self._first_fit(groups.get(slot.loaded, []), name):
             return task
         claimed = {other.loaded for other in self._slots.values() if other.pool == slot.pool and not other.barred}
         queues = [tasks for group, tasks in groups.items() if group not in claimed]
-        if may_split:  # From the far end: heavy loads come last and take longest, so they must not be left till last.
-            queues += [tasks[::-1] for tasks in sorted(groups.values(), key=len, reverse=True)]
+        for tasks in sorted(groups.values(), key=len, reverse=True) if fewest_to_split is not None else ():
+            # From the far end: heavy loads come last and take longest, so they must not be left till last.
+            is_worth_a_load = len(tasks) >= (fewest_to_split or 0)
+            queues.append([task for task in reversed(tasks) if is_worth_a_load or task.id in self._failed_on])
         return next(filter(None, (self._first_fit(tasks, name) for tasks in queues)), None)
 
     def _first_fit(self, tasks: list[Task], name: str) -> Task | None:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import median
+from statistics import median, median_low
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from tritune.coordinator.ranking.outputs import OutputFindings
 
 JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
 _NORMAL = 1.96
+_SLOW_LOAD_S = 5.0  # From here on, loads take most of a sweep's time unless they are spared.
 _NOTABLE_SCATTER = 0.015  # Less is within the margin that every limit has.
 _MOST_SCATTER = 0.12  # A host that moves more has had a slow spell, which is reported as one.
 
@@ -92,8 +93,23 @@ class History:
         self.crashes: dict[Variant, list[Point]] = {}
         self.controls: dict[object, float] = {}  # The times of a lone request on the default config, freshly loaded.
         self.passed_over: set[Point] = set()  # The sweep ended without confirming them, and confirmed another.
+        self.load_times_s: list[float] = []
         self.has_result = False
         self._scatter: float | None = None
+
+    @property
+    def load_s(self) -> float:
+        """Returns what it usually takes to load a variant."""
+        return median_low(self.load_times_s or [0.0])
+
+    @property
+    def has_slow_loads(self) -> bool:
+        return self.load_s >= _SLOW_LOAD_S
+
+    def servers_of(self, variant: Variant) -> set[str]:
+        """Returns the separate loads of a variant on which it has been measured."""
+        readings = (one for point in self.by_variant.get(variant, ()) for one in self.records[point].readings.values())
+        return {one.conditions.server_id for one in readings if one.conditions}
 
     @property
     def host_scatter(self) -> float:
@@ -116,6 +132,7 @@ class History:
     def add(self, proposal: Proposal, reading: Reading, key: str = "") -> None:
         """Adds a proposal's reading. `key` tells one control from another, as they all have the same point."""
         point = proposal.point
+        self.load_times_s += [reading.load_s] if reading.load_s else []
         if reading.failure and reading.failure.is_crash and point not in self.crashes.setdefault(point.variant, []):
             self.crashes[point.variant].append(point)
         is_fresh = (

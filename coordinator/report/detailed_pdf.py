@@ -35,7 +35,7 @@ def detailed(result: Result, variant: Variant, options: ReportOptions, own_plots
         report.plot(plots.latency_breakdown(rows), height=175)
         wanted = own_plots or options.plots or plots.detailed_plots(options.mode == "offline")
         report.plot(plots.charts(result, wanted, [(name, rows)], ranking.verdict.winner), height=145)
-        evidence = ranking.behind(rows[0].point)[-1].evidence
+        evidence = result.evidence(ranking.behind(rows[0].point)[-1])
         if charts := plots.over_time(evidence, with_gpus=bool(ranking.gpus(rows[0].point))):
             report.heading(f"Samples at {words.describe_load(rows[0].point.demands)}", room=180)
             report.plot(charts, height=125)
@@ -44,7 +44,9 @@ def detailed(result: Result, variant: Variant, options: ReportOptions, own_plots
         _repeats(report, ranking, rows)
         # Our own client has no command to give, and a hold's is for a part of it.
         readings = (one for one in reversed(ranking.behind(rows[0].point)) if one.repeat < FIRST_HOLD)
-        _reproduce(report, result, ranking, rows[0], next(filter(None, (x.evidence.commands for x in readings)), ()))
+        _reproduce(
+            report, result, ranking, rows[0], next(filter(None, (result.evidence(x).commands for x in readings)), ())
+        )
         if ranking is not rankings[-1]:
             report.new_page()
     return report

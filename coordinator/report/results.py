@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -11,12 +11,21 @@ from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, combine
 from tritune.common.model_config import ModelConfig
-from tritune.common.outcome import Failure, GpuReading, Outcome
+from tritune.common.outcome import Evidence, Failure, GpuReading, Outcome
 from tritune.common.points import ASIDE, CRASH, REFERENCE, ModelVariant, Point, Variant
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
-from tritune.coordinator.checkpoint.records import Ending, Measurement, Model, NamedVariant, SlowHost, SlowSpell, Sweep
+from tritune.coordinator.checkpoint.records import (
+    Ending,
+    Measurement,
+    Model,
+    NamedVariant,
+    SlowHost,
+    SlowSpell,
+    Sweep,
+    TimeSpent,
+)
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.engines.triton.configs import flatten, for_host
 from tritune.coordinator.ranking.estimates import Estimate, Standing
@@ -107,6 +116,8 @@ class Result:
     first_failure: Failure | None
     default: NamedVariant | None
     ending: Ending | None
+    runs: list[TimeSpent]  # Those that measured for it.
+    evidence: Callable[[Measurement], Evidence]  # Reads a measurement's samples and commands from the disk.
     _configs: dict[Variant, list[ModelConfig]] = field(default_factory=dict)
     _flat: dict[Variant, list[dict[str, str]]] = field(default_factory=dict)
 
@@ -262,7 +273,10 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
         reverse=True,
     )
     slow = list({host.agent: host for host in contents.slow_hosts if host.scope in scopes}.values())
-    return Result(sweep, goal, variants, rankings, slow, first_failure, default, ending)
+    runs = [run for run in contents.runs.values() if set(run.scopes) & set(scopes)]
+    return Result(
+        sweep, goal, variants, rankings, slow, first_failure, default, ending, runs, contents.measurements.evidence
+    )
 
 
 def _capacity_of(contents: Contents, sweep: Sweep, ranking: Ranking, passed_over: Collection[str]) -> Ranking | None:

@@ -24,6 +24,7 @@ from tritune.coordinator.report import (
     worth,
 )
 from tritune.coordinator.report.results import Ranking, Result, labels_of, totals
+from tritune.coordinator.report.timeline import timeline
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -40,7 +41,7 @@ class Tally(msgspec.Struct):
 
 def summary(results: list[Result], options: ReportOptions, tally: Tally) -> bytes:
     models = {result.sweep.subject: _subject(result, options) for result in results}
-    document = {"format": FORMAT, "run": msgspec.to_builtins(tally), "models": models}
+    document = {"format": FORMAT, "run": msgspec.to_builtins(tally), "models": models, "timeline": timeline(results)}
     return json.dumps(document, indent=2, allow_nan=False).encode() + b"\n"
 
 

@@ -6,13 +6,15 @@ from tritune.common.metrics import METRICS, P99, RAM, THROUGHPUT, TOKEN_THROUGHP
 from tritune.coordinator import words
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import answer, blocks, deployment, economics, plots, warnings
+from tritune.coordinator.report import answer, blocks, deployment, economics, plots, timeline, warnings
+from tritune.coordinator.report.chart import Bars
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
 
 ACROSS_MODELS = "Best Configs Across All Models"
 _MOST_BUDGETS = 6
 _MOST_CURVES = 6
+_MOST_BARS = 12
 _MOST_NAMED_FAILURES = 12
 
 
@@ -33,6 +35,7 @@ def summary(result: Result, options: ReportOptions) -> Report:
         _failures(report, result, ranking)
         if ranking is not result.rankings[-1]:
             report.new_page()
+    _time_spent(report, result)
     return report
 
 
@@ -270,3 +273,26 @@ def _failures(report: Report, result: Result, ranking: Ranking) -> None:
     if lines:
         report.heading("Failed and skipped")
         report.table(["What", "Why"], lines)
+
+
+def _time_spent(report: Report, result: Result) -> None:
+    if not (spent := timeline.timeline([result])):
+        return
+    agents = spent["agents"]
+    totals = {one: sum(own[one] for own in agents.values()) for one in timeline.ACTIVITIES}
+    if len(agents) > _MOST_BARS:
+        agents = {f"The mean of {len(agents)} agents": {one: total / len(agents) for one, total in totals.items()}}
+    parts = {one.replace("_", " ").capitalize(): [own[one] for own in agents.values()] for one in totals}
+    largest = max(totals, key=totals.__getitem__)
+    share = totals[largest] / (sum(totals.values()) or 1.0)
+    title = f"The largest share of the time was {largest.replace('_', ' ')}: {share:.0%}"
+    report.heading("Where the time went", room=220)
+    runs = f" in {spent['runs']} runs" * (spent["runs"] > 1)
+    others = ", with the other models of the sweep" * any(len(run.scopes) > 1 for run in result.runs)
+    report.text(
+        f"The sweep took {words.duration(spent['seconds'])}{runs}{others}. Repeating includes the hold of the winner. "
+        "Checking is the comparison of outputs, and the watch on each host's speed.",
+        "small",
+    )
+    notes = [words.duration(sum(own.values())) for own in agents.values()]
+    report.plot({"timeline": Bars(title, "Agent", "Time (s)", list(agents), parts, notes)}, height=150)

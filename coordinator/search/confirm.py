@@ -82,6 +82,12 @@ class Confirmation:
         rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
         return [row for row in rows if row.sober_score > best.score - TIE or row is verdict.winner]
 
+    def while_loaded(self, history: History, loaded: Variant) -> list[Proposal]:
+        """Returns the repeats of a variant that would be a finalist if the search ended now."""
+        has_begun = any(any(history.records[point].readings) for point in history.by_variant.get(loaded, ()))
+        own = [point for point in self._finalists(as_expected(history, self.strategy.goal)) if point.variant == loaded]
+        return [] if has_begun else self._repeats(history, own[:1], self.repeats.rival)
+
     def repeat_once_more(self, history: History, point: Point) -> list[Proposal]:
         """Returns a repeat of a point that cannot win, but whose figures the report quotes."""
         goal = self.strategy.goal
@@ -96,7 +102,7 @@ class Confirmation:
         has_room = self._room(history) > 0
         view = as_expected(history, self.strategy.goal)
         finalists = [point for point in self._finalists(view) if has_room or point in begun or point.variant.is_default]
-        if self.repeats.most > self.repeats.rival:  # The number is ours to choose, so the beaten stop after one repeat.
+        if self._first_repeats(history) < self.repeats.rival:
             if (proposals := self._repeats(history, finalists, 1)) or any(repeat == 1 for _, repeat in history.pending):
                 return proposals
             finalists = self._unbeaten(view, finalists)
@@ -112,6 +118,10 @@ class Confirmation:
             return proposals
         return self._break_tie(history, verdict) or self._settle(history, verdict, clock, self.repeats.winner)
 
+    def _first_repeats(self, history: History) -> int:
+        """Where the number is ours to choose, the beaten stop after one repeat, unless a second costs another load."""
+        return 1 if self.repeats.most > self.repeats.rival and not history.has_slow_loads else self.repeats.rival
+
     def _finalists(self, view: History) -> list[Point]:
         leaders = leading_points(self.strategy, view, SEARCH, CURVE)
         merits = {point: self.strategy.merit(view.records[point].readings[0]) for point in leaders.values()}
@@ -119,7 +129,7 @@ class Confirmation:
             return []
         best = max(merits.values())
         by_reading = [p for p, merit in merits.items() if merit >= (best[0], best[1] - _WITHIN_REACH)][: self.top]
-        chosen = [*by_reading, *self.strategy.favourites(view)[:2]]
+        chosen = [*by_reading, *([] if view.has_slow_loads else self.strategy.favourites(view)[:2])]
         return list(dict.fromkeys([*chosen, *(point for variant, point in leaders.items() if variant.is_default)]))
 
     def _unbeaten(self, view: History, finalists: list[Point]) -> list[Point]:
@@ -156,7 +166,7 @@ class Confirmation:
         rows = sorted(
             (row for row in sound if not row.repeats and row.score > bar + row.luck / 2), key=lambda row: -row.score
         )
-        first = 1 if self.repeats.most > self.repeats.rival else self.repeats.rival
+        first = self._first_repeats(history)
         chosen = [row.point for row in [*lighter, *rows][:1]]
         # In an open loop, a step back from the edge is far nearer to the answer than the other rates that were read.
         steps_first = self.strategy.finds_rates and not any(history.asked(point, CONFIRM) for point in chosen)

@@ -48,6 +48,7 @@ def as_expected(history: History, goal: Goal) -> History:
     for proposal in history.pending.values():
         for role in (proposal.role, *history.records[proposal.point].roles):
             view.begin(replace(proposal, role=role))
+    view.load_times_s = history.load_times_s
     return view
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from tritune.common.points import SEARCH, Point, Variant
 from tritune.coordinator.ranking.history import History
+from tritune.coordinator.search import curves
 from tritune.coordinator.search.columns import Array
 from tritune.coordinator.search.forecast import Forecast, Results, forecast
 from tritune.coordinator.search.shortlist import Candidates, Shortlist
@@ -22,6 +23,11 @@ _COST_EXPONENT = 0.4  # A point's time counts, but less than in proportion: a lo
 _NEARLY_AS_USEFUL = 0.8  # Where no load has been timed, a point on the loaded variant wins if it is worth this share.
 _OFTEN_THE_BEST = 0.1
 _MOST_FAILURES_AT_START = 8
+# Where loads are slow, the search counts variants and not points.
+_MOST_SLOW_VARIANTS, _MORE_FOR_AN_AGENT = 5, 2
+_POINTS_FOR_A_VARIANT = 3.0  # As many as that count towards the bar.
+_POINTS_ON_ONE_LOAD = (3, 7)  # The fewest and the most.
+_WORTH_STAYING = 0.002
 _MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
 _START_INSTANCES, _START_BATCH_DOUBLINGS = (1, 4.5), (2, 6)
 
@@ -39,8 +45,9 @@ class GuidedSearch(Strategy):
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         results, pending = sorted(history.firsts(SEARCH), key=lambda pair: pair[0]), sorted(history.waiting(SEARCH))
-        room = self._allowance(self._most_points) - len(results) - len(pending)
-        if room <= 0 or len(history.crashes) >= _MOST_CRASHING:
+        room, spent = self._room(history, results, pending)
+        may_stay = history.has_slow_loads and loaded is not None
+        if (room <= 0 and not may_stay) or len(history.crashes) >= _MOST_CRASHING:
             return []
         if all(reading.failure for _, reading in results):
             return self._scatter(history, results)
@@ -49,17 +56,22 @@ class GuidedSearch(Strategy):
         )
         ranked = [point for point, _ in working]
         untried = self._untried_values(history, ranked[0])
-        if room <= self._allowance(len(untried)):
+        must_try = room <= (len(untried) if history.has_slow_loads else self._allowance(len(untried)))
+        if must_try and not may_stay:
             return untried[:1]
         shortlist = self._candidates.shortlist(history, ranked, loaded, self._without_good_value(results))
         if not len(shortlist):
             return untried[:1]
         expected = forecast(self, history, results, pending, shortlist.columns)
+        if may_stay and loaded and (points := self._stay(history, expected, shortlist, ranked, loaded)):
+            return points
+        if must_try:
+            return untried[: room > 0]
         differing = sum(not self.goal.admits_outputs(reading.figures) for _, reading in working)
         wants_differing = (
             0 < differing < self._allowance(_MOST_DIFFERING) and expected.forgone_gain().max() > _WORTH_TELLING
         )
-        gain = None if wants_differing and room <= _POINTS_FOR_DIFFERING else self._gain(expected, len(results))
+        gain = None if wants_differing and room <= _POINTS_FOR_DIFFERING else self._gain(expected, spent)
         if gain is None and wants_differing and not untried:
             gain = expected.forgone_gain()
         if gain is None:
@@ -109,7 +121,31 @@ class GuidedSearch(Strategy):
         )
         return points * max(1, (loads * sizes + 1) // 2)
 
-    def _gain(self, expected: Forecast, measured: int) -> Array | None:
+    def _room(self, history: History, results: Results, pending: list[Point]) -> tuple[int, float]:
+        """Returns how many more choices the search may make, and what it has spent, in points."""
+        if not history.has_slow_loads:
+            return self._allowance(self._most_points) - len(results) - len(pending), len(results)
+        broken = {point.variant for point, one in results if one.failure and not self.space.is_tuned}
+        variants = {point.variant for point in (*(point for point, _ in results), *pending)} - {self.space.default}
+        most = self._most_points if self.space.is_tuned else _MOST_SLOW_VARIANTS + _MORE_FOR_AN_AGENT * len(pending)
+        room = min(most - len(variants - broken), _MOST_POINTS + self._further_values - len(variants))
+        return room, self._allowance(len(variants)) * (1.5 if self.space.is_tuned else _POINTS_FOR_A_VARIANT)
+
+    def _stay(
+        self, history: History, expected: Forecast, shortlist: Shortlist, ranked: list[Point], loaded: Variant
+    ) -> list[Point]:
+        """Returns another point on the loaded variant. It costs little, and tells which is worth the next load."""
+        own = [point for point in ranked if point.variant == loaded]
+        if not own or len(own) >= self._allowance(_POINTS_ON_ONE_LOAD[1]):
+            return []
+        gain = expected.gain(with_pending=True) * self._candidates.are_of(shortlist, loaded)
+        if gain.max() > _WORTH_STAYING and not (loaded.is_default and len(ranked) == len(own) > 1):
+            return [self._candidates.point(shortlist, int(np.argmax(gain)))]
+        wanted = reversed(curves.curve(self.space, history, own[0], over_batches=False))
+        is_short = len(own) < _POINTS_ON_ONE_LOAD[0] and not loaded.is_default
+        return [point for point in wanted if is_short and not history.asked(point, SEARCH)][:1]
+
+    def _gain(self, expected: Forecast, measured: float) -> Array | None:
         """Returns what each candidate is expected to gain. None means that the search should stop."""
         beyond_fewest = measured / self._allowance(1) - _FEWEST_POINTS - _POINTS_FOR_A_VALUE * self._further_values
         bar = _STOP_GAIN * 2 ** (max(0.0, beyond_fewest) / _BAR_DOUBLES_AFTER)

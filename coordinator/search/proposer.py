@@ -40,11 +40,13 @@ class Proposer:
         if history.waiting(LONE):
             return []
         view = self._view(history)
-        if not (hurry and history.records) and (proposals := _new(view, self._search(view, loaded), SEARCH)):
+        proposals = [] if hurry and history.records else _new(view, self._search(view, loaded), SEARCH)
+        is_leaving = loaded and not hurry and not any(one.point.variant == loaded for one in proposals)
+        if loaded and is_leaving and (finishing := self._before_unloading(history, view, loaded)):
+            return finishing
+        if proposals or history.waiting(SEARCH):
             return proposals
-        if history.waiting(SEARCH):
-            return []
-        if not hurry and (proposals := _new(view, self._curves(view), CURVE)):
+        if not hurry and (proposals := _new(view, _worth_a_load(history, self._curves(view), loaded), CURVE)):
             return proposals
         if history.waiting(CURVE) or history.outputs.running:
             return []
@@ -54,7 +56,7 @@ class Proposer:
             return proposals
         if history.pending:
             return []
-        return self._explanations(history, clock) or self._afterwards(history, hurry)
+        return self._explanations(history, clock) or self._afterwards(history, loaded, hurry)
 
     def left_out(self, history: History) -> tuple[list[Point], bool]:
         """Returns the written points that a search which was cut short lacks, and whether it wanted others too."""
@@ -106,6 +108,13 @@ class Proposer:
         finals = [best, *(point for point in leaders if point.variant.is_default)] if not history.pending else []
         return next(filter(None, (written.lists_at(space, history, point) for point in finals)), [])
 
+    def _before_unloading(self, history: History, view: History, loaded: Variant) -> list[Proposal]:
+        """Where loads are slow, a variant that may be a finalist gets its curve and its repeats while it is loaded."""
+        if not history.has_slow_loads or self.strategy.finds_rates or history.outputs.running:
+            return []
+        own = _new(view, (point for point in self._curves(view) if point.variant == loaded), CURVE)
+        return own or (self.confirmation.while_loaded(history, loaded) if self.confirmation else [])
+
     def _curves(self, history: History) -> list[Point]:
         strategy = self.strategy
         if not self._draws_curves and not self.bisections:
@@ -147,7 +156,7 @@ class Proposer:
             proposals = ablations(strategy, history, winner.point)
         return proposals if math.isinf(clock.seconds_left) else proposals[:1]
 
-    def _afterwards(self, history: History, hurry: bool) -> list[Proposal]:
+    def _afterwards(self, history: History, loaded: Variant | None, hurry: bool) -> list[Proposal]:
         space = self.strategy.space
         verdict = judge(history, self.strategy.goal)
         tops = [rows[0].point for rows in list(verdict.by_variant.values())[: self.top]]
@@ -164,8 +173,15 @@ class Proposer:
             bare = tops[: self._draws_curves]
         over_batches = self.offline and not self.strategy.finds_rates
         late = [point for one in bare for point in curves.curve(space, history, one, over_batches)]
-        return [*_new(history, late, CURVE), *_new(history, asides, ASIDE)]
+        return [*_new(history, _worth_a_load(history, late, loaded), CURVE), *_new(history, asides, ASIDE)]
 
 
 def _new(history: History, points: Iterable[Point], role: str) -> list[Proposal]:
     return [Proposal(point, role) for point in dict.fromkeys(points) if not history.asked(point, role)]
+
+
+def _worth_a_load(history: History, points: list[Point], loaded: Variant | None) -> list[Point]:
+    """A curve decides nothing, so it is not worth a slow load. The default's does, as gains are stated against it."""
+    if not history.has_slow_loads:
+        return points
+    return [point for point in points if point.variant == loaded or point.variant.is_default]

@@ -36,6 +36,7 @@ class Campaign:
         tolerance = self._options.slow_host_tolerance / 100
         self.controls = Controls(self.proposer.strategy.space.control_point(), tolerance, budget)
         self.history = History(self._output_findings())
+        self.history.load_times_s += [study.first_load_s] if study.first_load_s else []
         self.checker = OutputChecker(study, hardware.class_id, self.proposer.strategy, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.
@@ -89,6 +90,13 @@ class Campaign:
         """A finalist must bear a burst. Once anything has crashed, so must every config, which finds the boundary."""
         is_open = not all(entry.loads_written for entry in self.proposer.strategy.space.entries)
         return proposal.role != REFERENCE and (bool(self.history.crashes) or (is_open and proposal.repeat == 1))
+
+    def keeps_server(self, proposal: Proposal) -> bool:
+        """Where loads are slow, a repeat gets a fresh one only so that the winner is seen on two."""
+        confirmation = self.proposer.confirmation
+        if not (confirmation and self.history.has_slow_loads) or proposal.role == REFERENCE:
+            return False
+        return proposal.repeat <= confirmation.repeats.rival or len(self.history.servers_of(proposal.point.variant)) > 1
 
     def interpret(self, proposal: Proposal, result: Outcome) -> Outcome:
         """An agent blames its host for a server that will not start. But a tuned flag or variable may be why."""

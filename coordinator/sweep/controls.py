@@ -118,7 +118,9 @@ class Controls:
     def is_urgent(self, host: str, now: float) -> bool:
         return self._can_measure(host, now) and self._watch.is_urgent(host, now)
 
-    def is_due(self, host: str, present: Collection[str], now: float, is_last_chance: bool) -> bool:
+    def is_due(
+        self, host: str, present: Collection[str], now: float, is_last_chance: bool, load_s: float = 0.0
+    ) -> bool:
         if not self._can_measure(host, now):
             return False
         controls, trouble = self._watch.controls_of(host), self._ongoing(host)
@@ -128,7 +130,7 @@ class Controls:
             return now - max([trouble.found_at, *(signal.ended for signal in controls[-1:])]) > pause_s
         # Where hosts are ranked together, each shows its speed before it gets any work.
         is_newcomer = not controls and len(present) > 1 and not is_last_chance
-        return is_newcomer or self._watch.is_due(host, now, is_last_chance)
+        return is_newcomer or self._watch.is_due(host, now, is_last_chance, load_s)
 
     def needs_fresh_load(self, host: str) -> bool:
         """Returns whether the host's next control needs a freshly loaded model.

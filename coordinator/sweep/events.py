@@ -53,6 +53,7 @@ class StartTrial:
     fresh: bool = False
     fill_batch: bool = False
     outputs: tuple[OutputRequest, ...] = ()  # Set for an output check.
+    keeps_server: bool = False  # A repeat does without its fresh load.
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ class Runner:
     async def _call(self, slot: AgentSlot, start: events.StartTrial) -> None:
         study = self._studies[start.study]
         try:
-            trial, bundle = study.trial(start.proposal, slot.hardware, start.fresh, start.fill_batch, start.outputs)
+            trial, bundle = study.trial(start, slot.hardware)
             result = await slot.link.measure(slot.index, trial, bundle, self._progress.watcher(slot.name))
             if start.proposal is None:
                 await asyncio.to_thread(study.read_files_for, result)

@@ -3,7 +3,9 @@
 It reads no clock and touches no file or socket. The real run, the replays and the tests all drive this one.
 """
 
+import dataclasses
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -29,11 +31,13 @@ from tritune.coordinator.sweep.events import Event, Instruction, Tell
 from tritune.coordinator.sweep.job import Job
 from tritune.coordinator.sweep.output_checks import Order
 from tritune.coordinator.sweep.study import Study
+from tritune.coordinator.sweep.timesheet import Timesheet
 
 # A slot rests after a fault, twice as long each time.
 _FIRST_REST_S, _LONGEST_REST_S, _MOST_DOUBLINGS = 0.1, 8.0, 10
 _CAPACITY_SHARE = 0.4  # Of a subject's part of a time budget.
 _MOST_QUOTED = 5
+_POINT_S = 2.0  # Another slot's points are not taken over if it would be through with them before a load ends.
 
 
 @dataclass
@@ -64,6 +68,7 @@ class SweepState:
         self._out: list[Instruction] = []
         self._started = self._now = now
         self._has_measured = False
+        self._timesheet = Timesheet(now)
 
     @property
     def slot_count(self) -> int:
@@ -105,6 +110,7 @@ class SweepState:
         hardware = slot.hardware
         is_first = hardware.class_id not in self._present
         self._slots[name] = slot
+        self._timesheet.join(name, self._now)
         self._present[hardware.class_id].add(name)
         self._tell(sched.Joined(name, hardware.class_id))
         if hardware.class_id not in self._journal.contents.classes:
@@ -120,6 +126,7 @@ class SweepState:
 
     def _leave(self, name: str, blame: bool) -> None:
         if slot := self._slots.pop(name, None):
+            self._timesheet.end(name, Outcome(), self._now)
             self._present[slot.hardware.class_id].discard(name)
             lost = Failure(outcome.AGENT_LOST, f"{name} was lost while it measured this.", hint="It may be the cause.")
             self._tell(sched.Left(name, blame), Outcome(lost), name)
@@ -168,6 +175,7 @@ class SweepState:
         slot = self._slots[name]
         if slot.attempt != attempt or (job := slot.last) is None:
             return
+        self._timesheet.end(name, result, self._now)
         if job.study.has_private_inputs and job.proposal:
             if (text := privacy.quotes(result)) and len(self._quoted) < _MOST_QUOTED and text not in self._quoted:
                 self._quoted.add(text)
@@ -210,6 +218,7 @@ class SweepState:
         slot, job = self._slots[start.slot], self._jobs[start.task.id]
         campaign, proposal = job.campaign, job.proposal
         slot.last, slot.attempt = job, start.attempt
+        self._timesheet.begin(start.slot, job, self._now)
         if not (job.check and slot.reading and slot.reading.task.group == job.task.group):
             slot.reading = None
         if campaign is None or proposal is None:
@@ -221,13 +230,15 @@ class SweepState:
             )
         elif failure := campaign.known_failure(proposal):
             slot.attempt = None
+            self._timesheet.end(start.slot, Outcome(), self._now)
             self._tell(sched.Finished(start.slot, start.attempt, False), Outcome(failure), start.slot)
         else:
             fresh = (
                 campaign.controls.needs_fresh_load(start.slot) if job.is_control else 0 < proposal.repeat < FIRST_HOLD
             )
-            details = (job.describe(), fresh, campaign.fills_batch(proposal))
-            self._out.append(events.StartTrial(start.slot, start.attempt, job.study, proposal, *details))
+            trial = events.StartTrial(start.slot, start.attempt, job.study, proposal, job.describe(), fresh)
+            fills, keeps = campaign.fills_batch(proposal), campaign.keeps_server(proposal)
+            self._out.append(dataclasses.replace(trial, fill_batch=fills, keeps_server=keeps))
 
     def _settle(self, job: Job, result: Outcome, slot: str) -> None:
         campaign, proposal = job.campaign, job.proposal
@@ -291,6 +302,7 @@ class SweepState:
             self._tell(sched.Withdrawn(job.task.id))
         self._dispatch()
         self._open_capacity_campaigns()
+        self._save_timesheet(is_last=False)
         if self._present and not self._jobs and all(map(self._is_finished, self.campaigns)):
             self._end("")
 
@@ -305,7 +317,8 @@ class SweepState:
             while self._slots[name].attempt is None and self._offer_work(name):
                 pass
         for name in (name for name in idle if self._slots[name].attempt is None):
-            self._tell(sched.Ready(name, may_split=True))
+            load_s = max((campaign.history.load_s for campaign in self._campaigns_of(name)), default=0.0)
+            self._tell(sched.Ready(name, may_split=True, fewest_to_split=math.ceil(load_s / _POINT_S)))
             if self._slots[name].attempt is None and self._order_control(name, is_spare=True):
                 self._tell(sched.Ready(name, may_split=False))
 
@@ -401,7 +414,7 @@ class SweepState:
             is_active = is_last_chance or (history.pending and not is_holding) or self._is_barred(name)
             present = self._present[campaign.hardware.class_id]
             is_wanted = is_active and not self._is_finished(campaign)
-            if is_wanted and campaign.controls.is_due(name, present, self._now, is_last_chance):
+            if is_wanted and campaign.controls.is_due(name, present, self._now, is_last_chance, history.load_s):
                 self._submit_control(campaign, name)
                 return True
         return False
@@ -444,8 +457,13 @@ class SweepState:
         for study in self.studies:
             ending = ending_of(study, [one for one in self.campaigns if one.study is study], unfinished)
             self._journal.save([ending] if ending != self._journal.contents.endings.get(study.name) else [])
+        self._save_timesheet(is_last=True)
         self.is_over = True
         self._out.append(events.End())
+
+    def _save_timesheet(self, is_last: bool) -> None:
+        scopes = tuple(study.sweep.scope for study in self.studies if study.is_planned)
+        self._journal.save(self._timesheet.due(scopes, self._now, is_last))
 
     def _campaigns_of(self, name: str) -> list[Campaign]:
         class_id = self._slots[name].hardware.class_id
@@ -463,7 +481,8 @@ class SweepState:
             if proposal.role == HOLD
             else []
         )
-        group = (campaign.study, proposal.point.variant, max(repeats, default=proposal.repeat))
+        load = 0 if campaign.history.has_slow_loads else max(repeats, default=proposal.repeat)
+        group = (campaign.study, proposal.point.variant, load)
         return Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, proposal)
 
     def _task(self, hardware: Hardware, group: Hashable, pinned: str = "") -> sched.Task:

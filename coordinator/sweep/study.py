@@ -1,17 +1,17 @@
 """One subject's share of a sweep: its plan, its names, and what the checkpoint knows of it."""
 
 import abc
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from tritune.common import completion, model_config, outcome
-from tritune.common.answers import OutputRequest
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, Outcome
-from tritune.common.points import REFERENCE, Point, Proposal, Variant
+from tritune.common.points import REFERENCE, Point, Variant
 from tritune.common.settings import Target
 from tritune.common.traffic import Stretch
 from tritune.common.trial import ModelSetup, Trial
@@ -24,6 +24,9 @@ from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.plan import Plan, setups
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.search.proposer import Proposer
+
+if TYPE_CHECKING:
+    from tritune.coordinator.sweep.events import StartTrial
 
 
 class Study(abc.ABC):
@@ -39,6 +42,7 @@ class Study(abc.ABC):
         self.has_private_inputs = False
         self.wants_capacity = False
         self.load_timeout_s = 0.0
+        self.first_load_s = 0.0  # Of the default config, when it was inspected.
         self.lessons = 0  # How often a failure has changed its space.
         self._warnings: list[str] = []
 
@@ -87,20 +91,15 @@ class SubjectStudy(Study):
         self.has_private_inputs = any(inputs.is_private for inputs in subject.inputs.values())
         self.load_timeout_s = subject.settings().load_timeout_s
 
-    def trial(
-        self,
-        proposal: Proposal | None,
-        hardware: Hardware,
-        fresh: bool,
-        fill_batch: bool,
-        outputs: tuple[OutputRequest, ...] = (),
-    ) -> tuple[Trial, Bundle]:
+    def trial(self, start: "StartTrial", hardware: Hardware) -> tuple[Trial, Bundle]:
         """Returns the trial, and the files that it needs. Without a proposal it is the inspection."""
         subject = self.subject
-        if proposal is not None:
-            trial, bundle = self._plan.trial(proposal.point, hardware, fresh)
-            how = {"rough": proposal.role == REFERENCE, "hold_s": proposal.hold_s, "draw": proposal.repeat}
-            return replace(trial, **how, fill_batch=fill_batch, outputs=outputs), bundle
+        if (proposal := start.proposal) is not None:
+            trial, bundle = self._plan.trial(proposal.point, hardware, start.fresh)
+            trial = replace(trial, rough=proposal.role == REFERENCE, hold_s=proposal.hold_s, draw=proposal.repeat)
+            return replace(
+                trial, fill_batch=start.fill_batch, outputs=start.outputs, keeps_server=start.keeps_server
+            ), bundle
         models = setups(subject, [part.config for part in subject.parts.values()], hardware)
         if subject.is_remote:  # Its default is whatever it serves.
             models = tuple(ModelSetup(name) for name in subject.parts)
@@ -178,6 +177,7 @@ class SubjectStudy(Study):
         if self.is_planned:
             return
         subject, contents = self.subject, self._journal.contents
+        self.first_load_s = 0.0 if inspected.failure else inspected.load_s
         served = earliest_configs(subject, contents) or _configs(inspected)
         plan = self._plan = Plan(subject, served or None, self._warnings.append)
         self.sweep, self.wants_capacity = plan.sweep(subject.context()), plan.wants_capacity

@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import random
+import struct
 import time
 
 import numpy as np
@@ -21,11 +22,14 @@ class TritonPythonModel:
         self.max_batch = config["max_batch_size"]
         folder = args["model_repository"]
         self.device = os.open(os.path.dirname(folder) if "shares_device" in self.given else folder, os.O_RDONLY)
+        log = os.environ.get("NVML_STUB_WORK")
+        self.gpu_log = log and os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         self.first_run, self.runs, self.sizes = None, 0, set()
         self.answered, self.leaked = 0, []
         self.fault = self.given.get("fault")
         if self.fault == "import":
             import no_such_package  # noqa: F401
+        time.sleep(self.number("load_s"))
         if self.fault == "hang_at_load":
             time.sleep(3600)
         if self.instances * max(1, self.max_batch) > self.number("memory", float("inf")):
@@ -60,6 +64,9 @@ class TritonPythonModel:
             pass
         if device_ms := self.number("device_ms") + items * self.number("device_ms_per_item"):
             fcntl.flock(self.device, fcntl.LOCK_EX)
+            if self.gpu_log:
+                began = time.monotonic()
+                os.write(self.gpu_log, struct.pack("dd", began, began + factor * device_ms / 1000))
             time.sleep(factor * device_ms / 1000)
             fcntl.flock(self.device, fcntl.LOCK_UN)
         if "calls" in self.given:

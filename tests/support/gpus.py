@@ -25,6 +25,12 @@ class Gpus:
         self.set(-1, used=used, utilization=utilization, watts=watts, parent=parent, throttle=0, pid=0)
         return identity
 
+    def follow_work(self, period_ms=167, only_polls=False):
+        """From now on the readings follow the device time of sleeping models, with a driver's lag."""
+        self.environment["NVML_STUB_WORK"] = str(self._state.with_name("work"))
+        self.environment["NVML_STUB_PERIOD_MS"] = str(period_ms)
+        self.environment |= {"NVML_STUB_ONLY_POLLS": "1"} if only_polls else {}
+
     def set(self, index, **readings):
         self.devices[index] |= readings
         partial = self._state.with_suffix(".new")

@@ -61,7 +61,7 @@ class MeasuringOptions(OptionGroup):
         "-i",
     )
     duration_seconds: float = option(
-        number(0, 3600), 3, "Seconds for which the idle server's GPUs are sampled.", IN_PROFILE, "-d"
+        number(0, 3600), 0.3, "Seconds for which the idle server's GPUs are sampled.", IN_PROFILE, "-d"
     )
     collect_cpu_metrics: bool = option(SWITCH, False, "", unused="RAM is always sampled")
     dcgm_disable: bool = option(SWITCH, False, "", unused="GPUs are read through NVML, never DCGM")
