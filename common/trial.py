@@ -1,6 +1,6 @@
 """A trial: the model configs to serve, and the loads to put on them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, field
 
@@ -93,6 +93,18 @@ class Settings(Struct, frozen=True):
     count_errors: bool = False  # Without it one failed request fails the point, as a coordinator of 0.1.0 expects.
 
 
+class Bar(Struct, frozen=True):
+    """Says which figures are too poor for a point to win."""
+
+    tag: str
+    bound: float
+    is_max: bool
+
+    def is_missed(self, figures: Mapping[str, float]) -> bool:
+        value = figures.get(self.tag, self.bound)
+        return value > self.bound if self.is_max else value < self.bound
+
+
 class Trial(Struct, frozen=True):
     """Describes one piece of work for an agent.
 
@@ -113,6 +125,12 @@ class Trial(Struct, frozen=True):
     outputs: tuple[OutputRequest, ...] = ()  # With these, outputs are collected, and the loads only say what to send.
     beside: tuple[str, ...] = ()  # The trees of what the models use in the repository, and in each folder above it.
     keeps_server: bool = False  # A repeat does without its fresh load, if the variant is loaded.
+    brief: bool = False  # A repeat is no longer than a first reading.
+    bars: tuple[Bar, ...] = ()  # A reading whose first run misses one of these gets no second.
+
+    @property
+    def wants_long_span(self) -> bool:
+        return self.repeat and not (self.rough or self.brief)
 
 
 def flag_values(flags: Iterable[Flag], name: str) -> list[str]:

@@ -743,6 +743,8 @@ class Trial(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     BESIDE_FIELD_NUMBER: _builtins.int
     KEEPS_SERVER_FIELD_NUMBER: _builtins.int
+    BRIEF_FIELD_NUMBER: _builtins.int
+    BARS_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
     repeat: _builtins.bool
@@ -751,6 +753,7 @@ class Trial(_message.Message):
     draw: _builtins.int
     fill_batch: _builtins.bool
     keeps_server: _builtins.bool
+    brief: _builtins.bool
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSetup]: ...
     @_builtins.property
@@ -763,6 +766,8 @@ class Trial(_message.Message):
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputRequest]: ...
     @_builtins.property
     def beside(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def bars(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bar]: ...
     def __init__(
         self,
         *,
@@ -780,14 +785,41 @@ class Trial(_message.Message):
         outputs: _abc.Iterable[Global___OutputRequest] | None = ...,
         beside: _abc.Iterable[_builtins.str] | None = ...,
         keeps_server: _builtins.bool = ...,
+        brief: _builtins.bool = ...,
+        bars: _abc.Iterable[Global___Bar] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beside", b"beside", "draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars", b"bars", "beside", b"beside", "brief", b"brief", "draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Trial: _TypeAlias = Trial  # noqa: Y015
+
+@_typing.final
+class Bar(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TAG_FIELD_NUMBER: _builtins.int
+    BOUND_FIELD_NUMBER: _builtins.int
+    IS_MAX_FIELD_NUMBER: _builtins.int
+    tag: _builtins.str
+    bound: _builtins.float
+    is_max: _builtins.bool
+    def __init__(
+        self,
+        *,
+        tag: _builtins.str = ...,
+        bound: _builtins.float = ...,
+        is_max: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound", b"bound", "is_max", b"is_max", "tag", b"tag"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bar: _TypeAlias = Bar  # noqa: Y015
 
 @_typing.final
 class OutputRequest(_message.Message):

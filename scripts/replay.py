@@ -166,7 +166,7 @@ def replay(
     def answer(start: StartTrial, now: float) -> Outcome:
         before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant
         result = outcome_of(read(start.proposal), start.proposal, seconds(start.proposal, before))
-        if before == loaded[start.slot] and (start.keeps_server or not start.fresh):
+        if before == loaded[start.slot] and (start.savings.keeps_server or not start.fresh):
             return result
         loads.append(loaded[start.slot])
         return structs.replace(result, seconds=result.seconds + load_s, load_s=load_s)

@@ -159,7 +159,7 @@ class SimulatedHost:
     def _measure(self, trial: Trial, config: ModelConfig, now: float) -> tuple[Outcome, float]:
         load, capacity, model = trial.loads[0], workload.capacity_of([config], 0), self.model
         latency_s = float(np.median(self._serve(config, load.concurrency, now, 2.0, 0)[0].latencies_ms)) / 1000
-        span = pacing.span_for(latency_s, load, capacity, trial.repeat and not trial.rough) / (2 if trial.rough else 1)
+        span = pacing.span_for(latency_s, load, capacity, trial.wants_long_span) / (2 if trial.rough else 1)
         start_s = capacity.start_s(load, latency_s)
         seconds = start_s + (trial.hold_s + 0.1 if trial.hold_s else span)
         window_s = seconds / 3

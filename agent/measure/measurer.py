@@ -100,6 +100,8 @@ class Measurer:
             if work.fixed_seconds:
                 break
             overloaded = run.windows.is_overloaded(work.load, random_arrivals=True)
+            if not taken and self._cannot_win(run):
+                break
             if not taken and span < _SHORT_BY * self._span() and not (overloaded and span >= 2 * self._latency_s):
                 span = self._span()
             elif not (work.own_windows and await self._was_compiling(run)):
@@ -110,6 +112,18 @@ class Measurer:
         if last is None:
             raise _no_window()
         return taken or [last]
+
+    def _cannot_win(self, run: Run) -> bool:
+        """Returns whether a run misses a bar, and is true enough to say so: past its start, and not warming up."""
+        work = self._work
+        if not (self._trial.bars and run.timeline and work.own_windows) or warm_up.has_compiled(work, run):
+            return False
+        left_out_s = run.timeline.began - run.windows.passes[0].ended
+        is_past_start = left_out_s >= run.usual_latency_s and run.seconds >= run.usual_latency_s
+        if not is_past_start or (_is_speeding_up(run) and _is_scattered(run)):
+            return False
+        figures = runs.pool([run], work.load, work.capacity, as_reported=False).metrics
+        return any(bar.is_missed(figures) for bar in self._trial.bars)
 
     async def _hold(self) -> list[Run]:
         taken: list[Run] = []
@@ -135,7 +149,7 @@ class Measurer:
 
     def _span(self) -> float:
         work = self._work
-        span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.repeat and not self._trial.rough)
+        span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.wants_long_span)
         span /= 2 if self._trial.rough else 1
         if work.cycle_s and not self._trial.rough:  # Each of the two windows holds the file a whole number of times.
             span = 2 * min(math.ceil(span / 2 / work.cycle_s) * work.cycle_s, max(span / 2, LONGEST_CYCLE_S))
@@ -148,9 +162,13 @@ def log_keeper(trial: Trial, emit: Callable[[Event], None]) -> Callable[[str], N
     return lambda text: emit(Log("perf_analyzer", text)) if trial.settings.send_perf_log else None
 
 
-def _is_scattered(run: Run) -> bool:
+def _is_speeding_up(run: Run) -> bool:
     first, second, third = (one.latency_s for one in run.windows.passes[-3:])
-    if first > second > third:  # It may still be warming up.
+    return first > second > third
+
+
+def _is_scattered(run: Run) -> bool:
+    if _is_speeding_up(run):  # It may still be warming up.
         return run.windows.spread > SETTLED_SPREAD
     # A span is long only when it holds few batches, and then windows differ by nature.
     return run.windows.spread > (_SCATTER if run.windows.seconds < _LONG_SPAN_S else 2 * _SCATTER)

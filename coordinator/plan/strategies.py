@@ -30,6 +30,7 @@ def proposer_of(space: Space, goal: Goal, options: SearchOptions) -> Proposer:
         with_curves=not options.concurrency_sweep_disable,
         bisections=options.run_config_search_max_binary_search_steps if bisects and open_loads else 0,
         offline=options.mode == "offline",
+        rivals_get_curves="num_configs_per_model" in options.given,
     )
 
 

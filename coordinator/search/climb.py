@@ -43,6 +43,7 @@ class _Lacking(Exception):
 class HillClimb(Strategy):
     stored_name = "Climb"
     description = "a search that relieves the limiting model"
+    finds_loads = True
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         try:

@@ -13,10 +13,12 @@ from tritune.coordinator.ranking.verdict import TIE, Verdict, judge
 from tritune.coordinator.search import step_back
 from tritune.coordinator.search.candidate import Candidates
 from tritune.coordinator.search.expectation import as_expected
+from tritune.coordinator.search.race import open_finalists, scatter
 from tritune.coordinator.search.strategy import Strategy
 
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
 _ONE_RATE_STEP = 0.06  # Of the score.
+_CALM = 0.01  # Where readings scatter less, a third repeat tells nothing that the hold will not.
 _MOST_CHALLENGERS = 8
 _MOST_QUOTED = 2  # Points whose outputs differ, and that are repeated even so.
 
@@ -102,6 +104,8 @@ class Confirmation:
         has_room = self._room(history) > 0
         view = as_expected(history, self.strategy.goal)
         finalists = [point for point in self._finalists(view) if has_room or point in begun or point.variant.is_default]
+        if self._is_thrifty(history) and not history.pending:  # With any in flight, this is an agent to spare.
+            finalists = open_finalists(self.strategy.goal, history, finalists)
         if self._first_repeats(history) < self.repeats.rival:
             if (proposals := self._repeats(history, finalists, 1)) or any(repeat == 1 for _, repeat in history.pending):
                 return proposals
@@ -117,6 +121,10 @@ class Confirmation:
         if has_room and self._has_time_for(verdict.winner, clock) and (proposals := self._challenge(history, verdict)):
             return proposals
         return self._break_tie(history, verdict) or self._settle(history, verdict, clock, self.repeats.winner)
+
+    def _is_thrifty(self, history: History) -> bool:
+        """Returns whether repeats go only where they may change the answer. --confirm N gives each finalist N."""
+        return self.repeats.most > self.repeats.rival and not self.strategy.finds_rates
 
     def _first_repeats(self, history: History) -> int:
         """Where the number is ours to choose, the beaten stop after one repeat, unless a second costs another load."""
@@ -218,6 +226,8 @@ class Confirmation:
         row = candidates.choose(self._room(history), clock.seconds_left < 2 * self._cost_s(verdict.winner, clock))
         if row is None or (candidates.confirmed and not self._has_time_for(row, clock)):
             return []
+        if self._is_thrifty(history) and not history.has_slow_loads and scatter(self.strategy.goal, history) < _CALM:
+            repeats = min(repeats, self.repeats.rival)
         proposals = self._repeats(history, [row.point], repeats)[:1] if not row.held_s else []
         return proposals or self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
 

@@ -42,6 +42,7 @@ _MOST_DIFFERING, _POINTS_FOR_DIFFERING, _WORTH_TELLING = 8, 3, 0.03
 class GuidedSearch(Strategy):
     stored_name = "Guided"
     description = "a model-guided search"
+    finds_loads = True
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         results, pending = sorted(history.firsts(SEARCH), key=lambda pair: pair[0]), sorted(history.waiting(SEARCH))

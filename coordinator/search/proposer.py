@@ -27,6 +27,7 @@ class Proposer:
     with_curves: bool = True
     bisections: int = 0
     offline: bool = False
+    rivals_get_curves: bool = False
 
     def propose(self, history: History, loaded: Variant | None = None, clock: Clock = _NO_HURRY) -> list[Proposal]:
         """Returns what a free slot should measure. Nothing, with nothing in flight, is the end.
@@ -42,11 +43,11 @@ class Proposer:
         view = self._view(history)
         proposals = [] if hurry and history.records else _new(view, self._search(view, loaded), SEARCH)
         is_leaving = loaded and not hurry and not any(one.point.variant == loaded for one in proposals)
-        if loaded and is_leaving and (finishing := self._before_unloading(history, view, loaded)):
+        if loaded and is_leaving and (finishing := self._before_unloading(history, view, loaded, clock)):
             return finishing
         if proposals or history.waiting(SEARCH):
             return proposals
-        if not hurry and (proposals := _new(view, _worth_a_load(history, self._curves(view), loaded), CURVE)):
+        if not hurry and (proposals := _new(view, _worth_a_load(history, self._curves(view, clock), loaded), CURVE)):
             return proposals
         if history.waiting(CURVE) or history.outputs.running:
             return []
@@ -56,7 +57,9 @@ class Proposer:
             return proposals
         if history.pending:
             return []
-        return self._explanations(history, clock) or self._afterwards(history, loaded, hurry)
+        afterwards = self._afterwards(history, loaded, hurry)
+        at_hand = [one for one in afterwards if one.point.variant == loaded]
+        return at_hand or self._explanations(history, clock) or afterwards
 
     def left_out(self, history: History) -> tuple[list[Point], bool]:
         """Returns the written points that a search which was cut short lacks, and whether it wanted others too."""
@@ -72,7 +75,8 @@ class Proposer:
     def expected(self, history: History) -> tuple[int, int]:
         """Returns the likely numbers of first readings and of repeats in the whole sweep."""
         finalists = min(self.top + 1, self.strategy.space.count_variants())
-        extra = 3 * (1 if self.strategy.finds_rates else finalists) if self._draws_curves else self.bisections
+        curves = 1 if self.strategy.finds_rates else 2 if self._curves_can_wait else finalists
+        extra = 3 * curves if self._draws_curves else self.bisections
         space = self.strategy.space
         settings = sum(len(member.settings) for member in space.members)
         each = math.prod(
@@ -87,6 +91,11 @@ class Proposer:
         entries = self.strategy.space.entries
         open_ended = any(not entry.loads_written or not entry.batches_written for entry in entries)
         return self.with_curves and open_ended and not self.strategy.is_exhaustive
+
+    @property
+    def _curves_can_wait(self) -> bool:
+        """Returns whether only the winner gets a curve, once it is known and still loaded."""
+        return self.strategy.finds_loads and not (self.offline or self.rivals_get_curves)
 
     def _search(self, history: History, loaded: Variant | None) -> list[Point]:
         strategy, space = self.strategy, self.strategy.space
@@ -108,14 +117,17 @@ class Proposer:
         finals = [best, *(point for point in leaders if point.variant.is_default)] if not history.pending else []
         return next(filter(None, (written.lists_at(space, history, point) for point in finals)), [])
 
-    def _before_unloading(self, history: History, view: History, loaded: Variant) -> list[Proposal]:
-        """Where loads are slow, a variant that may be a finalist gets its curve and its repeats while it is loaded."""
-        if not history.has_slow_loads or self.strategy.finds_rates or history.outputs.running:
+    def _before_unloading(self, history: History, view: History, loaded: Variant, clock: Clock) -> list[Proposal]:
+        """Returns what the loaded variant will need in any case, or is likely to where loads are slow."""
+        is_slow = history.has_slow_loads
+        if self.strategy.finds_rates or not (is_slow or (loaded.is_default and math.isinf(clock.seconds_left))):
             return []
-        own = _new(view, (point for point in self._curves(view) if point.variant == loaded), CURVE)
-        return own or (self.confirmation.while_loaded(history, loaded) if self.confirmation else [])
+        own = _new(view, (point for point in self._curves(view, clock) if point.variant == loaded), CURVE)
+        if own or not (is_slow and self.confirmation) or history.outputs.running:
+            return own
+        return self.confirmation.while_loaded(history, loaded)
 
-    def _curves(self, history: History) -> list[Point]:
+    def _curves(self, history: History, clock: Clock) -> list[Point]:
         strategy = self.strategy
         if not self._draws_curves and not self.bisections:
             return []
@@ -126,6 +138,8 @@ class Proposer:
         if not self._draws_curves:
             safe = (one for one in best if one.variant not in history.crashes)
             return [point for one in safe for point in curves.bisect(strategy, history, one, self.bisections)]
+        if self._curves_can_wait:  # A time budget may leave nothing for later.
+            best = best[: not math.isinf(clock.seconds_left)]
         points = [point for one in best for point in curves.curve(strategy.space, history, one, self.offline)]
         ladder = curves.default_ladder(strategy, history)
         rungs = [(strategy.merit(reading), point) for point in ladder if (reading := history.first(point))]
@@ -169,7 +183,7 @@ class Proposer:
         asides = [*curves.alone(tops[0]), *curves.other_lengths(space, shown)]
         # Confirmation may have raised a variant that had no curve yet.
         bare = [point for point in tops if self._draws_curves and len(history.by_variant[point.variant]) < 3]
-        if self.strategy.finds_rates:  # The winner's curve is the chart on page one.
+        if self.strategy.finds_rates or self._curves_can_wait:  # The winner's curve is the chart on page one.
             bare = tops[: self._draws_curves]
         over_batches = self.offline and not self.strategy.finds_rates
         late = [point for one in bare for point in curves.curve(space, history, one, over_batches)]

@@ -20,6 +20,7 @@ class Strategy:
     stored_name = ""  # It is part of a sweep's scope in the checkpoint, so it must never change.
     description = ""  # For --dry-run.
     is_exhaustive = False
+    finds_loads = False  # It finds its best variant's best load by itself, so no curve can change the answer.
     finds_rates = False  # It looks for each variant's highest rate by itself, the default's too.
 
     @property

@@ -91,13 +91,6 @@ class Campaign:
         is_open = not all(entry.loads_written for entry in self.proposer.strategy.space.entries)
         return proposal.role != REFERENCE and (bool(self.history.crashes) or (is_open and proposal.repeat == 1))
 
-    def keeps_server(self, proposal: Proposal) -> bool:
-        """Where loads are slow, a repeat gets a fresh one only so that the winner is seen on two."""
-        confirmation = self.proposer.confirmation
-        if not (confirmation and self.history.has_slow_loads) or proposal.role == REFERENCE:
-            return False
-        return proposal.repeat <= confirmation.repeats.rival or len(self.history.servers_of(proposal.point.variant)) > 1
-
     def interpret(self, proposal: Proposal, result: Outcome) -> Outcome:
         """An agent blames its host for a server that will not start. But a tuned flag or variable may be why."""
         failure = result.failure

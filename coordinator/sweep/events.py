@@ -1,6 +1,6 @@
 """What the sweep's state machine is told, and what it asks for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tritune.common.answers import OutputRequest
 from tritune.common.hardware import Hardware
@@ -8,6 +8,7 @@ from tritune.common.outcome import Outcome
 from tritune.common.points import Proposal
 from tritune.coordinator.checkpoint.records import Record
 from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.sweep.savings import Savings
 from tritune.coordinator.sweep.study import Study
 
 
@@ -53,7 +54,7 @@ class StartTrial:
     fresh: bool = False
     fill_batch: bool = False
     outputs: tuple[OutputRequest, ...] = ()  # Set for an output check.
-    keeps_server: bool = False  # A repeat does without its fresh load.
+    savings: Savings = field(default_factory=Savings)
 
 
 @dataclass(frozen=True)

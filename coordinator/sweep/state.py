@@ -30,6 +30,7 @@ from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
 from tritune.coordinator.sweep.events import Event, Instruction, Tell
 from tritune.coordinator.sweep.job import Job
 from tritune.coordinator.sweep.output_checks import Order
+from tritune.coordinator.sweep.savings import savings_for
 from tritune.coordinator.sweep.study import Study
 from tritune.coordinator.sweep.timesheet import Timesheet
 
@@ -237,8 +238,8 @@ class SweepState:
                 campaign.controls.needs_fresh_load(start.slot) if job.is_control else 0 < proposal.repeat < FIRST_HOLD
             )
             trial = events.StartTrial(start.slot, start.attempt, job.study, proposal, job.describe(), fresh)
-            fills, keeps = campaign.fills_batch(proposal), campaign.keeps_server(proposal)
-            self._out.append(dataclasses.replace(trial, fill_batch=fills, keeps_server=keeps))
+            savings = savings_for(campaign.proposer, campaign.history, proposal)
+            self._out.append(dataclasses.replace(trial, fill_batch=campaign.fills_batch(proposal), savings=savings))
 
     def _settle(self, job: Job, result: Outcome, slot: str) -> None:
         campaign, proposal = job.campaign, job.proposal

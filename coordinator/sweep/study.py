@@ -97,9 +97,8 @@ class SubjectStudy(Study):
         if (proposal := start.proposal) is not None:
             trial, bundle = self._plan.trial(proposal.point, hardware, start.fresh)
             trial = replace(trial, rough=proposal.role == REFERENCE, hold_s=proposal.hold_s, draw=proposal.repeat)
-            return replace(
-                trial, fill_batch=start.fill_batch, outputs=start.outputs, keeps_server=start.keeps_server
-            ), bundle
+            trial = replace(trial, fill_batch=start.fill_batch, outputs=start.outputs)
+            return replace(trial, **vars(start.savings)), bundle
         models = setups(subject, [part.config for part in subject.parts.values()], hardware)
         if subject.is_remote:  # Its default is whatever it serves.
             models = tuple(ModelSetup(name) for name in subject.parts)
