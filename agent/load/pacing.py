@@ -14,7 +14,7 @@ from tritune.agent.servers import stages
 from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
 from tritune.common.trial import Load, flag_values
 
-SHORTEST_SPAN_S = 0.6
+SHORTEST_SPAN_S = 0.5
 WINDOW_PER_INTERVAL = 1.2  # perf_analyzer's window is this much longer than its --measurement-interval.
 _CONNECTING_S = 0.1
 _THREADS_STARTING_S = 0.05

@@ -45,6 +45,7 @@ class Measurer:
         self._point = digest(trial.models, trial.server, trial.loads, trial.gpu_count, work.load.model)
         self._latency_s = traits.latencies.get(self._point, self._guess_s * traits.guess_factor)
         self._compiling_runs = 0
+        self._warming = warm_up.WarmUp(self.driver, work, traits)
 
     async def measure(self, fresh: bool) -> Measured:
         trial, work, traits = self._trial, self._work, self._traits
@@ -58,7 +59,8 @@ class Measurer:
             and warm_up.is_needed(work, traits, self._latency_s, fresh, is_evidence)
         ):
             self._emit(Phase("warming up"))
-            last = await self._warm_up(fresh)
+            is_read = work.own_windows and not (trial.rough or trial.hold_s)
+            last = await self._warm_up(fresh, reading_s=self._span() if is_read else 0.0)
         if last and trial.rough:
             taken = [last]
         else:
@@ -81,8 +83,8 @@ class Measurer:
     def in_background(self) -> contextlib.AbstractAsyncContextManager[None]:
         return self.driver.in_background(self._latency_s)
 
-    async def _warm_up(self, fresh: bool) -> Run | None:
-        run = await warm_up.warm_up(self.driver, self._work, self._traits, self._latency_s, fresh)
+    async def _warm_up(self, fresh: bool, reading_s: float = 0.0) -> Run | None:
+        run = await self._warming.run(self._latency_s, fresh, reading_s)
         if run:
             self._latency_s = warm_up.settled_latency_s(run)
         return run
@@ -100,9 +102,11 @@ class Measurer:
             if work.fixed_seconds:
                 break
             overloaded = run.windows.is_overloaded(work.load, random_arrivals=True)
-            if not taken and self._cannot_win(run):
+            if self._warming.ended_early(run):
+                await self._warm_up(fresh=False)
+            elif not taken and self._cannot_win(run):
                 break
-            if not taken and span < _SHORT_BY * self._span() and not (overloaded and span >= 2 * self._latency_s):
+            elif not taken and span < _SHORT_BY * self._span() and not (overloaded and span >= 2 * self._latency_s):
                 span = self._span()
             elif not (work.own_windows and await self._was_compiling(run)):
                 taken.append(run)

@@ -3,7 +3,6 @@
 import math
 import time
 
-from tritune.agent.load import pacing
 from tritune.agent.load.driver import Driver, Purpose
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.runs import Run
@@ -13,7 +12,8 @@ from tritune.agent.servers import stages
 from tritune.common.metrics import P99
 from tritune.common.outcome import SETTLED_SPREAD
 
-_FIRST_WARM_UP_S = 1.8  # A slow start can look steady, so a model's first load is watched this long.
+_SHORTEST_SPAN_S = 0.6
+_FIRST_WATCH_S = 1.8  # A slow start can look steady, so a model's first load is watched this long.
 _LONGEST_WARM_UP_S = 60.0
 _SLOW_START = 1.3  # Times the settled latency.
 _STALL_TAIL = 1.6  # A p99 of this many mean latencies may hold a stall.
@@ -27,36 +27,60 @@ def is_needed(work: Workload, traits: ModelTraits, latency_s: float, fresh: bool
     return not traits.watched or (fresh and traits.settle_s > 0) or exposed
 
 
-async def warm_up(driver: Driver, work: Workload, traits: ModelTraits, latency_s: float, fresh: bool) -> Run | None:
-    """Runs the load until latency has stopped falling and no new batch size can be holding it up.
+class WarmUp:
+    """Warms one load up, and learns for how long the model starts slowly."""
 
-    It returns the last run.
-    """
-    least_s = _FIRST_WARM_UP_S if not traits.watched else traits.settle_s if fresh else 0.0
-    started = time.monotonic()
-    seen: list[Pass] = []
-    run = None
-    span = max(pacing.SHORTEST_SPAN_S, 2 * latency_s)
-    while time.monotonic() - started < _LONGEST_WARM_UP_S:
-        run = await driver.run(span, latency_s, Purpose.WARM_UP)
-        if run is None:
-            span *= 3
-            continue
-        seen += [one for one in run.windows.passes if one.throughput]
+    def __init__(self, driver: Driver, work: Workload, traits: ModelTraits) -> None:
+        self._driver, self._work, self._traits = driver, work, traits
+        self._is_first = not traits.watched
+        self._started = time.monotonic()
+        self._seen: list[Pass] = []
+        self._watched_at_s = 0.0  # The latency at which the first watch was handed over to a reading.
+
+    async def run(self, latency_s: float, fresh: bool, reading_s: float = 0.0) -> Run | None:
+        """Runs the load until latency has stopped falling and no new batch size can be holding it up.
+
+        It returns the last run. A reading of `reading_s` that follows does the last part of a model's first watch.
+        """
+        traits, started, run = self._traits, time.monotonic(), None
+        least_s = traits.settle_s if fresh else 0.0
+        if not traits.watched:
+            least_s = _FIRST_WATCH_S - min(reading_s, _FIRST_WATCH_S / 3)
+        span = max(_SHORTEST_SPAN_S, 2 * latency_s, 0.0 if traits.watched else least_s / 1.5)
+        while time.monotonic() - started < _LONGEST_WARM_UP_S:
+            if (run := await self._driver.run(span, latency_s, Purpose.WARM_UP)) is None:
+                span *= 3
+                continue
+            self._seen += [one for one in run.windows.passes if one.throughput]
+            latency_s = settled_latency_s(run)
+            span = max(_SHORTEST_SPAN_S, 2 * latency_s)
+            if self._has_settled(run) and time.monotonic() - started >= least_s:
+                break
+        self._learn(latency_s, span, fresh)
+        self._watched_at_s = latency_s if reading_s and not traits.watched else 0.0
+        traits.watched = True
+        return run
+
+    def ended_early(self, reading: Run) -> bool:
+        """Returns whether the model sped up after its first warm-up, so that the reading belongs to the warm-up."""
+        before_s, self._watched_at_s = self._watched_at_s, 0.0
+        if before_s <= (1 + SETTLED_SPREAD) * settled_latency_s(reading):
+            return False
+        self._seen += [one for one in reading.windows.passes if one.throughput]
+        return True
+
+    def _has_settled(self, run: Run) -> bool:
         before, last = run.windows.counted
-        latency_s = settled_latency_s(run)
-        falling = max(before.latency_s, seen[-3:][0].latency_s / 1.1) > (1 + SETTLED_SPREAD) * last.latency_s
-        compiling = met_new_batch_size(run) and (_has_stalled(run) or _compiling_would_matter(work, latency_s))
-        if not falling and not compiling and time.monotonic() - started >= least_s:
-            break
-        span = max(pacing.SHORTEST_SPAN_S, 2 * latency_s)
-    slow = [one.ended - started for one in seen if one.latency_s > _SLOW_START * latency_s]
-    if not traits.watched and slow and seen[0].latency_s > _SLOW_START * latency_s:
-        traits.settle_s = slow[-1] + span
-    elif fresh and not slow and span == pacing.SHORTEST_SPAN_S:  # Longer windows would hide a slow start.
-        traits.settle_s = 0.0  # A busy host had faked it.
-    traits.watched = True
-    return run
+        falling = max(before.latency_s, self._seen[-3:][0].latency_s / 1.1) > (1 + SETTLED_SPREAD) * last.latency_s
+        may_stall = _has_stalled(run) or _compiling_would_matter(self._work, settled_latency_s(run))
+        return not (falling or (met_new_batch_size(run) and may_stall))
+
+    def _learn(self, latency_s: float, span_s: float, fresh: bool) -> None:
+        slow = [one.ended - self._started for one in self._seen if one.latency_s > _SLOW_START * latency_s]
+        if self._is_first and slow and self._seen[0].latency_s > _SLOW_START * latency_s:
+            self._traits.settle_s = slow[-1] + span_s
+        elif fresh and not slow and span_s == _SHORTEST_SPAN_S:  # Longer windows would hide a slow start.
+            self._traits.settle_s = 0.0  # A busy host had faked it.
 
 
 def settled_latency_s(run: Run) -> float:

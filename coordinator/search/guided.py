@@ -13,7 +13,8 @@ from tritune.coordinator.search.shortlist import Candidates, Shortlist
 from tritune.coordinator.search.strategy import Strategy
 
 _STOP_GAIN = 0.001
-_BAR_DOUBLES_AFTER = 4  # Points. Among thousands of candidates some doubt always remains, so the bar rises.
+# In points. Among thousands of candidates some doubt always remains, so the bar rises.
+_BAR_DOUBLES_AFTER, _TUNED_BAR_DOUBLES_AFTER = 1.5, 4
 _USUAL_POINTS = 15
 _FEWEST_POINTS = 12
 _EARLY_SLACK = 0.15
@@ -149,7 +150,8 @@ class GuidedSearch(Strategy):
     def _gain(self, expected: Forecast, measured: float) -> Array | None:
         """Returns what each candidate is expected to gain. None means that the search should stop."""
         beyond_fewest = measured / self._allowance(1) - _FEWEST_POINTS - _POINTS_FOR_A_VALUE * self._further_values
-        bar = _STOP_GAIN * 2 ** (max(0.0, beyond_fewest) / _BAR_DOUBLES_AFTER)
+        doubles_after = _TUNED_BAR_DOUBLES_AFTER if self.space.is_tuned else _BAR_DOUBLES_AFTER
+        bar = _STOP_GAIN * 2 ** (max(0.0, beyond_fewest) / doubles_after)
         # A few readings can make a wrong theory look sure, so near rivals of the best are tried before stopping.
         slack = _EARLY_SLACK if beyond_fewest < 0 and expected.gain().max() < bar else 0.0
         if expected.gain(slack).max() < bar:

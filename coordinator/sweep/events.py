@@ -30,6 +30,7 @@ class TrialEnded:
     slot: str
     attempt: int
     outcome: Outcome
+    sending_s: float = 0.0  # What the call took besides the agent's own work, mostly for the model's files.
 
 
 @dataclass(frozen=True)

@@ -126,13 +126,14 @@ class Runner:
                 getattr(self._progress, level)(text)
 
     async def _call(self, slot: AgentSlot, start: events.StartTrial) -> None:
-        study = self._studies[start.study]
+        study, started = self._studies[start.study], time.monotonic()
         try:
             trial, bundle = study.trial(start, slot.hardware)
             result = await slot.link.measure(slot.index, trial, bundle, self._progress.watcher(slot.name))
             if start.proposal is None:
                 await asyncio.to_thread(study.read_files_for, result)
-            self._news.put_nowait((slot, events.TrialEnded(slot.name, start.attempt, result)))
+            sending_s = max(0.0, time.monotonic() - started - result.seconds)
+            self._news.put_nowait((slot, events.TrialEnded(slot.name, start.attempt, result, sending_s)))
         except SlotGone as gone:
             self._news.put_nowait(SlotDown(slot, gone.blame))
         except Exception as error:

@@ -96,8 +96,8 @@ class SweepState:
                 self._join(name, _Slot(hardware, sends_arrivals))
             case events.SlotLeft(name, blame):
                 self._leave(name, blame)
-            case events.TrialEnded(name, attempt, result) if name in self._slots:
-                self._take_result(name, attempt, result)
+            case events.TrialEnded(name, attempt, result, sending_s) if name in self._slots:
+                self._take_result(name, attempt, result, sending_s)
             case events.Tick():
                 self._tick()
             case events.Stopped(reason):
@@ -172,11 +172,11 @@ class SweepState:
                 self.campaigns.append(CapacityCampaign(main, winner, self._journal, budget))
                 self._out.append(Tell(f"Measuring what one replica of {main.study.named(winner.variant).name} holds."))
 
-    def _take_result(self, name: str, attempt: int, result: Outcome) -> None:
+    def _take_result(self, name: str, attempt: int, result: Outcome, sending_s: float) -> None:
         slot = self._slots[name]
         if slot.attempt != attempt or (job := slot.last) is None:
             return
-        self._timesheet.end(name, result, self._now)
+        self._timesheet.end(name, result, self._now, sending_s)
         if job.study.has_private_inputs and job.proposal:
             if (text := privacy.quotes(result)) and len(self._quoted) < _MOST_QUOTED and text not in self._quoted:
                 self._quoted.add(text)

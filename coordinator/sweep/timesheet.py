@@ -23,16 +23,15 @@ class Timesheet:
     def begin(self, slot: str, job: Job, now: float) -> None:
         self._at_work[slot] = job, now
 
-    def end(self, slot: str, result: Outcome, now: float) -> None:
+    def end(self, slot: str, result: Outcome, now: float, sending_s: float = 0.0) -> None:
         """Books a trial. One that was cut short has an empty outcome."""
         if slot not in self._at_work:
             return
         job, began = self._at_work.pop(slot)
         spent, left_s = self._spent[slot], now - began
         own_s = (result.seconds or left_s) - result.load_s - result.warm_up_s
-        # What the agent did not time went into sending it the files.
         parts = (("loading", result.load_s), ("warming_up", result.warm_up_s), (_activity(job), own_s))
-        for activity, seconds in (*parts, ("starting", left_s)):
+        for activity, seconds in (*parts, ("starting", sending_s)):
             spent[activity] += min(seconds, left_s)
             left_s -= min(seconds, left_s)
         self._has_news = True
