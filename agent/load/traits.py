@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 class ModelTraits:
     watched: bool = False
     settle_s: float = 0.0  # How long a fresh load stays slow.
+    lone_s: float = 0.0  # The quickest lone request on any variant.
     guess_factor: float = 1.0
     latencies: dict[str, float] = field(default_factory=dict)  # By point, so that a repeat starts with the right span.
     has_errors: bool = False  # A request fails now and then, which would end a run of perf_analyzer.

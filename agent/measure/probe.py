@@ -84,12 +84,15 @@ class Probe:
         if self.lone_s < _QUICK_S:
             self.lone_s = min(self.lone_s, await self._run(client))
 
-    async def time_lone_request(self, client: TritonClient, thorough: bool) -> float:
-        """Returns the quickest time of a few lone requests, since a slow host slows them all, and a stall only one."""
+    async def time_lone_request(self, client: TritonClient, usual_s: float) -> float:
+        """Returns the quickest time of a few lone requests, since a slow host slows them all, and a stall only one.
+
+        One is enough if it is as quick as `usual_s`.
+        """
         times: list[float] = []
         while len(times) < 2 or (len(times) < _MOST_LONE_REQUESTS and sum(times) < _LONE_REQUESTS_S):
             times.append(await self._run(client))
-            if not thorough and times[-1] <= _AS_QUICK_AS_EVER * self.lone_s:
+            if times[-1] <= _AS_QUICK_AS_EVER * usual_s:
                 break
         return min(times)
 

@@ -109,8 +109,8 @@ class Served:
         )
         conditions = await self._conditions(telemetry, windows, parts, gpus_count)
         if launcher.client and not self.is_buried:
-            lone = (entry.probe.time_lone_request(launcher.client, fresh or trial.rough) for entry in entries)
-            conditions = replace(conditions, lone_ms=1000 * sum([await self._ask(trial, one) for one in lone]))
+            lone = [await self._time_lone(trial, *pair, fresh) for pair in zip(entries, works, strict=True)]
+            conditions = replace(conditions, lone_ms=1000 * sum(lone))
         if trial.fill_batch and not (self._took_full_batch or self.is_buried):
             self._took_full_batch = all([await self._send_full_batches(trial, entry) for entry in entries])
         readings = telemetry.summary(windows)
@@ -239,6 +239,16 @@ class Served:
             log = [*str(error).splitlines()[1:], *await self._launcher.log()]
             message = f"One inference failed: {error}"
             raise diagnose(outcome.MODEL_ERROR, message, log, hint) from None
+
+    async def _time_lone(self, trial: Trial, entry: _Entry, work: Workload, fresh: bool) -> float:
+        """Controls and repeats are compared closely, so they get several lone requests whatever the first took."""
+        assert self._launcher.client is not None
+        traits = self._traits(trial, work)
+        usual_s = min(entry.probe.lone_s, traits.lone_s) if fresh else entry.probe.lone_s
+        timing = entry.probe.time_lone_request(self._launcher.client, 0.0 if trial.rough or trial.repeat else usual_s)
+        seconds = await self._ask(trial, timing)
+        traits.lone_s = min(seconds, traits.lone_s or seconds)
+        return seconds
 
     async def _send_full_batches(self, trial: Trial, entry: _Entry) -> bool:
         if self._launcher.client is None:

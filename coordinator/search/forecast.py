@@ -22,6 +22,7 @@ _DELAY_COST = 0.005  # A queue delay hurts at lighter loads than the one measure
 _CHANGE_COST = 0.004  # So must each changed setting, or those that do nothing would end up with any value.
 _EXCESS_COST = 0.3  # The utility that a limit which is broken by a factor of e costs.
 _SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
+_WILD_DRAWS = 2  # Left out of each gain. Among thousands of candidates, a hopeless one always has a draw that shines.
 _MOST_READINGS = 100
 _SHORTEST_POINT_S, _LATENCIES_IN_A_POINT = 1.0, 3
 _LOAD_SHRINKAGE = 0.5  # In readings. It keeps one slow load from being blamed on every setting that it had.
@@ -50,7 +51,8 @@ class Forecast:
         return self._over(self.utility[:, self.count :].max(1, keepdims=True)) * (self.admitted[: self.count] < 0.5)
 
     def _over(self, best: Array) -> Array:
-        return np.asarray(np.maximum(self.utility[:, : self.count] - best, 0).mean(0) * self.works[: self.count])
+        gains = np.partition(np.maximum(self.utility[:, : self.count] - best, 0), -_WILD_DRAWS, axis=0)
+        return np.asarray(gains[:-_WILD_DRAWS].mean(0) * self.works[: self.count])
 
 
 @blas.on_one_thread()
