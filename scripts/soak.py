@@ -21,6 +21,7 @@ import psutil
 
 import harness
 from tests.support import network
+from tests.support.checkpoints import records_in, scan_file
 from tests.support.processes import Agent, Marked, wait_for
 from tritune.coordinator.checkpoint import log, records
 
@@ -84,7 +85,8 @@ class Soak:
         """Every point that was ever in the checkpoint is still there, once, with the same figures."""
         found = []
         if self.checkpoint.exists():
-            assert not log.scan(self.checkpoint, lambda payload: found.append(records.unpack(payload))).damaged_bytes
+            scan, found = records_in(self.checkpoint)
+            assert not scan.damaged_bytes
         good = [one for one in found if isinstance(one, records.Measurement) and not one.outcome.failure]
         assert max(Counter(one.key for one in good).values(), default=1) == 1, "A point was doubled."
         now = {one.key: one.outcome for one in good}
@@ -117,7 +119,7 @@ class Soak:
             if not self.checkpoint.exists():
                 return False
             with contextlib.suppress(OSError), self.checkpoint.open("ab", buffering=0) as file:
-                if not log.scan(self.checkpoint, lambda _: None).torn_bytes:
+                if not scan_file(self.checkpoint)[0].torn_bytes:
                     file.write(log.frame(bytes(500))[: self.chance.randrange(1, 500)])
         else:
             return self.signal(action, target, index)

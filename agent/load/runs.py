@@ -59,13 +59,14 @@ class Run:
 
     @property
     def usual_latency_s(self) -> float:
-        """Returns the median, which a stall does not move.
+        """Returns the mean, kept between the median and the upper quartile so that a stall does not move it.
 
         It is that of the later half, as latency climbs until every client has had its first answer.
         """
         if self.timeline and self.timeline.requests:
             in_order = self.timeline.latencies_ms[np.argsort(self.timeline.answered)]
-            return float(np.median(in_order[len(in_order) // 2 :])) / 1000
+            later = in_order[len(in_order) // 2 :]
+            return float(np.clip(later.mean(), *np.quantile(later, (0.5, 0.75)))) / 1000
         return self.reported.get(MEDIAN, 1000 * self.windows.latency_s) / 1000
 
     def requests(self, load: Load) -> float:

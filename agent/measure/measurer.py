@@ -25,6 +25,7 @@ _SCATTER = 0.15  # One window in three that is off by this share moves the mean 
 _LONG_SPAN_S = 3.0
 _SHORT_BY = 0.7  # A span below this share of what its latency needs is mostly the start of the load.
 _MOST_COMPILING_RUNS = 2
+_LIKE_LOAD = 4  # Up to this many times the clients.
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,9 @@ class Measurer:
         self.driver = Driver(launcher, trial, work, traits, log_keeper(trial, emit))
         self._guess_s = work.capacity.guess_latency(work.load, work.lone_s)
         self._point = digest(trial.models, trial.server, trial.loads, trial.gpu_count, work.load.model)
-        self._latency_s = traits.latencies.get(self._point, self._guess_s * traits.guess_factor)
+        self._latency_s = traits.latencies.get(self._point) or self._guess_latency()
         self._compiling_runs = 0
+        self._phase = Phase("holding" if trial.hold_s else "measuring")
         self._warming = warm_up.WarmUp(self.driver, work, traits)
 
     async def measure(self, fresh: bool) -> Measured:
@@ -58,15 +60,16 @@ class Measurer:
             and not is_warm
             and warm_up.is_needed(work, traits, self._latency_s, fresh, is_evidence)
         ):
-            self._emit(Phase("warming up"))
             is_read = work.own_windows and not (trial.rough or trial.hold_s)
             last = await self._warm_up(fresh, reading_s=self._span() if is_read else 0.0)
         if last and trial.rough:
             taken = [last]
         else:
-            self._emit(Phase("holding" if trial.hold_s else "measuring"))
+            self._emit(self._phase)
             taken = await (self._hold() if trial.hold_s else self._read())
-        traits.guess_factor = self._latency_s / self._guess_s
+        if not (trial.rough and traits.latencies):  # A control says nothing about the points around it.
+            traits.guess_factor = self._latency_s / self._guess_s
+            traits.last_clients, traits.last_latency_s = work.load.concurrency, self._latency_s
         traits.latencies[self._point] = self._latency_s
         result = runs.pool(taken, work.load, work.capacity, as_reported=not (work.own_windows or trial.hold_s))
         result = replace(self.driver.errors.written_into(result), file_rows=work.rows.count if work.rows else 0)
@@ -77,17 +80,28 @@ class Measurer:
         if warm_up.is_needed(self._work, self._traits, self._latency_s, fresh, is_evidence=True) and (
             fresh or not self._trial.hold_s
         ):
-            self._emit(Phase("warming up"))
             await self._warm_up(fresh)
 
     def in_background(self) -> contextlib.AbstractAsyncContextManager[None]:
         return self.driver.in_background(self._latency_s)
 
+    def _guess_latency(self) -> float:
+        """A pipeline's batches say little about its latency, but its throughput seldom leaps from point to point."""
+        clients, traits = self._work.load.concurrency, self._traits
+        if self._work.member_count > 1 and 0 < clients <= _LIKE_LOAD * traits.last_clients:
+            return max(self._work.lone_s, traits.last_latency_s * clients / traits.last_clients)
+        return self._guess_s * traits.guess_factor
+
     async def _warm_up(self, fresh: bool, reading_s: float = 0.0) -> Run | None:
+        self._emit(Phase("warming up"))
         run = await self._warming.run(self._latency_s, fresh, reading_s)
         if run:
             self._latency_s = warm_up.settled_latency_s(run)
         return run
+
+    async def _warm_up_again(self) -> None:
+        await self._warm_up(fresh=False)
+        self._emit(self._phase)
 
     async def _read(self) -> list[Run]:
         """Measures one run, or two if the first one's windows differ. Both then count."""
@@ -103,7 +117,7 @@ class Measurer:
                 break
             overloaded = run.windows.is_overloaded(work.load, random_arrivals=True)
             if self._warming.ended_early(run):
-                await self._warm_up(fresh=False)
+                await self._warm_up_again()
             elif not taken and self._cannot_win(run):
                 break
             elif not taken and span < _SHORT_BY * self._span() and not (overloaded and span >= 2 * self._latency_s):
@@ -148,7 +162,7 @@ class Measurer:
         if self._compiling_runs >= _MOST_COMPILING_RUNS or not warm_up.has_compiled(self._work, run):
             return False
         self._compiling_runs += 1
-        await self._warm_up(fresh=False)
+        await self._warm_up_again()
         return True
 
     def _span(self) -> float:

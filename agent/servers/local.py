@@ -1,10 +1,13 @@
 """Triton as the agent's own child, on free loopback ports."""
 
+import asyncio
 import contextlib
 import os
+import re
+import shutil
 import socket
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -15,12 +18,13 @@ from tritune.agent.host.slot import Slot
 from tritune.agent.servers import command_line
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.server_log import ServerLog
-from tritune.common import outcome
+from tritune.common import outcome, tasks
 from tritune.common.hardware import Gpu, Hardware
 from tritune.common.model_config import ModelConfig
 from tritune.common.trial import ModelSetup, Server
 
 _PORT_TRIES = 5
+_UNPACKED = re.compile(r"(?:^|:)(/tmp/python_env_\w{6})/\d+/lib")  # The Python backend's own choice of a place.
 
 
 class LocalLauncher(Launcher):
@@ -62,7 +66,10 @@ class LocalLauncher(Launcher):
     async def stop(self) -> None:
         child, self._child, self._processes = self._child, None, []
         if child:
+            unpacked = _unpacked_environments(child.pid, os.environ | self.environment())
             await process.end(child)
+            for folder in unpacked:
+                await tasks.finish(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
         await self._log.close()
         await super().stop()
 
@@ -126,6 +133,15 @@ class LocalLauncher(Launcher):
 
     def _find_processes(self) -> None:
         self._processes = process.descendants(self._child.pid) if self._child else []
+
+
+def _unpacked_environments(pid: int, given: Mapping[str, str]) -> set[str]:
+    """Returns the folders into which a server has unpacked its models' environments. A killed one leaves them."""
+    folders = set()
+    for one in process.descendants(pid):
+        with contextlib.suppress(psutil.Error):
+            folders |= set(_UNPACKED.findall(one.environ().get("LD_LIBRARY_PATH", "")))
+    return folders - set(_UNPACKED.findall(given.get("LD_LIBRARY_PATH", "")))
 
 
 def free_ports(count: int) -> list[int]:

@@ -147,6 +147,12 @@ class Goal(Struct, frozen=True):
         """Returns whether a config's best point is the highest rate that it holds, and the best config the fastest."""
         return all(tag in (THROUGHPUT, GOODPUT, TOKEN_THROUGHPUT) for _, tag, _ in self.terms())
 
+    @property
+    def wants_only_capacity(self) -> bool:
+        """Returns whether a longer wait costs nothing, so that only what the server gets through counts."""
+        waits = (limit for _, limit in self.limits() if limit.is_max and METRICS[limit.tag].is_timing)
+        return all(tag in (THROUGHPUT, TOKEN_THROUGHPUT) for _, tag, _ in self.terms()) and not any(waits)
+
     def excess(self, figures: Figures, margin: Callable[[Limit, Mapping[str, float]], float] = lambda *_: 0.0) -> float:
         """Returns by how much the limits that were read are broken, in shares of their bounds."""
         read = ((limit, figures[index]) for index, limit in self.limits() if limit.tag in figures[index])

@@ -90,14 +90,30 @@ class _Walk:
         current = starts[-1] if merits[-1] >= (merits[-2:][0][0], merits[-2:][0][1] - _GAIN) else starts[-2:][0]
         if self._used[current].failure:
             current = first
+        is_spent = False
         while not self._used[current].failure:
-            better = self._first_better(current, self._load_moves(current))
+            better = None if is_spent else self._first_better(current, self._load_moves(current))
             better = better or self._better_setting(current, again=False)
-            better = better or self._first_better(current, self._config_moves(current))
+            if not (better or is_spent):
+                better = self._first_better(current, self._config_moves(current))
+                is_spent = bool(better and self._has_levelled_off(current, better))
             better = better or self._better_setting(current, again=True)
             if better is None:
                 return
+            is_spent = is_spent and not better.variant.is_tuned
             current = better
+
+    def _has_levelled_off(self, before: Point, after: Point) -> bool:
+        """Returns whether relieving a member gained little, though it still limits the rest.
+
+        Further moves would then gain less still, and each needs a load at which requests wait for seconds.
+        """
+        readings = self._used[before], self._used[after]
+        gain = self._climb.merit(readings[1])[1] - self._climb.merit(readings[0])[1]
+        slowest = {
+            max(one.stages, key=lambda stage: stage.queue_ms + stage.compute_ms).model for one in readings if one.stages
+        }
+        return self._wants_only_capacity(after) and gain < 2 * _GAIN and len(slowest) == 1
 
     def _read(self, points: Sequence[Point]) -> Reading:
         reading = self._history.first(points[0]) if self._history.asked(points[0], SEARCH) else None

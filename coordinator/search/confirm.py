@@ -62,7 +62,7 @@ class Confirmation:
         if math.isinf(clock.seconds_left):
             return self._in_full(history, clock)
         verdict = judge(history, self.strategy.goal)
-        is_open = verdict.winner and not self._candidates(history, verdict).confirmed
+        is_open = verdict.winner and not self.confirmed(history, verdict)
         if is_open and clock.seconds_left < self.reserve_s(verdict, clock):
             # Time is short, and one confirmed answer is worth more than a closer comparison.
             proposals = [] if history.pending else self._settle(history, verdict, clock, repeats=1)
@@ -75,10 +75,13 @@ class Confirmation:
         """Returns the time to hold the winner, and another if that one fails."""
         return 2 * self._cost_s(verdict.winner, clock) + 2 * clock.repeat_s
 
+    def confirmed(self, history: History, verdict: Verdict) -> Estimate | None:
+        return self._candidates(history, verdict).confirmed
+
     def passed_over(self, history: History) -> list[Estimate]:
         """Returns points that would take the win from a confirmed one, but that the sweep ended without confirming."""
         verdict = judge(history, self.strategy.goal)
-        best = self._candidates(history, verdict).confirmed
+        best = self.confirmed(history, verdict)
         if best is None or best is verdict.winner:
             return []
         rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
@@ -216,6 +219,13 @@ class Confirmation:
         """Returns more repeats, while only their scatter gives the win to the slower of two."""
         winner, leader = verdict.winner, verdict.leader
         if not (winner and leader and leader.repeats) or leader.score - winner.score <= 2 * TIE or winner.held_s:
+            return []
+        doubt = (
+            2 * scatter(self.strategy.goal, history) * math.sqrt(1 / winner.repeats + 1 / leader.repeats)
+            if winner.repeats
+            else math.inf
+        )
+        if leader.score - winner.score > doubt:  # They tie for another reason, which repeats do not mend.
             return []
         count = min(winner.repeats + 1, leader.repeats + 1, self.repeats.most)
         return self._repeats(history, [winner.point, leader.point], count)

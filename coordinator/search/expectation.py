@@ -30,8 +30,7 @@ def as_expected(history: History, goal: Goal) -> History:
         for repeat, reading in record.readings.items():
             if point.variant in history.crashes:
                 reading = _CRASH
-            # An open-loop search would start over with each change of the view. Its finalists step back instead.
-            elif len(reading.loads) == 1 and MEDIAN in reading.figures[0] and not point.is_open_loop:
+            elif _is_adjusted(goal, point, reading):
                 figures = stalls.expected(point, reading)
                 usual_ms = figures[MEDIAN]
                 tails = {
@@ -61,6 +60,15 @@ def with_outputs(history: History, goal: Goal) -> History:
     for point, record in view.records.items():
         record.readings = {repeat: _with_outputs(history, point, one) for repeat, one in record.readings.items()}
     return view
+
+
+def _is_adjusted(goal: Goal, point: Point, reading: Reading) -> bool:
+    """A walk starts over with each change of the view, so it keeps its readings where it can.
+
+    An open loop's finalists step back instead. And a pipeline's long tail is its nature, and does not cost throughput.
+    """
+    is_kept = point.is_open_loop or (len(point.variant.models) > 1 and goal.wants_only_capacity)
+    return len(reading.loads) == 1 and MEDIAN in reading.figures[0] and not is_kept
 
 
 def _outputs_matter(history: History, goal: Goal) -> bool:

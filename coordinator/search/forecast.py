@@ -20,6 +20,7 @@ Results = Sequence[tuple[Point, Reading]]
 
 _DELAY_COST = 0.005  # A queue delay hurts at lighter loads than the one measured, so it must earn its place.
 _CHANGE_COST = 0.004  # So must each changed setting, or those that do nothing would end up with any value.
+_LOAD_COST = 0.01  # And each doubling of the load, where no limit on latency stops it.
 _EXCESS_COST = 0.3  # The utility that a limit which is broken by a factor of e costs.
 _SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
 _WILD_DRAWS = 2  # Left out of each gain. Among thousands of candidates, a hopeless one always has a draw that shines.
@@ -91,6 +92,10 @@ def forecast(
 def _utility(strategy: Strategy, surrogate: Surrogate, seen: Results, at: Columns) -> Array:
     score, excess = np.zeros(surrogate.overloaded.shape, np.float32), surrogate.overloaded.astype(np.float32)
     score -= np.float32(_DELAY_COST) * (at.delay_ms > 0)
+    if strategy.goal.wants_only_capacity and not strategy.space.entries[0].is_rate:
+        score -= _LOAD_COST * np.log2(
+            at.load / max(seen, key=lambda pair: strategy.merit(pair[1]))[0].load, dtype=np.float32
+        )
     member = strategy.space.members[0]
     score -= np.float32(_CHANGE_COST) * (at.choices != choice_numbers(member, member.default)).sum(1, dtype=np.float32)
     for _, tag, share in strategy.goal.terms():

@@ -174,6 +174,8 @@ class Proposer:
         space = self.strategy.space
         verdict = judge(history, self.strategy.goal)
         tops = [rows[0].point for rows in list(verdict.by_variant.values())[: self.top]]
+        if self.confirmation and (winner := self.confirmation.confirmed(history, verdict)):
+            tops = [winner.point, *(point for point in tops if point.variant != winner.point.variant)][: self.top]
         tops = [point for point in tops if point.variant not in history.crashes]
         if not tops or hurry:
             return []
@@ -187,6 +189,8 @@ class Proposer:
             bare = tops[: self._draws_curves]
         over_batches = self.offline and not self.strategy.finds_rates
         late = [point for one in bare for point in curves.curve(space, history, one, over_batches)]
+        if self._curves_can_wait and self.strategy.goal.wants_only_capacity:  # The search found that more only waits.
+            late = [point for point in late if point.load < tops[0].load]
         return [*_new(history, _worth_a_load(history, late, loaded), CURVE), *_new(history, asides, ASIDE)]
 
 

@@ -19,7 +19,10 @@ def open_finalists(goal: Goal, history: History, finalists: list[Point]) -> list
     best, reach = max(holding, key=lambda row: row.score, default=None), _DEVIATIONS * scatter(goal, history)
     rivals = [rows[point] for point in finalists if point in rows and not point.variant.is_default]
     waiting = [row for row in rivals if not row.repeats and _may_win(row, best, reach)]
-    chosen = {row.point for row in (*waiting[:1], *(row for row in holding if _may_win(row, best, reach)))}
+    # A tie goes to the one that needs less, so that one is repeated first.
+    tied = (row for row in waiting if row.standing == waiting[0].standing and abs(row.score - waiting[0].score) <= TIE)
+    first = sorted(tied, key=lambda row: row.point.needs)[:1] or waiting[:1]
+    chosen = {row.point for row in (*first, *(row for row in holding if _may_win(row, best, reach)))}
     return [point for point in finalists if point in chosen or point.variant.is_default]
 
 

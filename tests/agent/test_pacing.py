@@ -24,16 +24,15 @@ def test_a_client_that_idles_between_requests_is_believed_by_its_count():
     assert steady["perf_throughput"] == pytest.approx(1000, rel=0.01)
 
 
-def test_spans_grow_with_latency_batches_repeats_and_gpu_readings():
-    def span(latency, concurrency=1, batch=1, repeat=False, gpus=False):
-        return span_for(latency, Load("m", 1, concurrency), Capacity(1, batch, False), repeat, gpus)
+def test_spans_grow_with_latency_batches_and_repeats():
+    def span(latency, concurrency=1, batch=1, repeat=False):
+        return span_for(latency, Load("m", 1, concurrency), Capacity(1, batch, False), repeat)
 
-    assert span(0.01) == 0.6
+    assert span(0.01) == 0.5
     assert span(2.0) >= 6 * 2.0
-    assert span(0.5, concurrency=64) >= 3 * 0.5
+    assert 1.0 < span(1.0, concurrency=64) < 1.1  # Behind a deep queue, every client is answered once.
     assert span(0.1, concurrency=64, batch=64) >= 12 * 0.1
-    assert 1.5 * span(0.02, repeat=True) / 0.02 == pytest.approx(160)  # The first window counts for percentiles.
-    assert span(0.01, gpus=True) > 2
+    assert span(0.02, repeat=True) / 0.02 == pytest.approx(160)
 
 
 def test_overload_is_a_rate_that_is_not_served():

@@ -1,6 +1,7 @@
 """What plain Triton serves, tritune tunes: a model's surroundings, its completed config, and its inputs."""
 
 import json
+import os
 import re
 import shutil
 
@@ -237,3 +238,12 @@ def test_an_environment_on_which_triton_would_hang_is_refused_at_once(user):
     environment = f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{user.folder}/my env" }} }}'
     python_model(user.models, f"{FOUR} {environment}")
     assert "Pack it as a .tar.gz" in user.profile(**QUICK, status=1)
+
+
+def test_a_packed_environment_is_not_left_unpacked(user):
+    put(user.folder / "env/bin/activate")
+    packed, note = shutil.make_archive(user.folder / "env", "gztar", user.folder / "env"), user.folder / "library-path"
+    environment = f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{packed}" }} }}'
+    python_model(user.models, f"{FOUR} {environment}", f"open('{note}', 'w').write(os.environ['LD_LIBRARY_PATH'])")
+    user.profile(**QUICK)
+    assert not os.path.exists(re.search(r"/tmp/python_env_\w+", note.read_text())[0])

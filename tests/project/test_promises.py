@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from google.protobuf import descriptor_pb2
 
+from tests.support.checkpoints import records_in
 from tritune.coordinator.checkpoint import log, records
 from tritune.coordinator.cli import build_parser
 from tritune.proto import agent_pb2
@@ -24,8 +25,7 @@ def contains(new, old):
 
 
 def test_a_format_1_checkpoint_opens_whole(user, tritune):
-    found = []
-    scan = log.scan(RELEASE / log.FILE_NAME, lambda payload: found.append(records.unpack(payload)))
+    scan, found = records_in(RELEASE / log.FILE_NAME)
     assert not scan.damaged_bytes and not scan.torn_bytes and None not in found
     assert {type(record) for record in found} == set(records.Record.__args__[:7])
     shutil.copytree(RELEASE, user.folder / "checkpoints")

@@ -1,0 +1,88 @@
+"""Where a sweep's time goes, and what it does without, on simulated hosts."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from simulated_host import SimulatedHost, Unruly
+from simulated_sweep import sweep
+from tritune.common.points import CONFIRM, CURVE, HOLD, SEARCH
+from tritune.coordinator.report.timeline import timeline
+
+STAGED = Unruly(own_ms=8, own_ms_per_item=0.5, device_ms=8, device_ms_per_item=1)
+GRID = {"run_config_search_mode": "brute", "run_config_search_max_instance_count": 2, "concurrency": [1, 8, 32]}
+GRID |= {"run_config_search_min_model_batch_size": 8, "run_config_search_max_model_batch_size": 16}
+
+
+def starts(swept, *roles):
+    return [start for _, start in swept.log.started if start.proposal and start.proposal.role in roles]
+
+
+def served(swept):
+    return SimulatedHost(STAGED, 99).long_run(swept.winning_config, swept.summary["best"]["load"]["concurrency"], 120)
+
+
+@pytest.fixture(scope="module")
+def guided():
+    return sweep(STAGED, latency_budget=100)
+
+
+def test_each_agents_seconds_add_up_to_the_sweeps():
+    swept = sweep([STAGED] * 3, **GRID)
+    spent = timeline(swept.results)
+    assert len(spent["agents"]) == 3 and spent["runs"] == 1
+    for own in spent["agents"].values():
+        assert sum(own.values()) == pytest.approx(spent["seconds"], abs=0.05)
+    totals = sum(map(Counter, spent["agents"].values()), Counter())
+    assert totals["loading"] == pytest.approx(swept.loads * STAGED.load_s, abs=0.05)
+    assert totals["repeating"] > 10 and totals["measuring"] > 15 * 0.5
+    assert totals["idle"] > 10  # Two of them wait through the hold.
+
+
+def test_a_resumed_sweep_adds_its_time_only_if_it_measures():
+    first = sweep(STAGED, **GRID)
+    before = timeline(first.results)
+    assert timeline(sweep(STAGED, contents=first.contents, **GRID).results) == before
+
+
+def test_only_the_winner_gets_a_curve_unless_more_configs_are_asked_for(guided):
+    def curved(swept):
+        return {one.proposal.point.variant for one in starts(swept, CURVE) if not one.proposal.point.variant.is_default}
+
+    assert curved(guided) == {guided.results[0].rankings[0].verdict.winner.point.variant}
+    assert len(curved(sweep(STAGED, latency_budget=100, num_configs_per_model=3))) >= 3
+
+
+def test_a_finalist_that_is_clearly_behind_is_repeated_only_when_the_user_says_how_often():
+    def repeated(**options):
+        swept = sweep(STAGED, **GRID | {"concurrency": [22]}, **options)
+        assert swept.summary["best"]["confirmed"] and swept.summary["best"]["gains"][0]["interval"]
+        return {start.proposal.point for start in starts(swept, CONFIRM)}
+
+    assert repeated() < repeated(confirm=2)
+
+
+def test_only_loads_that_the_search_chose_may_be_cut_short(guided):
+    last = starts(guided, SEARCH)[-1].savings
+    assert any(bar.is_missed({"perf_latency_p99": 120}) for bar in last.bars)
+    assert not any(bar.is_missed({"perf_latency_p99": 105}) for bar in last.bars)
+    assert not any(start.savings.bars for start in starts(guided, CONFIRM, HOLD))
+    assert not any(start.savings.bars for start in starts(sweep(STAGED, latency_budget=100, concurrency=[8]), SEARCH))
+    assert all(start.savings.brief == start.proposal.point.variant.is_default for start in starts(guided, CONFIRM))
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_model_that_is_slow_to_load_is_loaded_eight_times_at_most(guided, seed):
+    swept = sweep(replace(STAGED, load_s=20), seed, latency_budget=100)
+    throughput, p99 = served(swept)
+    assert swept.loads <= 8 and swept.summary["best"]["confirmed"]
+    assert throughput > 0.97 * served(guided)[0] and p99 <= 100
+    ranking = swept.results[0].rankings[0]
+    assert len(ranking.history.servers_of(ranking.verdict.winner.point.variant)) >= 2
+
+
+def test_without_a_latency_limit_the_load_stops_rising_where_it_buys_nothing():
+    swept = sweep(replace(STAGED, device_ms=0), run_config_search_max_model_batch_size=8)
+    assert max(start.proposal.point.load for start in starts(swept, SEARCH, CURVE)) <= 128
+    assert swept.summary["best"]["metrics"]["perf_throughput"] > 970  # The device takes 1 ms for each.
