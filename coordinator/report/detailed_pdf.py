@@ -1,5 +1,6 @@
 """Everything about one variant, down to the command that reproduces it."""
 
+import re
 from collections.abc import Sequence
 
 from tritune.common.metrics import (
@@ -148,6 +149,8 @@ def _reproduce(report: Report, result: Result, ranking: Ranking, row: Estimate, 
             "The intervals are the microseconds between requests."
             if row.point.is_open_loop
             else "Of two concurrencies, the first is only a lead-in."
+            if re.search(r"--concurrency-range=\d+:", " ".join(commands))
+            else "tritune leaves the start of the load out. Raise the measurement interval to make it count for little."
         )
         report.text(
             f"Triton {hardware.triton}, perf_analyzer {hardware.perf_analyzer}, tritune "

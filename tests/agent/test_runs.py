@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tritune.agent.host.gpu_meter import GpuMeter
 from tritune.agent.host.neighbours import Neighbours
 from tritune.agent.host.slot import Slot
 from tritune.agent.load import runs, workload
@@ -68,8 +69,9 @@ def test_an_error_in_sampling_ends_the_reading(tmp_path):
     def broken(_):
         raise OSError("the driver has gone")
 
-    launcher = SimpleNamespace(slot=Slot(tmp_path), processes=tuple, local_gpus=[Gpu("GPU-a")])
-    telemetry = Telemetry(SimpleNamespace(read=broken), launcher, print)
+    launcher = SimpleNamespace(slot=Slot(tmp_path), processes=tuple)
+    nvml = SimpleNamespace(read=broken)
+    telemetry = Telemetry(nvml, [GpuMeter(nvml, "GPU-a")], launcher, print)
     with pytest.raises(OSError, match="driver has gone"):
         asyncio.run(telemetry.during(asyncio.sleep(30), 0.1))
 

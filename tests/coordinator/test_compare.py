@@ -7,11 +7,15 @@ import pytest
 from msgspec import structs
 
 from simulated_sweep import sweep
-from tests.coordinator.test_unruly import GRID, PLAIN
+from tests.coordinator import test_unruly
+from tests.coordinator.test_unruly import PLAIN
 from tritune.common.outcome import Failure
 from tritune.coordinator.checkpoint.contents import Checkpoint
 from tritune.coordinator.checkpoint.records import Ending, Measurement
 from tritune.coordinator.sweep import events
+
+# At loads in between, two instances fall in and out of step, which moves a lone reading by a tenth.
+GRID = test_unruly.GRID | {"concurrency": [1, 48, 64]}
 
 
 @pytest.fixture
@@ -31,14 +35,14 @@ def swept(user):
 def test_a_rerun_passes_and_a_slower_model_fails(tritune, swept):
     old = swept(confirm=None)
     assert "No regression" in tritune("compare", old, swept(confirm=None))
-    assert "No regression" in tritune("compare", old, swept(concurrency=[1, 8]))
+    assert "No regression" in tritune("compare", old, swept(concurrency=[1, 48]))
     assert "REGRESSION" in tritune("compare", old, swept(replace(PLAIN, own_ms=24, own_ms_per_item=0.6)), status=1)
 
 
 @pytest.mark.parametrize(
     ("faults", "options", "text"),
     [
-        ({"crash_above": 12}, {}, "at concurrency 32 now crashes"),
+        ({"crash_above": 12}, {}, "at concurrency 48 now crashes"),
         ({"crash_during": (10, 13)}, {}, "now crashes"),
         ({"fail_every": 200}, {}, "the feature store timed out"),
         ({}, {"time_budget": 15}, "has no new result"),

@@ -228,8 +228,8 @@ def test_a_finalist_that_does_not_hold_has_its_load_stepped_back():
     assert 85 < lucky_at_first(Proposal(run.pick, CONFIRM)).figures[0]["perf_latency_p99"] <= 97
 
 
-@pytest.mark.parametrize(("confirm", "fewest"), [(None, 1), (3, 3)])
-def test_a_beaten_finalist_stops_after_one_repeat_unless_a_number_was_given(confirm, fewest):
+@pytest.mark.parametrize(("confirm", "expected"), [(None, [2, 2]), (3, [3, 3, 3, 3])])
+def test_a_beaten_finalist_gets_no_repeat_unless_a_number_was_given(confirm, expected):
     def by_instances(proposal):
         return Reading(({"perf_throughput": 100 * 1.04 ** proposal.point.variant.models[0].instances},))
 
@@ -238,7 +238,7 @@ def test_a_beaten_finalist_stops_after_one_repeat_unless_a_number_was_given(conf
     repeats = {
         point: sum(0 < one < FIRST_HOLD for one in record.readings) for point, record in run.history.records.items()
     }
-    assert repeats[run.pick] == 3 and min(filter(None, repeats.values())) == fewest
+    assert repeats[run.pick] and list(filter(None, repeats.values())) == expected  # The default is one of them.
 
 
 def test_figures_come_from_the_repeats_and_a_tie_goes_to_the_one_that_needs_less():

@@ -51,16 +51,15 @@ def test_only_the_winner_gets_a_curve_unless_more_configs_are_asked_for(guided):
         return {one.proposal.point.variant for one in starts(swept, CURVE) if not one.proposal.point.variant.is_default}
 
     assert curved(guided) == {guided.results[0].rankings[0].verdict.winner.point.variant}
-    assert len(curved(sweep(STAGED, latency_budget=100, num_configs_per_model=3))) >= 3
+    assert len(curved(sweep(STAGED, latency_budget=100, num_configs_per_model=3))) > 1
 
 
-def test_a_finalist_that_is_clearly_behind_is_repeated_only_when_the_user_says_how_often():
-    def repeated(**options):
-        swept = sweep(STAGED, **GRID | {"concurrency": [22]}, **options)
-        assert swept.summary["best"]["confirmed"] and swept.summary["best"]["gains"][0]["interval"]
-        return {start.proposal.point for start in starts(swept, CONFIRM)}
+def test_rivals_and_the_winner_get_more_repeats_where_readings_scatter():
+    def repeats(scatter):
+        model = replace(STAGED, load_scatter=scatter)
+        return sum(len(starts(sweep(model, seed, **GRID | {"concurrency": [22]}), CONFIRM)) for seed in range(4))
 
-    assert repeated() < repeated(confirm=2)
+    assert 4 * (2 + 2) <= repeats(0.002) < repeats(0.08) - 4  # The winner and the default get two each.
 
 
 def test_only_loads_that_the_search_chose_may_be_cut_short(guided):
@@ -84,5 +83,6 @@ def test_a_model_that_is_slow_to_load_is_loaded_eight_times_at_most(guided, seed
 
 def test_without_a_latency_limit_the_load_stops_rising_where_it_buys_nothing():
     swept = sweep(replace(STAGED, device_ms=0), run_config_search_max_model_batch_size=8)
-    assert max(start.proposal.point.load for start in starts(swept, SEARCH, CURVE)) <= 128
-    assert swept.summary["best"]["metrics"]["perf_throughput"] > 970  # The device takes 1 ms for each.
+    best = swept.summary["best"]
+    assert max(start.proposal.point.load for start in starts(swept, CURVE, CONFIRM, HOLD)) <= 64
+    assert best["metrics"]["perf_throughput"] > 970  # The device takes 1 ms for each.

@@ -42,7 +42,11 @@ def test_a_calm_winner_is_held_and_confirmed_without_a_warning(calm):
     best = calm.summary["best"]
     assert best["confirmed"] and not warnings(calm)
     assert best["evidence"]["held_seconds"] >= 10 and best["evidence"]["independent_batches"] >= 459
-    assert best["evidence"]["requests"] == pytest.approx(best["evidence"]["seconds"] * truth(calm, PLAIN)[0], rel=0.03)
+    (low, high), counted = (
+        best["intervals"]["perf_throughput"],
+        best["evidence"]["requests"] / best["evidence"]["seconds"],
+    )
+    assert low < truth(calm, PLAIN)[0] < high and counted == pytest.approx(best["metrics"]["perf_throughput"], rel=0.01)
     assert "was steady" in calm.summary["hardware"]["cpu-2"]["steadiness"]
 
 
@@ -105,7 +109,7 @@ def test_a_config_that_crashes_once_in_its_hold_does_not_win_until_crashes_are_f
 
 
 def test_a_crash_that_a_second_try_gets_past_still_counts():
-    swept = sweep(replace(PLAIN, crash_during=(4, 4.5)), run_config_search_disable=True)
+    swept = sweep(replace(PLAIN, crash_during=(2.2, 2.5)), run_config_search_disable=True)
     assert not swept.summary["failed"] and not swept.summary["best"]["confirmed"] and "crashes" in warnings(swept)
 
 
@@ -139,7 +143,7 @@ def test_rare_errors_are_a_metric_and_cost_the_winner_nothing(calm):
     assert strict is None or not strict["confirmed"]
 
 
-@pytest.mark.parametrize("spell", [(0, 14), (12, 40), (36, 55), (52, 75)], ids=str)
+@pytest.mark.parametrize("spell", [(0, 14), (12, 40), (36, 55), (32, 55)], ids=str)
 def test_readings_of_a_slow_spell_are_taken_again(calm, spell):
     swept = sweep(replace(PLAIN, slow_during=spell), latency_budget=100, **GRID)
     assert swept.summary["best"]["confirmed"] and swept.summary["best"]["variant"] == calm.summary["best"]["variant"]

@@ -242,8 +242,8 @@ def test_an_environment_on_which_triton_would_hang_is_refused_at_once(user):
 
 def test_a_packed_environment_is_not_left_unpacked(user):
     put(user.folder / "env/bin/activate")
-    packed, note = shutil.make_archive(user.folder / "env", "gztar", user.folder / "env"), user.folder / "library-path"
+    packed, note = shutil.make_archive(user.folder / "env", "gztar", user.folder / "env"), user.folder / "variables"
     environment = f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{packed}" }} }}'
-    python_model(user.models, f"{FOUR} {environment}", f"open('{note}', 'w').write(os.environ['LD_LIBRARY_PATH'])")
+    python_model(user.models, f"{FOUR} {environment}", f"open('{note}', 'w').write(open('/proc/self/environ').read())")
     user.profile(**QUICK)
     assert not os.path.exists(re.search(r"/tmp/python_env_\w+", note.read_text())[0])
