@@ -156,12 +156,14 @@ class Scheduler:
     def _choose(self, name: str, fewest_to_split: int | None) -> Task | None:
         slot = self._slots[name]
         groups = self._queues[slot.pool]
-        if task := self._first_fit(groups.get(slot.loaded, []), name):
+        claimed = [other.loaded for other in self._slots.values() if other.pool == slot.pool and not other.barred]
+        own = groups.get(slot.loaded, [])
+        # Heavy loads come last and take longest. Where slots share a variant, they must not be left till last.
+        if task := self._first_fit(own[::-1] if claimed.count(slot.loaded) > 1 else own, name):
             return task
-        claimed = {other.loaded for other in self._slots.values() if other.pool == slot.pool and not other.barred}
-        queues = [tasks for group, tasks in groups.items() if group not in claimed]
+        taken = set(claimed)
+        queues = [tasks for group, tasks in groups.items() if group not in taken]
         for tasks in sorted(groups.values(), key=len, reverse=True) if fewest_to_split is not None else ():
-            # From the far end: heavy loads come last and take longest, so they must not be left till last.
             is_worth_a_load = len(tasks) >= (fewest_to_split or 0)
             queues.append([task for task in reversed(tasks) if is_worth_a_load or task.id in self._failed_on])
         return next(filter(None, (self._first_fit(tasks, name) for tasks in queues)), None)

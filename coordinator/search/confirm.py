@@ -218,6 +218,8 @@ class Confirmation:
     def _break_tie(self, history: History, verdict: Verdict) -> list[Proposal]:
         """Returns more repeats, while only their scatter gives the win to the slower of two."""
         winner, leader = verdict.winner, verdict.leader
+        if history.has_slow_loads:  # Each turn would cost two loads.
+            return []
         if not (winner and leader and leader.repeats) or leader.score - winner.score <= 2 * TIE or winner.held_s:
             return []
         doubt = (

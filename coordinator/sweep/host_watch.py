@@ -118,7 +118,8 @@ class HostWatch:
             return now - host.controls[-1].ended > max(_INTERVAL_S, _LOADS_PER_INTERVAL * load_s)
         # The last lone request is as good as a closing control, where it took as long as the control does.
         is_calm = self._are_alike(host.signals[-1].lone_ms, self._lone_ms) and not self._is_slow(host.controls[-1])
-        return host.is_suspect or not (is_calm and host.controls[1:])
+        # One host's second control is enough to say how steady the sweep was, and the first to be through gives it.
+        return host.is_suspect or not (is_calm and any(one.controls[1:] for one in self._hosts.values()))
 
     def controls_of(self, name: str) -> list[HostSignal]:
         return self._hosts[name].controls
