@@ -16,6 +16,7 @@ from tritune.coordinator.search.strategy import Strategy
 _MOST_HELD = 5
 _MOST_CRASHING = 20  # Variants. Where so many crash, the next will too.
 _LAST_TRIES = 3
+_LAST_REPEAT = 3
 _HOLDS_TO_SHOP_AROUND = 2  # After that many, late requests are the model's nature, and no other point is cheaper.
 _NEARLY_AS_GOOD = 0.03  # Of the score.
 _CLEARLY_BETTER = 0.05
@@ -64,8 +65,12 @@ class Candidates:
         # A hold that has begun is seen through, unless another point is now clearly better and may still be held.
         may_begin = len(self._held) < _MOST_HELD
         bar = row.sober_score - _NEARLY_AS_GOOD if may_begin else -math.inf
-        begun = [one for one in self._sound if one.held_s and one.score > bar and not self.wants_cheaper(one)]
+        begun = [one for one in self._sound if self._has_begun(one) and one.score > bar and not self.wants_cheaper(one)]
         return max(begun, key=lambda one: one.score, default=row if may_begin or row.point in self._held else None)
+
+    def _has_begun(self, row: Estimate) -> bool:
+        """Where loads are slow, the load that a point's last repeat got is the one for its hold."""
+        return row.held_s > 0 or (self.history.has_slow_loads and row.repeats >= _LAST_REPEAT)
 
     def wants_cheaper(self, row: Estimate) -> bool:
         return len(self._held) < _HOLDS_TO_SHOP_AROUND + bool(self.confirmed) and self.hold.is_dear(row)

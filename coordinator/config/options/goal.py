@@ -33,5 +33,9 @@ class GoalOptions(OptionGroup):
         SWITCH, False, "Give GPU readings for CPU models too.", IN_PROFILE_AND_REPORT, "--always_report-gpu-metrics"
     )
     num_configs_per_model: int = option(
-        COUNT, 3, "The number of top configs that are confirmed, charted and reported in detail.", IN_PROFILE_AND_REPORT
+        COUNT,
+        3,
+        "The number of top configs that may be repeated, and that are charted and reported in detail. "
+        "If given, each also gets a curve of its own.",
+        IN_PROFILE_AND_REPORT,
     )

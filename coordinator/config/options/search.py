@@ -134,9 +134,7 @@ class SearchOptions(GoalOptions):
         "Let a brute search stop within written loads, and skip larger batches that bring nothing.",
         IN_PROFILE_AND_MODEL,
     )
-    concurrency_sweep_disable: bool = option(
-        SWITCH, False, "Measure no extra points for the finalists' curves.", IN_PROFILE_AND_MODEL
-    )
+    concurrency_sweep_disable: bool = option(SWITCH, False, "Measure no extra points for curves.", IN_PROFILE_AND_MODEL)
     optuna_min_trials: int = option(COUNT, 20, "The fewest trials of the optuna mode.", IN_PROFILE_AND_MODEL)
     optuna_max_trials: int = option(COUNT, 200, "The most trials of the optuna mode.", IN_PROFILE_AND_MODEL)
     min_percentage_of_search_space: float = option(
@@ -158,7 +156,7 @@ class SearchOptions(GoalOptions):
         number(0, 100, True),
         None,
         "Measure the finalists and the default this many more times; 0 turns that and the hold off. If not given: "
-        "3 for the winner, 2 for the others, and up to 7 while the answer is in doubt.",
+        "2 for the default and for each that may win, and up to 7 while the answer is in doubt.",
     )
     min_duration: float = option(
         number(0, 1e6), 10, "The fewest seconds for which the winner is held under load. Its limits may need more."
