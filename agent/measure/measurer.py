@@ -147,7 +147,8 @@ class Measurer:
         taken: list[Run] = []
         least_s, adjusts = self._span(), 0
         while (left_s := self._trial.hold_s - sum(run.seconds for run in taken)) > 0:
-            run = await self.driver.run(max(left_s + 0.1, least_s), self._latency_s, Purpose.HOLD)
+            most_s = pacing.hold_run_s(self._trial.hold_s, self._latency_s, self._work.load, self._work.capacity)
+            run = await self.driver.run(max(min(left_s, most_s) + 0.1, least_s), self._latency_s, Purpose.HOLD)
             if run is None:
                 adjusts += 1
                 if adjusts > self._trial.settings.max_adjusts:

@@ -13,7 +13,7 @@ from tritune.coordinator.ranking.verdict import TIE, Verdict, judge
 from tritune.coordinator.search import step_back
 from tritune.coordinator.search.candidate import Candidates
 from tritune.coordinator.search.expectation import as_expected
-from tritune.coordinator.search.race import open_finalists, scatter
+from tritune.coordinator.search.race import open_finalists, repeats_would_tell, scatter
 from tritune.coordinator.search.strategy import Strategy
 
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
@@ -222,15 +222,11 @@ class Confirmation:
             return []
         if not (winner and leader and leader.repeats) or leader.score - winner.score <= 2 * TIE or winner.held_s:
             return []
-        doubt = (
-            2 * scatter(self.strategy.goal, history) * math.sqrt(1 / winner.repeats + 1 / leader.repeats)
-            if winner.repeats
-            else math.inf
-        )
-        if leader.score - winner.score > doubt:  # They tie for another reason, which repeats do not mend.
-            return []
         count = min(winner.repeats + 1, leader.repeats + 1, self.repeats.most)
-        return self._repeats(history, [winner.point, leader.point], count)
+        is_open = repeats_would_tell(
+            self.strategy.goal, history, leader.score - winner.score, count - 1, self.repeats.most
+        )
+        return self._repeats(history, [winner.point, leader.point], count) if is_open else []
 
     def _settle(self, history: History, verdict: Verdict, clock: Clock, repeats: int) -> list[Proposal]:
         """Returns the last repeats and the hold of the point that is to win."""

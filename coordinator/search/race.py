@@ -26,6 +26,12 @@ def open_finalists(goal: Goal, history: History, finalists: list[Point]) -> list
     return [point for point in finalists if point in chosen or point.variant.is_default]
 
 
+def repeats_would_tell(goal: Goal, history: History, gap: float, done: int, most: int) -> bool:
+    """Returns whether a gap between two scores is lost in the scatter of `done` repeats each, but not of `most`."""
+    doubt = _DEVIATIONS * scatter(goal, history) * math.sqrt(2)
+    return gap * math.sqrt(done) <= doubt < gap * math.sqrt(most)
+
+
 def scatter(goal: Goal, history: History) -> float:
     """Returns the deviation of one reading's score, from the points that have several."""
     squares, degrees = 0.0, 0

@@ -2,7 +2,7 @@ import pytest
 
 from tritune.agent import failures
 from tritune.agent.load import perf_analyzer
-from tritune.agent.load.pacing import Capacity, Windows, span_for
+from tritune.agent.load.pacing import Capacity, Windows, hold_run_s, span_for
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.common.trial import Flag, Load
 
@@ -33,6 +33,14 @@ def test_spans_grow_with_latency_batches_and_repeats():
     assert 1.0 < span(1.0, concurrency=64) < 1.1  # Behind a deep queue, every client is answered once.
     assert span(0.1, concurrency=64, batch=64) >= 12 * 0.1
     assert span(0.02, repeat=True) / 0.02 == pytest.approx(160)
+
+
+def test_a_hold_starts_its_clients_anew_where_they_can_fall_into_patterns():
+    def run_s(instances, batch, latency_s=0.05):
+        return hold_run_s(10, latency_s, Load("m", 1, 32), Capacity(instances, batch, False))
+
+    assert run_s(3, 16) == 2.5
+    assert run_s(1, 16) == run_s(3, 1) == run_s(3, 16, latency_s=2) == 10
 
 
 def test_overload_is_a_rate_that_is_not_served():
