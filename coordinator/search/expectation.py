@@ -1,12 +1,12 @@
 """The history as a search should see it: what each first reading says about a long run."""
 
 import copy
-from statistics import median
+from statistics import fmean, median
 
 from msgspec.structs import replace
 
 from tritune.common import outcome
-from tritune.common.metrics import LATENCY, OUTPUT_TAGS
+from tritune.common.metrics import LATENCY, METRICS, OUTPUT_TAGS, P99, THROUGHPUT
 from tritune.common.points import SEARCH, Point, Proposal
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History, Reading
@@ -15,6 +15,7 @@ from tritune.coordinator.ranking.tails import tail_of
 
 _CRASH = Reading(failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, server_died=True))
 _FEWEST_LETDOWNS = 3
+_FALLS_SHORT = 0.92  # Of the throughput that the first reading had.
 _LETDOWN = 1.15  # Times the percentile that the first reading had.
 
 
@@ -49,6 +50,19 @@ def as_expected(history: History, goal: Goal) -> History:
             view.begin(replace(proposal, role=role))
     view.load_times_s = history.load_times_s
     return view
+
+
+def without_luck(history: History, point: Point, first: Reading) -> Reading:
+    """Returns a first reading, or its repeats' figures if they fell far short. A lucky one would hide better points."""
+    repeats = [one for repeat, one in history.records[point].readings.items() if repeat and not one.failure]
+    if first.failure or not repeats:
+        return first
+    figures = dict(first.figures[0])
+    for tag in (tag for tag in figures if tag in METRICS and METRICS[tag].is_timing):
+        figures[tag] = fmean(one.figures[0].get(tag, figures[tag]) for one in repeats)
+    has_longer_tail = figures.get(P99, 0.0) > _LETDOWN * first.figures[0].get(P99, 0.0)
+    is_slower = figures[THROUGHPUT] < _FALLS_SHORT * first.throughput
+    return replace(first, figures=(figures,)) if has_longer_tail or is_slower else first
 
 
 def with_outputs(history: History, goal: Goal) -> History:

@@ -8,6 +8,7 @@ from tritune.common.points import SEARCH, Point, Variant
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search import curves
 from tritune.coordinator.search.columns import Array
+from tritune.coordinator.search.expectation import without_luck
 from tritune.coordinator.search.forecast import Forecast, Results, forecast
 from tritune.coordinator.search.shortlist import Candidates, Shortlist
 from tritune.coordinator.search.strategy import Strategy
@@ -46,7 +47,7 @@ class GuidedSearch(Strategy):
     finds_loads = True
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
-        results, pending = sorted(history.firsts(SEARCH), key=lambda pair: pair[0]), sorted(history.waiting(SEARCH))
+        results, pending = _results(history), sorted(history.waiting(SEARCH))
         room, spent = self._room(history, results, pending)
         may_stay = history.has_slow_loads and loaded is not None
         if (room <= 0 and not may_stay) or len(history.crashes) >= _MOST_CRASHING:
@@ -89,7 +90,7 @@ class GuidedSearch(Strategy):
         )
 
     def favourites(self, history: History) -> list[Point]:
-        results = sorted(history.firsts(SEARCH), key=lambda pair: pair[0])
+        results = _results(history)
         if all(reading.failure for _, reading in results):
             return []
         expected = forecast(self, history, results, [], self._candidates.none().columns)
@@ -208,3 +209,8 @@ class GuidedSearch(Strategy):
             pairs = ((at.instances, instances), (at.max_batch, batch), (at.load, load))
             distance = at.delay_ms + sum(np.abs(np.log(have / want)) for have, want in pairs)
         return [self._candidates.point(shortlist, int(np.argmin(distance)))]
+
+
+def _results(history: History) -> Results:
+    firsts = sorted(history.firsts(SEARCH), key=lambda pair: pair[0])
+    return [(point, without_luck(history, point, first)) for point, first in firsts]
