@@ -23,13 +23,15 @@ from tritune.coordinator.sweep.study import earliest_configs
 from tritune.coordinator.terminal import Terminal
 
 _POINTS_FOR_CAPACITY = 14  # With its repeats.
+_LATEST_POINTS = 500  # They tell what a point takes. A large checkpoint's others stay on disk.
 
 
 def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
     contents, path = Contents(), Path(options.checkpoint_directory, log.FILE_NAME)
     if path.is_file():
         contents.load(path)
-    timed = [m.outcome.seconds for m in contents.measurements.values() if m.outcome.seconds and not m.repeat]
+    latest = (contents.measurements[key] for key in list(contents.measurements)[-_LATEST_POINTS:])
+    timed = [one.outcome.seconds for one in latest if one.outcome.seconds and not one.repeat]
     point_s = median(timed) if timed else USUAL_POINT_S
     work = holds_s = 0.0
     stored_subjects = {sweep.subject for sweep in contents.sweeps}

@@ -47,8 +47,8 @@ class Submitted:
 @dataclass(frozen=True)
 class Ready:
     slot: str
-    may_split: bool  # Whether it may take from a variant that another slot has loaded.
-    fewest_to_split: int = 1  # The tasks that must be waiting for that slot.
+    # It may take from a variant that another slot has loaded, if this many of its tasks wait. None is never.
+    fewest_to_split: int | None = None
 
 
 @dataclass(frozen=True)
@@ -128,8 +128,8 @@ class Scheduler:
             case Submitted(task) if task.id not in self._open:
                 self._open[task.id] = task
                 return self._enqueue(task)
-            case Ready(name, may_split, fewest) if name in self._slots and self._slots[name].running is None:
-                return self._start(name, fewest if may_split else None)
+            case Ready(name, fewest_to_split) if name in self._slots and self._slots[name].running is None:
+                return self._start(name, fewest_to_split)
             case Finished(name, attempt, worth_retrying) if name in self._slots:
                 return self._finish(self._slots[name], attempt, worth_retrying)
             case Withdrawn(task_id) if task_id in self._open and self._dequeue(self._open[task_id]):
@@ -155,7 +155,8 @@ class Scheduler:
 
     def _choose(self, name: str, fewest_to_split: int | None) -> Task | None:
         slot = self._slots[name]
-        groups = self._queues[slot.pool]
+        if not (groups := self._queues[slot.pool]):
+            return None
         claimed = [other.loaded for other in self._slots.values() if other.pool == slot.pool and not other.barred]
         own = groups.get(slot.loaded, [])
         # Heavy loads come last and take longest. Where slots share a variant, they must not be left till last.

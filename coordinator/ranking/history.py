@@ -1,9 +1,10 @@
 """The results so far on one hardware class, and the trials in flight."""
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import median, median_low
+from statistics import median
 
 from msgspec import Struct
 
@@ -93,18 +94,22 @@ class History:
         self.crashes: dict[Variant, list[Point]] = {}
         self.controls: dict[object, float] = {}  # The times of a lone request on the default config, freshly loaded.
         self.passed_over: set[Point] = set()  # The sweep ended without confirming them, and confirmed another.
-        self.load_times_s: list[float] = []
+        self.load_times_s: list[float] = []  # Sorted.
         self.has_result = False
         self._scatter: float | None = None
 
     @property
     def load_s(self) -> float:
         """Returns what it usually takes to load a variant."""
-        return median_low(self.load_times_s or [0.0])
+        return self.load_times_s[(len(self.load_times_s) - 1) // 2] if self.load_times_s else 0.0
 
     @property
     def has_slow_loads(self) -> bool:
         return self.load_s >= _SLOW_LOAD_S
+
+    def note_load(self, seconds: float) -> None:
+        if seconds:
+            bisect.insort(self.load_times_s, seconds)
 
     def servers_of(self, variant: Variant) -> set[str]:
         """Returns the separate loads of a variant on which it has been measured."""
@@ -132,7 +137,7 @@ class History:
     def add(self, proposal: Proposal, reading: Reading, key: str = "") -> None:
         """Adds a proposal's reading. `key` tells one control from another, as they all have the same point."""
         point = proposal.point
-        self.load_times_s += [reading.load_s] if reading.load_s else []
+        self.note_load(reading.load_s)
         if reading.failure and reading.failure.is_crash and point not in self.crashes.setdefault(point.variant, []):
             self.crashes[point.variant].append(point)
         is_fresh = (

@@ -16,7 +16,6 @@ from tritune.coordinator.search.strategy import Strategy
 _MOST_HELD = 5
 _MOST_CRASHING = 20  # Variants. Where so many crash, the next will too.
 _LAST_TRIES = 3
-_LAST_REPEAT = 3
 _HOLDS_TO_SHOP_AROUND = 2  # After that many, late requests are the model's nature, and no other point is cheaper.
 _NEARLY_AS_GOOD = 0.03  # Of the score.
 _CLEARLY_BETTER = 0.05
@@ -40,6 +39,7 @@ class Candidates:
     hold: Hold
     history: History
     verdict: Verdict
+    last_repeat: int
 
     @cached_property
     def confirmed(self) -> Estimate | None:
@@ -70,7 +70,7 @@ class Candidates:
 
     def _has_begun(self, row: Estimate) -> bool:
         """Where loads are slow, the load that a point's last repeat got is the one for its hold."""
-        return row.held_s > 0 or (self.history.has_slow_loads and row.repeats >= _LAST_REPEAT)
+        return row.held_s > 0 or (self.history.has_slow_loads and row.repeats >= self.last_repeat)
 
     def wants_cheaper(self, row: Estimate) -> bool:
         return len(self._held) < _HOLDS_TO_SHOP_AROUND + bool(self.confirmed) and self.hold.is_dear(row)

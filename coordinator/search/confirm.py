@@ -91,7 +91,8 @@ class Confirmation:
         """Returns the repeats of a variant that would be a finalist if the search ended now."""
         has_begun = any(any(history.records[point].readings) for point in history.by_variant.get(loaded, ()))
         own = [point for point in self._finalists(as_expected(history, self.strategy.goal)) if point.variant == loaded]
-        return [] if has_begun else self._repeats(history, own[:1], self.repeats.rival)
+        # The last repeat needs a load of its own, which is not spent on one that may yet be beaten.
+        return [] if has_begun else self._repeats(history, own[:1], min(self.repeats.rival, self.repeats.winner - 1))
 
     def repeat_once_more(self, history: History, point: Point) -> list[Proposal]:
         """Returns a repeat of a point that cannot win, but whose figures the report quotes."""
@@ -240,7 +241,7 @@ class Confirmation:
         return proposals or self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
 
     def _candidates(self, history: History, verdict: Verdict) -> Candidates:
-        return Candidates(self.strategy, self.hold, history, verdict)
+        return Candidates(self.strategy, self.hold, history, verdict, self.repeats.winner)
 
     def _room(self, history: History) -> int:
         """Returns how many more points may begin their repeats."""

@@ -36,7 +36,7 @@ class Campaign:
         tolerance = self._options.slow_host_tolerance / 100
         self.controls = Controls(self.proposer.strategy.space.control_point(), tolerance, budget)
         self.history = History(self._output_findings())
-        self.history.load_times_s += [study.first_load_s] if study.first_load_s else []
+        self.history.note_load(study.first_load_s)
         self.checker = OutputChecker(study, hardware.class_id, self.proposer.strategy, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.

@@ -30,6 +30,7 @@ from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
 from tritune.coordinator.sweep.events import Event, Instruction, Tell
 from tritune.coordinator.sweep.job import Job
 from tritune.coordinator.sweep.output_checks import Order
+from tritune.coordinator.sweep.progress import USUAL_POINT_S
 from tritune.coordinator.sweep.savings import savings_for
 from tritune.coordinator.sweep.study import Study
 from tritune.coordinator.sweep.timesheet import Timesheet
@@ -38,7 +39,6 @@ from tritune.coordinator.sweep.timesheet import Timesheet
 _FIRST_REST_S, _LONGEST_REST_S, _MOST_DOUBLINGS = 0.1, 8.0, 10
 _CAPACITY_SHARE = 0.4  # Of a subject's part of a time budget.
 _MOST_QUOTED = 5
-_POINT_S = 2.0  # Another slot's points are not taken over if it would be through with them before a load ends.
 
 
 @dataclass
@@ -319,9 +319,10 @@ class SweepState:
                 pass
         for name in (name for name in idle if self._slots[name].attempt is None):
             load_s = max((campaign.history.load_s for campaign in self._campaigns_of(name)), default=0.0)
-            self._tell(sched.Ready(name, may_split=True, fewest_to_split=math.ceil(load_s / _POINT_S)))
+            # Another slot's points are left to it if it would be through with them before a load ends.
+            self._tell(sched.Ready(name, fewest_to_split=math.ceil(load_s / USUAL_POINT_S)))
             if self._slots[name].attempt is None and self._order_control(name, is_spare=True):
-                self._tell(sched.Ready(name, may_split=False))
+                self._tell(sched.Ready(name))
 
     def _offer_work(self, name: str) -> bool:
         """Returns whether the slot took any."""
@@ -333,7 +334,7 @@ class SweepState:
             if not self._is_barred(name) and not self._scheduler.has_work_for(name):
                 self._find_work(name)
             self._order_control(name, is_spare=False)
-        self._tell(sched.Ready(name, may_split=False))
+        self._tell(sched.Ready(name))
         return self._slots[name].last is not before
 
     def _checks_what_it_has_loaded(self, name: str) -> bool:
@@ -345,7 +346,7 @@ class SweepState:
         if order := checker.after_reading(name, job.proposal):
             is_loaded = order.point.variant == job.proposal.point.variant
             self._submit_check(job.campaign, order, name, job.task.group if is_loaded else None)
-            self._tell(sched.Ready(name, may_split=False))
+            self._tell(sched.Ready(name))
             return True
         return checker.must_wait(name, job.proposal)
 

@@ -41,7 +41,7 @@ def test_each_task_ends_exactly_once_whatever_happens(seed, steps):
             s.Withdrawn(str(chance.randrange(number + 1))),
             s.Submitted(chance.choice(still_open or [task])),
             *[s.Submitted(task), s.Finished(old.slot, old.attempt, chance.random() < 0.3)] * 3,
-            *[s.Ready(slot, chance.random() < 0.5)] * 5,
+            *[s.Ready(slot, chance.choice([None, 1]))] * 5,
         ])  # fmt: skip
         if isinstance(event, s.Submitted):
             submitted[event.task.id] = event.task
@@ -52,7 +52,7 @@ def test_each_task_ends_exactly_once_whatever_happens(seed, steps):
         tell(s.Joined(slot, pool))
     for _ in submitted:
         for slot in SLOTS:
-            tell(s.Ready(slot, True))
+            tell(s.Ready(slot, 1))
         for start in starts[-len(SLOTS) :]:
             tell(s.Finished(start.slot, start.attempt, False))
     assert ended == Counter(submitted.keys()) and max(failures.values(), default=0) <= 3
@@ -68,7 +68,7 @@ def test_a_variant_stays_with_its_slot_and_is_split_only_for_an_idle_one():
         scheduler.handle(event)
 
     def take(slot, may_split=False):
-        starts = scheduler.handle(s.Ready(slot, may_split))
+        starts = scheduler.handle(s.Ready(slot, 1 if may_split else None))
         for start in starts:
             scheduler.handle(s.Finished(slot, start.attempt, False))
         return [start.task.id for start in starts]
@@ -80,6 +80,6 @@ def test_a_hosts_fault_is_tried_elsewhere():
     scheduler = s.Scheduler()
     for event in (s.Joined("x", "p"), s.Joined("y", "p"), s.Submitted(s.Task("t", "p", "g"))):
         scheduler.handle(event)
-    (first,) = scheduler.handle(s.Ready("x", True))
+    (first,) = scheduler.handle(s.Ready("x", 1))
     scheduler.handle(s.Finished("x", first.attempt, True))
-    assert not scheduler.handle(s.Ready("x", True)) and scheduler.handle(s.Ready("y", False))
+    assert not scheduler.handle(s.Ready("x", 1)) and scheduler.handle(s.Ready("y"))

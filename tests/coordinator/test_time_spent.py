@@ -86,3 +86,11 @@ def test_without_a_latency_limit_the_load_stops_rising_where_it_buys_nothing():
     best = swept.summary["best"]
     assert max(start.proposal.point.load for start in starts(swept, CURVE, CONFIRM, HOLD)) <= 64
     assert best["metrics"]["perf_throughput"] > 970  # The device takes 1 ms for each.
+
+
+@pytest.mark.parametrize("repeats", [1, 2, 4])
+def test_a_winner_that_is_slow_to_load_is_seen_on_two_loads_whatever_the_number_of_repeats(repeats):
+    swept = sweep(replace(STAGED, load_s=20), latency_budget=100, confirm=repeats)
+    ranking = swept.results[0].rankings[0]
+    assert swept.summary["best"]["confirmed"]
+    assert len(ranking.history.servers_of(ranking.verdict.winner.point.variant)) >= 2
