@@ -21,9 +21,7 @@ from tritune.common.outcome import RowsSent
 from tritune.common.trial import Trial
 
 _STALL_S = 60.0
-# A hold is several runs, so that none piles up too many requests in the load generator's memory.
-_SHORTEST_RUN_S, _LONGEST_RUN_S = 2.0, 30.0
-_LATENCIES_PER_RUN = 20
+_SHORTEST_RUN_S = 2.0  # Of a hold.
 _MOST_LEFT_OUT = 0.75  # Of a run, as its start. A run that is mostly start is taken again, with a longer span.
 # Of the limits on an export and on a sample. A search has many short runs, and what each costs besides matters more.
 _SEARCH_SHARE = 0.25
@@ -73,7 +71,7 @@ class Driver:
     async def in_background(self, latency_s: float) -> AsyncIterator[None]:
         """Keeps the load on the server, from before the block starts until after it ends."""
         window_s, rate = max(pacing.SHORTEST_SPAN_S / 2, 1.5 * latency_s), self._rate(latency_s)
-        rows = await self._choose_rows(rate * _LONGEST_RUN_S, 0)
+        rows = await self._choose_rows(rate * pacing.LONGEST_RUN_S, 0)
         if self._own and self._work.avoids_perf_analyzer(self._traits):
             async with self._own.sending(rows, rate):
                 await asyncio.sleep(window_s)
@@ -115,8 +113,8 @@ class Driver:
         if purpose is Purpose.WARM_UP:
             return 1.5 * span_s, False
         if purpose is Purpose.HOLD:
-            seconds = min(span_s, max(_LONGEST_RUN_S, _LATENCIES_PER_RUN * latency_s)) + start_s
-            is_worth_exporting = exportable_s > max(_SHORTEST_RUN_S, _LATENCIES_PER_RUN * latency_s)
+            seconds = span_s + start_s
+            is_worth_exporting = exportable_s > max(_SHORTEST_RUN_S, pacing.LATENCIES_PER_RUN * latency_s)
             return min(seconds, exportable_s) if is_worth_exporting else seconds, False
         if work.fixed_seconds:
             return work.fixed_seconds, False
@@ -169,7 +167,7 @@ class Driver:
 
 async def until_it_hangs(launcher: Launcher, work: Workload, span_s: float) -> NoReturn:
     """Raises a timeout once the model stops answering, as a load generator would wait for ever on it."""
-    patience = max(_STALL_S, 10 * work.first_s, 5 * min(span_s, _LONGEST_RUN_S))
+    patience = max(_STALL_S, 10 * work.first_s, 5 * min(span_s, pacing.LONGEST_RUN_S))
     before = None
     while True:
         await asyncio.sleep(patience / 10 if before is None else patience)

@@ -23,7 +23,8 @@ LATENCIES_PER_SPAN = 3
 _BATCHES_PER_SPAN = 12
 _REPEAT_REQUESTS = 160  # For a p99 that is more than the largest value.
 _REPEAT_SPAN_S = (1.2, 8.0)
-_STARTS_IN_A_HOLD, _LATENCIES_PER_START, _SHORTEST_HOLD_RUN_S = 4, 20, 2.5
+LATENCIES_PER_RUN, LONGEST_RUN_S = 20, 30.0
+_STARTS_IN_A_HOLD, _SHORTEST_HOLD_RUN_S = 4, 2.5
 _BATCH_GROWTH = 0.1  # A first guess at the cost of one more item in a batch, as a share of a lone request's.
 # An open loop's span: the requests that it should hold, and its least and most seconds for that.
 _OPEN_READING, _OPEN_REPEAT = (120, 1.4, 3.4), (250, 2.4, 6.4)
@@ -39,6 +40,7 @@ class Capacity:
     in_sequence: bool
     lanes: int = 1  # The instances of the member that has the fewest.
     sequence_slots: int = 0  # The sequences that may be open at once. Any more would wait for one of them to end.
+    members: int = 1  # The models that do the work, which is 1 unless it is a pipeline.
 
     def in_flight(self, load: Load) -> int:
         """Returns the most requests that can be in flight at once.
@@ -98,11 +100,13 @@ def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool) -> 
 def hold_run_s(hold_s: float, latency_s: float, load: Load, capacity: Capacity) -> float:
     """Returns the longest that one run of a hold should be.
 
-    Where several instances form batches, clients fall into one of several patterns and keep it. Each start draws anew.
+    A long one piles up requests in the load generator's memory. And where several instances form batches,
+    clients fall into one of several patterns and keep it. Each start draws anew.
     """
     has_patterns = load.concurrency > 1 and capacity.instances > 1 and capacity.requests_per_batch(load) > 1
-    starts = min(_STARTS_IN_A_HOLD, int(hold_s / (_LATENCIES_PER_START * latency_s))) if has_patterns else 1
-    return max(hold_s / max(1, starts), _SHORTEST_HOLD_RUN_S)
+    starts = min(_STARTS_IN_A_HOLD, int(hold_s / (LATENCIES_PER_RUN * latency_s))) if has_patterns else 1
+    longest_s = max(LONGEST_RUN_S, LATENCIES_PER_RUN * latency_s)
+    return min(max(hold_s / max(1, starts), _SHORTEST_HOLD_RUN_S), longest_s)
 
 
 def open_loop_span(rate: float, lone_s: float, repeat: bool, gpu_lag_s: float = 0.0) -> tuple[float, float]:

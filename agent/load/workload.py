@@ -16,7 +16,7 @@ from tritune.agent.load.traits import ModelTraits
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common import model_config, outcome
 from tritune.common.input_data import given_shapes
-from tritune.common.model_config import ModelConfig, is_ensemble
+from tritune.common.model_config import ModelConfig
 from tritune.common.tree import is_plain_path
 from tritune.common.trial import Flag, Load, flag_values
 
@@ -71,14 +71,9 @@ class Workload:
         return {name for name in names if not model_config.is_ensemble(self.configs[name])}
 
     @property
-    def member_count(self) -> int:
-        """Returns the number of models that do the work, which is 1 unless it is a pipeline."""
-        return max(1, sum(not is_ensemble(config) for config in self.configs.values()))
-
-    @property
     def may_compile(self) -> bool:
         """Returns whether the first inference was slow, in which case the first of each new batch size may be too."""
-        return self.first_s > 2 * self.lone_s + _SLOW_FIRST_S * self.member_count
+        return self.first_s > 2 * self.lone_s + _SLOW_FIRST_S * self.capacity.members
 
     @property
     def seconds_for_gpus(self) -> float:
@@ -177,7 +172,7 @@ def capacity_of(configs: Sequence[ModelConfig], gpu_count: int) -> Capacity:
         for config, count in pairs
         if model_config.is_sequence(config)
     ]
-    return Capacity(max(instances), batch_limit, in_sequence, min(instances), min(slots, default=0))
+    return Capacity(max(instances), batch_limit, in_sequence, min(instances), min(slots, default=0), len(working))
 
 
 def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:

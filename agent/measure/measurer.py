@@ -88,7 +88,7 @@ class Measurer:
     def _guess_latency(self) -> float:
         """A pipeline's batches say little about its latency, but its throughput seldom leaps from point to point."""
         clients, traits = self._work.load.concurrency, self._traits
-        if self._work.member_count > 1 and 0 < clients <= _LIKE_LOAD * traits.last_clients:
+        if self._work.capacity.members > 1 and 0 < clients <= _LIKE_LOAD * traits.last_clients:
             return max(self._work.lone_s, traits.last_latency_s * clients / traits.last_clients)
         return self._guess_s * traits.guess_factor
 

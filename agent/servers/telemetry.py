@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import time
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from operator import attrgetter
 from statistics import fmean
 from typing import NoReturn, TypeVar
 
@@ -22,6 +24,7 @@ Result = TypeVar("Result")
 Window = tuple[float, float]  # On the monotonic clock.
 LONGEST_INTERVAL_S = 0.2  # So that the shortest window still holds several samples.
 _TRACE_POINTS = 60
+_READ_AT = attrgetter("read_at")  # Each series is in this order.
 _THROTTLED_SHARE = 0.25  # Of the samples. A busy GPU touches its power limit now and then.
 
 
@@ -122,10 +125,9 @@ class Telemetry:
             cannot_lag = device in meters and meters[device].is_constant(tag, self._uses_gpus)
             inside[device, tag] = [
                 one
-                for one in values
-                if any(
-                    start <= (one.read_at if cannot_lag else one.since) and one.read_at <= end for start, end in windows
-                )
+                for start, end in windows
+                for one in values[bisect_left(values, start, key=_READ_AT) : bisect_right(values, end, key=_READ_AT)]
+                if cannot_lag or start <= one.since
             ]
         return {key: values for key, values in inside.items() if values}
 

@@ -39,7 +39,7 @@ class Candidates:
     hold: Hold
     history: History
     verdict: Verdict
-    last_repeat: int
+    rivals_repeats: int
 
     @cached_property
     def confirmed(self) -> Estimate | None:
@@ -70,7 +70,7 @@ class Candidates:
 
     def _has_begun(self, row: Estimate) -> bool:
         """Where loads are slow, the load that a point's last repeat got is the one for its hold."""
-        return row.held_s > 0 or (self.history.has_slow_loads and row.repeats >= self.last_repeat)
+        return row.held_s > 0 or (self.history.has_slow_loads and row.repeats > self.rivals_repeats)
 
     def wants_cheaper(self, row: Estimate) -> bool:
         return len(self._held) < _HOLDS_TO_SHOP_AROUND + bool(self.confirmed) and self.hold.is_dear(row)

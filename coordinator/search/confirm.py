@@ -91,8 +91,7 @@ class Confirmation:
         """Returns the repeats of a variant that would be a finalist if the search ended now."""
         has_begun = any(any(history.records[point].readings) for point in history.by_variant.get(loaded, ()))
         own = [point for point in self._finalists(as_expected(history, self.strategy.goal)) if point.variant == loaded]
-        # The last repeat needs a load of its own, which is not spent on one that may yet be beaten.
-        return [] if has_begun else self._repeats(history, own[:1], min(self.repeats.rival, self.repeats.winner - 1))
+        return [] if has_begun else self._repeats(history, own[:1], self.repeats.rival)
 
     def repeat_once_more(self, history: History, point: Point) -> list[Proposal]:
         """Returns a repeat of a point that cannot win, but whose figures the report quotes."""
@@ -108,7 +107,7 @@ class Confirmation:
         has_room = self._room(history) > 0
         view = as_expected(history, self.strategy.goal)
         finalists = [point for point in self._finalists(view) if has_room or point in begun or point.variant.is_default]
-        if self._is_thrifty(history) and not history.pending:  # With any in flight, this is an agent to spare.
+        if self._is_thrifty() and not history.pending:  # With any in flight, this is an agent to spare.
             finalists = open_finalists(self.strategy.goal, history, finalists)
         if self._first_repeats(history) < self.repeats.rival:
             if (proposals := self._repeats(history, finalists, 1)) or any(repeat == 1 for _, repeat in history.pending):
@@ -124,9 +123,17 @@ class Confirmation:
             return proposals
         if has_room and self._has_time_for(verdict.winner, clock) and (proposals := self._challenge(history, verdict)):
             return proposals
-        return self._break_tie(history, verdict) or self._settle(history, verdict, clock, self.repeats.winner)
+        return self._break_tie(history, verdict) or self._settle(
+            history, verdict, clock, self._winners_repeats(history)
+        )
 
-    def _is_thrifty(self, history: History) -> bool:
+    def _winners_repeats(self, history: History) -> int:
+        if history.has_slow_loads:  # A rival's repeats share one load, and the winner must be seen on a second.
+            return self.repeats.rival + 1
+        is_calm = self._is_thrifty() and scatter(self.strategy.goal, history) < _CALM
+        return self.repeats.rival if is_calm else self.repeats.winner
+
+    def _is_thrifty(self) -> bool:
         """Returns whether repeats go only where they may change the answer. --confirm N gives each finalist N."""
         return self.repeats.most > self.repeats.rival and not self.strategy.finds_rates
 
@@ -235,13 +242,11 @@ class Confirmation:
         row = candidates.choose(self._room(history), clock.seconds_left < 2 * self._cost_s(verdict.winner, clock))
         if row is None or (candidates.confirmed and not self._has_time_for(row, clock)):
             return []
-        if self._is_thrifty(history) and not history.has_slow_loads and scatter(self.strategy.goal, history) < _CALM:
-            repeats = min(repeats, self.repeats.rival)
         proposals = self._repeats(history, [row.point], repeats)[:1] if not row.held_s else []
         return proposals or self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
 
     def _candidates(self, history: History, verdict: Verdict) -> Candidates:
-        return Candidates(self.strategy, self.hold, history, verdict, self.repeats.winner)
+        return Candidates(self.strategy, self.hold, history, verdict, self.repeats.rival)
 
     def _room(self, history: History) -> int:
         """Returns how many more points may begin their repeats."""

@@ -25,9 +25,9 @@ def savings_for(proposer: Proposer, history: History, proposal: Proposal) -> Sav
         return Savings(bars=_bars(proposer, history))
     if proposal.role != CONFIRM or not proposal.repeat or proposer.confirmation is None:
         return Savings()
-    # Where loads are slow, only a point's last repeat gets a fresh one, so that the winner is seen on two.
-    is_last = proposal.repeat >= proposer.confirmation.repeats.winner
-    keeps_server = history.has_slow_loads and (not is_last or len(history.servers_of(proposal.point.variant)) > 1)
+    # Where loads are slow, a repeat gets a fresh one only so that the winner is seen on two.
+    is_early = proposal.repeat <= proposer.confirmation.repeats.rival
+    keeps_server = history.has_slow_loads and (is_early or len(history.servers_of(proposal.point.variant)) > 1)
     return Savings(keeps_server, brief=_is_beaten_default(proposer, history, proposal))
 
 

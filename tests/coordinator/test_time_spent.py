@@ -90,7 +90,7 @@ def test_without_a_latency_limit_the_load_stops_rising_where_it_buys_nothing():
 
 @pytest.mark.parametrize("repeats", [1, 2, 4])
 def test_a_winner_that_is_slow_to_load_is_seen_on_two_loads_whatever_the_number_of_repeats(repeats):
-    swept = sweep(replace(STAGED, load_s=20), latency_budget=100, confirm=repeats)
+    swept = sweep(replace(STAGED, load_s=20), run_config_search_disable=True, concurrency=[2], confirm=repeats)
     ranking = swept.results[0].rankings[0]
     assert swept.summary["best"]["confirmed"]
     assert len(ranking.history.servers_of(ranking.verdict.winner.point.variant)) >= 2
