@@ -54,6 +54,7 @@ class Unruly:
     load_scatter: float = 0.005  # Of each load of the model.
     stall_share: float = 0.0
     stall_ms: float = 0.0
+    stalls_above: int = 0  # Only a batch of more items than this can stall.
     stalls_on_device: bool = False  # And so holds up every instance.
     crash_above: float = math.inf
     crash_during: tuple[float, float] = (0.0, 0.0)
@@ -147,7 +148,7 @@ class SimulatedHost:
             end = begin + self._batch_s(items, begin, 0.0, on_device=False)
             if device_s := self._batch_s(items, begin, 0.0, on_device=True):
                 end = device_free = max(end, device_free) + device_s
-            end += model.stall_ms / 1000 * (self._chance.random() < model.stall_share)
+            end += model.stall_ms / 1000 * (self._chance.random() < model.stall_share and items > model.stalls_above)
             answered[first : first + items] = end + _ROUND_TRIP_S
             waited_s = items * begin - sum(times[first : first + items])
             counts.update({items: 1, "requests": items, "queue": round(1e9 * waited_s)})
@@ -229,7 +230,7 @@ class SimulatedHost:
             rows_ms = 0.0 if costs is None else costs.take(range(row, row + items), mode="wrap").sum()
             row += items
             end = begin + self._batch_s(items, begin, rows_ms, on_device=False)
-            stall_s = model.stall_ms / 1000 * (self._chance.random() < model.stall_share)
+            stall_s = model.stall_ms / 1000 * (self._chance.random() < model.stall_share and items > model.stalls_above)
             if device_s := self._batch_s(items, begin, 0.0, on_device=True):
                 device_free = max(end, device_free) + device_s + stall_s * model.stalls_on_device
                 end, stall_s = device_free, stall_s * (not model.stalls_on_device)

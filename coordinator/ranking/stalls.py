@@ -117,6 +117,10 @@ def _instances(variant: Variant) -> int:
     return min(model_variant.instances for model_variant in variant.models)
 
 
+def _batch_limit(variant: Variant) -> int:
+    return max(model_variant.max_batch_size if model_variant.batching else 1 for model_variant in variant.models)
+
+
 def _of_closed_loops(history: History) -> Stalls:
     timed = [
         (point, load)
@@ -135,16 +139,21 @@ def _of_closed_loops(history: History) -> Stalls:
         stalls[seen.variant] += seen.load.stalls
         batches[seen.variant] += max(1, round(seen.load.batches))
 
-    def has_far_fewer(variant: Variant) -> bool:
-        others = batches.total() - batches[variant]
-        expected = batches[variant] * (stalls.total() - stalls[variant]) / others if others else 0.0
-        return expected >= _EXPECTED_TO_SPARE and stalls[variant] < _FAR_FEWER * expected
+    def have_far_fewer(group: Sequence[Variant]) -> bool:
+        own_batches, own_stalls = (sum(counts[one] for one in group) for counts in (batches, stalls))
+        others = batches.total() - own_batches
+        expected = own_batches * (stalls.total() - own_stalls) / others if others else 0.0
+        return expected >= _EXPECTED_TO_SPARE and own_stalls < _FAR_FEWER * expected
 
-    spared = frozenset(filter(has_far_fewer, batches))
+    # Only large batches may stall, or look as if they did. Variants with smaller ones then bear witness together.
+    stalled = frozenset(seen.variant for seen in readings if seen.load.stalls)
+    smallest_stalling = min(map(_batch_limit, stalled))
+    smaller = [one for one in batches if _batch_limit(one) < smallest_stalling]
+    groups = [smaller, *([one] for one in batches)]
+    spared = frozenset(one for group in groups if have_far_fewer(group) for one in group)
     count, chances = (sum(counts[one] for one in batches if one not in spared) for counts in (stalls, batches))
     if count < _FEWEST_STALLS:
         return Stalls(total)
-    stalled = frozenset(seen.variant for seen in readings if seen.load.stalls)
     return Stalls(count, count / chances, extra_ms, _blocking(readings), spared, stalled)
 
 

@@ -97,6 +97,14 @@ def test_nothing_passes_where_stalls_break_the_budget_at_every_point(seed):
     assert swept.summary["best"] is None and swept.summary["nearest"]["metrics"]["perf_latency_p99"] > 160
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_stalls_of_large_batches_do_not_rule_out_a_config_whose_batches_are_smaller(seed):
+    model = replace(PLAIN, stall_share=0.1, stall_ms=150, stalls_above=8)
+    swept = sweep(model, seed, latency_budget=110, **SMALL)
+    throughput, p99 = truth(swept, model)
+    assert swept.summary["best"]["confirmed"] and throughput > 600 and p99 <= 110
+
+
 def test_a_config_that_crashes_once_in_its_hold_does_not_win_until_crashes_are_forgotten(calm):
     moment = start_of(calm, HOLD) + 3
     swept = sweep(replace(PLAIN, crash_during=(moment, moment + 0.5)), latency_budget=100, **GRID)
