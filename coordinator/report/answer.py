@@ -16,6 +16,7 @@ from tritune.common.metrics import (
     THROUGHPUT,
     TOKEN_THROUGHPUT,
 )
+from tritune.common.points import FIRST_HOLD
 from tritune.common.settings import Target
 from tritune.coordinator import words
 from tritune.coordinator.engines.paths import label_of
@@ -211,9 +212,7 @@ def standing(result: Result, ranking: Ranking) -> list[str]:
     source = f"its figures come from {behind.describe()}" if behind.requests else ""
     if result.is_confirmed(row):
         held = f" and a hold of {words.duration(row.held_s)}" if row.held_s else ""
-        repeats = words.plural(row.repeats, "repeat")
-        loads = "fresh loads" if row.repeats > 1 else "a fresh load"
-        notes.append(f"Confirmed by {repeats} on {loads}{held}{f': {source}' if source else ''}.")
+        notes.append(f"Confirmed by {_repeats(ranking, row)}{held}{f': {source}' if source else ''}.")
     elif verdict.winner and not any(one.repeats for one in ranking.rows):
         notes.append(
             f"Not confirmed{f': {source}' if source else ''}. {evidence.why_unconfirmed(result, ranking, row)}"
@@ -240,6 +239,15 @@ def standing(result: Result, ranking: Ranking) -> list[str]:
             None, [outputs.sentence(ranking), steadiness.sentence(ranking), deployment.closed_loop_sentence(ranking)]
         ),
     ]
+
+
+def _repeats(ranking: Ranking, row: Estimate) -> str:
+    """Where loads are slow, repeats share them."""
+    readings, text = ranking.history.records[row.point].counted, words.plural(row.repeats, "repeat")
+    servers = [one.conditions.server_id for repeat, one in readings.items() if repeat < FIRST_HOLD and one.conditions]
+    if len(set(servers)) < len(servers):
+        return f"{text} on {words.plural(len(set(servers[0 in readings :])), 'load')} of the model"
+    return f"{text} on {'fresh loads' if row.repeats > 1 else 'a fresh load'}"
 
 
 def whose(result: Result, entry: int, tag: str) -> str:

@@ -74,6 +74,9 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
     elif whole_s > max(asked_s, LONGEST_HOLD_S):
         cause = f"A proof needs a hold of about {whole_s:,.0f} s."
         mend = f"Give --min-duration {math.ceil(_SPARE * whole_s)}, and allow the time."
+    elif not row.held_s:
+        cause = f"It has not been held under load, which takes about {whole_s:.0f} s."
+        mend = "A sweep with this goal holds it; a --time-budget must leave room for that."
     else:
         cause = f"The sweep ended after {row.held_s:.0f} s of a hold that takes about {whole_s:.0f} s."
         mend = "The same command again holds it anew; a --time-budget must leave room for that."

@@ -171,6 +171,9 @@ def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:
         within = [row for row in front if _worst_p99(row) <= budget]
         if within and within[-1] not in best_within.values():
             best_within[budget] = within[-1]
+    for _, limit in ranking.goal.limits():  # The winner is the answer at the user's own budget.
+        if limit.tag == P99:
+            best_within.pop(limit.bound, None)
     if len(best_within) > 1:
         picks = list(best_within.items())[:_MOST_BUDGETS]
         lines = [

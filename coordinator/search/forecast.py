@@ -12,7 +12,7 @@ from tritune.coordinator.ranking import crashes
 from tritune.coordinator.ranking.goal import SMALLEST_VALUE
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.search import blas, feasibility
-from tritune.coordinator.search.columns import Array, Columns, choice_numbers
+from tritune.coordinator.search.columns import Array, Columns, Indices, choice_numbers
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.search.surrogate import Surrogate
 
@@ -43,17 +43,30 @@ class Forecast:
 
     def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
         """Returns each candidate's expected improvement."""
-        end = None if with_pending else self.count + len(self.measured)
-        known = np.where(self.admitted[self.count : end] > 0.5, self.utility[:, self.count : end], -_EXCESS_COST)
-        return self._over(known.max(1, keepdims=True) - slack) * self.admitted[: self.count]
+        return self._over(self._best(with_pending) - slack) * self.admitted[: self.count]
+
+    def gain_by_variant(self, variants: Indices) -> Array:
+        """Returns for each candidate the expected improvement of its whole variant, at whichever load suits it."""
+        gains = np.maximum(self.utility[:, : self.count] - self._best(with_pending=True), 0)
+        gains *= (self.works * self.admitted)[: self.count]
+        numbers, places = np.unique(variants, return_inverse=True)
+        return _tame_mean(np.column_stack([gains[:, variants == number].max(1) for number in numbers]))[places]
 
     def forgone_gain(self) -> Array:
         """Returns the same for the candidates whose outputs are likely to differ, as if that did not matter."""
         return self._over(self.utility[:, self.count :].max(1, keepdims=True)) * (self.admitted[: self.count] < 0.5)
 
+    def _best(self, with_pending: bool) -> Array:
+        end = None if with_pending else self.count + len(self.measured)
+        known = np.where(self.admitted[self.count : end] > 0.5, self.utility[:, self.count : end], -_EXCESS_COST)
+        return np.asarray(known.max(1, keepdims=True))
+
     def _over(self, best: Array) -> Array:
-        gains = np.partition(np.maximum(self.utility[:, : self.count] - best, 0), -_WILD_DRAWS, axis=0)
-        return np.asarray(gains[:-_WILD_DRAWS].mean(0) * self.works[: self.count])
+        return _tame_mean(np.maximum(self.utility[:, : self.count] - best, 0)) * self.works[: self.count]
+
+
+def _tame_mean(gains: Array) -> Array:
+    return np.asarray(np.partition(gains, -_WILD_DRAWS, axis=0)[:-_WILD_DRAWS].mean(0))
 
 
 @blas.on_one_thread()

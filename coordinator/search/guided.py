@@ -26,8 +26,11 @@ _NEARLY_AS_USEFUL = 0.8  # Where no load has been timed, a point on the loaded v
 _OFTEN_THE_BEST = 0.1
 _MOST_FAILURES_AT_START = 8
 # Where loads are slow, the search counts variants and not points.
-_MOST_SLOW_VARIANTS, _MORE_FOR_AN_AGENT = 5, 2
-_POINTS_FOR_A_VARIANT = 3.0  # As many as that count towards the bar.
+_USUAL_SLOW_VARIANTS, _MORE_FOR_AN_AGENT = 5, 2
+_WORTH_A_FURTHER_VARIANT = 0.02  # Of the score. The default, six variants and the winner again make eight loads.
+_MORE_WHILE_NONE_PASSES = 5
+_POINTS_FOR_A_VARIANT = 1.5  # As many as that count towards the bar.
+_SEEN_BEFORE = 0.5  # What is left of a variant's promise once it has been loaded.
 _POINTS_ON_ONE_LOAD = (3, 7)  # The fewest and the most.
 _WORTH_STAYING = 0.002
 _MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
@@ -77,6 +80,8 @@ class GuidedSearch(Strategy):
         gain = None if wants_differing and room <= _POINTS_FOR_DIFFERING else self._gain(expected, spent)
         if gain is None and wants_differing and not untried:
             gain = expected.forgone_gain()
+        elif gain is not None and history.has_slow_loads and not self.space.is_tuned:
+            gain = self._on_best_variant(gain, expected, shortlist, is_further=room <= 1)
         if gain is None:
             return untried[:1]
         return [self._candidates.point(shortlist, int(np.argmax(gain / self._cost(expected, shortlist, loaded))))]
@@ -130,9 +135,13 @@ class GuidedSearch(Strategy):
             return self._allowance(self._most_points) - len(results) - len(pending), len(results)
         broken = {point.variant for point, one in results if one.failure and not self.space.is_tuned}
         variants = {point.variant for point in (*(point for point, _ in results), *pending)} - {self.space.default}
-        most = self._most_points if self.space.is_tuned else _MOST_SLOW_VARIANTS + _MORE_FOR_AN_AGENT * len(pending)
+        most = _USUAL_SLOW_VARIANTS + 1 + _MORE_FOR_AN_AGENT * len(pending)
+        if self.space.is_tuned:
+            most = self._most_points
+        elif not any(self.merit(one)[0] == 0 for _, one in results if not one.failure):
+            most += _MORE_WHILE_NONE_PASSES
         room = min(most - len(variants - broken), _MOST_POINTS + self._further_values - len(variants))
-        return room, self._allowance(len(variants)) * (1.5 if self.space.is_tuned else _POINTS_FOR_A_VARIANT)
+        return room, self._allowance(len(variants)) * _POINTS_FOR_A_VARIANT
 
     def _stay(
         self, history: History, expected: Forecast, shortlist: Shortlist, ranked: list[Point], loaded: Variant
@@ -147,6 +156,16 @@ class GuidedSearch(Strategy):
         wanted = reversed(curves.curve(self.space, history, own[0], over_batches=False))
         is_short = len(own) < _POINTS_ON_ONE_LOAD[0] and not loaded.is_default
         return [point for point in wanted if is_short and not history.asked(point, SEARCH)][:1]
+
+    def _on_best_variant(self, gain: Array, expected: Forecast, shortlist: Shortlist, is_further: bool) -> Array | None:
+        """Keeps the gains of the variant that promises most, as a slow load buys all its points and not just one."""
+        variants = self._candidates.variants(shortlist)
+        promise = expected.gain_by_variant(variants)
+        for variant in {point.variant for point in expected.measured}:
+            promise[self._candidates.are_of(shortlist, variant)] *= _SEEN_BEFORE
+        if is_further and promise.max() < _WORTH_A_FURTHER_VARIANT:
+            return None
+        return np.where(variants == variants[promise.argmax()], gain, -1.0) if promise.any() else gain
 
     def _gain(self, expected: Forecast, measured: float) -> Array | None:
         """Returns what each candidate is expected to gain. None means that the search should stop."""

@@ -70,7 +70,7 @@ def test_after_a_letdown_the_safest_of_the_far_faster_points_gets_a_chance(safe_
     goal = goal_of(latency_budget=100)
     verdict = judge(history, goal)
     assert verdict.winner.point.load == 1
-    candidates = Candidates(SimpleNamespace(goal=goal), Hold(10), history, verdict)
+    candidates = Candidates(SimpleNamespace(goal=goal), Hold(10), history, verdict, 2)
     assert [row.point.load for row in candidates.most_promising_doubted()] == loads
 
 

@@ -116,6 +116,14 @@ def test_recorded_surfaces_are_searched_well_in_few_measurements(noise):
     assert fmean(shares) >= 0.97 and fmean(counts) <= 20 and not any(broke)
 
 
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_search_with_slow_loads_goes_on_while_nothing_meets_the_goal(seed):
+    surface = Surface(SCRIPTS / "surfaces/surface-cliff.csv")
+    goal = goal_of(min_throughput=0.75 * max(row["perf_throughput"] for row in surface.rows.values()))
+    run = replay(surface.space, goal, lambda proposal: surface.read(proposal, 0.03, seed), load_s=20)
+    assert bench_surfaces.share(surface, goal, run.pick) > 0.9
+
+
 def test_the_replay_script_prints_one_json_line_for_each_seed():
     table = SCRIPTS / "surfaces/surface-linear.csv"
     command = [
