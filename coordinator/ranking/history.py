@@ -1,6 +1,7 @@
 """The results so far on one hardware class, and the trials in flight."""
 
 import bisect
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -106,6 +107,17 @@ class History:
     @property
     def has_slow_loads(self) -> bool:
         return self.load_s >= _SLOW_LOAD_S
+
+    @property
+    def loads(self) -> int:
+        return len(self.load_times_s)
+
+    def of_variant(self, variant: Variant) -> "History":
+        """Returns a view in which no other variant was measured."""
+        view = copy.copy(self)
+        view.by_variant = defaultdict(list, {variant: self.by_variant[variant]})
+        view.records = {point: self.records[point] for point in self.by_variant[variant]}
+        return view
 
     def note_load(self, seconds: float) -> None:
         if seconds:

@@ -19,6 +19,7 @@ from tritune.coordinator.search.strategy import Strategy
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
 _ONE_RATE_STEP = 0.06  # Of the score.
 _CALM = 0.01  # Where readings scatter less, a third repeat tells nothing that the hold will not.
+_WORTH_A_LOAD = 0.05  # Of the score, once the slow loads that were planned are spent.
 _MOST_CHALLENGERS = 8
 _MOST_QUOTED = 2  # Points whose outputs differ, and that are repeated even so.
 
@@ -58,7 +59,10 @@ class Confirmation:
     hold: Hold
     top: int
 
-    def propose(self, history: History, clock: Clock) -> list[Proposal]:
+    def propose(self, history: History, clock: Clock, loaded: Variant | None) -> list[Proposal]:
+        has_spent_loads = history.has_slow_loads and history.loads >= self.strategy.most_slow_loads
+        if loaded and has_spent_loads and not history.pending and math.isinf(clock.seconds_left):
+            return self._without_a_load(history, clock, loaded)
         if math.isinf(clock.seconds_left):
             return self._in_full(history, clock)
         verdict = judge(history, self.strategy.goal)
@@ -101,6 +105,18 @@ class Confirmation:
             not goal.admits_outputs(history.outputs.annotate(one.variant, [{}] * len(goal.models))) for one in begun
         )
         return self._repeats(history, [point], self.repeats.rival)[:1] if quoted < _MOST_QUOTED else []
+
+    def _without_a_load(self, history: History, clock: Clock, loaded: Variant) -> list[Proposal]:
+        """Sees the loaded finalist through, at a lighter load if need be. Only a clearly better one gets a load."""
+        verdict, own = judge(history, self.strategy.goal), history.of_variant(loaded)
+        rows = verdict.by_variant.get(loaded, [])
+        bar = verdict.winner.score - _WORTH_A_LOAD if verdict.winner else -math.inf
+        if any(row.repeats and row.score > bar for row in rows):
+            is_near = any(row.standing == Standing.SOUND and row.score > bar for row in rows)
+            if proposals := [one for one in self._in_full(own, clock) if is_near or one.role == CONFIRM]:
+                return proposals
+        confirmed = self.confirmed(history, verdict)
+        return [] if confirmed and confirmed.score > bar else self._in_full(history, clock)
 
     def _in_full(self, history: History, clock: Clock) -> list[Proposal]:
         begun = [point for point, record in history.records.items() if any(record.readings)]

@@ -23,7 +23,9 @@ _CHANGE_COST = 0.004  # So must each changed setting, or those that do nothing w
 _LOAD_COST = 0.01  # And each doubling of the load, where no limit on latency stops it.
 _EXCESS_COST = 0.3  # The utility that a limit which is broken by a factor of e costs.
 _SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
-_WILD_DRAWS = 2  # Left out of each gain. Among thousands of candidates, a hopeless one always has a draw that shines.
+# Left out of each gain, as among thousands of candidates a hopeless one always has a draw that shines. With tuned
+# settings so much is unknown that such draws are worth following.
+_WILD_DRAWS = 2
 _MOST_READINGS = 100
 _SHORTEST_POINT_S, _LATENCIES_IN_A_POINT = 1.0, 3
 _LOAD_SHRINKAGE = 0.5  # In readings. It keeps one slow load from being blamed on every setting that it had.
@@ -40,6 +42,7 @@ class Forecast:
     admitted: Array  # The chance that the goal admits its outputs.
     seconds: Array
     load_s: Array | None  # None until a load has been timed.
+    wild_draws: int
 
     def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
         """Returns each candidate's expected improvement."""
@@ -50,7 +53,7 @@ class Forecast:
         gains = np.maximum(self.utility[:, : self.count] - self._best(with_pending=True), 0)
         gains *= (self.works * self.admitted)[: self.count]
         numbers, places = np.unique(variants, return_inverse=True)
-        return _tame_mean(np.column_stack([gains[:, variants == number].max(1) for number in numbers]))[places]
+        return self._mean(np.column_stack([gains[:, variants == number].max(1) for number in numbers]))[places]
 
     def forgone_gain(self) -> Array:
         """Returns the same for the candidates whose outputs are likely to differ, as if that did not matter."""
@@ -62,11 +65,11 @@ class Forecast:
         return np.asarray(known.max(1, keepdims=True))
 
     def _over(self, best: Array) -> Array:
-        return _tame_mean(np.maximum(self.utility[:, : self.count] - best, 0)) * self.works[: self.count]
+        return self._mean(np.maximum(self.utility[:, : self.count] - best, 0)) * self.works[: self.count]
 
-
-def _tame_mean(gains: Array) -> Array:
-    return np.asarray(np.partition(gains, -_WILD_DRAWS, axis=0)[:-_WILD_DRAWS].mean(0))
+    def _mean(self, gains: Array) -> Array:
+        kept = np.partition(gains, -self.wild_draws, axis=0)[: -self.wild_draws] if self.wild_draws else gains
+        return np.asarray(kept.mean(0))
 
 
 @blas.on_one_thread()
@@ -99,7 +102,8 @@ def forecast(
     seconds = np.maximum(_SHORTEST_POINT_S, _LATENCIES_IN_A_POINT * np.exp(surrogate.log_latency.mean(0)) / 1000)
     if (load_s := _load_seconds(strategy, seen, at)) is not None:
         seconds = np.maximum(seconds, median(reading.measuring_s for _, reading in seen))
-    return Forecast(count, measured, utility, works, _admitted(strategy, history, seen, at, count), seconds, load_s)
+    admitted, wild_draws = _admitted(strategy, history, seen, at, count), 0 if space.is_tuned else _WILD_DRAWS
+    return Forecast(count, measured, utility, works, admitted, seconds, load_s, wild_draws)
 
 
 def _utility(strategy: Strategy, surrogate: Surrogate, seen: Results, at: Columns) -> Array:

@@ -1,6 +1,7 @@
 """The model-guided search for one model: measure next where the expected gain is greatest."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -26,8 +27,8 @@ _NEARLY_AS_USEFUL = 0.8  # Where no load has been timed, a point on the loaded v
 _OFTEN_THE_BEST = 0.1
 _MOST_FAILURES_AT_START = 8
 # Where loads are slow, the search counts variants and not points.
-_USUAL_SLOW_VARIANTS, _MORE_FOR_AN_AGENT = 5, 2
-_WORTH_A_FURTHER_VARIANT = 0.02  # Of the score. The default, six variants and the winner again make eight loads.
+_MOST_SLOW_LOADS, _MORE_FOR_AN_AGENT = 8, 2  # The default, six variants and the winner again make eight.
+_WORTH_A_FURTHER_VARIANT = 0.02  # Of the score. The last one must promise this.
 _MORE_WHILE_NONE_PASSES = 5
 _POINTS_FOR_A_VARIANT = 1.5  # As many as that count towards the bar.
 _SEEN_BEFORE = 0.5  # What is left of a variant's promise once it has been loaded.
@@ -94,6 +95,10 @@ class GuidedSearch(Strategy):
             max(self._allowance(usual), member.written * len(member.variants), asked + 2)
         )
 
+    @property
+    def most_slow_loads(self) -> float:
+        return math.inf if self.space.is_tuned else _MOST_SLOW_LOADS
+
     def favourites(self, history: History) -> list[Point]:
         results = _results(history)
         if all(reading.failure for _, reading in results):
@@ -135,12 +140,14 @@ class GuidedSearch(Strategy):
             return self._allowance(self._most_points) - len(results) - len(pending), len(results)
         broken = {point.variant for point, one in results if one.failure and not self.space.is_tuned}
         variants = {point.variant for point in (*(point for point, _ in results), *pending)} - {self.space.default}
-        most = _USUAL_SLOW_VARIANTS + 1 + _MORE_FOR_AN_AGENT * len(pending)
+        most = _MOST_SLOW_LOADS - 2 + _MORE_FOR_AN_AGENT * len(pending)
         if self.space.is_tuned:
             most = self._most_points
         elif not any(self.merit(one)[0] == 0 for _, one in results if not one.failure):
             most += _MORE_WHILE_NONE_PASSES
-        room = min(most - len(variants - broken), _MOST_POINTS + self._further_values - len(variants))
+        # Going back to a variant costs a load too. On a fleet, that is seldom why one is loaded twice.
+        loads = max(len(variants - broken), 0 if pending or self.space.is_tuned else history.loads - 1 - len(broken))
+        room = min(most - loads, _MOST_POINTS + self._further_values - len(variants))
         return room, self._allowance(len(variants)) * _POINTS_FOR_A_VARIANT
 
     def _stay(

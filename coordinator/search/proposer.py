@@ -53,7 +53,7 @@ class Proposer:
             return []
         if proposals := self._early_ablation(history, clock):
             return proposals
-        if self.confirmation and (proposals := self.confirmation.propose(history, clock)):
+        if self.confirmation and (proposals := self.confirmation.propose(history, clock, loaded)):
             return proposals
         if history.pending:
             return []

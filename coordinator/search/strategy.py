@@ -1,5 +1,6 @@
 """What a search strategy is, and what all of them share."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -27,6 +28,11 @@ class Strategy:
     def is_fixed(self) -> bool:
         """Returns whether its points are the same whatever is read."""
         return False
+
+    @property
+    def most_slow_loads(self) -> float:
+        """Returns the loads that it plans for where they are slow, the winner's second one included."""
+        return math.inf
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         """Returns points of one variant for a slot that has `loaded`. With none in flight, none ends the search."""

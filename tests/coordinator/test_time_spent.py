@@ -82,6 +82,14 @@ def test_a_model_that_is_slow_to_load_is_loaded_eight_times_at_most(guided, seed
     assert len(ranking.history.servers_of(ranking.verdict.winner.point.variant)) >= 2
 
 
+def test_finalists_that_keep_changing_places_do_not_each_get_a_slow_load():
+    model = replace(STAGED, load_s=20, jitter=0.3)
+    swept = sweep(model, 8, latency_budget=100)
+    best = swept.summary["best"]
+    assert swept.loads <= 9 and best["confirmed"]
+    assert SimulatedHost(model, 99).long_run(swept.winning_config, best["load"]["concurrency"], 120)[1] <= 100
+
+
 def test_without_a_latency_limit_the_load_stops_rising_where_it_buys_nothing():
     swept = sweep(replace(STAGED, device_ms=0), run_config_search_max_model_batch_size=8)
     best = swept.summary["best"]
