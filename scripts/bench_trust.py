@@ -12,6 +12,7 @@ import json
 import os
 import random
 import statistics
+import sys
 import tempfile
 import threading
 from collections import defaultdict
@@ -127,7 +128,7 @@ LIVE = {
     "crashes for 6 s": (UNRULY | {"crash_while": "FLAG"}, 80),
     "time budget": (UNRULY | {"stall_share": 0.03, "stall_ms": 25}, 100),
 }
-SPELLS = {"slow for 30 s": (40, 70), "crashes for 6 s": (60, 66)}
+SPELLS = {"slow for 30 s": (40, 70), "crashes for 6 s": (35, 41)}  # In seconds. Each must begin within its sweep.
 
 
 def live(fault: str, folder: Path, long_s: int) -> Case:
@@ -141,11 +142,16 @@ def live(fault: str, folder: Path, long_s: int) -> Case:
     if "input_is_ms" in parameters:
         rows.write_text(json.dumps({"data": [{"IN": [ms] * 4} for ms in costs]}))
         config["perf_analyzer_flags"] = {"input-data": rows}
-    for seconds, action in zip(SPELLS.get(fault, ()), (flag.touch, flag.unlink), strict=False):
-        threading.Timer(seconds, action).start()
+    spell = [threading.Timer(*pair) for pair in zip(SPELLS.get(fault, ()), (flag.touch, flag.unlink), strict=False)]
+    for timer in spell:
+        timer.start()
     stolen_before = psutil.cpu_times().steal
     seconds = harness.profile(folder, config)
     stolen_after = psutil.cpu_times().steal
+    if spell and spell[0].is_alive():
+        sys.exit(f"The sweep for '{fault}' ended before its spell began, so it shows nothing. Move the spell forward.")
+    for timer in spell:  # The truth is that of the model after its spell.
+        timer.join()
     found = harness.summary(folder)["models"]["m"]
     best, truth = found["best"], None
     if best:
