@@ -148,7 +148,7 @@ class SimulatedHost:
             end = begin + self._batch_s(items, begin, 0.0, on_device=False)
             if device_s := self._batch_s(items, begin, 0.0, on_device=True):
                 end = device_free = max(end, device_free) + device_s
-            end += model.stall_ms / 1000 * (self._chance.random() < model.stall_share and items > model.stalls_above)
+            end += self._stall_s(items)
             answered[first : first + items] = end + _ROUND_TRIP_S
             waited_s = items * begin - sum(times[first : first + items])
             counts.update({items: 1, "requests": items, "queue": round(1e9 * waited_s)})
@@ -230,7 +230,7 @@ class SimulatedHost:
             rows_ms = 0.0 if costs is None else costs.take(range(row, row + items), mode="wrap").sum()
             row += items
             end = begin + self._batch_s(items, begin, rows_ms, on_device=False)
-            stall_s = model.stall_ms / 1000 * (self._chance.random() < model.stall_share and items > model.stalls_above)
+            stall_s = self._stall_s(items)
             if device_s := self._batch_s(items, begin, 0.0, on_device=True):
                 device_free = max(end, device_free) + device_s + stall_s * model.stalls_on_device
                 end, stall_s = device_free, stall_s * (not model.stalls_on_device)
@@ -244,6 +244,10 @@ class SimulatedHost:
                 heapq.heappush(waiting, (end + _ROUND_TRIP_S + 1e-4, items - 1))
         sent, answered, counts = np.array(groups).T
         return Timeline(start, start + seconds, *(one.repeat(counts.astype(int)) for one in (sent, answered))), sizes
+
+    def _stall_s(self, items: int) -> float:
+        model = self.model
+        return model.stall_ms / 1000 * (self._chance.random() < model.stall_share and items > model.stalls_above)
 
     def _batch_s(self, items: int, now: float, rows_ms: float, on_device: bool) -> float:
         model, chance = self.model, self._chance

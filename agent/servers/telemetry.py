@@ -97,7 +97,7 @@ class Telemetry:
         for (device, tag), values in self._inside(windows).items():
             if tag not in ("gpu_free_memory", "gpu_total_memory", "cpu_available_ram"):
                 kept = values[:: -(-len(values) // _TRACE_POINTS)]
-                seconds = tuple(one.read_at - windows[0][0] for one in kept)
+                seconds = tuple(one.read_at - min(windows)[0] for one in kept)
                 traces.append(Trace(device, tag, seconds, tuple(one.value for one in kept)))
         return tuple(traces)
 
@@ -123,12 +123,14 @@ class Telemetry:
         meters, inside = {meter.uuid: meter for meter in self._meters}, {}
         for (device, tag), values in list(self._series.items()):  # A last poll may still be adding to it.
             cannot_lag = device in meters and meters[device].is_constant(tag, self._uses_gpus)
-            inside[device, tag] = [
-                one
+            # The windows of models that run together overlap, and a sample counts only once.
+            places = {
+                place
                 for start, end in windows
-                for one in values[bisect_left(values, start, key=_READ_AT) : bisect_right(values, end, key=_READ_AT)]
-                if cannot_lag or start <= one.since
-            ]
+                for place in range(bisect_left(values, start, key=_READ_AT), bisect_right(values, end, key=_READ_AT))
+                if cannot_lag or start <= values[place].since
+            }
+            inside[device, tag] = [values[place] for place in sorted(places)]
         return {key: values for key, values in inside.items() if values}
 
 

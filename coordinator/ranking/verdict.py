@@ -10,6 +10,7 @@ from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History
 
 TIE = 0.01  # A gain below this is not worth anything, however sure.
+CLEARLY_BETTER = 0.05  # A gain above this is worth more measuring, and a warning if it did not get it.
 _STANDARD_ERRORS = 2.0
 _TIE_BREAK_WEIGHT = 1e-6  # Among points that fail, the score only orders those that miss their limits equally.
 _LOWEST_SCORE = -1e3  # An objective that was not read scores minus infinity, which would outweigh the limits.

@@ -244,9 +244,11 @@ def standing(result: Result, ranking: Ranking) -> list[str]:
 def _repeats(ranking: Ranking, row: Estimate) -> str:
     """Where loads are slow, repeats share them."""
     readings, text = ranking.history.records[row.point].counted, words.plural(row.repeats, "repeat")
-    servers = [one.conditions.server_id for repeat, one in readings.items() if repeat < FIRST_HOLD and one.conditions]
-    if len(set(servers)) < len(servers):
-        return f"{text} on {words.plural(len(set(servers[0 in readings :])), 'load')} of the model"
+    servers = {number: one.conditions.server_id for number, one in readings.items() if one.conditions}
+    before_hold = [server for number, server in servers.items() if number < FIRST_HOLD]
+    if len(set(before_hold)) < len(before_hold):
+        of_repeats = {server for number, server in servers.items() if 0 < number < FIRST_HOLD}
+        return f"{text} on {words.plural(len(of_repeats), 'load')} of the model"
     return f"{text} on {'fresh loads' if row.repeats > 1 else 'a fresh load'}"
 
 

@@ -10,7 +10,7 @@ from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.stalls import find_stalls
-from tritune.coordinator.ranking.verdict import Verdict
+from tritune.coordinator.ranking.verdict import CLEARLY_BETTER, Verdict
 from tritune.coordinator.search.strategy import Strategy
 
 _MOST_HELD = 5
@@ -18,7 +18,6 @@ _MOST_CRASHING = 20  # Variants. Where so many crash, the next will too.
 _LAST_TRIES = 3
 _HOLDS_TO_SHOP_AROUND = 2  # After that many, late requests are the model's nature, and no other point is cheaper.
 _NEARLY_AS_GOOD = 0.03  # Of the score.
-_CLEARLY_BETTER = 0.05
 _FAR_BETTER = 0.2
 _SAFE_MARGIN = 0.15  # What a point should have to spare when there is no chance to try another.
 _PRICE_OF_SAFETY = 0.3  # Of the score.
@@ -97,7 +96,7 @@ class Candidates:
         doubted = [
             row
             for row in self.verdict.rows
-            if winner and row.standing == Standing.DOUBTFUL and row.score > winner.score + _CLEARLY_BETTER
+            if winner and row.standing == Standing.DOUBTFUL and row.score > winner.score + CLEARLY_BETTER
             if all(reading.is_averaged for reading in self.history.records[row.point].readings.values())
         ]
         if sum(row.repeats >= most_repeats for row in doubted) >= _LAST_TRIES:
@@ -135,7 +134,7 @@ class Candidates:
             row
             for row in self.verdict.rows
             if not (row.passes or row.overloaded or row.broke or row.held_s)
-            if winner is None or row.score > winner.score + _CLEARLY_BETTER
+            if winner is None or row.score > winner.score + CLEARLY_BETTER
             if row.point.variant not in stalls.stalled and row.point.variant not in self.history.crashes
             if goal.keeps_margins(row.figures)
         ]

@@ -9,7 +9,7 @@ from tritune.common.points import CONFIRM, CURVE, SEARCH, Point, Proposal, Varia
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.hold import Hold
-from tritune.coordinator.ranking.verdict import TIE, Verdict, judge
+from tritune.coordinator.ranking.verdict import CLEARLY_BETTER, TIE, Verdict, judge
 from tritune.coordinator.search import step_back
 from tritune.coordinator.search.candidate import Candidates
 from tritune.coordinator.search.expectation import as_expected
@@ -19,7 +19,6 @@ from tritune.coordinator.search.strategy import Strategy
 _WITHIN_REACH = 0.1  # A reading further behind the best than this is no finalist.
 _ONE_RATE_STEP = 0.06  # Of the score.
 _CALM = 0.01  # Where readings scatter less, a third repeat tells nothing that the hold will not.
-_WORTH_A_LOAD = 0.05  # Of the score, once the slow loads that were planned are spent.
 _MOST_CHALLENGERS = 8
 _MOST_QUOTED = 2  # Points whose outputs differ, and that are repeated even so.
 
@@ -60,10 +59,10 @@ class Confirmation:
     top: int
 
     def propose(self, history: History, clock: Clock, loaded: Variant | None) -> list[Proposal]:
-        has_spent_loads = history.has_slow_loads and history.loads >= self.strategy.most_slow_loads
-        if loaded and has_spent_loads and not history.pending and math.isinf(clock.seconds_left):
-            return self._without_a_load(history, clock, loaded)
         if math.isinf(clock.seconds_left):
+            has_spent_loads = history.has_slow_loads and history.loads >= self.strategy.most_slow_loads
+            if loaded and has_spent_loads and not history.pending:
+                return self._without_a_load(history, clock, loaded)
             return self._in_full(history, clock)
         verdict = judge(history, self.strategy.goal)
         is_open = verdict.winner and not self.confirmed(history, verdict)
@@ -110,7 +109,7 @@ class Confirmation:
         """Sees the loaded finalist through, at a lighter load if need be. Only a clearly better one gets a load."""
         verdict, own = judge(history, self.strategy.goal), history.of_variant(loaded)
         rows = verdict.by_variant.get(loaded, [])
-        bar = verdict.winner.score - _WORTH_A_LOAD if verdict.winner else -math.inf
+        bar = verdict.winner.score - CLEARLY_BETTER if verdict.winner else -math.inf
         if any(row.repeats and row.score > bar for row in rows):
             is_near = any(row.standing == Standing.SOUND and row.score > bar for row in rows)
             if proposals := [one for one in self._in_full(own, clock) if is_near or one.role == CONFIRM]:

@@ -26,7 +26,7 @@ _COST_EXPONENT = 0.4  # A point's time counts, but less than in proportion: a lo
 _NEARLY_AS_USEFUL = 0.8  # Where no load has been timed, a point on the loaded variant wins if it is worth this share.
 _OFTEN_THE_BEST = 0.1
 _MOST_FAILURES_AT_START = 8
-# Where loads are slow, the search counts variants and not points.
+# Where loads are slow, the search counts them and not points.
 _MOST_SLOW_LOADS, _MORE_FOR_AN_AGENT = 8, 2  # The default, six variants and the winner again make eight.
 _WORTH_A_FURTHER_VARIANT = 0.02  # Of the score. The last one must promise this.
 _MORE_WHILE_NONE_PASSES = 5
@@ -138,17 +138,22 @@ class GuidedSearch(Strategy):
         """Returns how many more choices the search may make, and what it has spent, in points."""
         if not history.has_slow_loads:
             return self._allowance(self._most_points) - len(results) - len(pending), len(results)
-        broken = {point.variant for point, one in results if one.failure and not self.space.is_tuned}
         variants = {point.variant for point in (*(point for point, _ in results), *pending)} - {self.space.default}
-        most = _MOST_SLOW_LOADS - 2 + _MORE_FOR_AN_AGENT * len(pending)
         if self.space.is_tuned:
-            most = self._most_points
-        elif not any(self.merit(one)[0] == 0 for _, one in results if not one.failure):
+            room = self._most_points - len(variants)
+        else:
+            room = self._loads_left(history, results, variants, len(pending))
+        most_variants = _MOST_POINTS + self._further_values
+        return min(room, most_variants - len(variants)), self._allowance(len(variants)) * _POINTS_FOR_A_VARIANT
+
+    def _loads_left(self, history: History, results: Results, variants: set[Variant], in_flight: int) -> int:
+        """Returns the slow loads that the search may still spend. A variant that fails does not count."""
+        broken = {point.variant for point, one in results if one.failure}
+        most = _MOST_SLOW_LOADS - 2 + _MORE_FOR_AN_AGENT * in_flight
+        if not any(self.merit(one)[0] == 0 for _, one in results if not one.failure):
             most += _MORE_WHILE_NONE_PASSES
         # Going back to a variant costs a load too. On a fleet, that is seldom why one is loaded twice.
-        loads = max(len(variants - broken), 0 if pending or self.space.is_tuned else history.loads - 1 - len(broken))
-        room = min(most - loads, _MOST_POINTS + self._further_values - len(variants))
-        return room, self._allowance(len(variants)) * _POINTS_FOR_A_VARIANT
+        return most - max(len(variants - broken), 0 if in_flight else history.loads - 1 - len(broken))
 
     def _stay(
         self, history: History, expected: Forecast, shortlist: Shortlist, ranked: list[Point], loaded: Variant

@@ -5,14 +5,13 @@ from collections import defaultdict
 from tritune.common.points import SEARCH, Point, Proposal, Variant
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.records import Ending
-from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.ranking.verdict import CLEARLY_BETTER, judge
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.study import Study
 
 OUT_OF_TIME = "the time budget ran out"
 _MOST_LISTED = 200
 _MOST_LOADS_LISTED = 4  # For each variant, so that its line stays short.
-_WORTH_TELLING = 0.05  # What a point that was passed over must seem to gain.
 
 
 def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign, str]) -> Ending:
@@ -37,7 +36,7 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
         campaign.history.passed_over = {row.point for row in rows}
         if rows and (winner := judge(campaign.history, campaign.proposer.strategy.goal).winner):
             best = max(rows, key=lambda row: row.sober_score)
-            if best.sober_score > winner.score + _WORTH_TELLING:
+            if best.sober_score > winner.score + CLEARLY_BETTER:
                 what = f"The confirmation of {words.describe_row(study.named(best.point.variant).name, best)}{where}"
                 not_measured.append((what, reason or "too many others had been tried"))
     scope = study.sweep.scope if study.is_planned else ""

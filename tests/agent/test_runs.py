@@ -15,7 +15,7 @@ from tritune.agent.load import runs, workload
 from tritune.agent.load.pacing import Capacity, Windows
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.timeline import Timeline
-from tritune.agent.servers import cpu_watch
+from tritune.agent.servers import cpu_watch, telemetry
 from tritune.agent.servers.telemetry import Telemetry
 from tritune.common import model_config
 from tritune.common.hardware import Gpu
@@ -71,9 +71,19 @@ def test_an_error_in_sampling_ends_the_reading(tmp_path):
 
     launcher = SimpleNamespace(slot=Slot(tmp_path), processes=tuple)
     nvml = SimpleNamespace(read=broken)
-    telemetry = Telemetry(nvml, [GpuMeter(nvml, "GPU-a")], launcher, print)
+    watch = Telemetry(nvml, [GpuMeter(nvml, "GPU-a")], launcher, print)
     with pytest.raises(OSError, match="driver has gone"):
-        asyncio.run(telemetry.during(asyncio.sleep(30), 0.1))
+        asyncio.run(watch.during(asyncio.sleep(30), 0.1))
+
+
+def test_a_sample_in_the_windows_of_two_models_counts_once(monkeypatch, tmp_path):
+    watch = Telemetry(None, [], SimpleNamespace(slot=Slot(tmp_path), processes=tuple), print)
+    for second, megabytes in enumerate([100, 200, 300, 400]):
+        monkeypatch.setattr(telemetry, "time", SimpleNamespace(monotonic=lambda second=second: second))
+        monkeypatch.setattr(telemetry, "_ram", lambda _, megabytes=megabytes: {"cpu_used_ram": megabytes})
+        asyncio.run(watch.sample())
+    (trace,) = watch.traces([(1, 3), (0, 2)])
+    assert (trace.seconds, trace.values) == ((0, 1, 2, 3), (100, 200, 300, 400))
 
 
 @pytest.mark.parametrize("server_pid", [20, 7], ids=["on the host", "in a container"])
