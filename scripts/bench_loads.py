@@ -12,9 +12,12 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+import psutil
+
 import harness
 from bench_surfaces import goals, share
 from replay import Surface, replay
+from tritune.common.metrics import P99
 from tritune.coordinator.checkpoint import contents
 
 LOAD_S, BUDGET_MS = 20, 100
@@ -52,10 +55,13 @@ def live(folder: Path) -> None:
         servers = len({one.outcome.conditions.server_id for one in readings if one.outcome.conditions})
         (agent,) = harness.summary(own)["timeline"]["agents"].values()
         loads = f"{agent['loading'] // load_s:.0f} loads, {servers} of them measured on, " if load_s else ""
+        stolen_s = psutil.cpu_times().steal
         served[load_s], p99 = harness.long_run(own / "best_model_repository", "staged", best["load"]["concurrency"], 30)
         print(
             f"Loads of {load_s} s: {loads}{seconds:.0f} s; the winner serves {served[load_s]:.0f} infer/sec at a p99 "
-            f"of {p99:.0f} ms (budget {BUDGET_MS}), confirmed: {best['confirmed']}",
+            f"of {p99:.0f} ms (budget {BUDGET_MS}), confirmed: {best['confirmed']}. It is {best['instances']} x "
+            f"{best['max_batch_size']} at {best['load']['concurrency']}, and claims {best['metrics'][P99]:.0f} ms. "
+            f"A hypervisor kept back {psutil.cpu_times().steal - stolen_s:.1f} s of that run.",
             flush=True,
         )
     print(f"A share of {served[LOAD_S] / max(served.values()):.3f} (target 0.97 in at most 8 loads)")

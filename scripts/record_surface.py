@@ -1,18 +1,26 @@
 """Records the tables in scripts/surfaces, by brute sweeps: python scripts/record_surface.py [NAME...]
 
-Run it on a quiet machine. A control point is measured before and after, and a table is refused if it drifts.
+Run it on a quiet machine. A model that fills the cores follows the host's changing speed, so the grid is swept three
+times and each point keeps its middle reading. A table is refused if the sweeps disagree too much.
 """
 
+import argparse
 import csv
+import statistics
 import sys
 import tempfile
+from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 
 import harness
 from replay import COLUMNS
+from tritune.common.metrics import THROUGHPUT
+from tritune.common.points import SEARCH
+from tritune.coordinator.checkpoint import contents
 
 HERE = Path(__file__).resolve().parent
-MOST_DRIFT = 0.08
+SWEEPS = 3
 # For each: the most instances, and the sleeping model's timings. The real encoder needs the 'examples' extra.
 SURFACES = {
     "host-bound": (7, {"own_ms": 7, "own_ms_per_item": 0.8, "device_ms": 0.4, "device_ms_per_item": 0.08}),
@@ -28,9 +36,7 @@ SURFACES = {
 }
 
 
-def record(name: str, folder: Path) -> None:
-    from tritune.coordinator.checkpoint import contents
-
+def record(name: str, folder: Path, most_scatter: float) -> None:
     instances, timings = SURFACES[name]
     config = {"model_repository": folder / "models", "profile_models": "encoder", "confirm": 0}
     config |= {"skip_summary_reports": True, "skip_detailed_reports": True}
@@ -43,17 +49,23 @@ def record(name: str, folder: Path) -> None:
         write_token_ids(folder / "token-ids.json")
         config["perf_analyzer_flags"] = {"input-data": folder / "token-ids.json"}
 
-    def control(when: str) -> float:
-        harness.profile(folder / when, config | {"run_config_search_disable": True, "concurrency": 4, "confirm": 2})
-        return next(iter(harness.throughputs(folder / when).values()))
-
-    before = control("before")
-    harness.profile(folder / "sweep", config | harness.grid(instances, 1, 64, [2**power for power in range(8)]))
-    drift = control("after") / before - 1
-    print(f"{name}: the control point moved by {drift:+.1%}", flush=True)
-    if abs(drift) > MOST_DRIFT:
-        return
-    found = contents.read(folder / "sweep/checkpoints", print)
+    readings = defaultdict(list)
+    for number in range(SWEEPS):
+        harness.profile(folder / str(number), config | harness.grid(instances, 1, 64, [2**power for power in range(8)]))
+        found = contents.read(folder / str(number) / "checkpoints", print)
+        for one in (one for one in found.measurements.values() if one.outcome.loads and one.role == SEARCH):
+            readings[found.variants[one.variant].variant, one.demands[0].load].append(one.outcome.loads[0].metrics)
+    names = {named.variant: named.name for named in found.variants.values()}
+    middles = {key: sorted(own, key=itemgetter(THROUGHPUT))[len(own) // 2] for key, own in readings.items()}
+    scatter = statistics.median(
+        abs(one[THROUGHPUT] / middles[key][THROUGHPUT] - 1)
+        for key, own in readings.items()
+        for one in own
+        if one is not middles[key]
+    )
+    print(f"{name}: the other readings are {scatter:.1%} from the middle one (median)", flush=True)
+    if scatter > most_scatter:
+        sys.exit("That is too much. Record it on a steadier host, or allow more with --most-scatter.")
     with (HERE / "surfaces" / f"surface-{name}.csv").open("w") as file:
         table = csv.writer(file, lineterminator="\n")
         table.writerow(
@@ -68,22 +80,18 @@ def record(name: str, folder: Path) -> None:
                 *COLUMNS,
             ]
         )
-        for one in (one for one in found.measurements.values() if one.outcome.loads):
-            named, metrics = found.variants[one.variant], one.outcome.loads[0].metrics
-            shape = named.variant.models[0]
-            facts = [
-                int(shape.is_default),
-                shape.instances,
-                shape.max_batch_size,
-                int(shape.batching),
-                1,
-                one.demands[0].load,
-            ]
+        for (variant, load), metrics in middles.items():
+            shape = variant.models[0]
+            facts = [int(shape.is_default), shape.instances, shape.max_batch_size, int(shape.batching), 1, load]
             figures = [f"{metrics[tag]:.3f}" if tag in metrics else "" for tag in COLUMNS.values()]
-            table.writerow([named.name.replace("encoder", name), *facts, *figures])
+            table.writerow([names[variant].replace("encoder", name), *facts, *figures])
 
 
 if __name__ == "__main__":
-    for chosen in sys.argv[1:] or SURFACES:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(SURFACES))
+    parser.add_argument("--most-scatter", type=float, default=0.08, metavar="SHARE")
+    given = parser.parse_args()
+    for chosen in given.names:
         with tempfile.TemporaryDirectory() as scratch:
-            record(chosen, Path(scratch))
+            record(chosen, Path(scratch), given.most_scatter)
