@@ -3,7 +3,7 @@
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import median
 
@@ -40,7 +40,7 @@ class Standing(enum.IntEnum):
 class Estimate(Struct, frozen=True, gc=False):
     point: Point
     figures: tuple[dict[str, float], ...]
-    intervals: tuple[dict[str, Interval], ...]
+    intervals: tuple[dict[str, Interval], ...]  # Where a later run's figures are likely to lie.
     score: float = 0.0
     overloaded: bool = False
     passes: bool = False  # The figures keep the limits, also with the stalls that a long run would meet.
@@ -55,6 +55,7 @@ class Estimate(Struct, frozen=True, gc=False):
     fewest_s: float = 0.0  # The least that this could be.
     rises: tuple[tuple[int, Rise], ...] = ()  # Each with its model.
     is_settled: bool = False  # It was repeated, its limits are proved, and nothing speaks against it.
+    own_intervals: tuple[dict[str, Interval], ...] = ()  # The doubt of these readings alone, if it was repeated.
 
     @property
     def sober_score(self) -> float:
@@ -147,11 +148,16 @@ class _Judge:
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
         given = [THROUGHPUT] * (row.point.is_open_loop and not row.overloaded)  # It is the rate that was sent.
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
+
+        def intervals(of: Callable[[Pool, str], Interval | None]) -> tuple[dict[str, Interval], ...]:
+            return tuple(
+                {tag: one for tag in pool.figures if tag not in given and (one := of(pool, tag))} for pool in pools
+            )
+
         return replace(
             row,
-            intervals=tuple(
-                {tag: one for tag in pool.figures if tag not in given and (one := pool.interval(tag))} for pool in pools
-            ),
+            intervals=intervals(Pool.interval_of_a_later_run),
+            own_intervals=intervals(Pool.interval),
             score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
             held_s=held_s,

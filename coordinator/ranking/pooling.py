@@ -19,10 +19,13 @@ Interval = tuple[float, float]
 # Runs of a few seconds and a run of minutes differ by about this much, however well each repeats itself.
 _METHOD_ERROR = 0.015
 _TAIL_ERROR = 0.04  # A tail also moves with the host's hiccups, which come and go over minutes.
+# How far a later run of batched clients may differ besides, and its tail. Live runs of bench_trust.py gave these.
+_LATER_RUN_ERROR, _LATER_TAIL_ERROR = 0.025, 0.07
 _LOAD_SCATTER = 0.02  # From one load of a model to the next. It is assumed where too few loads have shown it.
 _BLOCKS = 6  # A hold is cut into this many, each long enough to be nearly independent of the next.
 _FEWEST_RUNS = 3  # Two give an interval so wide that it says nothing.
 _NOTABLE_STALL = 0.1  # Of the median latency.
+_BATCHED = 1.5  # Requests in a batch.
 _NORMAL = 1.96
 
 
@@ -80,6 +83,20 @@ class Pool:
             return None
         factor = math.exp(min(self._half_width(tag), bounds.WIDEST_HALF_WIDTH))
         return value / factor, min(value * factor, 100.0) if metric.unit == "%" else value * factor
+
+    def interval_of_a_later_run(self, tag: str) -> Interval | None:
+        """Returns the interval that users are given.
+
+        Under a concurrency, clients settle into a pattern of batches, which a small change in the host's speed can tip.
+        A confirmation is too short to meet every such pattern.
+        """
+        interval, value, metric = self.interval(tag), self.figures[tag], METRICS[tag]
+        is_batched = self.closed_loop and any(load.requests > _BATCHED * load.batches > 0 for load in self.loads)
+        if not (interval and interval[0] > 0 and metric.is_timing and is_batched) or self.is_averaged:
+            return interval
+        further = _LATER_TAIL_ERROR if metric.percentile and metric.percentile[1] > 0.5 else _LATER_RUN_ERROR
+        down, up = (math.exp(math.hypot(math.log(end / value), further)) for end in interval)
+        return value / down, value * up
 
     def spread(self, tag: str) -> float:
         """Returns how far the timings behind a percentile may all be off together, as a logarithm."""

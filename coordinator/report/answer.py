@@ -83,6 +83,11 @@ class Margin:
     def spare(self) -> float | None:
         return None if self.value is None else self.limit.spare(self.value)
 
+    @property
+    def is_close(self) -> bool:
+        """Returns whether the interval reaches past the limit."""
+        return self.interval is not None and min(map(self.limit.spare, self.interval)) < 0
+
     def describe(self) -> str:
         if self.value is None or self.spare is None:
             return "not measured, so it does not pass"
@@ -221,6 +226,8 @@ def standing(result: Result, ranking: Ranking) -> list[str]:
         notes.append(f"Not confirmed: {source}." if verdict.winner else f"{source.capitalize()}.")
     if any(row.intervals):
         notes.append("± and ranges are 95% intervals.")
+    if result.is_confirmed(row) and (close := [one.limit.describe() for one in margins(result, row) if one.is_close]):
+        notes.append(f"It has little to spare, so a later run may miss this: {'; '.join(close)}.")
     if row.expected != row.figures:
         p99 = words.number(row.expected[0].get(P99, 0.0))
         notes.append(f"With the stalls that other readings met, its p99 would be about {p99} ms in a long run.")

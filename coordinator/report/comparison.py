@@ -198,7 +198,7 @@ def _change(label: str, tag: str, entry: int, *sides: tuple[Ranking, Estimate]) 
     # The end of each interval that faces the other. A lone reading's doubt is how far its own windows differed.
     ends = (1, 0) if new[tag] > old[tag] else (0, 1)
     doubts = [
-        abs(row.intervals[entry][tag][end] / row.figures[entry][tag] - 1)
+        abs(row.own_intervals[entry][tag][end] / row.figures[entry][tag] - 1)
         if is_repeated
         else min(one.outcome.loads[entry].spread for one in ranking.behind(row.point))
         for (ranking, row), end in zip(sides, ends, strict=True)

@@ -10,9 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import simulated_sweep
 from replay import goal_of
+from simulated_host import Unruly
 from tests.coordinator.test_search import history_of
 from tritune.common.histogram import Histogram
+from tritune.common.metrics import P99
 from tritune.common.outcome import Conditions, Distribution, LoadResult
 from tritune.common.points import FIRST_HOLD, HOLD, SEARCH, Demand, ModelVariant, Point, Proposal, Variant
 from tritune.coordinator.ranking.estimates import estimates
@@ -20,7 +23,7 @@ from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.tails import Tail
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.report.answer import Gain
+from tritune.coordinator.report.answer import Gain, standing
 from tritune.coordinator.search.candidate import Candidates
 
 TIMINGS = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=60)
@@ -61,6 +64,21 @@ def test_a_noisy_finalist_among_calm_ones_gets_its_own_interval_which_stays_abov
         assert 0 < low < high < math.inf
         covered.append(low <= 100 * math.exp(0.08) <= high)
     assert fmean(covered) > 0.93
+
+
+def test_only_batched_clients_get_an_allowance_for_a_later_run_and_a_close_limit_is_told():
+    def swept(**options):
+        result = simulated_sweep.sweep(Unruly(own_ms=12, own_ms_per_item=0.5, jitter=0.002), **options).results[0]
+        return result.rankings[0].featured, " ".join(standing(result, result.rankings[0]))
+
+    row, text = swept(concurrency=32, latency_budget=100)
+    p99, (low, high) = row.figures[0][P99], row.intervals[0][P99]
+    assert low < p99 / 1.08 and 1.08 * p99 < high and row.own_intervals[0][P99][1] < 1.06 * p99
+    assert "little to spare" not in text
+    _, text = swept(concurrency=32, latency_budget=1.07 * p99)
+    assert text.startswith("Confirmed") and "a later run may miss this: p99" in text
+    row, _ = swept(concurrency=1)
+    assert row.intervals == row.own_intervals and row.intervals[0]
 
 
 @pytest.mark.parametrize(("safe_throughput", "loads"), [(100, [8]), (215, [])])
