@@ -17,6 +17,12 @@ def student(degrees: float) -> float:
     return float(special.stdtrit(degrees, 1 - OUTSIDE))
 
 
+def widened(value: float, interval: tuple[float, float], error: float) -> tuple[float, float]:
+    """Returns a value's interval with a further, independent error, which is given as a logarithm."""
+    down, up = (math.exp(math.hypot(math.log(end / value), error)) for end in interval)
+    return value / down, value * up
+
+
 def share_interval(events: float, samples: float) -> tuple[float, float]:
     """Returns Clopper and Pearson's 95% interval for the share of events.
 

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
@@ -41,6 +41,7 @@ class Estimate(Struct, frozen=True, gc=False):
     point: Point
     figures: tuple[dict[str, float], ...]
     intervals: tuple[dict[str, Interval], ...]  # Where a later run's figures are likely to lie.
+    own_intervals: tuple[dict[str, Interval], ...]  # The doubt of these readings alone.
     score: float = 0.0
     overloaded: bool = False
     passes: bool = False  # The figures keep the limits, also with the stalls that a long run would meet.
@@ -55,7 +56,6 @@ class Estimate(Struct, frozen=True, gc=False):
     fewest_s: float = 0.0  # The least that this could be.
     rises: tuple[tuple[int, Rise], ...] = ()  # Each with its model.
     is_settled: bool = False  # It was repeated, its limits are proved, and nothing speaks against it.
-    own_intervals: tuple[dict[str, Interval], ...] = ()  # The doubt of these readings alone, if it was repeated.
 
     @property
     def sober_score(self) -> float:
@@ -120,7 +120,8 @@ class _Judge:
         standing = Standing.SOUND if passes and not broke and math.isfinite(score) else Standing.FAILS
         if point.variant in self.history.crashes:
             standing = min(standing, Standing.CRASHES)
-        row = Estimate(point, figures, ({},) * len(pools), score, overloaded, passes, standing, expected, broke=broke)
+        empty: tuple[dict[str, Interval], ...] = ({},) * len(pools)
+        row = Estimate(point, figures, empty, empty, score, overloaded, passes, standing, expected, broke=broke)
         share = _MARGIN_AFTER_REPEATS if any(pools[0].readings) else 1.0
         random = ((x, expected[i]) for i, x in goal.limits() if passes and point.demands[i].arrivals == POISSON)
         if any(limit.spare(own[limit.tag]) < share * limit.random_margin(own) for limit, own in random):
@@ -148,16 +149,16 @@ class _Judge:
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
         given = [THROUGHPUT] * (row.point.is_open_loop and not row.overloaded)  # It is the rate that was sent.
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
-
-        def intervals(of: Callable[[Pool, str], Interval | None]) -> tuple[dict[str, Interval], ...]:
-            return tuple(
-                {tag: one for tag in pool.figures if tag not in given and (one := of(pool, tag))} for pool in pools
-            )
-
+        own_intervals = tuple(
+            {tag: one for tag in pool.figures if tag not in given and (one := pool.interval(tag))} for pool in pools
+        )
         return replace(
             row,
-            intervals=intervals(Pool.interval_of_a_later_run),
-            own_intervals=intervals(Pool.interval),
+            intervals=tuple(
+                {tag: pool.for_a_later_run(tag, one) for tag, one in own.items()}
+                for pool, own in zip(pools, own_intervals, strict=True)
+            ),
+            own_intervals=own_intervals,
             score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
             held_s=held_s,

@@ -42,6 +42,10 @@ class Limit(Struct, frozen=True):
         """Returns the share of the bound that is left; negative when it is broken."""
         return (self.bound - value if self.is_max else value - self.bound) / (abs(self.bound) or 1.0)
 
+    def is_crossed_by(self, interval: tuple[float, float] | None) -> bool:
+        """Returns whether there is an interval, and it reaches past the bound."""
+        return interval is not None and min(map(self.spare, interval)) < 0
+
     @property
     def margin(self) -> float:
         return TIMING_MARGIN if METRICS[self.tag].is_timing else 0.0

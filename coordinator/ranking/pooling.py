@@ -84,19 +84,18 @@ class Pool:
         factor = math.exp(min(self._half_width(tag), bounds.WIDEST_HALF_WIDTH))
         return value / factor, min(value * factor, 100.0) if metric.unit == "%" else value * factor
 
-    def interval_of_a_later_run(self, tag: str) -> Interval | None:
-        """Returns the interval that users are given.
+    def for_a_later_run(self, tag: str, interval: Interval) -> Interval:
+        """Returns a figure's interval as users are given it.
 
         Under a concurrency, clients settle into a pattern of batches, which a small change in the host's speed can tip.
         A confirmation is too short to meet every such pattern.
         """
-        interval, value, metric = self.interval(tag), self.figures[tag], METRICS[tag]
+        metric = METRICS[tag]
         is_batched = self.closed_loop and any(load.requests > _BATCHED * load.batches > 0 for load in self.loads)
-        if not (interval and interval[0] > 0 and metric.is_timing and is_batched) or self.is_averaged:
+        if not (interval[0] > 0 and metric.is_timing and is_batched) or self.is_averaged:
             return interval
         further = _LATER_TAIL_ERROR if metric.percentile and metric.percentile[1] > 0.5 else _LATER_RUN_ERROR
-        down, up = (math.exp(math.hypot(math.log(end / value), further)) for end in interval)
-        return value / down, value * up
+        return bounds.widened(self.figures[tag], interval, further)
 
     def spread(self, tag: str) -> float:
         """Returns how far the timings behind a percentile may all be off together, as a logarithm."""

@@ -33,7 +33,7 @@ def prove(pool: Pool, limit: Limit, is_held: bool) -> Proof:
         return _by_counting((needed - samples) * seconds / samples, fewest * seconds / samples, seconds)
     # A few short repeats give a wide interval, which a hold will narrow.
     interval = pool.interval(limit.tag) if is_held else None
-    is_against = interval is not None and min(map(limit.spare, interval)) < 0
+    is_against = limit.is_crossed_by(interval)
     is_uncounted = limit.is_max and METRICS[limit.tag].percentile is not None
     return Proof(math.inf if is_against or is_uncounted else 0.0, is_against=is_against)
 

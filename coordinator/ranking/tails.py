@@ -31,8 +31,7 @@ class Tail:
         fewest_late = bounds.events_at(bounds.OUTSIDE, late, self.samples)
         value = self.histogram.quantile(share)
         low, high = (self.histogram.quantile(1 - count / self.samples) for count in (most_late, fewest_late))
-        down, up = (math.exp(math.hypot(math.log(end / value), spread)) for end in (low, high))
-        return value / down, value * up
+        return bounds.widened(value, (low, high), spread)
 
     def seconds_to_prove(self, share: float, bound_ms: float, spread: float) -> float:
         """Returns how much longer the load must run to prove that the percentile is within a bound.

@@ -86,7 +86,7 @@ class Margin:
     @property
     def is_close(self) -> bool:
         """Returns whether the interval reaches past the limit."""
-        return self.interval is not None and min(map(self.limit.spare, self.interval)) < 0
+        return self.limit.is_crossed_by(self.interval)
 
     def describe(self) -> str:
         if self.value is None or self.spare is None:

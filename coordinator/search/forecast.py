@@ -46,18 +46,19 @@ class Forecast:
 
     def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
         """Returns each candidate's expected improvement."""
-        return self._mean(self._over(self._best(with_pending) - slack)) * self.admitted[: self.count]
+        return self._expected_over(self._best(with_pending) - slack) * self.admitted[: self.count]
 
     def gain_by_variant(self, variants: Indices) -> Array:
         """Returns for each candidate the expected improvement of its whole variant, at whichever load suits it."""
-        gains = self._over(self._best(with_pending=True)) * self.admitted[: self.count]
+        gains = self._over(self._best(with_pending=True))
+        gains *= (self.works * self.admitted)[: self.count]
         numbers, places = np.unique(variants, return_inverse=True)
         return self._mean(np.column_stack([gains[:, variants == number].max(1) for number in numbers]))[places]
 
     def forgone_gain(self) -> Array:
         """Returns the same for the candidates whose outputs are likely to differ, as if that did not matter."""
-        gains = self._over(self.utility[:, self.count :].max(1, keepdims=True))
-        return self._mean(gains) * (self.admitted[: self.count] < 0.5)
+        gains = self._expected_over(self.utility[:, self.count :].max(1, keepdims=True))
+        return gains * (self.admitted[: self.count] < 0.5)
 
     def _best(self, with_pending: bool) -> Array:
         end = None if with_pending else self.count + len(self.measured)
@@ -65,9 +66,10 @@ class Forecast:
         return np.asarray(known.max(1, keepdims=True))
 
     def _over(self, best: Array) -> Array:
-        gains = np.maximum(self.utility[:, : self.count] - best, 0)
-        gains *= self.works[: self.count]
-        return np.asarray(gains)
+        return np.asarray(np.maximum(self.utility[:, : self.count] - best, 0))
+
+    def _expected_over(self, best: Array) -> Array:
+        return self._mean(self._over(best)) * self.works[: self.count]
 
     def _mean(self, gains: Array) -> Array:
         kept = np.partition(gains, -self.wild_draws, axis=0)[: -self.wild_draws] if self.wild_draws else gains

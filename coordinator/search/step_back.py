@@ -21,7 +21,7 @@ def lighter_load(strategy: Strategy, history: History, row: Estimate, rows: list
     space, point = strategy.space, row.point
     if _has_stepped_enough(history):
         return []
-    pairs = zip(row.expected, row.own_intervals or row.intervals, strict=True)
+    pairs = zip(row.expected, row.own_intervals, strict=True)
     worst = [{tag: max(value, *ends.get(tag, (0, 0))) for tag, value in figures.items()} for figures, ends in pairs]
     rooms = [
         _LEAST_STEP if entry.is_rate else strategy.goal.latency_headroom(worst, index)

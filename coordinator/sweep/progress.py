@@ -196,7 +196,7 @@ def _best_so_far(campaign: Campaign, is_confirming: bool) -> Estimate | None:
     if not passing:
         return None
     _, point, reading = max(passing, key=lambda entry: entry[0])
-    return Estimate(point, reading.figures, ())
+    return Estimate(point, reading.figures, (), ())
 
 
 def _readings(sample: Sample) -> str:
