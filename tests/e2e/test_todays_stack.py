@@ -45,7 +45,8 @@ def test_a_sweep_runs_with_perf_analyzer_from_pip(user):
     output = user.profile(**QUICK, profile_models=models, perf_analyzer_path=todays_perf_analyzer.install(), status=1)
     assert "No point of 'refused'" in output and "Error: Failed to parse --percentile" in output
     assert next(iter(user.summary()["models"]["m"]["hardware"].values()))["perf_analyzer"] == "2.60.0"
-    assert 80 < user.best()["metrics"]["perf_throughput"] <= 200
+    # One request at a time gives 50 a second at most, and all four at once 200. The host's speed decides the rest.
+    assert 50 < user.best()["metrics"]["perf_throughput"] <= 200
     assert user.best("replayed")["metrics"]["perf_throughput"] == pytest.approx(11 / 0.5, rel=0.12)
 
 
