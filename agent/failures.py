@@ -17,7 +17,7 @@ _TELLING = re.compile(r"^[EF]\d{4} |error|exception|fail|unable|invalid|out of m
 _HARMLESS = re.compile(
     r"CudaDriverHelper|pinned system memory|CUDA driver version is insuff|initialize NVML|DCGM|exit_on_error|^[|+]"
 )
-_OUT_OF_MEMORY = re.compile(
+OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|bad_alloc|ALLOC_FAILED|failed to allocate memory|\bOOM\b",
     re.IGNORECASE,
 )
@@ -114,7 +114,7 @@ def diagnose(kind: str, message: str, log: Sequence[str], hint: str = "") -> Tri
     """Returns a failure of `kind`, or of a more exact kind if the log shows the cause."""
     lines = telling_lines(log)
     text = "\n".join([message, *lines, *(line for line in log if line.startswith("Usage: "))])
-    if _OUT_OF_MEMORY.search(text):
+    if OUT_OF_MEMORY.search(text):
         kind, hint = outcome.OUT_OF_MEMORY, "Fewer instances or a smaller batch may fit."
     elif cause := next((cause for cause in _CAUSES if re.search(cause[0], text)), None):
         kind, hint = cause[1] or kind, cause[2]

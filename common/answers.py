@@ -23,6 +23,7 @@ class OutputTensor(Struct, frozen=True, gc=False):
     values: bytes = b""  # As float32: all of them, or a fixed sample of a large tensor. Text has none.
     top_classes: str = ""  # A digest of the largest float's place in each row. Empty where a row is one number.
     not_finite: str = ""  # A digest of where the NaNs and infinities are. Empty if there are none.
+    is_generated: bool = False  # An engine's greedy text, in which rounding alone changes a word now and then.
 
 
 class Answer(Struct, frozen=True, gc=False):

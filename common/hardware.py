@@ -25,12 +25,14 @@ class Hardware(Struct, frozen=True, dict=True):
     perf_analyzer: str = ""
     driver: str = ""  # Recorded, but splits no class.
     without_reserve: bool = False  # Its used memory leaves out the driver's reserve, which 0.1.0 counted.
+    engine: str = ""  # The name and version of a server other than Triton.
 
     @functools.cached_property
     def class_id(self) -> str:
         # Drivers reserve slightly different amounts of one board's memory.
         gpus = sorted((gpu.name, round(gpu.memory_mb / 2**10 / 1.048576)) for gpu in self.gpus)
-        return digest(gpus, self.cpu, self.cores, self.triton, self.perf_analyzer, *[True] * self.without_reserve)
+        later = filter(None, (self.without_reserve, self.engine))  # Classes without them keep their stored names.
+        return digest(gpus, self.cpu, self.cores, self.triton, self.perf_analyzer, *later)
 
     @property
     def short_name(self) -> str:

@@ -2,17 +2,47 @@
 
 import re
 
+from msgspec import Struct
+
 from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
 
 TEXT = ("text_input", "prompt", "prompts", "text", "input_text", "query")
 TOKEN_IDS = ("input_ids", "token_ids", "input_tokens")
 INPUT_LENGTH = ("input_lengths", "input_length")
-OUTPUT_LENGTH = ("max_tokens", "max_new_tokens", "request_output_len", "output_len", "output_length", "min_length")
+OUTPUT_LENGTH = (
+    "max_tokens",
+    "max_new_tokens",
+    "request_output_len",
+    "output_len",
+    "output_length",
+    "min_length",
+    "min_tokens",
+    "sampling_param_max_tokens",
+    "sampling_param_min_tokens",
+)
+INPUT_COUNT, OUTPUT_COUNT = "num_input_tokens", "num_output_tokens"  # The vLLM backend's own, given on request.
+# What users' files of requests call the parts of one, as `plain_key` gives it.
+PROMPT_KEYS = ("textinput", "text", "prompt", "messages")
+INPUT_LENGTH_KEYS = ("inputlength", "inputtokens", "prompttokens", "contexttokens", "requesttokens")
+OUTPUT_LENGTH_KEYS = (
+    "outputlength",
+    "outputtokens",
+    "completiontokens",
+    "generatedtokens",
+    "responsetokens",
+    "maxtokens",
+    "maxcompletiontokens",
+)
 SAMPLING = "sampling_parameters"
 TOKEN_OUTPUTS = ("output_ids", "token_ids", "output_token_ids", "tokens", "token", "text_output")
 _WORDS = re.compile("text|token|word|transcript|caption")
 _MEDIA = re.compile("audio|wav|pcm|sample|speech|frame|image|jpe?g|png|video")
+
+
+def plain_key(key: object) -> str:
+    """Returns one form for `Output Tokens`, `output_tokens` and `outputTokens`."""
+    return re.sub(r"[\W_]", "", str(key).lower())
 
 
 def takes_prompt(config: ModelConfig) -> bool:
@@ -35,6 +65,17 @@ def gives_tokens(config: ModelConfig) -> bool:
     return takes_prompt(config) and not all(map(_MEDIA.search, candidates))
 
 
+def is_engine(config: ModelConfig) -> bool:
+    """Returns whether one instance is a whole vLLM or TensorRT-LLM, which batches by itself and takes its GPUs whole.
+
+    Either may run as a Python model, which its inputs then give away.
+    """
+    inputs = {spec.name for spec in config.input}
+    return config.backend in ("vllm", "tensorrtllm") or bool(
+        inputs & {f"return_{OUTPUT_COUNT}", "sampling_param_max_tokens"}
+    )
+
+
 def is_signal(spec: ModelConfig) -> bool:
     """Returns whether an input holds samples or pixels, of which no prompt says how many there are."""
     is_sampled = _type(spec) in ("FP16", "BF16", "FP32", "FP64", "INT16", "INT8", "UINT8")
@@ -43,3 +84,11 @@ def is_signal(spec: ModelConfig) -> bool:
 
 def _type(spec: ModelConfig) -> str:
     return model_config.type_name(spec.data_type)
+
+
+class PromptRow(Struct, frozen=True, omit_defaults=True):
+    """Describes one of the user's requests, in the file that agents get. A length of 0 is left to the options."""
+
+    text: str = ""  # Without it, a prompt of `input_length` is made up.
+    input_length: int = 0
+    output_length: int = 0

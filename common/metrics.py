@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Source = Literal["client", "token", "gpu", "host", "derived", "errors", "outputs"]
+Source = Literal["client", "token", "gpu", "host", "derived", "counts", "errors", "outputs"]
 
 THROUGHPUT = "perf_throughput"
 P99 = "perf_latency_p99"
@@ -15,6 +15,10 @@ GPU_UTILIZATION = "gpu_utilization"
 GPU_POWER = "gpu_power_usage"
 RAM = "cpu_used_ram"
 TOKEN_THROUGHPUT = "output_token_throughput"
+TOKENS_PER_GPU = "output_token_throughput_per_gpu"
+TOKENS_PER_USER = "output_token_throughput_per_user"
+INPUT_TOKENS, OUTPUT_TOKENS = "input_sequence_length", "output_sequence_length"
+CACHE_HITS = "prefix_cache_hit_rate"
 GOODPUT = "goodput"
 PER_GPU = "throughput_per_gpu"
 PER_JOULE = "inferences_per_joule"
@@ -24,6 +28,8 @@ OUTPUT_ERROR = "output_error"
 OUTPUT_AGREEMENT = "output_agreement"
 OUTPUT_TAGS = (OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_AGREEMENT)
 LATENCY = "perf_latency"  # What the tags of the latency's percentiles start with.
+FIRST_TOKEN, BETWEEN_TOKENS = "time_to_first_token", "inter_token_latency"  # Likewise.
+PER_OUTPUT_TOKEN = "time_per_output_token"  # Each request's mean time between tokens, by which goodput judges it.
 TOKEN_STATISTICS = ("avg", "min", "max", "p25", "p50", "p75", "p90", "p95", "p99")
 OLD_TAGS = {"perf_latency": P99, "cpu_free_ram": "cpu_available_ram"}
 BYTES_PER_MB = 1e6
@@ -57,6 +63,11 @@ class Metric:
         """
         name, _, number = self.tag.rpartition("_p")
         return (name, int(number) / 100) if number.isdecimal() else None
+
+    @property
+    def is_tail(self) -> bool:
+        """Returns whether it is a percentile above the median, which a few slow requests decide."""
+        return self.percentile is not None and self.percentile[1] > 0.5
 
 
 def _time(tag: str, name: str, *columns: str) -> Metric:
@@ -93,6 +104,11 @@ _ROWS = (
         for x in TOKEN_STATISTICS
     ),
     Metric(TOKEN_THROUGHPUT, "Output Token Throughput", "infer/sec", "token", True, True),
+    Metric(TOKENS_PER_GPU, "Output Tokens per GPU", "tokens/sec", "token", True, True),
+    Metric(TOKENS_PER_USER, "Output Tokens per User", "tokens/sec", "token", True),
+    Metric(INPUT_TOKENS, "Input Length", "tokens", "counts"),
+    Metric(OUTPUT_TOKENS, "Output Length", "tokens", "counts"),
+    Metric(CACHE_HITS, "Prefix Cache Hits", "of input tokens", "counts", True),
     Metric(GOODPUT, "Goodput", "requests/sec", "client", True, True),
     Metric(PER_GPU, "Throughput per GPU", "infer/sec", "derived", True),
     Metric(PER_JOULE, "Energy Efficiency", "infer/J", "derived", True),

@@ -16,6 +16,12 @@ MODEL_ERROR = "model_error"
 BAD_LOAD = "bad_load"
 UNSTABLE = "unstable"
 TIMEOUT = "timeout"
+UNKNOWN_FLAG = "unknown_flag"
+SHORT_CONTEXT = "context_too_small"
+RATE_LIMITED = "rate_limited"
+# No config would fare better.
+NO_PROGRAM = "missing_program"
+NO_ACCESS = "no_access"
 # Perhaps the host's fault: worth another try.
 CRASHED = "crashed"
 HOST = "host"
@@ -58,6 +64,7 @@ class Failure(Struct, frozen=True):
     whole_variant: bool = False  # No other load would fare better.
     server_died: bool = False
     stays_broken: bool = False  # It had worked, and afterwards not even a lone request did.
+    flag: str = ""  # The one that the server named as it refused to start.
 
     @property
     def is_crash(self) -> bool:
@@ -135,6 +142,8 @@ class LoadResult(Struct, frozen=True, gc=False):
     rows_sent: tuple[RowsSent, ...] = ()
     only_empty: bool = False  # It had one request to send, and every output of its answer was empty.
     lag_ms: float = 0.0  # In an open loop: 99% of the requests left within this time of being due.
+    asked_tokens: float = 0.0  # The mean length of answer that a language model was asked for.
+    guessed_tokens: bool = False  # The server gave no counts, so each piece of a stream was taken for a token.
 
 
 class Stage(Struct, frozen=True, gc=False):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct, field
 
 from tritune.common.answers import OutputRequest
+from tritune.common.engines import OPENAI
 
 
 class Flag(Struct, frozen=True):
@@ -22,7 +23,7 @@ class Docker(Struct, frozen=True):
 
 
 class Server(Struct, frozen=True):
-    """Says how to get a Triton, and how to speak to it. Paths are the agent's."""
+    """Says how to get a server, and how to speak to it. Paths are the agent's."""
 
     launch_mode: str = "local"
     protocol: str = "grpc"
@@ -40,6 +41,16 @@ class Server(Struct, frozen=True):
     # These two are set only for the coordinator's own agent, which shares its disk.
     local_folder: str = ""  # Where the sweep was started.
     local_repository: str = ""
+    # These are set for a server with OpenAI's API, whose launch mode is `command` or `openai`.
+    engine: str = ""
+    command: tuple[str, ...] = ()
+    model_path: str = ""  # Within the model's files, where those were sent.
+    key_variable: str = ""  # The agent's environment variable that holds an API key.
+
+    @property
+    def is_remote(self) -> bool:
+        """Returns whether someone else runs the server, so that the agent's GPUs are not its own."""
+        return self.launch_mode in ("remote", OPENAI)
 
 
 class ModelSetup(Struct, frozen=True):
@@ -57,6 +68,8 @@ class Prompts(Struct, frozen=True):
     seed: int = 0
     token_output: str = ""
     without_tokens: bool = False  # The responses are something else, such as audio.
+    output_stddev: int = 0
+    shared_prefix: int = 0  # The tokens with which all prompts begin.
 
 
 class Arrivals(Struct, frozen=True):

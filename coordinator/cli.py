@@ -47,13 +47,13 @@ def _run(arguments: Sequence[str] | None) -> int:
     parser, commands = build_parser()
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
-        flags = [flag for action in commands[given.command]._actions for flag in action.option_strings]
+        flags = [flag for action in commands[given.subcommand]._actions for flag in action.option_strings]
         near = nearest(unknown[0].partition("=")[0], flags)
         hint = (
             f"Did you mean '{near}'?" if near and unknown[0].startswith("-") else "Lists take commas, without spaces."
         )
-        raise InputError(f"`tritune {given.command}` has no argument '{unknown[0]}'. {hint}")
-    module = {"analyze": "profile", "import": "import_"}.get(given.command, given.command)
+        raise InputError(f"`tritune {given.subcommand}` has no argument '{unknown[0]}'. {hint}")
+    module = {"analyze": "profile", "import": "import_"}.get(given.subcommand, given.subcommand)
     status: int = importlib.import_module(f"tritune.coordinator.commands.{module}").run(given)
     return status
 
@@ -63,7 +63,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     parser.add_argument("--version", action=PrintVersion, nargs=0, default=argparse.SUPPRESS, help="show the version")
     for name, short in (("mode", "-m"), ("quiet", "-q"), ("verbose", "-v")):
         _add_option(parser, name, short)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for command, place, text in (
         ("profile", PROFILE, "run or resume a sweep"),
         ("analyze", PROFILE, "an old name of profile"),

@@ -17,6 +17,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+import llama_cpp
+
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parent / "out"
 MINILM, GPT2 = "Xenova/all-MiniLM-L6-v2", "distilbert/distilgpt2"
@@ -37,6 +39,7 @@ EXAMPLES = {
     "capacity": ["tokenizer", "encoder", "embed"],
     "together": ["encoder", "encoder_int8"],
     "streaming": ["gpt2"],
+    "llm": [],
 }
 
 
@@ -102,19 +105,30 @@ def agent(name: str, cores: list[int]) -> Iterator[str]:
             child.terminate()
 
 
+def prepare_triton(example: str) -> list[str | Path]:
+    for name in EXAMPLES[example]:
+        fetch(name, OUT / "models")
+    write_token_ids(OUT / "token-ids.json")
+    write_request_log(OUT / "requests.jsonl.gz")
+    return ["-m", OUT / "models", "--output-model-repository-path", OUT / example / "output_model_repository"]
+
+
+def prepare_llama_cpp() -> list[str | Path]:
+    try:
+        return ["--command", llama_cpp.server(), "--model-path", llama_cpp.model()]
+    except Exception as error:
+        sys.exit(f"error: cannot fetch llama.cpp from conda-forge, or its model from Hugging Face: {error}")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("example", nargs="?", default="encoder", choices=EXAMPLES)
     parser.add_argument("--two-agents", action="store_true", help="start two agents, each on half of the cores")
     given, rest = parser.parse_known_args()
-    for name in EXAMPLES[given.example]:
-        fetch(name, OUT / "models")
-    write_token_ids(OUT / "token-ids.json")
-    write_request_log(OUT / "requests.jsonl.gz")
     out, cores = OUT / given.example, sorted(os.sched_getaffinity(0))
     command = [sys.executable, "-m", "tritune.coordinator", "profile", "-f", f"examples/{given.example}.yaml"]
-    command += ["-m", OUT / "models", "-e", out, "-s", out / "checkpoints"]
-    command += ["--output-model-repository-path", out / "output_model_repository"]
+    command += ["-e", out, "-s", out / "checkpoints"]
+    command += prepare_llama_cpp() if given.example == "llm" else prepare_triton(given.example)
     with contextlib.ExitStack() as stack:
         half = max(1, len(cores) // 2)
         for name, own in (("left", cores[:half]), ("right", cores[-half:])) if given.two_agents else ():

@@ -491,6 +491,10 @@ class Server(_message.Message):
     GPUS_FIELD_NUMBER: _builtins.int
     LOCAL_FOLDER_FIELD_NUMBER: _builtins.int
     LOCAL_REPOSITORY_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    MODEL_PATH_FIELD_NUMBER: _builtins.int
+    KEY_VARIABLE_FIELD_NUMBER: _builtins.int
     launch_mode: _builtins.str
     protocol: _builtins.str
     triton_path: _builtins.str
@@ -501,6 +505,9 @@ class Server(_message.Message):
     keep_loaded: _builtins.bool
     local_folder: _builtins.str
     local_repository: _builtins.str
+    engine: _builtins.str
+    model_path: _builtins.str
+    key_variable: _builtins.str
     @_builtins.property
     def flags(self) -> _containers.RepeatedCompositeFieldContainer[Global___Flag]: ...
     @_builtins.property
@@ -511,6 +518,8 @@ class Server(_message.Message):
     def docker(self) -> Global___Docker: ...
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -529,10 +538,14 @@ class Server(_message.Message):
         gpus: _abc.Iterable[_builtins.str] | None = ...,
         local_folder: _builtins.str = ...,
         local_repository: _builtins.str = ...,
+        engine: _builtins.str = ...,
+        command: _abc.Iterable[_builtins.str] | None = ...,
+        model_path: _builtins.str = ...,
+        key_variable: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["docker", b"docker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "docker", b"docker", "endpoint", b"endpoint", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "triton_path", b"triton_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "command", b"command", "docker", b"docker", "endpoint", b"endpoint", "engine", b"engine", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "key_variable", b"key_variable", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "model_path", b"model_path", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "triton_path", b"triton_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -575,6 +588,8 @@ class Prompts(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     TOKEN_OUTPUT_FIELD_NUMBER: _builtins.int
     WITHOUT_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_STDDEV_FIELD_NUMBER: _builtins.int
+    SHARED_PREFIX_FIELD_NUMBER: _builtins.int
     file: _builtins.str
     input_length: _builtins.int
     input_stddev: _builtins.int
@@ -583,6 +598,8 @@ class Prompts(_message.Message):
     seed: _builtins.int
     token_output: _builtins.str
     without_tokens: _builtins.bool
+    output_stddev: _builtins.int
+    shared_prefix: _builtins.int
     def __init__(
         self,
         *,
@@ -594,10 +611,12 @@ class Prompts(_message.Message):
         seed: _builtins.int = ...,
         token_output: _builtins.str = ...,
         without_tokens: _builtins.bool = ...,
+        output_stddev: _builtins.int = ...,
+        shared_prefix: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "file", b"file", "input_length", b"input_length", "input_stddev", b"input_stddev", "output_length", b"output_length", "seed", b"seed", "token_output", b"token_output", "without_tokens", b"without_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "file", b"file", "input_length", b"input_length", "input_stddev", b"input_stddev", "output_length", b"output_length", "output_stddev", b"output_stddev", "seed", b"seed", "shared_prefix", b"shared_prefix", "token_output", b"token_output", "without_tokens", b"without_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -871,12 +890,14 @@ class OutputTensor(_message.Message):
     VALUES_FIELD_NUMBER: _builtins.int
     TOP_CLASSES_FIELD_NUMBER: _builtins.int
     NOT_FINITE_FIELD_NUMBER: _builtins.int
+    IS_GENERATED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     digest: _builtins.str
     is_exact: _builtins.bool
     values: _builtins.bytes
     top_classes: _builtins.str
     not_finite: _builtins.str
+    is_generated: _builtins.bool
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -889,10 +910,11 @@ class OutputTensor(_message.Message):
         values: _builtins.bytes = ...,
         top_classes: _builtins.str = ...,
         not_finite: _builtins.str = ...,
+        is_generated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "is_exact", b"is_exact", "name", b"name", "not_finite", b"not_finite", "shape", b"shape", "top_classes", b"top_classes", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "is_exact", b"is_exact", "is_generated", b"is_generated", "name", b"name", "not_finite", b"not_finite", "shape", b"shape", "top_classes", b"top_classes", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1003,12 +1025,14 @@ class Hardware(_message.Message):
     PERF_ANALYZER_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
     WITHOUT_RESERVE_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
     cpu: _builtins.str
     cores: _builtins.int
     triton: _builtins.str
     perf_analyzer: _builtins.str
     driver: _builtins.str
     without_reserve: _builtins.bool
+    engine: _builtins.str
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]: ...
     def __init__(
@@ -1021,10 +1045,11 @@ class Hardware(_message.Message):
         perf_analyzer: _builtins.str = ...,
         driver: _builtins.str = ...,
         without_reserve: _builtins.bool = ...,
+        engine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "cpu", b"cpu", "driver", b"driver", "gpus", b"gpus", "perf_analyzer", b"perf_analyzer", "triton", b"triton", "without_reserve", b"without_reserve"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "cpu", b"cpu", "driver", b"driver", "engine", b"engine", "gpus", b"gpus", "perf_analyzer", b"perf_analyzer", "triton", b"triton", "without_reserve", b"without_reserve"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1169,12 +1194,14 @@ class Failure(_message.Message):
     WHOLE_VARIANT_FIELD_NUMBER: _builtins.int
     SERVER_DIED_FIELD_NUMBER: _builtins.int
     STAYS_BROKEN_FIELD_NUMBER: _builtins.int
+    FLAG_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     message: _builtins.str
     hint: _builtins.str
     whole_variant: _builtins.bool
     server_died: _builtins.bool
     stays_broken: _builtins.bool
+    flag: _builtins.str
     @_builtins.property
     def log(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -1187,10 +1214,11 @@ class Failure(_message.Message):
         whole_variant: _builtins.bool = ...,
         server_died: _builtins.bool = ...,
         stays_broken: _builtins.bool = ...,
+        flag: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1328,6 +1356,8 @@ class LoadResult(_message.Message):
     PAUSE_MS_FIELD_NUMBER: _builtins.int
     ONLY_EMPTY_FIELD_NUMBER: _builtins.int
     LAG_MS_FIELD_NUMBER: _builtins.int
+    ASKED_TOKENS_FIELD_NUMBER: _builtins.int
+    GUESSED_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1345,6 +1375,8 @@ class LoadResult(_message.Message):
     pause_ms: _builtins.float
     only_empty: _builtins.bool
     lag_ms: _builtins.float
+    asked_tokens: _builtins.float
+    guessed_tokens: _builtins.bool
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -1377,10 +1409,12 @@ class LoadResult(_message.Message):
         pause_ms: _builtins.float = ...,
         only_empty: _builtins.bool = ...,
         lag_ms: _builtins.float = ...,
+        asked_tokens: _builtins.float = ...,
+        guessed_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "lag_ms", b"lag_ms", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ from msgspec import structs
 import machine
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
-from tritune.common.outcome import OUT_OF_MEMORY, Failure, LoadResult, Outcome
+from tritune.common.outcome import OUT_OF_MEMORY, Failure, GpuReading, LoadResult, Outcome
 from tritune.common.points import SEARCH, Demand, ModelVariant, Point, Proposal, Variant
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.records import Model, NamedVariant, Sweep, variant_id
@@ -156,9 +156,14 @@ def replay(
     study_class: type[SpaceStudy] = SpaceStudy,
     load_s: float = 0.0,
 ) -> Run:
-    """`read` answers a proposal, and `seconds` says how long that takes. A table has no host to watch."""
-    journal, loaded = Journal(Contents()), {}
-    study = study_class(space, goal, replace(options or Options(), slow_host_tolerance=0), journal)
+    """`read` answers a proposal, and `seconds` says how long that takes.
+
+    A table has no host to watch. An engine's is watched all the same, as that may cost starts.
+    """
+    journal, loaded, options = Journal(Contents()), {}, options or Options()
+    study = study_class(
+        space, goal, options if space.is_one_engine else replace(options, slow_host_tolerance=0), journal
+    )
 
     study.first_load_s, loads = load_s, [space.default]
     loaded |= {"agent-0": space.default} if load_s else {}  # From the inspection.
@@ -166,6 +171,9 @@ def replay(
     def answer(start: StartTrial, now: float) -> Outcome:
         before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant
         result = outcome_of(read(start.proposal), start.proposal, seconds(start.proposal, before))
+        if taken := hardware.gpus[: space.gpus_to_give(loaded[start.slot], len(hardware.gpus))]:
+            readings = tuple(GpuReading(gpu.uuid, {}) for gpu in taken)
+            result = structs.replace(result, gpus=readings, placement={"model": "1:GPU"})
         if before == loaded[start.slot] and (start.savings.keeps_server or not start.fresh):
             return result
         loads.append(loaded[start.slot])

@@ -19,13 +19,11 @@ from typing import Any
 import grpc
 import msgspec
 
+from tritune.agent.load.worker_files import ORDERS, POLL_S, REPORT, STARTED, STOP, until_there, wait_for_start
 from tritune.agent.servers import tls
 from tritune.common.trial import Flag
 
-ORDERS, REPORT, START, STOP = "orders", "report", "start", "stop"
-STARTED = "started"
 SEND_FINAL = "triton_enable_empty_final_response"
-_POLL_S = 0.02
 _MOST_MESSAGES = 5
 
 
@@ -152,7 +150,7 @@ async def _generate(orders: Orders, stop: Path) -> Report:
         while not is_over:
             due = next(schedule) if schedule else 0.0
             while (wait := due - time.monotonic()) > 0:
-                await asyncio.sleep(min(wait, 5 * _POLL_S))
+                await asyncio.sleep(min(wait, 5 * POLL_S))
                 if is_over:
                     return
             sent = time.monotonic()
@@ -161,15 +159,14 @@ async def _generate(orders: Orders, stop: Path) -> Report:
     async with (_over_grpc if orders.protocol == "grpc" else _over_http)(orders) as send:
         clients = asyncio.gather(*(client(send) for _ in range(orders.clients)))
         print(STARTED, flush=True)
-        while not stop.exists():
-            await asyncio.sleep(_POLL_S)
+        await until_there(stop)
         is_over = True
         report.busy = (time.process_time() - used_before) / (time.monotonic() - started)
         await clients  # Or their requests would be in the way of the next run.
     return report
 
 
-async def _follow_schedule(orders: Orders, start: Path) -> Report:
+async def _follow_schedule(orders: Orders, folder: Path) -> Report:
     report, waiting = Report(), set[asyncio.Task[None]]()
 
     async def request(send: Send, payload: Payload, due: float) -> None:
@@ -178,10 +175,7 @@ async def _follow_schedule(orders: Orders, start: Path) -> Report:
 
     async with (_over_grpc if orders.protocol == "grpc" else _over_http)(orders) as send:
         gc.disable()  # A collection would hold up the requests that are due meanwhile.
-        print(STARTED, flush=True)
-        while not start.exists():
-            await asyncio.sleep(_POLL_S)
-        origin = float(start.read_text())
+        origin = await wait_for_start(folder)
         for due_s, payload in zip(orders.due_s, itertools.cycle(orders.payloads)):
             await asyncio.sleep(max(0.0, origin + due_s - time.monotonic()))
             waiting.add(task := asyncio.create_task(request(send, payload, origin + due_s)))
@@ -193,5 +187,5 @@ async def _follow_schedule(orders: Orders, start: Path) -> Report:
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     given = msgspec.msgpack.decode((folder / ORDERS).read_bytes(), type=Orders)
-    work = _follow_schedule(given, folder / START) if given.due_s else _generate(given, folder / STOP)
+    work = _follow_schedule(given, folder) if given.due_s else _generate(given, folder / STOP)
     (folder / REPORT).write_bytes(msgspec.msgpack.encode(asyncio.run(work)))

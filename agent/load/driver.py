@@ -15,7 +15,7 @@ from tritune.agent.load.perf_driver import PerfDriver, RequestFailed
 from tritune.agent.load.runs import Run
 from tritune.agent.load.traits import ModelTraits
 from tritune.agent.load.workload import SAMPLE_BYTES, Workload
-from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import outcome, tasks
 from tritune.common.outcome import RowsSent
 from tritune.common.trial import Trial
@@ -26,6 +26,7 @@ _MOST_LEFT_OUT = 0.75  # Of a run, as its start. A run that is mostly start is t
 # Of the limits on an export and on a sample. A search has many short runs, and what each costs besides matters more.
 _SEARCH_SHARE = 0.25
 _FEWEST_ROWS = 256
+_FAR_QUICKER = 0.7
 _ROWS_TIMES_THREADS = 250_000  # perf_analyzer readies each row for each thread, and needs a second for this many.
 
 
@@ -37,7 +38,12 @@ class Purpose(enum.Enum):
 
 class Driver:
     def __init__(
-        self, launcher: Launcher, trial: Trial, work: Workload, traits: ModelTraits, keep_log: Callable[[str], None]
+        self,
+        launcher: TritonLauncher,
+        trial: Trial,
+        work: Workload,
+        traits: ModelTraits,
+        keep_log: Callable[[str], None],
     ) -> None:
         self._launcher, self._trial, self._work, self._traits = launcher, trial, work, traits
         self._perf = PerfDriver(launcher, work, keep_log)
@@ -102,6 +108,10 @@ class Driver:
                     return await self._run(span_s, latency_s, purpose, may_export=False)
         if run is None or not (all if is_warm_up else any)(one.throughput for one in run.windows.counted):
             return None
+        has_run_out = work.rows and work.rows.are_fresh and run.windows.requests(work.load) > len(rows)
+        if has_run_out and not is_warm_up and run.usual_latency_s < _FAR_QUICKER * latency_s:
+            # It was far quicker than expected, and got through its prompts. A cache may have answered the rest.
+            return await self._run(span_s, run.usual_latency_s, purpose, may_export)
         most_s = run.seconds * (_MOST_LEFT_OUT if work.own_windows else 1 / 3)
         run = run.without_start(min(work.capacity.start_s(work.load, run.usual_latency_s), most_s), work.cycle_s)
         return run if is_warm_up or work.rows is None else replace(run, rows=self._note_rows(run, len(rows)))
@@ -154,18 +164,19 @@ class Driver:
         work = self._work
         if work.rows is None:
             return []
-        if self._trial.rough:  # A control must cost the same each time.
+        if self._trial.rough and not work.rows.are_fresh:  # A control must cost the same each time.
             return [work.probe_row]
         # Twice what is expected, as a run that gets through its rows starts them again.
         wanted = min(max(_FEWEST_ROWS, round(2 * requests * work.load.batch_size)), work.most_rows)
         share = 1 if self._is_evidence else _SEARCH_SHARE
         threads = work.capacity.in_flight(work.load)
-        wanted = min(wanted, max(_FEWEST_ROWS // 2, round(share * _ROWS_TIMES_THREADS / threads)))
-        most_bytes = round(share * SAMPLE_BYTES)
+        if not work.rows.are_fresh:  # Streams take only a few threads.
+            wanted = min(wanted, max(_FEWEST_ROWS // 2, round(share * _ROWS_TIMES_THREADS / threads)))
+        most_bytes = round((1 if work.rows.are_fresh else share) * SAMPLE_BYTES)
         return await asyncio.to_thread(work.rows.choose, self._trial.draw, first, wanted, most_bytes)
 
 
-async def until_it_hangs(launcher: Launcher, work: Workload, span_s: float) -> NoReturn:
+async def until_it_hangs(launcher: TritonLauncher, work: Workload, span_s: float) -> NoReturn:
     """Raises a timeout once the model stops answering, as a load generator would wait for ever on it."""
     patience = max(_STALL_S, 10 * work.first_s, 5 * min(span_s, pacing.LONGEST_RUN_S))
     before = None

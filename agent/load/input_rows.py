@@ -40,6 +40,8 @@ class InputRows:
     A row is one request, or a whole sequence for a model that takes sequences.
     """
 
+    are_fresh = False  # Whether each run gets rows that were never sent before.
+
     def __init__(self, paths: Sequence[Path], in_sequence: bool) -> None:
         found = [_find_rows(path, in_sequence) for path in paths]
         self._data, self._expected = (tuple(one[key] for one in found) for key in (_DATA, _EXPECTED))

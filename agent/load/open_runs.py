@@ -59,7 +59,10 @@ class Replayed:
         last = latencies_s[(left_s > 0) & (left_s < _LAST_PART * schedule.cycle_s)]
         has_grown = growth_s > max(_LEAST_GROWTH_S, _LEAST_GROWTH_SHARE * schedule.cycle_s, usual_s)
         is_lasting = bool((last > usual_s + _SHOWN_GROWTH * growth_s).all())
-        return schedule.cycle_s / (schedule.cycle_s + growth_s) if has_grown and is_lasting else 1.0
+        if has_grown and is_lasting:
+            return schedule.cycle_s / (schedule.cycle_s + growth_s)
+        # A language model's answers are so long that a growing queue shows far sooner in their first tokens.
+        return Replayed(schedule, self.timeline.until_first_tokens()).served_share if self.timeline.tokens else 1.0
 
     def pause_ms(self, parts: Sequence[Stage]) -> float:
         """Returns the longest time without an answer while a request waited, less what the work itself explains."""

@@ -10,29 +10,22 @@ import contextlib
 import json
 import math
 import os
-import shutil
-import sys
-import tempfile
 import time
 import urllib.parse
 from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
 
-import msgspec
 import numpy as np
 from tritonclient.grpc import service_pb2
 
-from tritune.agent.failures import diagnose
-from tritune.agent.host import process
-from tritune.agent.load import client_worker, runs, tensors
+from tritune.agent.load import client_worker, runs, tensors, workers
 from tritune.agent.load.client_worker import Orders, Payload, Report
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.runs import Run
 from tritune.agent.load.timeline import Timeline, Values
 from tritune.agent.load.workload import Workload
-from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.triton_client import Tensor
-from tritune.common import outcome, tasks
+from tritune.agent.servers.triton_launcher import TritonLauncher
+from tritune.common import tasks
 from tritune.common.trial import Flag, Load, flag_values
 
 # Flags that it honours, or that say nothing about the requests. With any other it would send something else.
@@ -45,16 +38,15 @@ _UNDERSTOOD = (
 _REQUESTS_PER_WORKER = 1500
 _BYTES_PER_WORKER = 300e6
 _WINDOWS = 3
-_NOTICE_S = 0.1  # For every worker to learn when a schedule begins.
 
 
-def can_send(work: Workload, launcher: Launcher) -> bool:
+def can_send(work: Workload, launcher: TritonLauncher) -> bool:
     is_plain = not work.has_tokens and not work.capacity.in_sequence
     return is_plain and launcher.client is not None and all(flag.name.startswith(_UNDERSTOOD) for flag in work.flags)
 
 
 class OwnClient:
-    def __init__(self, launcher: Launcher, work: Workload) -> None:
+    def __init__(self, launcher: TritonLauncher, work: Workload) -> None:
         self._launcher, self._work = launcher, work
         self.reports: list[Report] = []  # Of the last run.
 
@@ -76,11 +68,8 @@ class OwnClient:
 
     async def send(self, due_s: Values, rows: Sequence[int]) -> tuple[Timeline, Values]:
         """Sends a request at each of those times. Returns the timeline of those that worked, and when each was due."""
-        async with self._workers(rows, len(due_s) / max(1.0, due_s[-1]), due_s.tolist()) as folders:
-            origin = time.monotonic() + _NOTICE_S
-            for folder in folders:
-                (folder / "written").write_text(repr(origin))
-                (folder / "written").rename(folder / client_worker.START)  # So that no worker reads half of it.
+        async with self._workers(rows, len(due_s) / max(1.0, due_s[-1]), due_s.tolist()) as running:
+            origin = running.begin()
         due, sent, answered = (
             np.concatenate([getattr(report, name) for report in self.reports]) for name in ("due", "sent", "answered")
         )
@@ -89,34 +78,19 @@ class OwnClient:
     @contextlib.asynccontextmanager
     async def sending(self, rows: Sequence[int], rate: float) -> AsyncIterator[None]:
         """Keeps the load on the server, from before the block starts until after it ends."""
-        async with self._workers(rows, rate, []) as folders:
+        async with self._workers(rows, rate, []) as running:
             yield
-            for folder in folders:
-                (folder / client_worker.STOP).touch()
+            running.stop()
 
     @contextlib.asynccontextmanager
-    async def _workers(self, rows: Sequence[int], rate: float, due_s: list[float]) -> AsyncIterator[list[Path]]:
-        """Starts the worker processes and yields their folders. After the block it waits for their reports."""
-        slot = self._launcher.slot
-        root = Path(tempfile.mkdtemp(dir=slot.folder))
-        workers: dict[Path, process.Process] = {}
-        try:
-            for folder in await tasks.finish(asyncio.to_thread(self._write_orders, root, rows, rate, due_s)):
-                command = [sys.executable, "-m", client_worker.__name__, str(folder)]
-                workers[folder] = await process.spawn(command, {}, slot.folder, slot.cores)
-                slot.clients.add(workers[folder].pid)
-            for worker in workers.values():
-                await _until_started(worker)
-            yield list(workers)
-            self.reports = [await _report(worker, folder) for folder, worker in workers.items()]
-        finally:
-            for worker in workers.values():
-                slot.clients.discard(worker.pid)
-                await process.end(worker)
-            await tasks.finish(asyncio.to_thread(shutil.rmtree, root, ignore_errors=True))
+    async def _workers(self, rows: Sequence[int], rate: float, due_s: list[float]) -> AsyncIterator[workers.Workers]:
+        """Starts the worker processes. After the block it waits for their reports."""
+        orders = await tasks.finish(asyncio.to_thread(self._orders, rows, rate, due_s))
+        async with workers.running(client_worker.__name__, self._launcher.slot, orders) as running:
+            yield running
+            self.reports = await running.reports(Report)
 
-    def _write_orders(self, root: Path, rows: Sequence[int], rate: float, due_s: list[float]) -> list[Path]:
-        """Writes a folder of orders for each worker process, and returns the folders."""
+    def _orders(self, rows: Sequence[int], rate: float, due_s: list[float]) -> list[Orders]:
         work, load, server = self._work, self._work.load, self._launcher.server
         data = {number: work.rows.first_request(number) for number in set(rows)} if work.rows else {}
         by_number = {number: tensors.request_of(load, work.config, row) for number, row in data.items()}
@@ -131,9 +105,8 @@ class OwnClient:
         cores = len(self._launcher.slot.cores or os.sched_getaffinity(0))
         count = max(1, min(needed, clients, cores // 2))
         model = urllib.parse.quote(load.model) + (f"/versions/{version}" if version else "")
-        folders = [root / str(number) for number in range(count)]
-        for number, folder in enumerate(folders):
-            orders = Orders(
+        return [
+            Orders(
                 protocol=server.protocol,
                 endpoint=self._launcher.endpoint,
                 path=f"/v2/models/{model}/infer",
@@ -146,27 +119,8 @@ class OwnClient:
                 streams=load.prompts is not None,
                 due_s=due_s[number::count],
             )
-            folder.mkdir()
-            (folder / client_worker.ORDERS).write_bytes(msgspec.msgpack.encode(orders))
-        return folders
-
-
-async def _until_started(worker: process.Process) -> None:
-    assert worker.stdout is not None
-    lines: list[str] = []
-    async for line in worker.stdout:
-        if line.strip() == client_worker.STARTED.encode():
-            return
-        lines.append(line.decode(errors="replace"))
-    raise diagnose(outcome.HOST, "The load generator did not start.", lines)
-
-
-async def _report(worker: process.Process, folder: Path) -> Report:
-    output, _ = await worker.communicate()
-    if worker.returncode:
-        message = f"The load generator ended with status {worker.returncode}."
-        raise diagnose(outcome.CRASHED, message, output.decode(errors="replace").splitlines())
-    return msgspec.msgpack.decode((folder / client_worker.REPORT).read_bytes(), type=Report)
+            for number in range(count)
+        ]
 
 
 def _grpc_payload(load: Load, version: str, request: Sequence[Tensor]) -> Payload:

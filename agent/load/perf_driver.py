@@ -21,7 +21,7 @@ from tritune.agent.load.perf_analyzer import Pass, PerfRun
 from tritune.agent.load.runs import Run
 from tritune.agent.load.timeline import Timeline, Values
 from tritune.agent.load.workload import Workload
-from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import outcome, tasks
 from tritune.common.metrics import THROUGHPUT
 from tritune.common.outcome import Failure
@@ -56,7 +56,7 @@ class _Ran(NamedTuple):
 
 
 class PerfDriver:
-    def __init__(self, launcher: Launcher, work: Workload, keep_log: Callable[[str], None]) -> None:
+    def __init__(self, launcher: TritonLauncher, work: Workload, keep_log: Callable[[str], None]) -> None:
         self._launcher, self._work, self._keep_log = launcher, work, keep_log
         self._folder = launcher.slot.folder
         # The loads of models that share a GPU run at once, so each has files of its own.

@@ -12,7 +12,7 @@ import numpy as np
 
 from tritune.agent.load.perf_csv import BadReport
 from tritune.agent.load.timeline import Timeline, Tokens
-from tritune.common.language import TOKEN_OUTPUTS
+from tritune.common.language import INPUT_COUNT, OUTPUT_COUNT, TOKEN_OUTPUTS
 
 # Raw model output is not always UTF-8, and only its length matters here.
 _TO_ASCII = bytes(range(128)) + b"?" * 128
@@ -65,7 +65,7 @@ def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> T
     The empty final response has a timestamp too, and leftover bytes for its tensors. It shows as one timestamp more
     than the `responses_per_request` that perf_analyzer counted.
     """
-    sent, answered, counts, first, between = (array("d") for _ in range(5))
+    sent, answered, counts, first, between, inputs = (array("d") for _ in range(6))
     owners = array("q")
     try:
         began, ended = _span([int(moment) for moment in _items(file, "window_boundaries")])
@@ -83,10 +83,18 @@ def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> T
             answered.append(float(responses[-1][0] - began) / 1e9)
             counts.append(sum(tokens for _, tokens in sized))
             first.append(float(sized[0][0] - request["timestamp"]) / 1e6 if sized else math.nan)
+            inputs.append(_count(responses[0][1], INPUT_COUNT) or math.nan)
         seconds = (ended - began) / 1e9
     except (ijson.JSONError, KeyError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise _unreadable(error) from None
-    found = Tokens(np.array(counts), np.array(first), np.array(between), np.array(owners, np.intp))
+    found = Tokens(
+        np.array(counts),
+        np.array(first),
+        np.array(between),
+        np.array(owners, np.intp),
+        np.array(inputs),
+        np.full(len(inputs), math.nan),
+    )
     timeline = Timeline(0.0, 0.0, np.array(sent), np.array(answered), found).between(0.0, seconds)
     if not (timeline.tokens and timeline.tokens.counts.any()):
         raise BadReport("no response in its export holds a token")
@@ -108,7 +116,14 @@ def _items(file: IO[bytes], name: str, field: str = "") -> Any:
     return ijson.items(_Ascii(file), f"experiments.item.{name}.item{field}")
 
 
+def _count(outputs: dict[str, Any], name: str) -> int:
+    """Returns the value of an output that holds a count, or 0 without one."""
+    return int(np.sum(outputs.get(name) or 0))
+
+
 def _tokens(outputs: dict[str, Any], chosen: str) -> int:
+    if OUTPUT_COUNT in outputs and chosen in ("", OUTPUT_COUNT):  # The server's own count is right for joined tokens.
+        return _count(outputs, OUTPUT_COUNT)
     by_lower = {name.lower(): value for name, value in outputs.items()}
     named = [by_lower[name] for name in (chosen.lower(), *TOKEN_OUTPUTS) if name in by_lower]
     texts = [value for value in outputs.values() if isinstance(value, str)]

@@ -10,10 +10,20 @@ import numpy as np
 from tritune.agent.load import pacing
 from tritune.agent.load.pacing import Capacity, Windows
 from tritune.agent.load.perf_analyzer import Pass
-from tritune.agent.load.timeline import Timeline, Values
+from tritune.agent.load.timeline import Timeline, Tokens, Values
 from tritune.agent.servers import stages
 from tritune.common.histogram import Histogram
-from tritune.common.metrics import AVERAGE_LATENCY, LATENCY, METRICS, QUEUE, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.metrics import (
+    AVERAGE_LATENCY,
+    CACHE_HITS,
+    INPUT_TOKENS,
+    LATENCY,
+    METRICS,
+    OUTPUT_TOKENS,
+    QUEUE,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+)
 from tritune.common.outcome import Distribution, GpuReading, LoadResult, RowsSent, Stage
 from tritune.common.trial import Flag, Load
 
@@ -95,8 +105,9 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
     timelines = [run.timeline for run in runs if run.timeline]
     timings = _timings(timelines)
     metrics = _statistics(timings) | metrics if as_reported else metrics | _statistics(timings)
-    if counts := [timeline.tokens.counts for timeline in timelines if timeline.tokens]:
-        metrics[TOKEN_THROUGHPUT] = metrics[THROUGHPUT] / load.batch_size * float(np.concatenate(counts).mean())
+    if tokens := [timeline.tokens for timeline in timelines if timeline.tokens]:
+        metrics |= _token_counts(tokens)
+        metrics[TOKEN_THROUGHPUT] = metrics[THROUGHPUT] / load.batch_size * metrics[OUTPUT_TOKENS]
     in_batch = _requests_per_batch(stages_of(runs), load, capacity)
     timed_s = sum(timeline.seconds for timeline in timelines)
     distributions = tuple(distribution(*timing, timed_s, in_batch, capacity.lanes) for timing in timings.items())
@@ -112,7 +123,8 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         seconds=sum(seconds),
         batches=sum(requests) / in_batch,
         distributions=distributions,
-        stalls=sum(timeline.episodes_above(stalled_above_ms) for timeline in timelines),
+        # A long answer takes far longer than the rest, and is no stall.
+        stalls=sum(one.episodes_above(stalled_above_ms) for one in timelines if not _lengths_vary(tokens)),
         stalled_above_ms=stalled_above_ms,
         pause_ms=_pause_ms(timelines, load, is_poisson),
         cached=stages.cached_share(stages.total(run.windows.changes() for run in runs)),
@@ -165,6 +177,22 @@ def slices_of(timeline: Timeline, load: Load) -> list[Timeline]:
         return [timeline]
     length_s = max(_SLICE_S, _LATENCIES_PER_SLICE * float(np.median(timeline.latencies_ms)) / 1000)
     return [part for part in timeline.parts(max(1, round(timeline.seconds / length_s))) if part.requests]
+
+
+def _token_counts(tokens: Sequence[Tokens]) -> dict[str, float]:
+    outputs, inputs, cached = (
+        np.concatenate([getattr(one, name) for one in tokens]) for name in ("counts", "inputs", "cached")
+    )
+    found = {OUTPUT_TOKENS: float(outputs.mean())}
+    if np.nansum(inputs):
+        found[INPUT_TOKENS] = float(np.nanmean(inputs))
+    if np.nansum(inputs) and not np.isnan(cached).all():  # Some servers tell of hits only where there are any.
+        found[CACHE_HITS] = float(np.nansum(cached) / np.nansum(inputs))
+    return found
+
+
+def _lengths_vary(tokens: Sequence[Tokens]) -> bool:
+    return any(np.ptp(one.counts) > _STALL_SHARE * one.counts.mean() for one in tokens if len(one.counts))
 
 
 def _stall_bound_ms(latencies_ms: Values, pooled: Distribution, in_batch: float) -> float:

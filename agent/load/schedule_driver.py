@@ -25,7 +25,7 @@ from tritune.agent.load.timeline import Timeline, Values
 from tritune.agent.load.traits import ModelTraits
 from tritune.agent.load.workload import SAMPLE_BYTES, Workload
 from tritune.agent.servers import stages
-from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import outcome, tasks
 from tritune.common.outcome import GpuReading, RowsSent
 from tritune.common.trial import Trial
@@ -41,7 +41,12 @@ _BYTES_PER_VALUE = 4
 
 class ScheduleDriver:
     def __init__(
-        self, launcher: Launcher, trial: Trial, work: Workload, traits: ModelTraits, keep_log: Callable[[str], None]
+        self,
+        launcher: TritonLauncher,
+        trial: Trial,
+        work: Workload,
+        traits: ModelTraits,
+        keep_log: Callable[[str], None],
     ) -> None:
         self._launcher, self._trial, self.work, self._traits = launcher, trial, work, traits
         self._perf = PerfDriver(launcher, work, keep_log)

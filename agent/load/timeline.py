@@ -6,10 +6,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from tritune.common.metrics import LATENCY
+from tritune.common.metrics import BETWEEN_TOKENS, FIRST_TOKEN, LATENCY, PER_OUTPUT_TOKEN
 
 Values = NDArray[np.float64]
-FIRST_TOKEN, BETWEEN_TOKENS = "time_to_first_token", "inter_token_latency"
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,14 @@ class Tokens:
     first_ms: Values  # Likewise, and NaN for one without a token.
     between_ms: Values  # For each later token.
     owners: NDArray[np.intp]  # The request of each later token.
+    inputs: Values  # For each request, as the server counts them. NaN where it does not tell.
+    cached: Values  # Those of them that a prefix cache had.
+
+    @property
+    def mean_between_ms(self) -> Values:
+        """Returns the mean time between tokens of each request that has several."""
+        counts, sums = np.bincount(self.owners), np.bincount(self.owners, self.between_ms)
+        return np.asarray(sums[counts > 0] / counts[counts > 0])
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Timeline:
         timings = {LATENCY: self.latencies_ms}
         if tokens := self.tokens:
             timings |= {FIRST_TOKEN: tokens.first_ms[~np.isnan(tokens.first_ms)], BETWEEN_TOKENS: tokens.between_ms}
+            timings[PER_OUTPUT_TOKEN] = tokens.mean_between_ms
         return timings
 
     def between(self, began: float, ended: float) -> "Timeline":
@@ -57,13 +65,20 @@ class Timeline:
         if tokens:
             later = kept[tokens.owners]
             owners = (kept.cumsum() - 1)[tokens.owners[later]]
-            tokens = Tokens(tokens.counts[kept], tokens.first_ms[kept], tokens.between_ms[later], owners)
+            of_prompts = tokens.inputs[kept], tokens.cached[kept]
+            tokens = Tokens(tokens.counts[kept], tokens.first_ms[kept], tokens.between_ms[later], owners, *of_prompts)
         return Timeline(began, ended, self.sent[kept], self.answered[kept], tokens)
 
     def from_due(self, due: Values) -> "Timeline":
         """Returns the timeline in which each request's timings count from when it was due."""
         tokens = self.tokens and replace(self.tokens, first_ms=self.tokens.first_ms + 1000 * (self.sent - due))
         return replace(self, sent=due, tokens=tokens)
+
+    def until_first_tokens(self) -> "Timeline":
+        """Returns the timeline in which each request ends with its first token."""
+        assert self.tokens is not None
+        firsts = self.sent + self.tokens.first_ms / 1000
+        return Timeline(self.began, self.ended, self.sent, np.where(np.isnan(firsts), self.answered, firsts))
 
     def episodes_above(self, bound_ms: float) -> int:
         """Counts the episodes of requests slower than the bound.

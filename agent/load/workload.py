@@ -9,13 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tritune.agent.failures import failed
-from tritune.agent.load import prompts
 from tritune.agent.load.input_rows import InputRows
 from tritune.agent.load.pacing import WINDOW_PER_INTERVAL, Capacity
 from tritune.agent.load.traits import ModelTraits
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common import model_config, outcome
-from tritune.common.input_data import given_shapes
 from tritune.common.model_config import ModelConfig
 from tritune.common.tree import is_plain_path
 from tritune.common.trial import Flag, Load, flag_values
@@ -142,15 +140,6 @@ def locate(flags: Sequence[Flag], inputs: Path) -> tuple[Flag, ...]:
         if flag.is_file and not is_plain_path(flag.value):
             raise failed(outcome.BAD_LOAD, f"The file name '{flag.value}' would leave its folder.")
     return tuple(Flag(flag.name, str(inputs / flag.value)) if flag.is_file else flag for flag in flags)
-
-
-def with_input_data(load: Load, config: ModelConfig, inputs: Path, target: Path) -> Load:
-    flags = locate(load.flags, inputs)
-    if load.prompts and not any(flag.name == "input-data" for flag in flags):
-        locate([Flag("", load.prompts.file, bool(load.prompts.file))], inputs)
-        prompts.write_input_data(config, load.prompts, given_shapes(flags), inputs, target)
-        flags += (Flag("input-data", str(target)),)
-    return replace(load, flags=flags)
 
 
 def without_pacing(flags: Sequence[Flag]) -> tuple[Flag, ...]:

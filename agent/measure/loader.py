@@ -14,10 +14,14 @@ from tritune.agent.host.slot import Slot
 from tritune.agent.host.store import Store
 from tritune.agent.load import workload
 from tritune.agent.measure.served import Served, SlotCache
+from tritune.agent.measure.served_engine import ServedEngine
+from tritune.agent.measure.served_models import ServedModels
 from tritune.agent.servers import launchers, readback
 from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.agent.servers.triton_client import TritonError
-from tritune.common import completion, model_config, outcome, tasks
+from tritune.agent.servers.triton_launcher import TritonLauncher
+from tritune.common import completion, language, model_config, outcome, tasks
 from tritune.common.digest import digest
 from tritune.common.hardware import Gpu
 from tritune.common.trial import Trial
@@ -35,8 +39,10 @@ class Loader:
     def serving(self, trial: Trial, gpus: Sequence[Gpu]) -> Served | None:
         """Returns the loaded variant, if it is the one that the trial wants."""
         # In the c_api mode the server ends once perf_analyzer takes over, and outputs need a new one.
-        can_answer = not trial.outputs or (self.launcher and self.launcher.client)
-        return self.served if can_answer and _identity(trial, gpus) == self._identity else None
+        is_handed_over = isinstance(self.launcher, TritonLauncher) and self.launcher.client is None
+        return (
+            self.served if not (trial.outputs and is_handed_over) and _identity(trial, gpus) == self._identity else None
+        )
 
     async def start_server(self, trial: Trial, gpus: tuple[Gpu, ...]) -> Launcher:
         launcher, served = self.launcher, self.served
@@ -55,6 +61,22 @@ class Loader:
         return launcher
 
     async def load_models(self, launcher: Launcher, trial: Trial, gpus: Sequence[Gpu]) -> Served:
+        if isinstance(launcher, TritonLauncher):
+            self.served = await self._load_into_triton(launcher, trial, len(gpus))
+        else:
+            assert isinstance(launcher, OpenAiLauncher)
+            self.served = await self._wait_for_engine(launcher, trial)
+        self._identity = _identity(trial, gpus)
+        return self.served
+
+    async def _wait_for_engine(self, launcher: OpenAiLauncher, trial: Trial) -> Served:
+        name, seconds = trial.models[0].name, trial.settings.load_timeout_s
+        api = await within(seconds, launcher.connect(name), outcome.LOADING, "model_load_timeout")
+        served = ServedEngine(launcher, api, self._nvml, self._neighbours, self.cache)
+        served.placement = {name: f"{len(launcher.local_gpus)}:GPU"} if launcher.local_gpus else {}
+        return served
+
+    async def _load_into_triton(self, launcher: TritonLauncher, trial: Trial, gpu_count: int) -> Served:
         seconds = trial.settings.load_timeout_s
         try:
             configs = await within(seconds, launcher.load(trial.models), outcome.LOADING, "model_load_timeout")
@@ -73,9 +95,10 @@ class Loader:
             # An inspection is there to learn what Triton makes of a config.
             if trial.loads and (difference := readback.difference(asked, served)):
                 raise failed(outcome.LOAD_REFUSED, f"Triton serves another config of '{model.name}': {difference}.")
-        self.served = Served(launcher, configs, self._nvml, self._neighbours, self.cache)
-        self._identity = _identity(trial, gpus)
-        return self.served
+        loaded = ServedModels(launcher, configs, self._nvml, self._neighbours, self.cache)
+        working = {name: config for name, config in configs.items() if not model_config.is_ensemble(config)}
+        loaded.placement = {name: _placement(config, gpu_count) for name, config in working.items()}
+        return loaded
 
     async def unload(self) -> None:
         launcher, self.launcher, self.served, self._identity = self.launcher, None, None, ""
@@ -86,3 +109,9 @@ class Loader:
 
 def _identity(trial: Trial, gpus: Sequence[Gpu]) -> str:
     return digest(trial.models, trial.beside, trial.inputs, trial.server, gpus)
+
+
+def _placement(config: model_config.ModelConfig, gpu_count: int) -> str:
+    """TensorRT-LLM's models say that they are on the CPU, and take the GPUs by themselves."""
+    placement = model_config.placement(config, gpu_count)
+    return placement.replace("CPU", "MODEL") if gpu_count and language.is_engine(config) else placement

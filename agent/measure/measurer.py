@@ -14,7 +14,7 @@ from tritune.agent.load.runs import Run
 from tritune.agent.load.traits import ModelTraits
 from tritune.agent.load.workload import Workload
 from tritune.agent.measure import warm_up
-from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import outcome
 from tritune.common.digest import digest
 from tritune.common.input_data import LONGEST_CYCLE_S
@@ -36,7 +36,7 @@ class Measured:
 
 class Measurer:
     def __init__(
-        self, launcher: Launcher, trial: Trial, work: Workload, traits: ModelTraits, emit: Callable[[Event], None]
+        self, launcher: TritonLauncher, trial: Trial, work: Workload, traits: ModelTraits, emit: Callable[[Event], None]
     ) -> None:
         self._trial, self._work, self._traits, self._emit = trial, work, traits, emit
         self._launcher = launcher

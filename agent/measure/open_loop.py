@@ -19,7 +19,7 @@ from tritune.common import outcome, tasks
 from tritune.common.outcome import Event, Phase
 from tritune.common.trial import Arrivals, Trial
 
-_TRIES_TO_KEEP_TIME = 3  # One pause of the host is no reason to give a point up.
+TRIES_TO_KEEP_TIME = 3  # One pause of the host is no reason to give a point up.
 _MOST_COMPILING_RUNS = 3
 _SHORTEST_REPLAY_S = 1.5
 # A hold is several runs, so that none piles up too many requests in the load generator's memory.
@@ -65,8 +65,8 @@ class OpenLoopMeasurer:
                 return taken
             if behind := [replayed for replayed, _ in taken if replayed.fell_behind]:
                 is_hopeless = behind[0].lag_ms / 1000 > behind[0].schedule.ends_s  # No pause explains that.
-                if (tries := tries + 1) == _TRIES_TO_KEEP_TIME or is_hopeless:
-                    raise _fell_behind(behind[0])
+                if (tries := tries + 1) == TRIES_TO_KEEP_TIME or is_hopeless:
+                    raise fell_behind(behind[0])
             elif not self._was_compiling(taken):
                 return taken
 
@@ -110,7 +110,7 @@ def _seconds(taken: Sequence[tuple[Replayed, Run]]) -> float:
     return sum(run.seconds for _, run in taken)
 
 
-def _fell_behind(replayed: Replayed) -> TrialFailed:
+def fell_behind(replayed: Replayed) -> TrialFailed:
     return failed(
         outcome.FELL_BEHIND,
         f"The load generator fell behind: one request in a hundred left over {replayed.lag_ms:,.0f} ms late, so this "

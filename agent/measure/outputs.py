@@ -27,15 +27,24 @@ _FEWEST_AGAIN, _MOST_AGAIN = 6, 128
 _TRIES = 3  # A model that fails now and then has not changed its outputs.
 _BURSTS = 3  # A fast model may answer each request before the next arrives, and then no batch forms.
 _LONGEST_ERROR = 200
+_TEXT = "text_output"  # As the vLLM and TensorRT-LLM backends call it.
+_COMPARED_BYTES = 64  # About sixteen tokens. Rounding alone changes most texts that are far longer.
 
 
 class OutputCollector:
     def __init__(
-        self, client: TritonClient, load: Load, requests: CheckRequests, in_sequence: bool, batching: Sequence[str]
+        self,
+        client: TritonClient,
+        load: Load,
+        requests: CheckRequests,
+        in_sequence: bool,
+        batching: Sequence[str],
+        is_generated: bool,
     ) -> None:
         """`batching` names the models behind this one that gather requests into batches."""
         self._client, self._load, self._requests = client, load, requests
         self._in_sequence, self._batching = in_sequence, batching
+        self._is_generated = is_generated
         self._seconds: list[float] = []
 
     async def collect(self, wanted: OutputRequest) -> Answers:
@@ -95,7 +104,9 @@ class OutputCollector:
                 message = str(error).strip().split("\n")[0][:_LONGEST_ERROR]
                 continue
             self._seconds.append(time.monotonic() - started)
-            return Answer(number, summarise(responses, streams), input_shapes=shapes)
+            text: Any = _joined([one[_TEXT] for one in responses if _TEXT in one]) if self._is_generated else []
+            tensors = (generated_text(_as_bytes(text[0])),) if len(text) else summarise(responses, streams)
+            return Answer(number, tensors, input_shapes=shapes)
         return Answer(number, error=message or "failed", input_shapes=shapes)
 
 
@@ -106,6 +117,10 @@ def summarise(responses: Sequence[dict[str, NDArray[Any]]], streams: bool) -> tu
     return tuple(
         _tensor(name, _joined(own) if streams else own[0], most) for name, own in zip(names, parts, strict=True)
     )
+
+
+def generated_text(text: bytes) -> OutputTensor:
+    return OutputTensor("text", (1,), digest(text[:_COMPARED_BYTES]), is_exact=True, is_generated=True)
 
 
 def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -22,7 +22,7 @@ from tritune.common.errors import RunError
 from tritune.common.outcome import Log, Outcome, Phase
 from tritune.common.trial import Trial
 
-_HARMLESS = (outcome.BAD_LOAD, outcome.UNSTABLE, outcome.FELL_BEHIND)  # To the server.
+_HARMLESS = (outcome.BAD_LOAD, outcome.UNSTABLE, outcome.FELL_BEHIND, outcome.RATE_LIMITED)  # To the server.
 
 
 class _PhaseClock:
@@ -88,7 +88,7 @@ class TrialRunner:
         gpus = self._slot.chosen_gpus(self._nvml, trial.server, trial.gpu_count)
         if len(gpus) < trial.gpu_count:
             raise failed(outcome.LOAD_REFUSED, f"The slot has {len(gpus)} GPUs, not {trial.gpu_count}.")
-        for model in trial.models if gpus and trial.server.launch_mode != "remote" else ():
+        for model in trial.models if gpus and not trial.server.is_remote else ():
             if (needed := model_config.gpus_needed(model_config.parse(model.config))) > len(gpus):
                 raise failed(
                     outcome.LOAD_REFUSED,
@@ -105,17 +105,13 @@ class TrialRunner:
                 idle = await self._read_idle(launcher, trial, emit)
             served = await self._loader.load_models(launcher, trial, gpus)
             load_s = time.monotonic() - started - idle.seconds
-        placement = {
-            name: model_config.placement(config, len(gpus))
-            for name, config in served.configs.items()
-            if not model_config.is_ensemble(config)
-        }
+        placement = served.placement
         if not trial.loads:
             configs = {name: model_config.render(config) for name, config in served.configs.items()}
             return replace(idle, placement=placement, configs=configs, load_s=load_s)
         if trial.outputs:
             return replace(await served.collect_outputs(trial, emit), load_s=load_s)
-        result = await served.measure(trial, outcome.uses_gpu(placement), emit)
+        result = await served.measure(trial, emit)
         return replace(result, placement=placement, load_s=load_s)
 
     async def _read_idle(self, launcher: Launcher, trial: Trial, emit: Emit) -> Outcome:

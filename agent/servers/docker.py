@@ -17,8 +17,8 @@ from tritune.agent.host import process
 from tritune.agent.host.plain_path import is_plain
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import command_line
-from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.local import free_ports
+from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import outcome, tasks
 from tritune.common.errors import InputError, RunError
 from tritune.common.hardware import Gpu
@@ -33,7 +33,7 @@ _SHM_SIZE = "1g"
 _ULIMITS = ("memlock=-1", "stack=67108864")
 
 
-class DockerLauncher(Launcher):
+class DockerLauncher(TritonLauncher):
     def __init__(self, server: Server, slot: Slot, gpus: tuple[Gpu, ...]) -> None:
         super().__init__(server, slot, gpus)
         try:

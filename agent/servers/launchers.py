@@ -1,13 +1,16 @@
-"""The ways to get a Triton that serves a variant."""
+"""The ways to get a server that serves a variant."""
 
 import asyncio
 
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.c_api import CApiLauncher
+from tritune.agent.servers.command import CommandLauncher
 from tritune.agent.servers.docker import DockerLauncher
 from tritune.agent.servers.local import LocalLauncher
+from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.agent.servers.remote import RemoteLauncher
+from tritune.common.engines import COMMAND, OPENAI
 from tritune.common.errors import InputError
 from tritune.common.hardware import Gpu
 from tritune.common.trial import Server
@@ -17,6 +20,8 @@ _BY_MODE: dict[str, type[Launcher]] = {
     "c_api": CApiLauncher,
     "docker": DockerLauncher,
     "remote": RemoteLauncher,
+    COMMAND: CommandLauncher,
+    OPENAI: OpenAiLauncher,
 }
 
 

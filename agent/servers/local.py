@@ -16,8 +16,8 @@ from tritune.agent.failures import diagnose
 from tritune.agent.host import process, toolchain
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import command_line
-from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.server_log import ServerLog
+from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import outcome, tasks
 from tritune.common.hardware import Gpu, Hardware
 from tritune.common.model_config import ModelConfig
@@ -27,7 +27,7 @@ _PORT_TRIES = 5
 _UNPACKED = re.compile(r"(?:^|:)(/tmp/python_env_\w{6})/\d+/lib")  # The Python backend's own choice of a place.
 
 
-class LocalLauncher(Launcher):
+class LocalLauncher(TritonLauncher):
     def __init__(self, server: Server, slot: Slot, gpus: tuple[Gpu, ...]) -> None:
         super().__init__(server, slot, gpus)
         self._triton = self._find_triton()

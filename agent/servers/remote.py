@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from tritune.agent.failures import failed
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import metrics_endpoint
-from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.remote_journal import Journal
 from tritune.agent.servers.triton_client import TritonClient, TritonError
+from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import completion, model_config, outcome, tasks
 from tritune.common.errors import RunError, suggest
 from tritune.common.hardware import Gpu, Hardware
@@ -22,7 +22,7 @@ _RESTORE_TIMEOUT_S = 300
 _ANSWER_TIMEOUT_S = 10
 
 
-class RemoteLauncher(Launcher):
+class RemoteLauncher(TritonLauncher):
     serves_many_variants = True
 
     def __init__(self, server: Server, slot: Slot, gpus: tuple[Gpu, ...]) -> None:

@@ -71,7 +71,7 @@ class Host:
                 f"{VISIBLE_GPUS} under triton_server_environment names {others[0]}, which this agent was not given. "
                 "Mend that variable, or the agent's --gpus."
             )
-        if (server.gpus or visible) and server.launch_mode != "remote":
+        if (server.gpus or visible) and not server.is_remote:
             usable = {index: gpus for index, gpus in usable.items() if gpus}
             if not usable:
                 self.nvml.select(server.gpus)
@@ -86,15 +86,21 @@ class Host:
             launcher = await launchers.create(located, slot, usable[first])
             await launcher.fetch()
             identifying = launcher.identify(self.hardware(slot, usable[first]))
-            known = await within(_IDENTIFY_TIMEOUT_S, identifying, "Starting Triton", "nothing: look at its host")
+            known = await within(
+                _IDENTIFY_TIMEOUT_S,
+                identifying,
+                "Reaching the server" if server.engine else "Starting Triton",
+                "nothing: look at its host",
+            )
         except TrialFailed as error:
             raise RunError(str(error)) from None
-        if server.launch_mode == "remote":
+        if server.is_remote:
             return {first: known}, launcher.notes
         if not usable[first]:
             absence = self.nvml.absence or "none is visible"
-            launcher.notes.append(f"No GPU on {self.name} ({absence}), so models run as CPU instances there.")
-        versions = {"triton": known.triton, "perf_analyzer": known.perf_analyzer}
+            where = "on the CPU" if server.engine else "as CPU instances"
+            launcher.notes.append(f"No GPU on {self.name} ({absence}), so models run {where} there.")
+        versions = {"triton": known.triton, "perf_analyzer": known.perf_analyzer, "engine": known.engine}
         classes = {index: replace(self.hardware(self.slots[index], gpus), **versions) for index, gpus in usable.items()}
         return classes, launcher.notes
 
@@ -103,9 +109,7 @@ class Host:
 
         The locks hold across agents and users, so their files are in /tmp. An agent without GPUs takes no lock.
         """
-        wanted = [
-            gpu for slot in self.slots for gpu in slot.chosen_gpus(self.nvml, server) if server.launch_mode != "remote"
-        ]
+        wanted = [gpu for slot in self.slots for gpu in slot.chosen_gpus(self.nvml, server) if not server.is_remote]
         for gpu in wanted:
             if gpu.uuid in self._gpu_locks:
                 continue

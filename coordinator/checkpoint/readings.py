@@ -2,7 +2,19 @@
 
 from msgspec.structs import replace
 
-from tritune.common.metrics import ERROR_RATE, GOODPUT, GPU_POWER, PER_GPU, PER_JOULE, THROUGHPUT, combine
+from tritune.common.metrics import (
+    BETWEEN_TOKENS,
+    ERROR_RATE,
+    GOODPUT,
+    GPU_POWER,
+    PER_GPU,
+    PER_JOULE,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+    TOKENS_PER_GPU,
+    TOKENS_PER_USER,
+    combine,
+)
 from tritune.common.outcome import GpuReading, LoadResult, Outcome, uses_gpu
 from tritune.common.points import Demand, Point
 from tritune.coordinator.ranking.goal import Goal
@@ -19,7 +31,7 @@ def shown_gpus(outcome: Outcome, always: bool) -> tuple[GpuReading, ...]:
 
 def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) -> Reading:
     if outcome.failure:
-        return Reading(failure=outcome.failure, failed_after_s=outcome.seconds)
+        return Reading(failure=outcome.failure, failed_after_s=outcome.seconds, load_s=outcome.load_s)
     gpus = shown_gpus(outcome, always_gpus)
     shared = outcome.host | combine(gpu.metrics for gpu in gpus)
     results = iter(outcome.loads)
@@ -33,6 +45,10 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
             own[PER_GPU] = own[THROUGHPUT] / count
         if THROUGHPUT in own and shared.get(GPU_POWER):
             own[PER_JOULE] = own[THROUGHPUT] / (shared[GPU_POWER] * len(gpus))
+        if TOKEN_THROUGHPUT in own:  # A server without a GPU counts as one.
+            own[TOKENS_PER_GPU] = own[TOKEN_THROUGHPUT] / (point.variant.gpu_count or len(gpus) or 1)
+        if between_ms := own.get(f"{BETWEEN_TOKENS}_avg"):
+            own[TOKENS_PER_USER] = 1000 / between_ms
         if load.attempts:
             own[ERROR_RATE] = load.errors / load.attempts
         figures.append(own)

@@ -37,6 +37,7 @@ class Model(Struct, frozen=True):
     settings: tuple[Setting, ...] = ()  # Those under `tune`.
     is_written: bool = False  # Its variants are those under `model_config_parameters`.
     config_file: str = CONFIG_FILE  # Within its folder. Triton's `model-config-name` chooses another.
+    is_engine: bool = False  # A whole language-model engine, of whose work Triton records nothing.
 
 
 class Sweep(_Record, frozen=True, tag="sweep"):
@@ -67,6 +68,10 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     made_up_integers: tuple[str, ...] = ()  # The inputs whose values are a guess.
     arrivals: tuple[str, ...] = ()  # For each entry, those under which its capacity is measured.
     traffic: tuple[Traffic | None, ...] = ()  # For each entry, its request log.
+    command: tuple[str, ...] = ()  # That of an engine's default, with its placeholders.
+    model_path: str = ""
+    url: str = ""
+    shared_prefix: int = 0
 
     @property
     def capacity_scope(self) -> str:
@@ -109,6 +114,7 @@ class Measurement(_Record, frozen=True, tag="measurement"):
     packed_evidence: bytes = b""  # Most of a record's size, and needed only by a detailed report.
     asked_for_sample: bool = False  # 0.1.0 sent each input file from its top.
     stretches: tuple[tuple[Stretch, ...], ...] = ()  # For each entry, what was replayed of its request log.
+    asked_for_fresh_prompts: bool = False  # Earlier releases sent the same ones again, which a cache may answer.
 
     @property
     def evidence(self) -> Evidence:
@@ -166,6 +172,10 @@ class OutputCheck(_Record, frozen=True, tag="output_check"):
     hardware: str
     default: str  # The id of the variant that it was compared with.
     check: Check
+
+
+# Reasons why something was not measured, which more time does not mend.
+TOO_FEW_GPUS, TOO_FEW_STARTS = "no slot has enough GPUs", "the search had no more starts"
 
 
 class Ending(_Record, frozen=True, tag="ending"):

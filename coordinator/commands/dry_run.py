@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -57,7 +58,9 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
             terminal.say("  Afterwards the winner is measured in an open loop, to find what one replica holds.")
             work, holds_s = work + _POINTS_FOR_CAPACITY, holds_s + options.min_duration * (options.confirm != 0)
         terminal.say(f"  Goal: {words.describe_goal(plan.goal, list(plan.subject.entries))}")
-        if not served and not all(part.config.input for part in plan.subject.parts.values()):
+        if command := plan.subject.server().command:
+            terminal.say(f"  The default starts with: {shlex.join(command)}")
+        if plan.subject.is_triton and not served and not all(part.config.input for part in plan.subject.parts.values()):
             terminal.say("  Triton has yet to complete a config, so the real plan may have other variants.")
         for what, reason in plan.skipped:
             terminal.say(f"  Skipped: {what}: {reason}")
@@ -75,6 +78,8 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
     seconds = min(work * point_s / slots + holds_s, options.time_budget or float("inf"))
     basis = "as in the checkpoint" if timed else "as for a quick CPU model; on a GPU expect about 6 s"
     terminal.say(f"Likely time with {slots} at once: {words.duration(seconds)}, at {point_s:.1f} s a point ({basis}).")
+    if any(member.is_engine and member.settings for plan in plans for member in plan.space.members):
+        terminal.say(f"An engine's starts come on top of that: up to {options.max_starts} for each model.")
     for line in _suggestions(plans):
         terminal.say(line)
 

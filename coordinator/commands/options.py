@@ -8,9 +8,9 @@ from tritune.coordinator.terminal import Terminal
 
 
 def read_options(command: str, given: argparse.Namespace) -> tuple[Options, Terminal]:
-    flags = {name: text for name, text in vars(given).items() if name != "command"}
+    flags = {name: text for name, text in vars(given).items() if name != "subcommand"}
     warnings: list[str] = []
-    if given.command == "analyze":
+    if given.subcommand == "analyze":
         warnings.append("'analyze' is an old name. It works, but write 'profile'.")
     options = load(command, flags, warnings.append)
     terminal = Terminal(options.quiet, options.verbose)

@@ -20,6 +20,7 @@ _RETIRED = {
     "run_config_search_max_preferred_batch_size": "preferred sizes are swept in model_config_parameters",
     "run_config_search_preferred_batch_size_disable": "preferred sizes are swept in model_config_parameters",
 }
+_ALSO_MODELS = ("engine", "command", "model_path", "url")
 _REPLACED_WHOLE = ("perf_analyzer_flags", "triton_server_flags", "triton_server_environment", "constraints")
 
 
@@ -119,7 +120,9 @@ def _apply(base: Options, section: dict[str, Node], warn: Warn) -> Options:
 def _read_models(node: Node, base: Options, flags: dict[str, str], warn: Warn) -> dict[str, Options]:
     models = {}
     for name, child in model_lists.sections(node, warn).items():
-        if child.value is not None and name in (*DECLARED, "parameters"):
+        # A model may be called `engine` or `command`, which as options take no section.
+        is_model = isinstance(child.value, dict) and name in _ALSO_MODELS
+        if child.value is not None and name in (*DECLARED, "parameters") and not is_model:
             is_own = name == "parameters" or MODEL in DECLARED[name].places
             home = "Indent it under a model's name" if is_own else "Move it to the top level"
             raise child.error(f"'{name}' is an option, but stands where a model's name belongs. {home}.")

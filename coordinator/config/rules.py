@@ -3,11 +3,13 @@
 import importlib.util
 import re
 
+from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
 from tritune.common.hardware import VISIBLE_GPUS
-from tritune.coordinator.config import output_paths
+from tritune.coordinator.config import engine_rules, output_paths
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import DECLARED, Options
+from tritune.coordinator.config.options.models import USUAL_INPUT_LENGTH
 
 _RANGES = ("instance_count", "model_batch_size", "queue_delay_microseconds", "concurrency", "request_rate")
 _OF_THE_GOAL = ("objectives", "constraints", "latency_budget", "min_throughput")
@@ -17,7 +19,9 @@ _OPTUNA_OPTIONS = re.compile(r"optuna_.*|.*_of_search_space|use_concurrency_form
 def check(options: Options, warn: Warn) -> None:
     if not options.profile_models:
         raise InputError("No model is named. Add --profile-models NAME, or profile_models in the config file.")
-    if not options.model_repository and options.triton_launch_mode != "remote":
+    engine_rules.check(options)
+    is_triton = next(iter(options.profile_models.values())).engine == TRITON
+    if is_triton and not options.model_repository and options.triton_launch_mode != "remote":
         raise InputError("No model repository is named. Add -m PATH, or model_repository in the config file.")
     output_paths.check(options, options.model_repository, warn, is_sweep=True)
     _check_fleet(options, warn)
@@ -127,6 +131,9 @@ def _check_ranges(model: Options) -> None:
         # A bound that the user did not give yields to the one that they did.
         if low in model.given and high in model.given and getattr(model, low) > getattr(model, high):
             raise InputError(f"{model.given[low]}: {low} is above {high} ({getattr(model, high)}). Swap them.")
+    if not model.prompts_file and model.shared_prefix_length >= min(model.input_length, default=USUAL_INPUT_LENGTH):
+        where = model.given["shared_prefix_length"]
+        raise InputError(f"{where}: the shared prefix is a part of each prompt. Give a longer input_length than that.")
     if model.concurrency and model.request_rate_search_enable:
         raise InputError(f"{model.given['concurrency']}: a request-rate search takes no concurrency. Keep one of them.")
 
@@ -135,7 +142,9 @@ def _why_unused(name: str, model: Options) -> str:
     declared = DECLARED[name]
     if declared.unused:
         return declared.unused
-    if declared.modes and model.triton_launch_mode not in declared.modes:
+    if reason := engine_rules.why_unused(name, model):
+        return reason
+    if declared.modes and model.engine == TRITON and model.triton_launch_mode not in declared.modes:
         return f"it is for triton_launch_mode {' or '.join(declared.modes)}"
     if name in ("traffic_unit", "traffic_resolution") and not model.traffic:
         return "no request log is given as traffic"

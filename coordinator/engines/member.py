@@ -7,7 +7,7 @@ ones that the user wrote. The other settings are overlays, any combination of wh
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -31,6 +31,8 @@ class Member:
     in_bases: tuple[Setting, ...] = ()  # Settings under `tune` that change instances or batching.
     is_fixed: bool = False  # No automatic setting is searched.
     keeps_size: bool = False  # Its max_batch_size is not searched, and rises only where its ensemble's does.
+    is_engine: bool = False  # It serves a language model, batches by itself, and is dear to start.
+    gpus_needed: Callable[[ModelVariant], int] | None = None  # Set where its settings say how many GPUs it takes.
 
     @property
     def settings(self) -> tuple[Setting, ...]:

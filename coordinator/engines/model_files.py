@@ -103,6 +103,11 @@ def edited_files(folder: Path, changes: Sequence[Change]) -> dict[str, bytes]:
     return {name: document.text().encode() for name, document in documents.items()}
 
 
+def content_of(path: Path) -> dict[str, Any]:
+    content = _Document(path).content
+    return content if isinstance(content, dict) else {}
+
+
 def _paths(section: Any) -> Iterator[str]:
     for key, value in section.items() if isinstance(section, dict) else ():
         yield str(key)

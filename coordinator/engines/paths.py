@@ -4,6 +4,7 @@ import abc
 import json
 import math
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tritune.common.settings import UNSET, Change, Choice, Role, Target
@@ -99,3 +100,8 @@ def put(document: Any, keys: tuple[str | int, ...], value: Any) -> None:
         elif not is_there or document[key] is None:
             document[key] = [] if isinstance(following, int) else {}
         document = document[key]
+
+
+def changed_environment(environment: Mapping[str, str], changes: Sequence[Change]) -> dict[str, str]:
+    changed = {str(one.keys[0]): one.value for one in changes if one.target == Target.ENVIRONMENT}
+    return {name: value for name, value in {**environment, **changed}.items() if value is not None}

@@ -87,7 +87,7 @@ class Fleet:
                 sources.placed_by_ray(options.ray, options.ray_max_agents, self._ray_keys[keys.AGENT], found, self._say)
             )
         if not work:
-            remote = self._terms.server.launch_mode == "remote"
+            remote = self._terms.server.is_remote
             self._local = sources.LocalAgent(
                 1 if remote else options.slots,
                 self._terms.server.gpus or ("all",),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tritune.common import language, model_config
+from tritune.common.engines import TRITON
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.input_data import given_shapes
 from tritune.common.metrics import METRICS
@@ -15,13 +16,23 @@ from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.inputs import Inputs
 from tritune.coordinator.plan.streams import Stream, token_metric
 
-_STREAMING_OPTIONS = ("prompts_file", "input_length", "output_length", "token_output", "genai_perf_flags")
+_STREAMING_OPTIONS = (
+    "prompts_file",
+    "input_length",
+    "output_length",
+    "token_output",
+    "genai_perf_flags",
+    "output_length_stddev",
+    "shared_prefix_length",
+)
 
 
 def check_entry(
     name: str, config: ModelConfig, options: Options, inputs: Inputs, stream: Stream | None, is_whole: bool, warn: Warn
 ) -> None:
     """Unless the config `is_whole`, Triton may yet add tensors to it, or make it stream."""
+    if options.engine != TRITON:
+        return
     if stream is None:
         if is_whole and (tag := token_metric(options)):
             raise InputError(

@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tritune.common import model_config
+from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
+from tritune.common.language import PromptRow
 from tritune.common.model_config import ModelConfig
 from tritune.common.text import read_text
 from tritune.common.trial import Flag
@@ -16,18 +20,19 @@ from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.tool_flags import PERF_FILES, Given
 from tritune.coordinator.plan.files import Source, walk
 from tritune.coordinator.plan.input_encoding import DataFile
+from tritune.coordinator.plan.prompt_rows import prompt_row
 from tritune.coordinator.traffic.request_log import RequestLog
 
 MOST_PROMPTS_MB = 100
 _LOADED_MB = 64  # A larger input-data file is read row by row, to spare memory.
 _ROWS_THAT_ANY_RUN_SENDS = 8
-_PROMPT_KEYS = ("text_input", "text", "prompt")
 
 
 @dataclass
 class Inputs:
     flags: tuple[Flag, ...] = ()
     prompts_file: str = ""
+    prompts: list[PromptRow] = field(default_factory=list)  # What that file holds.
     sources: dict[str, Source | None] = field(default_factory=dict)
     data: dict[str, DataFile] = field(default_factory=dict)  # Those of the sources that hold requests.
     has_many_rows: bool = False
@@ -54,6 +59,8 @@ class Inputs:
 
 def gather(options: Options, config: ModelConfig, folder: str, log: RequestLog | None, warn: Warn) -> Inputs:
     inputs = Inputs(log=log)
+    if options.engine != TRITON:
+        return _for_an_engine(options, folder, inputs, warn)
     if log and log.inputs:
         name, rows = f"{folder}/input-data-0.json", json.dumps({"data": list(log.inputs.values())}).encode()
         inputs.flags, inputs.sources[name] = (Flag("input-data", name, is_file=True),), rows
@@ -86,11 +93,29 @@ def gather(options: Options, config: ModelConfig, folder: str, log: RequestLog |
             inputs.data[name] = DataFile(path, inputs.sources[name] or path)
         inputs.flags += (Flag(given.name, name, is_file=True),)
     if options.prompts_file:
-        inputs.prompts_file = f"{folder}/prompts.json"
-        prompts = _prompts(Path(options.prompts_file))
-        inputs.sources[inputs.prompts_file] = json.dumps(prompts).encode()
-        inputs.has_many_rows |= len(prompts) > _ROWS_THAT_ANY_RUN_SENDS
+        _add_prompts(read_prompts(Path(options.prompts_file)), folder, inputs)
     return inputs
+
+
+def _for_an_engine(options: Options, folder: str, inputs: Inputs, warn: Warn) -> Inputs:
+    if inputs.log and inputs.log.inputs:
+        if options.prompts_file:
+            warn(
+                f"{options.given['prompts_file']}: 'prompts_file' has no effect here: the log has requests of its own."
+            )
+        rows = (prompt_row(row, f"{options.traffic}, line {line:,}") for line, row in inputs.log.inputs.items())
+        _add_prompts(list(rows), folder, inputs)
+    elif options.prompts_file:
+        _add_prompts(read_prompts(Path(options.prompts_file)), folder, inputs)
+    return inputs
+
+
+def _add_prompts(rows: list[PromptRow], folder: str, inputs: Inputs) -> None:
+    # Text alone stays a plain string, as the names of stored measurements rest on that form.
+    plain = [row.text if row == PromptRow(row.text) else msgspec.to_builtins(row) for row in rows]
+    inputs.prompts, inputs.prompts_file = rows, f"{folder}/prompts.json"
+    inputs.sources[inputs.prompts_file] = json.dumps(plain).encode()
+    inputs.has_many_rows |= len(rows) > _ROWS_THAT_ANY_RUN_SENDS
 
 
 def _input_data(path: Path, given: Given, config: ModelConfig, inputs: Inputs) -> Source:
@@ -129,21 +154,18 @@ def _intervals(path: Path) -> list[int]:
     return intervals
 
 
-def _prompts(path: Path) -> list[str]:
+def read_prompts(path: Path) -> list[PromptRow]:
     text = read_text(path, MOST_PROMPTS_MB)
     lines = [(number, line) for number, line in enumerate(text.split("\n")) if line.strip()]
-    entries: Any = [line for _, line in lines]
-    if path.suffix.lower() == ".json" and text.lstrip().startswith("["):
-        entries = _json(text, path)
-    elif path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        entries = [_json(line, path, number) for number, line in lines]
-    prompts = [
-        next((one[key] for key in _PROMPT_KEYS if key in one), None) if isinstance(one, dict) else one
-        for one in entries
-    ]
-    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-        raise InputError(f"{path} must hold prompts: lines of text, or JSON objects with {' or '.join(_PROMPT_KEYS)}.")
-    return [str(prompt) for prompt in prompts]
+    entries: list[tuple[str, Any]] = [("", line) for _, line in lines]
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    if is_json and text.lstrip().startswith("["):
+        entries = [(f"entry {number}", entry) for number, entry in enumerate(_json(text, path), 1)]
+    elif is_json:
+        entries = [(f"line {number + 1}", _json(line, path, number)) for number, line in lines]
+    if not entries:
+        raise InputError(f"{path} must hold prompts: lines of text, or JSON objects with prompt or messages.")
+    return [prompt_row(entry, f"{path}, {place}") for place, entry in entries]
 
 
 def _json(text: str, path: Path, lines_before: int = 0) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tritune.common import model_config
+from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
 from tritune.common.input_data import LONGEST_CYCLE_S
 from tritune.common.points import CONSTANT, LOG, POISSON
@@ -59,10 +60,11 @@ def entry_of(
         is_rate=is_rate,
         loads_written=bool(written),
         batches_written=not sizes,
-        lengths=tuple(stream.lengths(options) if stream else [(0, 0)]),
+        lengths=tuple(stream.lengths(options, inputs) if stream else [(0, 0)]),
         streams=bool(stream),
     )
-    if not options.is_open_loop:
+    # Only perf_analyzer has clients that both wait and keep a rate.
+    if not options.is_open_loop and not (is_rate and options.engine != TRITON):
         return entry
     has_choice = bool(member.variants or member.settings)
     return open_entry(entry, options, inputs, is_searched=False, has_choice=has_choice)
@@ -77,6 +79,8 @@ def open_entry(entry: Entry, options: Options, inputs: Inputs, is_searched: bool
     high = options.run_config_search_max_request_rate if "run_config_search_max_request_rate" in options.given else high
     steps = written or rate_steps(low / (log_rate or 1), max(low, high) / (log_rate or 1))
     loads = tuple(float(f"{step * log_rate:.10g}") for step in steps) if log_rate else steps
+    # An engine's answers take seconds, so it rides out bursts that are shorter.
+    searched_s = _SEARCHED_REPLAY_S if options.engine == TRITON else _COMPARED_REPLAY_S
     return replace(
         entry,
         loads=loads,
@@ -86,8 +90,7 @@ def open_entry(entry: Entry, options: Options, inputs: Inputs, is_searched: bool
         arrivals=arrivals_of(options, inputs),
         log_rate=log_rate,
         share=log_rate,
-        replay_s=(_SEARCHED_REPLAY_S if not written else _COMPARED_REPLAY_S if has_choice else _LONE_REPLAY_S)
-        * bool(log_rate),
+        replay_s=(searched_s if not written else _COMPARED_REPLAY_S if has_choice else _LONE_REPLAY_S) * bool(log_rate),
     )
 
 

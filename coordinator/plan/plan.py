@@ -11,7 +11,7 @@ from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.input_data import given_shapes
-from tritune.common.metrics import OUTPUT_TAGS
+from tritune.common.metrics import OUTPUT_TAGS, TOKEN_THROUGHPUT, TOKENS_PER_GPU
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure
 from tritune.common.points import Demand, ModelVariant, Point, Variant
@@ -22,18 +22,18 @@ from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.engines.engine import Launch, Model, Variants
 from tritune.coordinator.engines.member import Member, choice_key
-from tritune.coordinator.engines.registry import ENGINES, TRITON
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.engines.triton import backends, batch_ties
 from tritune.coordinator.engines.triton.configs import for_host, swept_fields
-from tritune.coordinator.plan import checks, shared_memory
+from tritune.coordinator.plan import checks, engine_server, shared_memory
 from tritune.coordinator.plan.files import Bundle, Source
 from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.loads import arrivals_of, entry_of, open_entry
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
-from tritune.coordinator.plan.streams import stream_of
+from tritune.coordinator.plan.streams import longest_request, stream_of
 from tritune.coordinator.plan.subject import Subject
-from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.goal import Goal, ModelGoal
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Entry, Space
 from tritune.coordinator.traffic.request_log import Replay
@@ -64,7 +64,7 @@ class Plan:
             checks.check_entry(name, self._served[name], options, *details, warn)
         self._bundle, self._inputs_tree = self._encode_inputs()
         guided = subject.lead.run_config_search_mode != "brute"
-        self.engine = ENGINES[TRITON]
+        self.engine = ENGINES[subject.lead.engine]
         self.models: list[Model] = []
         self._variants: list[Variants] = []
         for name in reversed(subject.parts):  # Callers first, as their largest batches are their members' smallest.
@@ -83,7 +83,7 @@ class Plan:
             steps=tuple((names.index(name), names.index(step)) for name, step in steps),
             batch_bounds={names.index(name): ends for name, ends in self.bounds.items()},
         )
-        self.goal = Goal(tuple(map(model_goal_of, subject.entries.values())))
+        self.goal = Goal(tuple(model_goal_of(one, self._usual_goal()) for one in subject.entries.values()))
         self.proposer = proposer_of(self.space, self.goal, subject.lead)
         self._check_size()
         self._checks_outputs()
@@ -104,6 +104,10 @@ class Plan:
     def proposer_on(self, gpus: int) -> Proposer:
         """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
         return proposer_of(replace(self.space, gpus=gpus), self.goal, self.subject.lead)
+
+    @property
+    def writes_prompts(self) -> bool:
+        return any(stream and stream.has_prompt and stream.has_tokens for stream in self._streams.values())
 
     @property
     def wants_capacity(self) -> bool:
@@ -128,7 +132,8 @@ class Plan:
             )
             for entry, name, demand in pairs
         )
-        members = (Member(one.name, own) for one, own in zip(self.space.members, winner.variant.models, strict=True))
+        chosen = zip(self.space.members, winner.variant.models, strict=True)
+        members = (Member(one.name, own, is_engine=one.is_engine) for one, own in chosen)
         space = Space(tuple(members), tuple(entries), gpus=gpus, chosen=winner.variant)
         return proposer_of(space, self.goal.for_capacity(), self.subject.lead)
 
@@ -153,8 +158,8 @@ class Plan:
             models=tuple(map(self._stored_model, space.members)),
             entries=tuple(subject.entries),
             goal=self.goal,
-            repository=subject.options.model_repository,
-            launch_mode=subject.options.triton_launch_mode,
+            repository=subject.options.model_repository if subject.is_triton else "",
+            launch_mode=server.launch_mode,
             server=" ".join([*_spelt(server.flags), *(f"${name}" for name in server.environment)]),
             client=" ".join(word for inputs in subject.inputs.values() for word in _spelt(inputs.flags)),
             version=version(),
@@ -162,7 +167,11 @@ class Plan:
             skipped=tuple(self.skipped),
             presentation=presentation_of(subject.options),
             hold_s=subject.options.min_duration,
-            engine=TRITON,
+            engine=subject.lead.engine,
+            command=server.command,
+            model_path=str(engine_server.local_model(subject.lead) or subject.lead.model_path),
+            url=subject.lead.url,
+            shared_prefix=subject.lead.shared_prefix_length,
             checks_outputs=self._checks_outputs(),
             server_flags=server.flags,
             server_variables=tuple(server.environment),
@@ -204,6 +213,9 @@ class Plan:
                 drawn = (options.prompt_count if stream.has_prompt else 1, options.prompt_seed)
                 file = inputs.prompts_file if stream.has_prompt else ""
                 prompts = Prompts(file, *lengths, *drawn, options.token_output, without_tokens=not stream.has_tokens)
+                prompts = structs.replace(
+                    prompts, output_stddev=options.output_length_stddev, shared_prefix=options.shared_prefix_length
+                )
             load = Load(name, demand.batch_size, demand.concurrency, 0, inputs.flags, prompts)
             if demand.arrivals:
                 stretch = replay[:-1] if (replay := self.replay(name, demand)) else ()
@@ -219,8 +231,15 @@ class Plan:
                 models[index] = ModelSetup(models[index].name, models[index].config, tree)
         kinds = [kind for load in loads for kind in flag_values(load.flags, "shared-memory")]
         server, settings = shared_memory.prepared(launches[-1].server, kinds, hardware.triton), subject.settings()
+        gpu_count = gpu_count or self.space.gpus_to_give(point.variant, len(hardware.gpus))
         parts = (tuple(models), tuple(loads), self._inputs_tree, server, settings, gpu_count, repeat)
         return Trial(*parts, beside=subject.beside.trees), bundle
+
+    def _usual_goal(self) -> ModelGoal:
+        """An engine is asked for tokens, and for each GPU's where it may take several, or the most GPUs would win."""
+        if self.subject.is_triton:
+            return ModelGoal()
+        return ModelGoal(((TOKENS_PER_GPU if self.space.members[0].gpus_needed else TOKEN_THROUGHPUT, 1.0),))
 
     def _encode_inputs(self) -> tuple[Bundle, str]:
         bundle, sources = Bundle(), dict[str, Source | None]()
@@ -237,7 +256,8 @@ class Plan:
         if config.max_batch_size:  # A Python model may overwrite it, and then that is what its default has.
             config.max_batch_size = served.max_batch_size
         sizes = (self._caller_batches(name), self.bounds.get(name, (0, 0))[1])
-        return Model(name, part.options, config, served, self.subject.server(), part.folder, *sizes, guided)
+        longest = longest_request(part.options, self.subject.inputs.get(name))
+        return Model(name, part.options, config, served, self.subject.server(), part.folder, *sizes, guided, longest)
 
     def _gpu_counts(self) -> tuple[int, ...]:
         """Leaves out the counts that lack a GPU which every variant of a model names."""
@@ -262,13 +282,14 @@ class Plan:
         return records.Model(
             member.name,
             self.subject.parts[member.name].tree,
-            served.platform or served.backend,
+            served.platform or served.backend if self.subject.is_triton else self.subject.lead.engine,
             model_config.is_ensemble(served),
             automatic_range(Role.INSTANCES, [base.instances for base in member.bases]),
             automatic_range(Role.BATCH, [base.max_batch_size for base in member.bases]),
             member.settings,
             member.written,
             self.subject.parts[member.name].config_file,
+            member.is_engine,
         )
 
     def _checks_outputs(self) -> bool:
@@ -343,8 +364,8 @@ def setups(
     return tuple(
         ModelSetup(
             part.name,
-            model_config.render(for_host(config, has_gpu, gpu_count)),
-            "" if subject.is_remote else part.tree,
+            model_config.render(for_host(config, has_gpu, gpu_count)) if subject.is_triton else "",
+            part.tree if subject.sends_files else "",
         )
         for part, config in zip(subject.parts.values(), configs, strict=True)
     )

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from tritune.coordinator.config.options.search import SearchOptions
+from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.search.brute import GridSearch
 from tritune.coordinator.search.climb import HillClimb
 from tritune.coordinator.search.confirm import Confirmation, Repeats
+from tritune.coordinator.search.engine_search import EngineSearch
 from tritune.coordinator.search.guided import GuidedSearch
 from tritune.coordinator.search.open_loop import OpenLoopSearch
 from tritune.coordinator.search.proposer import Proposer
@@ -15,7 +16,7 @@ from tritune.coordinator.search.space import Space
 from tritune.coordinator.search.strategy import Strategy
 
 
-def proposer_of(space: Space, goal: Goal, options: SearchOptions) -> Proposer:
+def proposer_of(space: Space, goal: Goal, options: Options) -> Proposer:
     confirms = options.confirm != 0
     repeats = Repeats() if options.confirm is None else Repeats(*[options.confirm] * 3)
     strategy = _strategy(space, goal, options, careful=confirms)
@@ -34,9 +35,11 @@ def proposer_of(space: Space, goal: Goal, options: SearchOptions) -> Proposer:
     )
 
 
-def _strategy(space: Space, goal: Goal, options: SearchOptions, careful: bool) -> Strategy:
+def _strategy(space: Space, goal: Goal, options: Options, careful: bool) -> Strategy:
     is_searched = not all(entry.loads_written for entry in space.entries)
     is_brute = options.run_config_search_mode == "brute"
+    if space.is_one_engine and options.run_config_search_mode == "quick" and not space.is_grid:
+        return EngineSearch(space, goal, careful, options.max_starts, is_hurried=bool(options.time_budget))
     if space.is_open_loop and (is_searched or not (is_brute or space.is_grid)):
         return OpenLoopSearch(space, goal, careful, every_variant=is_brute)
     if is_brute or space.is_grid:

@@ -4,12 +4,15 @@ import itertools
 from dataclasses import dataclass
 
 from tritune.common import language, model_config
+from tritune.common.engines import TRITON
 from tritune.common.metrics import METRICS
 from tritune.common.model_config import ModelConfig
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.models import USUAL_INPUT_LENGTH, USUAL_OUTPUT_LENGTH
 from tritune.coordinator.plan.inputs import Inputs
 
-_USUAL_INPUT_LENGTH, _USUAL_OUTPUT_LENGTH = 128, 32
+_DEVIATIONS = 4
+_BYTES_PER_TOKEN = 3  # English has about four, and code and other scripts have fewer.
 
 
 @dataclass(frozen=True)
@@ -18,16 +21,22 @@ class Stream:
     has_output_length: bool
     has_tokens: bool
 
-    def lengths(self, options: Options) -> list[tuple[int, int]]:
-        """Returns the lengths of input and output to measure. 0 is one that tritune does not set."""
-        inputs = (
-            options.input_length or (_USUAL_INPUT_LENGTH,) if self.has_prompt and not options.prompts_file else (0,)
+    def lengths(self, options: Options, inputs: Inputs) -> list[tuple[int, int]]:
+        """Returns the lengths of input and output to measure. 0 is one that the user's requests have of their own."""
+        makes_prompts = self.has_prompt and not (
+            inputs.prompts and all(row.text or row.input_length for row in inputs.prompts)
         )
-        outputs = options.output_length or (_USUAL_OUTPUT_LENGTH,) if self.has_output_length else (0,)
-        return list(itertools.product(inputs, outputs))
+        sets_length = self.has_output_length and not (
+            inputs.prompts and all(row.output_length for row in inputs.prompts)
+        )
+        of_prompts = options.input_length or (USUAL_INPUT_LENGTH,) if makes_prompts else (0,)
+        of_answers = options.output_length or (USUAL_OUTPUT_LENGTH,) if sets_length else (0,)
+        return list(itertools.product(of_prompts, of_answers))
 
 
 def stream_of(name: str, served: dict[str, ModelConfig], options: Options, inputs: Inputs) -> Stream | None:
+    if options.engine != TRITON:
+        return Stream(has_prompt=True, has_output_length=True, has_tokens=True)
     config, is_llm = served[name], options.model_type == "LLM"
     if not (is_llm or _is_decoupled(config, served)):
         return None
@@ -38,6 +47,22 @@ def stream_of(name: str, served: dict[str, ModelConfig], options: Options, input
         has_output_length=is_written and language.takes_output_length(config),
         has_tokens=asks_for_tokens or language.gives_tokens(config),
     )
+
+
+def longest_request(options: Options, inputs: Inputs | None) -> int:
+    """Returns about the most tokens that a prompt and its answer have together."""
+    prompt = max(options.input_length, default=USUAL_INPUT_LENGTH) + _DEVIATIONS * options.input_length_stddev
+    answer = max(options.output_length, default=USUAL_OUTPUT_LENGTH) + _DEVIATIONS * options.output_length_stddev
+    own = (
+        (
+            options.shared_prefix_length + len(row.text.encode()) // _BYTES_PER_TOKEN
+            if row.text
+            else row.input_length or prompt
+        )
+        + (row.output_length or answer)
+        for row in (inputs.prompts if inputs else ())
+    )
+    return max(own, default=prompt + answer)
 
 
 def token_metric(options: Options) -> str | None:

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from tritune.common import model_config
 from tritune.common.digest import digest
+from tritune.common.engines import TRITON
 from tritune.common.errors import suggest
+from tritune.common.language import INPUT_LENGTH_KEYS, OUTPUT_LENGTH_KEYS, PROMPT_KEYS
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
 from tritune.common.trial import Docker, Flag, Server, Settings, flag_values
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.output_paths import written_paths
-from tritune.coordinator.plan import beside, files
+from tritune.coordinator.plan import beside, engine_server, files
 from tritune.coordinator.plan.beside import Beside
 from tritune.coordinator.plan.inputs import Inputs, gather
 from tritune.coordinator.plan.parts import Part, PartFinder
@@ -36,6 +38,7 @@ class Subject:
     inputs_hash: str = ""  # Of the input files as the user gave them.
     inputs_tree: str = ""  # Those that a server needs, such as certificates. A plan adds the input data.
     beside: Beside = field(default_factory=Beside)
+    command_files: str = ""  # The hash of those that an engine's command names.
 
     @property
     def name(self) -> str:
@@ -48,7 +51,16 @@ class Subject:
 
     @property
     def is_remote(self) -> bool:
-        return self.options.triton_launch_mode == "remote"
+        return self.is_triton and self.options.triton_launch_mode == "remote"
+
+    @property
+    def is_triton(self) -> bool:
+        return self.lead.engine == TRITON
+
+    @property
+    def sends_files(self) -> bool:
+        """An engine's weights may be huge, and the coordinator's own agent reads them where they are."""
+        return not self.is_remote if self.is_triton else not engine_server.has_own_agent(self.options)
 
     @property
     def config_name(self) -> str:
@@ -57,6 +69,9 @@ class Subject:
 
     def find_parts(self, served: Mapping[str, ModelConfig] | None = None) -> None:
         """Finds the models and their configs: in the repository, or in what a remote server has `served`."""
+        if not self.is_triton:
+            self.parts = {self.name: Part(self.name, self.lead, model_config.parse(), is_whole=True)}
+            return
         self.parts = PartFinder(self.options, self.entries, self.repository, self.config_name, served).find()
 
     def _server_flags(self) -> tuple[Flag, ...]:
@@ -67,10 +82,14 @@ class Subject:
 
     def hash_files(self) -> None:
         repository = Path(self.options.model_repository)
-        for part in self.parts.values() if self.options.model_repository else ():
-            # A remote server has its own copy, but an edit here still tells that it may have changed.
-            bundle = files.Bundle() if self.is_remote else self.bundle
+        # A remote server has its own copy, but an edit here still tells that it may have changed.
+        bundle = self.bundle if self.sends_files else files.Bundle()
+        for part in self.parts.values() if self.repository else ():
             part.tree = bundle.add_tree(files.model_files(repository / part.name, part.config_file))
+        if not self.is_triton:
+            weights = engine_server.model_sources(self.lead)
+            self.parts[self.name].tree = bundle.add_tree(weights) if weights else ""
+            self.command_files = files.Bundle().add_tree(engine_server.named_files(self.lead))
         if self.repository and not self.is_remote:
             self.beside = beside.find(list(self.parts.values()), self.repository, self.server(), self.bundle)
         sources = {path: source for one in self.inputs.values() for path, source in one.sources.items()}
@@ -79,6 +98,8 @@ class Subject:
         self.inputs_tree = self.bundle.add_tree(sources) if sources else ""
 
     def server(self, streams: bool = False) -> Server:
+        if not self.is_triton:
+            return engine_server.server_of(self.lead)
         options, models = self.options, list(self.entries.values())
         mode = options.triton_launch_mode
         protocol = "grpc" if streams or mode == "c_api" else self.lead.client_protocol
@@ -95,7 +116,7 @@ class Subject:
         if protocol == "http" and any(flag.name.startswith("ssl-https") for flag in client_flags):
             endpoint = "https://" + endpoint.split("://")[-1]
         remote = self.is_remote
-        is_here = mode in ("local", "c_api") and not (options.agent or options.discover or options.ray)
+        is_here = mode in ("local", "c_api") and engine_server.has_own_agent(options)
         return Server(
             launch_mode=mode,
             protocol=protocol,
@@ -136,6 +157,7 @@ class Subject:
         """
         server = self.server()
         docker = server.docker or Docker()
+        hub_name = "" if any(part.tree for part in self.parts.values()) else server.model_path
         names_gpus = any(model_config.gpus_needed(part.config) for part in self.parts.values())
         loads = [
             (
@@ -146,6 +168,8 @@ class Subject:
                     model.prompt_count,
                     model.prompt_seed,
                     model.token_output,
+                    *[model.output_length_stddev, model.shared_prefix_length]
+                    * bool(model.output_length_stddev or model.shared_prefix_length),
                 ),
             )
             for name, model in self.entries.items()
@@ -161,6 +185,7 @@ class Subject:
             *self.beside.hashes,
             *["own gpus"] * (bool(self.lead.gpu_counts) and names_gpus),  # 0.1.0 measured these on other GPUs.
             *(inputs.log.digest for inputs in self.inputs.values() if inputs.log),
+            *[] if self.is_triton else [server.engine, server.command, hub_name, self.command_files],
         )
 
 
@@ -170,8 +195,12 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
     Files are not hashed yet, so that bad input ends quickly.
     """
     where, outputs = options.given.get("model_repository", ""), [path for path, _ in written_paths(options)]
-    repository = Repository(options.model_repository, where, outputs) if options.model_repository else None
     models = options.profile_models
+    is_triton = all(model.engine == TRITON for model in models.values())
+    repository = (
+        Repository(options.model_repository, where, outputs) if options.model_repository and is_triton else None
+    )
+    loose_keys = () if is_triton else (*PROMPT_KEYS, *INPUT_LENGTH_KEYS, *OUTPUT_LENGTH_KEYS)
     groups = [models] if options.run_config_profile_models_concurrently_enable else [{k: v} for k, v in models.items()]
     found, read_once = [], functools.cache(read_log)  # Several models may have one log.
     for group in groups:
@@ -186,7 +215,9 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
             warn(f"'{subject.name}' has no configs/{subject.config_name}.pbtxt, so Triton takes its {CONFIG_FILE}.")
         for index, (name, model) in enumerate(group.items()):
             log = (
-                read_once(Path(model.traffic), model.traffic_unit, model.traffic_resolution) if model.traffic else None
+                read_once(Path(model.traffic), model.traffic_unit, model.traffic_resolution, loose_keys)
+                if model.traffic
+                else None
             )
             for doubt in log.about.doubts if log else ():
                 warn(f"{model.traffic}: {doubt}")

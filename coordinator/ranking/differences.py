@@ -18,6 +18,8 @@ _WHOLLY_OTHER = 1.0  # The distance of an answer that cannot be compared, and th
 # Against a default that differs from itself, a variant must stand out in one of two ways.
 _OUTLIER = 10.0  # One answer is this many times further off than the default ever was.
 _TIMES_THE_NOISE, _STANDARD_ERRORS = 2.0, 4.0  # Or its mean distance is beyond this.
+# Any other batch or kernel rounds otherwise, which turns a greedy text wherever two words are nearly as likely.
+_TEXTS_BY_ROUNDING = 2
 
 NOT_FINITE = "NaN or infinity"
 OTHER_SHAPE = "another shape"
@@ -37,6 +39,11 @@ class Difference(Struct, frozen=True):
     error: float = 0.0  # The largest.
     faults: tuple[str, ...] = ()
     is_exact: bool = False
+    is_generated: bool = False
+
+    @property
+    def disagreeing_share(self) -> float:
+        return len(self.disagreeing) / max(1, len(set(self.numbers)))
 
 
 def compare(reference: Mapping[int, Answer], answers: Iterable[Answer], errors_count: bool) -> tuple[Difference, ...]:
@@ -55,6 +62,9 @@ def stands_out(difference: Difference, noise: Sequence[Difference]) -> bool:
     own = [distance for one in noise for distance in one.distances] or [0.0]
     # A model that samples gives answers of other lengths, but no more NaNs than it did.
     new_faults = set(difference.faults) - {fault for one in noise for fault in one.faults} - {OTHER_SHAPE, EMPTY}
+    if difference.is_generated and not new_faults:
+        usual = max((one.disagreeing_share for one in noise), default=0.0) * len(set(difference.numbers))
+        return len(difference.disagreeing) > _TEXTS_BY_ROUNDING + _TIMES_THE_NOISE * usual
     if new_faults or worst > _OUTLIER * max(own):
         return True
     by_request = defaultdict(list)  # A request that was sent many times is still one sample.
@@ -93,6 +103,7 @@ def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Differ
         max(errors),
         tuple(sorted(faults)),
         is_exact=any(theirs.is_exact for theirs, _ in tensors if theirs),
+        is_generated=any(theirs.is_generated for theirs, _ in tensors if theirs),
     )
 
 

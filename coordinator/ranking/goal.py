@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tritune.common.metrics import (
     AVERAGE_LATENCY,
+    FIRST_TOKEN,
     GOODPUT,
     METRICS,
     OUTPUT_AGREEMENT,
@@ -15,11 +16,14 @@ from tritune.common.metrics import (
     QUEUE,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
+    TOKENS_PER_GPU,
+    TOKENS_PER_USER,
 )
 
 Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
 # No metric, but a mark among a variant's figures: its outputs differ, or may, so only a limit on them lets it pass.
 MUST_BE_ADMITTED = "must_be_admitted"
+_RATES = (THROUGHPUT, TOKEN_THROUGHPUT, TOKENS_PER_GPU)
 SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
 TIMING_MARGIN = 0.03  # A long run meets slower moments than a short one, so timings keep this much in hand.
 WIDE_MARGIN = 0.05  # A percentile can seldom be proved with less to spare.
@@ -47,6 +51,11 @@ class Limit(Struct, frozen=True):
         return interval is not None and min(map(self.spare, interval)) < 0
 
     @property
+    def is_floor_on_load(self) -> bool:
+        """Returns whether more load helps to keep it. Each user's tokens come more slowly under more."""
+        return not self.is_max and METRICS[self.tag].is_timing and self.tag != TOKENS_PER_USER
+
+    @property
     def margin(self) -> float:
         return TIMING_MARGIN if METRICS[self.tag].is_timing else 0.0
 
@@ -62,6 +71,7 @@ class Limit(Struct, frozen=True):
         p90, p99 = (figures.get(f"{percentile[0]}_{name}") for name in ("p90", "p99"))
         tail = 1 - p90 / p99 if p90 and p99 else 0.0
         queueing = figures.get(QUEUE, 0.0) / figures.get(AVERAGE_LATENCY, math.inf)
+        queueing = 1.0 if percentile[0] == FIRST_TOKEN else queueing  # Its tail is nearly all waiting.
         return min(max(WIDE_MARGIN, _LEAST_RANDOM_MARGIN + _MARGIN_PER_TAIL * tail * queueing), _MOST_RANDOM_MARGIN)
 
     def describe(self) -> str:
@@ -141,7 +151,7 @@ class Goal(Struct, frozen=True):
     def for_capacity(self) -> "Goal":
         """Returns the goal of the most requests within the limits. Floors on them, and output limits, have no say."""
         kept = (
-            tuple(x for x in model.limits if x.tag not in OUTPUT_TAGS and (x.is_max or not METRICS[x.tag].is_timing))
+            tuple(x for x in model.limits if x.tag not in OUTPUT_TAGS and not x.is_floor_on_load)
             for model in self.models
         )
         return Goal(tuple(ModelGoal(limits=own, weight=one.weight) for one, own in zip(self.models, kept, strict=True)))
@@ -149,13 +159,13 @@ class Goal(Struct, frozen=True):
     @property
     def wants_most_requests(self) -> bool:
         """Returns whether a config's best point is the highest rate that it holds, and the best config the fastest."""
-        return all(tag in (THROUGHPUT, GOODPUT, TOKEN_THROUGHPUT) for _, tag, _ in self.terms())
+        return all(tag in (*_RATES, GOODPUT) for _, tag, _ in self.terms())
 
     @property
     def wants_only_capacity(self) -> bool:
         """Returns whether a longer wait costs nothing, so that only what the server gets through counts."""
-        waits = (limit for _, limit in self.limits() if limit.is_max and METRICS[limit.tag].is_timing)
-        return all(tag in (THROUGHPUT, TOKEN_THROUGHPUT) for _, tag, _ in self.terms()) and not any(waits)
+        waits = (limit for _, limit in self.limits() if METRICS[limit.tag].is_timing and not limit.is_floor_on_load)
+        return all(tag in _RATES for _, tag, _ in self.terms()) and not any(waits)
 
     def excess(self, figures: Figures, margin: Callable[[Limit, Mapping[str, float]], float] = lambda *_: 0.0) -> float:
         """Returns by how much the limits that were read are broken, in shares of their bounds."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tritune.common.histogram import Histogram
-from tritune.common.metrics import LATENCY, METRICS
+from tritune.common.metrics import BETWEEN_TOKENS, LATENCY, METRICS, PER_OUTPUT_TOKEN
 from tritune.common.outcome import LoadResult
 from tritune.coordinator.ranking.goal import Limit
 
@@ -28,6 +28,8 @@ def share_on_time(load: LoadResult, limits: Iterable[Limit]) -> float | None:
 
 
 def _late_share(load: LoadResult, name: str, bound_ms: float) -> float | None:
+    if name == BETWEEN_TOKENS and any(one.name == PER_OUTPUT_TOKEN for one in load.distributions):
+        name = PER_OUTPUT_TOKEN
     if kept := [one.histogram for one in load.distributions if one.name == name]:
         histogram = Histogram.decode(kept)
         return histogram.split(bound_ms)[1].total / histogram.total

@@ -96,6 +96,7 @@ class History:
         self.controls: dict[object, float] = {}  # The times of a lone request on the default config, freshly loaded.
         self.passed_over: set[Point] = set()  # The sweep ended without confirming them, and confirmed another.
         self.load_times_s: list[float] = []  # Sorted.
+        self.is_of_engine = False  # Its starts are spared, however quick they are on this host.
         self.has_result = False
         self._scatter: float | None = None
 
@@ -106,7 +107,7 @@ class History:
 
     @property
     def has_slow_loads(self) -> bool:
-        return self.load_s >= _SLOW_LOAD_S
+        return self.is_of_engine or self.load_s >= _SLOW_LOAD_S
 
     @property
     def loads(self) -> int:
@@ -149,7 +150,8 @@ class History:
     def add(self, proposal: Proposal, reading: Reading, key: str = "") -> None:
         """Adds a proposal's reading. `key` tells one control from another, as they all have the same point."""
         point = proposal.point
-        self.note_load(reading.load_s)
+        if self.is_of_engine or not reading.failure:  # An engine's starts are counted, however they end.
+            self.note_load(reading.load_s)
         if reading.failure and reading.failure.is_crash and point not in self.crashes.setdefault(point.variant, []):
             self.crashes[point.variant].append(point)
         is_fresh = (

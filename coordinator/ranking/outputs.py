@@ -23,7 +23,7 @@ TOGETHER = "together"
 IMPOSSIBLE = "impossible"
 
 # Where the default batches and that moves its own outputs by less, the user lives with it, and so may a variant.
-_MILD_DISTANCE = 0.15
+_MILD_DISTANCE, _MILD_SHARE_OF_TEXTS = 0.15, 0.35
 _PLAUSIBLE_COSINE = 0.9
 
 ByEntry = tuple[tuple[Difference, ...], ...]  # For each model that takes requests, and each of its outputs.
@@ -152,6 +152,7 @@ class OutputFindings:
         for entry in entries:
             noise = _of_entry(self.noise, entry)
             accepted = [one for one in _of_entry(by_default, entry) if _is_mild(one)]
+            noise += [one for one in accepted if one.is_generated]
             differs_alone.append(_any_stands_out(_of_entry(alone, entry), noise))
             differs.append(differs_alone[-1] or _any_stands_out(_of_entry(together, entry), noise, accepted))
             figures.append(figures_of(_of_entry([*alone, *together], entry)))
@@ -200,5 +201,7 @@ def _any_stands_out(differences: list[Difference], *baselines: list[Difference])
 
 
 def _is_mild(difference: Difference) -> bool:
+    if difference.is_generated:
+        return not difference.faults and difference.disagreeing_share <= _MILD_SHARE_OF_TEXTS
     distances = difference.distances or (0.0,)
     return not difference.faults and (fmean(distances) if difference.is_exact else max(distances)) <= _MILD_DISTANCE

@@ -94,7 +94,7 @@ class Pool:
         is_batched = self.closed_loop and any(load.requests > _BATCHED * load.batches > 0 for load in self.loads)
         if not (interval[0] > 0 and metric.is_timing and is_batched) or self.is_averaged:
             return interval
-        further = _LATER_TAIL_ERROR if metric.percentile and metric.percentile[1] > 0.5 else _LATER_RUN_ERROR
+        further = _LATER_TAIL_ERROR if metric.is_tail else _LATER_RUN_ERROR
         return bounds.widened(self.figures[tag], interval, further)
 
     def spread(self, tag: str) -> float:
@@ -103,8 +103,8 @@ class Pool:
         between, degrees, _ = self._standard_errors(mean) if mean in self.figures else (0.0, 0, 0.0)
         # Before a hold this only guesses at what will be known after it.
         factor = bounds.student(degrees) if self.slices and degrees > 1 else _NORMAL
-        is_tail = not tag.endswith("_p50")
-        return math.hypot(factor * between, self._lasting_error(_TAIL_ERROR if is_tail else _METHOD_ERROR))
+        lasting = _TAIL_ERROR if METRICS[tag].is_tail else _METHOD_ERROR
+        return math.hypot(factor * between, self._lasting_error(lasting))
 
     def standard_error(self, tag: str) -> float:
         """Returns a figure's standard error, as a share.
@@ -153,7 +153,7 @@ class Pool:
         if self.is_averaged:
             return fmean(values)
         # Without the timings, all that is known of a pooled percentile is that it exceeds no run's.
-        is_tail = METRICS[tag].percentile and not tag.endswith("_p50")
+        is_tail = METRICS[tag].is_tail
         if extreme := WORST.get(tag, max if is_tail or tag.endswith("_max") else min if tag.endswith("_min") else None):
             return extreme(values)
         return self._mean(self.counted, tag)[0]

@@ -7,7 +7,7 @@ there the wait follows from the spare rate alone: it exceeds t with a chance of 
 import math
 from collections.abc import Iterable
 
-from tritune.common.metrics import LATENCY, METRICS, THROUGHPUT
+from tritune.common.metrics import FIRST_TOKEN, LATENCY, METRICS, THROUGHPUT
 from tritune.common.points import POISSON, Point
 from tritune.coordinator.ranking.goal import Figures, Goal
 from tritune.coordinator.ranking.history import Reading
@@ -28,7 +28,12 @@ def ceiling(goal: Goal, point: Point, saturated: float) -> float:
     spare = [(1 - _NEAREST) * saturated]
     for entry, limit in goal.limits():
         percentile = METRICS[limit.tag].percentile
-        if percentile and percentile[0] == LATENCY and limit.is_max and point.demands[entry].arrivals == POISSON:
+        if (
+            percentile
+            and percentile[0] in (LATENCY, FIRST_TOKEN)
+            and limit.is_max
+            and point.demands[entry].arrivals == POISSON
+        ):
             # Further from saturation the formula overstates the wait, and readings are long enough to tell it.
             wait_s = _SHARE_FOR_WAITING * limit.bound / 1000
             spare.append(min(-math.log(1 - percentile[1]) / (2 * wait_s), _FURTHEST * saturated) if wait_s else 0.0)

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from tritune.common import model_config
+from tritune.common.engines import title
 from tritune.common.metrics import (
     AVERAGE_LATENCY,
     GPU_MEMORY,
@@ -23,7 +24,7 @@ from tritune.coordinator.engines.paths import label_of
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Limit
 from tritune.coordinator.ranking.pooling import Interval
-from tritune.coordinator.report import deployment, evidence, outputs, start_command, steadiness
+from tritune.coordinator.report import deployment, evidence, outputs, start_command, steadiness, tokens
 from tritune.coordinator.report.results import Ranking, Result
 
 _COMPARED = (
@@ -137,7 +138,7 @@ def margins(result: Result, row: Estimate) -> list[Margin]:
 
 def config_changes(result: Result, ranking: Ranking, row: Estimate) -> dict[str, list[str]]:
     """Returns the top-level fields of config.pbtxt that go and come, a line each, for each model that changes."""
-    if result.default is None:
+    if result.default is None or not result.is_triton:
         return {}
     pairs = zip(
         result.served_configs(result.default.variant, ranking),
@@ -160,7 +161,8 @@ def other_changes(result: Result, row: Estimate) -> list[str]:
         lines += [
             f"{model.name}/{one.file}: {'.'.join(map(str, one.keys))} = {label_of(one.value)}" for one in in_files
         ]
-    if result.sweep.server or any(edit.target != Target.FILE for edits in named.edits for edit in edits):
+    has_flags = result.sweep.server or any(edit.target != Target.FILE for edits in named.edits for edit in edits)
+    if result.sweep.command or (result.is_triton and has_flags):
         lines.append(start_command.one_line(result, row.point.variant))
     return lines
 
@@ -177,6 +179,8 @@ def field_lines(config: model_config.ModelConfig) -> list[str]:
 
 
 def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
+    if not result.is_triton:
+        return _describe_engine(result, ranking, row)
     placement = ranking.behind(row.point)[-1].outcome.placement
     parts = []
     for index in result.working:
@@ -190,9 +194,19 @@ def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
             batching = "its sequence batcher"
         platform = model.platform or "unknown"
         text = f"{instances}, max batch size {model_variant.max_batch_size}, {batching}, platform {platform}"
+        if model.is_engine:
+            text = f"an engine that batches by itself, platform {platform}"
         parts.append(f"{model.name}: {text}" if len(result.sweep.models) > 1 else text)
     gpus = f", on {words.plural(row.point.variant.gpu_count, 'GPU')}" if row.point.variant.gpu_count else ""
     return "; ".join(parts) + gpus
+
+
+def _describe_engine(result: Result, ranking: Ranking, row: Estimate) -> str:
+    if not result.sweep.command:
+        return f"the server at {result.sweep.url}, as it was running"
+    settings = words.describe_settings(result.variants[row.point.variant]) or "its own defaults"
+    gpus = ranking.gpus_taken(row.point)
+    return f"{title(result.sweep.engine)} with {settings}" + f", on {words.plural(gpus, 'GPU')}" * bool(gpus)
 
 
 def headline(result: Result, ranking: Ranking) -> str:
@@ -207,6 +221,8 @@ def headline(result: Result, ranking: Ranking) -> str:
         return f"No config is safe to deploy. The best, {name}, has crashed"
     if any(row.repeats for row in ranking.rows) and not result.is_confirmed(ranking.featured):
         return f"No config is confirmed. The best so far is {name}"
+    if not (result.is_triton or result.sweep.command):
+        return f"The best load is {words.describe_load(ranking.featured.point.demands)}"
     return f"Keep the default config, {name}" if ranking.featured.point.variant.is_default else f"Deploy {name}"
 
 
@@ -242,6 +258,7 @@ def standing(result: Result, ranking: Ranking) -> list[str]:
         notes.append("The default config has no measurement to compare with.")
     return [
         *notes,
+        *tokens.sentences(row),
         *filter(
             None, [outputs.sentence(ranking), steadiness.sentence(ranking), deployment.closed_loop_sentence(ranking)]
         ),

@@ -29,9 +29,9 @@ def threshold(rate: float) -> float:
 
 
 def manifest(result: Result, offer: Offer) -> bytes | None:
-    """Returns the manifest for an offer. There is none without a target, or where the plan may be too small."""
+    """Returns the manifest for a Triton. There is none without a target, or where the plan may be too small."""
     plan, capacity = offer.deployment, offer.capacity
-    if not (plan and capacity) or capacity.bound == UPPER:
+    if not (plan and capacity) or capacity.bound == UPPER or not result.is_triton:
         return None
     name = re.sub(r"[^a-z0-9]+", "-", result.sweep.subject.lower())[:_LONGEST_NAME].strip("-") or "triton"
     triggers = [

@@ -6,6 +6,7 @@ from tritune.common import model_config
 from tritune.common.metrics import (
     GPU_MEMORY,
     METRICS,
+    OUTPUT_AGREEMENT,
     OUTPUT_COSINE,
     OUTPUT_ERROR,
     P99,
@@ -13,6 +14,7 @@ from tritune.common.metrics import (
     RAM,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
+    TOKENS_PER_USER,
 )
 from tritune.coordinator import words
 from tritune.coordinator.ranking.differences import ROUNDING
@@ -28,7 +30,7 @@ def setting(result: Result, ranking: Ranking) -> str:
     parts = [
         hardware.describe_gpus(),
         f"{words.plural(hardware.cores, 'core')} of {hardware.cpu}" if hardware.cores else hardware.cpu,
-        f"Triton {hardware.triton}" if hardware.triton else "",
+        f"Triton {hardware.triton}" if hardware.triton else hardware.engine,
     ]
     goal = words.describe_goal(result.goal, result.sweep.entries)
     return f"Hardware {ranking.name}: {', '.join(filter(None, parts))}. Goal: {goal}."
@@ -69,10 +71,10 @@ def status(row: Estimate) -> str:
 
 
 def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
-    figures = totals(rows[0])
+    figures, likeness = totals(rows[0]), OUTPUT_AGREEMENT if result.is_one_engine else OUTPUT_COSINE
     tags = [
         THROUGHPUT,
-        *([OUTPUT_COSINE] if any(totals(row).get(OUTPUT_ERROR, 0.0) > ROUNDING for row in rows) else []),
+        *([likeness] if any(totals(row).get(OUTPUT_ERROR, 0.0) > ROUNDING for row in rows) else []),
         P99,
         *(tag for _, tag, _ in result.goal.terms()),
         *(limit.tag for _, limit in result.goal.limits()),
@@ -83,6 +85,9 @@ def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
         else [GPU_MEMORY if GPU_MEMORY in figures else RAM]
     )
     tags += [PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []
+    if not result.is_triton:  # Its users count tokens, not requests.
+        tags = [tag for tag in tags if tag not in (THROUGHPUT, P99)] + [words.BETWEEN_TOKENS, TOKENS_PER_USER]
+        tags = [*(tag for _, tag, _ in result.goal.terms()), *(one.tag for _, one in result.goal.limits()), *tags]
     return [tag for tag in dict.fromkeys(tags) if tag in figures][:5]
 
 
@@ -94,12 +99,16 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estima
         variant, placement = row.point.variant, ranking.behind(row.point)[-1].outcome.placement
         model_variants = [variant.models[index] for index in result.working]
         in_sequence = [model_config.is_sequence(result.configs(variant)[index]) for index in result.working]
-        lines.append([
-            result.name_of(row).replace(",", ",\n") if result.is_shared else result.name_of(row),
-            words.describe_settings(result.variants[variant]).replace(", ", "\n").replace("; ", "\n"),
+        tuned = words.describe_settings(result.variants[variant]).replace(", ", "\n").replace("; ", "\n")
+        batching = [
             "\n".join(placement.get(result.sweep.models[index].name, "") for index in result.working),
             "\n".join(str(model_variant.max_batch_size) for model_variant in model_variants),
             "\n".join(map(words.describe_batching, model_variants, in_sequence)).replace(" delay", ""),
+        ]
+        lines.append([
+            result.name_of(row).replace(",", ",\n") if result.is_shared else result.name_of(row),
+            tuned if result.is_triton else tuned.replace("flag:", ""),
+            *([""] * len(batching) if result.is_one_engine else batching),
             load_cell(row),
             *(figure(row, tag) for tag in tags),
             "" if all(status(one) == "Yes" for one in rows) else status(row),
@@ -176,14 +185,17 @@ def margins(report: Report, result: Result, row: Estimate) -> None:
 
 
 def why(report: Report, result: Result, ranking: Ranking, row: Estimate) -> None:
-    report.heading("What limits it", room=60)
     found = diagnosis.findings(result, ranking, row)
+    edges = diagnosis.edges(result, ranking, row) if row is ranking.verdict.winner else []
+    if result.is_one_engine and not edges:
+        return
+    report.heading("What limits it", room=60)
     for finding in found:
         where = f"{finding.model}: " if len(result.sweep.models) > 1 else ""
         report.text(f"{where}{finding.claim} Next: {finding.advice}")
-    if not found:
+    if not (found or result.is_one_engine):
         report.text("The evidence does not single out one limit.")
-    for note in diagnosis.edges(result, ranking, row) if row is ranking.verdict.winner else ():
+    for note in edges:
         report.text(note)
 
 

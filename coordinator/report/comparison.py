@@ -128,6 +128,7 @@ def _pair(
     for what, name in (
         ("triton", "Triton"),
         ("perf_analyzer", "perf_analyzer"),
+        ("engine", "Engine"),
         ("driver", "The driver"),
         ("cpu", "The CPU"),
     ):

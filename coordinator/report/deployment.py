@@ -19,6 +19,8 @@ _OF_A_COUNT = {"": "", LOWER: "at most ", UPPER: "at least "}
 
 
 def sentences(result: Result, offer: Offer) -> Iterator[str]:
+    if offer.cost_per_million_tokens is not None:
+        yield f"A million output tokens cost {offer.cost_per_million_tokens:,.3g}, on a replica that is kept this busy."
     if (capacity := offer.capacity) is None:
         return
     yield _what_one_holds(result, capacity)
@@ -40,9 +42,11 @@ def sentences(result: Result, offer: Offer) -> Iterator[str]:
         f"{autoscaling.threshold(rate):g} a second" + f" of {name}" * result.is_shared
         for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
     )
-    yield f"Scale out when Triton's {autoscaling.METRIC} rises by more than {rates} for each replica."
+    counter = f"Triton's {autoscaling.METRIC}" if result.is_triton else "the count of requests"
+    yield f"Scale out when {counter} rises by more than {rates} for each replica."
     if plan.is_too_sudden:
-        yield "The log's peak is over before an autoscaler would see it, so the manifest keeps those replicas running."
+        mend = "the manifest keeps" if result.is_triton else "keep"
+        yield f"The log's peak is over before an autoscaler would see it, so {mend} those replicas running."
 
 
 def cheapest_sentence(offers: list[Offer], target_rate: float | None) -> str:
@@ -122,6 +126,7 @@ def capacity_json(result: Result, offer: Offer) -> dict[str, Any] | None:
         "fails_at": capacity.fails_at,
         "scale_out": [
             {"model": name, "metric": autoscaling.METRIC, "query": autoscaling.query(name)}
+            | ({} if result.is_triton else {"metric": None, "query": None})
             | {"threshold": autoscaling.threshold(rate)}
             for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
         ],

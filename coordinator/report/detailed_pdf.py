@@ -20,7 +20,7 @@ from tritune.coordinator.checkpoint.readings import reading_of
 from tritune.coordinator.config.goals import Plot
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import answer, blocks, plots
+from tritune.coordinator.report import answer, blocks, plots, start_command
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
 
@@ -33,7 +33,7 @@ def detailed(result: Result, variant: Variant, options: ReportOptions, own_plots
         rows = ranking.verdict.by_variant[variant]
         _facts(report, result, ranking, rows)
         report.heading("Latency and resources", room=220)
-        report.plot(plots.latency_breakdown(rows), height=175)
+        report.plot({} if result.is_one_engine else plots.latency_breakdown(rows), height=175)
         wanted = own_plots or options.plots or plots.detailed_plots(options.mode == "offline")
         report.plot(plots.charts(result, wanted, [(name, rows)], ranking.verdict.winner), height=145)
         evidence = result.evidence(ranking.behind(rows[0].point)[-1])
@@ -84,7 +84,11 @@ def _measurements(report: Report, result: Result, ranking: Ranking, rows: Sequen
 
     def mean_batch(row: Estimate) -> str:
         stages = ranking.behind(row.point)[-1].outcome.stages
-        return f"{stages[0].mean_batch:.1f}" if len(stages) == 1 and stages[0].mean_batch else ""
+        return (
+            f"{stages[0].mean_batch:.1f}"
+            if len(stages) == 1 and stages[0].mean_batch and not result.is_one_engine
+            else ""
+        )
 
     has_limits = any(result.goal.limits()) or not all(row.passes for row in rows)
     lines = [
@@ -141,6 +145,11 @@ def _name_of_reading(repeat: int, is_counted: bool) -> str:
 
 def _reproduce(report: Report, result: Result, ranking: Ranking, row: Estimate, commands: Sequence[str]) -> None:
     hardware = ranking.hardware
+    if not result.is_triton:
+        if lines := start_command.printed_lines(result, row.point.variant):
+            report.heading("The command that starts it")
+            report.code(lines)
+        return
     if commands:
         report.heading("To reproduce the best point")
         driver = f", driver {hardware.driver}" if hardware.driver else ""

@@ -36,6 +36,8 @@ _NOTABLE_BATCH = 1.05  # A smaller mean batch would be shown as 1.0.
 
 def findings(result: Result, ranking: Ranking, row: Estimate) -> list[Finding]:
     """Returns what limits each model that takes requests, and at most one lesser cause for each."""
+    if any(model.is_engine for model in result.sweep.models):  # Triton records neither its queue nor its work.
+        return []
     measurements = ranking.behind(row.point)
     outcome = measurements[-1].outcome
     names = [model.name for model in result.sweep.models]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tritune.common.metrics import PER_JOULE, THROUGHPUT
+from tritune.common.metrics import PER_JOULE, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.report.capacity import Capacity, capacity_of
 from tritune.coordinator.report.results import Ranking, Result, totals
@@ -33,7 +33,8 @@ class Offer:
     capacity: Capacity | None  # None also for a closed loop of which no plan is wanted.
     deployment: Deployment | None
     thresholds: tuple[float, ...]  # For each model: the rate of one replica above which another should start.
-    price: float | None
+    price: float | None  # Of one replica.
+    cost_per_million_tokens: float | None = None  # Those of the answers.
 
     @property
     def cost_per_hour(self) -> float | None:
@@ -58,6 +59,8 @@ def _offer(result: Result, ranking: Ranking, options: ReportOptions) -> Offer:
     capacity, price = capacity_of(ranking), options.prices_per_hour.get(ranking.name)
     if capacity is None:
         return Offer(ranking, None, None, None, None, None, (), price)
+    if price is not None and not result.is_triton and (taken := ranking.gpus_taken(ranking.featured.point)):
+        price *= taken / max(taken, len(ranking.hardware.gpus))  # Further replicas take the slot's other GPUs.
     figures, demands = totals(ranking.featured), capacity.row.point.demands
     sizes = (demand.batch_size for demand in demands)
     inferences = sum(rate * size for rate, size in zip(capacity.rates, sizes, strict=True))
@@ -85,7 +88,11 @@ def _offer(result: Result, ranking: Ranking, options: ReportOptions) -> Offer:
     is_wanted = deployment or capacity.is_open_loop or any(demand.request_rate for demand in demands)
     cost = None if price is None else price / (inferences * 3600) * 1e6
     shown = capacity if is_wanted else None
-    return Offer(ranking, figures.get(THROUGHPUT), figures.get(PER_JOULE), cost, shown, deployment, thresholds, price)
+    held = totals(capacity.row)
+    tokens = held.get(TOKEN_THROUGHPUT, 0.0) / held[THROUGHPUT]  # Of one answer.
+    served = (figures.get(THROUGHPUT), figures.get(PER_JOULE))
+    token_cost = cost / tokens if cost is not None and tokens else None
+    return Offer(ranking, *served, cost, shown, deployment, thresholds, price, token_cost)
 
 
 def _replicas(rate: float, capacity: Capacity) -> int:

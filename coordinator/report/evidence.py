@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99
+from tritune.common.metrics import BETWEEN_TOKENS, ERROR_RATE, METRICS, P99
 from tritune.common.outcome import LoadResult
 from tritune.common.row_order import row_order
 from tritune.coordinator import words
@@ -105,7 +105,7 @@ def _what_is_known(pool: Pool, limit: Limit) -> str:
         return ""
     late = tail.histogram.split(limit.bound)[1].total / tail.histogram.total
     most = bounds.share_interval(late * tail.samples, tail.samples)[1]
-    what = "requests take" if metric.percentile[0] == LATENCY else "tokens take"
+    what = "tokens take" if metric.percentile[0] == BETWEEN_TOKENS else "requests take"
     fewest = bounds.fewest_samples(1 - share)
     needed = f"{fewest:,.0f} or more" if tail.samples < fewest else "more, or more to spare"
     return (

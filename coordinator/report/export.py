@@ -56,10 +56,11 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
                 for variant in _top(result, options)
             ]
             files.append(("Details", details[0].parent.parent))
-    if any(result.rankings[0].verdict.winner for result in results) and (output.root / BEST).is_dir():
+    winners = [result for result in results if result.rankings[0].verdict.winner]
+    if any(result.is_triton for result in winners) and (output.root / BEST).is_dir():
         files.append(("Serve", output.root / BEST))
-        scripts = (output.root / COMMANDS / safe_name(f"{result.sweep.subject}.sh") for result in results)
-        files += [("Start", script) for script in scripts if script.is_file()]
+    scripts = (output.root / COMMANDS / safe_name(f"{result.sweep.subject}.sh") for result in winners)
+    files += [("Start", script) for script in scripts if script.is_file()]
     files += [("Scale", path) for path in manifests]
     lines = [line for result in results for line in closing_lines(result, options)]
     if tally:

@@ -62,10 +62,9 @@ def weakness(result: Result, ranking: Ranking) -> Iterator[str]:
         return
     reasons = _weaknesses(ranking)
     if reasons:
-        yield (
-            f"The output check is weak, as {' and '.join(reasons)}. Give some hundred real requests as input-data "
-            "under perf_analyzer_flags."
-        )
+        mend = "Give some hundred real requests as input-data under perf_analyzer_flags."
+        mend = "Judge the winner's answers on your own tasks before you deploy it." if result.is_one_engine else mend
+        yield f"The output check is weak, as {' and '.join(reasons)}. {mend}"
     winner = ranking.verdict.winner
     better = (row.point.variant for row in ranking.rows if row.passes and winner and row.score > winner.score + TIE)
     unproved = list(dict.fromkeys(filter(outputs.is_provisional, better)))
@@ -167,7 +166,8 @@ def _weaknesses(ranking: Ranking) -> list[str]:
         bounds = [limit.bound for _, limit in ranking.goal.output_limits() if limit.tag == OUTPUT_AGREEMENT]
         if any(finding.differs) and bounds and finding.requests * (1 - max(bounds)) < _EXPECTED_MISSES:
             reasons.append(f"{finding.requests} requests cannot prove an agreement of {words.share(max(bounds))}")
-        if not reasons and finding.requests < _FEW_REQUESTS and outputs.has_own_settings(row.point.variant):
+        is_few = finding.requests < _FEW_REQUESTS and not ranking.history.is_of_engine  # An engine's number is fixed.
+        if not reasons and is_few and outputs.has_own_settings(row.point.variant):
             reasons.append(f"only {finding.requests} requests were compared")
     return reasons
 

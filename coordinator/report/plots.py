@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from tritune.common.metrics import (
     RAM,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
+    TOKENS_PER_GPU,
+    TOKENS_PER_USER,
 )
 from tritune.common.outcome import Evidence, Stage
 from tritune.coordinator import words
@@ -39,6 +42,7 @@ _GPU_MEMORY = Plot("gpu_mem_v_latency", "GPU memory against latency", P99, GPU_M
 _RAM = Plot("cpu_mem_v_latency", "RAM against latency", P99, RAM)
 _THROUGHPUT = Plot("throughput_v_latency", "Throughput against latency", P99, THROUGHPUT)
 _BY_BATCH = Plot("throughput_v_batch_size", "Throughput against batch size", "batch_size", THROUGHPUT)
+_TOKENS = Plot("tokens_per_gpu_v_per_user", "Tokens for each GPU and for each user", TOKENS_PER_USER, TOKENS_PER_GPU)
 _SPECIAL = (
     Plot("throughput_v_request_rate", "Requests served against requests sent", "request_rate", THROUGHPUT),
     Plot("tokens_v_first_token", "Token throughput against time to first token", words.FIRST_TOKEN, TOKEN_THROUGHPUT),
@@ -110,8 +114,23 @@ def pareto_front(rows: Iterable[Estimate]) -> list[Estimate]:
     return front
 
 
+def token_front(rows: Iterable[Estimate]) -> list[Estimate]:
+    """Returns the rows that no other beats both for each GPU and for each user."""
+    front: list[Estimate] = []
+    usable = [row for row in rows if TOKENS_PER_USER in totals(row) and not row.overloaded and not row.broke]
+    for row in sorted(usable, key=lambda row: (-totals(row)[TOKENS_PER_USER], -totals(row)[TOKENS_PER_GPU])):
+        if not front or totals(row)[TOKENS_PER_GPU] > totals(front[-1])[TOKENS_PER_GPU]:
+            front.append(row)
+    return front
+
+
+def has_tokens(ranking: Ranking) -> bool:
+    return TOKENS_PER_USER in totals(ranking.featured)
+
+
 def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
     plot, verdict = _THROUGHPUT._replace(title="Every measurement, and the best trade-offs"), ranking.verdict
+    plot, front = (_TOKENS, token_front) if has_tokens(ranking) else (plot, pareto_front)
     default = next((rows for variant, rows in verdict.by_variant.items() if variant.is_default), [])
     admitted = [row for row in ranking.rows if result.goal.admits_outputs(row.figures)]
     differing = [row for row in ranking.rows if not result.goal.admits_outputs(row.figures) and not row.overloaded]
@@ -119,11 +138,14 @@ def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
         Series("Measured", _pairs((row for row in admitted if not row.overloaded), plot), chart.PALE, "dot", False),
         Series("Overloaded", _pairs((row for row in ranking.rows if row.overloaded), plot), chart.GREY, "cross", False),
         Series("Outputs differ", _pairs(differing, plot), chart.PALETTE[1], "cross", False),
-        Series("Pareto front", _pairs(pareto_front(admitted), plot), chart.PALETTE[0]),
+        Series("Pareto front", _pairs(front(admitted), plot), chart.PALETTE[0]),
         Series("Default", _pairs(default, plot), chart.INK, "square", False),
         Series("Winner" if verdict.winner else "Nearest", _pairs([ranking.featured], plot), chart.ALERT, "star", False),
     ]
-    return {"pareto_front": _chart(result, plot, series)} if series[-1].points else {}
+    made = _chart(result, plot, series)
+    if plot is _TOKENS and not ranking.gpus(ranking.featured.point):
+        made = replace(made, title="Tokens for the server and for each user", y_label="Output Tokens (tokens/sec)")
+    return {"pareto_front": made} if series[-1].points else {}
 
 
 def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart | Bars]:

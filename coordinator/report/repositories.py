@@ -35,6 +35,7 @@ def check_output_repository(options: ReportOptions, models: Iterable[str]) -> No
 
 def write_variants(results: list[Result], options: ReportOptions, output: Output) -> None:
     current = {}
+    results = [result for result in results if result.is_triton]
     for result in results:
         for variant, named in result.variants.items():
             ranking = next((one for one in result.rankings if variant in one.history.by_variant), result.rankings[0])
@@ -51,6 +52,9 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
     """Writes the model repository that serves the winners, and returns what the user should know about it."""
     notes = []
     written: dict[str, tuple[str, dict[str, bytes]]] = {}
+    for result in (one for one in results if one.sweep.command and one.rankings[0].verdict.winner):
+        _write_script(result, options, [], output)
+    results = [result for result in results if result.is_triton]
     winners = {model.name for one in results if one.rankings[0].verdict.winner for model in one.sweep.models}
     for result in results:
         ranking, subject = result.rankings[0], result.sweep.subject
@@ -79,14 +83,17 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
                 output.write(subject, (folder, model.name, *path.split("/")), file)
         if not lack:
             notes += _write_beside(result, Path(source), winners, output)
-            given = (options.profile_models[name] for name in result.sweep.entries if name in options.profile_models)
-            values = {name: value for own in given for name, value in own.triton_server_environment.items()}
-            if "PYTHONPATH" in values:  # The script may be run in any folder.
-                values["PYTHONPATH"] = ":".join(map(os.path.abspath, filter(None, values["PYTHONPATH"].split(":"))))
-            only = [model.name for model in result.sweep.models] if results[1:] else []
-            script = start_command.script(result, variant, values, only)
-            output.write(subject, (COMMANDS, f"{subject}.sh"), script, is_program=True)
+            _write_script(result, options, [model.name for model in result.sweep.models] if results[1:] else [], output)
     return notes
+
+
+def _write_script(result: Result, options: ReportOptions, only: list[str], output: Output) -> None:
+    given = (options.profile_models[name] for name in result.sweep.entries if name in options.profile_models)
+    values = {name: value for own in given for name, value in own.triton_server_environment.items()}
+    if "PYTHONPATH" in values:  # The script may be run in any folder.
+        values["PYTHONPATH"] = ":".join(map(os.path.abspath, filter(None, values["PYTHONPATH"].split(":"))))
+    script = start_command.script(result, result.rankings[0].featured.point.variant, values, only)
+    output.write(result.sweep.subject, (COMMANDS, f"{result.sweep.subject}.sh"), script, is_program=True)
 
 
 def _write_beside(result: Result, repository: Path, winners: set[str], output: Output) -> list[str]:

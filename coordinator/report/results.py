@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from tritune.common import model_config
+from tritune.common.engines import TRITON, title
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, combine
@@ -89,6 +90,10 @@ class Ranking:
         """Returns the measurements that a point's figures come from."""
         return [self.measurements[point, repeat] for repeat in self.history.records[point].counted]
 
+    def gpus_taken(self, point: Point) -> int:
+        """Returns the number of GPUs that the server was given."""
+        return len(self.behind(point)[-1].outcome.gpus)
+
     def gpus(self, point: Point) -> list[GpuReading]:
         """Returns each GPU's mean readings at a point.
 
@@ -124,6 +129,19 @@ class Result:
     @property
     def is_shared(self) -> bool:
         return len(self.sweep.entries) > 1
+
+    @property
+    def is_triton(self) -> bool:
+        return self.sweep.engine == TRITON
+
+    @property
+    def is_one_engine(self) -> bool:
+        """Returns whether it batches by itself, also under Triton, so that instances and batch sizes say nothing."""
+        return all(model.is_engine for model in self.sweep.models)
+
+    @property
+    def where_to_look(self) -> str:
+        return f"the log of {title(self.sweep.engine)} (--triton-output-path)"
 
     @property
     def working(self) -> list[int]:
@@ -165,6 +183,8 @@ class Result:
         return self._flat[variant]
 
     def served_configs(self, variant: Variant, ranking: Ranking) -> list[ModelConfig]:
+        if not self.is_triton:
+            return self.configs(variant)
         has_gpu = bool(ranking.hardware.gpus) or self.sweep.launch_mode in ("remote", "imported")
         return [for_host(config, has_gpu, variant.gpu_count) for config in self.configs(variant)]
 
@@ -177,6 +197,7 @@ class Result:
         mend = {
             "gpu": "It needs a GPU that gives this reading; for a CPU model, also always_report_gpu_metrics.",
             "token": "It needs a model that streams tokens.",
+            "counts": "It needs a server that tells its counts of tokens.",
             "outputs": "It needs a sweep with the output check, on agents that are newer than 0.1.0.",
         }.get(METRICS[tag].source, "Choose one that this hardware and launch mode give.")
         return InputError(
@@ -232,6 +253,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
             continue
         if measurement.hardware not in histories:
             histories[measurement.hardware] = History(contents.output_findings(sweep, measurement.hardware, default))
+            histories[measurement.hardware].is_of_engine = all(model.is_engine for model in sweep.models)
         history, failure = histories[measurement.hardware], measurement.outcome.failure
         history.outputs.name(proposal.point.variant, contents.variants[measurement.variant].output_key)
         history.add(

@@ -28,7 +28,7 @@ class Finding:
 def findings(result: Result, ranking: Ranking) -> list[Finding]:
     found = []
     rankings = [one for one in (ranking, ranking.capacity) if one]
-    for index in result.working:
+    for index in (index for index in result.working if not result.sweep.models[index].is_engine):
         name = result.sweep.models[index].name
         if not (inputs := _open_inputs(_served(result, ranking, index))):
             continue

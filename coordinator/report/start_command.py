@@ -18,11 +18,34 @@ from tritune.coordinator.report.results import Result, labels_of
 _FROM_THE_SHELL = "\0"
 _SECRET = re.compile(r"TOKEN(?!IZER|S)|SECRET|PASS|CREDENTIAL|KEY|AUTH", re.IGNORECASE)
 _REPOSITORY = "\1"
+_PAGE_WIDTH = 90
 
 
 def one_line(result: Result, variant: Variant) -> str:
-    """Returns the command as it is typed in the export folder."""
+    """Returns the command as it is typed in the export folder. A server that was already running has none."""
     return " ".join(_words(result, variant, {}, BEST))
+
+
+def printed_lines(result: Result, variant: Variant) -> list[str]:
+    """Returns the command in lines that fit a page, and that a shell joins again."""
+    lines: list[str] = []
+    for part in _with_values(_words(result, variant, {}, BEST)):
+        if lines and len(lines[-1]) + len(part) < _PAGE_WIDTH:
+            lines[-1] += f" {part}"
+        else:
+            lines.append(part)
+    return [f"{line} \\" for line in lines[:-1]] + lines[-1:]
+
+
+def _with_values(words: Sequence[str]) -> list[str]:
+    """Joins each flag to the value after it."""
+    parts: list[str] = []
+    for word in words:
+        if parts and re.fullmatch(r"--[\w.-]+", parts[-1]) and not word.startswith("--"):
+            parts[-1] += f" {word}"
+        else:
+            parts.append(word)
+    return parts
 
 
 def script(result: Result, variant: Variant, values: Mapping[str, str], only: Sequence[str]) -> bytes:
@@ -31,12 +54,12 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
     words = _words(result, variant, known, f'"$(dirname "$0")/../{BEST}"')
     words += ["--model-control-mode=explicit", *(shlex.quote(f"--load-model={name}") for name in only)] if only else []
     about = " ".join(printable(result.describe(variant)).split())
-    where = (
-        "inside the image that was measured"
-        if result.sweep.launch_mode == "docker"
-        else "where tritonserver is on PATH"
-    )
-    command = " \\\n    ".join([*words, '"$@"'])
+    where = "where tritonserver is on PATH"
+    if result.sweep.launch_mode == "docker":
+        where = "inside the image that was measured"
+    elif not result.is_triton:
+        where = "on a host like the agents that measured it. Further arguments go to the server"
+    command = " \\\n    ".join([*_with_values(words), '"$@"'])
     return f"#!/bin/sh\n# Written by tritune. It serves {about}.\n# Run it {where}.\nexec {command}\n".encode()
 
 
@@ -44,7 +67,12 @@ def _words(result: Result, variant: Variant, values: Mapping[str, str], reposito
     flags, names = _server_of(result.sweep)
     if re.search(r"--shared-memory=(?!none)", result.sweep.client):
         flags = shared_memory.server_flags(flags, result.rankings[0].hardware.triton)
-    server = Server(flags=flags, environment={name: values.get(name, _FROM_THE_SHELL) for name in names})
+    server = Server(
+        flags=flags,
+        environment={name: values.get(name, _FROM_THE_SHELL) for name in names},
+        command=result.sweep.command,
+        model_path=result.sweep.model_path,
+    )
     edits = [edit for own in result.variants[variant].edits for edit in own]
     # A tuned variable is given its value even where that is the default's, as the shell may have another.
     for model, own in zip(result.sweep.models, variant.models, strict=True):

@@ -51,6 +51,7 @@ def _subject(result: Result, options: ReportOptions) -> Json:
     winners = {one.ranking.name: _winner(result, one) if one.ranking.verdict.winner else None for one in offers}
     cheapest = economics.cheapest(offers)
     return {
+        "engine": result.sweep.engine,
         "best": winners[first.name],
         "best_by_class": winners,
         "nearest": None if first.verdict.winner else _point(result, first, first.featured),
@@ -61,6 +62,7 @@ def _subject(result: Result, options: ReportOptions) -> Json:
                 "idle_server": offer.ranking.idle.host,
                 "inferences_per_joule": offer.per_joule,
                 "cost_per_million": offer.cost_per_million,
+                "cost_per_million_tokens": offer.cost_per_million_tokens,
                 "hosts_needed": offer.deployment.fewest if offer.deployment else None,
                 "replicas": offer.deployment.replicas if offer.deployment else None,
                 "cost_per_hour": offer.cost_per_hour,
@@ -106,7 +108,7 @@ def _winner(result: Result, offer: economics.Offer) -> Json:
             for one in worth.worths(result, ranking)
             if one.other
         ],
-        "command": start_command.one_line(result, row.point.variant),
+        "command": start_command.one_line(result, row.point.variant) or None,
         "at_edge": bool(diagnosis.edges(result, ranking, row)),
     }
 
@@ -141,7 +143,7 @@ def _point(result: Result, ranking: Ranking, row: Estimate) -> Json:
             for path, value in member["settings"].items()
         },
         "instances": sum(model_variant.instances for model_variant in variant.models),
-        "gpu_count": variant.gpu_count or None,
+        "gpu_count": (variant.gpu_count if result.is_triton else ranking.gpus_taken(row.point)) or None,
         "hardware": ranking.name,
         "load": _load(row.point.demands),
         "arrivals": row.point.demands[0].arrivals or None,

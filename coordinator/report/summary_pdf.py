@@ -6,7 +6,7 @@ from tritune.common.metrics import METRICS, P99, RAM, THROUGHPUT, TOKEN_THROUGHP
 from tritune.coordinator import words
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import answer, blocks, deployment, economics, plots, timeline, warnings
+from tritune.coordinator.report import answer, blocks, deployment, economics, plots, start_command, timeline, warnings
 from tritune.coordinator.report.chart import Bars
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
@@ -23,11 +23,15 @@ def summary(result: Result, options: ReportOptions) -> Report:
     offers = economics.offers(result, options)
     for ranking, offer in zip(result.rankings, offers, strict=True):
         _answer(report, result, ranking)
+        if result.sweep.command and ranking.verdict.winner:
+            report.heading("The command that starts it", room=50)
+            report.code(start_command.printed_lines(result, ranking.featured.point.variant))
         _plan(report, result, offer)
         if offer is offers[0] and (offers[1:] or options.prices_per_hour):
             _which_hardware(report, result, offers, options)
-        _changes_and_gains(report, result, ranking)
-        _trade_off(report, result, ranking)
+        # For a language model the chart is the answer, so it comes before the tables.
+        for part in (_trade_off, _changes_and_gains)[:: 1 if plots.has_tokens(ranking) else -1]:
+            part(report, result, ranking)
         _top_configs(report, result, ranking, options)
         blocks.members(report, result, ranking, ranking.featured)
         _sharing(report, result, ranking)
@@ -101,7 +105,8 @@ def _answer(report: Report, result: Result, ranking: Ranking) -> None:
 def _plan(report: Report, result: Result, offer: economics.Offer) -> None:
     lines = [*deployment.sentences(result, offer), *deployment.traffic_sentences(result, offer.ranking)]
     if lines:
-        report.heading("The plan" if offer.deployment else "Capacity" if offer.capacity else "The traffic", room=60)
+        topic = "The traffic" if offer.cost_per_million_tokens is None else "The cost"
+        report.heading("The plan" if offer.deployment else "Capacity" if offer.capacity else topic, room=60)
         report.text(" ".join(lines))
     report.plot(plots.latency_against_rate(result, offer), height=135)
 
@@ -112,7 +117,7 @@ def _changes_and_gains(report: Report, result: Result, ranking: Ranking) -> None
         report.heading("The lines of config.pbtxt that change")
         several = len(result.sweep.models) > 1
         report.code([line for model, lines in changes.items() for line in ([f"# {model}"] if several else []) + lines])
-    if has_winner and (lines := answer.other_changes(result, row)):
+    if has_winner and result.is_triton and (lines := answer.other_changes(result, row)):
         report.heading("What else it needs", room=50)
         report.code(lines)
     blocks.settings(report, result, ranking)
@@ -132,7 +137,7 @@ def _which_hardware(report: Report, result: Result, offers: list[economics.Offer
             offer.ranking.name,
             offer.ranking.hardware.describe_gpus(),
             result.name_of(offer.ranking.featured) if offer.throughput else "nothing passes",
-            *map(optional, (offer.throughput, offer.per_joule, offer.cost_per_million)),
+            *map(optional, (offer.throughput, offer.per_joule, offer.cost_per_million, offer.cost_per_million_tokens)),
             optional(offer.capacity.request_rate if offer.capacity else None)
             + "*" * bool(offer.capacity and offer.capacity.bound),
             str(offer.deployment.replicas if offer.deployment else ""),
@@ -148,6 +153,7 @@ def _which_hardware(report: Report, result: Result, offers: list[economics.Offer
         words.heading(THROUGHPUT),
         "Inferences per joule",
         "Cost of a million",
+        "Cost of a million tokens",
         "Requests/s of a replica",
         "Replicas",
         "Their cost an hour",
@@ -164,6 +170,8 @@ def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:
         return
     report.heading("The trade-off", room=235)
     report.plot(chart, height=185)
+    if plots.has_tokens(ranking):
+        return
     admitted = [row for row in ranking.rows if result.goal.admits_outputs(row.figures)]
     front = [row for row in plots.pareto_front(admitted) if row.point.variant not in ranking.history.crashes]
     best_within: dict[float, Estimate] = {}

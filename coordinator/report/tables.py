@@ -8,17 +8,22 @@ from dataclasses import dataclass
 
 from tritune.common.errors import printable
 from tritune.common.metrics import (
+    CACHE_HITS,
     ERROR_RATE,
     GOODPUT,
     GPU_MEMORY,
     GPU_POWER,
     GPU_UTILIZATION,
+    INPUT_TOKENS,
     METRICS,
     OUTPUT_TAGS,
+    OUTPUT_TOKENS,
     P99,
     PER_GPU,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
+    TOKENS_PER_GPU,
+    TOKENS_PER_USER,
 )
 from tritune.common.outcome import GpuReading
 from tritune.coordinator.checkpoint import peer
@@ -29,6 +34,7 @@ from tritune.coordinator.report.results import Ranking, Result, totals
 
 _GPU_TAGS = (GPU_MEMORY, GPU_UTILIZATION, GPU_POWER)
 _TOKEN_TAGS = ("inter_token_latency_p99", "time_to_first_token_p99", TOKEN_THROUGHPUT)
+_ENGINE_TAGS = (TOKENS_PER_GPU, TOKENS_PER_USER, INPUT_TOKENS, OUTPUT_TOKENS, CACHE_HITS)
 _SWEPT = "swept/"
 USUAL_PATHS = re.compile(r"max_batch_size|dynamic_batching|instance_group(\[\d+\](\.(count|kind|name))?)?")
 
@@ -71,14 +77,20 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
         *([ERROR_RATE] if any(figures.get(ERROR_RATE) for row in rows for figures in row.figures) else []),
         *(OUTPUT_TAGS if any(_shows_outputs(ranking) for result in results for ranking in result.rankings) else ()),
         *(["overloaded"] if any(row.overloaded for row in rows) else []),
+        *(
+            tag
+            for tag in _ENGINE_TAGS
+            if any(tag in totals(one.row) for one in lines if one.row and one.result.is_one_engine)
+        ),
         *(_SWEPT + path for path in dict.fromkeys(path for result in results for path in other_swept_paths(result))),
     ]
-    variant = ["batch_size", *loads, "model_config_path", "instance_group"]
+    is_triton = any(result.is_triton for result in results)
+    variant = ["batch_size", *loads, "model_config_path", *["instance_group"] * is_triton]
     for name, given, usual, content in (
         (
             options.filename_model_inference,
             options.inference_output_fields,
-            [*variant, "max_batch_size", "satisfies_constraints", THROUGHPUT, P99, *extras],
+            [*variant, *["max_batch_size"] * is_triton, "satisfies_constraints", THROUGHPUT, P99, *extras],
             lines,
         ),
         (
@@ -153,6 +165,8 @@ def _cell(line: _Line, field: str) -> str:
             label for label, model in zip(named.labels, models, strict=True) if model.name not in result.sweep.entries
         ]
         return f"{named.name}: {', '.join(members)}" if members else named.name
+    if field in ("instance_group", "max_batch_size", "dynamic_batching") and not result.is_triton:
+        return ""
     if field == "instance_group":
         placement = line.ranking.behind(row.point)[-1].outcome.placement
         return ",".join(placement.get(models[index].name, "") for index in result.working)
@@ -190,7 +204,7 @@ def _figure(line: _Line, tag: str) -> str:
         return ""
     if line.row and line.result.is_shared and METRICS[tag].is_timing:
         return f"{figures[tag]:.1f}, [{','.join(f'{own[tag]:.1f}' for own in line.row.figures)}]"
-    return f"{figures[tag]:.{6 if tag in (ERROR_RATE, *OUTPUT_TAGS) else 1}f}"
+    return f"{figures[tag]:.{6 if tag in (ERROR_RATE, CACHE_HITS, *OUTPUT_TAGS) else 1}f}"
 
 
 def _csv(rows: Sequence[Sequence[str]]) -> bytes:

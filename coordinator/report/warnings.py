@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from statistics import median_low
 from typing import NamedTuple
 
-from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99
+from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99, TOKEN_THROUGHPUT
 from tritune.common.outcome import FELL_BEHIND, Conditions, LoadResult
 from tritune.coordinator import words
+from tritune.coordinator.checkpoint.records import TOO_FEW_GPUS, TOO_FEW_STARTS
 from tritune.coordinator.ranking import bounds
 from tritune.coordinator.ranking.history import JITTER_MS
-from tritune.coordinator.report import deployment, evidence, outputs, steadiness
+from tritune.coordinator.report import deployment, evidence, outputs, steadiness, tokens
 from tritune.coordinator.report.results import Ranking, Result
 
 # Stalls are worth a word if they are at least this frequent or this long. Less is any host's hiccups.
@@ -46,6 +47,9 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
         "capacity": deployment.cautions,
         "traffic": _traffic,
         "cached": _cached,
+        "prefix_cache": tokens.cache_hits,
+        "lengths": tokens.lengths,
+        "refused_flags": tokens.refused_flags,
         "errors": _errors,
         "stalls": _stalls,
         "degrades": _degrades,
@@ -67,6 +71,10 @@ def left_out(result: Result) -> list[Caution]:
     found = []
     for reason, group in itertools.groupby(result.not_measured, key=lambda pair: pair[1]):
         mend = "The same command again goes on from here, and more time lets it finish."
+        if reason == TOO_FEW_GPUS:
+            mend = "Start an agent with more GPUs, or with fewer --slots."
+        elif reason == TOO_FEW_STARTS:
+            mend = "Run the same command with a larger --max-starts, and it goes on from here."
         text = f"Left out because {reason}: {words.listing([what for what, _ in group])}. {mend}"
         found.append(Caution("not_measured", text))
     if skipped := [f"{what}, as {reason}" for what, reason in result.sweep.skipped]:
@@ -98,8 +106,8 @@ def _crashes(result: Result, ranking: Ranking) -> Iterator[str]:
         yield (
             f"The server died or the model stopped working under {words.plural(len(crashes), 'config')}: "
             f"{words.listing(where)}. "
-            f"{ranking.first_crash} A config that crashed is never confirmed. Find the cause in Triton's log "
-            "(--triton-output-path); once it is mended, --retry-failed tries them again."
+            f"{ranking.first_crash} A config that crashed is never confirmed. Find the cause in "
+            f"{result.where_to_look}; once it is mended, --retry-failed tries them again."
         )
 
 
@@ -110,7 +118,7 @@ def _failed_later(result: Result, ranking: Ranking) -> Iterator[str]:
         yield (
             f"{words.plural(len(broke), 'point')} worked at first, and failed in a repeat or a hold: "
             f"{words.listing(where)}. {words.describe_failure(failure)} The cause may strike the answer too, later. "
-            "Find it in Triton's log (--triton-output-path), or hold the answer for longer with --min-duration."
+            f"Find it in {result.where_to_look}, or hold the answer for longer with --min-duration."
         )
 
 
@@ -178,7 +186,8 @@ def _stalls(_: Result, ranking: Ranking) -> Iterator[str]:
         # At a request rate, queues make a long tail by themselves.
         name = "p50" if demand.concurrency else "p90"
         usual, tail = figures.get(f"{LATENCY}_{name}"), figures.get(P99, 0.0)
-        if usual and not demand.log_rate and tail > max(_LONG_TAIL * usual, usual + _TELLING_STALL_MS):
+        is_spread = demand.log_rate or TOKEN_THROUGHPUT in figures  # Answers may differ in length, and wait for a slot.
+        if usual and not is_spread and tail > max(_LONG_TAIL * usual, usual + _TELLING_STALL_MS):
             both = f"the p99 is {words.number(tail)} ms, and the {name} {words.number(usual)} ms"
             yield f"Some requests took far longer than the rest: {both}. {mend}"
 

@@ -40,6 +40,8 @@ class Worth:
 
 
 def worths(result: Result, ranking: Ranking) -> list[Worth]:
+    if result.is_one_engine:  # Its settings gain by bearing more load, which a pair at one load would hide.
+        return []
     measured: dict[Point, Estimate | Failure] = dict(ranking.failures)
     measured |= {row.point: row for row in (*ranking.rows, *ranking.asides)}
     found: list[Worth] = []

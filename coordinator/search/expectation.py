@@ -6,7 +6,7 @@ from statistics import fmean, median
 from msgspec.structs import replace
 
 from tritune.common import outcome
-from tritune.common.metrics import LATENCY, METRICS, OUTPUT_TAGS, P99, THROUGHPUT
+from tritune.common.metrics import LATENCY, METRICS, OUTPUT_TAGS, P99
 from tritune.common.points import SEARCH, Point, Proposal
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History, Reading
@@ -48,21 +48,27 @@ def as_expected(history: History, goal: Goal) -> History:
     for proposal in history.pending.values():
         for role in (proposal.role, *history.records[proposal.point].roles):
             view.begin(replace(proposal, role=role))
-    view.load_times_s = history.load_times_s
+    view.load_times_s, view.is_of_engine = history.load_times_s, history.is_of_engine
     return view
 
 
-def without_luck(history: History, point: Point, first: Reading) -> Reading:
-    """Returns a first reading, or its repeats' figures if they fell far short. A lucky one would hide better points."""
+def with_repeats(history: History, point: Point, first: Reading) -> Reading:
+    """Returns a first reading, with the mean timings of its repeats if it has any."""
     repeats = [one for repeat, one in history.records[point].readings.items() if repeat and not one.failure]
     if first.failure or not repeats:
         return first
     figures = dict(first.figures[0])
     for tag in (tag for tag in figures if tag in METRICS and METRICS[tag].is_timing):
         figures[tag] = fmean(one.figures[0].get(tag, figures[tag]) for one in repeats)
-    has_longer_tail = figures.get(P99, 0.0) > _LETDOWN * first.figures[0].get(P99, 0.0)
-    is_slower = figures[THROUGHPUT] < _FALLS_SHORT * first.throughput
-    return replace(first, figures=(figures,)) if has_longer_tail or is_slower else first
+    return replace(first, figures=(figures,))
+
+
+def without_luck(history: History, point: Point, first: Reading) -> Reading:
+    """Returns a first reading, or its repeats' figures if they fell far short. A lucky one would hide better points."""
+    if (repeated := with_repeats(history, point, first)) is first:
+        return first
+    has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LETDOWN * first.figures[0].get(P99, 0.0)
+    return repeated if has_longer_tail or repeated.throughput < _FALLS_SHORT * first.throughput else first
 
 
 def with_outputs(history: History, goal: Goal) -> History:

@@ -1,7 +1,7 @@
 """The chance that a point works, learnt from those that were refused, ran out of memory, or answered wrongly."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from tritune.common.settings import Setting
 from tritune.coordinator.search.columns import Array, Columns
 
 Causes = Mapping[str, float]  # How likely each measure of size is to be the one that decides. "" stands for none.
+Blame = Callable[[Setting], float]  # How likely a setting is to be at fault, against 1 for any.
 
 _BOUNDS = 400
 _IN_A_BOUND = (0.6, 0.6, 0.35, 0.15)  # The chances that instances, max batch, filled batch and load count.
@@ -57,8 +58,17 @@ def chance_within_bounds(working: Columns, failed: Columns, at: Columns) -> Arra
     return np.asarray((weights @ (sizes(at) < bound) + _FLUKE) / (weights.sum() + _FLUKE), np.float32)
 
 
+def any_setting(_: Setting) -> float:
+    return 1.0
+
+
 def chance_by_rules(
-    settings: Sequence[Setting], working: Columns, failed: Columns, causes: Sequence[Causes], at: Columns
+    settings: Sequence[Setting],
+    working: Columns,
+    failed: Columns,
+    causes: Sequence[Causes],
+    at: Columns,
+    blame: Blame = any_setting,
 ) -> Array:
     """Explains each failure by rules such as "int8 with CUDA graphs" or "fp32 above this size".
 
@@ -69,7 +79,7 @@ def chance_by_rules(
     sizes, good, bad = _sizes(everything), slice(len(working)), slice(len(working), len(working) + len(failed))
     risk = np.zeros(len(everything), np.float32)
     for row, own_causes in enumerate(causes, len(working)):
-        priors, conditions = map(np.array, zip(*_conditions(settings, everything.choices, row), strict=True))
+        priors, conditions = map(np.array, zip(*_conditions(settings, everything.choices, row, blame), strict=True))
         weights, matches = [], []
         for name, cause_weight in own_causes.items():
             size = sizes[name]
@@ -103,7 +113,7 @@ def _sizes(at: Columns) -> dict[str, Array]:
 
 
 def _conditions(
-    settings: Sequence[Setting], choices: NDArray[np.intp], row: int
+    settings: Sequence[Setting], choices: NDArray[np.intp], row: int, blame: Blame
 ) -> Iterator[tuple[float, NDArray[np.bool_]]]:
     """Yields each condition on settings that one point meets: its prior weight, and all the points that meet it."""
     yield 1.0, np.ones(len(choices), bool)
@@ -114,10 +124,10 @@ def _conditions(
         if setting.is_ordered and len(setting.choices) > 2 and own < len(setting.choices):
             values = np.array([*(choice.value for choice in setting.choices), np.nan])[column]
             masks += [values >= values[row], values <= values[row]]
-        singles.append(masks)
-        yield from ((_ONE_SETTING / len(masks), mask) for mask in masks)
+        singles.append((blame(setting), masks))
+        yield from ((blame(setting) * _ONE_SETTING / len(masks), mask) for mask in masks)
     # The values that are rarest among the points are the likeliest to be at fault.
-    paired = sorted(singles, key=lambda masks: int(masks[0].sum()))[:_MOST_PAIRED]
-    for first, second in itertools.combinations(paired, 2):
+    paired = sorted(singles, key=lambda pair: int(pair[1][0].sum()))[:_MOST_PAIRED]
+    for (a, first), (b, second) in itertools.combinations(paired, 2):
         pairs = list(itertools.product(first[:2], second[:2]))
-        yield from ((_TWO_SETTINGS / len(pairs), ours & theirs) for ours, theirs in pairs)
+        yield from ((a * b * _TWO_SETTINGS / len(pairs), ours & theirs) for ours, theirs in pairs)

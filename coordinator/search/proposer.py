@@ -78,7 +78,7 @@ class Proposer:
         curves = 1 if self.strategy.finds_rates else 2 if self._curves_can_wait else finalists
         extra = 3 * curves if self._draws_curves else self.bisections
         space = self.strategy.space
-        settings = sum(len(member.settings) for member in space.members)
+        settings = sum(len(member.settings) for member in space.members) * (not space.is_one_engine)
         each = math.prod(
             len(entry.loads) * len(entry.batch_sizes) * max(1, len(entry.lengths)) for entry in space.entries
         )
@@ -120,7 +120,8 @@ class Proposer:
     def _before_unloading(self, history: History, view: History, loaded: Variant, clock: Clock) -> list[Proposal]:
         """Returns what the loaded variant will need in any case, or is likely to where loads are slow."""
         is_slow = history.has_slow_loads
-        if self.strategy.finds_rates or not (is_slow or (loaded.is_default and math.isinf(clock.seconds_left))):
+        is_walk = self.strategy.finds_rates and not self.strategy.spares_starts
+        if is_walk or not (is_slow or (loaded.is_default and math.isinf(clock.seconds_left))):
             return []
         own = _new(view, (point for point in self._curves(view, clock) if point.variant == loaded), CURVE)
         if own or not (is_slow and self.confirmation) or history.outputs.running:
@@ -133,7 +134,8 @@ class Proposer:
             return []
         leaders = leading_points(strategy, history, SEARCH)
         best = list(leaders.values())[: self.top]
-        if strategy.finds_rates:  # It has the default's best rate already, and only the winner gets a curve.
+        # Such a search has the default's best load already, and only the winner gets a curve.
+        if strategy.finds_rates or strategy.spares_starts:
             return []
         if not self._draws_curves:
             safe = (one for one in best if one.variant not in history.crashes)
@@ -150,7 +152,8 @@ class Proposer:
 
     def _early_ablation(self, history: History, clock: Clock) -> list[Proposal]:
         """Confirmation may use up a time budget, so the settings are weighed first, in time that it can spare."""
-        if not self.confirmation or math.isinf(clock.seconds_left) or not self.strategy.space.is_tuned:
+        is_wanted = self.strategy.space.is_tuned and not self.strategy.space.is_one_engine
+        if not self.confirmation or math.isinf(clock.seconds_left) or not is_wanted:
             return []
         verdict = judge(history, self.strategy.goal)
         if not verdict.winner or clock.seconds_left <= self.confirmation.reserve_s(verdict, clock) + 2 * clock.repeat_s:
@@ -160,6 +163,8 @@ class Proposer:
     def _explanations(self, history: History, clock: Clock) -> list[Proposal]:
         """Returns what shows the gain of a variant whose outputs differ, and the worth of each setting."""
         strategy = self.strategy
+        if strategy.space.is_one_engine:  # Each would cost a start.
+            return []
         if clock.seconds_left <= 2 * clock.repeat_s or not (strategy.space.is_tuned or history.outputs.any_differs):
             return []
         winner, forgone = judge(history, strategy.goal).winner, best_forgone(history, strategy.goal)

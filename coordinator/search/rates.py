@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tritune.common.metrics import METRICS, OUTPUT_TAGS
+from tritune.common.metrics import METRICS, OUTPUT_TAGS, TOKENS_PER_USER
 from tritune.common.points import Point
 from tritune.coordinator.ranking.history import Reading
 from tritune.coordinator.ranking.saturation import ceiling, saturation
@@ -39,6 +39,8 @@ def strain(strategy: Strategy, reading: Reading) -> float:
         if limit.is_max and limit.tag not in OUTPUT_TAGS and (value := reading.figures[entry].get(limit.tag)):
             share = value / max(limit.bound * (1 - strategy.margin(limit, reading.figures[entry])), 1e-12)
             shares.append(share if METRICS[limit.tag].unit == "ms" or share > 1 else 0.0)
+        elif limit.tag == TOKENS_PER_USER and (value := reading.figures[entry].get(limit.tag)):
+            shares.append(limit.bound * (1 + strategy.margin(limit)) / value)
     return max(shares)
 
 

@@ -28,7 +28,7 @@ _ORDERED_REACH = 0.6  # Of the whole list.
 
 class SettingEffects:
     def __init__(self, settings: Sequence[Setting]) -> None:
-        self._likeness = list(map(_likeness, settings))
+        self._likeness = list(map(likeness_of, settings))
 
     def __len__(self) -> int:
         return len(self._likeness)
@@ -51,12 +51,12 @@ def variance(kinds: Indices) -> float:
     return float(covariance(kinds[None], np.ones((len(kinds), 1, 1)), np.ones((1, 1))).item())
 
 
-def _likeness(setting: Setting) -> Array:
-    """The last row and column are for a default value that was not listed."""
+def likeness_of(setting: Setting, share: float = _ORDERED_SHARE, reach: float = _ORDERED_REACH) -> Array:
+    """Returns how alike each pair of choices is. The last row and column are for a default that was not listed."""
     count = len(setting.choices)
     table = np.eye(count + 1)
     if setting.is_ordered and count > 2:
         places = np.argsort(np.argsort([choice.value for choice in setting.choices])) / (count - 1)
-        distance = np.sqrt(3) * np.abs(places[:, None] - places) / _ORDERED_REACH
-        table[:count, :count] += _ORDERED_SHARE * ((1 + distance) * np.exp(-distance) - np.eye(count))
+        distance = np.sqrt(3) * np.abs(places[:, None] - places) / reach
+        table[:count, :count] += share * ((1 + distance) * np.exp(-distance) - np.eye(count))
     return table

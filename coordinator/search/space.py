@@ -62,6 +62,12 @@ class Space:
         return len(self.members) == 1
 
     @property
+    def is_one_engine(self) -> bool:
+        """Returns whether it is a language-model engine alone, whose variants differ only in its settings."""
+        member = self.members[0]
+        return self.is_single and member.is_engine and len(member.bases) == 1 and self.gpu_counts == (0,)
+
+    @property
     def is_tuned(self) -> bool:
         return any(member.settings for member in self.members)
 
@@ -103,6 +109,12 @@ class Space:
         fixed, on_each = self.members[member].placements.get(base.key, (base.instances, 0))
         return fixed + on_each * (variant.gpu_count or self.gpus or 1)
 
+    def gpus_to_give(self, variant: Variant, in_slot: int) -> int:
+        """Returns the GPUs that an engine's settings take, or 0 for all of a slot's. Alone, it may run on the CPU."""
+        pairs = zip(self.members, variant.models, strict=True)
+        needed = max((member.gpus_needed(model) for member, model in pairs if member.gpus_needed), default=0)
+        return 0 if needed == 1 and not in_slot else needed
+
     def batch_sizes(self, variant: Variant, entry: Entry) -> list[int]:
         return [size for size in entry.batch_sizes if size <= max(1, variant.models[entry.member].max_batch_size)]
 
@@ -143,6 +155,8 @@ class Space:
     def _exists(self, point: Point) -> bool:
         models = point.variant.models
         if self.steps and not all(self._fits_callers(point.variant, member) for _, member in self.steps):
+            return False
+        if self.is_one_engine and self.gpus_to_give(point.variant, self.gpus) > self.gpus:
             return False
         for index, (least, most) in self.batch_bounds.items():
             if not least <= models[index].max_batch_size <= most:

@@ -23,6 +23,7 @@ class Strategy:
     is_exhaustive = False
     finds_loads = False  # It finds its best variant's best load by itself, so no curve can change the answer.
     finds_rates = False  # It looks for each variant's highest rate by itself, the default's too.
+    spares_starts = False  # It finishes each variant while it is loaded, and nothing else is worth a start.
 
     @property
     def is_fixed(self) -> bool:

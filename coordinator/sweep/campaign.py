@@ -18,6 +18,7 @@ from tritune.coordinator.checkpoint.records import Measurement, Reuse, TakenBack
 from tritune.coordinator.fleet.scheduler import MOST_TRIES
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.outputs import OutputFindings
+from tritune.coordinator.search import start_failures
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.controls import Controls
@@ -34,15 +35,20 @@ class Campaign:
         self.study, self.hardware, self._journal, self.budget = study, hardware, journal, budget
         self.proposer, self._options, self._lessons = self._new_proposer(), study.options, study.lessons
         tolerance = self._options.slow_host_tolerance / 100
-        self.controls = Controls(self.proposer.strategy.space.control_point(), tolerance, budget)
+        strategy = self.proposer.strategy
         self.history = History(self._output_findings())
         self.history.note_load(study.first_load_s)
-        self.checker = OutputChecker(study, hardware.class_id, self.proposer.strategy, self.history, journal)
+        self.history.is_of_engine = strategy.space.is_one_engine
+        has_start_left = (lambda: self.history.loads < strategy.most_slow_loads) if strategy.spares_starts else None
+        self.controls = Controls(strategy.space.control_point(), tolerance, budget, has_start_left)
+        self.checker = OutputChecker(study, hardware.class_id, strategy, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.
-        self.unfair = 0  # Stored readings that took their input rows from the top of the file alone.
+        self.unfair = 0  # Stored readings whose requests do not stand for the real ones.
         self._proposals: dict[str, Proposal] = {}  # Of this run, by key.
         self._broken: dict[Variant, Failure] = {}
+        if failure := study.default_failures.get(hardware.class_id):  # The inspection has just spent a start on that.
+            self._broken[self.proposer.strategy.space.default] = failure
         self._crashes: Counter[Point] = Counter()
         self._slow_loads: set[Variant] = set()
         self._numbers = itertools.count()
@@ -84,7 +90,18 @@ class Campaign:
 
     def known_failure(self, proposal: Proposal) -> Failure | None:
         """A variant that would not load is not loaded again for each of its points."""
-        return None if proposal.repeat or proposal.role == REFERENCE else self._broken.get(proposal.point.variant)
+        if proposal.repeat or proposal.role == REFERENCE:
+            return None
+        return self._broken.get(proposal.point.variant) or self._refusal_of(proposal.point.variant)
+
+    def _refusal_of(self, variant: Variant) -> Failure | None:
+        """An engine that has refused a flag would refuse it beside any other settings."""
+        member = self.proposer.strategy.space.members[0]
+        for other, failure in ((other, one) for other, one in self._broken.items() if one.flag):
+            refused = start_failures.refused(member.overlays, member.labels(other.models[0]), failure)
+            if refused & set(member.labels(variant.models[0]).items()):
+                return failure
+        return None
 
     def fills_batch(self, proposal: Proposal) -> bool:
         """A finalist must bear a burst. Once anything has crashed, so must every config, which finds the boundary."""
@@ -200,13 +217,16 @@ class Campaign:
             outcome=replace(result, evidence=None),
             packed_evidence=records.pack(result.evidence) if result.evidence else b"",
             asked_for_sample=True,
+            asked_for_fresh_prompts=True,
             stretches=self.study.stretches(proposal.point),
         )
         self._journal.save([measurement])
         return measurement
 
     def _is_unfair(self, measurement: Measurement) -> bool:
-        return self.study.has_many_rows and not (measurement.asked_for_sample or measurement.outcome.failure)
+        took_top_rows = self.study.has_many_rows and not measurement.asked_for_sample
+        repeated_prompts = self.study.writes_prompts and not measurement.asked_for_fresh_prompts
+        return (took_top_rows or repeated_prompts) and not measurement.outcome.failure
 
     def _is_usable(self, measurement: Measurement) -> bool:
         failure = measurement.outcome.failure

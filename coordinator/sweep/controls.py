@@ -1,7 +1,7 @@
 """What a campaign does about slow hosts: when they measure the control, when they wait, and what is taken back."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from tritune.common.metrics import AVERAGE_LATENCY, P99
@@ -17,6 +17,7 @@ _RECHECK_S, _LONGEST_RECHECK_S = 15.0, 120.0  # For a host whose work the others
 _MOST_DOUBLINGS = 8  # Of the pause between rechecks, which is at its longest well before that.
 _TOTAL_PATIENCE = 1.5  # Times the wait for one spell. It bounds all of a campaign's waits together.
 _MOST_SPELLS = 2  # A host that has more is unsteady by nature, and its slow readings are part of the truth.
+_ENGINE_START_S = 120.0  # Its controls are spaced as for starts this long, however quick they are here.
 _MOST_RETAKES = 2
 _MOST_FAILURES = 2
 BRIEF_S = 4.0  # A spell that is shorter is put right, but says nothing about the host.
@@ -44,8 +45,11 @@ class _Trouble:
 
 
 class Controls:
-    def __init__(self, point: Point | None, tolerance: float, budget: Budget) -> None:
-        self.point, self._tolerance, self._budget = point, tolerance, budget
+    def __init__(
+        self, point: Point | None, tolerance: float, budget: Budget, has_start_left: Callable[[], bool] | None = None
+    ) -> None:
+        """`has_start_left` is for an engine, whose starts are counted. Routine controls get only those left over."""
+        self.point, self._tolerance, self._budget, self._has_start_left = point, tolerance, budget, has_start_left
         self._patience_s = min(_LONGEST_WAIT_S, _WAITING_SHARE * budget.share_s)
         self._watch = HostWatch(tolerance)
         self._troubles: dict[str, dict[str, _Trouble]] = {}  # By host, then by the spell's kind and start.
@@ -130,6 +134,9 @@ class Controls:
             return now - max([trouble.found_at, *(signal.ended for signal in controls[-1:])]) > pause_s
         # Where hosts are ranked together, each shows its speed before it gets any work.
         is_newcomer = not controls and len(present) > 1 and not is_last_chance
+        if self._has_start_left:
+            load_s = max(load_s, _ENGINE_START_S)
+            return is_newcomer or (self._has_start_left() and self._watch.is_due(host, now, is_last_chance, load_s))
         return is_newcomer or self._watch.is_due(host, now, is_last_chance, load_s)
 
     def needs_fresh_load(self, host: str) -> bool:

@@ -1,11 +1,13 @@
 """What a subject's sweep leaves undone, put on record for reports and for `compare`."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from tritune.common.points import SEARCH, Point, Proposal, Variant
 from tritune.coordinator import words
-from tritune.coordinator.checkpoint.records import Ending
+from tritune.coordinator.checkpoint.records import TOO_FEW_GPUS, TOO_FEW_STARTS, Ending
 from tritune.coordinator.ranking.verdict import CLEARLY_BETTER, judge
+from tritune.coordinator.search import start_failures
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.study import Study
 
@@ -30,6 +32,7 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
             is_short |= bool(points)
             not_measured += [(what + where, reason) for what in _describe(study, points)]
             not_measured += [(f"The rest of {campaign.subject_of_search}{where}", reason)] * wants_more
+        not_measured += [(what + where, reason or TOO_FEW_STARTS) for what in _never_seen(campaign)]
         confirmation = campaign.proposer.confirmation
         rows = confirmation.passed_over(campaign.history) if confirmation else []
         passed_over += [campaign.key(Proposal(row.point, SEARCH)) for row in rows]
@@ -39,8 +42,43 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
             if best.sober_score > winner.score + CLEARLY_BETTER:
                 what = f"The confirmation of {words.describe_row(study.named(best.point.variant).name, best)}{where}"
                 not_measured.append((what, reason or "too many others had been tried"))
+    not_measured += _too_large(campaigns)
     scope = study.sweep.scope if study.is_planned else ""
     return Ending(study.name, scope, study.failure, is_short, tuple(not_measured), tuple(passed_over))
+
+
+def _never_seen(campaign: Campaign) -> Iterator[str]:
+    """Yields an engine's values of which nothing is known, where their neighbours say nothing of them either."""
+    strategy, history = campaign.proposer.strategy, campaign.history
+    if not (strategy.spares_starts and history.has_result):
+        return
+    space, member = strategy.space, strategy.space.members[0]
+    firsts = [(point.variant, reading.failure) for point, reading in history.firsts(SEARCH)]
+    working = [member.labels(variant.models[0]) for variant, failure in firsts if not failure]
+    failed = [(member.labels(variant.models[0]), failure) for variant, failure in firsts if failure]
+    refused = {pair for one in failed for pair in start_failures.refused(member.overlays, *one)}
+    for setting in member.overlays:
+        seen = {labels[setting.path] for labels in working}
+        for label in () if setting.is_ordered and len(seen) > 1 else setting.labels:
+            own = member.overlay(member.default, member.labels(member.default) | {setting.path: label})
+            fits = space.gpus_to_give(space.default.with_model(0, own), space.gpus) <= space.gpus
+            failures = sum(labels[setting.path] == label for labels, _ in failed)
+            if fits and label not in seen and failures < 2 and (setting.path, label) not in refused:
+                yield f"{setting.path} {label}"
+
+
+def _too_large(campaigns: list[Campaign]) -> list[tuple[str, str]]:
+    """Returns the values under `tune` that need more GPUs than any slot has."""
+    if not campaigns or not (space := campaigns[0].proposer.strategy.space).is_one_engine:
+        return []
+    member, most = space.members[0], max(len(campaign.hardware.gpus) for campaign in campaigns)
+    found = []
+    for setting in (one for one in member.overlays if not one.is_automatic and member.gpus_needed):
+        for label in setting.labels:
+            own = member.overlay(member.default, member.labels(member.default) | {setting.path: label})
+            if space.gpus_to_give(space.default.with_model(0, own), most) > most:
+                found.append((f"{setting.path} {label}", TOO_FEW_GPUS))
+    return found
 
 
 def _describe(study: Study, points: list[Point]) -> list[str]:

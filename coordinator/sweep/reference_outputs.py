@@ -31,6 +31,8 @@ class Reference:
     def __init__(self, answers: Answers, may_vary: bool) -> None:
         self._answers, self._may_vary = answers, may_vary
         self.by_number = {answer.number: answer for answer in answers.alone if not answer.error}
+        # Only the share of an engine's texts that differ tells anything, so a handful will not do.
+        self._wants_all = any(one.is_generated for answer in answers.alone for one in answer.tensors)
         self._seconds_each = max(answers.seconds_each, 1e-6)
 
     @property
@@ -41,7 +43,7 @@ class Reference:
         """Returns why these requests may miss a difference, each as the end of a sentence."""
         outputs = {answer.tensors for answer in self.by_number.values()}
         found = []
-        if is_made_up:
+        if is_made_up and not self._wants_all:
             found.append("the inputs are made up, and real ones may take other paths through the model")
         elif self._answers.rows < _FEWEST_ROWS:
             rows = f"{self._answers.rows} row{'s' * (self._answers.rows != 1)}"
@@ -68,6 +70,8 @@ class Reference:
 
     def burst(self, instances: int, batch_limit: int, is_thorough: bool) -> int:
         """Returns how many requests keep every instance busy while a full batch gathers behind them."""
+        if self._wants_all:
+            return len(self.by_number)
         full = min(_LARGEST_BURST, max(instances + batch_limit + 1, _FEWEST_ROWS))
         affordable = max(instances + _SMALL_BURST, int(_QUICK_BURST_S / self._seconds_each))
         return full if is_thorough else min(full, affordable)
@@ -75,7 +79,7 @@ class Reference:
     @cached_property
     def _quick(self) -> tuple[int, ...]:
         count = min(_MOST_QUICK, max(_FEWEST_QUICK, int(_QUICK_S / self._seconds_each)))
-        return tuple(self.by_number)[:count]
+        return tuple(self.by_number)[: None if self._wants_all else count]
 
     @cached_property
     def _for_batches(self) -> list[int]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tritune.common import outcome
+from tritune.common.engines import OPENAI
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Failure, Outcome
 from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, LONE, OUTPUT_CHECK, REFERENCE, SEARCH, Proposal, Variant
@@ -138,9 +139,15 @@ class SweepState:
         self._out += [Tell(text, "warn") for text in study.take_warnings()]
         if campaign.unfair:
             count = words.plural(campaign.unfair, "stored reading")
-            self._out.append(
-                Tell(f"{count} of {study.name} took input rows from the top of the file alone, and will not be used.")
+            fault = (
+                "sent the same prompts again"
+                if study.writes_prompts
+                else "took input rows from the top of the file alone"
             )
+            self._out.append(Tell(f"{count} of {study.name} {fault}, and will not be used."))
+        if study.sweep.engine == OPENAI and campaign.history.has_result:
+            text = f"The checkpoint has readings of {study.sweep.url}, which are used as they are."
+            self._out.append(Tell(f"{text} If that server has changed, give another --checkpoint-directory.", "warn"))
 
     def _budget(self, study: Study, is_for_capacity: bool) -> Budget:
         """Subjects get equal shares, one after the other. The last part of a share is for measuring capacity."""
@@ -328,7 +335,7 @@ class SweepState:
         """Returns whether the slot took any."""
         before = self._slots[name].last
         urgent = (one for one in self._campaigns_of(name) if one.controls.is_urgent(name, self._now))
-        if (campaign := next(urgent, None)) and not self._goes_on_holding(name):
+        if (campaign := next(urgent, None)) and not (self._goes_on_holding(name) or self._keeps_its_engine(name)):
             self._submit_control(campaign, name)
         else:
             if not self._is_barred(name) and not self._scheduler.has_work_for(name):
@@ -381,6 +388,18 @@ class SweepState:
         if not self._scheduler.has_work_for(name):
             self._propose(name)
         return any(proposal.role == HOLD and proposal.point == point for proposal in history.pending.values())
+
+    def _keeps_its_engine(self, name: str) -> bool:
+        """An engine's variant is finished before a control, or it would have to be started again."""
+        last = self._slots[name].last
+        if not (last and last.campaign and last.proposal and last.campaign.history.is_of_engine):
+            return False
+        variant, pending = last.proposal.point.variant, last.campaign.history.pending
+        if variant.is_default or self._is_barred(name):
+            return False
+        if not self._scheduler.has_work_for(name):
+            self._propose(name)
+        return any(proposal.point.variant == variant for proposal in pending.values())
 
     def _propose(self, name: str) -> None:
         """Queues work from the subject that the slot has loaded, or else from the first that wants anything."""

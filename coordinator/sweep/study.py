@@ -1,6 +1,7 @@
 """One subject's share of a sweep: its plan, its names, and what the checkpoint knows of it."""
 
 import abc
+import functools
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -37,7 +38,9 @@ class Study(abc.ABC):
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.failure: Failure | None = None  # Why it cannot be measured at all.
+        self.default_failures: dict[str, Failure] = {}  # By hardware class, where an engine's default would not start.
         self.has_many_rows = False
+        self.writes_prompts = False
         self.has_made_up_inputs = False
         self.has_private_inputs = False
         self.wants_capacity = False
@@ -105,7 +108,17 @@ class SubjectStudy(Study):
         trial = Trial(
             models, (), subject.inputs_tree, subject.server(), subject.settings(), beside=subject.beside.trees
         )
-        return trial, subject.bundle
+        gpu_count = (
+            self._first_plan.space.gpus_to_give(self._first_plan.space.default, len(hardware.gpus))
+            if not subject.is_triton
+            else 0
+        )
+        return replace(trial, gpu_count=gpu_count), subject.bundle
+
+    @functools.cached_property
+    def _first_plan(self) -> Plan:
+        """An engine's plan needs nothing that an inspection tells."""
+        return Plan(self.subject, None, lambda _: None)
 
     def read_files_for(self, inspected: Outcome) -> None:
         """Only a remote server can tell which models a subject has. This reads files, so the state machine cannot."""
@@ -114,7 +127,7 @@ class SubjectStudy(Study):
             self.subject.hash_files()
 
     def recall_inspection(self, hardware: Hardware) -> bool:
-        stored = {} if self.subject.is_remote else self._journal.contents.inspections
+        stored = {} if self.subject.server().is_remote else self._journal.contents.inspections
         known = stored.get(inspection_key(self.subject, hardware))
         if known is None or (hardware.gpus and self._fell_back_to_cpu(known.outcome)):  # 0.1.0 let that pass.
             return False
@@ -127,22 +140,30 @@ class SubjectStudy(Study):
 
     def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
         subject = self.subject
-        if result.failure:
-            # Other variants may load where the default does not, but then the files must say all.
-            hopeful = result.failure.kind == outcome.OUT_OF_MEMORY or (
-                result.failure.whole_variant
-                and any(part.options.model_config_parameters or part.options.tune for part in subject.parts.values())
-            )
-            if not hopeful or subject.is_remote or not all(part.config.input for part in subject.parts.values()):
-                self.failure = result.failure
-                if result.failure.kind == outcome.UNKNOWN_MODEL:
-                    raise InputError(result.failure.explain())
+        if failure := result.failure:
+            if failure.kind in (outcome.UNKNOWN_MODEL, outcome.NO_PROGRAM, outcome.NO_ACCESS, outcome.UNKNOWN_FLAG):
+                self.failure = failure
+                raise InputError(failure.explain())
+            if not self._others_may_start(failure):
+                self.failure = failure
                 return False
+            if not subject.is_triton:
+                self.default_failures[hardware.class_id] = failure
         self._make_plan(result)
         if not result.failure:
             key = inspection_key(subject, hardware)
             self._journal.save([Inspection(key, self.sweep.context, hardware.class_id, result)])
         return True
+
+    def _others_may_start(self, failure: Failure) -> bool:
+        """Returns whether other variants are worth a try where the default does not load."""
+        subject, parts = self.subject, self.subject.parts.values()
+        is_hopeful = failure.kind in (outcome.OUT_OF_MEMORY, outcome.SHORT_CONTEXT) or (
+            failure.whole_variant and any(part.options.model_config_parameters or part.options.tune for part in parts)
+        )
+        if not subject.is_triton:
+            return is_hopeful and self._first_plan.space.is_tuned
+        return is_hopeful and not subject.is_remote and all(part.config.input for part in parts)  # Files must say all.
 
     def proposer_on(self, hardware: Hardware) -> Proposer:
         return self._plan.proposer_on(len(hardware.gpus))
@@ -180,6 +201,7 @@ class SubjectStudy(Study):
         served = earliest_configs(subject, contents) or _configs(inspected)
         plan = self._plan = Plan(subject, served or None, self._warnings.append)
         self.sweep, self.wants_capacity = plan.sweep(subject.context()), plan.wants_capacity
+        self.writes_prompts = plan.writes_prompts
         last = next((one for one in reversed(contents.sweeps) if one.subject == subject.name), None)
         self._journal.save([self.sweep] if self.sweep != last else [])
         entries = [entry.member for entry in plan.space.entries]

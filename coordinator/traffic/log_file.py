@@ -9,13 +9,14 @@ import json
 import operator
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
 from tritune.common.errors import InputError
+from tritune.common.language import plain_key
 from tritune.common.text import encoding_of
 
 MOST_LINES = 15_000_000
@@ -33,8 +34,9 @@ Piece = tuple[Sequence[int], list[Any]]  # The numbers of some lines, and what e
 
 
 class LogFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, loose_keys: Collection[str] = ()) -> None:
+        """Where a row has no `inputs`, its columns or keys among the `loose_keys` are taken for them."""
+        self.path, self._loose_keys = path, loose_keys
         self.unit = ""  # Set where the name of the time's column tells it.
         self._check_size()
         with self._text() as text:
@@ -58,11 +60,16 @@ class LogFile:
             while size > most_bytes and len(found) > 1:
                 size -= len(found.pop(max(found, key=ranks.__getitem__)))
         parsed = {line: self._json(text, line) for line, text in found.items()}
-        rows = parsed if self._separator else {line: row.get(self._inputs) for line, row in parsed.items()}
+        rows = (
+            parsed if self._separator else {n: row.get(self._inputs) or self._loose(row) for n, row in parsed.items()}
+        )
         return {line: row for line, row in rows.items() if row}
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.path}, line {line:,}: {problem}")
+
+    def _loose(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in row.items() if plain_key(key) in self._loose_keys}
 
     def _check_size(self) -> None:
         """Counting line ends is far quicker than reading rows, so a log that is too long is refused at once."""
@@ -178,6 +185,10 @@ class LogFile:
             column = self._columns.index(self._inputs)
             rows = itertools.takewhile(lambda pair: pair[0] <= last, self._csv_rows())
             yield from ((n, row[column]) for n, row in rows if n in lines and "".join(row[column : column + 1]).strip())
+        elif self._loose(dict.fromkeys(self._columns)):
+            rows = itertools.takewhile(lambda pair: pair[0] <= last, self._csv_rows())
+            named = ((n, dict(zip(self._columns, row, strict=False))) for n, row in rows if n in lines)
+            yield from ((n, json.dumps(self._loose(row))) for n, row in named)
 
     def _json(self, text: str, line: int) -> dict[str, Any]:
         try:

@@ -129,8 +129,8 @@ class RequestLog:
         return tuple(np.where(self._kept[found] == places, found, places % len(self._kept)).tolist())
 
 
-def read_log(path: Path, unit: str, resolution_s: float) -> RequestLog:
-    file = LogFile(path)
+def read_log(path: Path, unit: str, resolution_s: float, loose_keys: tuple[str, ...] = ()) -> RequestLog:
+    file = LogFile(path, loose_keys)
     found = read_times(file, unit)
     times, lines, began = found.seconds, found.lines, float(found.seconds.min())
     has_dates, doubts, are_whole = found.has_dates, [found.doubt] * bool(found.doubt), began.is_integer()

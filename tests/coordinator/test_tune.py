@@ -172,11 +172,24 @@ def test_millions_of_variants_are_not_listed(plan):
 
 
 @pytest.mark.parametrize(
-    "backend", ["onnxruntime", "tensorrt", "pytorch", "openvino", "tensorflow", "vllm", "tensorrtllm"]
+    ("backend", "file", "path"),
+    [
+        ("vllm", "model.json", "file:1/model.json:max_num_seqs"),
+        ("tensorrtllm", "rank0.engine", "parameters.kv_cache_free_gpu_mem_fraction"),
+    ],
 )
+def test_a_whole_engine_has_its_own_settings_searched_and_keeps_its_one_instance(plan, user, backend, file, path):
+    write_model(user.models, "b", None, f'backend: "{backend}"', {})
+    (user.models / "b/1" / file).write_text("{}")
+    space = plan("", model="b").space
+    assert space.is_one_engine and path in [one.path for one in space.members[0].settings]
+    assert {variant.models[0].instances for variant in space.variants()} == {1}
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt", "pytorch", "openvino", "tensorflow"])
 def test_every_suggestion_is_a_setting_that_can_be_tuned(plan, user, backend):
     write_model(user.models, "b", None, f'backend: "{backend}"', {})
-    for name in ("model.json", "a.onnx", "b.onnx"):
+    for name in ("a.onnx", "b.onnx"):
         (user.models / "b/1" / name).write_text("{}")
     bare = plan("", model="b")
     lines = "\n".join(bare.engine.suggest(bare.models[0]))

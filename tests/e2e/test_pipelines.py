@@ -9,6 +9,7 @@ from tests.support.user import ONE_POINT
 WITH_SUMMARY = {"skip_summary_reports": None}
 
 
+@pytest.mark.long
 def test_the_search_relieves_the_member_that_limits_a_nested_ensemble(user):
     for name, ms in (("quick", 1), ("slow", 30)):
         sleeper(user.models, name, batch=0, own_ms=ms)
@@ -78,5 +79,6 @@ def test_prompts_come_from_a_file_and_a_model_without_text_gets_made_up_data(use
     (user.folder / "prompts.txt").write_text("one two three\r\n\r\nfour five six\r\n")
     models = {"m": {"prompts_file": "prompts.txt"}, "numbers": {"perf_analyzer_flags": {"shape": "IN:1"}}}
     user.profile(**ONE_POINT, profile_models=models, output_length=2)
-    assert user.best()["metrics"]["time_to_first_token_p50"] == pytest.approx(160, rel=0.1)
+    # Each prompt gets four fresh words in front of its three.
+    assert user.best()["metrics"]["time_to_first_token_p50"] == pytest.approx(360, rel=0.1)
     assert user.best("numbers")["metrics"]["time_to_first_token_p50"] == pytest.approx(50, rel=0.25)

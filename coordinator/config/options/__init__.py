@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 
 from tritune.coordinator.config.options.declaration import Declaration
+from tritune.coordinator.config.options.engine import EngineOptions
 from tritune.coordinator.config.options.files import FileOptions
 from tritune.coordinator.config.options.fleet import FleetOptions
 from tritune.coordinator.config.options.goal import GoalOptions
@@ -17,6 +18,7 @@ _GROUPS = {
     "The goal": GoalOptions,
     "The search": SearchOptions,
     "Pipelines, shared GPUs and language models": ModelOptions,
+    "Language-model servers": EngineOptions,
     "The fleet": FleetOptions,
     "Measuring": MeasuringOptions,
     "Triton": TritonOptions,
@@ -35,7 +37,7 @@ PARAMETERS = (
 
 
 @dataclass(frozen=True)
-class Options(SearchOptions, ModelOptions, FleetOptions, MeasuringOptions, TritonOptions, ReportOptions):
+class Options(SearchOptions, ModelOptions, EngineOptions, FleetOptions, MeasuringOptions, TritonOptions, ReportOptions):
     """Holds all the options. A model's options are the global ones, with those of its section in their place."""
 
 

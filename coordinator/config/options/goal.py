@@ -15,7 +15,10 @@ from tritune.coordinator.config.options.declaration import EVERYWHERE, IN_PROFIL
 @dataclass(frozen=True)
 class GoalOptions(OptionGroup):
     objectives: tuple[tuple[str, float], ...] = option(
-        goals.OBJECTIVES, (), "Metrics to rank by: a list, or weights. Throughput if none is given.", EVERYWHERE
+        goals.OBJECTIVES,
+        (),
+        "Metrics to rank by: a list, or weights. If none is given: throughput, or an engine's tokens a second.",
+        EVERYWHERE,
     )
     constraints: tuple[tuple[str, float, bool], ...] = option(
         goals.CONSTRAINTS, (), "A `min` or `max` for any metrics.", EVERYWHERE

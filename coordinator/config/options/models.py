@@ -19,6 +19,8 @@ from tritune.coordinator.config.tool_flags import Given
 if TYPE_CHECKING:
     from tritune.coordinator.config.options import Options
 
+USUAL_INPUT_LENGTH, USUAL_OUTPUT_LENGTH = 128, 32
+
 
 @dataclass(frozen=True)
 class ModelOptions(OptionGroup):
@@ -47,8 +49,19 @@ class ModelOptions(OptionGroup):
     output_length: tuple[int, ...] = option(
         COUNTS, (), "Tokens to ask for; 32 if none is given. Ranking is at the longest.", IN_PROFILE_AND_MODEL
     )
-    prompt_count: int = option(number(1, 100_000, True), 32, "The number of made-up prompts.", IN_PROFILE_AND_MODEL)
-    prompt_seed: int = option(FROM_ZERO, 0, "The seed of the made-up prompts.", IN_PROFILE_AND_MODEL)
+    output_length_stddev: int = option(FROM_ZERO, 0, "How far the lengths of answers vary.", IN_PROFILE_AND_MODEL)
+    shared_prefix_length: int = option(
+        number(0, 10**7, True),
+        0,
+        "Tokens with which all prompts begin, so that a prefix cache has them. They are a part of input_length.",
+        IN_PROFILE_AND_MODEL,
+    )
+    prompt_count: int = option(
+        number(1, 100_000, True), 32, "The number of lengths that Triton's made-up prompts have.", IN_PROFILE_AND_MODEL
+    )
+    prompt_seed: int = option(
+        FROM_ZERO, 0, "The seed of made-up lengths, and of the shared prefix.", IN_PROFILE_AND_MODEL
+    )
     token_output: str = option(
         TEXT, "", "The output whose elements are the tokens, if its name is not a usual one.", IN_PROFILE_AND_MODEL
     )

@@ -132,25 +132,10 @@ _BACKENDS = (
             *("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_cache_dtype", "max_model_len"),
             *("enforce_eager", "enable_prefix_caching", "tensor_parallel_size", "pipeline_parallel_size", "dtype"),
         ),
-        suggestions=(
-            Suggestion("file:{version}/model.json:max_num_seqs", "[64, 128, 256]", "Sequences in one step."),
-            Suggestion("file:{version}/model.json:max_num_batched_tokens", "[2048, 8192]", "Tokens in one step."),
-            Suggestion("file:{version}/model.json:kv_cache_dtype", "[auto, fp8]", "fp8 changes the outputs."),
-        ),
     ),
     Backend(
         ("tensorrtllm",),
         parameters={"kv_cache_free_gpu_mem_fraction": _NUMBER, "batch_scheduler_policy": _TEXT},
-        suggestions=(
-            Suggestion(
-                "parameters.kv_cache_free_gpu_mem_fraction", "[0.8, 0.9]", "The free memory that the cache takes."
-            ),
-            Suggestion(
-                "parameters.batch_scheduler_policy",
-                "[guaranteed_no_evict, max_utilization]",
-                "max_utilization packs more requests, and may pause some.",
-            ),
-        ),
     ),
     Backend(
         ("python",),

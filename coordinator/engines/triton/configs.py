@@ -76,6 +76,11 @@ def for_host(config: ModelConfig, has_gpu: bool, gpu_count: int) -> ModelConfig:
     """The config as one hardware class serves it. A group that names its GPUs keeps them."""
     if not has_gpu:
         return model_config.on_cpu(config)
+    if config.backend == "vllm" and {group.kind for group in config.instance_group} != {model_config.KIND_MODEL}:
+        # With any other kind, the backend sets CUDA_VISIBLE_DEVICES itself, and may take another slot's GPU.
+        config = model_config.copy(config)
+        del config.instance_group[:]
+        config.instance_group.add(count=1, kind=model_config.KIND_MODEL)
     if not gpu_count or model_config.is_ensemble(config):
         return config
     placed = model_config.copy(config)

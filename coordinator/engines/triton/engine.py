@@ -1,6 +1,7 @@
 """Triton's side of the `Engine` protocol."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tritune.common.errors import InputError
@@ -12,7 +13,7 @@ from tritune.coordinator.engines import tune
 from tritune.coordinator.engines.engine import Launch, Model, Variants
 from tritune.coordinator.engines.model_files import edited_files
 from tritune.coordinator.engines.paths import split_keys
-from tritune.coordinator.engines.triton import automatic, config_text, editing, suggestions, variants
+from tritune.coordinator.engines.triton import automatic, config_text, editing, suggestions, variants, whole_engines
 from tritune.coordinator.engines.triton.configs import flatten_plain
 from tritune.coordinator.engines.triton.paths import TritonPaths, changed_server
 
@@ -21,10 +22,16 @@ class TritonEngine:
     def settings(self, model: Model, warn: Warn) -> Sequence[Setting]:
         tuned = tune.read_settings(model.options.tune, TritonPaths(model, warn))
         _refuse_written_twice(model, tuned)
+        if whole_engines.is_whole_engine(model):
+            return [*whole_engines.automatic_settings(model, TritonPaths(model, lambda _: None), tuned), *tuned]
         return [*automatic.automatic_settings(model), *tuned]
 
     def variants(self, model: Model, settings: Sequence[Setting]) -> Variants:
-        return variants.variants_of(model, settings)
+        found = variants.variants_of(model, settings)
+        if whole_engines.is_whole_engine(model):
+            needed = None if model.options.gpu_counts else whole_engines.gpus_needed(model, found.member)
+            found.member = replace(found.member, is_engine=True, gpus_needed=needed)
+        return found
 
     def render(self, model: Model, base: ModelConfig, changes: Sequence[Change], server: Server) -> Launch:
         # A base variant has its instances and batching already, fitted to the model and to cpu_only.
@@ -46,7 +53,7 @@ class TritonEngine:
         return server.environment, ["tritonserver", f"--model-repository={repository}", *flags]
 
     def suggest(self, model: Model) -> list[str]:
-        return suggestions.suggest(model)
+        return [] if whole_engines.is_whole_engine(model) else suggestions.suggest(model)
 
 
 def _refuse_written_twice(model: Model, settings: Sequence[Setting]) -> None:

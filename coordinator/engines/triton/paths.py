@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,9 +13,10 @@ from tritune.coordinator.config import kinds, tool_flags
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.engines.engine import Model
 from tritune.coordinator.engines.model_files import FileKey
-from tritune.coordinator.engines.paths import SettingPath, Variable, split_keys, typed
+from tritune.coordinator.engines.paths import SettingPath, Variable, changed_environment, split_keys, typed
 from tritune.coordinator.engines.triton import backends
 from tritune.coordinator.engines.triton.config_fields import config_path
+from tritune.coordinator.engines.triton.whole_engines import SPACES, is_whole_engine
 
 # The launch modes that can apply each kind of path.
 _MODES = {"env": ("local", "docker", "c_api"), "flag": ("local", "docker"), "file": ("local", "docker", "c_api")}
@@ -50,7 +50,9 @@ class TritonPaths:
         if kind == "flag":
             return ServerFlag(rest, node, model.server)
         assert model.folder is not None  # Only a remote server needs no repository.
-        return FileKey(rest, node, model.folder, backends.backend_of(model).file_keys, self._warn)
+        known = [*backends.backend_of(model).file_keys]
+        known += (key for space in SPACES.values() for key in space if is_whole_engine(model))
+        return FileKey(rest, node, model.folder, known, self._warn)
 
     def join(self, path: str, node: Node) -> dict[str, Node] | None:
         items = node.mapping("a section")
@@ -116,7 +118,5 @@ def with_flags(flags: tuple[Flag, ...], changes: Sequence[Change]) -> tuple[Flag
 
 
 def changed_server(server: Server, changes: Sequence[Change]) -> Server:
-    environment: dict[str, Any] = dict(server.environment)
-    environment |= {str(one.keys[0]): one.value for one in changes if one.target == Target.ENVIRONMENT}
-    environment = {name: value for name, value in environment.items() if value is not None}
+    environment = changed_environment(server.environment, changes)
     return replace(server, flags=with_flags(server.flags, changes), environment=environment)

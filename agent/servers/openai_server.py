@@ -1,0 +1,114 @@
+"""A server with OpenAI's API: which of its models to ask for, and in which words. Someone else may be running it."""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from tritune.agent.failures import TrialFailed, failed
+from tritune.agent.host.slot import Slot
+from tritune.agent.servers import engine_failures, openai_client
+from tritune.agent.servers.base import Launcher
+from tritune.agent.servers.openai_client import CHAT, COMPLETIONS, NO_ANSWER, PLAIN, Api, OpenAiClient, Reply
+from tritune.common import outcome
+from tritune.common.errors import InputError
+from tritune.common.hardware import Gpu, Hardware
+from tritune.common.trial import ModelSetup, Server
+
+_MOST_NAMED = 8
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+class OpenAiLauncher(Launcher):
+    def __init__(self, server: Server, slot: Slot, gpus: tuple[Gpu, ...]) -> None:
+        super().__init__(server, slot, () if server.is_remote else gpus)
+        self.endpoint = server.endpoint
+        self._client: OpenAiClient | None = None
+        key = openai_client.key_in(server.key_variable)
+        if not (key.isascii() and key.isprintable()):
+            raise InputError(f"{server.key_variable} holds a character that no API key has. Set it again.")
+
+    @property
+    def client(self) -> OpenAiClient:
+        self._client = self._client or OpenAiClient(self.server.key_variable)
+        return self._client
+
+    async def start(self, models: Sequence[ModelSetup]) -> None:
+        """There is nothing to start."""
+
+    async def stop(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.close()
+
+    async def identify(self, host: Hardware) -> Hardware:
+        """Nothing is known of someone else's hardware, but a wrong address should show before anything else."""
+        try:
+            await self._listed_models()
+        except TrialFailed as error:
+            raise InputError(str(error).replace("\n", " ")) from None
+        finally:
+            await self.stop()
+        return Hardware()
+
+    async def has_died(self) -> bool:
+        return (await self.client.get(f"{self._base}/models"))[0] == NO_ANSWER
+
+    async def connect(self, name: str) -> Api:
+        """Waits for the server, and finds a request that it takes."""
+        asked = next((path for path in (CHAT, COMPLETIONS) if self.endpoint.endswith(path)), "")
+        api = Api(self._base, self.server.key_variable, asked or CHAT, self._choose(name, await self._listed_models()))
+        first_error = None
+        while (reply := await self.client.generate(api, api.body("Hello", 2))).error:
+            error = self.error_of(api, reply)
+            # A base model has no template for chats.
+            if (
+                api.path == CHAT
+                and not asked
+                and (reply.status in (404, 405) or re.search("chat.template", reply.error))
+            ):
+                first_error, api = error, replace(api, path=COMPLETIONS)
+            elif reply.status in (400, 422) and api.dialect < PLAIN:
+                api = replace(api, dialect=api.dialect + 1)
+            else:
+                raise first_error or error
+        return api
+
+    def error_of(self, api: Api, reply: Reply) -> TrialFailed:
+        return TrialFailed(engine_failures.refusal(self.server, api.base + api.path, reply.status, reply.error))
+
+    @property
+    def _base(self) -> str:
+        base = self.endpoint.removesuffix(CHAT).removesuffix(COMPLETIONS)
+        return base if base != self.endpoint or re.search(r"//.*/v\d", base) else f"{base}/v1"
+
+    async def _listed_models(self) -> list[str]:
+        """Returns none where the server has no such list, which it need not."""
+        url = f"{self._base}/models"
+        status, text = await self.client.get(url)
+        if status in (NO_ANSWER, 401, 403, 429):
+            raise TrialFailed(engine_failures.refusal(self.server, url, status, openai_client.error_in(text)[:300]))
+        try:
+            return [model.id for model in msgspec.json.decode(text, type=_Models).data]
+        except msgspec.DecodeError:
+            return []
+
+    def _choose(self, name: str, listed: list[str]) -> str:
+        path, is_ours = self.server.model_path, not self.server.is_remote
+        if (wanted := path or name) in listed or not listed:
+            return wanted
+        if is_ours or (len(listed) == 1 and not path):
+            return listed[0]
+        raise failed(
+            outcome.UNKNOWN_MODEL,
+            f"{self._base} has no model '{wanted}'. It has {', '.join(listed[:_MOST_NAMED])}.",
+            "Give one of those as model_path.",
+        )

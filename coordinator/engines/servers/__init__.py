@@ -1,0 +1,1 @@
+"""Engines that are a program with flags, and serve OpenAI's API."""

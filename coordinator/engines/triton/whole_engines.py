@@ -1,0 +1,72 @@
+"""Models of Triton's vLLM and TensorRT-LLM backends. An instance is a whole engine, whose settings are in a file."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tritune.common import language
+from tritune.common.points import ModelVariant
+from tritune.common.settings import Setting, Target
+from tritune.coordinator.config.nodes import Node
+from tritune.coordinator.engines import parallelism, tune
+from tritune.coordinator.engines.engine import Model
+from tritune.coordinator.engines.member import Member
+from tritune.coordinator.engines.model_files import content_of
+
+_SEQUENCES, _TOKENS = "16, 32, 64, 128, 256, 512", "1024, 2048, 4096, 8192, 16384"
+# By the name of the file that a backend reads.
+SPACES = {
+    "model.json": {
+        "max_num_seqs": _SEQUENCES,
+        "max_num_batched_tokens": _TOKENS,
+        "gpu_memory_utilization": "0.85, 0.9, 0.95",
+        "kv_cache_dtype": "auto, fp8",
+    },
+    "model.yaml": {
+        "max_batch_size": _SEQUENCES,
+        "max_num_tokens": _TOKENS,
+        "kv_cache_config.free_gpu_memory_fraction": "0.8, 0.9, 0.95",
+    },
+}
+# A TensorRT-LLM engine that was built beforehand has these in its config.pbtxt, and its sizes are fixed.
+_PARAMETERS = {
+    "kv_cache_free_gpu_mem_fraction": "0.8, 0.9, 0.95",
+    "batch_scheduler_policy": "guaranteed_no_evict, max_utilization",
+}
+
+
+def is_whole_engine(model: Model) -> bool:
+    takes_sampling = any(spec.name == language.SAMPLING for spec in model.served.input)
+    return language.is_engine(model.served) or (takes_sampling and _settings_file(model) is not None)
+
+
+def automatic_settings(model: Model, paths: tune.Paths, tuned: Sequence[Setting]) -> list[Setting]:
+    """They are laid over the config as those under `tune` are."""
+    options, file = model.options, _settings_file(model)
+    if options.run_config_search_disable or options.model_config_parameters or model.server.is_remote:
+        return []
+    if model.served.backend == "tensorrtllm":
+        section = {f"parameters.{name}": values for name, values in _PARAMETERS.items()}
+    else:
+        section = {f"file:{file}:{key}": values for key, values in SPACES[file.name].items()} if file else {}
+    found = tune.read_settings(Node({path: Node(values, model.name) for path, values in section.items()}, ""), paths)
+    return [one for one in found if not any(tune.overlap(one, other) for other in tuned)]
+
+
+def gpus_needed(model: Model, member: Member) -> Callable[[ModelVariant], int] | None:
+    if model.folder is None or (file := _settings_file(model)) is None or model.served.backend == "tensorrtllm":
+        return None
+    written: dict[str, Any] = dict(content_of(model.folder / file))
+
+    def needed(variant: ModelVariant) -> int:
+        changes = (change for change in member.changes(variant) if change.target == Target.FILE)
+        return parallelism.gpus_for(written | {str(change.keys[0]): change.value for change in changes})
+
+    return needed
+
+
+def _settings_file(model: Model) -> Path | None:
+    """Returns that of the latest version, as a path within the model."""
+    files = [path for name in SPACES for path in model.folder.glob(f"[0-9]*/{name}")] if model.folder else []
+    latest = max(files, key=lambda path: (len(path.parent.name), path.parent.name), default=None)
+    return Path(latest.parent.name, latest.name) if latest else None

@@ -1,0 +1,60 @@
+"""What a language model was really sent and really answered, and where that is not the work that was asked for."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from tritune.common.metrics import CACHE_HITS, INPUT_TOKENS, OUTPUT_TOKENS, TOKENS_PER_GPU, TOKENS_PER_USER
+from tritune.common.outcome import UNKNOWN_FLAG
+from tritune.coordinator import words
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report.results import Ranking, Result, totals
+
+_OTHER_LENGTH = 0.05
+_NOTABLE_HITS = 0.1  # Of the input, beyond the shared prefix. A chat template's opening is always in the cache.
+_TEMPLATE_TOKENS = 32
+
+
+def sentences(row: Estimate) -> Iterator[str]:
+    figures = totals(row)
+    if TOKENS_PER_GPU in figures and TOKENS_PER_USER in figures:
+        yield f"Each user reads {words.number(figures[TOKENS_PER_USER])} tokens/sec."
+    parts = {"prompts had": INPUT_TOKENS, "answers had": OUTPUT_TOKENS}
+    if seen := [f"{what} {figures[tag]:,.0f} tokens" for what, tag in parts.items() if figures.get(tag)]:
+        hits = f"; its prefix cache had {figures[CACHE_HITS]:.0%} of the input" if CACHE_HITS in figures else ""
+        is_template = 0 < figures.get(CACHE_HITS, 0) * figures.get(INPUT_TOKENS, 0) <= _TEMPLATE_TOKENS
+        yield f"On average, {' and '.join(seen)}{hits}{', about what a chat template adds' * is_template}."
+
+
+def lengths(_: Result, ranking: Ranking) -> Iterator[str]:
+    row = ranking.featured
+    for entry, figures in enumerate(row.figures):
+        loads = [one.outcome.loads[entry] for one in ranking.behind(row.point)]
+        asked, seen = fmean(load.asked_tokens for load in loads), figures.get(OUTPUT_TOKENS)
+        if any(load.guessed_tokens for load in loads):
+            yield (
+                "The server gave no counts of tokens, so each piece of its stream was taken for one. If it joins "
+                "tokens, it serves more than this shows, with less time between them. Make it report its usage."
+            )
+        elif asked and seen and abs(seen / asked - 1) > _OTHER_LENGTH:
+            yield (
+                f"Answers of {asked:,.0f} tokens were asked for, and they had {seen:,.0f}, so the figures are for that "
+                "length. The server may ignore ignore_eos and min_tokens, or its context may be too small."
+            )
+
+
+def cache_hits(result: Result, ranking: Ranking) -> Iterator[str]:
+    figures = totals(ranking.featured)
+    length, hits = figures.get(INPUT_TOKENS), figures.get(CACHE_HITS, 0.0)
+    if length and hits > (result.sweep.shared_prefix + _TEMPLATE_TOKENS) / length + _NOTABLE_HITS:
+        yield (
+            f"The server's prefix cache had {hits:.0%} of the input, so first tokens came sooner than for new prompts. "
+            "That is right if real prompts begin alike as often. If not, give more prompts that differ."
+        )
+
+
+def refused_flags(_: Result, ranking: Ranking) -> Iterator[str]:
+    if flags := sorted({one.flag for _, one in ranking.failures if one.kind == UNKNOWN_FLAG and one.flag}):
+        yield (
+            f"The server refused {words.listing(flags)}, or a value of it, so the search went on without. Check the "
+            "spelling against the --help of this version."
+        )

@@ -1,0 +1,123 @@
+"""Whether the token figures are true. The target is 5%.
+
+python scripts/bench_tokens.py [sleeping|aiperf]...
+
+sleeping  A server with known timings, which joins tokens and caches prefixes.
+aiperf    A real llama-server, measured at once by tritune and by AIPerf, which gets a virtual environment of its own.
+"""
+
+import argparse
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+from statistics import fmean
+
+import harness
+from examples import llama_cpp
+from tests.support import engines
+from tritune.common.about import cache_dir
+from tritune.coordinator.checkpoint import contents
+
+Figures = tuple[float, ...]
+TAGS = ("time_to_first_token_avg", "inter_token_latency_avg", "output_token_throughput", "input_sequence_length")
+PROMPT, ANSWER, HOLD_S = 128, 17, 25
+_SETTING_OUT_S = 2.0  # From the start of one of tritune's readings to its first request that counts.
+LENGTHS = {"input_length": PROMPT, "output_length": ANSWER}
+
+
+def ours(folder: Path, url: str, clients: int, **options: object) -> Figures:
+    config = {"profile_models": {"m": {"engine": "openai", "url": url}}, "concurrency": clients} | LENGTHS | options
+    harness.profile(
+        folder, {"min_duration": 10, "confirm": 1, "skip_output_check": True, "slow_host_tolerance": 0} | config
+    )
+    figures = harness.summary(folder)["models"]["m"]["best"]["metrics"]
+    return tuple(figures[tag] for tag in TAGS)
+
+
+def show(case: str, found: Figures, truth: Figures) -> None:
+    triples = zip(("first token", "between tokens", "tokens/s", "input"), found, truth, strict=True)
+    print(
+        f"{case}: " + "; ".join(f"{name} {a:.1f} against {b:.1f} ({a / b - 1:+.1%})" for name, a, b in triples),
+        flush=True,
+    )
+
+
+def sleeping(folder: Path) -> None:
+    first_ms, ms_per_input, next_ms = 60, 1, 15
+    for like, join, clients, prefix in (
+        ("plain", 1, 1, 0),
+        ("plain", 4, 8, 0),
+        ("plain", 8, 16, 96),
+        ("vllm", 4, 8, 0),
+    ):
+        knobs = {"first_ms": first_ms, "ms_per_input": ms_per_input, "next_ms": next_ms, "join": join, "like": like}
+        command = [*engines.COMMAND, *(["serve", "m"] if like == "vllm" else ["--slots=16"])]
+        with engines.running(command, engines.environment(folder, **knobs)) as url:
+            found = ours(Path(tempfile.mkdtemp(dir=folder)), url, clients, shared_prefix_length=prefix)
+        first = first_ms + ms_per_input * (PROMPT - prefix)
+        truth = (first, next_ms, 1000 * clients * ANSWER / (first + next_ms * (ANSWER - 1)), PROMPT)
+        show(f"{like}, {join} to a chunk, {clients} clients, {prefix} shared", found, truth)
+
+
+def aiperf_command(url: str, folder: Path) -> list[str | Path]:
+    home = cache_dir() / "aiperf"
+    if not (home / "bin/aiperf").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([home / "bin/pip", "install", "--quiet", "aiperf"], check=True)
+    command = [home / "bin/aiperf", "profile", "--model=m", f"--tokenizer={llama_cpp.SMOLLM}", f"--url={url}"]
+    command += ["--endpoint-type=chat", "--streaming", "--concurrency=1", "--num-dataset-entries=400"]
+    command += [f"--isl={PROMPT}", f"--osl={ANSWER}", "--extra-inputs=ignore_eos:true", "--use-server-token-count"]
+    command += ["--benchmark-duration=300", "--header=Connection:close", "--ui-type=none"]
+    return [*command, f"--artifact-dir={folder}", "--no-server-metrics", "--no-gpu-telemetry"]
+
+
+def is_busy(url: str) -> bool:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/slots") as response:
+        return any(slot["is_processing"] for slot in json.load(response))
+
+
+def theirs(folder: Path, checkpoint: Path) -> Figures:
+    """Returns the means of AIPerf's figures for its requests in the times that tritune's answer counts."""
+    counted = (one for one in contents.read(checkpoint, print).measurements.values() if one.repeat)
+    spans = [(one.time - one.outcome.seconds + _SETTING_OUT_S, one.outcome.loads[0].seconds) for one in counted]
+    rows = [
+        {name: metric["value"] for name, metric in record["metrics"].items()}
+        for record in map(json.loads, (folder / "profile_export.jsonl").read_text().splitlines())
+        if any(0 < record["metadata"]["request_start_ns"] / 1e9 - began < seconds - 1 for began, seconds in spans)
+    ]
+    names = ("time_to_first_token", "inter_token_latency", "request_latency", "input_sequence_length")
+    first_ms, between_ms, request_ms, prompt = (fmean(row[name] for row in rows) for name in names)
+    return first_ms, between_ms, 1000 * fmean(row["output_sequence_length"] for row in rows) / request_ms, prompt
+
+
+def aiperf(folder: Path) -> None:
+    """A shared host's speed changes by a fifth within minutes. So both tools run at once, each with one client."""
+    command = [llama_cpp.server(), "--model", llama_cpp.model(4), "--port", "{port}", "--threads", "1"]
+    for slots in (1, 2):
+        (own := folder / str(slots)).mkdir()
+        with (
+            engines.running([*command, "--parallel", slots]) as url,
+            subprocess.Popen(
+                aiperf_command(url, own / "aiperf"), cwd=own, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            ) as peer,
+        ):
+            while peer.poll() is None and not is_busy(url):
+                time.sleep(0.5)
+            found = ours(own, url, 1, min_duration=HOLD_S)
+            if peer.poll() is not None:
+                sys.exit("error: AIPerf ended before tritune did.")
+            peer.send_signal(signal.SIGINT)  # It then writes what it has.
+        show(f"llama.cpp with {slots} slots", found, theirs(own / "aiperf", own / "checkpoints"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["sleeping", "aiperf"])
+    for part in parser.parse_args().parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            {"sleeping": sleeping, "aiperf": aiperf}[part](Path(scratch))

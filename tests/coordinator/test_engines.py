@@ -1,0 +1,100 @@
+"""Engines' options, commands and search."""
+
+import json
+
+import numpy as np
+import pytest
+
+from bench_engine_search import sweep
+from engine_surface import Padded, Paged, Slotted
+from tritune.common.errors import InputError
+from tritune.common.language import PromptRow
+from tritune.common.outcome import SHORT_CONTEXT
+from tritune.common.points import SEARCH, Point, Proposal
+from tritune.coordinator.config.load import load
+from tritune.coordinator.plan import inputs
+from tritune.coordinator.plan.plan import Plan
+from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.search import running, start_bounds
+
+
+def plan_of(folder, section, **options):
+    (path := folder / "config.yaml").write_text(json.dumps({"profile_models": {"m": section}} | options))
+    return Plan(subjects(load("profile", {"config_file": str(path)}, print), print)[0], None, print)
+
+
+def commands(plan):
+    return [" ".join(plan.render(variant)[0].server.command) for variant in plan.space.variants()]
+
+
+def test_a_flag_in_the_command_is_not_searched_and_tune_adds_to_the_rest(tmp_path):
+    section = {"engine": "vllm", "model_path": "a/b", "command": ["-tp", "2", "--max_num_seqs=8"]}
+    plan = plan_of(tmp_path, section | {"tune": {"flag:enable-prefix-caching": [True, False]}})
+    paths = {one.path.removeprefix("flag:") for one in plan.space.members[0].settings}
+    assert paths == {"max-num-batched-tokens", "gpu-memory-utilization", "kv-cache-dtype", "enable-prefix-caching"}
+    assert all(one.startswith("vllm serve {model_path} -tp 2 --max_num_seqs=8") for one in commands(plan))
+    assert any(one.endswith("--no-enable-prefix-caching") for one in commands(plan))
+    assert {plan.space.gpus_to_give(variant, 8) for variant in plan.space.variants()} == {2}
+
+
+def test_each_slot_of_llama_cpp_gets_room_for_the_longest_request(tmp_path):
+    plan = plan_of(tmp_path, {"engine": "llamacpp", "command": ["-hf", "a/b"]}, input_length=3000, output_length=500)
+    assert all("--parallel 4 --ctx-size 32768" in one for one in commands(plan) if "--parallel 4" in one)
+    assert "--ctx-size" not in commands(plan)[0] and any("--parallel 4" in one for one in commands(plan))
+
+
+@pytest.mark.parametrize(
+    ("section", "words"),
+    [
+        ({"engine": "vlm"}, "vllm"),
+        ({"engine": "vllm"}, "names no model"),
+        ({"engine": "openai"}, "has no address"),
+        ({"url": "http://localhost:1"}, "engine: openai"),
+        ({"engine": "command", "command": ["server"]}, "no command with {port}"),
+        ({"engine": "command", "command": ["server", "{port}"], "tune": {"slots": [1, 2]}}, "flag:slots"),
+        ({"engine": "vllm", "model_path": "a/b", "command": ["--api-key", "hunter2"]}, "environment"),
+        ({"engine": "openai", "url": "http://me:hunter2@localhost:1"}, "environment"),
+    ],
+)
+def test_a_mistake_is_named_with_its_mend(tmp_path, section, words):
+    with pytest.raises(InputError) as raised:
+        plan_of(tmp_path, section)
+    assert words in str(raised.value) and "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("kind", [Paged, Slotted, Padded])
+def test_few_starts_come_near_the_best_of_hundreds(kind):
+    surface = kind(0)
+    share, starts, _ = sweep(surface, surface.goals()[0])
+    assert len(surface.variants) >= 500 and surface.failing > 0.05
+    assert share > 0.9 and starts <= 15
+
+
+def test_the_running_requests_follow_from_the_tokens_and_not_from_the_clients():
+    surface = Slotted(0)
+    default, entry = surface.space.default, surface.space.entries[0]
+    points = [Point(default, (entry.demand(1, 1).at(clients),)) for clients in (1, 3, 32)]
+    readings = [(point, surface.read(Proposal(point, SEARCH), noise=0)) for point in points]
+    found = [running.seen(*pair, running.quickest_prefill_ms(readings)) for pair in readings]
+    assert [one.is_full for one in found] == [False, False, True]
+    assert [one.running for one in found] == pytest.approx([1, 3, 4], rel=0.03)
+
+
+def test_a_context_that_was_too_small_for_its_slots_rules_out_smaller_shares(tmp_path):
+    tune = {"flag:slots": [1, 4, 16], "flag:context": [1024, 4096, 16384]}
+    plan = plan_of(tmp_path, {"engine": "command", "command": ["server", "{port}"], "tune": tune})
+    settings, working, failed = plan.space.members[0].overlays, np.array([[0, 0], [1, 1]]), np.array([[2, 1]])
+    worse, better = start_bounds.chance_within(SHORT_CONTEXT, settings, 0, working, failed, np.array([[2, 0], [1, 2]]))
+    assert worse < 0.1 and better > 0.9
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"prompt": "Café", "max_tokens": 20}\r\n\r\n{"messages": [{"role": "user", "content": "Hi"}]}',
+        '\ufeff[\n{"Prompt": "Café", "max_tokens": "20"},\n"Hi"\n]',
+    ],
+)
+def test_prompts_are_read_as_lines_or_as_a_list(tmp_path, text):
+    (path := tmp_path / "prompts.jsonl").write_text(text, encoding="utf-8")
+    assert inputs.read_prompts(path) == [PromptRow("Café", output_length=20), PromptRow("Hi")]

@@ -1,0 +1,62 @@
+"""Puts the sleeping engine where a sweep finds it."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+SOURCE = Path(__file__).with_name("sleeping_engine.py")
+COMMAND = [sys.executable, str(SOURCE), "--port", "{port}"]
+
+
+def environment(folder, **knobs):
+    """Returns the variables under which it has these knobs, and is what `vllm` and `sglang` start."""
+    programs = folder / "programs"
+    (programs / "sglang").mkdir(parents=True, exist_ok=True)
+    (programs / "sglang/launch_server.py").write_text(SOURCE.read_text())
+    (programs / "vllm").write_text(f"#!{sys.executable}\n{SOURCE.read_text()}")
+    (programs / "vllm").chmod(0o755)
+    return {
+        "SLEEPING_ENGINE": json.dumps({"journal": str(folder / "journal")} | knobs),
+        "PATH": os.pathsep.join([str(programs), str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(programs), os.environ.get("PYTHONPATH")])),
+    }
+
+
+def journal(folder, key):
+    return [one for one in map(json.loads, (folder / "journal").read_text().splitlines()) if key in one]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, variables=None):
+    """Starts a server on a free port, and yields its URL once it is ready."""
+    port = free_port()
+    words = [str(word).replace("{port}", str(port)) for word in command]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(words, env=os.environ | (variables or {}), **quiet) as server:
+        try:
+            while not _is_ready(port):
+                assert server.poll() is None, f"{words} ended with status {server.returncode}"
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def _is_ready(port):
+    try:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/health").close()
+    except (urllib.error.URLError, ConnectionError):
+        return False
+    return True

@@ -1,0 +1,187 @@
+"""A server with OpenAI's API whose timings are known. A token is a word.
+
+It stands in for vLLM and SGLang too, with their flags, readiness, streams and errors as their source has them. What is
+no flag of theirs comes from the JSON in the variable SLEEPING_ENGINE; see `Knobs`.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import time
+import zlib
+from dataclasses import dataclass
+
+from aiohttp import web
+
+_BLOCK = 16  # The prefix cache keeps whole blocks.
+_WORDS = ("oak", "river", "slowly", "seven", "it", "wandering", "blue")
+
+
+@dataclass
+class Knobs:
+    like: str = "plain"
+    journal: str = ""  # A file that gets a line for each start and each request.
+    start_s: float = 0.0
+    first_ms: float = 20.0
+    ms_per_input: float = 0.1  # For each token of the prompt that is not cached.
+    next_ms: float = 4.0
+    ms_per_other: float = 0.0  # What each further running request adds to the time of a token.
+    join: int = 1  # The tokens in each chunk but the first.
+    has_usage: bool = True
+    is_strict: bool = False  # It refuses fields that OpenAI's own API lacks.
+    ends_after: int = 5  # Tokens, unless the length is held.
+    most_slots: int = 10**6  # More do not fit the memory.
+    fewest_gpus: int = 0
+    status: int = 200
+    key: str = ""
+
+
+def flags(like):
+    parser = argparse.ArgumentParser(prog=like, allow_abbrev=False)
+    parser.set_defaults(model="sleeper", gpus=1, precision="auto", tells_hits=like == "plain")
+    add = parser.add_argument
+    add("--port", type=int, required=True)
+    add("--host", default="127.0.0.1")
+    if like == "vllm":
+        add("verb", choices=["serve"])
+        add("model")
+        add("--max-num-seqs", dest="slots", type=int, default=16)
+        add("--max-model-len", dest="context", type=int, default=4096)
+        add("--max-num-batched-tokens", type=int)
+        add("--gpu-memory-utilization", type=float)
+        add("--kv-cache-dtype", dest="precision", choices=["auto", "fp8"])
+        add("--tensor-parallel-size", "-tp", dest="gpus", type=int)
+        add("--enable-prompt-tokens-details", dest="tells_hits", action="store_true")
+    elif like == "sglang":
+        add("--model-path", dest="model", required=True)
+        add("--max-running-requests", dest="slots", type=int, default=16)
+        add("--context-length", dest="context", type=int, default=4096)
+        add("--chunked-prefill-size", type=int)
+        add("--mem-fraction-static", type=float)
+        add("--kv-cache-dtype", dest="precision", choices=["auto", "fp8_e4m3"])
+        add("--tp-size", "--tensor-parallel-size", dest="gpus", type=int)
+        add("--enable-cache-report", dest="tells_hits", action="store_true")
+    else:
+        add("--slots", type=int, default=2)
+        add("--context", type=int, default=4096)
+        add("--precision")
+        add("--note")
+    return parser.parse_args()
+
+
+def refuse(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+class Engine:
+    def __init__(self, knobs, given):
+        self.knobs, self.given = knobs, given
+        self.slots, self.running, self.cache = asyncio.Semaphore(given.slots), 0, set()
+        self.ready_at = time.monotonic() + knobs.start_s
+
+    def note(self, **facts):
+        if self.knobs.journal:
+            with open(self.knobs.journal, "a") as file:
+                file.write(json.dumps(facts) + "\n")
+
+    def refusal(self, request):
+        if time.monotonic() < self.ready_at:
+            return refuse(503, "Loading model")
+        sent = request.headers.get("Authorization", "")
+        if self.knobs.key and request.path.startswith("/v1") and sent != f"Bearer {self.knobs.key}":
+            return refuse(401, f"Incorrect API key provided: {sent}")
+        return None
+
+    async def about(self, request):
+        return self.refusal(request) or web.json_response({"object": "list", "data": [{"id": self.given.model}]})
+
+    def cached(self, words):
+        blocks = [hash(tuple(words[:end])) for end in range(_BLOCK, len(words), _BLOCK)]
+        hits = sum(block in self.cache for block in blocks)
+        self.cache.update(blocks)
+        return _BLOCK * hits
+
+    async def chat(self, request):
+        knobs, body = self.knobs, await request.json()
+        words, options = body["messages"][0]["content"].split(), body.get("stream_options", {})
+        count = body["max_tokens"] if body.get("ignore_eos") else min(body["max_tokens"], knobs.ends_after)
+        if (refusal := self.refusal(request)) is not None:
+            return refusal
+        if knobs.status != 200 or body["model"] != self.given.model:
+            return refuse(404 if knobs.status == 200 else knobs.status, f"The model `{body['model']}` is not for you.")
+        if knobs.is_strict and (unknown := {"ignore_eos", "min_tokens"} & set(body)):
+            return refuse(400, f"Unrecognized request argument supplied: {min(unknown)}")
+        if len(words) + body["max_tokens"] > self.given.context:
+            return refuse(400, f"This model's maximum context length is {self.given.context} tokens.")
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            async with self.slots:
+                self.running += 1
+                try:
+                    await self.stream(
+                        response, words, count, options, "length" if count == body["max_tokens"] else "stop"
+                    )
+                finally:
+                    self.running -= 1
+        return response
+
+    async def stream(self, response, words, count, options, reason):
+        knobs, began, hits = self.knobs, time.monotonic(), self.cached(words)
+        self.note(prompt=len(words), cached=hits, tokens=count)
+        counts_along = options.get("continuous_usage_stats") and knobs.like != "plain"
+
+        async def send(choices, done, with_usage):
+            usage = {"prompt_tokens": len(words), "completion_tokens": done, "total_tokens": len(words) + done}
+            usage |= {"prompt_tokens_details": {"cached_tokens": hits}} if self.given.tells_hits else {}
+            chunk = {"object": "chat.completion.chunk", "choices": choices, "usage": usage if with_usage else None}
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+        await send([{"index": 0, "delta": {"role": "assistant", "content": ""}}], 0, counts_along)
+        seed = zlib.crc32(" ".join([*words, self.given.precision or "auto"]).encode())
+        due, text = began + (knobs.first_ms + knobs.ms_per_input * (len(words) - hits)) / 1000, ""
+        for done in range(1, count + 1):
+            await asyncio.sleep(max(0.0, due - time.monotonic()))
+            text += f" {_WORDS[(seed >> done % 24) % len(_WORDS)]}"
+            if (done - 1) % knobs.join == 0 or done == count:
+                await send([{"index": 0, "delta": {"content": text}}], done, counts_along)
+                text = ""
+            due += (knobs.next_ms + knobs.ms_per_other * (self.running - 1)) / self.given.gpus**0.5 / 1000
+        await send([{"index": 0, "delta": {}, "finish_reason": reason}], count, counts_along)
+        if options.get("include_usage") and knobs.has_usage:
+            await send([], count, True)
+        await response.write(b"data: [DONE]\n\n")
+
+
+async def serve(knobs, given):
+    engine, app = Engine(knobs, given), web.Application()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    engine.note(start=sys.argv[1:], gpus=visible)
+    if knobs.like != "plain":  # They listen only once the model is loaded.
+        await asyncio.sleep(knobs.start_s)
+    if given.gpus > max(1, len(visible.split(","))):
+        sys.exit(f"ValueError: World size ({given.gpus}) is larger than the number of available GPUs.")
+    if given.slots > knobs.most_slots * given.gpus or given.gpus < knobs.fewest_gpus:
+        sys.exit("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.")
+    print(f"Serving with the key {knobs.key}", flush=True)
+    app.add_routes([web.get(path, engine.about) for path in ("/health", "/v1/models")])
+    app.add_routes([web.post("/v1/chat/completions", engine.chat)])
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, given.host, given.port, backlog=1024).start()
+    await asyncio.Event().wait()
+
+
+def main():
+    if sys.argv[1:] == ["--version"]:
+        print("0.11.0")
+        return
+    knobs = Knobs(**json.loads(os.environ.get("SLEEPING_ENGINE", "{}")))
+    asyncio.run(serve(knobs, flags(knobs.like)))
+
+
+if __name__ == "__main__":
+    main()
