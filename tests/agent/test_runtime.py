@@ -98,6 +98,7 @@ def test_a_driver_without_mig_calls_and_a_lost_gpu(user, gpus):
     )
 
 
+@pytest.mark.long
 def test_the_gpu_check_fails_when_nvidia_smi_disagrees(user, gpus):
     gpus.add(total=16777, used=1049, utilization=50, watts=100)
     smi = user.folder / "nvml/nvidia-smi"

@@ -115,6 +115,7 @@ def load(user):
         yield load
 
 
+@pytest.mark.long
 def test_triton_loads_every_variant_of_a_config_that_it_loads(user, load):
     seen = Counter()
     for seed in range(100):

@@ -79,6 +79,7 @@ def test_discovery_a_late_joiner_a_killed_agent_a_killed_coordinator_and_a_resum
     second.finish()
 
 
+@pytest.mark.long
 def test_a_cut_link_frees_the_host_and_it_is_used_again(user, tritune, hosts):
     sleeper(user.models)
     tritune("keygen", "keys")
@@ -95,6 +96,7 @@ def test_a_cut_link_frees_the_host_and_it_is_used_again(user, tritune, hosts):
     assert user.counts() == (4, 0, 0)
 
 
+@pytest.mark.long
 def test_a_frozen_agent_loses_its_points_and_a_drained_one_finishes_its_own(user):
     sleeper(user.models)
     frozen, drained, steady = (user.agent(name) for name in ("frozen", "drained", "steady"))
@@ -109,6 +111,7 @@ def test_a_frozen_agent_loses_its_points_and_a_drained_one_finishes_its_own(user
     assert user.counts() == (15, 0, 0) and by_agent["drained"] >= 1 and "frozen" not in by_agent
 
 
+@pytest.mark.long
 def test_a_second_coordinator_is_told_who_holds_the_agent_or_its_gpu(user, gpus):
     gpus.add()
     sleeper(user.models)
@@ -142,6 +145,7 @@ def ray_folder(user):
         user.marked.kill_all()
 
 
+@pytest.mark.long
 def test_a_ray_cluster_places_agents_and_survives_the_loss_of_a_node(user, hosts, ray_folder):
     def ray_node(host, *arguments):
         common = [f"--node-ip-address={host.address}", "--num-cpus=1", "--object-store-memory=100000000", "--block"]

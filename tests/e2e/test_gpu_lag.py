@@ -9,6 +9,7 @@ IDLE_WATTS = 60
 
 
 @pytest.mark.parametrize("board", [{"period_ms": 167}, {"period_ms": 1000}, {"period_ms": 1000, "only_polls": True}])
+@pytest.mark.long
 def test_a_point_shows_nothing_of_the_idle_time_or_of_the_load_before_it(user, gpus, board):
     gpus.add(watts=IDLE_WATTS)
     gpus.follow_work(**board)

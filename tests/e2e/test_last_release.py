@@ -33,6 +33,7 @@ def test_its_agent_serves_a_sweep_and_its_lack_of_sampling_is_told(user, release
     assert "input_coverage" in [one["kind"] for one in user.summary()["models"]["m"]["warnings"]]
 
 
+@pytest.mark.long
 def test_its_agent_leaves_the_output_check_out_with_a_warning_and_a_later_run_makes_up_for_it(user, release):
     tunable(user.models, mixes_batch=1)
     options = {"run_config_search_mode": "brute", "concurrency": 8, "run_config_search_max_instance_count": 1}

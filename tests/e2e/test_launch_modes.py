@@ -40,6 +40,7 @@ def test_a_remote_server_ends_as_it_began(user, protocol):
         assert server.ask("models/m/config")["parameters"]["own_ms"]["string_value"] == "21"
 
 
+@pytest.mark.long
 def test_a_remote_server_is_restored_after_ctrl_c_and_after_a_kill(user):
     sleeper(user.models)
     with own_triton(user.models, *EXPLICIT, "--load-model=m") as server:
@@ -76,6 +77,7 @@ def test_a_remote_ensemble_is_tuned_and_unloaded_again(user):
         )
 
 
+@pytest.mark.long
 def test_a_remote_server_without_model_control_says_so_and_gives_gpu_figures(user):
     class Metrics(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -128,6 +130,7 @@ def test_tls_to_triton(user):
     assert user.counts() == (1, 0, 0)
 
 
+@pytest.mark.long
 def test_c_api_runs_triton_inside_perf_analyzer(user):
     sleeper(user.models, own_ms=20)
     user.profile(triton_launch_mode="c_api", profile_models=TWO_INSTANCES, concurrency=4, perf_output_path="perf.log")

@@ -18,6 +18,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("limit", CASES)
+@pytest.mark.long
 def test_the_limit_is_named(user, limit):
     model, concurrency = CASES[limit]
     sleeper(user.models, **model)
@@ -28,6 +29,7 @@ def test_the_limit_is_named(user, limit):
     assert user.best()["limited_by"][0]["kind"] == limit
 
 
+@pytest.mark.long
 def test_a_load_generator_that_cannot_keep_up_is_named(user):
     """Spelling inputs out as JSON costs the client and the transport far more than the model takes."""
     # The answer is short, as Triton counts the time to spell it out as the model's own.

@@ -39,6 +39,7 @@ def test_each_failure_is_recorded_with_its_cause_and_the_sweep_goes_on(user):
     assert user.counts() == (0, 4, 12)
 
 
+@pytest.mark.long
 def test_hangs_end_at_their_deadlines(user):
     sleeper(user.models, own_ms=5, healthy_runs=20)
     user.profile(
@@ -52,6 +53,7 @@ def test_hangs_end_at_their_deadlines(user):
     wait_for(lambda: not user.marked.alive())
 
 
+@pytest.mark.long
 def test_a_stub_that_dies_is_tried_three_times(user):
     sleeper(user.models, own_ms=5, healthy_runs=20)
     output = user.profile("-v", **ONE_POINT, profile_models=variants(fault=["die"]))
@@ -79,6 +81,7 @@ def test_a_point_that_is_disturbed_is_measured_again(user, victim, number):
     assert user.best()["metrics"]["perf_latency_p50"] < 20
 
 
+@pytest.mark.long
 def test_a_slow_start_and_first_batches_are_not_measured(user):
     sleeper(user.models, own_ms=20, slow_start_s=1.3, compile_ms=400, extra="dynamic_batching {}")
     user.profile(**ONE_POINT, concurrency=[1, 2, 6], profile_models=variants(own_ms=["20.0"]))
@@ -98,6 +101,7 @@ def test_a_window_that_the_user_sets_is_kept_and_its_failure_explained(user):
     assert "No valid requests recorded" in output and "measurement-interval" in output
 
 
+@pytest.mark.long
 def test_triton_completes_a_model_without_a_config(user):
     write_model(user.models, "m", "sleeper.py", "", {})
     (user.models / "m/config.pbtxt").unlink()
@@ -122,6 +126,7 @@ def test_triton_completes_a_model_without_a_config(user):
     ]
 
 
+@pytest.mark.long
 def test_sequences_strings_optional_inputs_and_own_placement_are_served_as_written(user):
     sleeper(user.models, "sequence", batch=2, extra="sequence_batching {}")
     sleeper(user.models, "strings", batch=0, data="STRING", dims="1", kind="KIND_MODEL")

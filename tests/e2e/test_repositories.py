@@ -128,6 +128,7 @@ def test_a_model_that_completes_and_overwrites_its_config_is_measured_as_triton_
     assert user.column("Max Batch Size") == ["8"] and "errors" not in kinds(user)
 
 
+@pytest.mark.long
 def test_a_remote_variant_does_not_inherit_the_preferred_size_that_triton_filled_in(user):
     sleeper(user.models, batch=2, extra="dynamic_batching {}", own_ms=40)
     with own_triton(
@@ -206,6 +207,7 @@ def test_a_stream_that_ends_without_a_response_counts_as_answered(user):
     assert metrics["perf_throughput"] * metrics["perf_latency_avg"] / 1000 == pytest.approx(1, rel=0.2)
 
 
+@pytest.mark.long
 def test_request_parameters_go_with_every_request_and_validation_data_is_checked(user):
     config = f'{FOUR} input {{ name: "ids" data_type: TYPE_INT32 dims: -1 optional: true }}'
     right = """request.parameters() == '{"beams":4}' and "ids" not in tensors"""

@@ -56,6 +56,7 @@ def test_a_point_that_takes_down_its_host_is_tried_three_times(user):
     assert user.summary()["models"]["m"]["failed"][0]["kind"] == "agent_lost"
 
 
+@pytest.mark.long
 def test_a_guided_search_keeps_several_agents_busy_and_resumes_on_others(user):
     with simulated.fleet(user.folder, [{"keeps_timings": True}] * 4, point_s=0.3) as (agents, _):
         user.profile(agent=agents[:3], latency_budget=100, confirm=None)

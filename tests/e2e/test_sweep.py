@@ -203,6 +203,7 @@ def test_files_flags_and_variables_reach_the_tools_model_by_model(user):
     assert "b.2.0_config_default" in user.summary_pdf("Best Configs Across All Models")[0]
 
 
+@pytest.mark.long
 def test_the_guided_search_is_the_default_and_measures_nothing_twice(user):
     sleeper(user.models, own_ms=8, own_ms_per_item=0.5)
     options = {"latency_budget": 60, "run_config_search_max_instance_count": 2, "run_config_search_max_concurrency": 32}

@@ -50,6 +50,7 @@ def test_a_sweep_runs_with_perf_analyzer_from_pip(user):
     assert user.best("replayed")["metrics"]["perf_throughput"] == pytest.approx(11 / 0.5, rel=0.12)
 
 
+@pytest.mark.long
 def test_a_wrapper_that_always_exits_with_0_hides_no_failure_and_intervals_are_replayed(user):
     sleeper(user.models, own_ms=2, fail_every=150)
     sleeper(user.models, "replayed", own_ms=2)
@@ -115,6 +116,7 @@ def test_visible_devices_are_counted_in_cudas_order(user, gpus):
     assert visible("0,-1,1") == [fast] and visible("0", CUDA_DEVICE_ORDER="PCI_BUS_ID") == [slow]
 
 
+@pytest.mark.long
 def test_the_drivers_reserve_is_left_out_and_never_ranked_with_readings_that_count_it(user, gpus):
     gpus.add(total=16000, used=1500)
     sleeper(user.models)

@@ -39,6 +39,7 @@ def test_no_payload_of_a_log_is_kept_even_where_the_server_quotes_it(user):
     assert not any(str(SECRET).encode() in one for one in [*kept, " ".join(user.summary_pdf()).encode()])
 
 
+@pytest.mark.long
 def test_overload_is_told_from_a_generator_that_fell_behind(user):
     """Twenty a second is the model's most. No generator sends a million a second."""
     sleeper(sleeper(user.models, own_ms=50), "quick", batch=512, extra="dynamic_batching {}", own_ms=0)
@@ -54,6 +55,7 @@ def test_overload_is_told_from_a_generator_that_fell_behind(user):
     assert "No point of 'quick' could be measured. The load generator fell behind" in output
 
 
+@pytest.mark.long
 def test_a_pipeline_gets_a_plan_whose_manifest_uses_what_triton_exports(user):
     ensemble(sleeper(sleeper(user.models, "a", own_ms=5), "b", own_ms=25), "m", ["a", "b"])
     user.profile(**QUICK, concurrency=1, target_rate=400, latency_budget=250, skip_summary_reports=None)
@@ -79,6 +81,7 @@ def test_no_more_sequences_are_opened_than_the_model_has_slots_for(user):
     assert 50 < user.best()["metrics"]["perf_latency_p99"] < 300
 
 
+@pytest.mark.long
 def test_streams_and_models_that_share_a_host_are_measured_by_todays_perf_analyzer(user):
     sleeper(streamer(user.models, first_ms=80, next_ms=5), own_ms=60)
     user.profile(

@@ -29,6 +29,7 @@ def test_rare_errors_are_counted_with_the_servers_message(user, protocol):
     assert float(user.column("Error Rate (of requests)")[0]) == pytest.approx(metrics["error_rate"], abs=1e-6)
 
 
+@pytest.mark.long
 def test_the_hold_meets_the_stalls_and_every_part_of_the_input_file(user):
     sleeper(user.models, own_ms=3, input_is_ms=1)
     rows = [{"IN": [60 if number >= 1940 else 0] * 4} for number in range(2000)]
@@ -39,6 +40,7 @@ def test_the_hold_meets_the_stalls_and_every_part_of_the_input_file(user):
     assert nearest["evidence"]["file_rows"] == 2000 and 100 < nearest["evidence"]["input_rows"] <= 2000
 
 
+@pytest.mark.long
 def test_a_percentile_is_proved_where_perf_analyzer_cannot_export_and_a_leak_is_seen(user):
     """Its random floats hold a NaN, which leaves its export empty."""
     sleeper(user.models, dims="3000", own_ms=2, leak_kb=100)
@@ -50,6 +52,7 @@ def test_a_percentile_is_proved_where_perf_analyzer_cannot_export_and_a_leak_is_
     assert "RAM Usage rose" in warnings(user)["degrades"]
 
 
+@pytest.mark.long
 def test_a_config_that_only_a_burst_would_crash_does_not_win(user):
     sleeper(user.models, own_ms=10, crash_above=12)
     models = {"m": {"model_config_parameters": {"max_batch_size": [16], "dynamic_batching": {}}}}
@@ -59,6 +62,7 @@ def test_a_config_that_only_a_burst_would_crash_does_not_win(user):
     assert "m_config_0" in warnings(user)["crashes"] and "full batch of 16" in warnings(user)["crashes"]
 
 
+@pytest.mark.long
 def test_a_model_that_wears_out_has_crashed_and_a_rejected_first_row_ends_no_sweep(user):
     sleeper(user.models, own_ms=10, fail_after=450, rejects=7)
     (user.folder / "rows.json").write_text(json.dumps({"data": [{"IN": [7] * 4}, *[{"IN": [0] * 4}] * 999]}))
@@ -73,6 +77,7 @@ def test_answers_of_the_response_cache_are_named(user):
     assert "answered 100% of the requests" in warnings(user)["cached"]
 
 
+@pytest.mark.long
 def test_a_slow_spell_on_a_lone_host_is_waited_out_and_its_readings_are_taken_again(user):
     flag = user.folder / "slow"
     sleeper(user.models, own_ms=30, slow_while=flag)

@@ -83,6 +83,7 @@ def test_outputs_that_differ_win_only_where_a_constraint_admits_them(user):
     assert 0.02 < best["metrics"]["output_error"] < 0.4 and "admits that" in warned(user, "outputs_differ")
 
 
+@pytest.mark.long
 def test_a_handful_of_requests_admits_nothing(user):
     tunable(user.models, ms=40)
     rows = [{"IN": [float(number), 1.0, 2.0, 3.0]} for number in range(12)]
@@ -115,6 +116,7 @@ def test_written_variants_rank_as_ever_with_the_warning(user):
 
 
 @pytest.mark.parametrize("nature", [{}, {"samples": 1}, {"random_weights": 1}], ids=str)
+@pytest.mark.long
 def test_rounding_and_chance_raise_no_alarm(user, nature):
     tunable(user.models, **nature)
     user.profile(**ONE_POINT, **tune({"parameters.answer": ["right", "half"]}))
@@ -144,6 +146,7 @@ def test_a_flag_that_stops_triton_is_the_variants_fault(user):
     assert [one["kind"] for one in user.summary()["models"]["m"]["failed"]] == ["load_refused"]
 
 
+@pytest.mark.long
 def test_the_members_of_a_pipeline_are_tuned_and_checked(user):
     for name in ("a", "b"):
         tunable(user.models, name, ms=30)
