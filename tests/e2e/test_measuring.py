@@ -17,6 +17,7 @@ def failures(user):
     return {entry["variant"]: entry for entry in user.summary()["models"]["m"]["failed"]}
 
 
+@pytest.mark.long
 def test_each_failure_is_recorded_with_its_cause_and_the_sweep_goes_on(user):
     sleeper(user.models, own_ms=5)
     faults = [{"fault": "import"}, {"fault": "empty"}, {"fault": "raise"}, {"fault": "raise", "healthy_runs": "20"}]
@@ -70,6 +71,7 @@ def test_a_model_that_does_not_load_shows_why(user):
 
 
 @pytest.mark.parametrize(("victim", "number"), [("perf_analyzer", signal.SIGINT), ("tritonserver", signal.SIGSTOP)])
+@pytest.mark.long
 def test_a_point_that_is_disturbed_is_measured_again(user, victim, number):
     """After SIGINT perf_analyzer exits 0 with no report, and a frozen Triton would cost a whole deadline."""
     sleeper(user.models, own_ms=10)
@@ -89,6 +91,7 @@ def test_a_slow_start_and_first_batches_are_not_measured(user):
         assert float(row["p99 Latency (ms)"]) < (70 if row["Concurrency"] == "1" else 140), row
 
 
+@pytest.mark.long
 def test_a_slow_model_gets_the_window_that_it_needs(user):
     sleeper(user.models, own_ms=450)
     user.profile(**ONE_POINT)

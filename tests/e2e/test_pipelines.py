@@ -32,6 +32,7 @@ def test_the_search_relieves_the_member_that_limits_a_nested_ensemble(user):
         assert server.ask("models/slow/config")["instance_group"][0]["count"] == 3
 
 
+@pytest.mark.long
 def test_bls_members_are_served_tuned_and_shown(user):
     sleeper(sleeper(user.models, "inner", own_ms=20), count=2, calls="inner")
     members = {"inner": {"model_config_parameters": {"instance_group": [{"count": [2]}]}}}
@@ -41,6 +42,7 @@ def test_bls_members_are_served_tuned_and_shown(user):
     assert float(first["Throughput (infer/sec)"]) > 1.5 * float(default["Throughput (infer/sec)"])
 
 
+@pytest.mark.long
 def test_models_that_share_a_device_are_measured_together(user):
     for name in "ab":
         sleeper(user.models, name, device_ms=20, shares_device=1)

@@ -47,6 +47,7 @@ def kinds(user):
     return {one["kind"] for one in user.summary()["models"]["m"]["warnings"]}
 
 
+@pytest.mark.long
 def test_what_lies_beside_a_model_travels_is_watched_and_is_exported(user):
     top = """sys.path.insert(0, os.path.join(HERE, "..", ".."))
 import steps
@@ -73,6 +74,7 @@ open(HERE + "/a", "w").write("same")"""
     assert "AssertionError" in user.profile(**options, status=1)
 
 
+@pytest.mark.long
 def test_on_this_host_a_model_has_the_working_folder_pythonpath_and_all_around_it_whatever_the_paths(user):
     cache, repository = user.folder / "cache é", user.folder / "modèles"
     cache.mkdir()
@@ -164,6 +166,7 @@ def test_a_stream_of_sound_has_no_token_figures(user):
     assert metrics["perf_latency_p50"] >= 80 and not any("token" in tag for tag in metrics)
 
 
+@pytest.mark.long
 def test_an_engines_batch_limit_is_learnt_from_one_refusal(user):
     sleeper(user.models, batch=2, engine_limit=6, own_ms=10)
     options = {"run_config_search_mode": "brute", "run_config_search_max_instance_count": 1, "concurrency": 12}

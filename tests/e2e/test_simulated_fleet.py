@@ -40,6 +40,7 @@ def test_a_mixed_fleet_has_a_winner_for_each_class(user):
     assert not result["slow_hosts"]
 
 
+@pytest.mark.long
 def test_a_host_that_slows_down_in_mid_sweep_has_its_points_measured_again(user):
     with simulated.fleet(user.folder, [{}, {"slowdown": 2, "slow_after": 4}], point_s=0.2) as (agents, _):
         assert "sim-1 is slower than its class" in user.profile(**GRID, agent=agents)

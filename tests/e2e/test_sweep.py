@@ -64,6 +64,7 @@ def test_a_sweep_gives_the_whole_tree_and_a_repository_that_serves(user):
     wait_for(lambda: not user.marked.alive())
 
 
+@pytest.mark.long
 def test_only_what_decides_a_result_causes_a_new_measurement(user):
     sleeper(user.models, own_ms=10)
     user.profile(**ONE_POINT)
@@ -172,6 +173,7 @@ def test_a_terminal_gets_a_live_row_for_each_agent(user, gpus):
     )
 
 
+@pytest.mark.long
 def test_files_flags_and_variables_reach_the_tools_model_by_model(user):
     sleeper(user.models, "a", dims="-1", own_ms=5, expects=7, needs_variable="ONLY_A")
     sleeper(user.models, "real b", kind="KIND_GPU")
@@ -219,6 +221,7 @@ def test_the_guided_search_is_the_default_and_measures_nothing_twice(user):
     assert user.best() == best
 
 
+@pytest.mark.long
 def test_a_rate_above_capacity_is_marked_and_never_wins(user):
     sleeper(user.models, own_ms=20)
     user.profile(**ONE_POINT, request_rate=[20, 400])

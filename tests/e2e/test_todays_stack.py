@@ -69,6 +69,7 @@ def test_shared_memory_gets_what_that_triton_and_docker_need(user, version, is_a
     assert json.loads(server.docker.arguments_json) == {"ipc_mode": "host", "pid_mode": "host"}
 
 
+@pytest.mark.long
 def test_a_fallback_to_the_cpu_stops_the_sweep_unless_the_model_asks_for_it(user, gpus):
     gpus.add()
     sleeper(user.models, kind="KIND_AUTO")
@@ -79,6 +80,7 @@ def test_a_fallback_to_the_cpu_stops_the_sweep_unless_the_model_asks_for_it(user
     assert user.column("Instance Group") == ["1:CPU"]
 
 
+@pytest.mark.long
 def test_the_users_visible_devices_are_those_of_triton_and_perf_analyzer(user, gpus):
     first, _, third = gpus.add(), gpus.add(), gpus.add()
     sleeper(user.models)

@@ -75,6 +75,7 @@ def test_a_pipeline_gets_a_plan_whose_manifest_uses_what_triton_exports(user):
     assert re.search(r"rate\((.*)\}\[", trigger["query"])[1] + ',version="1"} 1' in exported
 
 
+@pytest.mark.long
 def test_no_more_sequences_are_opened_than_the_model_has_slots_for(user):
     sleeper(user.models, batch=2, extra="sequence_batching { max_sequence_idle_microseconds: 5000000 }", own_ms=50)
     user.profile(**QUICK, arrivals="constant", request_rate=10)

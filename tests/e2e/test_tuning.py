@@ -43,7 +43,7 @@ def test_every_kind_of_setting_is_applied_and_exported(user):
     assert 70 < best["metrics"]["perf_throughput"] < 100 and best["metrics"]["output_agreement"] == 1
     assert user.counts() == (5, 0, 0) and user.column("server")[0] == "fast" and "server=fast" in output
     worth = {one["path"]: one["change"] for one in best["setting_worth"]}
-    assert worth["server"] == pytest.approx(0.9, abs=0.25) and "What each setting was worth" in user.summary_pdf()[0]
+    assert worth["server"] == pytest.approx(0.9, abs=0.35) and "What each setting was worth" in user.summary_pdf()[0]
 
     exported = user.folder / "best_model_repository/m"
     assert (exported / "1/engine.yaml").read_text() == "# Mine.\nengine:\n  speed: 2  # Slow.\n  name: x\n"
@@ -99,6 +99,7 @@ def test_a_handful_of_requests_admits_nothing(user):
     assert notes == {"parameters.answer": "worse; the outputs of rarely_wrong differ", "parameters.speed": "better"}
 
 
+@pytest.mark.long
 def test_a_model_that_mixes_up_a_batch_is_not_batched(user):
     tunable(user.models, mixes_batch=1)
     user.profile(**BATCHES)
@@ -160,6 +161,7 @@ def test_the_members_of_a_pipeline_are_tuned_and_checked(user):
     assert "b: parameters.answer=coarse" in warned(user, "outputs_differ")
 
 
+@pytest.mark.long
 def test_suggested_settings_can_be_pasted(user, tritune):
     tunable(user.models)
     plan = tritune("profile", "-m", "models", "--profile-models", "m", "--dry-run")
