@@ -38,7 +38,8 @@ def proposer_of(space: Space, goal: Goal, options: Options) -> Proposer:
 def _strategy(space: Space, goal: Goal, options: Options, careful: bool) -> Strategy:
     is_searched = not all(entry.loads_written for entry in space.entries)
     is_brute = options.run_config_search_mode == "brute"
-    if space.is_one_engine and options.run_config_search_mode == "quick" and not space.is_grid:
+    fits_the_starts = space.is_grid and space.count_variants() < options.max_starts  # The winner gets a second.
+    if space.is_one_engine and options.run_config_search_mode == "quick" and not fits_the_starts:
         return EngineSearch(space, goal, careful, options.max_starts, is_hurried=bool(options.time_budget))
     if space.is_open_loop and (is_searched or not (is_brute or space.is_grid)):
         return OpenLoopSearch(space, goal, careful, every_variant=is_brute)
