@@ -8,6 +8,7 @@ from tritune.coordinator import words
 from tritune.coordinator.checkpoint.records import TOO_FEW_GPUS, TOO_FEW_STARTS, Ending
 from tritune.coordinator.ranking.verdict import CLEARLY_BETTER, judge
 from tritune.coordinator.search import start_failures
+from tritune.coordinator.search.space import Space
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.study import Study
 
@@ -60,8 +61,7 @@ def _never_seen(campaign: Campaign) -> Iterator[str]:
     for setting in member.overlays:
         seen = {labels[setting.path] for labels in working}
         for label in () if setting.is_ordered and len(seen) > 1 else setting.labels:
-            own = member.overlay(member.default, member.labels(member.default) | {setting.path: label})
-            fits = space.gpus_to_give(space.default.with_model(0, own), space.gpus) <= space.gpus
+            fits = _fits(space, setting.path, label, space.gpus)
             failures = sum(labels[setting.path] == label for labels, _ in failed)
             if fits and label not in seen and failures < 2 and (setting.path, label) not in refused:
                 yield f"{setting.path} {label}"
@@ -75,10 +75,16 @@ def _too_large(campaigns: list[Campaign]) -> list[tuple[str, str]]:
     found = []
     for setting in (one for one in member.overlays if not one.is_automatic and member.gpus_needed):
         for label in setting.labels:
-            own = member.overlay(member.default, member.labels(member.default) | {setting.path: label})
-            if space.gpus_to_give(space.default.with_model(0, own), most) > most:
+            if not _fits(space, setting.path, label, most):
                 found.append((f"{setting.path} {label}", TOO_FEW_GPUS))
     return found
+
+
+def _fits(space: Space, path: str, label: str, gpus: int) -> bool:
+    """Returns whether an engine's default, with this one value changed, can run on that many GPUs."""
+    member = space.members[0]
+    own = member.overlay(member.default, member.labels(member.default) | {path: label})
+    return space.gpus_to_give(space.default.with_model(0, own), gpus) <= gpus
 
 
 def _describe(study: Study, points: list[Point]) -> list[str]:
