@@ -25,7 +25,7 @@ from tritune.coordinator.checkpoint import contents
 
 Figures = tuple[float, ...]
 TAGS = ("time_to_first_token_avg", "inter_token_latency_avg", "output_token_throughput", "input_sequence_length")
-PROMPT, ANSWER, HOLD_S = 128, 17, 25
+PROMPT, ANSWER, HOLD_S = 128, 17, 100
 _SETTING_OUT_S = 2.0  # From the start of one of tritune's readings to its first request that counts.
 LENGTHS = {"input_length": PROMPT, "output_length": ANSWER}
 
@@ -70,9 +70,9 @@ def aiperf_command(url: str, folder: Path) -> list[str | Path]:
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
         subprocess.run([home / "bin/pip", "install", "--quiet", "aiperf"], check=True)
     command = [home / "bin/aiperf", "profile", "--model=m", f"--tokenizer={llama_cpp.SMOLLM}", f"--url={url}"]
-    command += ["--endpoint-type=chat", "--streaming", "--concurrency=1", "--num-dataset-entries=400"]
+    command += ["--endpoint-type=chat", "--streaming", "--concurrency=1", "--num-dataset-entries=2000"]
     command += [f"--isl={PROMPT}", f"--osl={ANSWER}", "--extra-inputs=ignore_eos:true", "--use-server-token-count"]
-    command += ["--benchmark-duration=300", "--header=Connection:close", "--ui-type=none"]
+    command += ["--benchmark-duration=900", "--header=Connection:close", "--ui-type=none"]
     return [*command, f"--artifact-dir={folder}", "--no-server-metrics", "--no-gpu-telemetry"]
 
 

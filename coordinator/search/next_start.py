@@ -74,13 +74,8 @@ class NextStart:
 
     def _candidates(self, starts: dict[Variant, Start], ranked: Indices) -> Indices:
         """Returns rows of choices that are untried, that fit the slot, and that no refusal rules out."""
-        settings, member = self._member.overlays, self._member
-        refused = {
-            pair
-            for start in starts.values()
-            if start.failure
-            for pair in start_failures.refused(settings, member.labels(start.variant.models[0]), start.failure)
-        }
+        settings = self._member.overlays
+        refused = start_failures.refused(self._member, ((start.variant, start.failure) for start in starts.values()))
         # Where all its values are refused, a setting stays as the default has it.
         allowed = [
             [number for number, label in enumerate(one.labels) if (one.path, label) not in refused] or [len(one.labels)]

@@ -97,9 +97,9 @@ class Campaign:
     def _refusal_of(self, variant: Variant) -> Failure | None:
         """An engine that has refused a flag would refuse it beside any other settings."""
         member = self.proposer.strategy.space.members[0]
-        for other, failure in ((other, one) for other, one in self._broken.items() if one.flag):
-            refused = start_failures.refused(member.overlays, member.labels(other.models[0]), failure)
-            if refused & set(member.labels(variant.models[0]).items()):
+        for other, failure in self._broken.items():
+            refused = start_failures.refused(member, [(other, failure)])
+            if refused and refused & set(member.labels(variant.models[0]).items()):
                 return failure
         return None
 

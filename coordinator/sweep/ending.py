@@ -56,13 +56,13 @@ def _never_seen(campaign: Campaign) -> Iterator[str]:
     space, member = strategy.space, strategy.space.members[0]
     firsts = [(point.variant, reading.failure) for point, reading in history.firsts(SEARCH)]
     working = [member.labels(variant.models[0]) for variant, failure in firsts if not failure]
-    failed = [(member.labels(variant.models[0]), failure) for variant, failure in firsts if failure]
-    refused = {pair for one in failed for pair in start_failures.refused(member.overlays, *one)}
+    failed = [member.labels(variant.models[0]) for variant, failure in firsts if failure]
+    refused = start_failures.refused(member, firsts)
     for setting in member.overlays:
         seen = {labels[setting.path] for labels in working}
         for label in () if setting.is_ordered and len(seen) > 1 else setting.labels:
             fits = _fits(space, setting.path, label, space.gpus)
-            failures = sum(labels[setting.path] == label for labels, _ in failed)
+            failures = sum(labels[setting.path] == label for labels in failed)
             if fits and label not in seen and failures < 2 and (setting.path, label) not in refused:
                 yield f"{setting.path} {label}"
 
