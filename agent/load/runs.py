@@ -124,7 +124,7 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         batches=sum(requests) / in_batch,
         distributions=distributions,
         # A long answer takes far longer than the rest, and is no stall.
-        stalls=sum(one.episodes_above(stalled_above_ms) for one in timelines if not _lengths_vary(tokens)),
+        stalls=0 if _lengths_vary(tokens) else sum(one.episodes_above(stalled_above_ms) for one in timelines),
         stalled_above_ms=stalled_above_ms,
         pause_ms=_pause_ms(timelines, load, is_poisson),
         cached=stages.cached_share(stages.total(run.windows.changes() for run in runs)),

@@ -27,7 +27,7 @@ from tritune.common.language import PromptRow
 from tritune.common.metrics import P99
 from tritune.common.outcome import Outcome, Phase
 from tritune.common.row_order import row_order
-from tritune.common.trial import Flag, Load, Prompts, Trial
+from tritune.common.trial import Load, Prompts, Trial
 
 _SMALL = PromptSource(Prompts(input_length=16, output_length=6), ())  # By which the host's speed is watched.
 _TRIES = 3  # A server that fails now and then has not stopped working.
@@ -107,7 +107,8 @@ class ServedEngine(Served):
     async def _rows_of(self, prompts: Prompts) -> list[PromptRow]:
         inputs = self._launcher.slot.inputs
         if prompts.file not in self._rows:
-            workload.locate([Flag("", prompts.file, bool(prompts.file))], inputs)
+            if prompts.file:
+                workload.check_file_name(prompts.file)
             self._rows[prompts.file] = await asyncio.to_thread(read_rows, prompts, inputs)
         return self._rows[prompts.file]
 

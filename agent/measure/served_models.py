@@ -157,7 +157,8 @@ class ServedModels(Served):
         located = replace(load, flags=workload.locate(load.flags, slot.inputs))
         rows: InputRows | None = None
         if load.prompts and not flag_values(load.flags, "input-data"):
-            workload.locate([Flag("", load.prompts.file, bool(load.prompts.file))], slot.inputs)
+            if load.prompts.file:
+                workload.check_file_name(load.prompts.file)
             streams, file = any(map(model_config.is_decoupled, self.configs.values())), f"prompts-{look}.json"
             rows = prompts.rows_for(load, config, streams, slot.inputs, slot.folder / file)
             located = replace(located, flags=(*located.flags, Flag("input-data", str(slot.folder / file))))

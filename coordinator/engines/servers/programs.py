@@ -7,8 +7,8 @@ from tritune.common.engines import COMMAND, LLAMACPP, MODEL_PATH, OPENAI, SGLANG
 
 Values = tuple[str, ...]
 _GPUS = ("1", "2", "4", "8")
-_SEQUENCES = ("16", "32", "64", "128", "256", "512")
-_TOKENS = ("1024", "2048", "4096", "8192", "16384")
+SEQUENCES = ("16", "32", "64", "128", "256", "512")
+TOKENS = ("1024", "2048", "4096", "8192", "16384")
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ PROGRAMS = {
         (MODEL_PATH,),
         ("--enable-prompt-tokens-details",),
         {
-            "max-num-seqs": _SEQUENCES,
-            "max-num-batched-tokens": _TOKENS,
+            "max-num-seqs": SEQUENCES,
+            "max-num-batched-tokens": TOKENS,
             "gpu-memory-utilization": ("0.85", "0.9", "0.95"),
             "kv-cache-dtype": ("auto", "fp8"),
             "tensor-parallel-size": _GPUS,
@@ -52,8 +52,8 @@ PROGRAMS = {
         ("--model-path", MODEL_PATH),
         ("--enable-cache-report",),
         {
-            "max-running-requests": _SEQUENCES,
-            "chunked-prefill-size": _TOKENS,
+            "max-running-requests": SEQUENCES,
+            "chunked-prefill-size": TOKENS,
             "mem-fraction-static": ("0.75", "0.82", "0.88"),
             "kv-cache-dtype": ("auto", "fp8_e4m3"),
             "tp-size": _GPUS,

@@ -51,7 +51,8 @@ class TritonPaths:
             return ServerFlag(rest, node, model.server)
         assert model.folder is not None  # Only a remote server needs no repository.
         known = [*backends.backend_of(model).file_keys]
-        known += (key for space in SPACES.values() for key in space if is_whole_engine(model))
+        if is_whole_engine(model):
+            known += (key for space in SPACES.values() for key in space)
         return FileKey(rest, node, model.folder, known, self._warn)
 
     def join(self, path: str, node: Node) -> dict[str, Node] | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tritune.common import language
+from tritune.common.engines import VLLM
 from tritune.common.points import ModelVariant
 from tritune.common.settings import Setting, Target
 from tritune.coordinator.config.nodes import Node
@@ -12,19 +13,18 @@ from tritune.coordinator.engines import parallelism, tune
 from tritune.coordinator.engines.engine import Model
 from tritune.coordinator.engines.member import Member
 from tritune.coordinator.engines.model_files import content_of
+from tritune.coordinator.engines.servers.programs import PROGRAMS, SEQUENCES, TOKENS
 
-_SEQUENCES, _TOKENS = "16, 32, 64, 128, 256, 512", "1024, 2048, 4096, 8192, 16384"
 # By the name of the file that a backend reads.
 SPACES = {
     "model.json": {
-        "max_num_seqs": _SEQUENCES,
-        "max_num_batched_tokens": _TOKENS,
-        "gpu_memory_utilization": "0.85, 0.9, 0.95",
-        "kv_cache_dtype": "auto, fp8",
+        flag.replace("-", "_"): ", ".join(values)
+        for flag, values in PROGRAMS[VLLM].space.items()
+        if not parallelism.is_parallelism(flag)
     },
     "model.yaml": {
-        "max_batch_size": _SEQUENCES,
-        "max_num_tokens": _TOKENS,
+        "max_batch_size": ", ".join(SEQUENCES),
+        "max_num_tokens": ", ".join(TOKENS),
         "kv_cache_config.free_gpu_memory_fraction": "0.8, 0.9, 0.95",
     },
 }
