@@ -57,9 +57,8 @@ class Report(msgspec.Struct):
 
 
 class _Generator:
-    def __init__(self, orders: Orders, client: OpenAiClient, origin: float) -> None:
-        self._orders, self._client, self._origin = orders, client, origin
-        self._source = PromptSource(orders.prompts, read_rows(orders.prompts, Path(orders.inputs)), orders.draw)
+    def __init__(self, orders: Orders, source: PromptSource, client: OpenAiClient, origin: float) -> None:
+        self._orders, self._source, self._client, self._origin = orders, source, client, origin
         self._numbers = itertools.cycle(orders.numbers)
         self.report = Report()
         self.running: set[asyncio.Task[None]] = set()
@@ -120,10 +119,12 @@ class _Generator:
 
 
 async def _run(orders: Orders, folder: Path) -> Report:
+    # A large file of prompts takes long to read, and after the start that would make the first requests late.
+    source = PromptSource(orders.prompts, read_rows(orders.prompts, Path(orders.inputs)), orders.draw)
     async with OpenAiClient(orders.api.key_variable) as client:
         gc.freeze()  # Or a collection would hold up the streams while it looks through the imported modules.
         origin = await wait_for_start(folder)
-        generator, used_before = _Generator(orders, client, origin), time.process_time()
+        generator, used_before = _Generator(orders, source, client, origin), time.process_time()
         sending = asyncio.create_task(generator.keep_load_on())
         await generator.until_done()
         generator.report.busy = (time.process_time() - used_before) / max(POLL_S, time.monotonic() - origin)
