@@ -1,5 +1,6 @@
 """A slot is a share of a host on which one trial runs at a time."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +16,10 @@ class Slot:
     gpus: tuple[Gpu, ...] = ()
     cores: tuple[int, ...] = ()  # Empty where the slot has all of the host's.
     clients: set[int] = field(default_factory=set)  # The process ids of the load generators that run now.
+
+    @property
+    def usable_cores(self) -> set[int]:
+        return set(self.cores or os.sched_getaffinity(0))
 
     @property
     def repository(self) -> Path:

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import json
 import math
-import os
 import time
 import urllib.parse
 from collections.abc import AsyncIterator, Sequence
@@ -102,8 +101,7 @@ class OwnClient:
             payloads.append(_grpc_payload(load, version, batch) if server.protocol == "grpc" else _http(batch))
         clients = work.capacity.in_flight(load)
         needed = math.ceil(rate / _REQUESTS_PER_WORKER + rate * len(payloads[0].body) / _BYTES_PER_WORKER)
-        cores = len(self._launcher.slot.cores or os.sched_getaffinity(0))
-        count = max(1, min(needed, clients, cores // 2))
+        count = workers.count_for(self._launcher.slot, min(needed, clients))
         model = urllib.parse.quote(load.model) + (f"/versions/{version}" if version else "")
         return [
             Orders(

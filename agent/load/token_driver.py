@@ -5,7 +5,6 @@ status, and takes an API key only on its command line.
 """
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -106,8 +105,7 @@ class TokenDriver:
         return list(range(self._next, self._next + count))
 
     def _worker_count(self, streams: int) -> int:
-        cores = len(self._launcher.slot.cores or os.sched_getaffinity(0))
-        return max(1, min(math.ceil(streams / _STREAMS_PER_WORKER), cores // 2))
+        return workers.count_for(self._launcher.slot, math.ceil(streams / _STREAMS_PER_WORKER))
 
     async def _run(self, orders: Sequence[Orders]) -> tuple[float, list[Report]]:
         async with workers.running(token_worker.__name__, self._launcher.slot, orders) as running:

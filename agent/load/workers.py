@@ -58,6 +58,11 @@ class Workers:
         return [msgspec.msgpack.decode((one / worker_files.REPORT).read_bytes(), type=kind) for one in self.by_folder]
 
 
+def count_for(slot: Slot, wanted: int) -> int:
+    """Returns how many workers to start. Half of the slot's cores stay with the server."""
+    return max(1, min(wanted, len(slot.usable_cores) // 2))
+
+
 @contextlib.asynccontextmanager
 async def running(module: str, slot: Slot, orders: Sequence[msgspec.Struct]) -> AsyncIterator[Workers]:
     """Starts a worker for each of the orders. The block begins when all are ready, and none outlives it."""

@@ -43,7 +43,7 @@ class _Totals:
 class CpuWatch:
     def __init__(self, slot: Slot, server: Callable[[], Sequence[psutil.Process]]) -> None:
         self._site, self._server = slot, server
-        self._cores = set(slot.cores or os.sched_getaffinity(0))
+        self._cores = slot.usable_cores
         self._clients: dict[int, list[psutil.Process]] = {}  # By guard. Finding them reads the whole process table.
         self._last: _Totals | None = None
         self._has_company = True

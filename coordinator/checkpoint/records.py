@@ -74,6 +74,11 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     shared_prefix: int = 0
 
     @property
+    def is_one_engine(self) -> bool:
+        """Returns whether it batches by itself, also under Triton, so that instances and batch sizes say nothing."""
+        return all(model.is_engine for model in self.models)
+
+    @property
     def capacity_scope(self) -> str:
         """Names the readings of what one replica holds. They serve every sweep of these files and settings."""
         return digest(self.context, self.subject, "capacity")

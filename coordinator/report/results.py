@@ -136,8 +136,7 @@ class Result:
 
     @property
     def is_one_engine(self) -> bool:
-        """Returns whether it batches by itself, also under Triton, so that instances and batch sizes say nothing."""
-        return all(model.is_engine for model in self.sweep.models)
+        return self.sweep.is_one_engine
 
     @property
     def where_to_look(self) -> str:
@@ -253,7 +252,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
             continue
         if measurement.hardware not in histories:
             histories[measurement.hardware] = History(contents.output_findings(sweep, measurement.hardware, default))
-            histories[measurement.hardware].is_of_engine = all(model.is_engine for model in sweep.models)
+            histories[measurement.hardware].is_of_engine = sweep.is_one_engine
         history, failure = histories[measurement.hardware], measurement.outcome.failure
         history.outputs.name(proposal.point.variant, contents.variants[measurement.variant].output_key)
         history.add(
