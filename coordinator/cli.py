@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any, NoReturn
 from tritune.common import signals
 from tritune.common.about import PrintVersion
 from tritune.common.errors import InputError, nearest, run_command
+from tritune.common.grpc_environment import grpc_environment
+from tritune.coordinator import short_help
 from tritune.coordinator.config.kinds import NAMES, SWITCH
 from tritune.coordinator.config.options import DECLARED
 from tritune.coordinator.config.options.declaration import PROFILE, REPORT, flag_of
@@ -29,15 +32,24 @@ class _Join(argparse.Action):
         setattr(namespace, self.dest, f"{earlier},{values}" if earlier else values)
 
 
+class _HelpAll(argparse.Action):
+    """Prints the whole help of its command, or of every command if it stands before one."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        top, commands = build_parser(shows_all=True)
+        every = [top, *(sub for name, sub in commands.items() if name != "analyze")]
+        own = [sub for sub in commands.values() if sub.prog == parser.prog]
+        print("\n".join(one.format_help() for one in own or every), end="")
+        parser.exit()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Children only exec.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name that the locale cannot spell must not end a sweep.
             stream.reconfigure(errors="backslashreplace")
 
     def command() -> int:
-        with signals.handling(signals.interrupt, then_exits=arguments is None):
+        with signals.handling(signals.interrupt, then_exits=arguments is None), grpc_environment():
             return _run(arguments)
 
     return run_command(command)
@@ -58,51 +70,97 @@ def _run(arguments: Sequence[str] | None) -> int:
     return status
 
 
-def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = _Parser(prog="tritune", description="Finds the best way to serve a model on NVIDIA Triton.")
+def build_parser(shows_all: bool = False) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(
+        prog="tritune",
+        description="Finds the best way to serve a model on NVIDIA Triton. To begin: tritune init MODEL_REPOSITORY",
+    )
     parser.add_argument("--version", action=PrintVersion, nargs=0, default=argparse.SUPPRESS, help="show the version")
-    for name, short in (("mode", "-m"), ("quiet", "-q"), ("verbose", "-v")):
+    _add_option(parser, "mode", "-m", text=None if shows_all else argparse.SUPPRESS)
+    for name, short in (("quiet", "-q"), ("verbose", "-v")):
         _add_option(parser, name, short)
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
-    for command, place, text in (
-        ("profile", PROFILE, "run or resume a sweep"),
+
+    def add_command(name: str, text: str, **more: Any) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **more)
+
+    init = add_command("init", "write a first config file for a repository's models")
+    init.add_argument("repository", type=_path, metavar="REPOSITORY", help="a Triton model repository")
+    init.add_argument(
+        "-o",
+        "--output",
+        type=_path,
+        default="tritune.yaml",
+        metavar="FILE",
+        help="the file to write; default: %(default)s",
+    )
+    for name, place, text in (
+        ("profile", PROFILE, "measure models and find their best configs, or go on where an earlier run stopped"),
+        ("report", REPORT, "write the results again from a checkpoint, under any goal"),
         ("analyze", PROFILE, "an old name of profile"),
-        ("report", REPORT, "write results again from a checkpoint, under any goal"),
     ):
-        sub = commands.add_parser(command, help=text, description=f"{text.capitalize()}.", usage="%(prog)s [options]")
-        group: Any = sub
-        for name, declared in DECLARED.items():
-            group = sub.add_argument_group(declared.group) if declared.group else group
-            if place in declared.places:
-                _add_option(group, name, *declared.aliases)
+        sub = add_command(name, text, usage="%(prog)s [options]", formatter_class=argparse.RawDescriptionHelpFormatter)
+        sub.description = f"For example:\n  {short_help.EXAMPLES[place]}"
+        (_add_all_options if shows_all else _add_usual_options)(sub, place)
         sub.add_argument("--analysis-models", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
         sub.add_argument("--summarize", default=argparse.SUPPRESS, nargs="?", const="true", help=argparse.SUPPRESS)
 
-    status = commands.add_parser("status", help="say what a checkpoint holds, also while a sweep writes it")
-    take_in = commands.add_parser("import", help="take in a Model Analyzer checkpoint")
+    status = add_command("status", "say what a checkpoint holds, also during a sweep")
+    take_in = add_command("import", "take in a Model Analyzer checkpoint")
     take_in.add_argument("file", type=_path, metavar="FILE", help="an N.ckpt file, or its folder for the latest")
     for sub in (status, take_in):
-        sub.add_argument("-s", "--checkpoint-directory", type=_path, default="checkpoints", metavar="DIR")
-    agents = commands.add_parser("agents", help="list the agents that answer")
-    for name in ("agent", "discover", "key"):
-        _add_option(agents, name)
-    compare = commands.add_parser(
-        "compare",
-        help="exit 1 if a checkpoint is worse than an older one, and 3 if the hosts were too unsteady to tell",
-    )
-    compare.add_argument("old", type=_path, metavar="OLD_DIR")
-    compare.add_argument("new", type=_path, metavar="NEW_DIR")
+        sub.add_argument(
+            "-s",
+            "--checkpoint-directory",
+            type=_path,
+            default="checkpoints",
+            metavar="DIR",
+            help="default: %(default)s",
+        )
+    agents = add_command("agents", "list the agents that answer")
+    _add_option(agents, "agent", text="the HOST:PORT addresses to ask")
+    _add_option(agents, "discover", text="look on the local network too, as is done without --agent")
+    _add_option(agents, "key")
+    compare = add_command("compare", "say whether a checkpoint is worse than an older one")
+    compare.epilog = "It exits with status 1 if it is, and with 3 if the hosts were too unsteady to tell."
+    compare.add_argument("old", type=_path, metavar="OLD_DIR", help="the checkpoint directory of a good run")
+    compare.add_argument("new", type=_path, metavar="NEW_DIR", help="that of the run to judge")
     compare.add_argument("--threshold", default="10", metavar="PERCENT", help="how much worse is too much; default: 10")
-    compare.add_argument("--format", choices=("table", "markdown"), default="table")
+    for sub, more in ((status, ()), (agents, ()), (compare, ("markdown",))):
+        sub.add_argument("--format", choices=("table", *more, "json"), default="table", help="default: %(default)s")
     compare.add_argument("--markdown", dest="format", action="store_const", const="markdown", help="for a pull request")
-    keygen = commands.add_parser("keygen", help="write agent.key and coordinator.key")
-    keygen.add_argument("folder", type=_path, metavar="DIR")
+    keygen = add_command("keygen", "write the pair of keys that a fleet needs")
+    keygen.add_argument("folder", type=_path, metavar="DIR", help="where agent.key and coordinator.key go")
+    for name, one in {"": parser, **commands.choices}.items():
+        text = "show every option" if name in ("", "profile", "analyze", "report") else argparse.SUPPRESS
+        one.add_argument("--help-all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help=text)
     return parser, dict(commands.choices)
 
 
-def _add_option(parser: Any, name: str, *aliases: str) -> None:
+def _add_all_options(parser: argparse.ArgumentParser, place: str) -> None:
+    group: Any = parser
+    for name, declared in DECLARED.items():
+        group = parser.add_argument_group(declared.group) if declared.group else group
+        if place in declared.places:
+            _add_option(group, name, *declared.aliases)
+
+
+def _add_usual_options(parser: argparse.ArgumentParser, place: str) -> None:
+    """Every option is taken, but only the usual ones are shown."""
+    hidden = {name: None for name, declared in DECLARED.items() if place in declared.places}
+    for title, texts in short_help.GROUPS[place].items():
+        group = parser.add_argument_group(title)
+        for name, text in texts.items():
+            _add_option(group, name, *DECLARED[name].aliases, text=text)
+            del hidden[name]
+    for name in hidden:
+        _add_option(parser, name, *DECLARED[name].aliases, text=argparse.SUPPRESS)
+
+
+def _add_option(parser: Any, name: str, *aliases: str, text: str | None = None) -> None:
     declared = DECLARED[name]
-    settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": declared.help.replace("%", "%%")}
+    text = text or re.sub(r"\[(.+?)\]\(([\w.-]+).*?\)", r"\1 (docs/\2)", declared.help).replace("%", "%%")
+    settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": text}
     if declared.kind is SWITCH:
         settings |= {"action": "store_const", "const": "true"}
     else:

@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
+import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tritune.common import signals
@@ -27,6 +28,17 @@ class Terminal:
         self.quiet, self.verbose = quiet, verbose
         self._warned: set[str] = set()
 
+    @classmethod
+    def of(cls, quiet: bool, verbose: bool, warnings: Iterable[str]) -> "Terminal":
+        """Returns a terminal that has shown the warnings which came up before it was known to be quiet or not."""
+        terminal = cls(quiet, verbose)
+        for warning in warnings:
+            terminal.warn(warning)
+        return terminal
+
+    def json(self, document: object) -> None:
+        self.say(json.dumps(document, indent=2, allow_nan=False))
+
     def say(self, text: str) -> None:
         if not self.quiet:
             with despite_hang_up():
@@ -37,10 +49,6 @@ class Terminal:
             # Losing the reader of the progress lines must not end a sweep.
             with contextlib.suppress(OSError), despite_hang_up():
                 print(printable(text), file=sys.stderr, flush=True)
-
-    def detail(self, text: str) -> None:
-        if self.verbose:
-            self.note(text)
 
     def warn(self, text: str) -> None:
         if text not in self._warned:

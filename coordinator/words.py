@@ -4,19 +4,27 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from tritune.common.metrics import METRICS, OUTPUT_TAGS, P99, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.metrics import METRICS, OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_TAGS, P99, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import Failure
 from tritune.common.points import CONSTANT, LOG, POISSON, Demand, ModelVariant
 from tritune.common.traffic import Traffic
 from tritune.coordinator.checkpoint.records import NamedVariant, SlowHost, SlowSpell
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.ranking.goal import Figures, Goal
+from tritune.coordinator.ranking.goal import Figures, Goal, Limit
 from tritune.coordinator.ranking.pooling import Interval
 
 FIRST_TOKEN = "time_to_first_token_p99"
 BETWEEN_TOKENS = "inter_token_latency_avg"
 ARRIVALS = {CONSTANT: "constant arrivals", POISSON: "Poisson arrivals", LOG: "the log's arrivals"}
 _BATCHING_PATHS = re.compile(r"max_batch_size|dynamic_batching.*|instance_group(\[\d+\](\.(count|name))?)?")
+_PLAINER = (
+    ("avg", "mean"),
+    ("gpu", "GPU"),
+    ("ram ", "RAM "),
+    (" usage", " use"),
+    ("inter token latency", "time between tokens"),
+    ("output token throughput", "token throughput"),
+)
 _LONGEST_VALUE = 60
 _MOST_NAMED = 6
 NEARLY_EVEN = 0.1  # An interval is written with ± while neither end is further from its figure than this share.
@@ -45,6 +53,15 @@ def percent(change: float) -> str:
     return f"{round(change, 2) + 0.0:+,.0%}"
 
 
+def capitalised(text: str) -> str:
+    """Leaves names such as p99 as they are."""
+    return text if re.match(r"p\d", text) else text[:1].upper() + text[1:]
+
+
+def times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count:,} times")
+
+
 def listing(items: Sequence[str]) -> str:
     more = f"; and {len(items) - _MOST_NAMED:,} more" if items[_MOST_NAMED:] else ""
     return "; ".join(items[:_MOST_NAMED]) + more
@@ -67,12 +84,52 @@ def figure(tag: str, value: float, interval: Interval | None = None) -> str:
     return output_figure(value) if tag in OUTPUT_TAGS else with_interval(value, interval)
 
 
+def metric_name(tag: str) -> str:
+    """Returns a metric's name as it stands in a sentence. The headers of the CSV tables are Model Analyzer's."""
+    name = METRICS[tag].name.lower()
+    for theirs, ours in _PLAINER:
+        name = name.replace(theirs, ours)
+    return name
+
+
 def unit(tag: str) -> str:
-    return "tokens/sec" if tag == TOKEN_THROUGHPUT else METRICS[tag].unit
+    return (
+        "tokens/s"
+        if tag == TOKEN_THROUGHPUT
+        else METRICS[tag].unit.replace("/sec", "/s").replace("infer/", "inferences/")
+    )
 
 
 def heading(tag: str) -> str:
-    return f"{METRICS[tag].name} ({unit(tag)})"
+    return f"{capitalised(metric_name(tag))} ({unit(tag).replace('of ', 'share of ')})"
+
+
+def amount(tag: str, value: float, interval: Interval | None = None) -> str:
+    """Returns a figure with its unit."""
+    if unit(tag).startswith("of "):
+        return f"{share(value)} {unit(tag)}"
+    return _with_unit(tag, figure(tag, value, interval))
+
+
+def bound(limit: Limit) -> str:
+    is_share = unit(limit.tag).startswith("of ")
+    return _with_unit(limit.tag, f"{100 * limit.bound:g}%" if is_share else f"{limit.bound:,.10g}")
+
+
+def _with_unit(tag: str, text: str) -> str:
+    """The unit comes before a range: 12 ms (10 to 15)."""
+    value, bracket, ends = text.partition(" (")
+    spelt = "" if tag in (OUTPUT_COSINE, OUTPUT_ERROR) else unit(tag) if unit(tag) == "%" else f" {unit(tag)}"
+    return f"{value}{spelt}{bracket}{ends}"
+
+
+def describe_limit(limit: Limit) -> str:
+    return f"the {metric_name(limit.tag)} at {'most' if limit.is_max else 'least'} {bound(limit)}"
+
+
+def rate_of(figures: Mapping[str, float]) -> str:
+    """Returns the metric by which a model's users count its work: tokens for a language model, or else inferences."""
+    return TOKEN_THROUGHPUT if TOKEN_THROUGHPUT in figures else THROUGHPUT
 
 
 def plural(count: int, noun: str) -> str:
@@ -105,6 +162,20 @@ def describe_load(demands: Sequence[Demand]) -> str:
     return " and ".join(map(one, demands))
 
 
+def load_in_words(demands: Sequence[Demand]) -> str:
+    """Spells a load out for a reader who has never met the word concurrency."""
+
+    def one(demand: Demand) -> str:
+        load = f"{rate(demand.request_rate)} requests/s" if demand.load else "the given request intervals"
+        if demand.concurrency:
+            load = plural(demand.concurrency, "client") + " at once" * (demand.concurrency > 1)
+        elif demand.log_rate:
+            load = f"{demand.traffic_scale:g} times the log's traffic ({load} at its peak)"
+        return load + f", in batches of {demand.batch_size}" * (demand.batch_size > 1)
+
+    return " and ".join(map(one, demands))
+
+
 def describe_traffic(traffic: Traffic) -> str:
     return (
         f"The log {traffic.file} has {plural(traffic.requests, 'request')} in {duration(traffic.seconds)}"
@@ -116,15 +187,8 @@ def describe_figures(
     figures: Figures, overloaded: bool = False, intervals: Sequence[Mapping[str, Interval]] = ()
 ) -> str:
     def one(own: Mapping[str, float], ends: Mapping[str, Interval]) -> str:
-        forms = {
-            THROUGHPUT: "{} infer/sec",
-            P99: "p99 {} ms",
-            TOKEN_THROUGHPUT: "{} tokens/sec",
-            FIRST_TOKEN: "first token {} ms",
-        }
-        return ", ".join(
-            form.format(with_interval(own[tag], ends.get(tag))) for tag, form in forms.items() if tag in own
-        )
+        names = {THROUGHPUT: "", P99: "p99 ", TOKEN_THROUGHPUT: "", FIRST_TOKEN: "first token "}
+        return ", ".join(name + amount(tag, own[tag], ends.get(tag)) for tag, name in names.items() if tag in own)
 
     parts = (one(own, intervals[index] if intervals else {}) for index, own in enumerate(figures) if own)
     return " and ".join(parts) + (" (overloaded)" if overloaded else "")
@@ -172,13 +236,13 @@ def describe_goal(goal: Goal, entries: Sequence[str]) -> str:
     parts = []
     for name, model_goal in zip(entries, goal.models, strict=True):
         objectives = " and ".join(
-            f"{'highest' if METRICS[tag].higher_is_better else 'lowest'} {METRICS[tag].name}"
+            f"the {'highest' if METRICS[tag].higher_is_better else 'lowest'} {metric_name(tag)}"
             + (f" (weight {weight:g})" if len(model_goal.objectives) > 1 else "")
             for tag, weight in model_goal.objectives
         )
-        limits = " and ".join(limit.describe() for limit in model_goal.limits)
+        limits = " and ".join(describe_limit(limit) for limit in model_goal.limits)
         whose = f"for {name} (weighting {model_goal.weight:g}), " if len(entries) > 1 else ""
-        parts.append(f"{whose}{objectives}, with {limits or 'no constraints'}")
+        parts.append(f"{whose}{objectives}, with {limits or 'no limits'}")
     return "; ".join(parts)
 
 
@@ -198,4 +262,6 @@ def describe_spell(spell: SlowSpell) -> str:
 
 
 def describe_slow_host(host: SlowHost) -> str:
-    return f"{host.agent} was {host.slowdown:.2f} times slower than its class. What it measured then is not ranked."
+    return (
+        f"{host.agent} was {host.slowdown:.2f} times slower than hosts like it. What it measured then does not count."
+    )

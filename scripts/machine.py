@@ -39,8 +39,9 @@ def drive(
     time_budget: float | None = None,
     hardware: Hardware = HARDWARE,
     surprises: Sequence[tuple[float, events.Event]] = (),
+    watch: Callable[[Log], None] = lambda _: None,
 ) -> Log:
-    """Runs a sweep to its end. `surprises` are further events, each with its time."""
+    """Runs a sweep to its end. `surprises` are further events, each with its time. `watch` sees every tick."""
     log, order = Log(SweepState(studies, journal, time_budget, 0.0)), itertools.count()
     joins = [(0.0, events.SlotJoined(f"agent-{number}", hardware)) for number in range(agents)]
     coming = sorted((moment, next(order), event) for moment, event in (*joins, *surprises))
@@ -65,6 +66,7 @@ def drive(
                     log.saved += instruction.records
                 elif isinstance(instruction, events.Tell):
                     log.told.append(instruction.text)
+        watch(log)
         busy_until = max([busy_until, *(moment for moment, _, _ in coming)])
         assert log.seconds < busy_until + _LONGEST_IDLE_S, "The sweep neither ends nor asks for anything."
         if not log.state.is_over:

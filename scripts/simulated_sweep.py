@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,7 @@ def sweep(
     seed: int = 0,
     contents: Contents | None = None,
     surprises: tuple[tuple[float, events.Event], ...] = (),
+    watch: Callable[[machine.Log], None] = lambda _: None,
     **given: Any,
 ) -> Swept:
     """With a list of models there is an agent for each, on which the model behaves like that."""
@@ -66,6 +68,6 @@ def sweep(
         trial, _ = start.study.trial(start, machine.HARDWARE)
         return hosts[start.slot].run(trial, now)
 
-    log = machine.drive(studies, journal, answer, len(hosts), options.time_budget, surprises=surprises)
+    log = machine.drive(studies, journal, answer, len(hosts), options.time_budget, surprises=surprises, watch=watch)
     results = [gather(journal.contents, study.sweep, options) for study in studies if study.is_planned]
     return Swept(log, journal.contents, options, results, sum(host.loads for host in hosts.values()))

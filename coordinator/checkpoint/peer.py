@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 from google.protobuf import json_format
+from msgspec.structs import replace
 
 from tritune.common import model_config
 from tritune.common.digest import digest, file_sha256
@@ -19,6 +20,7 @@ from tritune.common.outcome import LoadResult, Outcome
 from tritune.common.points import SEARCH, Demand, Variant
 from tritune.common.text import read_text
 from tritune.coordinator.checkpoint import peer_keys
+from tritune.coordinator.checkpoint.peer_keys import sent_inputs
 from tritune.coordinator.checkpoint.peer_rows import RESULTS, Row, gpu_readings, rows_by_subject, whole
 from tritune.coordinator.checkpoint.records import (
     HardwareClass,
@@ -154,9 +156,10 @@ class _Translator:
         shown = {"always_report_gpu_metrics": not all(base.served[entry].cpu_only for entry in base.entries)}
         goal = Goal((ModelGoal(),) * len(base.entries))
         self._found.scopes.add(scope)
+        sweep = Sweep(scope, scope, subject, models, base.entries, goal, launch_mode=LAUNCH_MODE, presentation=shown)
         records = self._found.records
         records += [
-            Sweep(scope, scope, subject, models, base.entries, goal, launch_mode=LAUNCH_MODE, presentation=shown),
+            replace(sweep, inputs=tuple(map(sent_inputs, base.flags))),
             Inspection(scope, scope, class_id, Outcome(gpus=self._idle)),
         ]
         if example := _shared_name(rows):

@@ -6,8 +6,12 @@ command line, and the variant names of any members.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from tritune.common.input_data import given_shapes
+from tritune.common.trial import Flag
+from tritune.coordinator.checkpoint.records import SentInputs
 
 _MEMBERS = re.compile(r"[^-=,][^=,]*_config_(default|\d+)(,[^=,]+_config_(default|\d+))*")
 # These are in our records already, or say only how a run was timed, watched and reached.
@@ -48,3 +52,11 @@ def _part(text: str, stored_members: Sequence[str]) -> Part:
 
 def name_of(flag: str) -> str:
     return re.split("[= ]", flag)[0]
+
+
+def sent_inputs(flags: Iterable[str]) -> SentInputs:
+    """Says what perf_analyzer sent under these flags."""
+    pairs = [re.split("[= ]", flag, maxsplit=1) for flag in flags]
+    files = [pair[-1] for pair in pairs if pair[0] == "--input-data" and pair[-1] not in ("random", "zero")]
+    shapes = (re.fullmatch(r"(.+):(\d+(?:,\d+)*)", pair[-1]) for pair in pairs if pair[0] == "--shape")
+    return SentInputs.of(files, given_shapes(Flag("shape", shape[0]) for shape in shapes if shape))

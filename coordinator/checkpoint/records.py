@@ -1,5 +1,7 @@
 """What a checkpoint holds. A field may be added, with a default; any other change is a new format."""
 
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import msgpack
@@ -40,6 +42,19 @@ class Model(Struct, frozen=True):
     is_engine: bool = False  # A whole language-model engine, of whose work Triton records nothing.
 
 
+class SentInputs(Struct, frozen=True):
+    """Says what one model was sent, for people to read."""
+
+    files: tuple[str, ...] = ()  # The names of the user's files. Without any, the inputs were made up.
+    sizes: dict[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)  # Each dimension's least and most.
+    are_prompts: bool = False
+
+    @classmethod
+    def of(cls, files: Iterable[str], shapes: Mapping[str, Sequence[int]]) -> "SentInputs":
+        sizes = {name: tuple((size, size) for size in shape) for name, shape in shapes.items()}
+        return cls(tuple(PurePath(file).name for file in files), sizes)
+
+
 class Sweep(_Record, frozen=True, tag="sweep"):
     """Records the question that a sweep asked. Reports answer the last one about a subject."""
 
@@ -72,6 +87,7 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     model_path: str = ""
     url: str = ""
     shared_prefix: int = 0
+    inputs: tuple[SentInputs, ...] = ()  # For each entry. Earlier releases did not record them.
 
     @property
     def is_one_engine(self) -> bool:

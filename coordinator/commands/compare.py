@@ -1,6 +1,7 @@
 """`tritune compare`: a gate that fails when a checkpoint is slower than an older one."""
 
 import argparse
+import math
 import re
 from pathlib import Path
 
@@ -37,13 +38,27 @@ def run(given: argparse.Namespace) -> int:
         verdict = f"{verdict}, and {failures}" if worse else f"Regression: {failures}"
     has_failed = bool(worse or comparison.broken)
     unclear = len({change.label for change in changes if change.is_unclear})
-    if unclear and not has_failed:
+    status = 1 if has_failed else EXIT_INCONCLUSIVE if unclear else 0
+    if status == EXIT_INCONCLUSIVE:
         verdict = (
             f"Inconclusive at {unclear} of {points}: the hosts were too unsteady to tell. Measure again on a quiet one"
         )
     verdict += f" (threshold {threshold:.0%}; {comparison.unpaired} others have no counterpart)."
     rows = [_row(change, threshold) for change in changes[:_MOST_ROWS]]
     notes = [*comparison.broken, *dict.fromkeys(comparison.unsteady), *differences]
+    if given.format == "json":
+        terminal.json(
+            {
+                "verdict": "regression" if has_failed else "inconclusive" if unclear else "no_regression",
+                "text": verdict,
+                "threshold": threshold,
+                "changes": [_as_json(change, threshold) for change in changes],
+                "new_failures": comparison.broken,
+                "unpaired": comparison.unpaired,
+                "notes": notes[len(comparison.broken) :],
+            }
+        )
+        return status
     notes += [f"{len(changes) - _MOST_ROWS} smaller changes are not shown."] if len(changes) > _MOST_ROWS else []
     if given.format == "markdown":
         table = [_HEADER, ("---",) * len(_HEADER), *(tuple(map(_escape, row)) for row in rows)]
@@ -61,7 +76,7 @@ def run(given: argparse.Namespace) -> int:
     else:
         terminal.table([_HEADER, *rows])
         terminal.say("\n".join(["", *notes, verdict]))
-    return 1 if has_failed else EXIT_INCONCLUSIVE if unclear else 0
+    return status
 
 
 def _read(folder: Path, terminal: Terminal) -> checkpoint.Contents:
@@ -69,19 +84,34 @@ def _read(folder: Path, terminal: Terminal) -> checkpoint.Contents:
     return checkpoint.read(inner if inner.is_dir() else folder, terminal.warn)
 
 
-def _row(change: Change, threshold: float) -> tuple[str, ...]:
+def _verdict(change: Change, threshold: float) -> str:
     better = -change.worse > max(threshold, change.noise)
     verdict = "better" if better else "ok"
     if change.worse > threshold:
         verdict = "noise" if change.worse <= change.noise else "lone blip"
-    verdict = "REGRESSION" if change.regressed else "inconclusive" if change.is_unclear else verdict
+    return "REGRESSION" if change.regressed else "inconclusive" if change.is_unclear else verdict
+
+
+def _as_json(change: Change, threshold: float) -> dict[str, object]:
+    return {
+        "point": change.label,
+        "metric": change.tag,
+        "old": change.old,
+        "new": change.new,
+        "change": change.new / change.old - 1,
+        "noise": change.noise if math.isfinite(change.noise) else None,
+        "verdict": _verdict(change, threshold).lower().replace(" ", "_"),
+    }
+
+
+def _row(change: Change, threshold: float) -> tuple[str, ...]:
     figures = (
         words.number(change.old),
         words.number(change.new),
         f"{round(change.new / change.old - 1, 3) + 0.0:+.1%}",
         f"{change.noise:.1%}",
     )
-    return (change.label, words.heading(change.tag), *figures, verdict)
+    return (change.label, words.heading(change.tag), *figures, _verdict(change, threshold))
 
 
 def _escape(text: str) -> str:

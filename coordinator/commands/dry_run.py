@@ -1,7 +1,5 @@
 """`tritune profile --dry-run`: the plan and its likely time."""
 
-import json
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,17 +11,17 @@ from tritune.common.points import CRASH, HOLD, REFERENCE
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Contents
+from tritune.coordinator.config.nodes import quoted
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.space import Entry
 from tritune.coordinator.sweep.budget import REPEAT_COST
-from tritune.coordinator.sweep.progress import USUAL_POINT_S
 from tritune.coordinator.sweep.study import earliest_configs
+from tritune.coordinator.sweep.time_left import POINTS_FOR_CAPACITY, USUAL_POINT_S
 from tritune.coordinator.terminal import Terminal
 
-_POINTS_FOR_CAPACITY = 14  # With its repeats.
 _LATEST_POINTS = 500  # They tell what a point takes. A large checkpoint's others stay on disk.
 
 
@@ -56,7 +54,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
             terminal.say(f"  {words.describe_traffic(traffic.about)}")
         if plan.wants_capacity:
             terminal.say("  Afterwards the winner is measured in an open loop, to find what one replica holds.")
-            work, holds_s = work + _POINTS_FOR_CAPACITY, holds_s + options.min_duration * (options.confirm != 0)
+            work, holds_s = work + POINTS_FOR_CAPACITY, holds_s + options.min_duration * (options.confirm != 0)
         terminal.say(f"  Goal: {words.describe_goal(plan.goal, list(plan.subject.entries))}")
         if command := plan.subject.server().command:
             terminal.say(f"  The default starts with: {shlex.join(command)}")
@@ -89,17 +87,15 @@ def _suggestions(plans: list[Plan]) -> Iterator[str]:
     sections: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for plan in plans:
         is_ensemble = any(model_config.is_ensemble(model.served) for model in plan.models)
-        for model in plan.models:
-            members = "ensemble_composing_models" if is_ensemble else "bls_composing_models"
-            if lines := plan.engine.suggest(model):
-                sections["profile_models" if model.name in plan.subject.entries else members][model.name] = lines
+        members = "ensemble_composing_models" if is_ensemble else "bls_composing_models"
+        for name, lines in plan.suggestions().items():
+            sections["profile_models" if name in plan.subject.entries else members][name] = lines
     if sections:
         yield from ("", "# Settings that are worth trying. Paste those that you want into the model's own section.")
     for section, by_model in sections.items():
         yield f"{section}:"
         for name, lines in by_model.items():
-            key = name if re.fullmatch(r"[A-Za-z_][\w.-]*", name) else json.dumps(name, ensure_ascii=False)
-            yield from (f"  {key}:", "    tune:", *(f"      {line}" for line in lines))
+            yield from (f"  {quoted(name)}:", "    tune:", *(f"      {line}" for line in lines))
 
 
 def _describe_member(member: Member) -> str:

@@ -71,4 +71,5 @@ def _is_held(contents: Contents, record: Record) -> bool:
         return contents.variants.get(record.id) == record
     if isinstance(record, Inspection):
         return contents.inspections.get(record.key) == record
-    return record in contents.sweeps
+    # An earlier release did not record the inputs, which is no fault to repair.
+    return record in contents.sweeps or (isinstance(record, Sweep) and replace(record, inputs=()) in contents.sweeps)

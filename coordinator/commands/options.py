@@ -13,7 +13,4 @@ def read_options(command: str, given: argparse.Namespace) -> tuple[Options, Term
     if given.subcommand == "analyze":
         warnings.append("'analyze' is an old name. It works, but write 'profile'.")
     options = load(command, flags, warnings.append)
-    terminal = Terminal(options.quiet, options.verbose)
-    for warning in warnings:
-        terminal.warn(warning)
-    return options, terminal
+    return options, Terminal.of(options.quiet, options.verbose, warnings)

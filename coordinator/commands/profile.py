@@ -8,9 +8,10 @@ import threading
 from pathlib import Path
 
 from tritune.common import signals
-from tritune.common.errors import EXIT_INTERRUPTED, InputError, RunError
+from tritune.common.errors import InputError, RunError
 from tritune.coordinator.checkpoint import log, peer
-from tritune.coordinator.checkpoint.contents import Checkpoint
+from tritune.coordinator.checkpoint.contents import Checkpoint, Contents
+from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.commands.dry_run import show_plan
 from tritune.coordinator.commands.options import read_options
 from tritune.coordinator.config.options import Options
@@ -18,7 +19,7 @@ from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.fleet.fleet import read_key
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import Subject, subjects
-from tritune.coordinator.report import export, repositories
+from tritune.coordinator.report import decision, export, repositories
 from tritune.coordinator.report.results import Result, gather
 from tritune.coordinator.report.summary_json import Tally
 from tritune.coordinator.sweep.capacity import CapacityCampaign
@@ -27,58 +28,71 @@ from tritune.coordinator.sweep.runner import Runner
 from tritune.coordinator.sweep.state import SweepState
 from tritune.coordinator.terminal import Terminal
 
+_STOP_CHECK_S = 0.1
+
 
 def run(given: argparse.Namespace) -> int:
     options, terminal = read_options(PROFILE, given)
+    found = prepare(options, terminal)
+    if not options.dry_run:
+        stop = threading.Event()
+        # SIGHUP ends the measuring. It comes a second time from the shell, which must not stop the export.
+        with signals.handling(stop.set, [signal.SIGHUP]):
+            sweep(options, found, terminal, stop)
+    return 0
+
+
+def prepare(options: Options, terminal: Terminal) -> list[Subject]:
+    """Checks all that can be checked without measuring, and shows the plan of a dry run."""
     read_key(options)
     found = subjects(options, terminal.warn)
+    # The sweep makes its own plans, once Triton has completed the configs.
     plans = [Plan(subject, None, terminal.warn) for subject in found]
     repositories.check_output_repository(options, [name for subject in found for name in subject.parts])
     if options.dry_run:
         show_plan(options, plans, terminal)
-        return 0
-    del plans  # The sweep makes its own, once Triton has completed the configs.
-    for subject in found:
+    for subject in () if options.dry_run else found:
         subject.hash_files()
+    return found
 
+
+def sweep(
+    options: Options, found: list[Subject], terminal: Terminal, stop: threading.Event
+) -> tuple[Contents, list[Sweep], Tally]:
+    """Measures until all is done or `stop` is set, and writes the results. It then raises what cut it short."""
     folder = Path(options.checkpoint_directory)
     if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
         terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
-    hung_up = threading.Event()
-    # SIGHUP ends the measuring. It comes a second time from the shell, which must not stop the export.
-    with (
-        contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint,
-        signals.handling(hung_up.set, [signal.SIGHUP]),
-    ):
-        state, stop = asyncio.run(_sweep(options, found, checkpoint, terminal, hung_up))
-        return _finish(options, checkpoint, state, stop, terminal)
+    with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
+        state, error = asyncio.run(_measure(options, found, checkpoint, terminal, stop))
+        sweeps, tally = [study.sweep for study in state.studies if study.is_planned], _tally(state)
+        results = [gather(checkpoint, one, options) for one in sweeps]
+        _finish(options, results, tally, error or _shortfall(state, results), terminal)
+    return checkpoint, sweeps, tally
 
 
 def _finish(
-    options: Options, checkpoint: Checkpoint, state: SweepState, stop: BaseException | None, terminal: Terminal
-) -> int:
-    sweeps = [study.sweep for study in state.studies if study.is_planned]
-    results = [gather(checkpoint, sweep, options) for sweep in sweeps]
-    stop = stop or _shortfall(state, results)
+    options: Options, results: list[Result], tally: Tally, error: BaseException | None, terminal: Terminal
+) -> None:
     measured = [result for result in results if result.rankings]
-    if measured and not isinstance(stop, InputError):
+    if measured and not isinstance(error, InputError):
         try:
-            export.write_all(measured, options, terminal, _tally(state))
+            export.write_all(measured, options, terminal, tally)
         except KeyboardInterrupt as interrupt:
-            stop = interrupt
+            error = interrupt
         except OSError:
-            if not isinstance(stop, RunError):  # Or it is the same full disk, and that error says more.
+            if not isinstance(error, RunError):  # Or it is the same full disk, and that error says more.
                 raise
-    if isinstance(stop, KeyboardInterrupt):
+    if isinstance(error, KeyboardInterrupt):
         terminal.say("Interrupted. Everything measured is saved: run the same command to go on.")
-        return EXIT_INTERRUPTED
-    if stop:
-        raise stop
-    return 0
+    if error:
+        raise error
+    if options.require_winner:
+        decision.require_winners(results)
 
 
-async def _sweep(
-    options: Options, found: list[Subject], checkpoint: Checkpoint, terminal: Terminal, hung_up: threading.Event
+async def _measure(
+    options: Options, found: list[Subject], checkpoint: Checkpoint, terminal: Terminal, stop: threading.Event
 ) -> tuple[SweepState, BaseException | None]:
     """Returns the state as the sweep left it, and what cut the sweep short, if anything did."""
     progress = Progress(options, terminal)
@@ -88,8 +102,9 @@ async def _sweep(
     if not (options.skip_summary_reports and options.skip_detailed_reports):
         loop.run_in_executor(None, export.load_renderer)  # While the agents start.
     with signals.handling(lambda: loop.call_soon_threadsafe(running.cancel)), progress.showing():
-        if hung_up.is_set():
-            running.cancel()
+        while not (stop.is_set() or running.done()):
+            await asyncio.wait([running], timeout=_STOP_CHECK_S)
+        running.cancel()
         try:
             await running
         except asyncio.CancelledError:

@@ -1,44 +1,87 @@
 """`tritune status`: what a checkpoint holds."""
 
 import argparse
-import time
 from collections import Counter
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
 
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.checkpoint import log
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.plan.presentation import with_presentation
-from tritune.coordinator.report.results import gather
+from tritune.coordinator.report import summary_json
+from tritune.coordinator.report.results import Ranking, Result, gather
 from tritune.coordinator.terminal import Terminal
+
+_MOST_AGENTS = 12
 
 
 def run(given: argparse.Namespace) -> int:
     terminal, folder = Terminal(), given.checkpoint_directory
-    contents = checkpoint.read(folder, terminal.warn)
-    writer = log.writer_of(folder)
-    terminal.say(
-        f"{folder}: {len(contents.measurements):,} measurements. {writer + ' is' if writer else 'No sweep is'} "
-        "writing to it."
-    )
-    if contents.measurements:
-        latest = max(measurement.time for measurement in contents.measurements.values())
-        terminal.say(f"The latest is from {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(latest))}.")
-    for sweep in contents.latest_sweeps().values():
-        result = gather(contents, sweep, with_presentation(ReportOptions(), sweep.presentation))
-        terminal.say(f"\n{sweep.subject}: {words.describe_goal(sweep.goal, sweep.entries)}")
-        if failure := not result.rankings and result.first_failure:
-            terminal.say(f"  Every point has failed so far: {failure.message}")
-        for ranking in result.rankings:
-            agents = Counter(measurement.agent for measurement in ranking.measurements.values())
-            terminal.say(
-                f"  {ranking.name}: {words.plural(len(ranking.rows), 'point')} of "
-                f"{words.plural(len(ranking.verdict.by_variant), 'variant')}, {len(ranking.failures)} failed"
-            )
-            terminal.say(f"    Measured by {', '.join(f'{name} ({count})' for name, count in agents.most_common(12))}")
-            best = ranking.verdict.winner
-            text = words.describe_row(result.describe(best.point.variant), best) if best else ""
-            terminal.say(f"    Best so far: {text or 'nothing meets the constraints'}")
-        for host in result.slow_hosts:
-            terminal.say(f"  {words.describe_slow_host(host)}")
+    contents, writer = checkpoint.read(folder, terminal.warn), log.writer_of(folder)
+    times = (measurement.time for measurement in contents.measurements.values())
+    latest = datetime.fromtimestamp(max(times)).astimezone() if contents.measurements else None
+    results = [
+        gather(contents, sweep, with_presentation(ReportOptions(), sweep.presentation))
+        for sweep in contents.latest_sweeps().values()
+    ]
+    if given.format == "json":
+        terminal.json(
+            {
+                "checkpoint_directory": str(folder),
+                "measurements": len(contents.measurements),
+                "latest": latest.isoformat(timespec="seconds") if latest else None,
+                "writer": writer or None,
+                "models": {result.sweep.subject: _as_json(result) for result in results},
+            }
+        )
+        return 0
+    terminal.say(f"{folder}: {len(contents.measurements):,} measurements. {writer or 'No sweep'} is writing to it.")
+    if latest:
+        terminal.say(f"The latest is from {latest:%Y-%m-%d %H:%M:%S}.")
+    for line in (line for result in results for line in _as_lines(result)):
+        terminal.say(line)
     return 0
+
+
+def _as_lines(result: Result) -> Iterator[str]:
+    yield f"\n{result.sweep.subject}: {words.describe_goal(result.goal, result.sweep.entries)}"
+    if failure := not result.rankings and result.first_failure:
+        yield f"  Every point has failed so far: {failure.message}"
+    for ranking in result.rankings:
+        yield (
+            f"  {ranking.name}: {words.plural(len(ranking.rows), 'point')} of "
+            f"{words.plural(len(ranking.verdict.by_variant), 'variant')}, {len(ranking.failures)} failed"
+        )
+        agents = _by_agent(ranking).most_common(_MOST_AGENTS)
+        yield f"    Measured by {', '.join(f'{name} ({count})' for name, count in agents)}"
+        best = ranking.verdict.winner
+        text = words.describe_row(result.describe(best.point.variant), best) if best else ""
+        yield f"    Best so far: {text or 'nothing meets the constraints'}"
+    yield from (f"  {words.describe_slow_host(host)}" for host in result.slow_hosts)
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    classes = {
+        ranking.name: {
+            "points": len(ranking.rows),
+            "variants": len(ranking.verdict.by_variant),
+            "failed": len(ranking.failures),
+            "by_agent": _by_agent(ranking),
+            "best": summary_json.point(result, ranking, ranking.featured) if ranking.verdict.winner else None,
+        }
+        for ranking in result.rankings
+    }
+    return {
+        "goal": words.describe_goal(result.goal, result.sweep.entries),
+        "best": next((one["best"] for one in classes.values()), None),
+        "hardware": classes,
+        "failure": result.first_failure.message if result.first_failure and not classes else None,
+        "slow_hosts": summary_json.slow_hosts(result),
+    }
+
+
+def _by_agent(ranking: Ranking) -> Counter[str]:
+    return Counter(measurement.agent for measurement in ranking.measurements.values())

@@ -31,13 +31,33 @@ def load(command: str, flags: Mapping[str, str], warn: Warn) -> Options:
         flag = flag_of(name)
         is_yaml = name in DECLARED and DECLARED[name].kind.is_section
         given[name] = nodes.parse(text, flag, warn, with_lines=False) if is_yaml else Node(text, flag)
-    given, in_file = _renamed(given, warn), {}
+    return _load(command, _renamed(given, warn), None, warn)
+
+
+def load_values(command: str, config: object, values: Mapping[str, object], warn: Warn) -> Options:
+    """Does as `load` for the library. `config` is a file's path, what such a file holds, or None."""
+    given = _renamed({name: nodes.of_value(value, name, warn) for name, value in values.items()}, warn)
+    for name, node in given.items():
+        if name not in (ANALYSED, "config_file"):
+            _check_global_key(name, node, is_in_file=False)
+        if name in DECLARED and command != PROFILE and command not in DECLARED[name].places:
+            raise node.error("this decides what is measured, so only tritune.profile takes it.")
+    given = {name: node for name, node in given.items() if node.value is not None}
+    if config is not None and "config_file" in given:
+        raise given["config_file"].error("a config is given already. Give only one.")
+    if isinstance(config, str | os.PathLike):
+        given["config_file"] = nodes.of_value(config, "config", warn)
+    is_inline = config is not None and "config_file" not in given
+    return _load(command, given, nodes.of_value(config, "config", warn) if is_inline else None, warn)
+
+
+def _load(command: str, given: dict[str, Node], root: Node | None, warn: Warn) -> Options:
     if "config_file" in given:
         path = os.path.expanduser(given["config_file"].text("a path"))
         root = nodes.parse(read_text(Path(path), MOST_CONFIG_MB), path, warn)
-        in_file = _renamed(root.mapping("options, each written `name: value`"), warn)
-        if "profile_models" in given and in_file.get("profile_models", Node(None, "")).value:
-            raise in_file["profile_models"].error("profile_models is also given as a flag. Give it in one place.")
+    in_file = _renamed(root.mapping("options, each written `name: value`"), warn) if root else {}
+    if "profile_models" in given and in_file.get("profile_models", Node(None, "")).value:
+        raise in_file["profile_models"].error("profile_models is also given as a flag. Give it in one place.")
     for source in (in_file, given):
         if ANALYSED in source:
             home = given if PROFILED in given else in_file if PROFILED in in_file else source
@@ -82,17 +102,14 @@ def _renamed(section: dict[str, Node], warn: Warn) -> dict[str, Node]:
     return renamed
 
 
-def _check_global_key(name: str, node: Node) -> None:
+def _check_global_key(name: str, node: Node, is_in_file: bool = True) -> None:
     if name in ("parameters", "model_config_parameters", "tune"):
         raise node.error(f"'{name}' belongs to one model. Move it under that model's name in profile_models.")
     if name == "config_file":
         raise node.error("a config file cannot name another. Remove config_file, and give the file with -f.")
     if name not in DECLARED and not name.startswith(("x-", ".")):
-        hint = suggest(name, DECLARED) if nearest(name, DECLARED) else _HOLDER_HINT
-        raise node.error(f"unknown option '{name}'. {hint}")
-
-
-_HOLDER_HINT = "See docs/options.md. A key that only holds an anchor must start with 'x-'."
+        hint = "See docs/options.md." + " A key that only holds an anchor must start with 'x-'." * is_in_file
+        raise node.error(f"unknown option '{name}'. {suggest(name, DECLARED) if nearest(name, DECLARED) else hint}")
 
 
 def _apply(base: Options, section: dict[str, Node], warn: Warn) -> Options:

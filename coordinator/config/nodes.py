@@ -1,6 +1,9 @@
 """YAML as a tree that remembers its lines. Scalars stay text until an option says what type they have."""
 
-from collections.abc import Callable
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +107,35 @@ def parse(text: str, source: str, warn: Warn, with_lines: bool = True) -> Node:
         return Node(merged | own, where)
 
     return convert(documents[0], place(documents[0].start_mark), 0) if documents else Node(None, source)
+
+
+def of_value(value: object, source: str, warn: Warn) -> Node:
+    """Reads a Python value as the YAML that spells it, so that a program and a file mean the same."""
+    import msgspec
+    import yaml
+
+    def plain(one: Any) -> object:
+        if isinstance(one, os.PathLike):
+            return os.fsdecode(one)
+        if isinstance(one, range) and len(one) <= MOST_NODES:
+            return list(one)
+        if isinstance(one, Mapping):
+            return dict(one)
+        if hasattr(one, "tolist"):  # numpy's numbers and arrays.
+            return one.tolist()
+        raise InputError(f"{source}: {one!r:.60} is no option's value. Give text, numbers, paths, lists or dicts.")
+
+    try:
+        text = yaml.safe_dump(msgspec.to_builtins(value, enc_hook=plain), sort_keys=False)
+    except RecursionError:
+        raise _too_big(source) from None
+    return parse(text, source, warn, with_lines=False)
+
+
+def quoted(text: str) -> str:
+    """Returns text as YAML, with quotes only where it needs them."""
+    is_plain = re.fullmatch(r"[A-Za-z_./][\w./-]*", text) and text.lower() != "null"
+    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
 
 
 def _too_big(where: str) -> InputError:

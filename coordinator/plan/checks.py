@@ -16,6 +16,7 @@ from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.inputs import Inputs
 from tritune.coordinator.plan.streams import Stream, token_metric
 
+_GUESSED_SIZE = 16
 _STREAMING_OPTIONS = (
     "prompts_file",
     "input_length",
@@ -90,6 +91,10 @@ def guessed_inputs(config: ModelConfig, inputs: Inputs, stream: Stream | None) -
     return [name for name, kind in types.items() if "INT" in kind and not kind.endswith("INT8")]
 
 
+def guessed_shape(spec: ModelConfig) -> list[int]:
+    return [size if size > 0 else _GUESSED_SIZE for size in spec.dims]
+
+
 def _warn_of_unused_lengths(name: str, options: Options, inputs: Inputs, stream: Stream, warn: Warn) -> None:
     for option, is_used, lack in (
         ("prompts_file", stream.has_prompt, "a prompt"),
@@ -133,7 +138,7 @@ def _check_open_shapes(
             if spec.optional and not all(one.optional for one in config.input):
                 warn(f"The optional input '{spec.name}' of '{name}' is left out. To have it sent, give its shape.")
                 continue
-            example = ",".join(str(size if size > 0 else 16) for size in spec.dims)
+            example = ",".join(map(str, guessed_shape(spec)))
             raise InputError(
                 f"{options.where}: the input '{spec.name}' of '{name}' has a dynamic shape {list(spec.dims)}. "
                 f"Add `shape: {spec.name}:{example}` under perf_analyzer_flags, with the sizes that you serve."

@@ -25,6 +25,7 @@ from tritune.coordinator.plan.tensor_values import Misfit
 _DATA, _EXPECTED = "data", "validation_data"
 _IGNORED_KEY = "model"  # perf_analyzer allows it in any row.
 _MOST_BYTES_IN_MEMORY = 64 << 20
+Shape = tuple[str, tuple[int, ...]]  # Of an input, with its name.
 
 
 class DataFile:
@@ -35,6 +36,7 @@ class DataFile:
         self.path, self._source, self._lines = path, source, lines
         self._encoded: dict[str, Source] = {}
         self.shapes: dict[str, str] = {}  # The first two sets of shapes among its rows, each with where it stands.
+        self.seen: set[Shape] = set()
 
     def encoded(self, model: str, config: ModelConfig, shapes: Mapping[str, list[int]], is_whole: bool) -> Source:
         """Unless the config `is_whole`, tensors that it lacks are passed over, as Triton may yet add them."""
@@ -46,7 +48,7 @@ class DataFile:
         with tempfile.TemporaryFile() if is_large else io.BytesIO() as target:
             self._write(rows, target)
             encoded = target.getvalue() if isinstance(target, io.BytesIO) else self._kept(target)
-        self.shapes = rows.shapes_seen
+        self.shapes, self.seen = rows.shapes_seen, rows.seen
         if not rows.passed_over:
             self._encoded[key] = encoded
         return encoded
@@ -100,6 +102,7 @@ class _RowEncoder:
         self._model, self.config, self._shapes, self._is_whole = model, config, shapes, is_whole
         self.passed_over = False
         self.shapes_seen: dict[str, str] = {}
+        self.seen: set[Shape] = set()
         self._specs = {
             is_input: {spec.name: spec for spec in specs if spec.dims and spec.data_type}
             for is_input, specs in ((True, config.input), (False, config.output))
@@ -128,6 +131,7 @@ class _RowEncoder:
                 near = suggest(name, row.keys() - specs.keys()).replace("Did you mean", "Is it")
                 mend = near if near.startswith("Is it") else "Add them."
                 raise InputError(f"{where}: there are no values for the input '{name}' of '{self._model}'. {mend}")
+        self.seen.update((name, tuple(one["shape"])) for name, one in encoded.items() if is_input)
         if is_input and len(self.shapes_seen) < 2:
             self.shapes_seen.setdefault(", ".join(f"'{name}' {one['shape']}" for name, one in encoded.items()), where)
         return encoded

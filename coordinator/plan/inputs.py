@@ -1,6 +1,7 @@
 """A model's input files: read, and named for sending to agents."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import msgspec
 from tritune.common import model_config
 from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
+from tritune.common.input_data import given_shapes
 from tritune.common.language import PromptRow
 from tritune.common.model_config import ModelConfig
 from tritune.common.text import read_text
 from tritune.common.trial import Flag
+from tritune.coordinator.checkpoint.records import SentInputs
 from tritune.coordinator.config import kinds
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import Options
@@ -55,6 +58,18 @@ class Inputs:
         """Returns the files that travel as they are. The input data is encoded first."""
         folders = tuple(f"{name}/" for name in self.data)
         return {name: one for name, one in self.sources.items() if not f"{name}/".startswith(folders)}
+
+    def sent(self, options: Options, are_prompts: bool) -> SentInputs:
+        """Says what the model is sent, once the data has been encoded."""
+        files = [str(file.path) for file in self.data.values()]
+        if are_prompts and self.prompts:
+            files = [options.traffic if self.is_private and options.engine != TRITON else options.prompts_file]
+        by_input = defaultdict(list)
+        for name, shape in sorted(shape for file in self.data.values() for shape in file.seen):
+            by_input[name].append(shape)
+        sizes = {name: tuple((min(one), max(one)) for one in zip(*own, strict=False)) for name, own in by_input.items()}
+        given = SentInputs.of(files, given_shapes(self.flags))
+        return SentInputs(given.files, sizes or given.sizes, are_prompts)
 
 
 def gather(options: Options, config: ModelConfig, folder: str, log: RequestLog | None, warn: Warn) -> Inputs:

@@ -101,6 +101,10 @@ class Plan:
         bounds = self.bounds | {name: (max(least, earlier_least), min(most, earlier_most))}
         return self if bounds == self.bounds else Plan(self.subject, self._inspected, lambda _: None, bounds)
 
+    def suggestions(self) -> dict[str, list[str]]:
+        """Returns lines of YAML for `tune`, for each model that has settings which are worth trying."""
+        return {model.name: lines for model in self.models if (lines := self.engine.suggest(model))}
+
     def proposer_on(self, gpus: int) -> Proposer:
         """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
         return proposer_of(replace(self.space, gpus=gpus), self.goal, self.subject.lead)
@@ -185,6 +189,10 @@ class Plan:
             beside_tree=subject.beside.hashes[0] if subject.beside.paths else "",
             arrivals=tuple(arrivals_of(options, subject.inputs[name]) for name, options in subject.entries.items()),
             traffic=tuple(inputs.log.about if inputs.log else None for inputs in subject.inputs.values()),
+            inputs=tuple(
+                subject.inputs[name].sent(subject.entries[name], bool(stream and stream.has_prompt))
+                for name, stream in self._streams.items()
+            ),
         )
 
     def render(self, variant: Variant) -> list[Launch]:

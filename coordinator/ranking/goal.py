@@ -74,11 +74,6 @@ class Limit(Struct, frozen=True):
         queueing = 1.0 if percentile[0] == FIRST_TOKEN else queueing  # Its tail is nearly all waiting.
         return min(max(WIDE_MARGIN, _LEAST_RANDOM_MARGIN + _MARGIN_PER_TAIL * tail * queueing), _MOST_RANDOM_MARGIN)
 
-    def describe(self) -> str:
-        metric = METRICS[self.tag]
-        unit = "" if self.tag in OUTPUT_TAGS else f" {metric.unit}"
-        return f"{metric.name} at {'most' if self.is_max else 'least'} {self.bound:g}{unit}"
-
 
 class ModelGoal(Struct, frozen=True):
     """Holds one model's part of a goal."""

@@ -1,7 +1,8 @@
-"""The answer for one hardware class: what to deploy, what it gains, and how safely it keeps the constraints."""
+"""The answer for one hardware class: what it is, what it gains, and how safely it keeps the constraints."""
 
 import difflib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tritune.common import model_config
@@ -17,14 +18,13 @@ from tritune.common.metrics import (
     THROUGHPUT,
     TOKEN_THROUGHPUT,
 )
-from tritune.common.points import FIRST_HOLD
 from tritune.common.settings import Target
 from tritune.coordinator import words
 from tritune.coordinator.engines.paths import label_of
-from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.ranking.goal import Limit
 from tritune.coordinator.ranking.pooling import Interval
-from tritune.coordinator.report import deployment, evidence, outputs, start_command, steadiness, tokens
+from tritune.coordinator.report import start_command
 from tritune.coordinator.report.results import Ranking, Result
 
 _COMPARED = (
@@ -41,6 +41,9 @@ _COMPARED = (
 
 _USUAL_NOISE = 0.03  # Between two lone readings.
 _NO_CHANGE = 0.005
+_WIDE_GAP = 1.3  # Between two loads. The default's best may lie well within such a gap.
+_STILL_RISING = 1.1
+BETTER, WORSE, NO_DIFFERENCE = "better", "worse", "no difference"
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ class Gain:
     def verdict(self) -> str:
         low, high = self.interval or (self.change - _USUAL_NOISE, self.change + _USUAL_NOISE)
         if low <= 0 <= high or abs(self.change) <= _NO_CHANGE:
-            return "no clear change"
-        return "better" if (self.change > 0) == METRICS[self.tag].higher_is_better else "worse"
+            return NO_DIFFERENCE
+        return BETTER if (self.change > 0) == METRICS[self.tag].higher_is_better else WORSE
 
     def describe(self) -> str:
         def signed(share: float) -> str:
@@ -89,18 +92,21 @@ class Margin:
         """Returns whether the interval reaches past the limit."""
         return self.limit.is_crossed_by(self.interval)
 
-    def describe(self) -> str:
+    def describe(self, whose: str) -> str:
+        subject, bound = f"The {words.metric_name(self.limit.tag)}{whose}", words.bound(self.limit)
         if self.value is None or self.spare is None:
-            return "not measured, so it does not pass"
-        unit = "" if self.limit.tag in OUTPUT_TAGS else f" {words.unit(self.limit.tag)}"
-        figure = words.figure(self.limit.tag, self.value, self.interval) + unit
-        return f"{figure}, {self.spare:.1%} to spare" if self.spare >= 0 else f"{figure}, missed by {-self.spare:.1%}"
+            return f"{subject} was not measured, so it does not keep the limit of {bound}."
+        figure, share = words.amount(self.limit.tag, self.value, self.interval), f"{abs(self.spare):.1%}"
+        if self.spare < 0:
+            return f"{subject} is {figure}, which misses the limit of {bound}{f' by {share}' * bool(self.limit.bound)}."
+        has_room = self.limit.bound and self.limit.tag not in OUTPUT_TAGS
+        return f"{subject} is {figure}, which keeps the limit of {bound}{f' with {share} to spare' * bool(has_room)}."
 
 
 def gains(result: Result, ranking: Ranking, row: Estimate) -> list[Gain]:
     """Returns a point's gains against the default's own best point under the same goal."""
     default = ranking.verdict.default
-    if default is None or row.point.variant.is_default:
+    if default is None or ranking.is_like_default(row.point.variant):
         return []
     found = []
     for entry, model_goal in enumerate(result.goal.models):
@@ -113,6 +119,55 @@ def gains(result: Result, ranking: Ranking, row: Estimate) -> list[Gain]:
                     Gain(entry, tag, ours[tag] / theirs[tag] - 1, _interval_of_change(row, default, entry, tag))
                 )
     return found
+
+
+def objective_gains(result: Result, ranking: Ranking) -> list[Gain]:
+    asked = [(entry, tag) for entry, tag, _ in result.goal.terms()]
+    return [gain for gain in gains(result, ranking, ranking.featured) if (gain.entry, gain.tag) in asked]
+
+
+def gain_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
+    default = ranking.verdict.default
+    if default is None:
+        yield "The default config gave no result, so there is nothing to compare with."
+    if default is None or not (found := objective_gains(result, ranking)):
+        return
+    load = words.load_in_words(default.point.demands)
+    if not default.passes:
+        yield f"The default meets the goal at no load that was tried. It comes nearest with {load}."
+        return
+    yield f"Under the same goal, the default does best with {load}."
+    for gain in found:
+        metric = words.metric_name(gain.tag) + of_model(result, gain.entry, gain.tag)
+        theirs = words.amount(gain.tag, default.figures[gain.entry][gain.tag])
+        noise = "its interval" if gain.interval else "the noise of single measurements"
+        ending = f": that is inside {noise}, so there is no difference" * (gain.verdict == NO_DIFFERENCE)
+        yield f"Against its {metric} of {theirs}, the change is {gain.describe()}{ending}."
+
+
+def doubt_about_default(result: Result, ranking: Ranking) -> str:
+    """Says so if the default's own best load may not have been measured, as under a goal that was given afterwards."""
+    default, sweep = ranking.verdict.default, result.sweep
+    won = [one for one in objective_gains(result, ranking) if one.change > 0 and one.verdict == BETTER]
+    if default is None or not (won and default.passes) or result.is_shared or 0 in sweep.top_loads:
+        return ""
+    tag, load = won[0].tag, default.point.load
+    line = [row for row in ranking.verdict.by_variant[default.point.variant] if row.point.line == default.point.line]
+    figures = {row.point.load: row.figures[0].get(tag, 0.0) for row in line if not row.overloaded}
+    above = min((row.point.load for row in line if row.point.load > load), default=None)
+    below = max((one for one in figures if one < load), default=None)
+    has_failed = any(point.line == default.point.line and point.load > load for point, _ in ranking.failures)
+    if above is None:
+        is_level = below is not None and figures[load] < _STILL_RISING * figures[below]
+        is_at_top = bool(sweep.top_loads) and 2 * load > sweep.top_loads[0]
+        text = "The default was not measured at a higher load, where it may do better, so the gain may be smaller."
+        return "" if is_level or is_at_top or has_failed else text
+    if above > max(_WIDE_GAP * load, load + 1) and figures.get(above, 0.0) > _STILL_RISING * figures[load]:
+        return (
+            "The default was not measured just above its best load. It may reach up to "
+            f"{words.amount(tag, figures[above])} there, so the gain may be smaller."
+        )
+    return ""
 
 
 def _interval_of_change(row: Estimate, base: Estimate, entry: int, tag: str) -> Interval | None:
@@ -134,6 +189,10 @@ def margins(result: Result, row: Estimate) -> list[Margin]:
         Margin(i, limit, row.figures[i].get(limit.tag), row.intervals[i].get(limit.tag))
         for i, limit in result.goal.limits()
     ]
+
+
+def margin_sentences(result: Result, row: Estimate) -> list[str]:
+    return [one.describe(of_model(result, one.entry, one.limit.tag)) for one in margins(result, row)]
 
 
 def config_changes(result: Result, ranking: Ranking, row: Estimate) -> dict[str, list[str]]:
@@ -179,102 +238,44 @@ def field_lines(config: model_config.ModelConfig) -> list[str]:
 
 
 def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
-    if not result.is_triton:
-        return _describe_engine(result, ranking, row)
-    placement = ranking.behind(row.point)[-1].outcome.placement
-    parts = []
-    for index in result.working:
-        model, model_variant = result.sweep.models[index], row.point.variant.models[index]
-        count, _, kind = placement.get(model.name, str(model_variant.instances)).partition(":")
-        instances = (
-            words.plural(int(count), f"{kind} instance".strip()) if "+" not in kind else f"instances {count}:{kind}"
-        )
-        batching = f"dynamic batching {words.describe_batching(model_variant)}"
-        if model_config.is_sequence(result.configs(row.point.variant)[index]):
-            batching = "its sequence batcher"
-        platform = model.platform or "unknown"
-        text = f"{instances}, max batch size {model_variant.max_batch_size}, {batching}, platform {platform}"
-        if model.is_engine:
-            text = f"an engine that batches by itself, platform {platform}"
-        parts.append(f"{model.name}: {text}" if len(result.sweep.models) > 1 else text)
-    gpus = f", on {words.plural(row.point.variant.gpu_count, 'GPU')}" if row.point.variant.gpu_count else ""
-    return "; ".join(parts) + gpus
+    """Returns what a config has, as the end of a sentence."""
+    variant, settings = row.point.variant, words.describe_settings(result.variants[row.point.variant])
+    count = variant.gpu_count if result.is_triton else ranking.gpus_taken(row.point)
+    gpus = f", on {words.plural(count, 'GPU')}" * bool(count)
+    if result.is_one_engine or not result.is_triton:
+        engine = "its engine" if result.is_triton else title(result.sweep.engine)
+        return (f"{engine} with {settings}" if settings else f"{engine} with no setting changed") + gpus
+    parts = (
+        _describe_model(result, ranking, row, index)
+        + f" for {result.sweep.models[index].name}" * bool(result.working[1:])
+        for index in result.working
+    )
+    return "; ".join(parts) + gpus + f", and sets {settings}" * bool(settings)
 
 
-def _describe_engine(result: Result, ranking: Ranking, row: Estimate) -> str:
-    if not result.sweep.command:
-        return f"the server at {result.sweep.url}, as it was running"
-    settings = words.describe_settings(result.variants[row.point.variant]) or "its own defaults"
-    gpus = ranking.gpus_taken(row.point)
-    return f"{title(result.sweep.engine)} with {settings}" + f", on {words.plural(gpus, 'GPU')}" * bool(gpus)
+def _describe_model(result: Result, ranking: Ranking, row: Estimate, index: int) -> str:
+    model, own = result.sweep.models[index], row.point.variant.models[index]
+    if model.is_engine:
+        return "an engine that batches by itself"
+    placement = ranking.behind(row.point)[-1].outcome.placement.get(model.name, str(own.instances))
+    groups = (group.strip().partition(":") for group in placement.split("+"))
+    instances = " and ".join(
+        words.plural(int(count), f"{kind.replace('MODEL', 'self-placed')} instance".strip())
+        for count, _, kind in groups
+    )
+    if model_config.is_sequence(result.configs(row.point.variant)[index]):
+        return f"{instances} and a sequence batcher with a max batch size of {own.max_batch_size}"
+    if not own.batching:
+        return f"{instances} and no dynamic batching"
+    waiting = f" and a wait of up to {own.delay_us / 1000:g} ms for a batch to fill" * bool(own.delay_us)
+    return (
+        f"{instances}{',' if waiting else ' and'} dynamic batching of up to "
+        f"{words.plural(own.max_batch_size, 'item')}{waiting}"
+    )
 
 
-def headline(result: Result, ranking: Ranking) -> str:
-    name = result.describe(ranking.featured.point.variant)
-    if ranking.verdict.winner is None and ranking.featured.broke and ranking.featured.passes:
-        return f"No config is safe to deploy. The best, {name}, failed when it was measured again"
-    if ranking.verdict.winner is None and ranking.forgone and not any(result.goal.output_limits()):
-        return f"No config meets the goal with the default's outputs. Nearest: {name}"
-    if ranking.verdict.winner is None:
-        return f"Nothing meets the constraints. Nearest: {name}"
-    if ranking.featured.standing == Standing.CRASHES:
-        return f"No config is safe to deploy. The best, {name}, has crashed"
-    if any(row.repeats for row in ranking.rows) and not result.is_confirmed(ranking.featured):
-        return f"No config is confirmed. The best so far is {name}"
-    if not (result.is_triton or result.sweep.command):
-        return f"The best load is {words.describe_load(ranking.featured.point.demands)}"
-    return f"Keep the default config, {name}" if ranking.featured.point.variant.is_default else f"Deploy {name}"
-
-
-def standing(result: Result, ranking: Ranking) -> list[str]:
-    """Returns sentences that say how far the answer can be trusted."""
-    row, verdict = ranking.featured, ranking.verdict
-    behind, notes = evidence.evidence_of(ranking, row), []
-    source = f"its figures come from {behind.describe()}" if behind.requests else ""
-    if result.is_confirmed(row):
-        held = f" and a hold of {words.duration(row.held_s)}" if row.held_s else ""
-        notes.append(f"Confirmed by {_repeats(ranking, row)}{held}{f': {source}' if source else ''}.")
-    elif verdict.winner and not any(one.repeats for one in ranking.rows):
-        notes.append(
-            f"Not confirmed{f': {source}' if source else ''}. {evidence.why_unconfirmed(result, ranking, row)}"
-        )
-    elif source:  # A warning says why it is not confirmed.
-        notes.append(f"Not confirmed: {source}." if verdict.winner else f"{source.capitalize()}.")
-    if any(row.intervals):
-        notes.append("± and ranges are 95% intervals.")
-    if result.is_confirmed(row) and (close := [one.limit.describe() for one in margins(result, row) if one.is_close]):
-        notes.append(f"It has little to spare, so a later run may miss this: {'; '.join(close)}.")
-    if row.expected != row.figures:
-        p99 = words.number(row.expected[0].get(P99, 0.0))
-        notes.append(f"With the stalls that other readings met, its p99 would be about {p99} ms in a long run.")
-    if row.overloaded:
-        notes.append("It is overloaded: the server did not keep up with the request rate.")
-    if verdict.tied:
-        tied = ", ".join(result.describe(one.point.variant) for one in verdict.tied)
-        notes.append(f"Ties with {tied}; of those it needs the least.")
-    if verdict.winner is None and row.point.is_open_loop:
-        notes.append("No rate that was tried holds, so there is no capacity, and no number of replicas is advised.")
-    if verdict.default is None:
-        notes.append("The default config has no measurement to compare with.")
-    return [
-        *notes,
-        *tokens.sentences(row),
-        *filter(
-            None, [outputs.sentence(ranking), steadiness.sentence(ranking), deployment.closed_loop_sentence(ranking)]
-        ),
-    ]
-
-
-def _repeats(ranking: Ranking, row: Estimate) -> str:
-    """Where loads are slow, repeats share them."""
-    readings, text = ranking.history.records[row.point].counted, words.plural(row.repeats, "repeat")
-    servers = {number: one.conditions.server_id for number, one in readings.items() if one.conditions}
-    before_hold = [server for number, server in servers.items() if number < FIRST_HOLD]
-    if len(set(before_hold)) < len(before_hold):
-        of_repeats = {server for number, server in servers.items() if 0 < number < FIRST_HOLD}
-        return f"{text} on {words.plural(len(of_repeats), 'load')} of the model"
-    return f"{text} on {'fresh loads' if row.repeats > 1 else 'a fresh load'}"
-
-
-def whose(result: Result, entry: int, tag: str) -> str:
-    return f"{result.sweep.entries[entry]}: " if result.is_shared and METRICS[tag].source not in ("gpu", "host") else ""
+def of_model(result: Result, entry: int, tag: str) -> str:
+    """Returns whose figure it is, where several models share the server. A GPU's figures belong to all."""
+    return (
+        f" of {result.sweep.entries[entry]}" if result.is_shared and METRICS[tag].source not in ("gpu", "host") else ""
+    )

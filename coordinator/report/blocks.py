@@ -20,20 +20,14 @@ from tritune.coordinator import words
 from tritune.coordinator.ranking.differences import ROUNDING
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED
-from tritune.coordinator.report import answer, diagnosis, plots, worth
+from tritune.coordinator.report import answer, diagnosis, plots, provenance, worth
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
 
 
 def setting(result: Result, ranking: Ranking) -> str:
-    hardware = ranking.hardware
-    parts = [
-        hardware.describe_gpus(),
-        f"{words.plural(hardware.cores, 'core')} of {hardware.cpu}" if hardware.cores else hardware.cpu,
-        f"Triton {hardware.triton}" if hardware.triton else hardware.engine,
-    ]
-    goal = words.describe_goal(result.goal, result.sweep.entries)
-    return f"Hardware {ranking.name}: {', '.join(filter(None, parts))}. Goal: {goal}."
+    facts = provenance.facts(result, ranking)
+    return " ".join(f"{name}: {facts[name]}" for name in ("Goal", "Date", "Hardware", "Versions", "Inputs"))
 
 
 def figure(row: Estimate, tag: str) -> str:
@@ -58,7 +52,7 @@ def load_cell(row: Estimate) -> str:
 
 def load_heading(rows: Sequence[Estimate]) -> str:
     demands = [demand for row in rows for demand in row.point.demands]
-    name = "Requests /sec" if any(demand.request_rate for demand in demands) else "Concurrency"
+    name = "Rate (requests/s)" if any(demand.request_rate for demand in demands) else "Clients at once"
     return name + (" x batch" if any(demand.batch_size > 1 for demand in demands) else "")
 
 
@@ -101,7 +95,9 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estima
         in_sequence = [model_config.is_sequence(result.configs(variant)[index]) for index in result.working]
         tuned = words.describe_settings(result.variants[variant]).replace(", ", "\n").replace("; ", "\n")
         batching = [
-            "\n".join(placement.get(result.sweep.models[index].name, "") for index in result.working),
+            "\n".join(
+                placement.get(result.sweep.models[index].name, "").replace(":", " on ") for index in result.working
+            ),
             "\n".join(str(model_variant.max_batch_size) for model_variant in model_variants),
             "\n".join(map(words.describe_batching, model_variants, in_sequence)).replace(" delay", ""),
         ]
@@ -121,7 +117,7 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estima
         "Dynamic batching",
         load_heading(rows),
         *map(words.heading, tags),
-        "Passes",
+        "Meets the goal",
     ]
     report.table(
         header, lines, [index for index, (_, ranking, row) in enumerate(entries) if row is ranking.verdict.winner]
@@ -134,7 +130,7 @@ def gains(report: Report, result: Result, ranking: Ranking, row: Estimate) -> No
         return
     lines = [
         [
-            answer.whose(result, gain.entry, gain.tag) + words.heading(gain.tag),
+            words.heading(gain.tag) + answer.of_model(result, gain.entry, gain.tag),
             *(
                 words.with_interval(one.figures[gain.entry][gain.tag], one.intervals[gain.entry].get(gain.tag))
                 for one in (default, row)
@@ -144,8 +140,8 @@ def gains(report: Report, result: Result, ranking: Ranking, row: Estimate) -> No
         ]
         for gain in found
     ]
-    theirs = f"Default at {words.describe_load(default.point.demands)}" + ("" if default.passes else " (does not pass)")
-    report.table(["Metric", theirs, f"This config at {words.describe_load(row.point.demands)}", "Change", ""], lines)
+    theirs = f"Default, with {words.load_in_words(default.point.demands)}" + " (misses the goal)" * (not default.passes)
+    report.table(["", theirs, f"This config, with {words.load_in_words(row.point.demands)}", "Change", ""], lines)
 
 
 def settings(report: Report, result: Result, ranking: Ranking) -> None:
@@ -168,20 +164,14 @@ def settings(report: Report, result: Result, ranking: Ranking) -> None:
         for one in found
     ]
     report.heading("What each setting was worth")
-    report.table(["Model", "Setting", "Value", "Against", METRICS[found[0].tag].name, METRICS[P99].name, ""], lines)
-    elsewhere = " * Measured beside other settings or another load than the answer's."
+    changes = (f"Change in {words.metric_name(tag)}" for tag in (found[0].tag, P99))
+    report.table(["Model", "Setting", "Chosen value", "Compared with", *changes, ""], lines)
+    elsewhere = " A * marks a pair whose other settings or load are not those of the answer."
     has_others = any(one.other and not one.is_at_answer for one in found)
     report.text(
-        f"Each row compares two points at one load that differ in that setting alone.{elsewhere * has_others}", "small"
+        f"Each row compares two measurements at one load that differ only in that setting.{elsewhere * has_others}",
+        "small",
     )
-
-
-def margins(report: Report, result: Result, row: Estimate) -> None:
-    lines = [
-        [answer.whose(result, m.entry, m.limit.tag) + m.limit.describe(), m.describe()]
-        for m in answer.margins(result, row)
-    ]
-    report.table(["Constraint", "Measured"], lines)
 
 
 def why(report: Report, result: Result, ranking: Ranking, row: Estimate) -> None:
@@ -192,7 +182,7 @@ def why(report: Report, result: Result, ranking: Ranking, row: Estimate) -> None
     report.heading("What limits it", room=60)
     for finding in found:
         where = f"{finding.model}: " if len(result.sweep.models) > 1 else ""
-        report.text(f"{where}{finding.claim} Next: {finding.advice}")
+        report.text(f"{where}{finding.claim} {finding.advice}")
     if not (found or result.is_one_engine):
         report.text("The evidence does not single out one limit.")
     for note in edges:
@@ -205,7 +195,7 @@ def members(report: Report, result: Result, ranking: Ranking, row: Estimate) -> 
         return
     outcome = ranking.behind(row.point)[-1].outcome
     stages = {stage.model: stage for stage in outcome.stages}
-    report.heading("Member by member", room=230 if stages else 90)
+    report.heading("Each model of the pipeline", room=230 if stages else 90)
     if timed := [stages[models[index].name] for index in result.working if models[index].name in stages]:
         report.plot(plots.member_times(timed), height=150)
     lines = []
@@ -213,7 +203,7 @@ def members(report: Report, result: Result, ranking: Ranking, row: Estimate) -> 
         model_variant, stage = row.point.variant.models[index], stages.get(models[index].name)
         times = (stage.queue_ms, stage.compute_ms, stage.mean_batch, stage.busy_instances) if stage else ()
         setup = [
-            outcome.placement.get(models[index].name, ""),
+            outcome.placement.get(models[index].name, "").replace(":", " on "),
             str(model_variant.max_batch_size),
             words.describe_batching(model_variant),
         ]
@@ -232,4 +222,4 @@ def members(report: Report, result: Result, ranking: Ranking, row: Estimate) -> 
         lines,
     )
     if timed and not any(model.is_ensemble for model in models):
-        report.text("A BLS model's compute time includes the time of the models that it calls.", "small")
+        report.text("The compute time of a model that calls others includes their time.", "small")

@@ -1,26 +1,34 @@
-"""Vector charts. Legends sit below the plot, so they cover nothing; series differ in shape as well as colour."""
+"""Vector charts. Legends sit below the plot, where they cover nothing, and all reads in grey too."""
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pypdfium2
 from reportlab.graphics import renderPDF
+from reportlab.graphics.charts.axes import LogXValueAxis, XValueAxis, YValueAxis
 from reportlab.graphics.shapes import Circle, Drawing, Group, Line, Path, Polygon, PolyLine, Rect, String
-from reportlab.lib.colors import HexColor, white
+from reportlab.lib.colors import HexColor, linearlyInterpolatedColor, white
+from reportlab.lib.utils import simpleSplit
 
 from tritune.coordinator.report import fonts
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 PALETTE = [HexColor(code) for code in ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")]
-INK, GREY, PALE, RULE = HexColor("#1F2933"), HexColor("#616E7C"), HexColor("#B8C0C9"), HexColor("#E4E7EB")
+INK, GREY, PALE, RULE = HexColor("#1F2933"), HexColor("#616E7C"), HexColor("#9AA5B1"), HexColor("#E4E7EB")
 ALERT = HexColor("#D55E00")
 _SIZE, _LEGEND_ROW, _LEFT, _TOP, _BOTTOM = 7.5, 11, 46, 20, 29
 _SHAPES = ("circle", "square", "triangle", "diamond")
+_DASHES = (None, (5, 2), (1.5, 1.5), (6, 2, 1.5, 2), (9, 3))
+_DARKEST, _LIGHTEST = HexColor("#08306B"), HexColor("#D6E6F4")  # The parts of a bar differ in lightness.
+_TITLE_SIZE, _TITLE_ROW, _MOST_TITLE_ROWS = 9, 11, 3
+_LOG_SPAN = 25  # Values that differ by more than this factor get a logarithmic axis.
+_FURTHEST_LIMIT = 8  # Times the largest value. A limit further out would squash the data into a corner.
 _PNG_SCALE = 2.0
 Pair = tuple[float, float]
+Box = tuple[float, float, float, float]  # Left, bottom, right and top.
 
 
 @dataclass
@@ -28,12 +36,15 @@ class Series:
     label: str
     points: Sequence[Pair]
     colour: Any
-    marker: str = "circle"  # Or square, triangle, diamond, star, dot, cross or none.
+    marker: str = "circle"  # Or square, triangle, diamond, star, ring, dot or cross.
     line: bool = True
+    dashes: tuple[float, ...] | None = None
 
 
 def series(index: int, label: str, points: Sequence[Pair]) -> Series:
-    return Series(label, points, PALETTE[index % len(PALETTE)], _SHAPES[index % len(_SHAPES)])
+    return Series(
+        label, points, PALETTE[index % len(PALETTE)], _SHAPES[index % len(_SHAPES)], True, _DASHES[index % len(_DASHES)]
+    )
 
 
 @dataclass
@@ -42,31 +53,38 @@ class Chart:
     x_label: str
     y_label: str
     series: list[Series]
-    x_limits: list[float] = field(default_factory=list)
-    y_limits: list[float] = field(default_factory=list)
+    x_limits: dict[float, str] = field(default_factory=dict)  # Each with its figure and unit.
+    y_limits: dict[float, str] = field(default_factory=dict)
     may_be_log: bool = True
 
     def draw(self, width: float, height: float) -> Drawing:
         drawn = [one for one in self.series if one.points]
-        legend = [(one.label, one.colour, one.marker) for one in drawn if one.label]
         xs, ys = zip(*(point for one in drawn for point in one.points), strict=True)
         x_limits, y_limits = _in_view(self.x_limits, xs), _in_view(self.y_limits, ys)
-        legend += [("Constraint", ALERT, "dashes")] if x_limits or y_limits else []
-        drawing, box = _frame(self.title, self.x_label, self.y_label, legend, width, height)
-        x = _Axis([*xs, *x_limits], box[0], box[2], may_be_log=self.may_be_log)
-        y = _Axis([*ys, *y_limits], box[1], box[3], may_be_log=False)
-        _grid(drawing, box, y, x)
+        legend = [one for one in drawn if one.label]
+        for limits, shown in ((self.x_limits, x_limits), (self.y_limits, y_limits)):
+            labels = (f"Limit of {text}" + " (off the chart)" * (bound not in shown) for bound, text in limits.items())
+            legend += [Series(label, (), ALERT, "", dashes=(3, 2)) for label in labels]
+        is_log = (
+            self.may_be_log and min([*xs, *x_limits]) > 0 and max([*xs, *x_limits]) > _LOG_SPAN * min([*xs, *x_limits])
+        )
+        drawing, box = _frame(
+            self.title, self.x_label + ", on a log scale" * is_log, self.y_label, legend, width, height
+        )
+        x, y = _x_axis([*xs, *x_limits], box, is_log), _y_axis([*ys, *y_limits], box)
+        drawing.add(x)
+        drawing.add(y)
         for limit in x_limits:
-            drawing.add(_dashes(x.at(limit), box[1], x.at(limit), box[3]))
+            drawing.add(_dashes(x.scale(limit), box[1], x.scale(limit), box[3]))
         for limit in y_limits:
-            drawing.add(_dashes(box[0], y.at(limit), box[2], y.at(limit)))
+            drawing.add(_dashes(box[0], y.scale(limit), box[2], y.scale(limit)))
         for one in drawn:
-            places = [(x.at(a), y.at(b)) for a, b in one.points]
+            places = [(x.scale(a), y.scale(b)) for a, b in one.points]
             if one.line and len(places) > 1:
-                drawing.add(PolyLine([c for place in places for c in place], strokeColor=one.colour, strokeWidth=1.1))
+                drawing.add(_line([c for place in places for c in place], one))
             if one.marker == "dot":
                 drawing.add(_dots(places, one.colour))
-            elif one.marker != "none" and (len(places) <= 60 or not one.line):
+            elif len(places) <= 60 or not one.line:
                 for place in places:
                     drawing.add(_marker(one.marker, *place, one.colour))
         return drawing
@@ -84,21 +102,32 @@ class Bars:
     notes: list[str]
 
     def draw(self, width: float, height: float) -> Drawing:
-        legend = [(label, PALETTE[index], "square") for index, label in enumerate(self.parts)]
+        last = max(1, len(self.parts) - 1)
+        shades = [linearlyInterpolatedColor(_DARKEST, _LIGHTEST, 0, last, index) for index in range(len(self.parts))]
+        legend = [
+            Series(label, (), shade, "swatch", False) for label, shade in zip(self.parts, shades, strict=True) if label
+        ]
         drawing, box = _frame(self.title, self.x_label, self.y_label, legend, width, height)
         stacks = list(zip(*self.parts.values(), strict=True))
-        y = _Axis([1.08 * sum(stack) for stack in stacks], box[1], box[3], may_be_log=False)
-        _grid(drawing, box, y, None)
+        drawing.add(y := _y_axis([1.08 * sum(stack) for stack in stacks], box))
         step = (box[2] - box[0]) / len(stacks)
         for index, (name, stack, note) in enumerate(zip(self.names, stacks, self.notes, strict=True)):
             middle, half, level = box[0] + (index + 0.5) * step, min(22.0, 0.36 * step), 0.0
-            for colour, value in zip(PALETTE, stack, strict=False):
-                top = y.at(level + value)
+            for shade, value in zip(shades, stack, strict=True):
+                bottom, top = y.scale(level), y.scale(level + value)
                 drawing.add(
-                    Rect(middle - half, y.at(level), 2 * half, top - y.at(level), fillColor=colour, strokeColor=None)
+                    Rect(
+                        middle - half,
+                        bottom,
+                        2 * half,
+                        top - bottom,
+                        fillColor=shade,
+                        strokeColor=GREY,
+                        strokeWidth=0.3,
+                    )
                 )
                 level += value
-            drawing.add(_text(_fit(note, step - 2), middle, y.at(level) + 3, 0.5, colour=INK))
+            drawing.add(_text(_fit(note, step - 2), middle, y.scale(level) + 3, 0.5, colour=INK))
             drawing.add(_text(_fit(name, step - 2), middle, box[1] - 10, 0.5))
         return drawing
 
@@ -117,63 +146,66 @@ def pages_as_png(pdf: bytes) -> list[bytes]:
     return [picture.getvalue() for picture in pictures]
 
 
-class _Axis:
-    def __init__(self, values: Sequence[float], start: float, end: float, may_be_log: bool) -> None:
-        low, high = min(values), max(values)
-        self._start, self._end = start, end
-        self.is_log = may_be_log and low > 0 and high / low > 25
-        if self.is_log:
-            self._low, self._high = math.log10(low / 1.25), math.log10(high * 1.25)
-            parts = (1, 2, 5) if (self._high - self._low) * 75 < end - start else (1,)
-            decades = range(math.floor(self._low), math.ceil(self._high) + 1)
-            self.ticks = [
-                t for decade in decades for part in parts if low / 1.25 <= (t := part * 10.0**decade) <= high * 1.25
-            ]
-            return
-        rough = (1.04 * high or 1.0) / 5
-        power = 10.0 ** math.floor(math.log10(rough))
-        step = next(part * power for part in (1, 2, 5, 10) if part * power >= rough)
-        self.ticks = [index * step for index in range(math.ceil((1.04 * high or 1.0) / step) + 1)]
-        self._low, self._high = 0.0, self.ticks[-1]
-
-    def at(self, value: float) -> float:
-        position = math.log10(value) if self.is_log else value
-        return self._start + (position - self._low) / (self._high - self._low) * (self._end - self._start)
+def _x_axis(values: Sequence[float], box: Box, is_log: bool) -> Any:
+    axis = LogXValueAxis() if is_log else XValueAxis()
+    axis.setPosition(box[0], box[1], box[2] - box[0])
+    axis.gridStart, axis.gridEnd, axis.labels.dy = box[1], box[3], -2
+    return _configured(axis, values, is_log)
 
 
-def _in_view(limits: Sequence[float], values: Sequence[float]) -> list[float]:
-    """Returns the limits that are near enough to draw. One far beyond the data would squash it into a corner."""
-    return [limit for limit in limits if 0 < limit <= 8 * max(values)]
+def _y_axis(values: Sequence[float], box: Box) -> Any:
+    axis = YValueAxis()
+    axis.setPosition(box[0], box[1], box[3] - box[1])
+    axis.gridStart, axis.gridEnd, axis.labels.dx = box[0], box[2], -4
+    return _configured(axis, values, is_log=False)
+
+
+def _configured(axis: Any, values: Sequence[float], is_log: bool) -> Any:
+    axis.visibleTicks, axis.visibleGrid, axis.strokeColor, axis.strokeWidth = False, True, GREY, 0.5
+    axis.gridStrokeColor, axis.gridStrokeWidth, axis.labelTextFormat = RULE, 0.5, _tick
+    axis.labels.fontName, axis.labels.fontSize, axis.labels.fillColor = fonts.REGULAR, _SIZE, GREY
+    if is_log:
+        axis.valueMin, axis.valueMax, axis.maximumTicks = min(values) / 1.25, max(values) * 1.25, 10
+    else:
+        axis.forceZero, axis.rangeRound, axis.minimumTickSpacing = True, "ceiling", 14
+    axis.configure([[*values, 1.04 * max(values) or 1.0]])
+    return axis
+
+
+def _in_view(limits: Iterable[float], values: Sequence[float]) -> list[float]:
+    return [limit for limit in limits if 0 < limit <= _FURTHEST_LIMIT * max(values)]
 
 
 def _frame(
-    title: str, x_label: str, y_label: str, legend: list[tuple[str, Any, str]], width: float, height: float
-) -> tuple[Drawing, tuple[float, float, float, float]]:
+    title: str, x_label: str, y_label: str, legend: list[Series], width: float, height: float
+) -> tuple[Drawing, Box]:
+    """Returns a drawing with the title, the axes' names and the legend, and the box that is left for the plot."""
     places, x, row = [], 4.0, 0
-    for label, colour, marker in legend:
-        text = _fit(label, width - 24)
-        span = 22 + fonts.width(text, fonts.REGULAR, _SIZE)
+    for one in legend:
+        text, key = _fit(one.label, width - 32), 20 if one.line else 10
+        span = key + 12 + fonts.width(text, fonts.REGULAR, _SIZE)
         if x > 4 and x + span > width:
             x, row = 4.0, row + 1
-        places.append((text, colour, marker, x, row))
+        places.append((text, one, key, x, row))
         x += span
     below = _LEGEND_ROW * (row + 1) + 3 if legend else 0
-    drawing = Drawing(width, height + below)
-    for text, colour, marker, x, row in places:
+    lines = simpleSplit(" ".join(title.split()), fonts.BOLD, _TITLE_SIZE, width - 14) or [""]
+    lines[_MOST_TITLE_ROWS - 1 :] = filter(None, [" ".join(lines[_MOST_TITLE_ROWS - 1 :])])
+    top = below + height + _TITLE_ROW * (len(lines) - 1)
+    drawing = Drawing(width, top)
+    for text, one, key, x, row in places:
         level = below - _LEGEND_ROW * (row + 1)
-        if marker in ("dashes", "none"):
-            drawing.add(
-                _dashes(x, level + 2.5, x + 10, level + 2.5)
-                if marker == "dashes"
-                else Line(x, level + 2.5, x + 10, level + 2.5, strokeColor=colour)
-            )
-        else:
-            drawing.add(_marker(marker, x + 5, level + 2.5, colour))
-        drawing.add(_text(text, x + 13, level, 0, colour=INK))
-    box = (_LEFT, below + _BOTTOM, width - 10, below + height - _TOP)
-    drawing.add(_text(_fit(title, width - 8, fonts.BOLD, 9), 4, below + height - 11, 0, fonts.BOLD, 9, INK))
-    drawing.add(_text(x_label, (box[0] + box[2]) / 2, below + 6, 0.5))
-    room = box[3] - box[1] + _TOP / 2
+        if one.line:
+            drawing.add(_line([x, level + 2.5, x + key, level + 2.5], one))
+        if one.marker:
+            drawing.add(_marker(one.marker, x + key / 2, level + 2.5, one.colour))
+        drawing.add(_text(text, x + key + 4, level, 0, colour=INK))
+    box = (_LEFT, below + _BOTTOM, width - 14, below + height - _TOP)
+    for number, line in enumerate(lines, 1):
+        text = _fit(line, width - 8, fonts.BOLD, _TITLE_SIZE)
+        drawing.add(_text(text, 4, top - _TITLE_ROW * number, 0, fonts.BOLD, _TITLE_SIZE, INK))
+    drawing.add(_text(_fit(x_label, width - 8), (box[0] + box[2]) / 2, below + 6, 0.5))
+    room = box[3] - box[1] + _TOP
     if fonts.width(y_label, fonts.REGULAR, _SIZE) > room and y_label.endswith(")"):
         y_label = y_label.rpartition("(")[2][:-1]  # The unit alone: the title names the metric.
     upright = _text(_fit(y_label, room), 0, 0, 0.5)
@@ -182,14 +214,8 @@ def _frame(
     return drawing, box
 
 
-def _grid(drawing: Drawing, box: tuple[float, float, float, float], y: _Axis, x: _Axis | None) -> None:
-    for tick in y.ticks:
-        drawing.add(Line(box[0], y.at(tick), box[2], y.at(tick), strokeColor=RULE if tick else GREY, strokeWidth=0.5))
-        drawing.add(_text(_tick(tick), box[0] - 4, y.at(tick) - 2.5, 1))
-    for tick in x.ticks if x else ():
-        assert x is not None
-        drawing.add(Line(x.at(tick), box[1], x.at(tick), box[3], strokeColor=RULE, strokeWidth=0.5))
-        drawing.add(_text(_tick(tick), x.at(tick), box[1] - 10, 0.5))
+def _line(coordinates: list[float], one: Series) -> PolyLine:
+    return PolyLine(coordinates, strokeColor=one.colour, strokeWidth=1.1, strokeDashArray=one.dashes)
 
 
 def _tick(value: float) -> str:
@@ -212,6 +238,10 @@ def _dots(places: Sequence[Pair], colour: Any) -> Path:
 def _marker(shape: str, x: float, y: float, colour: Any) -> Any:
     if shape in ("circle", "dot"):
         return Circle(x, y, 2.6 if shape == "circle" else 1.5, fillColor=colour, strokeColor=white, strokeWidth=0.3)
+    if shape == "ring":
+        return Circle(x, y, 5, fillColor=None, strokeColor=colour, strokeWidth=1.3)
+    if shape == "swatch":
+        return Rect(x - 4, y - 3.5, 8, 7, fillColor=colour, strokeColor=GREY, strokeWidth=0.3)
     if shape == "cross":
         return Group(*(Line(x - 2, y - side, x + 2, y + side, strokeColor=colour, strokeWidth=0.9) for side in (2, -2)))
     radii, turn = {
@@ -224,7 +254,7 @@ def _marker(shape: str, x: float, y: float, colour: Any) -> Any:
     corners = [
         c for r, angle in zip(radii, angles, strict=True) for c in (x + r * math.cos(angle), y + r * math.sin(angle))
     ]
-    return Polygon(corners, fillColor=colour, strokeColor=white, strokeWidth=0.3)
+    return Polygon(corners, fillColor=colour, strokeColor=INK if shape == "star" else white, strokeWidth=0.4)
 
 
 def _text(

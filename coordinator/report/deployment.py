@@ -19,8 +19,8 @@ _OF_A_COUNT = {"": "", LOWER: "at most ", UPPER: "at least "}
 
 
 def sentences(result: Result, offer: Offer) -> Iterator[str]:
-    if offer.cost_per_million_tokens is not None:
-        yield f"A million output tokens cost {offer.cost_per_million_tokens:,.3g}, on a replica that is kept this busy."
+    if cost := _unit_cost(offer):
+        yield f"{cost} in the currency of the given prices, on a server that is kept this busy."
     if (capacity := offer.capacity) is None:
         return
     yield _what_one_holds(result, capacity)
@@ -28,52 +28,86 @@ def sentences(result: Result, offer: Offer) -> Iterator[str]:
         yield why_a_bound(capacity)
     if (plan := offer.deployment) is None:
         return
-    target = f"{_rate(plan.target)} requests/s"
-    target += f" ({_rate(plan.inferences)} infer/sec)" * (not math.isclose(plan.inferences, plan.target))
-    target = f"the peak of the log, {target}," if plan.is_peak_of_log else target
-    count = _OF_A_COUNT[capacity.bound] + words.plural(plan.replicas, "replica")
+    rate, count = target(offer) + "," * plan.is_peak_of_log, replicas(offer)
     cost = "" if offer.cost_per_hour is None else f", which cost {words.number(offer.cost_per_hour)} an hour"
     if capacity.bound == UPPER:
-        yield f"For {target} with {plan.headroom:g}% headroom, it would take {count}{cost}."
+        yield f"For {rate} with {plan.headroom:g}% headroom, it would take {count}{cost}."
         return
-    loss = "They hold it" if plan.surviving == plan.replicas else f"It takes {plan.surviving:,} to hold it"
-    yield f"For {target} with {plan.headroom:g}% headroom, deploy {count}{cost}. {loss} when one is lost."
+    loss = (
+        "They still hold that rate"
+        if plan.surviving == plan.replicas
+        else f"It takes {plan.surviving:,} to hold that rate"
+    )
+    yield f"For {rate} with {plan.headroom:g}% headroom, deploy {count}{cost}. {loss} when one is lost."
     rates = " or ".join(
         f"{autoscaling.threshold(rate):g} a second" + f" of {name}" * result.is_shared
         for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
     )
     counter = f"Triton's {autoscaling.METRIC}" if result.is_triton else "the count of requests"
-    yield f"Scale out when {counter} rises by more than {rates} for each replica."
+    yield f"Add replicas when {counter} rises by more than {rates} for each replica."
     if plan.is_too_sudden:
-        mend = "the manifest keeps" if result.is_triton else "keep"
+        mend = "the autoscaling manifest keeps" if result.is_triton else "keep"
         yield f"The log's peak is over before an autoscaler would see it, so {mend} those replicas running."
 
 
+def target(offer: Offer) -> str:
+    plan = offer.deployment
+    assert plan is not None
+    rate = f"{_rate(plan.target)} requests/s"
+    rate += f" ({_rate(plan.inferences)} inferences/s)" * (not math.isclose(plan.inferences, plan.target))
+    return f"the peak of the log, {rate}" if plan.is_peak_of_log else rate
+
+
+def replicas(offer: Offer) -> str:
+    assert offer.capacity is not None and offer.deployment is not None
+    return _OF_A_COUNT[offer.capacity.bound] + words.plural(offer.deployment.replicas, "replica")
+
+
+def capacity_cell(offer: Offer) -> str:
+    return _OF_A_RATE[offer.capacity.bound] + words.number(offer.capacity.request_rate) if offer.capacity else ""
+
+
+def short_cost(offer: Offer) -> str:
+    """Returns the cost for a headline, or nothing where no price was given."""
+    if offer.cost_per_hour is None:
+        return _unit_cost(offer)
+    return f"That costs {words.number(offer.cost_per_hour)} an hour"
+
+
+def _unit_cost(offer: Offer) -> str:
+    if offer.cost_per_million_tokens is not None:
+        return f"A million output tokens cost {offer.cost_per_million_tokens:,.3g}"
+    return "" if offer.cost_per_million is None else f"A million inferences cost {words.number(offer.cost_per_million)}"
+
+
 def cheapest_sentence(offers: list[Offer], target_rate: float | None) -> str:
-    cheapest, target = economics.cheapest(offers), f" for {target_rate:,g} infer/sec" if target_rate else ""
-    return f"The cheapest class{target} is {cheapest.ranking.name}." if cheapest else ""
+    cheapest, rate = economics.cheapest(offers), f" for {target_rate:,g} inferences/s" if target_rate else ""
+    return f"The cheapest hardware{rate} is {cheapest.ranking.name}." if cheapest else ""
 
 
 def why_a_bound(capacity: Capacity) -> str:
-    mend = "A sweep with this goal and --target-rate measures it"
+    mend = "To measure it, run `tritune profile` with this goal and --target-rate"
     if capacity.is_open_loop:
-        return f"That is a bound: no rate a little above it was seen to fail. {mend}."
+        return f"That is only a bound: no rate a little above it was seen to fail. {mend}."
     if capacity.fails_at is not None:
         return (
-            f"That is a bound: in an open loop, not even {words.rate(capacity.curve[0].point.load)} requests/s kept "
-            "the limits. Let --arrivals poisson choose the config, or loosen the limits."
+            f"That is only a bound: with real arrivals, not even {words.rate(capacity.curve[0].point.load)} requests/s "
+            "kept the limits. Let --arrivals poisson choose the config, or loosen the limits."
         )
     if capacity.bound == LOWER:
-        return f"That is a bound: it is the rate that was sent, and a replica may hold far more. {mend}."
-    return f"That is a bound: its readings hide the queues of real arrivals, which need more replicas. {mend}."
+        return f"That is only a bound: it is the rate that was sent, and a replica may hold far more. {mend}."
+    return (
+        f"That is only a bound: clients that wait hide the queues of real arrivals, which need more replicas. {mend}."
+    )
 
 
 def closed_loop_sentence(ranking: Ranking) -> str:
     if not any(demand.concurrency for demand in ranking.featured.point.demands):
         return ""
     return (
-        "This is a closed-loop answer: each client waits for its reply, which hides the queues that real arrivals "
-        "build. For the request rate that it holds, use --arrivals poisson or --traffic FILE."
+        "This is a closed-loop test: a fixed number of clients (the concurrency) each wait for one answer before they "
+        "ask again. Real users do not wait for each other, so they build longer queues. To find the request rate that "
+        "it holds, measure with --arrivals poisson or --traffic FILE."
     )
 
 
@@ -165,15 +199,17 @@ def _what_one_holds(result: Result, capacity: Capacity) -> str:
         each = (f"{words.rate(own)} of {name}" for name, own in zip(result.sweep.entries, capacity.rates, strict=True))
         rate += f" ({' and '.join(each)})"
     if not capacity.is_open_loop:
-        return f"One replica holds {rate}."
+        return f"One replica, which is one such server, holds {rate}."
     how = (
         f" at the peak, or {demand.traffic_scale:g} times the log"
         if demand.arrivals == LOG
         else f" of {words.ARRIVALS[demand.arrivals]}"
     )
-    p99 = words.describe_figures([{P99: own[P99]} for own in row.figures], intervals=row.intervals)
+    p99 = " and ".join(
+        words.amount(P99, own[P99], ends.get(P99)) for own, ends in zip(row.figures, row.intervals, strict=True)
+    )
     trust = "" if result.is_confirmed(row) else " It is not confirmed."
-    return f"One replica holds {rate}{how}, with {p99}.{trust}"
+    return f"One replica, which is one such server, holds {rate}{how}, with a p99 latency of {p99}.{trust}"
 
 
 def _rate(value: float) -> str:

@@ -35,7 +35,7 @@ def detailed(result: Result, variant: Variant, options: ReportOptions, own_plots
         report.heading("Latency and resources", room=220)
         report.plot({} if result.is_one_engine else plots.latency_breakdown(rows), height=175)
         wanted = own_plots or options.plots or plots.detailed_plots(options.mode == "offline")
-        report.plot(plots.charts(result, wanted, [(name, rows)], ranking.verdict.winner), height=145)
+        report.plot(plots.charts(result, wanted, [(name, rows)], ranking), height=145)
         evidence = result.evidence(ranking.behind(rows[0].point)[-1])
         if charts := plots.over_time(evidence, with_gpus=bool(ranking.gpus(rows[0].point))):
             report.heading(f"Samples at {words.describe_load(rows[0].point.demands)}", room=180)
@@ -58,19 +58,19 @@ def _facts(report: Report, result: Result, ranking: Ranking, rows: Sequence[Esti
     rank = list(ranking.verdict.by_variant).index(row.point.variant) + 1
     count = sum(point.variant == row.point.variant for point, _ in ranking.measurements)
     place = "the winner" if row is ranking.verdict.winner else f"number {rank} of {len(ranking.verdict.by_variant)}"
-    report.text(f"{result.sweep.subject} on {ranking.name}", "small")
+    report.text(f"One config of {result.title_on(ranking)}, in detail", "small")
     report.heading(result.describe(row.point.variant), "title")
-    trust = f"from {words.plural(row.repeats, 'repeat')}" if row.repeats else "from one reading"
-    trust += (" and a hold" if row.held_s else "") + ("" if result.is_confirmed(row) else ", not confirmed")
+    trust = f"That was measured {words.times(1 + row.repeats)}{', and held under load' * bool(row.held_s)}"
     report.text(
-        f"This config is {place}: {answer.describe_config(result, ranking, row)}. In "
-        f"{words.plural(count, 'measurement')}, its "
-        f"{'best' if row.passes else 'nearest'} load is {words.describe_load(row.point.demands)}, with "
-        f"{words.describe_figures(row.figures, row.overloaded, row.intervals)} ({trust})."
+        f"This config is {place}. It has {answer.describe_config(result, ranking, row)}. In "
+        f"{words.plural(count, 'measurement')}, it {'did best' if row.passes else 'came nearest to the goal'} with "
+        f"{words.load_in_words(row.point.demands)}: "
+        f"{words.describe_figures(row.figures, row.overloaded, row.intervals)}. "
+        f"{trust}{'' if result.is_confirmed(row) else ', and is not confirmed'}."
     )
     report.text(blocks.setting(result, ranking), "small")
     blocks.gains(report, result, ranking, row)
-    blocks.margins(report, result, row)
+    report.text(" ".join(answer.margin_sentences(result, row)))
     blocks.why(report, result, ranking, row)
 
 
@@ -102,7 +102,7 @@ def _measurements(report: Report, result: Result, ranking: Ranking, rows: Sequen
     ]
     report.heading("Every measurement")
     report.table(
-        [blocks.load_heading(rows), *map(words.heading, tags), "Mean batch", "Passes"],
+        [blocks.load_heading(rows), *map(words.heading, tags), "Mean batch", "Meets the goal"],
         lines,
         [ordered.index(rows[0])],
     )
@@ -135,11 +135,11 @@ def _repeats(report: Report, ranking: Ranking, rows: Sequence[Estimate]) -> None
             )
     if lines:
         report.heading("Repeats")
-        report.table([blocks.load_heading(rows), "Reading", "Agent", "Figures", "Requests"], lines)
+        report.table([blocks.load_heading(rows), "Measurement", "Host", "Figures", "Requests"], lines)
 
 
 def _name_of_reading(repeat: int, is_counted: bool) -> str:
-    name = "Hold" if repeat >= FIRST_HOLD else f"Repeat {repeat}" if repeat else "First"
+    name = "Held under load" if repeat >= FIRST_HOLD else f"Repeat {repeat}" if repeat else "First"
     return name if is_counted else f"{name}, not counted"
 
 
@@ -151,7 +151,7 @@ def _reproduce(report: Report, result: Result, ranking: Ranking, row: Estimate, 
             report.code(lines)
         return
     if commands:
-        report.heading("To reproduce the best point")
+        report.heading("To measure it again by hand")
         driver = f", driver {hardware.driver}" if hardware.driver else ""
         server = f" Triton also had: {result.sweep.server}" if result.sweep.server else ""
         how = (

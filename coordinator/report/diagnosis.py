@@ -176,7 +176,10 @@ def edges(result: Result, ranking: Ranking, row: Estimate) -> list[str]:
     notes = []
 
     def note(what: str, option: str) -> None:
-        notes.append(f"The winner is at the edge of the searched range, with {what}. Widen run_config_search_{option}.")
+        notes.append(
+            f"The winner is at the edge of the searched range, with {what}. A better one may lie beyond it: widen "
+            f"run_config_search_{option}."
+        )
 
     for model, model_variant in zip(result.sweep.models, row.point.variant.models, strict=True):
         of = f" of {model.name}" if len(result.sweep.models) > 1 else ""

@@ -18,6 +18,7 @@ from tritune.coordinator.report.results import Ranking, Result
 from tritune.coordinator.search import candidate
 
 _SPARE = 1.1  # So that a hold of the length that is advised does not fall just short.
+_PROFILE_AGAIN = "To confirm it, run `tritune profile` with this goal, and with enough time."
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,8 @@ class Evidence:
     held_seconds: float
 
     def describe(self) -> str:
-        batches = f" ({self.independent_batches:,} independent batches)" if self.independent_batches else ""
         rows = f", with {self.input_rows:,} of the {self.file_rows:,} input rows" if self.file_rows else ""
-        return f"{words.plural(self.requests, 'request')}{batches} in {words.duration(self.seconds)}{rows}"
+        return f"{words.plural(self.requests, 'request')} in {words.duration(self.seconds)}{rows}"
 
 
 def evidence_of(ranking: Ranking, row: Estimate) -> Evidence:
@@ -57,29 +57,35 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
     known = [text for entry, limit in ranking.goal.limits() if (text := _what_is_known(pools[entry], limit))]
     whole_s = max(asked_s, row.held_s + row.needs_s)
     if not row.held_s and candidate.has_given_up(history):
-        cause = "It was not held, because the better points that were tried first crashed or broke a constraint."
+        cause = (
+            "It was not held under load, because the better choices that were tried first crashed or broke a "
+            "constraint."
+        )
         mend = "Mend the crashes first." if history.crashes else "Loosen the constraint, or lighten the load."
     elif row.point.variant in crashes.suspects(history):
         cause, mend = "It allows batches as large as those of configs that crashed.", "Mend the crashes first."
     elif not row.repeats:
-        cause, mend = "This is one reading, and may be lucky.", "A sweep with this goal and time to confirm holds it."
+        cause, mend = "It was measured only once, and may have been lucky.", _PROFILE_AGAIN
     elif any(rise.goes_on for _, rise in row.rises):
-        cause = "It was still getting worse when its hold ended, so it may break a limit later."
+        cause = "It was still getting worse when its time under load ended, so it may break a limit later."
         mend = "Find the cause, or give a longer --min-duration."
     elif row.standing != Standing.SOUND:
         cause = "Its margin is thin, so it may break a constraint in a long run."
-        mend = "No config holds with more to spare: loosen the constraint, or lighten the load."
+        mend = "No config has more to spare: loosen the constraint, or lighten the load."
     elif math.isinf(whole_s):
         cause, mend = "", "Use the current release on every agent, and a launch mode other than c_api."
     elif whole_s > max(asked_s, LONGEST_HOLD_S):
-        cause = f"A proof needs a hold of about {whole_s:,.0f} s."
+        cause = f"To prove its limits, it must be held under load for about {whole_s:,.0f} s."
         mend = f"Give --min-duration {math.ceil(_SPARE * whole_s)}, and allow the time."
     elif not row.held_s:
         cause = f"It has not been held under load, which takes about {whole_s:.0f} s."
-        mend = "A sweep with this goal holds it; a --time-budget must leave room for that."
+        mend = _PROFILE_AGAIN
     else:
-        cause = f"The sweep ended after {row.held_s:.0f} s of a hold that takes about {whole_s:.0f} s."
-        mend = "The same command again holds it anew; a --time-budget must leave room for that."
+        cause = (
+            f"The run ended after it had been held under load for {row.held_s:.0f} s of the {whole_s:.0f} s that it "
+            "needs."
+        )
+        mend = _PROFILE_AGAIN
     return " ".join(filter(None, [cause, *known, mend]))
 
 
@@ -96,7 +102,7 @@ def _what_is_known(pool: Pool, limit: Limit) -> str:
         return ""
     if not (found := counted_tail(pool, limit)):
         return (
-            f"The times of single requests were not kept, so the {metric.name} cannot be proved."
+            f"The times of single requests were not kept, so the {words.metric_name(limit.tag)} cannot be proved."
             if any(pool.readings)
             else ""
         )
@@ -107,10 +113,11 @@ def _what_is_known(pool: Pool, limit: Limit) -> str:
     most = bounds.share_interval(late * tail.samples, tail.samples)[1]
     what = "tokens take" if metric.percentile[0] == BETWEEN_TOKENS else "requests take"
     fewest = bounds.fewest_samples(1 - share)
-    needed = f"{fewest:,.0f} or more" if tail.samples < fewest else "more, or more to spare"
+    needed = f"{fewest:,.0f} samples or more" if tail.samples < fewest else "more samples, or a lighter load"
     return (
-        f"Its {tail.samples:,.0f} independent batches show only that at most {words.share(most)} of {what} over "
-        f"{limit.bound:g} ms; to prove {words.share(1 - share)} takes {needed}."
+        f"Requests in one batch are slow together, so its requests count as {tail.samples:,.0f} independent samples. "
+        f"These show only that at most {words.share(most)} of {what} over {limit.bound:g} ms. To prove "
+        f"{words.share(1 - share)} takes {needed}."
     )
 
 

@@ -8,7 +8,7 @@ from tritune.common.errors import InputError, suggest
 from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.config.output_paths import AUTOSCALING, BEST, COMMANDS
-from tritune.coordinator.report import autoscaling, economics, repositories
+from tritune.coordinator.report import autoscaling, economics, measurements, repositories
 from tritune.coordinator.report.closing import closing_lines
 from tritune.coordinator.report.output import Output, safe_name, writing
 from tritune.coordinator.report.results import Result
@@ -32,7 +32,10 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
         )
     files = []
     with writing(Path(options.export_path), [result.sweep.subject for result in results]) as output:
-        for name, content in tables(results, options, terminal.warn):
+        written = dict(tables(results, options, terminal.warn))
+        if measurements.FILE_NAME in written:
+            terminal.warn(f"A table is named {measurements.FILE_NAME}, so that of all the readings is left out.")
+        for name, content in ({measurements.FILE_NAME: measurements.as_csv(results)} | written).items():
             output.write("", ("results", name), content)
         files.append(
             (
@@ -97,7 +100,7 @@ def write_detailed(results: list[Result], options: ReportOptions, terminal: Term
 
 
 def _top(result: Result, options: ReportOptions) -> list[Variant]:
-    best = list(result.rankings[0].verdict.by_variant)[: options.num_configs_per_model]
+    best = [rows[0].point.variant for rows in result.rankings[0].rivals[: options.num_configs_per_model]]
     return list(dict.fromkeys([*best, *(ranking.featured.point.variant for ranking in result.rankings)]))
 
 

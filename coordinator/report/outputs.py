@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tritune.common.metrics import METRICS, OUTPUT_AGREEMENT, OUTPUT_COSINE, OUTPUT_ERROR
+from tritune.common.metrics import OUTPUT_AGREEMENT, OUTPUT_COSINE, OUTPUT_ERROR
 from tritune.common.outcome import BAD_OUTPUT
 from tritune.common.points import Variant
 from tritune.coordinator import words
@@ -32,7 +32,9 @@ def differences(result: Result, ranking: Ranking) -> Iterator[str]:
     if winner and winner.point.variant not in told and (finding := differing.get(variant := winner.point.variant)):
         told.add(variant)
         if outputs.is_exempt(variant) and not any(result.goal.output_limits()):
-            why = "A written variant wins even so, unless a constraint on output_agreement rules it out."
+            why = (
+                "A config that you listed yourself wins even so, unless a constraint on output_agreement rules it out."
+            )
         else:
             why = "Your constraint on the outputs admits that."
         yield f"The outputs of the winner, {result.describe(variant)}, {_how(finding)}. {why}"
@@ -101,7 +103,7 @@ def not_checked(result: Result, ranking: Ranking) -> Iterator[str]:
         what = "The winner's outputs were not"
     else:
         what = "Some configs' outputs were not" if outputs.noise else "No outputs were"
-    why = " and ".join(reason.rstrip(".") for reason in reasons) or "the sweep ended first"
+    why = " and ".join(reason.rstrip(".") for reason in reasons) or "the run ended first"
     text = f"{what} compared with the default's, as {why}."
     if held_back:
         text += f" So {words.listing(list(map(result.describe, held_back)))} could not win."
@@ -181,9 +183,9 @@ def _how(finding: Finding) -> str:
 
 def _figures(figures: dict[str, float]) -> str:
     return (
-        f"agreement {words.share(figures[OUTPUT_AGREEMENT])}, "
-        f"least cosine {words.output_figure(figures[OUTPUT_COSINE])}, "
-        f"largest error {words.output_figure(figures[OUTPUT_ERROR])}"
+        f"{words.share(figures[OUTPUT_AGREEMENT])} of answers agree, "
+        f"least cosine similarity {words.output_figure(figures[OUTPUT_COSINE])}, "
+        f"largest relative error {words.output_figure(figures[OUTPUT_ERROR])}"
     )
 
 
@@ -200,10 +202,10 @@ def _gain(result: Result, row: Estimate, winner: Estimate | None) -> str:
         words.with_interval(totals(one)[tag], None if result.is_shared else one.intervals[0].get(tag))
         for one in (row, winner)
     )
-    both = f"{ours} against {theirs} {words.unit(tag)}{'' if row.repeats else ', by one short reading'}"
+    both = f"{ours} against {theirs} {words.unit(tag)}{'' if row.repeats else ', by one short measurement'}"
     if row.score <= winner.score:
         return f"would gain nothing over the winner ({both})"
-    return f"would gain {words.percent(change)} in {METRICS[tag].name} over the winner ({both})"
+    return f"would gain {words.percent(change)} in {words.metric_name(tag)} over the winner ({both})"
 
 
 def _admission(result: Result, finding: Finding) -> str:

@@ -1,14 +1,25 @@
 """A report as a list of blocks: headings with bookmarks, text, tables and charts."""
 
+import contextlib
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from reportlab import rl_config
 from reportlab.lib.colors import HexColor
 from reportlab.lib.pagesizes import A4
 from reportlab.lib.styles import ParagraphStyle
-from reportlab.platypus import CondPageBreak, LongTable, PageBreak, Paragraph, SimpleDocTemplate, Spacer, Table
+from reportlab.platypus import (
+    CondPageBreak,
+    Flowable,
+    KeepInFrame,
+    LongTable,
+    PageBreak,
+    Paragraph,
+    SimpleDocTemplate,
+    Spacer,
+    Table,
+)
 
 from tritune.coordinator.report import fonts
 from tritune.coordinator.report.chart import GREY, INK, RULE, Bars, Chart
@@ -17,7 +28,8 @@ rl_config.shapeChecking = 0
 rl_config.useA85 = 0
 _MARGIN = 42
 WIDTH = A4[0] - 2 * _MARGIN - 12
-_CELL_SIZE, _CELL_PADDING = 7.5, 5
+_CELL_SIZE, _CELL_PADDING = 7.5, 4
+_FACT_NAME_WIDTH, _LOWEST_CHART = 52, 125
 _LONGEST_CELL = 1500  # A row cannot break across pages.
 _TINT, _PAPER, _AMBER = HexColor("#E3F1FA"), HexColor("#F5F7FA"), HexColor("#FDF3DC")
 
@@ -27,10 +39,12 @@ def _style(size: float, font: str = fonts.REGULAR, colour: Any = INK, **more: An
 
 
 _STYLES = {
-    "title": _style(17, fonts.BOLD, spaceAfter=6),
-    "heading": _style(11.5, fonts.BOLD, spaceBefore=9, spaceAfter=3),
+    "title": _style(16, fonts.BOLD, spaceAfter=2),
+    "heading": _style(11, fonts.BOLD, spaceBefore=7, spaceAfter=3),
     "body": _style(9.5, spaceAfter=4),
-    "strong": _style(9.5, fonts.BOLD, spaceAfter=2),
+    "lead-in": _style(9.5, spaceAfter=3, keepWithNext=True),
+    "fact": _style(8.5),
+    "fact-name": _style(8.5, fonts.BOLD),
     "warning": _style(8.5, backColor=_AMBER, borderPadding=2, spaceBefore=2, spaceAfter=6, leftIndent=2, rightIndent=2),
     "small": _style(8, colour=GREY, spaceAfter=3),
     "code": _style(
@@ -50,19 +64,69 @@ _STYLES = {
 }
 
 
+class _Heading(Paragraph):  # type: ignore[misc]
+    """Draws a heading, and gives it a bookmark."""
+
+    bookmark = ""
+
+    def draw(self) -> None:
+        super().draw()
+        if self.bookmark:
+            self.canv.bookmarkHorizontal(key := f"at{id(self)}", 0, self.height + 10)
+            self.canv.addOutlineEntry(self.bookmark[:200], key)
+
+
+class _ShrinkingChart(Flowable):  # type: ignore[misc]
+    """Draws a chart lower than usual if it then fits into what is left of the page."""
+
+    def __init__(self, chart: Chart | Bars, drawing: Any, height: float) -> None:
+        super().__init__()
+        self._chart, self._usual, self._height = chart, drawing, height
+
+    def wrap(self, _: float, room: float) -> tuple[float, float]:
+        lower = self._height - (self._usual.height + 1 - room)
+        self._drawing = self._chart.draw(WIDTH, lower) if _LOWEST_CHART <= lower < self._height else self._usual
+        return WIDTH, self._drawing.height
+
+    def draw(self) -> None:
+        self._drawing.drawOn(self.canv, 0, 0)
+
+
 class Report:
     def __init__(self, title: str) -> None:
         self._title = title
         self._story: list[Any] = []
         self.charts: dict[str, Any] = {}  # The first drawing of each name, for the PNG files.
 
+    @contextlib.contextmanager
+    def one_page(self) -> Iterator[None]:
+        """What is added within the block starts a page and stays on it, in smaller type if need be."""
+        before, self._story = self._story, []
+        yield
+        blocks = [one for one in self._story if not isinstance(one, CondPageBreak)]
+        self._story = [*before, KeepInFrame(0, 0, blocks, mode="shrink")]
+
     def text(self, text: str, style: str = "body") -> None:
         self._story.append(Paragraph(fonts.markup(text), _STYLES[style]))
 
     def heading(self, text: str, style: str = "heading", room: float = 90) -> None:
-        self._story.append(CondPageBreak(room))
-        self.text(text, style)
+        self._story += [CondPageBreak(room), _Heading(fonts.markup(text), _STYLES[style])]
         self._story[-1].bookmark = text
+
+    def facts(self, facts: Mapping[str, str]) -> None:
+        """Adds a list of names, each with its sentences beside it."""
+        rows = [
+            [
+                Paragraph(fonts.markup(name), _STYLES["fact-name"]),
+                Paragraph(fonts.markup(text[:_LONGEST_CELL]), _STYLES["fact"]),
+            ]
+            for name, text in facts.items()
+        ]
+        padding = [(f"{side}PADDING", (0, 0), (-1, -1), 0) for side in ("LEFT", "RIGHT", "TOP")]
+        style = [*padding, ("BOTTOMPADDING", (0, 0), (-1, -1), 2), ("VALIGN", (0, 0), (-1, -1), "TOP")]
+        self._story.append(
+            Table(rows, [_FACT_NAME_WIDTH, WIDTH - _FACT_NAME_WIDTH], style=style, hAlign="LEFT", spaceAfter=3)
+        )
 
     def code(self, lines: Sequence[str]) -> None:
         self.text("\n".join(lines), "code")
@@ -102,9 +166,9 @@ class Report:
             *(("BACKGROUND", (0, row + 1), (-1, row + 1), _TINT) for row in marked),
         ]
         body = [[cell(text, index) for index, text in enumerate(row)] for row in rows]
-        self._story += [LongTable([head, *body], widths, style=style, repeatRows=1), Spacer(1, 6)]
+        self._story += [LongTable([head, *body], widths, style=style, repeatRows=1, hAlign="LEFT"), Spacer(1, 6)]
 
-    def plot(self, charts: dict[str, Chart | Bars], height: float = 165) -> None:
+    def plot(self, charts: dict[str, Chart | Bars], height: float = 165, may_shrink: bool = False) -> None:
         """Adds charts, two to a row. One that is left over gets the whole width."""
         pending = list(charts.items())
         while pending:
@@ -112,6 +176,9 @@ class Report:
             drawings = [chart.draw(WIDTH / len(row), height) for _, chart in row]
             for (name, _), drawing in zip(row, drawings, strict=True):
                 self.charts.setdefault(name, drawing)
+            if may_shrink and len(row) == 1:
+                self._story += [Spacer(1, 6), _ShrinkingChart(row[0][1], drawings[0], height)]
+                continue
             flush = [(f"{side}PADDING", (0, 0), (-1, -1), 0) for side in ("LEFT", "RIGHT")]
             self._story.append(Table([drawings], WIDTH / len(row), style=[*flush, ("VALIGN", (0, 0), (-1, -1), "TOP")]))
 
@@ -120,18 +187,12 @@ class Report:
         margins = dict.fromkeys(("leftMargin", "rightMargin", "bottomMargin"), _MARGIN)
         document = SimpleDocTemplate(buffer, pagesize=A4, title=self._title, author="tritune", topMargin=34, **margins)
 
-        def bookmark(flowable: Any) -> None:
-            if text := getattr(flowable, "bookmark", ""):
-                document.canv.bookmarkHorizontalAbsolute(key := f"at{id(flowable)}", document.frame._y + 40)
-                document.canv.addOutlineEntry(text[:200], key)
-
         def footer(canvas: Any, _: Any) -> None:
             canvas.setFont(fonts.REGULAR, 7.5)
             canvas.setFillColor(GREY)
             canvas.drawString(_MARGIN + 6, 26, "tritune")
             canvas.drawRightString(A4[0] - _MARGIN - 6, 26, f"Page {document.page}")
 
-        document.afterFlowable = bookmark
         document.build(self._story, onFirstPage=footer, onLaterPages=footer)
         return buffer.getvalue()
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from tritune.common.outcome import Evidence, Stage
 from tritune.coordinator import words
 from tritune.coordinator.config.goals import LOAD_AXES, Plot
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import chart
+from tritune.coordinator.report import chart, chart_titles, deployment
 from tritune.coordinator.report.chart import Bars, Chart, Pair, Series
 from tritune.coordinator.report.economics import Offer
 from tritune.coordinator.report.results import Ranking, Result, totals
@@ -33,22 +32,25 @@ Curves = Sequence[tuple[str, Sequence[Estimate]]]
 _MOST_BARS = 14
 _MOST_LINES = 7
 _HIGHEST_SHOWN, _FURTHEST_SHOWN = 2.5, 2.0  # Times the latency limit, and times the highest rate that was kept up with.
+_QUEUEING = "Waiting in the queue"
+_COMPUTING = {"input": "Copying inputs", "infer": "Running the model", "output": "Copying outputs"}
 _AXES = {
     "batch_size": "Client batch size",
-    "concurrency": "Concurrency",
-    "request_rate": "Request rate (requests/sec)",
+    "concurrency": "Clients at once",
+    "request_rate": "Request rate (requests/s)",
 }
-_GPU_MEMORY = Plot("gpu_mem_v_latency", "GPU memory against latency", P99, GPU_MEMORY)
-_RAM = Plot("cpu_mem_v_latency", "RAM against latency", P99, RAM)
-_THROUGHPUT = Plot("throughput_v_latency", "Throughput against latency", P99, THROUGHPUT)
-_BY_BATCH = Plot("throughput_v_batch_size", "Throughput against batch size", "batch_size", THROUGHPUT)
-_TOKENS = Plot("tokens_per_gpu_v_per_user", "Tokens for each GPU and for each user", TOKENS_PER_USER, TOKENS_PER_GPU)
+# These have no title of their own, as it is written from their figures.
+_GPU_MEMORY = Plot("gpu_mem_v_latency", "", P99, GPU_MEMORY)
+_RAM = Plot("cpu_mem_v_latency", "", P99, RAM)
+_THROUGHPUT = Plot("throughput_v_latency", "", P99, THROUGHPUT)
+_BY_BATCH = Plot("throughput_v_batch_size", "", "batch_size", THROUGHPUT)
+_TOKENS = Plot("tokens_per_gpu_v_per_user", "", TOKENS_PER_USER, TOKENS_PER_GPU)
 _SPECIAL = (
-    Plot("throughput_v_request_rate", "Requests served against requests sent", "request_rate", THROUGHPUT),
-    Plot("tokens_v_first_token", "Token throughput against time to first token", words.FIRST_TOKEN, TOKEN_THROUGHPUT),
+    Plot("throughput_v_request_rate", "", "request_rate", THROUGHPUT),
+    Plot("tokens_v_first_token", "", words.FIRST_TOKEN, TOKEN_THROUGHPUT),
     Plot(
         "tokens_v_inter_token",
-        "Token throughput against inter-token latency",
+        "",
         words.BETWEEN_TOKENS,
         TOKEN_THROUGHPUT,
     ),
@@ -64,15 +66,15 @@ def detailed_plots(offline: bool) -> list[Plot]:
     if offline:
         return [
             _BY_BATCH,
-            Plot("latency_v_batch_size", "Latency against batch size", "batch_size", P99),
+            Plot("latency_v_batch_size", "", "batch_size", P99),
             *_SPECIAL,
         ]
-    utilization = Plot("gpu_util_v_latency", "GPU utilisation against latency", P99, GPU_UTILIZATION)
+    utilization = Plot("gpu_util_v_latency", "", P99, GPU_UTILIZATION)
     return [
         _GPU_MEMORY,
         utilization,
         _RAM,
-        Plot("gpu_power_v_latency", "GPU power against latency", P99, GPU_POWER),
+        Plot("gpu_power_v_latency", "", P99, GPU_POWER),
         *_SPECIAL,
     ]
 
@@ -83,7 +85,7 @@ def value(row: Estimate, axis: str) -> float | None:
     return totals(row).get(axis)
 
 
-def charts(result: Result, plots: Iterable[Plot], curves: Curves, winner: Estimate | None) -> dict[str, Chart | Bars]:
+def charts(result: Result, plots: Iterable[Plot], curves: Curves, ranking: Ranking | None) -> dict[str, Chart | Bars]:
     made: dict[str, Chart | Bars] = {}
     for plot in plots:
         lines = [line for name, rows in curves for line in _lines(name, rows, plot, split=len(curves) == 1)]
@@ -98,10 +100,22 @@ def charts(result: Result, plots: Iterable[Plot], curves: Curves, winner: Estima
                     False,
                 )
             )
-            if winner and any(winner in rows for _, rows in curves):
-                series.append(Series("Winner", _pairs([winner], plot), chart.ALERT, "star", False))
-            made[plot.name] = _chart(result, plot, series)
+            series += _marks(ranking, plot, [row for _, rows in curves for row in rows]) if ranking else []
+            made[plot.name] = _chart(result, plot, series, plot.title or chart_titles.of_curves(plot.y_axis, curves))
     return made
+
+
+def _marks(ranking: Ranking, plot: Plot, shown: Sequence[Estimate]) -> list[Series]:
+    """Marks the answer and the default's own best, as far as the chart has them."""
+    default, row = ranking.verdict.default, ranking.featured
+    best = "at its best" if default and default.passes else "at its nearest"
+    marks = [(f"Default {best}", default, chart.INK, "ring")] if default is not row else []
+    marks.append(("Chosen" if ranking.verdict.winner else "Nearest", row, chart.ALERT, "star"))
+    return [
+        Series(label, _pairs([one], plot), colour, marker, False)
+        for label, one, colour, marker in marks
+        if one is not None and any(one is other for other in shown)
+    ]
 
 
 def pareto_front(rows: Iterable[Estimate]) -> list[Estimate]:
@@ -129,23 +143,30 @@ def has_tokens(ranking: Ranking) -> bool:
 
 
 def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
-    plot, verdict = _THROUGHPUT._replace(title="Every measurement, and the best trade-offs"), ranking.verdict
-    plot, front = (_TOKENS, token_front) if has_tokens(ranking) else (plot, pareto_front)
+    plot, front = (_TOKENS, token_front) if has_tokens(ranking) else (_THROUGHPUT, pareto_front)
+    if plot is _TOKENS and not ranking.gpus(ranking.featured.point):
+        plot = plot._replace(y_axis=TOKEN_THROUGHPUT)
+    if not _pairs([ranking.featured], plot):
+        return {}
+    verdict = ranking.verdict
     default = next((rows for variant, rows in verdict.by_variant.items() if variant.is_default), [])
     admitted = [row for row in ranking.rows if result.goal.admits_outputs(row.figures)]
     differing = [row for row in ranking.rows if not result.goal.admits_outputs(row.figures) and not row.overloaded]
     series = [
-        Series("Measured", _pairs((row for row in admitted if not row.overloaded), plot), chart.PALE, "dot", False),
+        Series(
+            "One config at one load",
+            _pairs((row for row in admitted if not row.overloaded), plot),
+            chart.PALE,
+            "dot",
+            False,
+        ),
         Series("Overloaded", _pairs((row for row in ranking.rows if row.overloaded), plot), chart.GREY, "cross", False),
-        Series("Outputs differ", _pairs(differing, plot), chart.PALETTE[1], "cross", False),
-        Series("Pareto front", _pairs(front(admitted), plot), chart.PALETTE[0]),
+        Series("Outputs differ", _pairs(differing, plot), chart.PALETTE[1], "triangle", False),
+        Series("Best trade-offs", sorted(_pairs(front(admitted), plot)), chart.PALETTE[0]),
         Series("Default", _pairs(default, plot), chart.INK, "square", False),
-        Series("Winner" if verdict.winner else "Nearest", _pairs([ranking.featured], plot), chart.ALERT, "star", False),
+        *_marks(ranking, plot, ranking.rows),
     ]
-    made = _chart(result, plot, series)
-    if plot is _TOKENS and not ranking.gpus(ranking.featured.point):
-        made = replace(made, title="Tokens for the server and for each user", y_label="Output Tokens (tokens/sec)")
-    return {"pareto_front": made} if series[-1].points else {}
+    return {"pareto_front": _chart(result, plot, series, chart_titles.of_trade_off(result, ranking, plot.y_axis))}
 
 
 def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart | Bars]:
@@ -153,7 +174,8 @@ def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart | Bars
     ranking, capacity, default = offer.ranking, offer.capacity, offer.ranking.verdict.default
     limits = [limit for _, limit in result.goal.limits() if limit.is_max and METRICS[limit.tag].unit == "ms"]
     tag = next((limit.tag for limit in limits if METRICS[limit.tag].percentile), limits[0].tag if limits else P99)
-    bounds = [limit.bound for limit in limits if limit.tag == tag]
+    named = {limit.bound: words.bound(limit) for limit in limits if limit.tag == tag}
+    bounds = list(named)
     rows = capacity.curve if capacity else ranking.verdict.by_variant[ranking.featured.point.variant]
 
     def pairs(some: Iterable[Estimate]) -> list[Pair]:
@@ -171,37 +193,48 @@ def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart | Bars
     series = [Series(result.name_of(ranking.featured), [pair for pair in steady if pair[1] <= top], chart.PALETTE[0])]
     if default and default.point.variant != ranking.featured.point.variant:
         theirs = pairs(row for row in ranking.verdict.by_variant[default.point.variant] if not row.overloaded)
-        series.append(Series("Default", [pair for pair in theirs if pair[1] <= top], chart.GREY, "square"))
+        series.append(
+            Series("Default", [pair for pair in theirs if pair[1] <= top], chart.GREY, "square", dashes=(5, 2))
+        )
     widest = _FURTHEST_SHOWN * steady[-1][0]
     overloaded = [(rate, min(ms, top)) for rate, ms in pairs(row for row in rows if row.overloaded) if rate <= widest]
     series.append(Series("Overloaded, at that latency or above", overloaded, chart.INK, "cross", False))
     if capacity and capacity.is_open_loop:
-        series.append(Series("Capacity", pairs([capacity.row]), chart.ALERT, "star", False))
+        series.append(Series("The most that one replica holds", pairs([capacity.row]), chart.ALERT, "star", False))
         if plan := offer.deployment:
             rate = plan.target / plan.replicas
             # Where it lies between two readings, its latency is read off the line between them.
             ms = float(np.interp(rate, [x for x, _ in steady], [y for _, y in steady]))
-            name = "Operating point" + " (at most)" * (rate < steady[0][0])
+            name = "Each replica in the plan" + " (at most)" * (rate < steady[0][0])
             series.append(Series(name, [(rate, ms)], chart.PALETTE[2], "diamond", False))
-    title, x_label = "Latency against rate", f"{_AXES['request_rate']}, for one replica"
-    return {"latency_v_request_rate": Chart(title, x_label, words.heading(tag), series, [], bounds, may_be_log=False)}
+    title = f"No rate that was tried meets the goal with {result.name_of(ranking.featured)}"
+    if capacity and capacity.is_open_loop:
+        title = f"One replica holds {deployment.capacity_cell(offer)} requests/s" + " within the limit" * bool(bounds)
+    elif ranking.verdict.winner and ranking.featured.point.is_open_loop:
+        title = chart_titles.of_range(tag, [ms for _, ms in steady], "with the request rate")
+    x_label = f"{_AXES['request_rate']}, for one replica"
+    return {"latency_v_request_rate": Chart(title, x_label, words.heading(tag), series, {}, named, may_be_log=False)}
 
 
 def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart | Bars]:
     tags = {
-        "Queue": QUEUE,
-        **{f"Compute {part}": f"perf_server_compute_{part}" for part in ("input", "infer", "output")},
+        _QUEUEING: QUEUE,
+        **{label: f"perf_server_compute_{part}" for part, label in _COMPUTING.items()},
     }
+    best = rows[0]
     rows = sorted((row for row in rows if QUEUE in totals(row)), key=lambda row: row.point.demands)
     if len(rows) > _MOST_BARS:
         rows = [rows[round(index * (len(rows) - 1) / (_MOST_BARS - 1))] for index in range(_MOST_BARS)]
     if not rows:
         return {}
-    parts = {label: [totals(row).get(tag, 0.0) for row in rows] for label, tag in tags.items()}
-    inside = map(sum, zip(*parts.values(), strict=True))
-    parts["Client and transport"] = [
-        max(0.0, totals(row).get(AVERAGE_LATENCY, 0.0) - ms) for row, ms in zip(rows, inside, strict=True)
-    ]
+
+    def split(row: Estimate) -> dict[str, float]:
+        inside = {label: totals(row).get(tag, 0.0) for label, tag in tags.items()}
+        return inside | {
+            "Sending and receiving": max(0.0, totals(row).get(AVERAGE_LATENCY, 0.0) - sum(inside.values()))
+        }
+
+    parts = {label: [split(row)[label] for row in rows] for label in split(best)}
     batched = len({row.point.demands[0].batch_size for row in rows}) > 1
     names = ["+".join(words.rate(d.load) + f" x {d.batch_size}" * batched for d in row.point.demands) for row in rows]
     x_label = (
@@ -212,23 +245,21 @@ def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart | Bars]:
         f"{totals(row)[THROUGHPUT]:,.0f}" if totals(row)[THROUGHPUT] >= 10 else words.number(totals(row)[THROUGHPUT])
         for row in rows
     ]
-    title = "Latency breakdown, with throughput (infer/sec) above each bar"
+    title = chart_titles.of_largest_part(split(best), f"the latency with {words.load_in_words(best.point.demands)}")
+    x_label += ". Above each bar: the throughput, in inferences/s"
     return {"latency_breakdown": Bars(title, x_label, "Mean latency (ms)", names, parts, notes)}
 
 
 def member_times(stages: Sequence[Stage]) -> dict[str, Chart | Bars]:
     parts = {
-        "Queue": [stage.queue_ms for stage in stages],
-        "Compute input": [stage.input_ms for stage in stages],
-        "Compute infer": [stage.infer_ms for stage in stages],
-        "Compute output": [stage.output_ms for stage in stages],
+        _QUEUEING: [stage.queue_ms for stage in stages],
+        **{label: [getattr(stage, f"{part}_ms") for stage in stages] for part, label in _COMPUTING.items()},
     }
     notes = [f"{words.number(stage.queue_ms + stage.compute_ms)} ms" for stage in stages]
-    return {
-        "time_by_member": Bars(
-            "Where a request's time goes", "", "Mean time (ms)", [s.model for s in stages], parts, notes
-        )
-    }
+    title = chart_titles.of_largest_part(
+        {one.model: one.queue_ms + one.compute_ms for one in stages}, "a request's time"
+    )
+    return {"time_by_member": Bars(title, "", "Mean time (ms)", [stage.model for stage in stages], parts, notes)}
 
 
 def over_time(evidence: Evidence, with_gpus: bool) -> dict[str, Chart | Bars]:
@@ -238,8 +269,8 @@ def over_time(evidence: Evidence, with_gpus: bool) -> dict[str, Chart | Bars]:
         series = [chart.series(i, t.device, list(zip(t.seconds, t.values, strict=True))) for i, t in enumerate(traces)]
         if series:
             made[f"{tag}_v_time"] = Chart(
-                f"{METRICS[tag].name} over time",
-                "Seconds into the measured window",
+                chart_titles.of_range(tag, [value for trace in traces for value in trace.values], "over time"),
+                "Time into the measurement (s)",
                 words.heading(tag),
                 series,
                 may_be_log=False,
@@ -248,8 +279,11 @@ def over_time(evidence: Evidence, with_gpus: bool) -> dict[str, Chart | Bars]:
 
 
 def _pairs(rows: Iterable[Estimate], plot: Plot) -> list[Pair]:
-    pairs = ((value(row, plot.x_axis), value(row, plot.y_axis)) for row in rows)
-    return sorted((x, y) for x, y in pairs if x is not None and y is not None)
+    """Returns the points by rising load, in which order a line joins them."""
+    ordered = sorted(rows, key=lambda row: (row.point.load, row.point.demands))
+    pairs = [(value(row, plot.x_axis), value(row, plot.y_axis)) for row in ordered]
+    found = [(x, y) for x, y in pairs if x is not None and y is not None]
+    return sorted(found) if plot.monotonic or plot.x_axis in LOAD_AXES else found
 
 
 def _lines(name: str, rows: Sequence[Estimate], plot: Plot, split: bool) -> list[tuple[str, list[Pair]]]:
@@ -272,9 +306,9 @@ def _lines(name: str, rows: Sequence[Estimate], plot: Plot, split: bool) -> list
     return lines
 
 
-def _chart(result: Result, plot: Plot, series: list[Series]) -> Chart:
+def _chart(result: Result, plot: Plot, series: list[Series], title: str) -> Chart:
     # A shared GPU's charts show totals, on which one model's own limit has no place.
     limits = [limit for _, limit in result.goal.limits() if not (result.is_shared and METRICS[limit.tag].is_timing)]
-    x, y = ([limit.bound for limit in limits if limit.tag == axis] for axis in (plot.x_axis, plot.y_axis))
+    x, y = ({one.bound: words.bound(one) for one in limits if one.tag == axis} for axis in (plot.x_axis, plot.y_axis))
     x_label, y_label = (_AXES.get(axis) or words.heading(axis) for axis in (plot.x_axis, plot.y_axis))
-    return Chart(plot.title, x_label, y_label, series, x, y)
+    return Chart(title, x_label, y_label, series, x, y)

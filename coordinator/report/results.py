@@ -1,10 +1,12 @@
 """A sweep's results, ranked for each hardware class. Every report is made from this."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import Any
 
 from tritune.common import model_config
 from tritune.common.engines import TRITON, title
@@ -37,6 +39,9 @@ from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.verdict import Verdict, judge
 
+# The fields of a config that every table has a column for.
+USUAL_PATHS = re.compile(r"max_batch_size|dynamic_batching|instance_group(\[\d+\](\.(count|kind|name))?)?")
+
 
 @dataclass
 class Ranking:
@@ -52,6 +57,7 @@ class Ranking:
     spells: list[SlowSpell]
     first_crash: str  # What the first one showed.
     goal: Goal
+    twins: frozenset[Variant] = frozenset()  # The variants that only spell the default out.
     capacity: "Ranking | None" = None  # The winner's further readings, in an open loop at other rates.
 
     @functools.cached_property
@@ -85,6 +91,15 @@ class Ranking:
     @property
     def failures(self) -> list[tuple[Point, Failure]]:
         return [(point, one.outcome.failure) for (point, _), one in self.measurements.items() if one.outcome.failure]
+
+    def is_like_default(self, variant: Variant) -> bool:
+        return variant.is_default or variant in self.twins
+
+    @functools.cached_property
+    def rivals(self) -> list[list[Estimate]]:
+        """Returns each config's rows, the best first. A twin of the default is left out, unless it is the answer."""
+        groups = self.verdict.by_variant
+        return [rows for variant, rows in groups.items() if variant not in self.twins or rows[0] is self.featured]
 
     def behind(self, point: Point) -> list[Measurement]:
         """Returns the measurements that a point's figures come from."""
@@ -161,6 +176,16 @@ class Result:
         is_winner = any(row is ranking.verdict.winner for ranking in rankings)
         return Hold(self.sweep.hold_s).confirms(row) if is_winner else row.is_settled
 
+    def title_on(self, ranking: Ranking) -> str:
+        """A server that runs elsewhere may not say what hardware it has."""
+        is_known = ranking.hardware.gpus or ranking.hardware.cores
+        return f"{self.sweep.subject} on {ranking.name}" if is_known else self.sweep.subject
+
+    def completed_config(self, ranking: Ranking, index: int) -> ModelConfig:
+        """Returns a model's config as Triton completed it, as a file need not name the inputs."""
+        text = ranking.idle.configs.get(self.sweep.models[index].name)
+        return model_config.parse(text) if text else self.configs(ranking.featured.point.variant)[index]
+
     def name_of(self, row: Estimate) -> str:
         return self.variants[row.point.variant].name
 
@@ -207,6 +232,17 @@ class Result:
 def labels_of(model: Model, variant: ModelVariant) -> dict[str, str]:
     """Returns the label of each of a model's tuned settings."""
     return {setting.path: setting.default.label for setting in model.settings} | dict(variant.settings)
+
+
+def settings_of(model: Model, variant: ModelVariant) -> dict[str, Any]:
+    """Returns the value of each of a model's tuned settings."""
+    values = {
+        (setting.path, choice.label): choice.value
+        for setting in model.settings
+        for choice in (setting.default, *setting.choices)
+    }
+    # With all_points a variant may have a value that only an earlier sweep searched.
+    return {path: values.get((path, label), label) for path, label in labels_of(model, variant).items()}
 
 
 def totals(row: Estimate) -> dict[str, float]:
@@ -288,6 +324,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
                 )
             )
     for ranking in rankings:
+        ranking.twins = _twins_of_default(ranking, variants)
         ranking.capacity = _capacity_of(contents, sweep, ranking, ending.passed_over if ending else ())
     rankings.sort(
         key=lambda b: (min(b.featured.standing, Standing.DOUBTFUL), -goal.excess(b.featured.figures), b.featured.score),
@@ -298,6 +335,25 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     return Result(
         sweep, goal, variants, rankings, slow, first_failure, default, ending, runs, contents.measurements.evidence
     )
+
+
+def _twins_of_default(ranking: Ranking, variants: dict[Variant, NamedVariant]) -> frozenset[Variant]:
+    """Returns the variants that Triton serves just as it serves the default, once it has completed both configs."""
+    if (default := ranking.verdict.default) is None:
+        return frozenset()
+
+    def as_served(row: Estimate) -> object:
+        models = row.point.variant.models
+        numbers = [(one.instances, one.max_batch_size, one.batching, one.delay_us, one.settings) for one in models]
+        return numbers, ranking.gpus_taken(row.point), ranking.behind(row.point)[-1].outcome.placement
+
+    def is_twin(row: Estimate) -> bool:
+        variant = row.point.variant
+        paths = (path for changes in variants[variant].changes for path in changes)
+        is_alike = all(map(USUAL_PATHS.fullmatch, paths)) and as_served(row) == as_served(default)
+        return not variant.is_default and (is_alike or variant.configs == default.point.variant.configs)
+
+    return frozenset(variant for variant, rows in ranking.verdict.by_variant.items() if is_twin(rows[0]))
 
 
 def _capacity_of(contents: Contents, sweep: Sweep, ranking: Ranking, passed_over: Collection[str]) -> Ranking | None:

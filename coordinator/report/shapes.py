@@ -6,7 +6,6 @@ the batches stay small all the same. Any reading may show it, since such a model
 
 from dataclasses import dataclass
 
-from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Stage
 from tritune.common.points import ModelVariant
@@ -30,7 +29,7 @@ def findings(result: Result, ranking: Ranking) -> list[Finding]:
     rankings = [one for one in (ranking, ranking.capacity) if one]
     for index in (index for index in result.working if not result.sweep.models[index].is_engine):
         name = result.sweep.models[index].name
-        if not (inputs := _open_inputs(_served(result, ranking, index))):
+        if not (inputs := _open_inputs(result.completed_config(ranking, index))):
             continue
         telling = [
             (stage, point.variant.models[index])
@@ -53,12 +52,6 @@ def findings(result: Result, ranking: Ranking) -> list[Finding]:
             )
             found.append(Finding("differing_shapes", name, claim, advice))
     return found
-
-
-def _served(result: Result, ranking: Ranking, index: int) -> ModelConfig:
-    """Returns a model's config as Triton completed it, as a file need not name the inputs."""
-    text = ranking.idle.configs.get(result.sweep.models[index].name)
-    return model_config.parse(text) if text else result.configs(ranking.featured.point.variant)[index]
 
 
 def _open_inputs(config: ModelConfig) -> str:

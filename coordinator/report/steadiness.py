@@ -23,16 +23,18 @@ def sentence(ranking: Ranking) -> str:
     if not controls:
         return ""
     if len(controls) < 2:
-        return "The host's control point was measured only once, so how steady the host was is not known."
+        return "The host's speed was tested only once, so it is not known how steady it was."
     varied = variation(ranking)
     is_steady = varied <= _STEADY or not ranking.history.host_scatter
     how = "steady" if is_steady else "unsteady" if is_unsteady(ranking) else "not quite steady"
-    text = f"The host was {how}: a control point, measured {len(controls)} times in the sweep, varied by {varied:.1%}."
+    text = (
+        f"The host was {how}: one fixed test, run {words.times(len(controls))} along the way, varied by {varied:.1%}."
+    )
     conditions = [one.outcome.conditions for one in ranking.measurements.values() if one.outcome.conditions]
     if (cores := max((one.other_cores for one in conditions), default=0.0)) >= _BUSY_CORES:
         text += f" Other programs used up to {cores:.1f} of its cores at times."
     if (share := max((one.stolen for one in conditions), default=0.0)) >= _NOTABLY_STOLEN:
-        text += f" It is a virtual machine, and lost up to {share:.0%} of a reading's time to its hypervisor."
+        text += f" It is a virtual machine, and lost up to {share:.0%} of a measurement's time to its hypervisor."
     return text
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from tritune.common.points import Demand, ModelVariant
-from tritune.coordinator.checkpoint.records import Model
+from tritune.common.points import Demand
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.ranking.goal import unmarked
 from tritune.coordinator.report import (
     answer,
+    decision,
     deployment,
     diagnosis,
     economics,
@@ -23,7 +23,7 @@ from tritune.coordinator.report import (
     warnings,
     worth,
 )
-from tritune.coordinator.report.results import Ranking, Result, labels_of, totals
+from tritune.coordinator.report.results import Ranking, Result, settings_of, totals
 from tritune.coordinator.report.timeline import timeline
 
 FORMAT = 1
@@ -39,10 +39,16 @@ class Tally(msgspec.Struct):
     by_agent: dict[str, int] = msgspec.field(default_factory=dict)
 
 
+def document(results: list[Result], options: ReportOptions, tally: Tally) -> Json:
+    """Returns what a program gets that reads the file, with lists in place of tuples."""
+    found: Json = json.loads(summary(results, options, tally))
+    return found
+
+
 def summary(results: list[Result], options: ReportOptions, tally: Tally) -> bytes:
     models = {result.sweep.subject: _subject(result, options) for result in results}
-    document = {"format": FORMAT, "run": msgspec.to_builtins(tally), "models": models, "timeline": timeline(results)}
-    return json.dumps(document, indent=2, allow_nan=False).encode() + b"\n"
+    whole = {"format": FORMAT, "run": msgspec.to_builtins(tally), "models": models, "timeline": timeline(results)}
+    return json.dumps(whole, indent=2, allow_nan=False).encode() + b"\n"
 
 
 def _subject(result: Result, options: ReportOptions) -> Json:
@@ -50,12 +56,16 @@ def _subject(result: Result, options: ReportOptions) -> Json:
     offers = economics.offers(result, options)
     winners = {one.ranking.name: _winner(result, one) if one.ranking.verdict.winner else None for one in offers}
     cheapest = economics.cheapest(offers)
+    ordered = decision.leading_first(offers)
+    decided = decision.decide(result, ordered[0], ordered)
     return {
         "engine": result.sweep.engine,
+        "decision": decided.kind,
+        "headline": decided.headline,
         "best": winners[first.name],
         "best_by_class": winners,
-        "nearest": None if first.verdict.winner else _point(result, first, first.featured),
-        "default": _point(result, first, first.verdict.default) if first.verdict.default else None,
+        "nearest": None if first.verdict.winner else point(result, first, first.featured),
+        "default": point(result, first, first.verdict.default) if first.verdict.default else None,
         "hardware": {
             offer.ranking.name: msgspec.to_builtins(offer.ranking.hardware)
             | {
@@ -73,27 +83,34 @@ def _subject(result: Result, options: ReportOptions) -> Json:
         "cheapest_class": cheapest.ranking.name if cheapest else None,
         "traffic": deployment.traffic_json(result),
         "failed": [
-            {"variant": result.variants[point.variant].name, "hardware": ranking.name, "load": _load(point.demands)}
+            {"variant": result.variants[failed.variant].name, "hardware": ranking.name, "load": _load(failed.demands)}
             | {"kind": failure.kind, "message": failure.message, "log": failure.log, "hint": failure.hint}
             for ranking in result.rankings
-            for point, failure in ranking.failures
+            for failed, failure in ranking.failures
         ],
         "skipped": [{"what": what, "reason": reason} for what, reason in result.sweep.skipped],
-        "slow_hosts": [{"agent": host.agent, "slowdown": host.slowdown} for host in result.slow_hosts],
+        "slow_hosts": slow_hosts(result),
         "not_measured": [{"what": what, "reason": reason} for what, reason in result.not_measured],
         "output_check": outputs.summary(result, first),
         "warnings": [caution._asdict() for caution in warnings.warnings(result)],
     }
 
 
+def slow_hosts(result: Result) -> list[Json]:
+    return [{"agent": host.agent, "slowdown": host.slowdown} for host in result.slow_hosts]
+
+
 def _winner(result: Result, offer: economics.Offer) -> Json:
     ranking, entries = offer.ranking, result.sweep.entries
     row = ranking.featured
-    return _point(result, ranking, row) | {
+    return point(result, ranking, row) | {
         "capacity": deployment.capacity_json(result, offer),
-        "tied_with": [result.name_of(other) for other in ranking.verdict.tied],
+        "tied_with": [
+            result.name_of(other) for other in ranking.verdict.tied if other.point.variant not in ranking.twins
+        ],
         "gains": [
             {"model": entries[gain.entry], "metric": gain.tag, "change": gain.change, "error": gain.error}
+            | {"verdict": gain.verdict}
             | ({"interval": gain.interval} if gain.interval else {})
             for gain in answer.gains(result, ranking, row)
         ],
@@ -113,7 +130,7 @@ def _winner(result: Result, offer: economics.Offer) -> Json:
     }
 
 
-def _point(result: Result, ranking: Ranking, row: Estimate) -> Json:
+def point(result: Result, ranking: Ranking, row: Estimate) -> Json:
     variant, sweep = row.point.variant, result.sweep
     named = result.variants[variant]
     members: dict[str, Json] = {
@@ -123,7 +140,7 @@ def _point(result: Result, ranking: Ranking, row: Estimate) -> Json:
             "max_batch_size": model_variant.max_batch_size,
             "dynamic_batching": model_variant.batching,
             "queue_delay_microseconds": model_variant.delay_us,
-            "settings": _settings(model, model_variant),
+            "settings": settings_of(model, model_variant),
         }
         for model, label, model_variant in zip(sweep.models, named.labels, variant.models, strict=True)
     }
@@ -166,16 +183,6 @@ def _point(result: Result, ranking: Ranking, row: Estimate) -> Json:
         "members": members,
         "by_model": by_model,
     }
-
-
-def _settings(model: Model, variant: ModelVariant) -> Json:
-    values = {
-        (setting.path, choice.label): choice.value
-        for setting in model.settings
-        for choice in (setting.default, *setting.choices)
-    }
-    # With all_points a variant may have a value that only an earlier sweep searched.
-    return {path: values.get((path, label), label) for path, label in labels_of(model, variant).items()}
 
 
 def _load(demands: tuple[Demand, ...]) -> dict[str, float]:

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from tritune.common.metrics import METRICS, P99, RAM, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.metrics import P99, RAM, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.coordinator import words
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import answer, blocks, deployment, economics, plots, start_command, timeline, warnings
+from tritune.coordinator.report import answer, blocks, chart_titles, decision, economics, page_one, plots, timeline
 from tritune.coordinator.report.chart import Bars
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
@@ -16,28 +16,27 @@ _MOST_BUDGETS = 6
 _MOST_CURVES = 6
 _MOST_BARS = 12
 _MOST_NAMED_FAILURES = 12
+_ACTIVITIES = {one: one.replace("_", " ").capitalize() for one in timeline.ACTIVITIES} | {
+    "repeating": "Confirming",
+    "idle": "Waiting",
+}
 
 
 def summary(result: Result, options: ReportOptions) -> Report:
     report = Report(f"tritune: {result.sweep.subject}")
-    offers = economics.offers(result, options)
-    for ranking, offer in zip(result.rankings, offers, strict=True):
-        _answer(report, result, ranking)
-        if result.sweep.command and ranking.verdict.winner:
-            report.heading("The command that starts it", room=50)
-            report.code(start_command.printed_lines(result, ranking.featured.point.variant))
-        _plan(report, result, offer)
-        if offer is offers[0] and (offers[1:] or options.prices_per_hour):
-            _which_hardware(report, result, offers, options)
-        # For a language model the chart is the answer, so it comes before the tables.
-        for part in (_trade_off, _changes_and_gains)[:: 1 if plots.has_tokens(ranking) else -1]:
-            part(report, result, ranking)
+    offers = decision.leading_first(economics.offers(result, options))
+    for offer in offers:
+        ranking = offer.ranking
+        page_one.write(report, result, offer, offers, options)
+        report.plot(plots.latency_against_rate(result, offer), height=170, may_shrink=True)
+        _trade_off(report, result, ranking)
+        blocks.why(report, result, ranking, ranking.featured)
         _top_configs(report, result, ranking, options)
         blocks.members(report, result, ranking, ranking.featured)
         _sharing(report, result, ranking)
         _lengths(report, result, ranking)
         _failures(report, result, ranking)
-        if ranking is not result.rankings[-1]:
+        if offer is not offers[-1]:
             report.new_page()
     _time_spent(report, result)
     return report
@@ -52,9 +51,7 @@ def across_models(results: list[Result], options: ReportOptions) -> Report:
     rankings = [
         (result, ranking) for result in results for ranking in result.rankings if ranking.name == first.rankings[0].name
     ]
-    entries = [
-        (result, ranking, rows[0]) for result, ranking in rankings for rows in ranking.verdict.by_variant.values()
-    ]
+    entries = [(result, ranking, rows[0]) for result, ranking in rankings for rows in ranking.rivals]
     entries.sort(
         key=lambda entry: (entry[2].passes, first.goal.score([totals(entry[2])] * len(first.goal.models))),
         reverse=True,
@@ -63,7 +60,7 @@ def across_models(results: list[Result], options: ReportOptions) -> Report:
     result, ranking, row = entries[0]
     report.heading(ACROSS_MODELS, "title")
     count = sum(len(ranking.measurements) for _, ranking in rankings)
-    lead = "the best is" if row.passes else "nothing meets the constraints. The first is"
+    lead = "the best is" if row.passes else "nothing meets the goal. The first is"
     report.text(
         f"In {words.plural(count, 'measurement')} of {words.plural(len(rankings), 'model')}, {lead} "
         f"{words.describe_row(result.name_of(row), row)}. It has {answer.describe_config(result, ranking, row)}."
@@ -76,103 +73,13 @@ def across_models(results: list[Result], options: ReportOptions) -> Report:
     return report
 
 
-def _answer(report: Report, result: Result, ranking: Ranking) -> None:
-    row, has_winner = ranking.featured, ranking.verdict.winner is not None
-    report.text(f"{result.sweep.subject} on {ranking.name}", "small")
-    report.heading(answer.headline(result, ranking), "title")
-    gain = next(iter(answer.gains(result, ranking, row)), None)
-    against = (
-        f" {answer.whose(result, 0, gain.tag)}{METRICS[gain.tag].name} is {gain.describe()} against the default."
-        if gain
-        else ""
-    )
-    report.text(
-        f"In {words.plural(len(ranking.measurements), 'measurement')} of "
-        f"{words.plural(len(ranking.history.by_variant), 'config')}, "
-        f"the {'best' if has_winner else 'nearest'} is {result.name_of(row)}: "
-        f"{answer.describe_config(result, ranking, row)}. "
-        f"At {words.describe_load(row.point.demands)} it gives "
-        f"{words.describe_figures(row.figures, row.overloaded, row.intervals)}.{against}"
-    )
-    report.text(" ".join(answer.standing(result, ranking)))
-    report.text(blocks.setting(result, ranking), "small")
-    if cautions := [*warnings.ranking_warnings(result, ranking), *warnings.left_out(result)]:
-        report.heading("Warnings", room=40)
-        for caution in cautions:
-            report.text(f"{caution.kind.replace('_', ' ').capitalize()}: {caution.text}", "warning")
-
-
-def _plan(report: Report, result: Result, offer: economics.Offer) -> None:
-    lines = [*deployment.sentences(result, offer), *deployment.traffic_sentences(result, offer.ranking)]
-    if lines:
-        topic = "The traffic" if offer.cost_per_million_tokens is None else "The cost"
-        report.heading("The plan" if offer.deployment else "Capacity" if offer.capacity else topic, room=60)
-        report.text(" ".join(lines))
-    report.plot(plots.latency_against_rate(result, offer), height=135)
-
-
-def _changes_and_gains(report: Report, result: Result, ranking: Ranking) -> None:
-    row, has_winner = ranking.featured, ranking.verdict.winner is not None
-    if has_winner and (changes := answer.config_changes(result, ranking, row)):
-        report.heading("The lines of config.pbtxt that change")
-        several = len(result.sweep.models) > 1
-        report.code([line for model, lines in changes.items() for line in ([f"# {model}"] if several else []) + lines])
-    if has_winner and result.is_triton and (lines := answer.other_changes(result, row)):
-        report.heading("What else it needs", room=50)
-        report.code(lines)
-    blocks.settings(report, result, ranking)
-    if answer.gains(result, ranking, row) or any(result.goal.limits()):
-        report.heading("Gains and margins")
-        blocks.gains(report, result, ranking, row)
-        blocks.margins(report, result, row)
-    blocks.why(report, result, ranking, row)
-
-
-def _which_hardware(report: Report, result: Result, offers: list[economics.Offer], options: ReportOptions) -> None:
-    def optional(value: float | None) -> str:
-        return "" if value is None else words.number(value)
-
-    lines = [
-        [
-            offer.ranking.name,
-            offer.ranking.hardware.describe_gpus(),
-            result.name_of(offer.ranking.featured) if offer.throughput else "nothing passes",
-            *map(optional, (offer.throughput, offer.per_joule, offer.cost_per_million, offer.cost_per_million_tokens)),
-            optional(offer.capacity.request_rate if offer.capacity else None)
-            + "*" * bool(offer.capacity and offer.capacity.bound),
-            str(offer.deployment.replicas if offer.deployment else ""),
-            optional(offer.cost_per_hour),
-        ]
-        for offer in offers
-    ]
-    report.heading("Which hardware")
-    header = [
-        "Class",
-        "GPUs",
-        "Best config",
-        words.heading(THROUGHPUT),
-        "Inferences per joule",
-        "Cost of a million",
-        "Cost of a million tokens",
-        "Requests/s of a replica",
-        "Replicas",
-        "Their cost an hour",
-    ]
-    cheapest = economics.cheapest(offers)
-    report.table(header, lines, [offers.index(cheapest)] if cheapest else [])
-    has_bounds = any(offer.capacity and offer.capacity.bound for offer in offers)
-    if text := deployment.cheapest_sentence(offers, options.target_rate) + " * Only a bound." * has_bounds:
-        report.text(text)
-
-
 def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:
     if not (chart := plots.trade_off(result, ranking)):
         return
-    report.heading("The trade-off", room=235)
-    report.plot(chart, height=185)
+    report.plot(chart, height=200, may_shrink=True)
     if plots.has_tokens(ranking):
         return
-    admitted = [row for row in ranking.rows if result.goal.admits_outputs(row.figures)]
+    admitted = [row for rows in ranking.rivals for row in rows if result.goal.admits_outputs(row.figures)]
     front = [row for row in plots.pareto_front(admitted) if row.point.variant not in ranking.history.crashes]
     best_within: dict[float, Estimate] = {}
     for budget in (part * 10.0**power for power in range(-2, 7) for part in (1, 2, 5)):
@@ -206,18 +113,18 @@ def _worst_p99(row: Estimate) -> float:
 
 
 def _top_configs(report: Report, result: Result, ranking: Ranking, options: ReportOptions) -> None:
-    groups = list(ranking.verdict.by_variant.values())
+    groups = ranking.rivals
     count = options.num_configs_per_model
     shown = [*groups[:count], *(rows for rows in groups[count:] if rows[0].point.variant.is_default)]
     charted = shown if len(shown) <= _MOST_CURVES else [*shown[: _MOST_CURVES - 1], shown[-1]]
     curves = [(result.name_of(rows[0]), rows) for rows in charted]
     wanted = options.plots or plots.summary_plots(ranking, options.mode == "offline")
     report.heading("The top configs and the default", room=240)
-    report.plot(plots.charts(result, wanted, curves, ranking.verdict.winner))
+    report.plot(plots.charts(result, wanted, curves, ranking))
     blocks.config_table(report, [(result, ranking, rows[0]) for rows in shown])
     idle = f" The idle server takes {ranking.idle.host[RAM]:,.0f} MB of RAM." if RAM in ranking.idle.host else ""
     report.text(
-        f"Each config is shown at its best load. A figure without an interval has too few readings for one.{idle}",
+        f"Each config is shown at its best load. A figure without an interval was measured too little for one.{idle}",
         "small",
     )
 
@@ -240,8 +147,8 @@ def _sharing(report: Report, result: Result, ranking: Ranking) -> None:
     report.table(
         [
             "Model",
-            "Shared (infer/sec)",
-            "Alone (infer/sec)",
+            "Shared (inferences/s)",
+            "Alone (inferences/s)",
             "Change",
             "Shared p99 (ms)",
             "Alone p99 (ms)",
@@ -271,7 +178,9 @@ def _lengths(report: Report, result: Result, ranking: Ranking) -> None:
 def _failures(report: Report, result: Result, ranking: Ranking) -> None:
     by_cause = defaultdict(list)
     for point, failure in ranking.failures:
-        cause = "\n".join([f"{failure.kind}: {failure.message}", *failure.log[-2:], failure.hint]).strip()
+        cause = "\n".join(
+            [f"{failure.kind.replace('_', ' ').capitalize()}: {failure.message}", *failure.log[-2:], failure.hint]
+        ).strip()
         by_cause[cause].append(f"{result.describe(point.variant)} at {words.describe_load(point.demands)}")
     lines = [
         ["\n".join(points[start : start + _MOST_NAMED_FAILURES]), cause if not start else "As above."]
@@ -290,20 +199,21 @@ def _time_spent(report: Report, result: Result) -> None:
     if not (spent := timeline.timeline([result])):
         return
     agents = spent["agents"]
-    totals = {one: sum(own[one] for own in agents.values()) for one in timeline.ACTIVITIES}
-    if len(agents) > _MOST_BARS:
-        agents = {f"The mean of {len(agents)} agents": {one: total / len(agents) for one, total in totals.items()}}
-    parts = {one.replace("_", " ").capitalize(): [own[one] for own in agents.values()] for one in totals}
-    largest = max(totals, key=totals.__getitem__)
-    share = totals[largest] / (sum(totals.values()) or 1.0)
-    title = f"The largest share of the time was {largest.replace('_', ' ')}: {share:.0%}"
-    report.heading("Where the time went", room=220)
+    parts = {_ACTIVITIES[one]: [own[one] for own in agents.values()] for one in timeline.ACTIVITIES}
+    means = {activity: sum(seconds) / len(agents) for activity, seconds in parts.items()}
+    title = chart_titles.of_largest_part(means, "the time")
+    if 1 < len(agents) <= _MOST_BARS:
+        notes = [words.duration(sum(own.values())) for own in agents.values()]
+        bars = Bars(title, "Host", "Time (s)", list(agents), parts, notes)
+    else:
+        axis = "Time (s)" if len(agents) == 1 else f"Mean of {len(agents)} hosts (s)"
+        bars = Bars(title, "", axis, list(means), {"": list(means.values())}, list(map(words.duration, means.values())))
     runs = f" in {spent['runs']} runs" * (spent["runs"] > 1)
-    others = ", with the other models of the sweep" * any(len(run.scopes) > 1 for run in result.runs)
+    others = ", with the other models that were measured" * any(len(run.scopes) > 1 for run in result.runs)
+    report.heading("Where the time went", room=220)
     report.text(
-        f"The sweep took {words.duration(spent['seconds'])}{runs}{others}. Repeating includes the hold of the winner. "
-        "Checking is the comparison of outputs, and the watch on each host's speed.",
+        f"Tuning took {words.duration(spent['seconds'])}{runs}{others}. Confirming is measuring the best configs "
+        "again, and holding the winner under load. Checking is comparing outputs, and testing each host's speed.",
         "small",
     )
-    notes = [words.duration(sum(own.values())) for own in agents.values()]
-    report.plot({"timeline": Bars(title, "Agent", "Time (s)", list(agents), parts, notes)}, height=150)
+    report.plot({"timeline": bars}, height=150)

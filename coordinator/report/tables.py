@@ -30,13 +30,12 @@ from tritune.coordinator.checkpoint import peer
 from tritune.coordinator.config.goals import FIELDS, PARAMETER_FIELD
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report.results import Ranking, Result, totals
+from tritune.coordinator.report.results import USUAL_PATHS, Ranking, Result, totals
 
 _GPU_TAGS = (GPU_MEMORY, GPU_UTILIZATION, GPU_POWER)
 _TOKEN_TAGS = ("inter_token_latency_p99", "time_to_first_token_p99", TOKEN_THROUGHPUT)
 _ENGINE_TAGS = (TOKENS_PER_GPU, TOKENS_PER_USER, INPUT_TOKENS, OUTPUT_TOKENS, CACHE_HITS)
 _SWEPT = "swept/"
-USUAL_PATHS = re.compile(r"max_batch_size|dynamic_batching|instance_group(\[\d+\](\.(count|kind|name))?)?")
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
         for field, column in zip(fields, columns, strict=True):
             if given and not any(column):
                 warn(f"The column '{field}' of {name} is empty: nothing was measured for it.")
-        yield name, _csv([list(map(_header, fields)), *zip(*columns, strict=True)])
+        yield name, as_csv([list(map(_header, fields)), *zip(*columns, strict=True)])
 
 
 def other_swept_paths(result: Result) -> list[str]:
@@ -207,10 +206,14 @@ def _figure(line: _Line, tag: str) -> str:
     return f"{figures[tag]:.{6 if tag in (ERROR_RATE, CACHE_HITS, *OUTPUT_TAGS) else 1}f}"
 
 
-def _csv(rows: Sequence[Sequence[str]]) -> bytes:
+def as_csv(rows: Sequence[Sequence[str | float]]) -> bytes:
     text = io.StringIO()
-    # A terminal would obey control characters, and a spreadsheet would run a cell that starts like a formula.
-    cells = ([printable(re.sub("[\t\n]", "?", cell)) for cell in row] for row in rows)
-    guarded = ([f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@")) else cell for cell in row] for row in cells)
-    csv.writer(text, lineterminator="\n").writerows(guarded)
+    cells = ([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(cells)
     return text.getvalue().encode(errors="replace")
+
+
+def _as_text(cell: str) -> str:
+    """A terminal would obey control characters, and a spreadsheet would run a cell that starts like a formula."""
+    cell = printable(re.sub("[\t\n]", "?", cell))
+    return f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@")) else cell

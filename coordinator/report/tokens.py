@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from tritune.common.metrics import CACHE_HITS, INPUT_TOKENS, OUTPUT_TOKENS, TOKENS_PER_GPU, TOKENS_PER_USER
+from tritune.common.metrics import CACHE_HITS, INPUT_TOKENS, OUTPUT_TOKENS
 from tritune.common.outcome import UNKNOWN_FLAG
 from tritune.coordinator import words
 from tritune.coordinator.ranking.estimates import Estimate
@@ -16,11 +16,11 @@ _TEMPLATE_TOKENS = 32
 
 def sentences(row: Estimate) -> Iterator[str]:
     figures = totals(row)
-    if TOKENS_PER_GPU in figures and TOKENS_PER_USER in figures:
-        yield f"Each user reads {words.number(figures[TOKENS_PER_USER])} tokens/sec."
     parts = {"prompts had": INPUT_TOKENS, "answers had": OUTPUT_TOKENS}
     if seen := [f"{what} {figures[tag]:,.0f} tokens" for what, tag in parts.items() if figures.get(tag)]:
-        hits = f"; its prefix cache had {figures[CACHE_HITS]:.0%} of the input" if CACHE_HITS in figures else ""
+        hits = (
+            f"; the server's prefix cache had {figures[CACHE_HITS]:.0%} of the input" if CACHE_HITS in figures else ""
+        )
         is_template = 0 < figures.get(CACHE_HITS, 0) * figures.get(INPUT_TOKENS, 0) <= _TEMPLATE_TOKENS
         yield f"On average, {' and '.join(seen)}{hits}{', about what a chat template adds' * is_template}."
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median_low
 from typing import NamedTuple
 
-from tritune.common.metrics import ERROR_RATE, LATENCY, METRICS, P99, TOKEN_THROUGHPUT
+from tritune.common.metrics import ERROR_RATE, LATENCY, P99, TOKEN_THROUGHPUT
 from tritune.common.outcome import FELL_BEHIND, Conditions, LoadResult
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.records import TOO_FEW_GPUS, TOO_FEW_STARTS
@@ -70,7 +70,7 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
 def left_out(result: Result) -> list[Caution]:
     found = []
     for reason, group in itertools.groupby(result.not_measured, key=lambda pair: pair[1]):
-        mend = "The same command again goes on from here, and more time lets it finish."
+        mend = "Run the same command again, with more time, to go on from here."
         if reason == TOO_FEW_GPUS:
             mend = "Start an agent with more GPUs, or with fewer --slots."
         elif reason == TOO_FEW_STARTS:
@@ -116,9 +116,9 @@ def _failed_later(result: Result, ranking: Ranking) -> Iterator[str]:
         where = [f"{result.describe(row.point.variant)} at {words.describe_load(row.point.demands)}" for row in broke]
         failure = next(one for point, one in ranking.failures if point == broke[0].point)
         yield (
-            f"{words.plural(len(broke), 'point')} worked at first, and failed in a repeat or a hold: "
+            f"{words.plural(len(broke), 'setup')} worked at first, and failed when measured again: "
             f"{words.listing(where)}. {words.describe_failure(failure)} The cause may strike the answer too, later. "
-            f"Find it in {result.where_to_look}, or hold the answer for longer with --min-duration."
+            f"Find it in {result.where_to_look}, or keep the answer under load for longer with --min-duration."
         )
 
 
@@ -131,7 +131,7 @@ def _unconfirmed(result: Result, ranking: Ranking) -> Iterator[str]:
     elif result.sweep.hold_s is None:
         yield (
             "tritune 0.1.0 confirmed this winner by short repeats, which can miss stalls and rare errors. Run the "
-            "same sweep again: it keeps these readings, and holds the winner under load."
+            "same command again: it keeps these measurements, and holds the winner under load."
         )
 
 
@@ -142,7 +142,7 @@ def _traffic(result: Result, _: Ranking) -> Iterator[str]:
 def _cached(_: Result, ranking: Ranking) -> Iterator[str]:
     answer, anywhere = (max((load.cached for load in _loads(ranking, only)), default=0.0) for only in (True, False))
     if anywhere >= _CACHED:
-        share, where = (answer, "behind the answer") if answer >= _CACHED else (anywhere, "at some points")
+        share, where = (answer, "behind the answer") if answer >= _CACHED else (anywhere, "in some measurements")
         yield (
             f"Triton's response cache answered {words.share(share)} of the requests {where}, so those figures are the "
             "cache's and not the model's. Turn response_cache off while you tune, or give input-data in which rows "
@@ -159,7 +159,7 @@ def _errors(_: Result, ranking: Ranking) -> Iterator[str]:
         )
         rate = max(figures.get(ERROR_RATE, 0.0) for figures in ranking.featured.figures)
         yield (
-            f"{errors:,} of the sweep's {attempts:,} requests failed, and {words.share(rate)} of those behind the "
+            f"{errors:,} of all {attempts:,} requests failed, and {words.share(rate)} of those behind the "
             f'answer. The server said: "{message}". Throughput and latency count only the requests that worked. '
             "Mend the cause, or give a constraint on error_rate."
         )
@@ -173,12 +173,12 @@ def _stalls(_: Result, ranking: Ranking) -> Iterator[str]:
         doomed = sum(not one.passes and not one.overloaded and one.expected != one.figures for one in ranking.rows)
         text = f"About {words.share(stalls.per_batch)} of batches took {stalls.extra_ms:,.0f} ms longer than the rest."
         if doomed:
-            text += f" That rules out {words.plural(doomed, 'point')} whose short readings happened to miss it."
+            text += f" That rules out {words.plural(doomed, 'measurement')} that passed only by missing these stalls."
         yield f"{text} {mend}"
         return
     if (pause_ms := stalls.pause_ms(row.point)) >= _LONG_STALL_MS:
         yield (
-            f"In one reading the server answered nothing for {pause_ms:,.0f} ms or more. Under a request rate, all "
+            f"In one measurement the server answered nothing for {pause_ms:,.0f} ms or more. Under a request rate, all "
             f"that arrive in such a pause wait for it to end, so a long run may have a far higher p99. {mend}"
         )
         return
@@ -196,10 +196,11 @@ def _degrades(result: Result, ranking: Ranking) -> Iterator[str]:
     """Yields a warning for each metric that rose during a hold, for the best point in which any rose."""
     for row in [row for row in ranking.rows if row.rises][:1]:
         for _, rise in row.rises:
-            metric, trend = METRICS[rise.tag], "and had not levelled off" if rise.goes_on else "and then levelled off"
+            trend = "and had not levelled off" if rise.goes_on else "and then levelled off"
             yield (
-                f"While {result.name_of(row)} was held for {words.duration(rise.seconds)}, its {metric.name} rose from "
-                f"{words.number(rise.before)} to {words.number(rise.after)} {metric.unit}, {trend}. Look for a leak, a "
+                f"While {result.name_of(row)} was held under load for {words.duration(rise.seconds)}, its "
+                f"{words.metric_name(rise.tag)} rose from {words.amount(rise.tag, rise.before)} to "
+                f"{words.amount(rise.tag, rise.after)}, {trend}. Look for a leak, a "
                 "growing cache or heat; a longer --min-duration shows where it ends."
             )
 
@@ -207,19 +208,19 @@ def _degrades(result: Result, ranking: Ranking) -> Iterator[str]:
 def _drift(_: Result, ranking: Ranking) -> Iterator[str]:
     if spells := ranking.spells:
         retaken, kept = sum(spell.retaken for spell in spells), sum(spell.kept for spell in spells)
-        text = f"The host was slower for a part of the sweep: {words.listing(list(map(words.describe_spell, spells)))}."
+        text = f"The host was slower for a part of the run: {words.listing(list(map(words.describe_spell, spells)))}."
         if retaken:
-            text += f" The sweep took {words.plural(retaken, 'reading')} from then again."
+            text += f" So {words.plural(retaken, 'measurement')} from that time had to be taken again."
         if kept:
-            text += f" The host did not settle, so it kept {words.plural(kept, 'reading')} from then."
+            text += f" It did not settle, so the results include {words.plural(kept, 'measurement')} from that time."
             yield f"{text} Measure again on a quiet host, in a new checkpoint directory."
         else:
             yield f"{text} The answer is for the host at its usual speed; leave room if production has such spells."
     elif steadiness.is_unsteady(ranking):
         yield (
-            f"The host's speed varied by {steadiness.variation(ranking):.0%} between measurements of a control point, "
-            "too briefly for a slow spell to be found. The intervals and margins allow for it, but close configs may "
-            "be ranked wrongly. If the host is shared, measure again on a quiet one."
+            f"The host's speed varied by {steadiness.variation(ranking):.0%} between runs of one fixed test, "
+            "too briefly to tell which measurements it touched. The intervals and margins allow for it, but close "
+            "configs may be ranked wrongly. If the host is shared, measure again on a quiet one."
         )
     elif not (ranking.featured.rises or ranking.featured.point.is_open_loop):  # Arrivals make slow seconds too.
         loads = _loads(ranking, only_answer=True)
@@ -229,8 +230,9 @@ def _drift(_: Result, ranking: Ranking) -> Iterator[str]:
             slow = [ms > _SLOW_STRETCH * usual_ms + JITTER_MS for ms in medians]
             if any(map(all, itertools.pairwise(slow))):
                 yield (
-                    f"For about {sum(slow)} s of the hold, all requests were slower, by the host's doing or the "
-                    "model's. That time counts in the figures. If the host is shared, measure again on a quiet one."
+                    f"For about {sum(slow)} s of the winner's time under load, all requests were slower, by the host's "
+                    "doing or the model's. That time counts in the figures. If the host is shared, measure again on a "
+                    "quiet one."
                 )
                 return
 
@@ -242,7 +244,7 @@ def _input_coverage(result: Result, ranking: Ranking) -> Iterator[str]:
     if found.input_rows is None and has_file:
         yield (
             "tritune 0.1.0 sent the input file from its top in every run, so a file with many rows was measured by "
-            "its first ones alone. Run the sweep again with the current release on every agent."
+            "its first ones alone. Measure again with the current release on every agent."
         )
     is_made_up = not has_file and all(demand.input_length for demand in row.point.demands)
     is_from_log = any(one and one.has_inputs for one in result.sweep.traffic)  # Its stretch says which rows are sent.
@@ -251,8 +253,8 @@ def _input_coverage(result: Result, ranking: Ranking) -> Iterator[str]:
         if found.input_rows < enough:
             yield (
                 f"Only {found.input_rows:,} of the {found.file_rows:,} input rows stand behind the answer. They are "
-                "from all over the file, but may miss rare rows that cost more. Hold the winner for longer, with "
-                "--min-duration and without --confirm 0."
+                "from all over the file, but may miss rare rows that cost more. Hold the winner under load for "
+                "longer, with --min-duration and without --confirm 0."
             )
 
 
@@ -288,7 +290,7 @@ def _throttled(_: Result, ranking: Ranking) -> Iterator[str]:
     if reasons:
         answer = ", the answer's among them" if any(one.throttled for one in _conditions(ranking)) else ""
         yield (
-            f"The driver lowered a GPU's clocks during {words.plural(len(reasons), 'reading')}{answer}, because of "
+            f"The driver lowered a GPU's clocks during {words.plural(len(reasons), 'measurement')}{answer}, because of "
             f"{' and '.join(sorted({reason for some in reasons for reason in some}))}. A host with other cooling or "
             "another power limit will give other figures: check both with `nvidia-smi -q -d PERFORMANCE`."
         )
@@ -309,7 +311,7 @@ def _load_generator(_: Result, ranking: Ranking) -> Iterator[str]:
         point, failure = min(behind, key=lambda pair: pair[0].load)
         yield (
             f"The load generator fell behind its schedule in {words.plural(len(behind), 'measurement')}, such as at "
-            f"{words.describe_load(point.demands)}. Those are no readings of the server, which may hold more than this "
+            f"{words.describe_load(point.demands)}. Those say nothing about the server, which may hold more than this "
             f"shows. {failure.hint}"
         )
     elif median_low([one.client_starved for one in _conditions(ranking)] or [0.0]) >= _CLIENT_STARVED:

@@ -1,34 +1,45 @@
 """The sweep as it runs: a live view on a terminal, plain lines in a pipe."""
 
 import contextlib
+import math
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from tritune.common.errors import printable
 from tritune.common.metrics import GPU_MEMORY, GPU_POWER, GPU_UTILIZATION, RAM
 from tritune.common.outcome import Event, Log, Phase, Sample
-from tritune.common.points import HOLD, Proposal
+from tritune.common.points import ABLATION, ASIDE, CONFIRM, CURVE, HOLD, LONE, SEARCH, Point
 from tritune.coordinator import words
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.history import Reading
-from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.sweep.budget import REPEAT_COST
+from tritune.coordinator.ranking.verdict import Verdict, judge
 from tritune.coordinator.sweep.campaign import Campaign
+from tritune.coordinator.sweep.capacity import CapacityCampaign
+from tritune.coordinator.sweep.events import StartTrial
+from tritune.coordinator.sweep.state import SweepState
+from tritune.coordinator.sweep.time_left import Forecast, forecast
 from tritune.coordinator.terminal import Terminal, despite_hang_up
 
-USUAL_POINT_S = 2.5
 _REFRESH_S = 0.5
-_PAUSE_PER_REFRESH = 50  # Times what a refresh takes, so that refreshing costs about 2% of the time at most.
-_RECENT_POINTS = 30  # Costs change as the search moves on, so only the latest tell the time that is left.
-_MOST_ROWS = 20
+_PAUSE_PER_SUMMARY = 50  # Times what a summary takes, so that summaries cost about 2% of the time at most.
+_MOST_ROWS, _MOST_BEST = 20, 5
 _MOST_LOGGED = 256 << 20
+_SHORTEST_LEFT_S = 1.0
+_PHASES = {
+    SEARCH: "Searching",
+    LONE: "Searching",
+    CURVE: "Measuring more loads",
+    CONFIRM: "Confirming the best configs",
+    HOLD: "Holding the winner under load",
+    ABLATION: "Weighing each setting",
+    ASIDE: "Measuring for the report",
+}
 
 
 @dataclass
@@ -42,15 +53,19 @@ class _Row:
 class Progress:
     def __init__(self, options: Options, terminal: Terminal) -> None:
         self._options, self._terminal = options, terminal
-        self.note, self.warn, self.detail = terminal.note, terminal.warn, terminal.detail
+        self.warn = terminal.warn
         self._rows: dict[str, _Row] = {}
-        self._seconds: deque[float] = deque(maxlen=_RECENT_POINTS)
         self._explained: set[str] = set()
         self._unprinted: list[str] = []
-        self._headline, self._best = "Starting", dict[object, str]()
-        self._count = ""
+        self._phases: dict[str, str] = {}  # By subject.
+        self._phase = "Starting"
+        self._winners: dict[Campaign, Point] = {}
+        self._best: dict[Campaign, str] = {}
+        self._forecast: Forecast | None = None
+        self._forecast_at, self._is_stale = 0.0, True
+        self._left_s = 0.0
         self._logged: Counter[str] = Counter()
-        self._next_refresh = 0.0
+        self._next_refresh = self._next_summary = 0.0
         self._costs_s: deque[float] = deque([0.0], maxlen=2)
         self._live: Any = None
 
@@ -63,6 +78,14 @@ class Progress:
             self._live = None
             self._flush()
 
+    def note(self, text: str) -> None:
+        """Each event is one line, also one that quotes a server's log."""
+        self._terminal.note(" ".join(filter(None, map(str.strip, text.splitlines()))))
+
+    def detail(self, text: str) -> None:
+        if self._options.verbose:
+            self.note(text)
+
     def joined(self, slot: str) -> None:
         self._rows.setdefault(slot, _Row()).phase = "idle"
 
@@ -72,8 +95,13 @@ class Progress:
     def resting(self, slot: str) -> None:
         self._rows[slot] = _Row(count=self._rows[slot].count)
 
-    def started(self, slot: str, point: str) -> None:
-        self._rows[slot].point, self._rows[slot].phase = point, "starting"
+    def started(self, trial: StartTrial) -> None:
+        self._rows[trial.slot].point, self._rows[trial.slot].phase = trial.description, "starting"
+        if trial.proposal and not trial.outputs and (phase := _PHASES.get(trial.proposal.role)):
+            self._phase, self._is_stale = f"{trial.study.name}: {phase}", True
+            if self._phases.get(trial.study.name) != phase and not self._live:
+                self._unprinted.append(self._phase)
+            self._phases[trial.study.name] = phase
 
     def watcher(self, slot: str) -> Callable[[Event], None]:
         def show(event: Event) -> None:
@@ -89,10 +117,9 @@ class Progress:
 
         return show
 
-    def result(self, slot: str, point: str, reading: Reading, proposal: Proposal, seconds: float) -> None:
+    def result(self, slot: str, point: str, reading: Reading) -> None:
         self._rows[slot].count += 1
-        if seconds and proposal.role != HOLD:
-            self._seconds.append(seconds / (REPEAT_COST if proposal.repeat else 1))
+        self._is_stale = True
         where = f" on {slot}" if len(self._rows) > 1 else ""
         if failure := reading.failure:
             # The log lines of one cause are shown once.
@@ -102,64 +129,64 @@ class Progress:
         elif not self._live or self._options.verbose:
             self._unprinted.append(f"{point}{where}: {words.describe_figures(reading.figures, reading.overloaded)}")
 
-    def tick(self, campaigns: Sequence[Campaign], slots: int, budget_left: float | None) -> None:
+    def tick(self, state: SweepState) -> None:
         now = time.monotonic()
-        if (self._live or self._unprinted) and (now >= self._next_refresh):
-            self._summarise(campaigns, slots, budget_left)
+        if self._options.quiet:
+            self._unprinted.clear()
+        elif self._is_stale and now >= self._next_summary:
+            self._summarise(state, now)
             # In a huge sweep, looking at everything must stay a small share of the time.
             # One slow look, such as the one that imports a library, says nothing about the next.
             self._costs_s.append(time.monotonic() - now)
-            self._next_refresh = now + max(_REFRESH_S, _PAUSE_PER_REFRESH * min(self._costs_s))
-            if self._live:
-                with despite_hang_up():
-                    self._live.update(self._view(), refresh=True)
+            self._next_summary = now + _PAUSE_PER_SUMMARY * min(self._costs_s)
+        if self._forecast:
+            seconds = self._forecast.seconds - (now - self._forecast_at)
+            self._left_s = max(
+                _SHORTEST_LEFT_S, min(seconds, math.inf if state.seconds_left is None else state.seconds_left)
+            )
+        if self._live and now >= self._next_refresh:
+            self._next_refresh = now + _REFRESH_S
+            with despite_hang_up():
+                self._live.update(self._view(), refresh=True)
         self._flush()
 
     def _flush(self) -> None:
+        known = self._forecast
+        count = f"[{known.done}/{known.total}, {_roughly(self._left_s)} left] " if known else ""
         for line in self._unprinted:
-            self.note(f"[{self._count}] {line}" if self._count else line)
+            self.note(count + line)
         self._unprinted.clear()
 
-    def _summarise(self, campaigns: Sequence[Campaign], slots: int, budget_left: float | None) -> None:
-        done, total, work, holds_s = 0, 0, 0.0, 0.0
-        best: dict[object, str] = {}
-        for campaign in campaigns:
-            records = campaign.history.records.values()
-            firsts = sum(0 in record.readings for record in records)
-            repeats = sum(len(record.readings) for record in records) - firsts
-            queued = [repeat > 0 for _, repeat in campaign.history.pending]
-            expected = campaign.proposer.expected(campaign.history)
-            left = (max(expected[0] - firsts, queued.count(False)), max(expected[1] - repeats, queued.count(True)))
-            done, total = done + firsts + repeats, total + firsts + repeats + sum(left)
-            work += left[0] + REPEAT_COST * left[1]
-            row = _best_so_far(campaign, is_confirming=repeats > 0)
-            if confirmation := campaign.proposer.confirmation:
-                holds_s += confirmation.hold.seconds_left(row) if row else confirmation.hold.least_s * (not repeats)
-            if row:
-                name = words.describe_variant(campaign.study.named(row.point.variant))
-                best[campaign, row.point] = f"Best so far: {words.describe_row(name, row)}"
-        seconds = work * (median(self._seconds) if self._seconds else USUAL_POINT_S) / max(1, slots) + holds_s
-        remaining = words.duration(min(seconds, seconds if budget_left is None else max(budget_left, 0)))
-        if campaigns:
-            self._headline = f"{done} of about {total} measurements, about {remaining} left"
-            self._count = f"{done}/{total}, {remaining} left"
-        if not self._live:
-            self._unprinted += [line for key, line in best.items() if key not in self._best]
-        self._best = best
+    def _summarise(self, state: SweepState, now: float) -> None:
+        found, verdicts = forecast_of(state)
+        self._forecast, self._forecast_at, self._is_stale = found if found.done else None, now, False
+        for campaign, verdict in verdicts.items():
+            winner = verdict.winner
+            if winner and winner.standing != Standing.CRASHES and not isinstance(campaign, CapacityCampaign):
+                where = f" on {campaign.hardware.short_name}" * (len(state.slot_counts) > 1)
+                text = f"Best so far{where}: {_against_default(campaign, winner, verdict.default)}"
+                if self._winners.get(campaign) != winner.point and not self._live:
+                    self._unprinted.append(text)
+                self._winners[campaign], self._best[campaign] = winner.point, text
+            elif self._winners.pop(campaign, None) or (verdict.nearest and campaign not in self._best):
+                self._best[campaign] = f"{campaign.study.name}: nothing meets the goal so far"
 
     def _view(self) -> Any:
         from rich.console import Group
         from rich.table import Table
         from rich.text import Text
 
-        table = Table("Agent", "Point", "Step", "Readings", "Done", box=None, header_style="dim", pad_edge=False)
+        table = Table("Agent", "Measuring", "Step", "Use", "Done", box=None, header_style="dim", pad_edge=False)
         for slot, row in list(self._rows.items())[:_MOST_ROWS]:
             table.add_row(
                 *(Text(printable(cell)) for cell in (slot, row.point, row.phase, row.readings, str(row.count)))
             )
         more = [f"and {len(self._rows) - _MOST_ROWS} more agents"] if len(self._rows) > _MOST_ROWS else []
-        lines = (Text(printable(line)) for line in (*more, *self._best.values()))
-        return Group(Text(self._headline, "bold"), table, *lines)
+        lines = (Text(printable(line)) for line in (*more, *list(self._best.values())[-_MOST_BEST:]))
+        headline = self._phase
+        if known := self._forecast:
+            headline += f". {known.done} of about {known.total} measurements, about {_roughly(self._left_s)} left"
+        return Group(Text(printable(headline), "bold"), table, *lines)
 
     def _keep_log(self, log: Log) -> None:
         path = self._options.triton_output_path if log.source == "triton" else self._options.perf_output_path
@@ -177,26 +204,28 @@ class Progress:
                 print(printable(log.text), file=sys.stdout, flush=True)
 
 
-def _best_so_far(campaign: Campaign, is_confirming: bool) -> Estimate | None:
-    """Returns the best passing point so far, or None.
+def forecast_of(state: SweepState) -> tuple[Forecast, dict[Campaign, Verdict]]:
+    """Returns the forecast, and the verdicts so far on which it rests."""
+    verdicts = {campaign: judge(campaign.history, campaign.proposer.strategy.goal) for campaign in state.unfinished}
+    return forecast(state.campaigns, verdicts, state.slot_counts), verdicts
 
-    Until there are repeats, a glance at the first readings does as well as the ranking, and costs far less.
-    """
-    goal = campaign.proposer.strategy.goal
-    if is_confirming:
-        winner = judge(campaign.history, goal).winner
-        return winner if winner and winner.standing != Standing.CRASHES else None
-    passing = [
-        (goal.score(reading.figures), point, reading)
-        for point, record in campaign.history.records.items()
-        if record.is_ranked and (reading := record.first) and reading.figures and not reading.overloaded
-        if goal.passes(campaign.history.outputs.annotate(point.variant, reading.figures, is_final=True))
-        if point.variant not in campaign.history.crashes
-    ]
-    if not passing:
-        return None
-    _, point, reading = max(passing, key=lambda entry: entry[0])
-    return Estimate(point, reading.figures, (), ())
+
+def _against_default(campaign: Campaign, winner: Estimate, default: Estimate | None) -> str:
+    text = words.describe_row(words.describe_variant(campaign.study.named(winner.point.variant)), winner)
+    if default is None or winner.point.variant.is_default:
+        return text
+    if not default.passes:
+        return f"{text}; the default has not met the goal so far"
+    entry, tag, _ = next(campaign.proposer.strategy.goal.terms())
+    if not (theirs := default.figures[entry].get(tag)):
+        return text
+    change = words.percent(winner.figures[entry][tag] / theirs - 1)
+    return f"{text}; {words.metric_name(tag)} {change} against the default's {words.amount(tag, theirs)}"
+
+
+def _roughly(seconds: float) -> str:
+    """A forecast is not good to the second."""
+    return words.duration(seconds if seconds < 20 else float(f"{seconds:.1g}") if seconds < 300 else seconds)
 
 
 def _readings(sample: Sample) -> str:

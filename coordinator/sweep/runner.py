@@ -47,7 +47,7 @@ class Runner:
                 with contextlib.suppress(asyncio.TimeoutError):
                     first = [await tasks.wait_for(self._news.get(), _TICK_S)]
                 await self._step(first, events.Tick())
-                self._progress.tick(self.state.campaigns, self.state.slot_count, self.state.seconds_left)
+                self._progress.tick(self.state)
                 if error := self._lack_of_agents():
                     await self._step([], events.Stopped("no agent was left"))
                     raise error
@@ -116,12 +116,12 @@ class Runner:
     def _follow(self, instruction: events.Instruction) -> None:
         match instruction:
             case events.StartTrial(slot):
-                self._progress.started(slot, instruction.description)
+                self._progress.started(instruction)
                 call = self._calls[slot] = asyncio.create_task(self._call(self._slots[slot], instruction))
                 self._running.add(call)
                 call.add_done_callback(self._running.discard)
-            case events.ShowReading(slot, description, proposal, reading, seconds):
-                self._progress.result(slot, description, reading, proposal, seconds)
+            case events.ShowReading(slot, description, _, reading):
+                self._progress.result(slot, description, reading)
             case events.Tell(text, level):
                 getattr(self._progress, level)(text)
 

@@ -31,9 +31,9 @@ from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
 from tritune.coordinator.sweep.events import Event, Instruction, Tell
 from tritune.coordinator.sweep.job import Job
 from tritune.coordinator.sweep.output_checks import Order
-from tritune.coordinator.sweep.progress import USUAL_POINT_S
 from tritune.coordinator.sweep.savings import savings_for
 from tritune.coordinator.sweep.study import Study
+from tritune.coordinator.sweep.time_left import USUAL_POINT_S
 from tritune.coordinator.sweep.timesheet import Timesheet
 
 # A slot rests after a fault, twice as long each time.
@@ -73,8 +73,13 @@ class SweepState:
         self._timesheet = Timesheet(now)
 
     @property
-    def slot_count(self) -> int:
-        return len(self._slots)
+    def slot_counts(self) -> dict[str, int]:
+        """Returns the number of slots of each hardware class."""
+        return {class_id: len(names) for class_id, names in self._present.items()}
+
+    @property
+    def unfinished(self) -> list[Campaign]:
+        return [campaign for campaign in self.campaigns if not self._is_finished(campaign)]
 
     @property
     def seconds_left(self) -> float | None:

@@ -20,6 +20,12 @@ class ReportOptions(FileOptions, GoalOptions):
     num_top_model_configs: int = option(
         FROM_ZERO, 0, "The number of configs in a summary across models.", IN_PROFILE_AND_REPORT
     )
+    require_winner: bool = option(
+        SWITCH,
+        False,
+        "Exit with status 1 if nothing meets the constraints, or only configs that crashed. Results are still written.",
+        IN_PROFILE_AND_REPORT,
+    )
     skip_summary_reports: bool = option(SWITCH, False, "Write no summary PDFs.", IN_PROFILE_AND_REPORT)
     skip_detailed_reports: bool = option(SWITCH, False, "Write no detailed PDFs.", IN_PROFILE_AND_REPORT)
     all_points: bool = option(

@@ -1,0 +1,61 @@
+"""How sure an answer is, in whole sentences. The terminal and page one have the same."""
+
+from collections.abc import Iterator
+
+from tritune.common.metrics import P99
+from tritune.common.points import FIRST_HOLD
+from tritune.coordinator import words
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report import answer, evidence, outputs, steadiness
+from tritune.coordinator.report.results import Ranking, Result
+
+
+def sentences(result: Result, ranking: Ranking) -> list[str]:
+    found = [_confirmation(result, ranking), *_doubts(result, ranking), outputs.sentence(ranking)]
+    return list(filter(None, [*found, steadiness.sentence(ranking)]))
+
+
+def _confirmation(result: Result, ranking: Ranking) -> str:
+    row = ranking.featured
+    if ranking.verdict.winner is None:
+        return f"The nearest config was measured {words.times(1 + row.repeats)} at that load."
+    if result.is_confirmed(row):
+        held = f", and then held under load for {words.duration(row.held_s)}" if row.held_s else ""
+        kept = " It kept every limit." * any(result.goal.limits())
+        return f"Confirmed: {result.name_of(row)} was measured {_again(ranking, row)}{held}.{kept}"
+    if any(one.repeats for one in ranking.rows):
+        return "Not confirmed: a warning below says why."
+    return f"Not confirmed. {evidence.why_unconfirmed(result, ranking, row)}"
+
+
+def _again(ranking: Ranking, row: Estimate) -> str:
+    """Where a model is slow to load, repeats share a server."""
+    readings, text = ranking.history.records[row.point].counted, f"{words.times(row.repeats)} more"
+    servers = {number: one.conditions.server_id for number, one in readings.items() if one.conditions}
+    before_hold = [server for number, server in servers.items() if number < FIRST_HOLD]
+    if len(set(before_hold)) < len(before_hold):
+        of_repeats = {server for number, server in servers.items() if 0 < number < FIRST_HOLD}
+        return f"{text}, on {words.plural(len(of_repeats), 'start')} of the server"
+    return f"{text}, {'each time ' * (row.repeats > 1)}on a newly started server"
+
+
+def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
+    row, verdict = ranking.featured, ranking.verdict
+    if any(row.intervals):
+        yield "A figure with ± or a range is a 95% interval: another run on this host is likely to fall within it."
+    close = [words.describe_limit(one.limit) for one in answer.margins(result, row) if one.is_close]
+    if close and result.is_confirmed(row):
+        yield f"It has little to spare, so a later run may not keep {' and '.join(close)}."
+    if row.expected != row.figures:
+        p99 = words.amount(P99, row.expected[0].get(P99, 0.0))
+        yield f"With the stalls that other measurements met, its p99 latency would be about {p99} in a long run."
+    if row.overloaded:
+        yield "It is overloaded: the server did not keep up with the request rate."
+    is_default = ranking.is_like_default(row.point.variant)
+    tied = [one for one in verdict.tied if one.point.variant not in ranking.twins]
+    if tied := [one for one in tied if not (is_default and one.point.variant.is_default)]:
+        names = words.listing([result.describe(one.point.variant) for one in tied])
+        yield f"It ties with {names}. A tie goes to the config that is best tested, and then to the smallest."
+    if verdict.winner is None and row.point.is_open_loop:
+        yield "No rate that was tried keeps the limits, so no number of replicas is advised."
+    yield answer.doubt_about_default(result, ranking)

@@ -1,0 +1,57 @@
+"""Each chart makes one point, and its title says it."""
+
+from collections.abc import Sequence
+
+from tritune.common.metrics import METRICS
+from tritune.coordinator import words
+from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.report import answer
+from tritune.coordinator.report.results import Ranking, Result, totals
+
+_FLAT = 1.1  # Figures within this factor of each other are called the same.
+
+
+def of_trade_off(result: Result, ranking: Ranking, tag: str) -> str:
+    """`tag` is that of the figure which the chart shows upwards."""
+    row, default = ranking.featured, ranking.verdict.default
+    within = "Within the limits, " if any(result.goal.limits()) else "At its best, "
+    if ranking.verdict.winner is None:
+        return "No measurement meets the goal"
+    objective = next(result.goal.terms())[1]
+    if objective in totals(row) and not METRICS[objective].higher_is_better:
+        lowest = f"the lowest {words.metric_name(objective)}, {words.amount(objective, totals(row)[objective])}"
+        return f"{within}the chosen config has {lowest}"
+    ours = words.amount(tag, totals(row)[tag])
+    if default is None or ranking.is_like_default(row.point.variant):
+        return f"{within}the {'default' if default else 'chosen'} config serves {ours}"
+    if not default.passes:
+        return f"The chosen config meets the goal at {ours}, and the default does not meet it"
+    if all(gain.verdict == answer.NO_DIFFERENCE for gain in answer.objective_gains(result, ranking)):
+        return f"{within}the best config and the default both serve about {ours}"
+    return f"{within}the chosen config serves {ours} and the default {words.amount(tag, totals(default)[tag])}"
+
+
+def of_curves(tag: str, curves: Sequence[tuple[str, Sequence[Estimate]]]) -> str:
+    """Says how a figure differs between configs, or how it changes with the load where there is only one."""
+    values = {name: own for name, rows in curves if (own := [totals(row)[tag] for row in rows if tag in totals(row)])}
+    metric = words.capitalised(words.metric_name(tag))
+    if len(values) == 1:
+        return of_range(tag, next(iter(values.values())), "with the load")
+    peaks = {name: max(own) for name, own in values.items()}
+    lowest, highest = min(peaks, key=peaks.__getitem__), max(peaks, key=peaks.__getitem__)
+    if peaks[highest] <= _FLAT * peaks[lowest]:
+        return f"{metric} peaks near {words.amount(tag, peaks[highest])} for all these configs"
+    low, high = (words.amount(tag, peaks[name]) for name in (lowest, highest))
+    return f"{metric} peaks at {high} for {highest}, and at {low} for {lowest}"
+
+
+def of_range(tag: str, values: Sequence[float], when: str) -> str:
+    metric, low, high = words.capitalised(words.metric_name(tag)), min(values), max(values)
+    if high <= _FLAT * low:
+        return f"{metric} {'stays near' if values[1:] else 'is'} {words.amount(tag, (low + high) / 2)}"
+    return f"{metric} ranges from {words.amount(tag, low)} to {words.amount(tag, high)} {when}"
+
+
+def of_largest_part(parts: dict[str, float], whole: str) -> str:
+    largest = max(parts, key=parts.__getitem__)
+    return f"{largest} takes the largest share of {whole}: {parts[largest] / (sum(parts.values()) or 1.0):.0%}"

@@ -1,0 +1,135 @@
+"""The decision that a report leads with: deploy this, keep the default, or nothing meets the goal."""
+
+from dataclasses import dataclass
+
+from tritune.common.errors import RunError
+from tritune.common.metrics import METRICS
+from tritune.coordinator import words
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.report import answer, deployment, economics
+from tritune.coordinator.report.answer import BETTER, Gain
+from tritune.coordinator.report.economics import Offer
+from tritune.coordinator.report.results import Ranking, Result, totals
+
+DEPLOY, KEEP_DEFAULT, NOTHING_PASSES = "deploy", "keep_default", "nothing_passes"
+_AS_A_FACTOR = 1.0  # From this gain on, "3 times as much" is plainer than "200% more".
+
+
+@dataclass(frozen=True)
+class Decision:
+    kind: str
+    headline: str
+
+
+def leading_first(offers: list[Offer]) -> list[Offer]:
+    """Puts the hardware that answers the question first: the cheapest where prices were given, or else the best."""
+    cheapest = economics.cheapest(offers)
+    is_safe = cheapest is not None and not _failure(cheapest.ranking)
+    return sorted(offers, key=lambda offer: not (is_safe and offer is cheapest))
+
+
+def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
+    ranking, row = offer.ranking, offer.ranking.featured
+    if _failure(ranking):
+        return Decision(NOTHING_PASSES, _why_nothing(result, ranking))
+    reason = _reason_to_change(result, ranking)
+    # A plan's capacity was measured for the winner alone, so it cannot be said of a default that only ties.
+    is_kept = ranking.is_like_default(row.point.variant) or not (reason or offer.deployment)
+    where = f" on {ranking.name}" if offers[1:] else ""
+    if where and offer is economics.cheapest(offers) and sum(one.cost_per_million is not None for one in offers) > 1:
+        where += ", the cheapest hardware"
+    name = "the default config" if is_kept else result.name_of(row)
+    if not (result.is_triton or result.sweep.command):
+        headline = f"The server does best with {words.load_in_words(row.point.demands)}{_giving(result, row)}"
+    elif any(one.repeats for one in ranking.rows) and not result.is_confirmed(row):
+        headline = f"No config is confirmed yet. The best so far{where} is {name}{reason or _giving(result, row)}"
+    elif offer.deployment:
+        headline = f"Deploy {deployment.replicas(offer)} of {name}{where}, to serve {deployment.target(offer)}"
+    elif is_kept:
+        headline = f"Keep the default config{where}: {_reason_to_keep(result, ranking)}"
+    else:
+        headline = f"Deploy {name}{where}{reason}"
+    if cost := deployment.short_cost(offer):
+        headline += f". {cost}"
+    is_untested = not any(one.repeats for one in ranking.rows)
+    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline + " (not confirmed)" * is_untested)
+
+
+def require_winners(results: list[Result]) -> None:
+    """Raises an error for the models of which nothing may be deployed."""
+    problems = [
+        f"'{result.sweep.subject}': {_why_nothing(result, result.rankings[0])}."
+        for result in results
+        if _failure(result.rankings[0])
+    ]
+    if problems:
+        raise RunError("\n".join([*problems, "A winner is required. Loosen the constraints, or widen the search."]))
+
+
+def _failure(ranking: Ranking) -> bool:
+    return ranking.verdict.winner is None or ranking.featured.standing == Standing.CRASHES
+
+
+def _why_nothing(result: Result, ranking: Ranking) -> str:
+    row = ranking.featured
+    name = "the default config" if ranking.is_like_default(row.point.variant) else result.name_of(row)
+    if row.standing == Standing.CRASHES:
+        return f"No config is safe to deploy. The best, {name}, has crashed"
+    if row.broke and row.passes:
+        return f"No config is safe to deploy. The best, {name}, failed when it was measured again"
+    same = " with the default's outputs" * bool(ranking.forgone and not any(result.goal.output_limits()))
+    text = f"Nothing meets the goal{same}. The nearest is {name}"
+    if row.overloaded:
+        return f"{text}, which cannot keep up with {words.load_in_words(row.point.demands)}"
+    for margin in answer.margins(result, row):
+        tag, whose = margin.limit.tag, answer.of_model(result, margin.entry, margin.limit.tag)
+        if margin.value is None:
+            return f"{text}, whose {words.metric_name(tag)}{whose} was not measured"
+        if margin.limit.spare(margin.value) < 0:
+            figure, bound = words.amount(tag, margin.value), words.bound(margin.limit)
+            return f"{text}: its {words.metric_name(tag)}{whose} is {figure}, and the limit is {bound}"
+    return text
+
+
+def _reason_to_change(result: Result, ranking: Ranking) -> str:
+    """Returns why the winner beats the default, to follow its name. It is empty if it makes no difference."""
+    row, default = ranking.featured, ranking.verdict.default
+    if ranking.is_like_default(row.point.variant):
+        return ""
+    if default is None:
+        return _giving(result, row)
+    if not default.passes:
+        return ": it meets the goal, and the default does not"
+    for gain in answer.objective_gains(result, ranking):
+        if gain.verdict == BETTER:
+            return _gaining(result, gain, row, default)
+    if default.standing < row.standing:
+        return ": it meets the goal safely, and the default does not"
+    ours, theirs = row.point.needs, default.point.needs
+    if ours[:2] < theirs[:2] and ranking.gpus_taken(row.point) < ranking.gpus_taken(default.point):
+        return ": it does as well as the default on fewer GPUs"
+    return ": it does as well as the default with fewer instances" if ours[1] < theirs[1] else ""
+
+
+def _gaining(result: Result, gain: Gain, row: Estimate, default: Estimate) -> str:
+    metric = words.metric_name(gain.tag) + answer.of_model(result, gain.entry, gain.tag)
+    if not METRICS[gain.tag].higher_is_better:
+        before, after = (words.amount(gain.tag, one.figures[gain.entry][gain.tag]) for one in (default, row))
+        return f": it cuts the {metric} from {before} to {after}"
+    if gain.change >= _AS_A_FACTOR:
+        return f": it gives {1 + gain.change:,.1f} times the default's {metric}"
+    return f": it gives {words.share(gain.change)} more {metric} than the default"
+
+
+def _reason_to_keep(result: Result, ranking: Ranking) -> str:
+    row = ranking.featured
+    if not ranking.is_like_default(row.point.variant):
+        return f"the best other, {result.name_of(row)}, makes no difference"
+    if all(map(ranking.is_like_default, ranking.verdict.by_variant)):
+        return f"no other gave a result, and {_giving(result, row).removeprefix(': ')}"
+    return "no other with the same outputs did better" if ranking.forgone else "no other did clearly better"
+
+
+def _giving(result: Result, row: Estimate) -> str:
+    tag = next(result.goal.terms())[1]
+    return f": its {words.metric_name(tag)} is {words.amount(tag, totals(row)[tag])}" if tag in totals(row) else ""

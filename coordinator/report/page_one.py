@@ -1,0 +1,174 @@
+"""Page one of a summary. It must stand alone, for a reader who has never used tritune."""
+
+from collections.abc import Iterator
+
+from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKENS_PER_USER
+from tritune.coordinator import words
+from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.config.output_paths import BEST
+from tritune.coordinator.report import (
+    answer,
+    blocks,
+    certainty,
+    decision,
+    deployment,
+    economics,
+    provenance,
+    start_command,
+    warnings,
+    worth,
+)
+from tritune.coordinator.report.economics import Offer
+from tritune.coordinator.report.pdf import Report
+from tritune.coordinator.report.results import Ranking, Result, totals
+
+# Anything longer follows on page two, so that page one need not shrink.
+_MOST_CHANGED_LINES, _MOST_WORTHS = 8, 5
+
+
+def write(report: Report, result: Result, offer: Offer, offers: list[Offer], options: ReportOptions) -> None:
+    ranking, decided = offer.ranking, decision.decide(result, offer, offers)
+    is_deployed = decided.kind == decision.DEPLOY
+    changes = _changed_lines(result, ranking) if is_deployed else []
+    has_few_changes = len(changes) <= _MOST_CHANGED_LINES
+    has_few_settings = len(worth.worths(result, ranking)) <= _MOST_WORTHS
+    with report.one_page():
+        report.text(f"How to serve {result.title_on(ranking)}", "small")
+        report.heading(decided.headline, "title")
+        report.heading("What comes nearest" if decided.kind == decision.NOTHING_PASSES else "What to deploy")
+        report.text(" ".join(_what_it_is(result, ranking, decided)))
+        if has_few_changes:
+            _changes(report, changes)
+        else:
+            report.text("The changes to config.pbtxt follow after this page.")
+        if decided.kind != decision.NOTHING_PASSES:
+            _command(report, result, ranking, is_deployed)
+        if plan := list(deployment.sentences(result, offer)):
+            report.text(" ".join(plan))
+        if offer is offers[0] and offers[1:]:
+            _which_hardware(report, result, offers, options)
+        _gains(report, result, ranking, decided)
+        if has_few_settings:
+            blocks.settings(report, result, ranking)
+        report.heading("How sure this is")
+        report.text(" ".join(certainty.sentences(result, ranking)))
+        for caution in (*warnings.ranking_warnings(result, ranking), *warnings.left_out(result)):
+            report.text(f"Warning: {caution.text}", "warning")
+        report.heading("What was measured")
+        report.facts(provenance.facts(result, ranking))
+        report.text(" ".join(_terms(result, ranking)), "small")
+    if not has_few_changes:
+        report.heading("The changes to config.pbtxt")
+        _changes(report, changes)
+    if not has_few_settings:
+        blocks.settings(report, result, ranking)
+
+
+def _what_it_is(result: Result, ranking: Ranking, decided: decision.Decision) -> Iterator[str]:
+    row, default = ranking.featured, ranking.verdict.default
+    if not (result.is_triton or result.sweep.command):
+        yield f"The server at {result.sweep.url} was measured as it was running, so only its load was searched."
+        return
+    is_default = ranking.is_like_default(row.point.variant)
+    usual = "The default config, which is how the model was set up before tuning,"
+    theirs = f"{usual} has {answer.describe_config(result, ranking, default or row)}." * bool(default or is_default)
+    ours = f"{result.name_of(row)} has {answer.describe_config(result, ranking, row)}." * (not is_default)
+    if decided.kind == decision.KEEP_DEFAULT:
+        yield from filter(None, ["Nothing needs to change.", theirs, ours])
+        if not is_default and row.held_s and any(result.goal.limits()):
+            yield f"Only {result.name_of(row)} was held under load to prove the limits, so {BEST} has that one."
+        return
+    yield from filter(None, [ours, theirs])
+    first = result.rankings[0]
+    if decided.kind == decision.DEPLOY and result.is_triton and row.point.variant != first.featured.point.variant:
+        yield f"Its files are in output_model_repository, as {BEST} has the config for {first.name}."
+
+
+def _changed_lines(result: Result, ranking: Ranking) -> list[str]:
+    changes, several = answer.config_changes(result, ranking, ranking.featured), len(result.sweep.models) > 1
+    return [line for model, lines in changes.items() for line in [f"# {model}"] * several + lines]
+
+
+def _changes(report: Report, lines: list[str]) -> None:
+    if lines:
+        report.text('In config.pbtxt, remove the lines with "-", and add those with "+":', "lead-in")
+        report.code(lines)
+
+
+def _command(report: Report, result: Result, ranking: Ranking, is_deployed: bool) -> None:
+    if result.sweep.command:
+        shown = ranking.featured if is_deployed else ranking.verdict.default or ranking.featured
+        report.text("This command starts it:", "lead-in")
+        report.code(start_command.printed_lines(result, shown.point.variant))
+    elif is_deployed and (lines := answer.other_changes(result, ranking.featured)):
+        report.text("It also needs this:", "lead-in")
+        report.code(lines)
+
+
+def _gains(report: Report, result: Result, ranking: Ranking, decided: decision.Decision) -> None:
+    row = ranking.featured
+    report.heading("What it gains" if decided.kind == decision.DEPLOY else "What it gives")
+    name = "the default config" if ranking.is_like_default(row.point.variant) else result.name_of(row)
+    name = name if result.is_triton or result.sweep.command else "the server"
+    lines = [f"With {words.load_in_words(row.point.demands)}, {name} {_gives(result, ranking)}."]
+    report.text(" ".join([*lines, *answer.gain_sentences(result, ranking), *answer.margin_sentences(result, row)]))
+    blocks.gains(report, result, ranking, row)
+
+
+def _gives(result: Result, ranking: Ranking) -> str:
+    row = ranking.featured
+    if result.is_shared:
+        return f"serves {words.amount(THROUGHPUT, totals(row)[THROUGHPUT])} in all"
+    tag = words.rate_of(row.figures[0])
+    text = f"serves {words.amount(tag, row.figures[0][tag], row.intervals[0].get(tag))}"
+    if TOKENS_PER_USER in row.figures[0]:
+        text += f", and each user reads {words.amount(TOKENS_PER_USER, row.figures[0][TOKENS_PER_USER])}"
+    elif P99 in row.figures[0] and all(limit.tag != P99 for _, limit in result.goal.limits()):
+        text += f" at a p99 latency of {words.amount(P99, row.figures[0][P99], row.intervals[0].get(P99))}"
+    return text
+
+
+def _which_hardware(report: Report, result: Result, offers: list[Offer], options: ReportOptions) -> None:
+    def optional(value: float | None) -> str:
+        return "" if value is None else words.number(value)
+
+    lines = [
+        [
+            offer.ranking.name,
+            offer.ranking.hardware.describe_gpus(),
+            result.name_of(offer.ranking.featured) if offer.throughput else "nothing passes",
+            *map(optional, (offer.throughput, offer.per_joule, offer.cost_per_million, offer.cost_per_million_tokens)),
+            deployment.capacity_cell(offer),
+            str(offer.deployment.replicas if offer.deployment else ""),
+            optional(offer.cost_per_hour),
+        ]
+        for offer in offers
+    ]
+    header = [
+        "Hardware",
+        "GPUs",
+        "Best config",
+        words.heading(THROUGHPUT),
+        "Inferences per joule",
+        "Cost of a million inferences",
+        "Cost of a million tokens",
+        "One replica holds (requests/s)",
+        "Replicas",
+        "Their cost an hour",
+    ]
+    report.heading("Which hardware")
+    report.table(header, lines, [0])
+    unpriced = [one.ranking.name for one in offers if one.throughput and one.price is None]
+    texts = [deployment.cheapest_sentence(offers, options.target_rate)]
+    texts += [f"No price was given for {words.listing(unpriced)}."] * bool(unpriced and economics.cheapest(offers))
+    report.text(" ".join(filter(None, [*texts, "Each kind of hardware has pages of its own further on."])), "small")
+
+
+def _terms(result: Result, ranking: Ranking) -> Iterator[str]:
+    yield "A config is one set of serving settings."
+    if result.is_triton and not result.is_one_engine:
+        yield (
+            "An instance is one loaded copy of the model. Dynamic batching lets the server join requests into batches."
+        )
+    if any(METRICS[tag].percentile for tag in totals(ranking.featured) if tag in METRICS):
+        yield "A p99 is the time that 99 of 100 requests stay within."

@@ -1,0 +1,123 @@
+"""The library: what the commands do, with Python's values in place of flags and exceptions in place of exits."""
+
+import os
+import signal
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tritune.common import signals
+from tritune.common.grpc_environment import grpc_environment
+from tritune.coordinator.checkpoint import contents as checkpoint
+from tritune.coordinator.checkpoint.contents import Contents
+from tritune.coordinator.checkpoint.records import Sweep
+from tritune.coordinator.config.load import load_values
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options.declaration import PROFILE, REPORT
+from tritune.coordinator.report import decision, measurements, stored, summary_json
+from tritune.coordinator.report.results import Result
+from tritune.coordinator.report.summary_json import Tally
+from tritune.coordinator.terminal import Terminal
+
+
+class Results:
+    """What a checkpoint held when `tritune.profile` or `tritune.load` returned it.
+
+    Its methods measure nothing and write nothing. Each takes the options of `tritune report` as keywords, and an
+    option that is not given stays as the sweep had it.
+    """
+
+    def __init__(self, folder: Path, contents: Contents, sweeps: list[Sweep], tally: Tally) -> None:
+        self._folder, self._contents, self._sweeps, self._tally = folder, contents, sweeps, tally
+
+    def __repr__(self) -> str:
+        return f"<tritune.Results of {'; '.join(one.subject for one in self._sweeps) or 'no model'} in {self._folder}>"
+
+    def summary(self, **options: Any) -> dict[str, Any]:
+        """Returns the answer, in the form of results/summary.json.
+
+        Args:
+            **options: Another goal to rank the same readings by, such as `latency_budget=30` or
+                `objectives=["gpu_used_memory"]`. `prices_per_hour` and `target_rate` ask for costs and replicas.
+
+        Raises:
+            InputError: An option is wrong, or an objective was never measured.
+            RunError: Nothing has been measured yet, or `require_winner` is set and nothing meets the goal.
+        """
+        results, asked = self._ranked(options)
+        if asked.require_winner:
+            decision.require_winners(results)
+        return summary_json.document(results, asked, self._tally)
+
+    def rows(self, **options: Any) -> list[dict[str, Any]]:
+        """Returns a flat dict for each reading, as results/measurements.csv has them.
+
+        All have the same keys, so `pandas.DataFrame(results.rows())` works. What was not measured is None.
+
+        Args:
+            **options: `profile_models` chooses models, and `all_points=True` adds the readings of earlier sweeps
+                of the same model files.
+
+        Raises:
+            InputError: An option is wrong.
+        """
+        asked = self._options(options)
+        return measurements.rows(stored.gather_all(self._contents, self._sweeps, asked)[0])
+
+    def _ranked(self, options: Mapping[str, Any]) -> tuple[list[Result], Options]:
+        return stored.ranked(self._contents, self._sweeps, self._options(options))
+
+    def _options(self, options: Mapping[str, Any]) -> Options:
+        asked = load_values(REPORT, None, options, Terminal().warn)
+        return replace(asked, checkpoint_directory=str(self._folder))
+
+
+def profile(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **options: Any) -> Results:
+    """Runs or resumes a sweep, and writes all that `tritune profile` writes.
+
+    It returns when the sweep is over, and may be called inside a running event loop, as in a notebook.
+
+    Args:
+        config: The path of a config file, or a mapping of what such a file holds.
+        **options: Any option, spelt as in a config file, such as `latency_budget=100`. These win over `config`,
+            as flags do. `quiet=True` prints nothing.
+
+    Raises:
+        InputError: Something that was given is wrong. The message names the cause and the mend.
+        RunError: The sweep could not be done, or `require_winner` is set and nothing meets the goal.
+        OSError: A file could not be read or written.
+        KeyboardInterrupt: The sweep was interrupted. All that it measured is saved, and the same call goes on.
+    """
+    warnings: list[str] = []
+    asked = load_values(PROFILE, config, options, warnings.append)
+    terminal = Terminal.of(asked.quiet, asked.verbose, warnings)
+    folder, stop = Path(asked.checkpoint_directory), threading.Event()
+    with grpc_environment():
+        from tritune.coordinator.commands import profile as command  # `load` has no need of gRPC and the search.
+
+        subjects = command.prepare(asked, terminal)
+        if asked.dry_run:
+            return Results(folder, Contents(), [], Tally())
+        # The sweep has an event loop of its own, and this thread may already run one.
+        with ThreadPoolExecutor(1, "tritune") as pool, signals.handling(stop.set, [signal.SIGINT]):
+            try:
+                finished = pool.submit(command.sweep, asked, subjects, terminal, stop).result()
+            finally:
+                stop.set()  # Whatever else ends the wait must not leave the sweep running.
+    return Results(folder, *finished)
+
+
+def load(checkpoint_directory: str | os.PathLike[str] = "checkpoints") -> Results:
+    """Opens the results in a checkpoint directory. A sweep may still be writing to it.
+
+    It also opens the checkpoint directory of Triton Model Analyzer.
+
+    Raises:
+        InputError: The directory holds no checkpoint, or one that cannot be read.
+    """
+    folder = Path(checkpoint_directory).expanduser().absolute()
+    contents = checkpoint.read(folder, Terminal().warn)
+    return Results(folder, contents, list(contents.latest_sweeps().values()), Tally())
