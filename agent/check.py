@@ -50,4 +50,4 @@ async def check(host: Host, server: Server) -> None:
         await host.release()
     if result.failure:
         raise RunError(f"This host cannot measure a Python model. {result.failure.explain()}")
-    print(f"This host can measure: a tiny model ran at {result.loads[0].metrics[THROUGHPUT]:.0f} infer/sec.")
+    print(f"This host can measure: a tiny model ran at {result.loads[0].metrics[THROUGHPUT]:.0f} inferences/s.")

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from tritune.common.about import PrintVersion
 from tritune.common.errors import InputError, run_command
+from tritune.common.grpc_environment import grpc_environment
 
 _DEFAULT_LISTEN = "127.0.0.1:7710"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Children only exec.
     options = build_parser().parse_args(arguments)
-    return run_command(lambda: _run(options))
+    with grpc_environment():
+        return run_command(lambda: _run(options))
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -67,6 +67,12 @@ def listing(items: Sequence[str]) -> str:
     return "; ".join(items[:_MOST_NAMED]) + more
 
 
+def in_a_sentence(names: Sequence[str]) -> str:
+    """Joins short names as a sentence does: a, b and c."""
+    names = [*names[:_MOST_NAMED], *[f"{len(names) - _MOST_NAMED:,} more"] * (len(names) > _MOST_NAMED)]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
 def share(value: float) -> str:
     return f"{100 * value:.{2 if value < 0.995 else 3}g}%" if value >= 1e-6 or not value else "under 0.0001%"
 
@@ -124,7 +130,8 @@ def _with_unit(tag: str, text: str) -> str:
 
 
 def describe_limit(limit: Limit) -> str:
-    return f"the {metric_name(limit.tag)} at {'most' if limit.is_max else 'least'} {bound(limit)}"
+    name = metric_name(limit.tag)
+    return f"{'an' if name[0] in 'aeiou' else 'a'} {name} of at {'most' if limit.is_max else 'least'} {bound(limit)}"
 
 
 def rate_of(figures: Mapping[str, float]) -> str:
@@ -173,6 +180,8 @@ def load_in_words(demands: Sequence[Demand]) -> str:
             load = f"{demand.traffic_scale:g} times the log's traffic ({load} at its peak)"
         return load + f", in batches of {demand.batch_size}" * (demand.batch_size > 1)
 
+    if demands[1:] and len(set(demands)) == 1:
+        return f"{one(demands[0])} for each model"
     return " and ".join(map(one, demands))
 
 
@@ -194,12 +203,12 @@ def describe_figures(
     return " and ".join(parts) + (" (overloaded)" if overloaded else "")
 
 
-def describe_settings(named: NamedVariant) -> str:
+def describe_settings(named: NamedVariant, shown_apart: re.Pattern[str] = _BATCHING_PATHS) -> str:
     """Returns where a variant differs from the default, but for instances and batching, which reports show apart."""
     parts = []
     for label, model, changes in zip(named.labels, named.variant.models, named.changes, strict=True):
         whose = f"{label.rpartition('_config_')[0]}: " if named.labels[1:] else ""
-        written = {path: value for path, value in changes.items() if not _BATCHING_PATHS.fullmatch(path)}
+        written = {path: value for path, value in changes.items() if not shown_apart.fullmatch(path)}
         own = [f"{path}={_shortened(value or 'unset')}" for path, value in (written | dict(model.settings)).items()]
         parts += [whose + ", ".join(own)] if own else []
     return "; ".join(parts)

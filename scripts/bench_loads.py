@@ -58,8 +58,8 @@ def live(folder: Path) -> None:
         stolen_s = psutil.cpu_times().steal
         served[load_s], p99 = harness.long_run(own / "best_model_repository", "staged", best["load"]["concurrency"], 30)
         print(
-            f"Loads of {load_s} s: {loads}{seconds:.0f} s; the winner serves {served[load_s]:.0f} infer/sec at a p99 "
-            f"of {p99:.0f} ms (budget {BUDGET_MS}), confirmed: {best['confirmed']}. It is {best['instances']} x "
+            f"Loads of {load_s} s: {loads}{seconds:.0f} s; the winner serves {served[load_s]:.0f} inferences/s at a "
+            f"p99 of {p99:.0f} ms (budget {BUDGET_MS}), confirmed: {best['confirmed']}. It is {best['instances']} x "
             f"{best['max_batch_size']} at {best['load']['concurrency']}, and claims {best['metrics'][P99]:.0f} ms. "
             f"A hypervisor kept back {psutil.cpu_times().steal - stolen_s:.1f} s of that run.",
             flush=True,

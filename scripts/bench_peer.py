@@ -124,7 +124,7 @@ def quick_search(folder: Path, given: str | None, budget: int, boards: list[str]
     def check(name: str, winner: Path, load: Any, claim: float) -> None:
         throughput, p99 = harness.long_run(winner, "staged", load, 30)
         print(
-            f"    The winner of {name} in a 30 s run: {throughput:.0f} infer/sec ({throughput / claim - 1:+.1%} "
+            f"    The winner of {name} in a 30 s run: {throughput:.0f} inferences/s ({throughput / claim - 1:+.1%} "
             f"on its claim), p99 {p99:.1f} ms",
             flush=True,
         )

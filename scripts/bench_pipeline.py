@@ -41,7 +41,7 @@ if __name__ == "__main__":
                 min(capacity(*m) for m in members),
             )
             print(
-                f"{title}: {reached:.0f} of {best:.0f} infer/sec, a share of {reached / best:.2f} (target 0.9), "
+                f"{title}: {reached:.0f} of {best:.0f} inferences/s, a share of {reached / best:.2f} (target 0.9), "
                 f"in {result['run']['measured']} measurements (at most 60) and {seconds:.0f} s; "
                 + harness.time_spent(folder / "out"),
                 flush=True,

@@ -199,7 +199,7 @@ def calm(release: str, runs: int) -> None:
                 arguments = ["-m", harness.staged_repository(folder), "--profile-models=staged", "--latency-budget=100"]
                 seconds[name].append(harness.timed([*command, "profile", *arguments], folder))
                 best = harness.summary(folder)["models"]["staged"]["best"]
-            found = f"{best['metrics'][THROUGHPUT]:.0f} infer/sec, confirmed: {best['confirmed']}"
+            found = f"{best['metrics'][THROUGHPUT]:.0f} inferences/s, confirmed: {best['confirmed']}"
             print(f"{name}: {seconds[name][-1]:.0f} s, {found}", flush=True)
     ours, theirs = (statistics.fmean(seconds[name]) for name in ("this", "release"))
     print(

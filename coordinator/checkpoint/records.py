@@ -196,7 +196,8 @@ class OutputCheck(_Record, frozen=True, tag="output_check"):
 
 
 # Reasons why something was not measured, which more time does not mend.
-TOO_FEW_GPUS, TOO_FEW_STARTS = "no slot has enough GPUs", "the search had no more starts"
+TOO_FEW_GPUS = "no agent can give one server that many GPUs"
+TOO_FEW_STARTS = "the search had started the server as often as it may"
 
 
 class Ending(_Record, frozen=True, tag="ending"):

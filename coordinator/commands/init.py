@@ -18,7 +18,7 @@ from tritune.coordinator.config.nodes import quoted
 from tritune.coordinator.config.options.declaration import REPORT
 from tritune.coordinator.config.output_paths import is_model
 from tritune.coordinator.plan.checks import guessed_shape
-from tritune.coordinator.plan.plan import Plan
+from tritune.coordinator.plan.plan import Plan, without_repeats
 from tritune.coordinator.plan.repository import Repository
 from tritune.coordinator.plan.streams import stream_of
 from tritune.coordinator.plan.subject import Subject, subjects
@@ -141,7 +141,7 @@ def _section(draft: _Draft, sample: Path | None) -> Iterator[str]:
 def _member_sections(drafts: list[_Draft]) -> Iterator[str]:
     """Naming one model that a BLS model calls would stop the others from being found, so only ensembles get these."""
     ensembles = (draft for draft in drafts if model_config.is_ensemble(draft.plan.subject.parts[draft.name].config))
-    members = {name: lines for draft in ensembles for name, lines in draft.plan.suggestions().items()}
+    members = without_repeats({name: lines for one in ensembles for name, lines in one.plan.suggestions().items()})
     if members:
         yield (
             "\n# ensemble_composing_models:  # An ensemble is tuned with its members. These settings are worth trying."

@@ -133,8 +133,9 @@ def of_value(value: object, source: str, warn: Warn) -> Node:
 
 
 def quoted(text: str) -> str:
-    """Returns text as YAML, with quotes only where it needs them."""
-    is_plain = re.fullmatch(r"[A-Za-z_./][\w./-]*", text) and text.lower() != "null"
+    """Returns text as YAML, with quotes only where some reader needs them."""
+    is_keyword = text.lower() in ("null", "true", "false", "yes", "no", "on", "off")
+    is_plain = re.fullmatch(r"[A-Za-z_./][\w./-]*", text) and not is_keyword
     return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
 
 

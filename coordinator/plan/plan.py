@@ -103,7 +103,7 @@ class Plan:
 
     def suggestions(self) -> dict[str, list[str]]:
         """Returns lines of YAML for `tune`, for each model that has settings which are worth trying."""
-        return {model.name: lines for model in self.models if (lines := self.engine.suggest(model))}
+        return without_repeats({model.name: self.engine.suggest(model) for model in self.models})
 
     def proposer_on(self, gpus: int) -> Proposer:
         """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
@@ -377,3 +377,14 @@ def setups(
         )
         for part, config in zip(subject.parts.values(), configs, strict=True)
     )
+
+
+def without_repeats(suggestions: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Models that run in one server share its variables and flags, so each of those is left to the first model."""
+    owners: dict[str, str] = {}
+
+    def is_own(name: str, line: str) -> bool:
+        return not line.startswith(("env:", "flag:")) or owners.setdefault(line.split()[0], name) == name
+
+    kept = {name: [line for line in lines if is_own(name, line)] for name, lines in suggestions.items()}
+    return {name: lines for name, lines in kept.items() if lines}

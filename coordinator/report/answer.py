@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,11 +22,11 @@ from tritune.common.metrics import (
 from tritune.common.settings import Target
 from tritune.coordinator import words
 from tritune.coordinator.engines.paths import label_of
-from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Limit
 from tritune.coordinator.ranking.pooling import Interval
 from tritune.coordinator.report import start_command
-from tritune.coordinator.report.results import Ranking, Result
+from tritune.coordinator.report.results import QUEUE_DELAY_PATH, USUAL_PATHS, Ranking, Result
 
 _COMPARED = (
     THROUGHPUT,
@@ -38,7 +39,7 @@ _COMPARED = (
     GPU_POWER,
 )
 
-
+_SAID_IN_WORDS = re.compile(f"{USUAL_PATHS.pattern}|{re.escape(QUEUE_DELAY_PATH)}")
 _USUAL_NOISE = 0.03  # Between two lone readings.
 _NO_CHANGE = 0.005
 _WIDE_GAP = 1.3  # Between two loads. The default's best may lie well within such a gap.
@@ -52,6 +53,7 @@ class Gain:
     tag: str
     change: float  # As a share of the default's figure.
     interval: Interval | None
+    noise: Interval  # The interval, or else how far the change may be off by what is known of either figure.
 
     @property
     def error(self) -> float | None:
@@ -60,8 +62,7 @@ class Gain:
 
     @property
     def verdict(self) -> str:
-        low, high = self.interval or (self.change - _USUAL_NOISE, self.change + _USUAL_NOISE)
-        if low <= 0 <= high or abs(self.change) <= _NO_CHANGE:
+        if self.noise[0] <= 0 <= self.noise[1] or abs(self.change) <= _NO_CHANGE:
             return NO_DIFFERENCE
         return BETTER if (self.change > 0) == METRICS[self.tag].higher_is_better else WORSE
 
@@ -103,9 +104,9 @@ class Margin:
         return f"{subject} is {figure}, which keeps the limit of {bound}{f' with {share} to spare' * bool(has_room)}."
 
 
-def gains(result: Result, ranking: Ranking, row: Estimate) -> list[Gain]:
-    """Returns a point's gains against the default's own best point under the same goal."""
-    default = ranking.verdict.default
+def gains(result: Result, ranking: Ranking, row: Estimate, default: Estimate | None = None) -> list[Gain]:
+    """Returns a point's gains against a point of the default: unless given, its best under the same goal."""
+    default = default or ranking.verdict.default
     if default is None or ranking.is_like_default(row.point.variant):
         return []
     found = []
@@ -115,15 +116,26 @@ def gains(result: Result, ranking: Ranking, row: Estimate) -> list[Gain]:
         for tag in dict.fromkeys([*asked, *_COMPARED, *([] if GPU_MEMORY in ours else [RAM])]):
             is_repeated = entry > 0 and METRICS[tag].source in ("gpu", "host")
             if ours.get(tag) and theirs.get(tag) and not is_repeated and tag not in OUTPUT_TAGS:
-                found.append(
-                    Gain(entry, tag, ours[tag] / theirs[tag] - 1, _interval_of_change(row, default, entry, tag))
-                )
+                found.append(_gain(row, default, entry, tag))
     return found
 
 
-def objective_gains(result: Result, ranking: Ranking) -> list[Gain]:
+def objective_gains(result: Result, ranking: Ranking, default: Estimate | None = None) -> list[Gain]:
     asked = [(entry, tag) for entry, tag, _ in result.goal.terms()]
-    return [gain for gain in gains(result, ranking, ranking.featured) if (gain.entry, gain.tag) in asked]
+    return [gain for gain in gains(result, ranking, ranking.featured, default) if (gain.entry, gain.tag) in asked]
+
+
+def risky_match(result: Result, ranking: Ranking) -> Estimate | None:
+    """Returns a point of the default that does as well as the winner within the limits, but not safely so."""
+
+    def is_beaten(row: Estimate) -> bool:
+        return any(gain.verdict == BETTER for gain in objective_gains(result, ranking, row))
+
+    default = ranking.verdict.default
+    if default is None or default.standing != Standing.SOUND or not is_beaten(default):
+        return None
+    risky = (row for row in ranking.verdict.by_variant[default.point.variant] if row.standing == Standing.DOUBTFUL)
+    return max((row for row in risky if not is_beaten(row)), key=lambda row: (row.repeats, row.score), default=None)
 
 
 def gain_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
@@ -138,11 +150,17 @@ def gain_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
         return
     yield f"Under the same goal, the default does best with {load}."
     for gain in found:
-        metric = words.metric_name(gain.tag) + of_model(result, gain.entry, gain.tag)
         theirs = words.amount(gain.tag, default.figures[gain.entry][gain.tag])
+        theirs += of_model(result, gain.entry, gain.tag)
         noise = "its interval" if gain.interval else "the noise of single measurements"
         ending = f": that is inside {noise}, so there is no difference" * (gain.verdict == NO_DIFFERENCE)
-        yield f"Against its {metric} of {theirs}, the change is {gain.describe()}{ending}."
+        yield f"Against its {words.metric_name(gain.tag)} of {theirs}, the change is {gain.describe()}{ending}."
+    if risky := risky_match(result, ranking):
+        reached = words.amount(found[0].tag, risky.figures[found[0].entry][found[0].tag])
+        yield (
+            f"With {words.load_in_words(risky.point.demands)}, the default reached {reached} within the limits, but "
+            "with too little to spare to rely on. So what is gained is safety."
+        )
 
 
 def doubt_about_default(result: Result, ranking: Ranking) -> str:
@@ -170,18 +188,20 @@ def doubt_about_default(result: Result, ranking: Ranking) -> str:
     return ""
 
 
-def _interval_of_change(row: Estimate, base: Estimate, entry: int, tag: str) -> Interval | None:
-    """Returns the interval of a metric's relative change from `base`, or None if either lacks an interval.
+def _gain(row: Estimate, base: Estimate, entry: int, tag: str) -> Gain:
+    """The interval is worked out on logarithms, so that it never reaches a loss of more than 100%."""
 
-    It is worked out on logarithms, so that it never reaches a loss of more than 100%.
-    """
-    ours, theirs = (one.intervals[entry].get(tag) for one in (row, base))
-    if not (ours and theirs and ours[0] > 0 and theirs[0] > 0):
-        return None
-    value, usual = row.figures[entry][tag], base.figures[entry][tag]
-    down = math.hypot(math.log(value / ours[0]), math.log(theirs[1] / usual))
-    up = math.hypot(math.log(ours[1] / value), math.log(usual / theirs[0]))
-    return value / usual * math.exp(-down) - 1, value / usual * math.exp(up) - 1
+    def reach(one: Estimate) -> tuple[float, float] | None:
+        value, ends = one.figures[entry][tag], one.intervals[entry].get(tag)
+        return (math.log(value / ends[0]), math.log(ends[1] / value)) if ends and ends[0] > 0 else None
+
+    ratio, ours, theirs = row.figures[entry][tag] / base.figures[entry][tag], reach(row), reach(base)
+    # A figure that was measured too little for an interval is no surer than the other one.
+    first, second = (one or ours or theirs or (0.0, 0.0) for one in (ours, theirs))
+    least = 0.0 if ours and theirs else _USUAL_NOISE
+    down, up = max(least, math.hypot(first[0], second[1])), max(least, math.hypot(first[1], second[0]))
+    noise = (ratio * math.exp(-down) - 1, ratio * math.exp(up) - 1)
+    return Gain(entry, tag, ratio - 1, noise if ours and theirs else None, noise)
 
 
 def margins(result: Result, row: Estimate) -> list[Margin]:
@@ -239,7 +259,8 @@ def field_lines(config: model_config.ModelConfig) -> list[str]:
 
 def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
     """Returns what a config has, as the end of a sentence."""
-    variant, settings = row.point.variant, words.describe_settings(result.variants[row.point.variant])
+    variant = row.point.variant
+    settings = words.describe_settings(result.variants[variant], _SAID_IN_WORDS)
     count = variant.gpu_count if result.is_triton else ranking.gpus_taken(row.point)
     gpus = f", on {words.plural(count, 'GPU')}" * bool(count)
     if result.is_one_engine or not result.is_triton:
@@ -276,6 +297,5 @@ def _describe_model(result: Result, ranking: Ranking, row: Estimate, index: int)
 
 def of_model(result: Result, entry: int, tag: str) -> str:
     """Returns whose figure it is, where several models share the server. A GPU's figures belong to all."""
-    return (
-        f" of {result.sweep.entries[entry]}" if result.is_shared and METRICS[tag].source not in ("gpu", "host") else ""
-    )
+    is_own = result.is_shared and METRICS[tag].source not in ("gpu", "host")
+    return f" for {result.sweep.entries[entry]}" if is_own else ""

@@ -45,7 +45,7 @@ def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
         yield "A figure with ± or a range is a 95% interval: another run on this host is likely to fall within it."
     close = [words.describe_limit(one.limit) for one in answer.margins(result, row) if one.is_close]
     if close and result.is_confirmed(row):
-        yield f"It has little to spare, so a later run may not keep {' and '.join(close)}."
+        yield f"It has little to spare, so a later run may miss the goal of {' and '.join(close)}."
     if row.expected != row.figures:
         p99 = words.amount(P99, row.expected[0].get(P99, 0.0))
         yield f"With the stalls that other measurements met, its p99 latency would be about {p99} in a long run."
@@ -54,7 +54,7 @@ def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
     is_default = ranking.is_like_default(row.point.variant)
     tied = [one for one in verdict.tied if one.point.variant not in ranking.twins]
     if tied := [one for one in tied if not (is_default and one.point.variant.is_default)]:
-        names = words.listing([result.describe(one.point.variant) for one in tied])
+        names = words.in_a_sentence([result.name_of(one) for one in tied])
         yield f"It ties with {names}. A tie goes to the config that is best tested, and then to the smallest."
     if verdict.winner is None and row.point.is_open_loop:
         yield "No rate that was tried keeps the limits, so no number of replicas is advised."

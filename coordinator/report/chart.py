@@ -72,6 +72,8 @@ class Chart:
             self.title, self.x_label + ", on a log scale" * is_log, self.y_label, legend, width, height
         )
         x, y = _x_axis([*xs, *x_limits], box, is_log), _y_axis([*ys, *y_limits], box)
+        for axis, across in ((x, y), (y, x)):
+            axis.makeGrid(drawing, dim=across.getGridDims)
         drawing.add(x)
         drawing.add(y)
         for limit in x_limits:
@@ -109,7 +111,9 @@ class Bars:
         ]
         drawing, box = _frame(self.title, self.x_label, self.y_label, legend, width, height)
         stacks = list(zip(*self.parts.values(), strict=True))
-        drawing.add(y := _y_axis([1.08 * sum(stack) for stack in stacks], box))
+        y = _y_axis([1.08 * sum(stack) for stack in stacks], box)
+        y.makeGrid(drawing, dim=(box[0], box[2]))
+        drawing.add(y)
         step = (box[2] - box[0]) / len(stacks)
         for index, (name, stack, note) in enumerate(zip(self.names, stacks, self.notes, strict=True)):
             middle, half, level = box[0] + (index + 0.5) * step, min(22.0, 0.36 * step), 0.0
@@ -149,14 +153,14 @@ def pages_as_png(pdf: bytes) -> list[bytes]:
 def _x_axis(values: Sequence[float], box: Box, is_log: bool) -> Any:
     axis = LogXValueAxis() if is_log else XValueAxis()
     axis.setPosition(box[0], box[1], box[2] - box[0])
-    axis.gridStart, axis.gridEnd, axis.labels.dy = box[1], box[3], -2
+    axis.labels.dy = -2
     return _configured(axis, values, is_log)
 
 
 def _y_axis(values: Sequence[float], box: Box) -> Any:
     axis = YValueAxis()
     axis.setPosition(box[0], box[1], box[3] - box[1])
-    axis.gridStart, axis.gridEnd, axis.labels.dx = box[0], box[2], -4
+    axis.labels.dx = -4
     return _configured(axis, values, is_log=False)
 
 

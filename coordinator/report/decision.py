@@ -7,7 +7,7 @@ from tritune.common.metrics import METRICS
 from tritune.coordinator import words
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.report import answer, deployment, economics
-from tritune.coordinator.report.answer import BETTER, Gain
+from tritune.coordinator.report.answer import BETTER, WORSE, Gain
 from tritune.coordinator.report.economics import Offer
 from tritune.coordinator.report.results import Ranking, Result, totals
 
@@ -100,9 +100,13 @@ def _reason_to_change(result: Result, ranking: Ranking) -> str:
         return _giving(result, row)
     if not default.passes:
         return ": it meets the goal, and the default does not"
-    for gain in answer.objective_gains(result, ranking):
-        if gain.verdict == BETTER:
-            return _gaining(result, gain, row, default)
+    if answer.risky_match(result, ranking):
+        return ": it meets the goal safely, and the default does as well only close to a limit"
+    gains = answer.objective_gains(result, ranking)
+    if better := [_change(result, gain, row, default) for gain in gains if gain.verdict == BETTER]:
+        worse = [_change(result, gain, row, default) for gain in gains if gain.verdict == WORSE]
+        price = f", but {words.in_a_sentence(worse)}" if worse else ""
+        return f": against the default it {words.in_a_sentence(better)}{price}"
     if default.standing < row.standing:
         return ": it meets the goal safely, and the default does not"
     ours, theirs = row.point.needs, default.point.needs
@@ -111,14 +115,14 @@ def _reason_to_change(result: Result, ranking: Ranking) -> str:
     return ": it does as well as the default with fewer instances" if ours[1] < theirs[1] else ""
 
 
-def _gaining(result: Result, gain: Gain, row: Estimate, default: Estimate) -> str:
+def _change(result: Result, gain: Gain, row: Estimate, default: Estimate) -> str:
     metric = words.metric_name(gain.tag) + answer.of_model(result, gain.entry, gain.tag)
     if not METRICS[gain.tag].higher_is_better:
         before, after = (words.amount(gain.tag, one.figures[gain.entry][gain.tag]) for one in (default, row))
-        return f": it cuts the {metric} from {before} to {after}"
+        return f"{'cuts' if gain.change < 0 else 'raises'} the {metric} from {before} to {after}"
     if gain.change >= _AS_A_FACTOR:
-        return f": it gives {1 + gain.change:,.1f} times the default's {metric}"
-    return f": it gives {words.share(gain.change)} more {metric} than the default"
+        return f"gives {1 + gain.change:,.1f} times the {metric}"
+    return f"gives {words.share(abs(gain.change))} {'more' if gain.change > 0 else 'less'} {metric}"
 
 
 def _reason_to_keep(result: Result, ranking: Ranking) -> str:
@@ -126,7 +130,8 @@ def _reason_to_keep(result: Result, ranking: Ranking) -> str:
     if not ranking.is_like_default(row.point.variant):
         return f"the best other, {result.name_of(row)}, makes no difference"
     if all(map(ranking.is_like_default, ranking.verdict.by_variant)):
-        return f"no other gave a result, and {_giving(result, row).removeprefix(': ')}"
+        others = "no other gave a result" if ranking.failures else "it is the only one that was measured"
+        return others + _giving(result, row).replace(": ", ", and ", 1)
     return "no other with the same outputs did better" if ranking.forgone else "no other did clearly better"
 
 

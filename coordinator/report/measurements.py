@@ -11,7 +11,7 @@ from tritune.common.points import FIRST_HOLD, Point, Variant
 from tritune.coordinator.checkpoint.readings import reading_of
 from tritune.coordinator.checkpoint.records import Measurement
 from tritune.coordinator.report import tables
-from tritune.coordinator.report.results import Ranking, Result, settings_of
+from tritune.coordinator.report.results import QUEUE_DELAY_PATH, Ranking, Result, settings_of
 
 FILE_NAME = "measurements.csv"
 Row = dict[str, Any]
@@ -78,7 +78,7 @@ def _facts(result: Result, ranking: Ranking, point: Point, one: Measurement) -> 
 def _settings(result: Result, variant: Variant) -> Row:
     """With several models, each setting's name starts with its model's."""
     row: Row = {"gpu_count": variant.gpu_count} if variant.gpu_count else {}
-    written = [path for path in tables.other_swept_paths(result) if result.is_triton]
+    written = [path for path in tables.other_swept_paths(result) if result.is_triton and path != QUEUE_DELAY_PATH]
     flat = result.flat_configs(variant) if written else [{}] * len(variant.models)
     for model, own, fields in zip(result.sweep.models, variant.models, flat, strict=True):
         values: Row = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ WIDTH = A4[0] - 2 * _MARGIN - 12
 _CELL_SIZE, _CELL_PADDING = 7.5, 4
 _FACT_NAME_WIDTH, _LOWEST_CHART = 52, 125
 _LONGEST_CELL = 1500  # A row cannot break across pages.
+_QUOTED_CODE = re.compile(r"`((?:tritune|nvidia-smi|shared-memory|output_\w+)[ :][^`<]*)`")
 _TINT, _PAPER, _AMBER = HexColor("#E3F1FA"), HexColor("#F5F7FA"), HexColor("#FDF3DC")
 
 
@@ -107,7 +109,10 @@ class Report:
         self._story = [*before, KeepInFrame(0, 0, blocks, mode="shrink")]
 
     def text(self, text: str, style: str = "body") -> None:
-        self._story.append(Paragraph(fonts.markup(text), _STYLES[style]))
+        marked = fonts.markup(text)
+        if style != "code":  # Our sentences quote commands as the terminal does.
+            marked = _QUOTED_CODE.sub(rf'<font name="{fonts.MONO}">\1</font>', marked)
+        self._story.append(Paragraph(marked, _STYLES[style]))
 
     def heading(self, text: str, style: str = "heading", room: float = 90) -> None:
         self._story += [CondPageBreak(room), _Heading(fonts.markup(text), _STYLES[style])]

@@ -48,12 +48,7 @@ _TOKENS = Plot("tokens_per_gpu_v_per_user", "", TOKENS_PER_USER, TOKENS_PER_GPU)
 _SPECIAL = (
     Plot("throughput_v_request_rate", "", "request_rate", THROUGHPUT),
     Plot("tokens_v_first_token", "", words.FIRST_TOKEN, TOKEN_THROUGHPUT),
-    Plot(
-        "tokens_v_inter_token",
-        "",
-        words.BETWEEN_TOKENS,
-        TOKEN_THROUGHPUT,
-    ),
+    Plot("tokens_v_inter_token", "", words.BETWEEN_TOKENS, TOKEN_THROUGHPUT),
 )
 
 
@@ -152,6 +147,7 @@ def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
     default = next((rows for variant, rows in verdict.by_variant.items() if variant.is_default), [])
     admitted = [row for row in ranking.rows if result.goal.admits_outputs(row.figures)]
     differing = [row for row in ranking.rows if not result.goal.admits_outputs(row.figures) and not row.overloaded]
+    best = sorted(_pairs(front(admitted), plot))
     series = [
         Series(
             "One config at one load",
@@ -162,7 +158,7 @@ def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
         ),
         Series("Overloaded", _pairs((row for row in ranking.rows if row.overloaded), plot), chart.GREY, "cross", False),
         Series("Outputs differ", _pairs(differing, plot), chart.PALETTE[1], "triangle", False),
-        Series("Best trade-offs", sorted(_pairs(front(admitted), plot)), chart.PALETTE[0]),
+        Series("Best trade-offs", best if best[1:] else [], chart.PALETTE[0]),
         Series("Default", _pairs(default, plot), chart.INK, "square", False),
         *_marks(ranking, plot, ranking.rows),
     ]

@@ -99,7 +99,11 @@ def _inputs_of(result: Result, ranking: Ranking, entry: int) -> str:
     specs = result.completed_config(ranking, index).input
     tensors = [text for spec in specs if (text := _tensor(spec, sent.sizes if sent else {}))]
     batch = f"a batch of {demand.batch_size}, and each item has" if demand.batch_size > 1 else ""
-    return f"{source} Each request has {f'{batch} ' if batch else ''}{words.listing(tensors)}." if tensors else source
+    return (
+        f"{source} Each request has {f'{batch} ' if batch else ''}{words.in_a_sentence(tensors)}."
+        if tensors
+        else source
+    )
 
 
 def _as_older_releases_stored(result: Result, entry: int) -> SentInputs | None:

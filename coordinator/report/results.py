@@ -41,6 +41,7 @@ from tritune.coordinator.ranking.verdict import Verdict, judge
 
 # The fields of a config that every table has a column for.
 USUAL_PATHS = re.compile(r"max_batch_size|dynamic_batching|instance_group(\[\d+\](\.(count|kind|name))?)?")
+QUEUE_DELAY_PATH = "dynamic_batching.max_queue_delay_microseconds"
 
 
 @dataclass

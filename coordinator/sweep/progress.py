@@ -98,6 +98,8 @@ class Progress:
     def started(self, trial: StartTrial) -> None:
         self._rows[trial.slot].point, self._rows[trial.slot].phase = trial.description, "starting"
         if trial.proposal and not trial.outputs and (phase := _PHASES.get(trial.proposal.role)):
+            if trial.proposal.point.variant.is_default and trial.proposal.role in (SEARCH, CURVE):
+                phase = "Measuring the default"
             self._phase, self._is_stale = f"{trial.study.name}: {phase}", True
             if self._phases.get(trial.study.name) != phase and not self._live:
                 self._unprinted.append(self._phase)

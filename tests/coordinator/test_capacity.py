@@ -136,7 +136,7 @@ def test_a_checkpoint_without_an_open_loop_gives_a_bound_and_says_so(user, tritu
     )
     assert best["capacity"]["replicas_to_survive_a_loss"] == best["capacity"]["replicas"] + 1
     for text in (" ".join(output.split()), user.summary_pdf()[0]):
-        assert "That is a bound" in text and "closed-loop answer" in text and "--arrivals poisson" in text
+        assert "That is only a bound" in text and "closed-loop test" in text and "--arrivals poisson" in text
     assert "it would take at least" in output and not (user.folder / "autoscaling").exists()
     tritune("report", "--skip-summary-reports", "--skip-detailed-reports")
     assert user.best()["capacity"] is None

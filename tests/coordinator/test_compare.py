@@ -86,7 +86,7 @@ def test_time_lost_to_a_hypervisor_leaves_a_doubt_unless_both_runs_lost_a_little
         return folder
 
     quiet, slower = write(20, 0.0), write(25, 0.08)
-    assert "lost up to 8% of a reading's time" in tritune("compare", quiet, slower, status=3)
+    assert "lost up to 8% of a measurement's time" in tritune("compare", quiet, slower, status=3)
     assert "REGRESSION" in tritune("compare", write(20, 0.08), slower, status=1)
     assert "No regression" in tritune("compare", quiet, write(20.2, 0.08))
-    assert "lost up to 40% of a reading's time" in tritune("compare", write(20, 0.4), write(25, 0.4), status=3)
+    assert "lost up to 40% of a measurement's time" in tritune("compare", write(20, 0.4), write(25, 0.4), status=3)

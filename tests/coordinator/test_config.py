@@ -261,7 +261,7 @@ def test_old_names_and_doubled_keys_get_one_warning_each(user, tritune):
     output = tritune("analyze", "-f", "c.yaml", "--dry-run")
     assert output.count("warning:") == 5
     assert "line 5: 'concurrency' was already given at line 4" in output
-    assert "concurrency 2;" in output and "p99 Latency at most 5 ms" in output and "Likely time" in output
+    assert "concurrency 2;" in output and "a p99 latency of at most 5 ms" in output and "Likely time" in output
     assert not (user.folder / "checkpoints").exists()
 
 
@@ -279,7 +279,7 @@ def test_a_goal_under_analysis_models_applies_beside_profile_models(user, tritun
     for lines in ((profiled, analysed), (analysed, profiled)):
         (user.folder / "c.yaml").write_text(HEAD + "\n".join(lines))
         goal = tritune("profile", "-f", "c.yaml", "--dry-run", *flags).split("Goal:")[1].splitlines()[0]
-        assert "p90" in goal and "p99 Latency at most 5 ms" in goal and ("at least 7" in goal) == ("7" in profiled)
+        assert "p90" in goal and "a p99 latency of at most 5 ms" in goal and ("at least 7" in goal) == ("7" in profiled)
 
 
 def test_models_cannot_ask_for_different_gpus_in_one_sweep(user, tritune):

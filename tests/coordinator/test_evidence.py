@@ -23,7 +23,8 @@ from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.tails import Tail
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.report.answer import Gain, standing
+from tritune.coordinator.report import certainty
+from tritune.coordinator.report.answer import Gain
 from tritune.coordinator.search.candidate import Candidates
 
 TIMINGS = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=60)
@@ -69,14 +70,14 @@ def test_a_noisy_finalist_among_calm_ones_gets_its_own_interval_which_stays_abov
 def test_only_batched_clients_get_an_allowance_for_a_later_run_and_a_close_limit_is_told():
     def swept(**options):
         result = simulated_sweep.sweep(Unruly(own_ms=12, own_ms_per_item=0.5, jitter=0.002), **options).results[0]
-        return result.rankings[0].featured, " ".join(standing(result, result.rankings[0]))
+        return result.rankings[0].featured, " ".join(certainty.sentences(result, result.rankings[0]))
 
     row, text = swept(concurrency=32, latency_budget=100)
     p99, (low, high) = row.figures[0][P99], row.intervals[0][P99]
     assert low < p99 / 1.08 and 1.08 * p99 < high and row.own_intervals[0][P99][1] < 1.06 * p99
     assert "little to spare" not in text
     _, text = swept(concurrency=32, latency_budget=1.07 * p99)
-    assert text.startswith("Confirmed") and "a later run may miss this: p99" in text
+    assert text.startswith("Confirmed") and "a later run may miss the goal of a p99" in text
     row, _ = swept(concurrency=1)
     assert row.intervals == row.own_intervals and row.intervals[0]
 
@@ -128,6 +129,6 @@ def test_lone_readings_that_keep_up_with_one_rate_tie_and_the_default_stays():
     assert judge(history, goal_of()).winner.point.variant.is_default
 
 
-def test_a_gain_whose_interval_holds_zero_is_no_clear_change():
-    gain = Gain(0, "perf_throughput", 4.057, (-0.2, 30.0))
-    assert (gain.verdict, gain.describe()) == ("no clear change", "+405.7% (-20.0% to +3,000.0%)")
+def test_a_gain_whose_interval_holds_zero_is_no_difference():
+    gain = Gain(0, "perf_throughput", 4.057, (-0.2, 30.0), (-0.2, 30.0))
+    assert (gain.verdict, gain.describe()) == ("no difference", "+405.7% (-20.0% to +3,000.0%)")

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.models import sleeper
 from tritune.coordinator.report import output
-from tritune.coordinator.report.tables import _csv
+from tritune.coordinator.report.tables import as_csv
 
 RELEASE = Path(__file__).parents[1] / "data/format-1"
 REPORT = ("report", "-s", RELEASE, "-m", RELEASE / "models", "--skip-detailed-reports")
@@ -70,4 +70,4 @@ def test_a_folder_without_write_permission_is_refused_before_the_sweep(user, loc
 
 
 def test_a_table_holds_no_control_character():
-    assert _csv([["a\x1b[2Jb\x9b\x00", "\t=1", "two\r\nlines", "é"]]).decode() == "a?[2Jb??,?=1,two??lines,é\n"
+    assert as_csv([["a\x1b[2Jb\x9b\x00", "\t=1", "two\r\nlines", "é"]]).decode() == "a?[2Jb??,?=1,two??lines,é\n"

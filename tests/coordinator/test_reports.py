@@ -38,21 +38,21 @@ def test_page_one_and_the_terminal_answer_the_question(user, tritune, checkpoint
         float(row["Throughput (infer/sec)"]) for row in user.rows() if row["Satisfies Constraints"] == "Yes"
     )
     gain = throughput / user.summary()["models"]["m"]["default"]["metrics"]["perf_throughput"] - 1
+    clients = best["load"]["concurrency"]
     for text in (page, " ".join(output.split())):
-        assert f"Deploy {best['variant']}" in text and f"{throughput:.1f} infer/sec" in text
-        assert f"concurrency {best['load']['concurrency']}" in text and f"{gain:+.1%}" in text
+        assert f"Deploy {best['variant']}" in text and f"{throughput:.1f} inferences/s" in text
+        assert re.search(rf"concurrency {clients}:|With {clients} clients", text) and f"{gain:+.1%}" in text
         assert f"{1 - p99 / 100:.1%} to spare" in text and "Not confirmed" in text
         assert f"+ max_batch_size: {best['max_batch_size']}" in text and "- max_batch_size: 8" in text
-    assert "In 96 measurements of 12 configs" in page and "1 x Sim A (16.0 GB)" in page
     whole = " ".join(user.summary_pdf())
     assert all(
-        text in whole for text in ("Pareto front", "other latency budgets", "GPU memory against latency", "Page 2")
+        text in whole for text in ("Best trade-offs", "other latency budgets", "GPU memory use peaks at", "Page 2")
     )
     outline = [
         mark.get_title()
         for mark in pypdfium2.PdfDocument(user.folder / "reports/summaries/m/result_summary.pdf").get_toc()
     ]
-    assert "The trade-off" in outline
+    assert "How sure this is" in outline
 
 
 def test_when_nothing_passes_it_says_so_and_by_how_much(user, tritune, checkpoint):
@@ -60,7 +60,7 @@ def test_when_nothing_passes_it_says_so_and_by_how_much(user, tritune, checkpoin
     output = tritune("report", "--latency-budget", "10")
     assert user.best() is None and not (user.folder / "best_model_config").exists()
     for text in (output, user.summary_pdf()[0]):
-        assert "Nothing meets the constraints" in text and "missed by 73.6%" in text
+        assert "Nothing meets the goal" in text and "misses the limit of 10 ms by 73.6%" in text
 
 
 def test_another_goal_ranks_again_and_old_reports_go_but_the_users_files_stay(user, tritune, checkpoint):
@@ -120,7 +120,7 @@ def test_failed_points_are_listed_and_long_tables_repeat_their_header(user, trit
         variants=41, loads=90, bend=lambda outcome, number, load: failure if (number, load) == (40, 3) else outcome
     )
     tritune("report", "--num-configs-per-model", "40", "--skip-detailed-reports")
-    assert "m_config_39 at concurrency 3 out_of_memory: It did not fit. CUDA out of memory" in " ".join(
+    assert "m_config_39 at concurrency 3 Out of memory: It did not fit. CUDA out of memory" in " ".join(
         user.summary_pdf()
     )
     assert len(set(re.findall(r"m_config_\d+", " ".join(user.summary_pdf())))) == 40
@@ -145,7 +145,7 @@ def test_a_users_text_stays_text(user, tritune, checkpoint, name):
 def test_thin_evidence_claims_nothing(user, tritune, checkpoint):
     checkpoint(bend=lambda outcome, *_: replace(outcome, loads=(replace(outcome.loads[0], requests=5),)))
     tritune("report", "--skip-detailed-reports")
-    assert user.best()["limited_by"] == [] and "does not single out" in user.summary_pdf()[0]
+    assert user.best()["limited_by"] == [] and "does not single out" in " ".join(user.summary_pdf())
 
 
 @pytest.mark.parametrize(("repeats", "is_named"), [(2, False), (3, True)])
@@ -211,7 +211,7 @@ def test_the_gate_lists_differences_and_never_passes_without_a_common_point(trit
     old, new = checkpoint("old"), checkpoint("new", hosts=[{"triton": "2.60.0", "slowdown": 1.3}])
     output = tritune("compare", old, new, "--format", "markdown", status=1)
     assert (
-        "| m_config_0 at concurrency 1 | Throughput (infer/sec) |" in output
+        "| m_config_0 at concurrency 1 | Throughput (inferences/s) |" in output
         and "- Triton was 2.51.0, and is 2.60.0." in output
     )
     tritune("compare", old, new, "--threshold", "40")

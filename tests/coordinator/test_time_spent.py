@@ -8,7 +8,8 @@ import pytest
 from simulated_host import SimulatedHost, Unruly
 from simulated_sweep import sweep
 from tritune.common.points import CONFIRM, CURVE, HOLD, SEARCH
-from tritune.coordinator.report import answer
+from tritune.coordinator import words
+from tritune.coordinator.report import certainty
 from tritune.coordinator.report.timeline import timeline
 
 STAGED = Unruly(own_ms=8, own_ms_per_item=0.5, device_ms=8, device_ms_per_item=1)
@@ -103,5 +104,8 @@ def test_a_winner_that_is_slow_to_load_is_seen_on_two_loads_whatever_the_number_
     ranking = swept.results[0].rankings[0]
     assert swept.summary["best"]["confirmed"]
     assert len(ranking.history.servers_of(ranking.verdict.winner.point.variant)) >= 2
-    said = answer.standing(swept.results[0], ranking)[0]
-    assert said.startswith(f"Confirmed by {repeats + 1} repeats on 2 loads of the model and a hold")
+    said = certainty.sentences(swept.results[0], ranking)[0]
+    assert (
+        said.startswith("Confirmed")
+        and f"{words.times(repeats + 1)} more, on 2 starts of the server, and then held" in said
+    )

@@ -64,7 +64,7 @@ def test_a_hold_that_is_interrupted_says_so_and_starts_anew_on_the_next_server()
     options = {"run_config_search_disable": True, "min_duration": 100}
     stop = start_of(sweep(PLAIN, **options), HOLD) + 70, events.Stopped("it was interrupted")
     stopped = sweep(PLAIN, surprises=(stop,), **options)
-    assert "ended after 60 s of a hold that takes about 100 s" in warnings(stopped)["unconfirmed"]
+    assert "held under load for 60 s of the 100 s that it needs" in warnings(stopped)["unconfirmed"]
     resumed = sweep(PLAIN, contents=stopped.contents, **options)
     assert resumed.summary["best"]["confirmed"] and resumed.log.seconds > 100
 

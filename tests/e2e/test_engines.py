@@ -64,7 +64,7 @@ def test_the_search_learns_from_failures_and_its_command_starts_the_winner(user)
     kinds = [one["kind"] for one in user.summary()["models"]["m"]["failed"]]
     assert kinds.count("unknown_flag") == 1 and "--turbo" in warned(user)["refused_flags"]
     page = user.summary_pdf()[0]
-    assert "The command that starts it" in page and "Output Tokens per User" in page and "Triton" not in page
+    assert "This command starts it" in page and "each user reads" in page and "Triton" not in page
     assert not (user.folder / "best_model_repository").exists()
     with engines.running([user.folder / "best_model_command/m.sh", "--port", "{port}"], user.environment):
         assert engines.journal(user.folder, "start")[-1]["start"].count("4") == 1

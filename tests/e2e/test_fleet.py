@@ -60,7 +60,7 @@ def test_discovery_a_late_joiner_a_killed_agent_a_killed_coordinator_and_a_resum
     first, _stranger = agent(1), agent(3, "others")
     options = MANY | UNCHECKED | {"discover": True, "key": "keys/coordinator.key", "host": hosts[0]}
     sweep = user.start_profile(**options)
-    sweep.wait_for_text("infer/sec")
+    sweep.wait_for_text("inferences/s")
     second = agent(2)
     sweep.wait_for_text("on host2:")
     first.stop()
@@ -87,7 +87,7 @@ def test_a_cut_link_frees_the_host_and_it_is_used_again(user, tritune, hosts):
     sweep = user.start_profile(
         **ONE_POINT, concurrency=[1, 2, 3, 4], agent=agent.address, key="keys/coordinator.key", host=hosts[0]
     )
-    sweep.wait_for_text("infer/sec")
+    sweep.wait_for_text("inferences/s")
     hosts[1].link(False)
     sweep.wait_for_text("was lost", seconds=20)
     wait_for(lambda: not psutil.Process(agent.pid).children(), 30)
@@ -117,7 +117,7 @@ def test_a_second_coordinator_is_told_who_holds_the_agent_or_its_gpu(user, gpus)
     sleeper(user.models)
     agent, neighbour = user.agent("one"), user.agent("two")
     sweep = user.start_profile(**ONE_POINT, concurrency=list(range(1, 30)), agent=agent.address, duration_seconds=0)
-    sweep.wait_for_text("infer/sec")
+    sweep.wait_for_text("inferences/s")
     for other in (agent, neighbour):
         output = user.run(
             "profile", "-f", "config.yaml", "-s", "other", "--agent", other.address, "--agent-wait", "1", status=1
@@ -193,7 +193,7 @@ def test_a_ray_cluster_places_agents_and_survives_the_loss_of_a_node(user, hosts
     sweep = user.start_profile(
         **ONE_POINT, concurrency=list(range(4, 40)), ray=address, ray_max_agents=1, host=hosts[0]
     )
-    sweep.wait_for_text("infer/sec", seconds=150)
+    sweep.wait_for_text("inferences/s", seconds=150)
     user.marked.agents()[0].kill()
     sweep.wait_for_text(" joined", count=2)
     sweep.stop()

@@ -169,14 +169,14 @@ def test_gpu_readings_are_per_gpu_and_only_from_the_measured_window(user, gpus):
     metrics = user.best()["metrics"]
     assert (metrics["gpu_used_memory"], metrics["gpu_utilization"]) == (3000, 50)
     assert "gpu_power_usage" not in metrics and metrics["cpu_used_ram"] > 20
-    assert "GPU Utilization over time" in " ".join(user.detailed_pdf("m_config_default"))
+    assert (user.folder / "plots/simple/m_config_default/gpu_utilization_v_time.png").exists()
 
 
 def test_a_cpu_model_has_no_gpu_metrics_so_nothing_rests_on_them(user, gpus):
     gpus.add()
     sleeper(user.models)
     output = user.profile(**ONE_POINT, duration_seconds=0, constraints={"gpu_used_memory": {"max": 1e6}})
-    assert user.best() is None and "not measured, so it does not pass" in output
+    assert user.best() is None and "was not measured, so it does not keep the limit" in output
     assert "'gpu_utilization' was not measured" in user.profile(**ONE_POINT, objectives=["gpu_utilization"], status=2)
 
 

@@ -25,7 +25,7 @@ def test_the_search_relieves_the_member_that_limits_a_nested_ensemble(user):
     }
     assert best["limited_by"][0]["model"] == "slow" and user.counts()[0] <= 8
     assert user.rows()[0]["Model Config Path"].count("quick_config") == 1
-    assert "Where a request's time goes" in " ".join(user.summary_pdf())
+    assert "the largest share of a request's time" in " ".join(user.summary_pdf())
     with own_triton(user.folder / "best_model_repository", "--disable-auto-complete-config") as server:
         request = {"inputs": [{"name": "IN", "datatype": "FP32", "shape": [4], "data": [1, 2, 3, 4]}]}
         assert server.ask("models/m/infer", request)["outputs"][0]["data"] == [1, 2, 3, 4]
@@ -59,7 +59,7 @@ def test_models_that_share_a_device_are_measured_together(user):
     assert best["by_model"]["a"]["metrics"]["perf_throughput"] == pytest.approx(25, rel=0.25)
     assert user.column("Model Config Path") == ["a_config_default,b_config_default"]
     text = " ".join(user.summary_pdf("a,b"))
-    assert "What sharing costs each model" in text and "Alone (infer/sec)" in text
+    assert "What sharing costs each model" in text and "Alone (inferences/s)" in text
 
 
 @pytest.mark.parametrize("each", [1, 4])
@@ -73,7 +73,7 @@ def test_token_metrics_match_the_models_sleeps(user, each):
     assert metrics["inter_token_latency_avg"] == pytest.approx(20, rel=0.1)
     assert metrics["output_token_throughput"] == pytest.approx(2 * 8 / (0.2 + (8 - each) * 0.02), rel=0.1)
     assert user.column("Input Length") == ["20", "4"]
-    assert "Token throughput against time to first token" in " ".join(user.summary_pdf())
+    assert "p99 time to first token (ms)" in " ".join(user.summary_pdf())
 
 
 def test_prompts_come_from_a_file_and_a_model_without_text_gets_made_up_data(user):

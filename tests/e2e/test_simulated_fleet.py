@@ -36,7 +36,7 @@ def test_a_mixed_fleet_has_a_winner_for_each_class(user):
     assert result["hardware"]["2x-big"]["inferences_per_joule"] == pytest.approx(rate / 600)
     assert result["hardware"]["2x-big"]["cost_per_million"] == pytest.approx(8e6 / 3600 / rate)
     assert result["hardware"]["2x-big"]["hosts_needed"] == 3
-    assert "The cheapest class for 2,000 infer/sec is 1x-small" in " ".join(user.summary_pdf())
+    assert "The cheapest hardware for 2,000 inferences/s is 1x-small" in " ".join(user.summary_pdf())
     assert not result["slow_hosts"]
 
 

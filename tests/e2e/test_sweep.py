@@ -54,10 +54,10 @@ def test_a_sweep_gives_the_whole_tree_and_a_repository_that_serves(user):
     ):
         assert (user.folder / name).stat().st_size
     assert not (user.folder / "results/metrics-model-gpu.csv").exists()
-    assert "2 CPU instances, max batch size 8, dynamic batching on, platform python" in user.summary_pdf()[0]
+    assert "2 CPU instances and dynamic batching of up to 8 items" in user.summary_pdf()[0]
     detail = " ".join(user.detailed_pdf("m_config_1"))
     assert re.search("--concurrency-range=(15:)?16 ", detail) and "Repeat 2" in detail and "Triton 2." in detail
-    assert "GPU utilisation" not in detail
+    assert "GPU utilization" not in detail
     assert snapshot(user.models) == before
     with own_triton(user.folder / "best_model_repository", "--disable-auto-complete-config") as server:
         assert server.ask("models/m/config")["instance_group"][0]["count"] == 2

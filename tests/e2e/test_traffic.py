@@ -64,7 +64,11 @@ def test_a_pipeline_gets_a_plan_whose_manifest_uses_what_triton_exports(user):
     assert (
         best["load"] == {"concurrency": 1} and 15 < capacity["request_rate"] < 39 and capacity["arrivals"] == "poisson"
     )
-    assert f"{capacity['replicas']} replicas" in page and "Latency against rate" in page and "Operating point" in page
+    assert (
+        f"{capacity['replicas']} replicas" in page
+        and "One replica holds" in page
+        and "Each replica in the plan" in page
+    )
     spec = yaml.safe_load((user.folder / "autoscaling/m-keda.yaml").read_text())["spec"]
     trigger = spec["triggers"][0]["metadata"]
     assert spec["maxReplicaCount"] * float(trigger["threshold"]) >= 400

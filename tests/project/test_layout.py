@@ -15,7 +15,7 @@ from tritune.coordinator.cli import build_parser
 from tritune.coordinator.config.load import load
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ("proto", "common", "agent", "coordinator")
+FOLDERS = ("proto", "common", "agent", "coordinator", "library")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -31,10 +31,12 @@ def test_the_wheel_holds_every_module_under_tritune(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True, capture_output=True
     )
-    packed = {name for name in zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist() if name.endswith(".py")}
-    assert packed == {
-        f"tritune/{path.relative_to(ROOT)}" for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")
+    packed = zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist()
+    modules = (str(path.relative_to(ROOT)) for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
+    assert {name for name in packed if name.endswith(".py")} == {
+        f"tritune/{name.removeprefix('library/')}" for name in modules
     }
+    assert "tritune/py.typed" in packed
 
 
 def blocks(page, language):

@@ -24,7 +24,7 @@ class GoalOptions(OptionGroup):
         goals.CONSTRAINTS, (), "A `min` or `max` for any metrics.", EVERYWHERE
     )
     latency_budget: float | None = option(number(0.001), None, "The most p99 latency, in ms.", EVERYWHERE)
-    min_throughput: float | None = option(number(), None, "The least throughput, in infer/sec.", EVERYWHERE)
+    min_throughput: float | None = option(number(), None, "The least throughput, in inferences a second.", EVERYWHERE)
     weighting: float = option(number(0.001), 1, "A model's weight among models that share a GPU.", EVERYWHERE)
     mode: str = option(
         choice("online", "offline"),
