@@ -35,7 +35,7 @@ class Worth:
         if self.change is None:
             return self.note
         is_better = (self.change > 0) == METRICS[self.tag].higher_is_better
-        plain = "no clear change" if abs(self.change) < _USUAL_NOISE else "better" if is_better else "worse"
+        plain = "no difference" if abs(self.change) < _USUAL_NOISE else "better" if is_better else "worse"
         return "; ".join(filter(None, [plain, self.note]))
 
 

@@ -43,6 +43,13 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def anchors(page):
+    return [
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+        for title in re.findall(r"(?m)^#+ (.+)", page.read_text())
+    ]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_configs_and_links_in_the_docs_are_valid(page, tmp_path):
     for line in (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()):
@@ -55,5 +62,6 @@ def test_commands_configs_and_links_in_the_docs_are_valid(page, tmp_path):
     for block in blocks(page, "yaml"):
         (tmp_path / "c.yaml").write_text(block)
         load("report", {"config_file": str(tmp_path / "c.yaml")}, pytest.fail)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists() and (not anchor or anchor in anchors(linked)), f"{target}#{anchor}"
