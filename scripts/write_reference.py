@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,61 @@ from tritune.coordinator.config.options import DECLARED, PARAMETERS, Options
 from tritune.coordinator.config.options.declaration import MODEL, MODELS, PROFILE, REPORT
 
 NOTICE = "<!-- Written by scripts/generate. Edit the declarations, not this page. -->"
-OPTIONS_INTRO = """Each option is a YAML key, and a flag with hyphens for underscores: `latency_budget` is
-`--latency-budget`. As a flag, a section takes YAML: `--constraints '{gpu_used_memory: {max: 4000}}'`.
-"Where" says whether it belongs to `profile`, to `report`, or also in a model's section.
-[Config files](config.md) explains the forms that values may take.
+OPTIONS_INTRO = """This page lists every option of `tritune profile` and `tritune report`.
+In the terminal, `--help` shows the usual options and `--help-all` shows all of them.
+The [glossary](glossary.md) explains the terms. You can give an option in three ways:
+
+| As | Example |
+|---|---|
+| A key in a [config file](config.md) | `latency_budget: 100` |
+| A flag, with hyphens for underscores | `--latency-budget 100` |
+| A keyword of the Python function `tritune.profile` | `latency_budget=100` |
+
+The flag of a nested option takes YAML, as in `--constraints '{gpu_used_memory: {max: 4000}}'`.
+
+The "Where" column names the commands that take the option, and has `model` if the option may also stand in one model's
+section of a config file. `tune` and `model_config_parameters` can stand only there, and have no flag. "Launch modes"
+are the values of `triton_launch_mode` in which an option has an effect.
+"""
+METRICS_INTRO = """This page lists every metric that tritune reports.
+Use a metric's tag to name it in `objectives`, in `constraints`, as a column of a CSV table, or as an axis of a chart:
+
+```yaml
+objectives: [perf_throughput]
+constraints:
+  gpu_used_memory: {max: 4000}    # in MB, the unit in the metric's header
+```
+
+A metric marked "adds" is summed over GPUs, and over models that share a GPU. The others are averaged.
 """
 METRICS_OUTRO = """
-`perf_latency` is an old name of `perf_latency_p99`. Any tag may be an objective, a constraint, a column or an axis.
+## What they mean
 
-- A metric that the host cannot give stays absent. A constraint on it does not pass; an objective on it is an error.
-- Across GPUs, and across models that share a GPU, the metrics marked "adds" add and the others average.
-  `inferences_per_joule` divides by the power of all GPUs together.
-- Memory is the peak within the measured window, and utilisation and power are means. A MB is 10^6 bytes. GPU memory
-  is the whole device's, other processes included and the driver's reserve left out.
-  RAM is that of Triton and its stubs, shared pages counted once.
-- A CPU model has GPU metrics only with `always_report_gpu_metrics`. A MIG instance has only memory.
-- `output_cosine`, `output_error` and `output_agreement` compare a config's outputs with the default's.
-  [The output check](tuning.md#the-output-check) defines them.
-- `error_rate` is the share of requests that failed, from 0 to 1.
-- The header of `output_token_throughput` is Model Analyzer's. Its unit is tokens per second.
+| Metric | Meaning |
+|---|---|
+| `perf_latency` | An old name of `perf_latency_p99`. |
+| GPU memory | The peak during the measurement, for the whole device. It includes other processes, but not the memory \
+that the driver reserves. A MB is 10^6 bytes. |
+| GPU utilisation and power | The means over the measurement. |
+| `cpu_used_ram` | The peak of Triton and its Python backend processes, with shared pages counted once. |
+| `inferences_per_joule` | Throughput divided by the power of all GPUs together. |
+| `goodput` | The requests a second that kept every latency limit. |
+| `error_rate` | The share of requests that failed, from 0 to 1. |
+| `output_token_throughput` | Output tokens a second. Its header says infer/sec to match Model Analyzer's. |
+| `output_token_throughput_per_user` | The speed of one stream: the inverse of the mean inter-token latency. |
+| `output_cosine`, `output_error`, `output_agreement` | How close a config's outputs are to the default config's. \
+[The output check](tuning.md#the-output-check) defines them. |
+
+## Missing metrics
+
+A metric that the host cannot measure is left out. No config passes a constraint on it, and an objective on it is an
+error. A model on the CPU has GPU metrics only with `always_report_gpu_metrics`. Of the GPU metrics, a MIG instance has
+only those for memory.
 
 ## Other columns
 
-The `*_output_fields` options also take `backend_parameter/NAME`, and these:
+`inference_output_fields`, `gpu_output_fields` and `server_output_fields` choose the columns of the CSV tables. Besides
+metric tags, they take `backend_parameter/NAME` for the value of a backend parameter, and these names:
 
 """
 
@@ -91,8 +124,9 @@ def metrics_page() -> str:
         f"| `{m.tag}` | {m.header} | {'higher' if m.higher_is_better else 'lower'} | {'adds' if m.adds else ''} |"
         for m in METRICS.values()
     ]
-    head = [NOTICE, "# Metrics", "", "| Tag | Header | Better | Together |", "|---|---|---|---|"]
-    return "\n".join([*head, *rows, METRICS_OUTRO + ", ".join(f"`{name}`" for name in FIELDS) + ".\n"])
+    head = [NOTICE, "# Metrics", "", METRICS_INTRO, "| Tag | Header | Better | Combined |", "|---|---|---|---|"]
+    fields = textwrap.fill(", ".join(f"`{name}`" for name in FIELDS) + ".", 120)
+    return "\n".join([*head, *rows, METRICS_OUTRO + fields + "\n"])
 
 
 if __name__ == "__main__":

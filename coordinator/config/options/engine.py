@@ -13,33 +13,41 @@ class EngineOptions(OptionGroup):
     engine: str = option(
         choice(*ENGINE_NAMES),
         TRITON,
-        "What serves the model. `command` is any server with OpenAI's API that agents start, and `openai` one that is "
-        "running. [Language models](language-models.md) says more.",
+        "The server that runs the model. `command` is any server with OpenAI's API that the agents start, and "
+        "`openai` is one that is already running. See [Language models](language-models.md).",
         IN_PROFILE_AND_MODEL,
     )
     command: tuple[str, ...] = option(
         COMMAND_LINE,
         (),
-        "The program and its arguments, with `{port}` for its port. For a named engine, arguments alone will do.",
+        "The command that starts the server, with `{port}` in place of its port. For vllm, sglang and llamacpp, extra "
+        "arguments alone are enough.",
         IN_PROFILE_AND_MODEL,
     )
     model_path: str = option(
         MODEL_PATH,
         "",
-        "The model's file or folder, or its name on a hub. For `openai`, the name that the server gives it.",
+        "The language model's file or folder, or its name on a hub. For the `openai` engine, the name that the server "
+        "gives it.",
         IN_PROFILE_AND_MODEL,
     )
-    url: str = option(URL, "", "The address of a running server, such as http://HOST:8000/v1.", IN_PROFILE_AND_MODEL)
+    url: str = option(
+        URL,
+        "",
+        "For the `openai` engine, the address of the running server, such as http://HOST:8000/v1.",
+        IN_PROFILE_AND_MODEL,
+    )
     api_key_variable: str = option(
         VARIABLE,
         "",
-        "The variable in the agent's environment that holds the API key. If not given: VLLM_API_KEY, LLAMA_API_KEY or "
-        "OPENAI_API_KEY, by the engine.",
+        "The environment variable on the agent that holds the server's API key. If not given: VLLM_API_KEY, "
+        "LLAMA_API_KEY or OPENAI_API_KEY, depending on the engine.",
         IN_PROFILE_AND_MODEL,
     )
     max_starts: int = option(
         number(3, 1000, True),
         15,
-        "The starts of an engine that the search plans for, with the default's and the winner's.",
+        "How many starts of a language-model server the search plans for, including those of the default config and "
+        "the winner.",
         IN_PROFILE_AND_MODEL,
     )

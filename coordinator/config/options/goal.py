@@ -17,28 +17,45 @@ class GoalOptions(OptionGroup):
     objectives: tuple[tuple[str, float], ...] = option(
         goals.OBJECTIVES,
         (),
-        "Metrics to rank by: a list, or weights. If none is given: throughput, or an engine's tokens a second.",
+        "The metrics to rank by, as a list or with weights. If not given: throughput, or for a language-model server, "
+        "output tokens a second.",
         EVERYWHERE,
     )
     constraints: tuple[tuple[str, float, bool], ...] = option(
-        goals.CONSTRAINTS, (), "A `min` or `max` for any metrics.", EVERYWHERE
+        goals.CONSTRAINTS,
+        (),
+        "The limits that the winner must keep: a `min` or `max` for any metric, as in `{gpu_used_memory: {max: "
+        "4000}}`.",
+        EVERYWHERE,
     )
-    latency_budget: float | None = option(number(0.001), None, "The most p99 latency, in ms.", EVERYWHERE)
-    min_throughput: float | None = option(number(), None, "The least throughput, in inferences a second.", EVERYWHERE)
-    weighting: float = option(number(0.001), 1, "A model's weight among models that share a GPU.", EVERYWHERE)
+    latency_budget: float | None = option(number(0.001), None, "The highest p99 latency to accept, in ms.", EVERYWHERE)
+    min_throughput: float | None = option(
+        number(), None, "The lowest throughput to accept, in inferences a second.", EVERYWHERE
+    )
+    weighting: float = option(
+        number(0.001),
+        1,
+        "How much this model's objectives count, relative to those of the other models that share its GPU.",
+        EVERYWHERE,
+    )
     mode: str = option(
         choice("online", "offline"),
         "online",
-        "Offline is about client batch sizes rather than latency. Before the subcommand it is `-m`.",
+        "`offline` is for bulk work: it also searches the client batch size, and charts throughput against it. Before "
+        "the subcommand, this flag may be written `-m`.",
         IN_PROFILE_AND_REPORT,
     )
     always_report_gpu_metrics: bool = option(
-        SWITCH, False, "Give GPU readings for CPU models too.", IN_PROFILE_AND_REPORT, "--always_report-gpu-metrics"
+        SWITCH,
+        False,
+        "Report GPU metrics even for models that run on the CPU.",
+        IN_PROFILE_AND_REPORT,
+        "--always_report-gpu-metrics",
     )
     num_configs_per_model: int = option(
         COUNT,
         3,
-        "The number of top configs that may be repeated, and that are charted and reported in detail. "
-        "If given, each also gets a curve of its own.",
+        "How many of the best configs may get repeats, and are charted and reported in detail. If you give it, each "
+        "is also measured at more loads, for a curve of its own.",
         IN_PROFILE_AND_REPORT,
     )

@@ -25,52 +25,86 @@ USUAL_INPUT_LENGTH, USUAL_OUTPUT_LENGTH = 128, 32
 @dataclass(frozen=True)
 class ModelOptions(OptionGroup):
     run_config_profile_models_concurrently_enable: bool = option(
-        SWITCH, False, "Serve and load all the models together."
+        SWITCH,
+        False,
+        "Tune the models together, on one server and under load at the same time, as when they share a GPU.",
     )
     ensemble_composing_models: "dict[str, Options]" = option(
-        MODELS, {}, "Sections for an ensemble's members, which are found without being named."
+        MODELS,
+        {},
+        "Options for the members of an ensemble, in a section for each. Members are found without being listed here.",
     )
     bls_composing_models: "dict[str, Options]" = option(
-        MODELS, {}, "The models that a BLS model calls. Each may have a section.", IN_PROFILE_AND_MODEL
+        MODELS,
+        {},
+        "The models that a business logic scripting (BLS) model calls, each with an optional section. If not given: "
+        "those that its code names.",
+        IN_PROFILE_AND_MODEL,
     )
-    cpu_only_composing_models: tuple[str, ...] = option(NAMES, (), "Members that use CPU instances only.")
+    cpu_only_composing_models: tuple[str, ...] = option(
+        NAMES, (), "The members of a pipeline that get only CPU instances."
+    )
     prompts_file: str = option(
-        PATH, "", "Prompts for a streaming model: one to a line, a JSON list, or JSON lines.", IN_PROFILE_AND_MODEL
+        PATH,
+        "",
+        "A file of prompts for a language model: one to a line, a JSON list, or JSON Lines.",
+        IN_PROFILE_AND_MODEL,
     )
     input_length: tuple[int, ...] = option(
         COUNTS,
         (),
-        "Words or token ids in a made-up prompt; 128 if none is given. Ranking is at the longest.",
+        "The lengths of made-up prompts, in words or token ids. Configs are ranked at the longest. If not given: 128.",
         IN_PROFILE_AND_MODEL,
     )
     input_length_stddev: int = option(
-        FROM_ZERO, 0, "How far the lengths of made-up prompts vary.", IN_PROFILE_AND_MODEL
+        FROM_ZERO,
+        0,
+        "The standard deviation of the length of made-up prompts, in words or token ids.",
+        IN_PROFILE_AND_MODEL,
     )
     output_length: tuple[int, ...] = option(
-        COUNTS, (), "Tokens to ask for; 32 if none is given. Ranking is at the longest.", IN_PROFILE_AND_MODEL
+        COUNTS,
+        (),
+        "The lengths of the answers to ask for, in tokens. Configs are ranked at the longest. If not given: 32.",
+        IN_PROFILE_AND_MODEL,
     )
-    output_length_stddev: int = option(FROM_ZERO, 0, "How far the lengths of answers vary.", IN_PROFILE_AND_MODEL)
+    output_length_stddev: int = option(
+        FROM_ZERO, 0, "The standard deviation of the length of answers, in tokens.", IN_PROFILE_AND_MODEL
+    )
     shared_prefix_length: int = option(
         number(0, 10**7, True),
         0,
-        "Tokens with which all prompts begin, so that a prefix cache has them. They are a part of input_length.",
+        "The number of tokens that all prompts share at their start, as with a system prompt, so that a prefix cache "
+        "can hit. They count towards `input_length`.",
         IN_PROFILE_AND_MODEL,
     )
     prompt_count: int = option(
-        number(1, 100_000, True), 32, "The number of lengths that Triton's made-up prompts have.", IN_PROFILE_AND_MODEL
+        number(1, 100_000, True),
+        32,
+        "For a language model under Triton, how many different prompt lengths to draw.",
+        IN_PROFILE_AND_MODEL,
     )
     prompt_seed: int = option(
-        FROM_ZERO, 0, "The seed of made-up lengths, and of the shared prefix.", IN_PROFILE_AND_MODEL
+        FROM_ZERO,
+        0,
+        "The random seed for the lengths of made-up prompts, and for their shared prefix.",
+        IN_PROFILE_AND_MODEL,
     )
     token_output: str = option(
-        TEXT, "", "The output whose elements are the tokens, if its name is not a usual one.", IN_PROFILE_AND_MODEL
+        TEXT,
+        "",
+        "The output tensor that holds a streaming model's tokens, if tritune does not recognise its name.",
+        IN_PROFILE_AND_MODEL,
     )
     genai_perf_flags: tuple[Given, ...] = option(
-        tool_flags.GENAI_FLAGS, (), "GenAI-Perf's flags, translated to the options above.", IN_PROFILE_AND_MODEL
+        tool_flags.GENAI_FLAGS,
+        (),
+        "Flags of GenAI-Perf, which are translated to tritune's own options for prompts.",
+        IN_PROFILE_AND_MODEL,
     )
     model_type: str = option(
         choice("generic", "LLM"),
         "generic",
-        "LLM measures by streaming, as is done for any decoupled model.",
+        "`LLM` measures the model by streaming and reports token metrics. A decoupled model is streamed in any case.",
         IN_PROFILE_AND_MODEL,
     )

@@ -18,12 +18,13 @@ from tritune.coordinator.config.options.goal import GoalOptions
 @dataclass(frozen=True)
 class ReportOptions(FileOptions, GoalOptions):
     num_top_model_configs: int = option(
-        FROM_ZERO, 0, "The number of configs in a summary across models.", IN_PROFILE_AND_REPORT
+        FROM_ZERO, 0, "Also write a summary that ranks this many configs across all the models.", IN_PROFILE_AND_REPORT
     )
     require_winner: bool = option(
         SWITCH,
         False,
-        "Exit with status 1 if nothing meets the constraints, or only configs that crashed. Results are still written.",
+        "Exit with status 1 if no config meets the constraints, or only configs that crashed do. The results are "
+        "still written.",
         IN_PROFILE_AND_REPORT,
     )
     skip_summary_reports: bool = option(SWITCH, False, "Write no summary PDFs.", IN_PROFILE_AND_REPORT)
@@ -31,56 +32,75 @@ class ReportOptions(FileOptions, GoalOptions):
     all_points: bool = option(
         SWITCH,
         False,
-        "Also rank points that other sweeps measured on the same files and settings.",
+        "Also rank the points that other sweeps in the checkpoint measured with the same model files, inputs and "
+        "flags.",
         IN_PROFILE_AND_REPORT,
     )
     report_model_configs: dict[str, tuple[Plot, ...]] = option(
         goals.REPORT_CONFIGS,
         {},
-        "Write only the detailed reports of these variants. In YAML each may have its own `plots`.",
+        "Write only the detailed reports of these configs. In a config file, each may have its own `plots`.",
         (REPORT,),
         "-n",
     )
     output_formats: str = option(
         choice("pdf", "png"),
         "pdf",
-        "With png, each page of a report is saved as a picture too.",
+        "With `png`, each page of a PDF report is also saved as a picture.",
         IN_PROFILE_AND_REPORT,
         "-o",
     )
     plots: tuple[Plot, ...] = option(
         goals.PLOTS,
         (),
-        "Charts in place of the usual ones: by name, each with `title`, `x_axis`, `y_axis` and `monotonic`.",
+        "Charts that replace the usual ones. Each has a name, an `x_axis` and a `y_axis`, and may have a `title`. "
+        "`monotonic` keeps only the points at which the line rises.",
         IN_PROFILE_AND_REPORT,
     )
     filename_model_inference: str = option(
-        FILE_NAME, "metrics-model-inference.csv", "The name of the inference table.", IN_PROFILE_AND_REPORT
+        FILE_NAME,
+        "metrics-model-inference.csv",
+        "The file name of the CSV table of throughput and latency.",
+        IN_PROFILE_AND_REPORT,
     )
     filename_model_gpu: str = option(
-        FILE_NAME, "metrics-model-gpu.csv", "The name of the GPU table.", IN_PROFILE_AND_REPORT
+        FILE_NAME, "metrics-model-gpu.csv", "The file name of the CSV table of GPU metrics.", IN_PROFILE_AND_REPORT
     )
     filename_server_only: str = option(
-        FILE_NAME, "metrics-server-only.csv", "The name of the idle server's table.", IN_PROFILE_AND_REPORT
+        FILE_NAME,
+        "metrics-server-only.csv",
+        "The file name of the CSV table of the idle server's GPU metrics.",
+        IN_PROFILE_AND_REPORT,
     )
     inference_output_fields: tuple[str, ...] = option(
-        goals.OUTPUT_FIELDS, (), "The columns of the inference table.", IN_PROFILE_AND_REPORT
+        goals.OUTPUT_FIELDS,
+        (),
+        "The columns of the CSV table of throughput and latency. See [Metrics](metrics.md).",
+        IN_PROFILE_AND_REPORT,
     )
     gpu_output_fields: tuple[str, ...] = option(
-        goals.OUTPUT_FIELDS, (), "The columns of the GPU table.", IN_PROFILE_AND_REPORT
+        goals.OUTPUT_FIELDS, (), "The columns of the CSV table of GPU metrics.", IN_PROFILE_AND_REPORT
     )
     server_output_fields: tuple[str, ...] = option(
-        goals.OUTPUT_FIELDS, (), "The columns of the idle server's table.", IN_PROFILE_AND_REPORT
+        goals.OUTPUT_FIELDS, (), "The columns of the CSV table of the idle server's GPU metrics.", IN_PROFILE_AND_REPORT
     )
     prices_per_hour: dict[str, float] = option(
-        goals.PRICES, {}, "The price of one host for an hour, by hardware class.", IN_PROFILE_AND_REPORT
+        goals.PRICES,
+        {},
+        "The hourly price of one slot (usually a whole host), by hardware class, as in `{1x-l4: 0.8}`. The reports "
+        "then show costs.",
+        IN_PROFILE_AND_REPORT,
     )
     target_rate: float | None = option(
         number(0.001),
         None,
-        "Inferences per second to serve. It asks for a [capacity plan](traffic.md#the-plan).",
+        "The inferences a second that you must serve. The report then says how many replicas to deploy, in a "
+        "[capacity plan](traffic.md#the-plan).",
         IN_PROFILE_AND_REPORT,
     )
     headroom: float = option(
-        number(0, 1000), 20, "The percent of capacity that the plan has beyond its target.", IN_PROFILE_AND_REPORT
+        number(0, 1000),
+        20,
+        "The spare capacity that a capacity plan adds, in percent of the target rate.",
+        IN_PROFILE_AND_REPORT,
     )

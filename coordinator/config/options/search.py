@@ -26,36 +26,57 @@ _LOAD = number(1, 10**7, whole=True)
 @dataclass(frozen=True)
 class SearchOptions(GoalOptions):
     run_config_search_mode: str = option(
-        choice("quick", "brute", "optuna"), "quick", "How points are chosen.", IN_PROFILE_AND_MODEL
+        choice("quick", "brute", "optuna"),
+        "quick",
+        "How points are chosen. `quick` learns from each measurement what to try next, `brute` tries every config, "
+        "and `optuna` uses Optuna's TPE sampler.",
+        IN_PROFILE_AND_MODEL,
     )
     run_config_search_disable: bool = option(
         SWITCH,
         False,
-        "Measure only the default and what is written; at concurrency 1 if no load is.",
+        "Turn the automatic search off: measure only the default config, and the configs, settings and loads that you "
+        "list. Without a listed load, the concurrency is 1.",
         IN_PROFILE_AND_MODEL,
     )
     model_config_parameters: tuple[Changes, ...] = option(
-        CONFIG_SWEEP, (), "Fields of config.pbtxt to sweep, in place of the automatic variants.", (MODEL,)
+        CONFIG_SWEEP,
+        (),
+        "Fields of config.pbtxt with lists of values. Every combination is measured, in place of the automatic "
+        "configs.",
+        (MODEL,),
     )
     tune: Node | None = option(
         TUNE,
         None,
-        "More settings to search, each with its values: fields of config.pbtxt, `env:`, `flag:` and `file:` paths, "
-        "and named alternatives. [Tuning](tuning.md) has the forms.",
+        "More settings to search, each with its values: fields of config.pbtxt, environment variables, server flags "
+        "and keys in the model's files. See [Tuning](tuning.md).",
         (MODEL,),
     )
-    skip_output_check: bool = option(SWITCH, False, "Do not compare the variants' outputs with the default's.")
+    skip_output_check: bool = option(
+        SWITCH,
+        False,
+        "Do not compare each config's outputs with the default config's. A config that gives wrong answers can then "
+        "win.",
+    )
     concurrency: tuple[int, ...] = option(
-        COUNTS, (), "Concurrencies to measure, and no others.", IN_PROFILE_AND_MODEL, "-c"
+        COUNTS,
+        (),
+        "Measure only at these numbers of concurrent clients, instead of searching for the best load.",
+        IN_PROFILE_AND_MODEL,
+        "-c",
     )
     request_rate: tuple[int, ...] = option(
-        COUNTS, (), "Requests per second to measure, and no others.", IN_PROFILE_AND_MODEL
+        COUNTS,
+        (),
+        "Measure only at these rates, in requests a second, instead of searching for the best load.",
+        IN_PROFILE_AND_MODEL,
     )
     arrivals: str = option(
         choice("constant", "poisson"),
         "",
-        "Measure in an open loop with these arrivals, and search for the highest request rate. "
-        "[Traffic](traffic.md) says more.",
+        "Send requests on this kind of schedule without waiting for answers (an open loop), and search for the "
+        "highest request rate. See [Traffic](traffic.md).",
         IN_PROFILE_AND_MODEL,
     )
     traffic: str = option(
@@ -64,108 +85,150 @@ class SearchOptions(GoalOptions):
     traffic_scale: tuple[float, ...] = option(
         FACTORS,
         (),
-        "Factors by which the log is sped up. The largest is searched for if none is given.",
+        "Factors by which to speed up the request log. If not given: the largest factor that keeps the limits is "
+        "searched for.",
         IN_PROFILE_AND_MODEL,
     )
     traffic_unit: str = option(
         choice("s", "ms", "us", "ns"),
         "",
-        "The unit of the log's times, where they do not tell it.",
+        "The unit of the request log's timestamps, if tritune cannot tell it from the log.",
         IN_PROFILE_AND_MODEL,
     )
     traffic_resolution: float = option(
         number(0, 3600),
         0,
-        "The seconds to which the log's times were rounded. Each request is moved at random within that.",
+        "The seconds to which the request log's timestamps were rounded. Each request is moved at random within that "
+        "span.",
         IN_PROFILE_AND_MODEL,
     )
     batch_sizes: tuple[int, ...] = option(
         COUNTS,
         (),
-        "Client batch sizes. 1 if none is given, but a guided offline search sweeps them.",
+        "The batch sizes of the requests that the client sends. If not given: 1, but the `quick` and `optuna` "
+        "searches try several in the offline mode.",
         IN_PROFILE_AND_MODEL,
         "-b",
     )
     gpu_counts: tuple[int, ...] = option(
-        COUNTS, (), "Numbers of GPUs to serve on. All of a slot's if none is given.", IN_PROFILE_AND_MODEL
+        COUNTS, (), "The numbers of GPUs to try serving on. If not given: all the GPUs of a slot.", IN_PROFILE_AND_MODEL
     )
     request_rate_search_enable: bool = option(
-        SWITCH, False, "Search request rates in place of concurrencies.", IN_PROFILE_AND_MODEL
+        SWITCH,
+        False,
+        "Search over request rates instead of concurrencies, as Model Analyzer does. For an open loop, use `arrivals`.",
+        IN_PROFILE_AND_MODEL,
     )
-    run_config_search_min_instance_count: int = option(_INSTANCES, 1, "The fewest instances.", IN_PROFILE_AND_MODEL)
-    run_config_search_max_instance_count: int = option(_INSTANCES, 5, "The most instances.", IN_PROFILE_AND_MODEL)
-    run_config_search_min_model_batch_size: int = option(_LOAD, 1, "The smallest max_batch_size.", IN_PROFILE_AND_MODEL)
+    run_config_search_min_instance_count: int = option(
+        _INSTANCES, 1, "The lowest instance count to search.", IN_PROFILE_AND_MODEL
+    )
+    run_config_search_max_instance_count: int = option(
+        _INSTANCES, 5, "The highest instance count to search.", IN_PROFILE_AND_MODEL
+    )
+    run_config_search_min_model_batch_size: int = option(
+        _LOAD, 1, "The smallest `max_batch_size` to search.", IN_PROFILE_AND_MODEL
+    )
     run_config_search_max_model_batch_size: int = option(
-        _LOAD, 128, "The largest max_batch_size.", IN_PROFILE_AND_MODEL
+        _LOAD, 128, "The largest `max_batch_size` to search.", IN_PROFILE_AND_MODEL
     )
     run_config_search_min_queue_delay_microseconds: int = option(
-        FROM_ZERO, 0, "The shortest queue delay, in a guided search.", IN_PROFILE_AND_MODEL
+        FROM_ZERO,
+        0,
+        "The shortest queue delay of dynamic batching to search, in microseconds. A `brute` search keeps the model's "
+        "own delay.",
+        IN_PROFILE_AND_MODEL,
     )
     run_config_search_max_queue_delay_microseconds: int = option(
         FROM_ZERO,
         4000,
-        "The longest queue delay, in a guided search. In an open loop, 32000 if not given.",
+        "The longest queue delay of dynamic batching to search, in microseconds. In an open loop the default is "
+        "32000. A `brute` search keeps the model's own delay.",
         IN_PROFILE_AND_MODEL,
     )
-    run_config_search_min_concurrency: int = option(_LOAD, 1, "The lowest concurrency.", IN_PROFILE_AND_MODEL)
-    run_config_search_max_concurrency: int = option(_LOAD, 1024, "The highest concurrency.", IN_PROFILE_AND_MODEL)
+    run_config_search_min_concurrency: int = option(_LOAD, 1, "The lowest concurrency to search.", IN_PROFILE_AND_MODEL)
+    run_config_search_max_concurrency: int = option(
+        _LOAD, 1024, "The highest concurrency to search.", IN_PROFILE_AND_MODEL
+    )
     run_config_search_min_request_rate: int = option(
         _LOAD,
         16,
-        "The lowest request rate. Giving it turns the rate search on. With `arrivals` it holds only if given.",
+        "The lowest rate to search, in requests a second. Giving it turns the search over rates on. An open loop "
+        "ignores the default.",
         IN_PROFILE_AND_MODEL,
     )
     run_config_search_max_request_rate: int = option(
         _LOAD,
         8192,
-        "The highest request rate. Giving it turns the rate search on. With `arrivals` it holds only if given.",
+        "The highest rate to search, in requests a second. Giving it turns the search over rates on. An open loop "
+        "ignores the default.",
         IN_PROFILE_AND_MODEL,
     )
     run_config_search_max_binary_search_steps: int = option(
         number(0, 50, True),
         5,
-        "After a brute search, the steps towards the load at which a constraint binds. With `--confirm 0` only "
-        "if given.",
+        "After a `brute` search, the most bisection steps towards the highest load that keeps the constraints. With "
+        "`--confirm 0` they are taken only if you give this option.",
         IN_PROFILE_AND_MODEL,
     )
     early_exit_enable: bool = option(
         SWITCH,
         False,
-        "Let a brute search stop within written loads, and skip larger batches that bring nothing.",
+        "Let a `brute` search skip your higher listed loads, and larger max batch sizes, once throughput stops rising.",
         IN_PROFILE_AND_MODEL,
     )
-    concurrency_sweep_disable: bool = option(SWITCH, False, "Measure no extra points for curves.", IN_PROFILE_AND_MODEL)
-    optuna_min_trials: int = option(COUNT, 20, "The fewest trials of the optuna mode.", IN_PROFILE_AND_MODEL)
-    optuna_max_trials: int = option(COUNT, 200, "The most trials of the optuna mode.", IN_PROFILE_AND_MODEL)
+    concurrency_sweep_disable: bool = option(
+        SWITCH, False, "Do not measure the extra loads that fill in the curves of the reports.", IN_PROFILE_AND_MODEL
+    )
+    optuna_min_trials: int = option(
+        COUNT, 20, "The fewest points that an `optuna` search measures.", IN_PROFILE_AND_MODEL
+    )
+    optuna_max_trials: int = option(
+        COUNT, 200, "The most points that an `optuna` search measures.", IN_PROFILE_AND_MODEL
+    )
     min_percentage_of_search_space: float = option(
-        number(0, 100), 5, "The fewest trials, as a share of the space.", IN_PROFILE_AND_MODEL
+        number(0, 100),
+        5,
+        "The fewest points that an `optuna` search measures, in percent of all possible points.",
+        IN_PROFILE_AND_MODEL,
     )
     max_percentage_of_search_space: float = option(
-        number(0, 100), 10, "The most trials, as a share of the space.", IN_PROFILE_AND_MODEL
+        number(0, 100),
+        10,
+        "The most points that an `optuna` search measures, in percent of all possible points.",
+        IN_PROFILE_AND_MODEL,
     )
     optuna_early_exit_threshold: int = option(
-        COUNT, 10, "Trials without a gain after which the optuna mode stops.", IN_PROFILE_AND_MODEL
+        COUNT, 10, "Stop an `optuna` search after this many points in a row without a gain.", IN_PROFILE_AND_MODEL
     )
     use_concurrency_formula: bool = option(
         SWITCH,
         False,
-        "In the optuna mode, load each variant with twice its instances times its max batch size.",
+        "In an `optuna` search, fix each config's concurrency at 2 x instances x max batch size instead of searching "
+        "it.",
         IN_PROFILE_AND_MODEL,
     )
     confirm: int | None = option(
         number(0, 100, True),
         None,
-        "Measure the finalists and the default this many more times; 0 turns that and the hold off. If not given: "
-        "2 for the default and for each that may win, and up to 7 while the answer is in doubt.",
+        "How many more times to measure the default config and each point that may win. 0 turns off these repeats and "
+        "the winner's hold under load. If not given: 2, and up to 7 while the answer is in doubt.",
     )
     min_duration: float = option(
-        number(0, 1e6), 10, "The fewest seconds for which the winner is held under load. Its limits may need more."
+        number(0, 1e6),
+        10,
+        "The fewest seconds for which the winner is held under load. Proving its limits may take longer.",
     )
     time_budget: float | None = option(
-        SECONDS, None, "Seconds after which measuring ends. The search stops early enough to confirm and hold."
+        SECONDS, None, "End measuring after this many seconds. The search stops early enough to confirm the winner."
     )
-    retry_failed: bool = option(SWITCH, False, "Measure points again that failed in earlier runs, and forget crashes.")
-    dry_run: bool = option(SWITCH, False, "Show the plan and its likely time. Measure and write nothing.")
+    retry_failed: bool = option(
+        SWITCH, False, "Measure again the points that failed in earlier runs, and forget their crashes."
+    )
+    dry_run: bool = option(
+        SWITCH,
+        False,
+        "Show the plan, its likely time and settings that are worth tuning. Nothing is measured or written.",
+    )
 
     @property
     def is_open_loop(self) -> bool:
