@@ -4,12 +4,16 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tritune.common import signals
 from tritune.common.errors import printable
+
+_CODE_INDENT = 4  # What is indented this far may be copied, so it is never broken.
 
 
 @contextlib.contextmanager
@@ -43,6 +47,16 @@ class Terminal:
         if not self.quiet:
             with despite_hang_up():
                 print(printable(text), flush=True)
+
+    def paragraph(self, text: str) -> None:
+        """On a terminal it breaks long lines between words. A pipe gets each line whole, for grep."""
+        indent = text[: len(text) - len(text.lstrip(" "))]
+        if sys.stdout.isatty() and len(indent) < _CODE_INDENT:
+            width = shutil.get_terminal_size().columns - 1
+            text = textwrap.fill(
+                text, width, subsequent_indent=f"{indent} ", break_long_words=False, break_on_hyphens=False
+            )
+        self.say(text)
 
     def note(self, text: str) -> None:
         if not self.quiet:

@@ -21,6 +21,7 @@ from tritune.common.metrics import (
 )
 from tritune.common.settings import Target
 from tritune.coordinator import words
+from tritune.coordinator.config.output_paths import BEST, COMMANDS
 from tritune.coordinator.engines.paths import label_of
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Limit
@@ -244,6 +245,16 @@ def other_changes(result: Result, row: Estimate) -> list[str]:
     if result.sweep.command or (result.is_triton and has_flags):
         lines.append(start_command.one_line(result, row.point.variant))
     return lines
+
+
+def where_its_files_are(result: Result, ranking: Ranking) -> Iterator[str]:
+    """Only the best hardware class's winner is exported, and the cheapest class may have another."""
+    first = result.rankings[0]
+    if ranking.featured.point.variant != first.featured.point.variant:
+        if result.is_triton:
+            yield f"Its config.pbtxt is in output_model_repository, as {BEST} has the config for {first.name}."
+        else:
+            yield f"Use the command that is given here, as the script in {COMMANDS} is for {first.name}."
 
 
 def field_lines(config: model_config.ModelConfig) -> list[str]:

@@ -42,6 +42,7 @@ def _config(result: Result, ranking: Ranking, is_deployed: bool) -> Iterator[str
     for model, lines in answer.config_changes(result, ranking, row).items() if is_deployed else ():
         yield from (f"  {f'{model}: ' if len(result.sweep.models) > 1 else ''}{line}" for line in lines)
     yield from (f"  {line}" for line in answer.other_changes(result, row) if ranking.verdict.winner)
+    yield from answer.where_its_files_are(result, ranking) if is_deployed else ()
 
 
 def _details(result: Result, ranking: Ranking) -> Iterator[str]:

@@ -8,7 +8,7 @@ from tritune.common.errors import InputError, suggest
 from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.config.output_paths import AUTOSCALING, BEST, COMMANDS
-from tritune.coordinator.report import autoscaling, economics, measurements, repositories
+from tritune.coordinator.report import autoscaling, decision, economics, measurements, repositories
 from tritune.coordinator.report.closing import closing_lines
 from tritune.coordinator.report.output import Output, safe_name, writing
 from tritune.coordinator.report.results import Result
@@ -48,7 +48,7 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
         manifests = [
             output.write(result.sweep.subject, (AUTOSCALING, f"{result.sweep.subject}-keda.yaml"), manifest)
             for result in results
-            if (manifest := autoscaling.manifest(result, economics.offers(result, options)[0]))
+            if (manifest := autoscaling.manifest(result, decision.leading_first(economics.offers(result, options))[0]))
         ]
         if not options.skip_summary_reports:
             files += [("Summary", path) for path in _write_summaries(results, options, output)]
@@ -71,8 +71,10 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
             "",
             f"Search points: {tally.measured} measured, {tally.reused} from the checkpoint, {tally.failed} failed.",
         ]
-    for line in (*lines, *([] if tally else [""]), *notes, *(f"{label + ':':9}{path}" for label, path in files)):
-        terminal.say(line)
+    for line in (*lines, *([] if tally else [""]), *notes):
+        terminal.paragraph(line)
+    for label, path in files:
+        terminal.say(f"{label + ':':9}{path}")
 
 
 def write_detailed(results: list[Result], options: ReportOptions, terminal: Terminal) -> None:

@@ -79,9 +79,8 @@ def _what_it_is(result: Result, ranking: Ranking, decided: decision.Decision) ->
             yield f"Only {result.name_of(row)} was held under load to prove the limits, so {BEST} has that one."
         return
     yield from filter(None, [ours, theirs])
-    first = result.rankings[0]
-    if decided.kind == decision.DEPLOY and result.is_triton and row.point.variant != first.featured.point.variant:
-        yield f"Its files are in output_model_repository, as {BEST} has the config for {first.name}."
+    if decided.kind == decision.DEPLOY:
+        yield from answer.where_its_files_are(result, ranking)
 
 
 def _changed_lines(result: Result, ranking: Ranking) -> list[str]:

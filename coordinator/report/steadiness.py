@@ -1,7 +1,10 @@
 """How steady the hosts of a hardware class were through a sweep."""
 
+from collections.abc import Sequence
+
 from tritune.common.points import Point
 from tritune.coordinator import words
+from tritune.coordinator.checkpoint.records import SlowSpell
 from tritune.coordinator.report.results import Ranking
 
 _STEADY = 0.1  # The most by which a control point varies on a host that is called steady.
@@ -17,9 +20,9 @@ def sentence(ranking: Ranking) -> str:
     """
     controls = list(ranking.history.controls.values())
     if ranking.spells:
-        spell = max(ranking.spells, key=lambda one: (one.ended - one.began) * (one.slowdown - 1))
-        count = f"{len(ranking.spells)} slow spells, and in the worst" if ranking.spells[1:] else "a slow spell"
-        return f"The host had {count}: {words.describe_spell(spell)}."
+        count = f"{len(ranking.spells)} slow spells" if ranking.spells[1:] else "a slow spell"
+        seconds = sum(one.ended - one.began for one in ranking.spells)
+        return f"The host had {count}, of about {words.duration(seconds)}{' in all' * bool(ranking.spells[1:])}."
     if not controls:
         return ""
     if len(controls) < 2:
@@ -36,6 +39,11 @@ def sentence(ranking: Ranking) -> str:
     if (share := max((one.stolen for one in conditions), default=0.0)) >= _NOTABLY_STOLEN:
         text += f" It is a virtual machine, and lost up to {share:.0%} of a measurement's time to its hypervisor."
     return text
+
+
+def describe_spells(spells: Sequence[SlowSpell]) -> str:
+    worst = max(spells, key=lambda one: (one.ended - one.began) * (one.slowdown - 1))
+    return words.describe_spell(worst) + f", and that was the worst of {len(spells)} such spells" * bool(spells[1:])
 
 
 def variation(ranking: Ranking) -> float:

@@ -208,7 +208,7 @@ def _degrades(result: Result, ranking: Ranking) -> Iterator[str]:
 def _drift(_: Result, ranking: Ranking) -> Iterator[str]:
     if spells := ranking.spells:
         retaken, kept = sum(spell.retaken for spell in spells), sum(spell.kept for spell in spells)
-        text = f"The host was slower for a part of the run: {words.listing(list(map(words.describe_spell, spells)))}."
+        text = f"The host was slower for a part of the run: {steadiness.describe_spells(spells)}."
         if retaken:
             text += f" So {words.plural(retaken, 'measurement')} from that time had to be taken again."
         if kept:

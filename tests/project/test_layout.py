@@ -2,20 +2,17 @@
 
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
+from tests.support.docs import FOLDERS, ROOT, blocks, build_wheel
 from tritune.agent import cli as agent_cli
 from tritune.coordinator.cli import build_parser
 from tritune.coordinator.config.load import load
 
-ROOT = Path(__file__).parents[2]
-FOLDERS = ("proto", "common", "agent", "coordinator", "library")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -26,21 +23,12 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_wheel_holds_every_module_under_tritune(tmp_path):
-    for name in (*FOLDERS, "pyproject.toml", "README.md", "LICENSE"):
-        (shutil.copytree if name in FOLDERS else shutil.copy)(ROOT / name, tmp_path / name)
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True, capture_output=True
-    )
-    packed = zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist()
+    packed = zipfile.ZipFile(build_wheel(tmp_path)).namelist()
     modules = (str(path.relative_to(ROOT)) for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
     assert {name for name in packed if name.endswith(".py")} == {
         f"tritune/{name.removeprefix('library/')}" for name in modules
     }
     assert "tritune/py.typed" in packed
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def anchors(page):
@@ -52,7 +40,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_configs_and_links_in_the_docs_are_valid(page, tmp_path):
-    for line in (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()):
+    scripts = (re.sub(r"(?s)<<'END'.*?\nEND", "", block) for block in blocks(page, "sh"))
+    for line in (line for block in scripts for line in block.replace("\\\n", "").splitlines()):
         program, *words = shlex.split(line, comments=True) or [""]
         words = words[: words.index(">")] if ">" in words else words
         if program in ("tritune", "tritune-agent"):
