@@ -15,7 +15,7 @@ from tritune.common.errors import InputError, nearest, run_command
 from tritune.common.grpc_environment import grpc_environment
 from tritune.coordinator import short_help
 from tritune.coordinator.config.kinds import NAMES, SWITCH
-from tritune.coordinator.config.options import DECLARED
+from tritune.coordinator.config.options import DECLARED, default_text
 from tritune.coordinator.config.options.declaration import PROFILE, REPORT, flag_of
 
 
@@ -159,13 +159,20 @@ def _add_usual_options(parser: argparse.ArgumentParser, place: str) -> None:
 
 def _add_option(parser: Any, name: str, *aliases: str, text: str | None = None) -> None:
     declared = DECLARED[name]
-    text = text or re.sub(r"\[(.+?)\]\(([\w.-]+).*?\)", r"\1 (docs/\2)", declared.help).replace("%", "%%")
+    text = text or _whole_help(name)
     settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": text}
     if declared.kind is SWITCH:
         settings |= {"action": "store_const", "const": "true"}
     else:
         settings |= {"metavar": declared.kind.name, "action": _Join if declared.kind is NAMES else "store"}
     parser.add_argument(*sorted([flag_of(name), *aliases], key=lambda flag: flag.startswith("--")), **settings)
+
+
+def _whole_help(name: str) -> str:
+    declared, default = DECLARED[name], default_text(name)
+    text = re.sub(r"\[(.+?)\]\(([\w.-]+).*?\)", r"\1 (docs/\2)", declared.help)
+    text += f" Launch modes: {', '.join(declared.modes)}." if declared.modes else ""
+    return (f"{text} Default: {default}" if default else text).replace("%", "%%")
 
 
 def _path(text: str) -> Path:

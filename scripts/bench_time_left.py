@@ -32,8 +32,13 @@ def ratios(hosts: list[Unruly], seed: int, options: dict[str, Any]) -> list[floa
             forecasts[log.seconds] = forecast_of(log.state)[0].seconds
 
     whole_s = simulated_sweep.sweep(hosts, seed, watch=watch, **options).log.seconds
-    moments = (min(forecasts, key=lambda moment: abs(moment - share * whole_s)) for share in SHARES)
-    return [forecasts[moment] / max(1.0, whole_s - moment) for moment in moments]
+
+    def shown_at(now: float) -> float:
+        """The view counts down from the latest forecast."""
+        made = max((moment for moment in forecasts if moment <= now), default=min(forecasts))
+        return max(1.0, forecasts[made] - (now - made))
+
+    return [shown_at(share * whole_s) / ((1 - share) * whole_s) for share in SHARES]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 from tritune.common.metrics import METRICS
 from tritune.coordinator.config import kinds
 from tritune.coordinator.config.goals import FIELDS
-from tritune.coordinator.config.options import DECLARED, PARAMETERS, Options
+from tritune.coordinator.config.options import DECLARED, PARAMETERS, default_text
 from tritune.coordinator.config.options.declaration import MODEL, MODELS, PROFILE, REPORT
 
 NOTICE = "<!-- Written by scripts/generate. Edit the declarations, not this page. -->"
@@ -73,10 +73,7 @@ metric tags, they take `backend_parameter/NAME` for the value of a backend param
 
 
 def default_of(name: str) -> str:
-    value = getattr(Options(), name)
-    if value is False or value in (None, "", (), {}):
-        return ""
-    return f"`{','.join(value) if isinstance(value, tuple) else value}`"
+    return f"`{text}`" if (text := default_text(name)) else ""
 
 
 def options_page() -> str:

@@ -164,7 +164,7 @@ class _Translator:
         ]
         if example := _shared_name(rows):
             self._found.notes.append(
-                f"Model Analyzer gave one name to variants of {subject} with different members, such as {example}. "
+                f"Model Analyzer gave one name to configs of {subject} with different members, such as {example}. "
                 "Here they are told apart by .2, .3 and so on. It does not reload members between two runs under one "
                 "name, so such a row may have had the members of the run before. Measure the winner again."
             )

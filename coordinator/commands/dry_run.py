@@ -42,7 +42,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         plan = Plan(first_plan.subject, served, terminal.warn) if served else first_plan
         space, strategy = plan.space, plan.proposer.strategy
         terminal.say(
-            f"{plan.subject.name}: {strategy.description}, over {words.plural(space.count_variants(), 'variant')}"
+            f"{plan.subject.name}: {strategy.description}, over {words.plural(space.count_variants(), 'config')}"
         )
         for line in (
             *map(_describe_member, space.members),
@@ -59,7 +59,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         if command := plan.subject.server().command:
             terminal.say(f"  The default starts with: {shlex.join(command)}")
         if plan.subject.is_triton and not served and not all(part.config.input for part in plan.subject.parts.values()):
-            terminal.say("  Triton has yet to complete a config, so the real plan may have other variants.")
+            terminal.say("  Triton has yet to complete a config, so the real plan may have other configs.")
         for what, reason in plan.skipped:
             terminal.say(f"  Skipped: {what}: {reason}")
         asked = contents.asked(plan.sweep(plan.subject.context()).scope) if is_stored else ()

@@ -65,7 +65,7 @@ def run(given: argparse.Namespace) -> int:
     lines += _member_sections(drafts)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    terminal.say(f"Wrote {path}, for {words.listing([draft.name for draft in drafts])}.")
+    terminal.say(f"Wrote {path}, for {words.in_a_sentence([draft.name for draft in drafts])}.")
     for file, text in samples.values():
         with contextlib.suppress(FileExistsError), file.open("x", encoding="utf-8") as sample:  # It may hold real ones.
             sample.write(text)

@@ -53,7 +53,7 @@ def _as_lines(result: Result) -> Iterator[str]:
     for ranking in result.rankings:
         yield (
             f"  {ranking.name}: {words.plural(len(ranking.rows), 'point')} of "
-            f"{words.plural(len(ranking.verdict.by_variant), 'variant')}, {len(ranking.failures)} failed"
+            f"{words.plural(len(ranking.verdict.by_variant), 'config')}, {len(ranking.failures)} failed"
         )
         agents = _by_agent(ranking).most_common(_MOST_AGENTS)
         yield f"    Measured by {', '.join(f'{name} ({count})' for name, count in agents)}"

@@ -89,7 +89,7 @@ def _either(node: Node, choices: Sequence[list[Any]]) -> list[Any]:
 
 def _check_count(node: Node, count: int) -> None:
     if count > MOST_VARIANTS:
-        raise node.error(f"this gives more than the limit of {MOST_VARIANTS:,} variants. Shorten the lists.")
+        raise node.error(f"this gives more than the limit of {MOST_VARIANTS:,} configs. Shorten the lists.")
 
 
 CONFIG_SWEEP = Kind("YAML", _read, {"type": ["object", "array", "null"]}, is_section=True)

@@ -72,7 +72,7 @@ SERVER_WITHOUT_EFFECT = {
     ),
     **dict.fromkeys(
         _names("id model-repository model-store model-control-mode load-model repository-poll-secs"),
-        "tritune loads each variant itself",
+        "tritune loads each config itself",
     ),
     "log-file": "failures are explained from the log; use triton_output_path",
 }

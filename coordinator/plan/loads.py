@@ -115,9 +115,9 @@ def _fitting_batches(member: Member, options: Options, largest: int, skip: Skip)
     skip_above(largest, asked, reason)
     fitting = tuple(size for size in asked if size <= largest)
     for variant in (member.default, *member.variants) if member.written else (member.default,):
-        whose = "its default config" if variant.is_default else "a variant"
+        whose = "its default config" if variant.is_default else "a config"
         skip_above(variant.max_batch_size, fitting, f"the max_batch_size of {whose} is {variant.max_batch_size}")
     if member.variants and not member.written:
         smallest = min(variant.max_batch_size for variant in member.variants)
-        skip_above(smallest, fitting[-1:], "variants with a smaller max_batch_size do not take it")
+        skip_above(smallest, fitting[-1:], "configs with a smaller max_batch_size do not take it")
     return fitting

@@ -18,7 +18,7 @@ from tritune.coordinator.report.results import Ranking, Result
 from tritune.coordinator.search import candidate
 
 _SPARE = 1.1  # So that a hold of the length that is advised does not fall just short.
-_PROFILE_AGAIN = "To confirm it, run `tritune profile` with this goal, and with enough time."
+_PROFILE_AGAIN = "To confirm it, run `tritune profile` with this goal, with enough time, and without --confirm 0."
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,11 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
         cause = "Its margin is thin, so it may break a constraint in a long run."
         mend = "No config has more to spare: loosen the constraint, or lighten the load."
     elif math.isinf(whole_s):
-        cause, mend = "", "Use the current release on every agent, and a launch mode other than c_api."
+        cause = ""
+        mend = (
+            "Those times are kept only by agents newer than 0.1.0, in a launch mode other than c_api, and "
+            "not with every flag of perf_analyzer."
+        )
     elif whole_s > max(asked_s, LONGEST_HOLD_S):
         cause = f"To prove its limits, it must be held under load for about {whole_s:,.0f} s."
         mend = f"Give --min-duration {math.ceil(_SPARE * whole_s)}, and allow the time."

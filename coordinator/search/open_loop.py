@@ -44,7 +44,7 @@ class OpenLoopSearch(Strategy):
     finds_rates = True
 
     def __post_init__(self) -> None:
-        self.description = f"an open-loop search{' of every variant' * self.every_variant}"
+        self.description = f"an open-loop search{' of every config' * self.every_variant}"
 
     def propose(self, history: History, loaded: Variant | None) -> list[Point]:
         walk, wanted = _Walk(self, history), list[Point]()

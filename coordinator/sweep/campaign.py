@@ -116,7 +116,7 @@ class Campaign:
         edits = (edit for own in self.study.named(proposal.point.variant).edits for edit in own)
         if not any(edit.target in (Target.ENVIRONMENT, Target.FLAG) for edit in edits):
             return result
-        hint = "It starts without this variant's flags and variables. Check their values under tune."
+        hint = "It starts without this config's flags and variables. Check their values under tune."
         return replace(result, failure=replace(failure, kind=LOAD_REFUSED, hint=hint, whole_variant=True))
 
     def note_try(self, proposal: Proposal, result: Outcome, agent: str, now: float) -> bool:

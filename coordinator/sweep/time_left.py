@@ -38,7 +38,7 @@ def forecast(campaigns: Sequence[Campaign], verdicts: Mapping[Campaign, Verdict]
     left, seconds = 0, defaultdict[str, float](float)
     for campaign, verdict in verdicts.items():
         history, class_id = campaign.history, campaign.hardware.class_id
-        points, repeats = _measurements_left(campaign)
+        points, repeats = _measurements_left(campaign, verdict)
         point_s, repeat_s = _costs_s(history)
         hold_s = _hold_left_s(campaign, verdict)
         if campaign.study.wants_capacity and campaign not in followed and not isinstance(campaign, CapacityCampaign):
@@ -52,7 +52,7 @@ def forecast(campaigns: Sequence[Campaign], verdicts: Mapping[Campaign, Verdict]
     return Forecast(done, done + left, max(seconds.values(), default=0.0))  # The classes work side by side.
 
 
-def _measurements_left(campaign: Campaign) -> tuple[int, int]:
+def _measurements_left(campaign: Campaign, verdict: Verdict) -> tuple[int, int]:
     """Returns the first readings and the repeats. Once the finalists are being repeated, the search is over."""
     history = campaign.history
     taken = [(point, repeat) for point, record in history.records.items() for repeat in record.readings]
@@ -60,10 +60,14 @@ def _measurements_left(campaign: Campaign) -> tuple[int, int]:
     points, repeats = campaign.proposer.expected(history)
     points -= sum(not repeat for _, repeat in taken)
     repeats -= sum(0 < repeat < FIRST_HOLD for _, repeat in taken)
-    is_holding = any(repeat >= FIRST_HOLD for _, repeat in begun)
+    held = {point for point, repeat in begun if repeat >= FIRST_HOLD}
+    is_holding = verdict.winner is not None and verdict.winner.point in held
     is_confirming = any(repeat for _, repeat in begun) and not history.has_slow_loads  # Those repeat as they go.
     if is_holding or is_confirming or campaign.budget.is_search_over:
         points, repeats = min(points, _POINTS_AFTER_HOLD), repeats * (not is_holding)
+    if repeats <= 0 and campaign.proposer.confirmation and not (is_holding or campaign.budget.is_search_over):
+        # Finalists have failed their repeats. The longer that has gone on, the longer it is likely to go on.
+        points, repeats = max(points, -repeats // 2), 2 - repeats // 2
     queued = [repeat for _, repeat in history.pending if repeat < FIRST_HOLD]
     return max(points, queued.count(0)), max(repeats, len(queued) - queued.count(0))
 

@@ -164,7 +164,7 @@ def test_unsteady_readings_name_a_limit_once_there_are_several(user, tritune, ch
 def test_status_and_a_missing_checkpoint(tritune, checkpoint):
     assert "There is no checkpoint" in tritune("status", status=2)
     checkpoint()
-    assert "24 points of 4 variants, 0 failed" in tritune("status")
+    assert "24 points of 4 configs, 0 failed" in tritune("status")
 
 
 LATENCIES = [f"perf_latency_{name}" for name in ("avg", "p90", "p95", "p99")]

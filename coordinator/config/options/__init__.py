@@ -51,3 +51,11 @@ def _declarations() -> dict[str, Declaration]:
 
 
 DECLARED = _declarations()
+
+
+def default_text(name: str) -> str:
+    """Returns an option's default as a user would write it, or nothing for one that is off or unset."""
+    value = getattr(Options(), name)
+    if value is False or value in (None, "", (), {}):
+        return ""
+    return ",".join(value) if isinstance(value, tuple) else str(value)
