@@ -59,9 +59,7 @@ class FileKey(SettingPath):
                 )
             self._keys += (step,)
         if is_new:
-            warn(
-                f"{node.where}: {name} has no key '{key}', so tritune adds it. Check that the model reads it."
-            )
+            warn(f"{node.where}: {name} has no key '{key}', so tritune adds it. Check that the model reads it.")
         self._value = json.loads(json.dumps(self._value, default=str))
 
     def current(self) -> Choice:

@@ -21,7 +21,6 @@ from tritune.common.metrics import (
 )
 from tritune.common.settings import Target
 from tritune.coordinator import words
-from tritune.coordinator.config.output_paths import BEST, COMMANDS
 from tritune.coordinator.engines.paths import label_of
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Limit
@@ -153,8 +152,8 @@ def gain_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
     for gain in found:
         theirs = words.amount(gain.tag, default.figures[gain.entry][gain.tag])
         theirs += of_model(result, gain.entry, gain.tag)
-        noise = "its interval" if gain.interval else "the noise of single measurements"
-        ending = f": that is inside {noise}, so there is no difference" * (gain.verdict == NO_DIFFERENCE)
+        noise = "that range includes zero" if gain.interval else "that is within the noise of single measurements"
+        ending = f": {noise}, so it counts as no difference" * (gain.verdict == NO_DIFFERENCE)
         yield f"Against its {words.metric_name(gain.tag)} of {theirs}, the change is {gain.describe()}{ending}."
     if risky := risky_match(result, ranking):
         reached = words.amount(found[0].tag, risky.figures[found[0].entry][found[0].tag])
@@ -247,16 +246,6 @@ def other_changes(result: Result, row: Estimate) -> list[str]:
     return lines
 
 
-def where_its_files_are(result: Result, ranking: Ranking) -> Iterator[str]:
-    """Only the best hardware class's winner is exported, and the cheapest class may have another."""
-    first = result.rankings[0]
-    if ranking.featured.point.variant != first.featured.point.variant:
-        if result.is_triton:
-            yield f"Its config.pbtxt is in output_model_repository, as {BEST} has the config for {first.name}."
-        else:
-            yield f"Use the command that is given here, as the script in {COMMANDS} is for {first.name}."
-
-
 def field_lines(config: model_config.ModelConfig) -> list[str]:
     """Returns the config with one line for each top-level field, which is still valid config.pbtxt."""
     lines: list[str] = []
@@ -272,11 +261,12 @@ def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
     """Returns what a config has, as the end of a sentence."""
     variant = row.point.variant
     settings = words.describe_settings(result.variants[variant], _SAID_IN_WORDS)
+    settings = re.sub(r"(?<!\S)env:", "", re.sub(r"(?<!\S)flag:", "--", settings))
     count = variant.gpu_count if result.is_triton else ranking.gpus_taken(row.point)
     gpus = f", on {words.plural(count, 'GPU')}" * bool(count)
     if result.is_one_engine or not result.is_triton:
         engine = "its engine" if result.is_triton else title(result.sweep.engine)
-        return (f"{engine} with {settings}" if settings else f"{engine} with no setting changed") + gpus
+        return (f"these settings of {engine}: {settings}" if settings else f"no setting of {engine} changed") + gpus
     parts = (
         _describe_model(result, ranking, row, index)
         + f" for {result.sweep.models[index].name}" * bool(result.working[1:])

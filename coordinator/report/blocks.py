@@ -106,7 +106,7 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estima
             tuned if result.is_triton else tuned.replace("flag:", ""),
             *([""] * len(batching) if result.is_one_engine else batching),
             load_cell(row),
-            *(figure(row, tag) for tag in tags),
+            *(figure(row, tag).replace(" (", "\n(") for tag in tags),  # So that names need not break.
             "" if all(status(one) == "Yes" for one in rows) else status(row),
         ])  # fmt: skip
     header = [
@@ -141,7 +141,8 @@ def gains(report: Report, result: Result, ranking: Ranking, row: Estimate) -> No
         for gain in found
     ]
     theirs = f"Default, with {words.load_in_words(default.point.demands)}" + " (misses the goal)" * (not default.passes)
-    report.table(["", theirs, f"This config, with {words.load_in_words(row.point.demands)}", "Change", ""], lines)
+    ours = "Tuned" if result.is_shared else result.name_of(row)
+    report.table(["", theirs, f"{ours}, with {words.load_in_words(row.point.demands)}", "Change", ""], lines)
 
 
 def settings(report: Report, result: Result, ranking: Ranking) -> None:

@@ -12,7 +12,15 @@ from tritune.coordinator.report.results import Ranking, Result
 
 def sentences(result: Result, ranking: Ranking) -> list[str]:
     found = [_confirmation(result, ranking), *_doubts(result, ranking), outputs.sentence(ranking)]
-    return list(filter(None, [*found, steadiness.sentence(ranking)]))
+    found.append(steadiness.sentence(ranking))
+    if any(ranking.featured.intervals):
+        found.append("A figure with ± or a range is a 95% interval: another run on this host is likely to fall in it.")
+    return list(filter(None, found))
+
+
+def of_kept_default(row: Estimate) -> str:
+    held = "and held under load" if row.held_s else "but not held under load"
+    return f"The default was measured {words.times(1 + row.repeats)} at its best load, {held}."
 
 
 def _confirmation(result: Result, ranking: Ranking) -> str:
@@ -41,8 +49,6 @@ def _again(ranking: Ranking, row: Estimate) -> str:
 
 def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
     row, verdict = ranking.featured, ranking.verdict
-    if any(row.intervals):
-        yield "A figure with ± or a range is a 95% interval: another run on this host is likely to fall within it."
     close = [words.describe_limit(one.limit) for one in answer.margins(result, row) if one.is_close]
     if close and result.is_confirmed(row):
         yield f"It has little to spare, so a later run may miss the goal of {' and '.join(close)}."

@@ -25,6 +25,7 @@ _DASHES = (None, (5, 2), (1.5, 1.5), (6, 2, 1.5, 2), (9, 3))
 _DARKEST, _LIGHTEST = HexColor("#08306B"), HexColor("#D6E6F4")  # The parts of a bar differ in lightness.
 _TITLE_SIZE, _TITLE_ROW, _MOST_TITLE_ROWS = 9, 11, 3
 _LOG_SPAN = 25  # Values that differ by more than this factor get a logarithmic axis.
+_FEW_DECADES = 1000
 _FURTHEST_LIMIT = 8  # Times the largest value. A limit further out would squash the data into a corner.
 _PNG_SCALE = 2.0
 Pair = tuple[float, float]
@@ -170,6 +171,12 @@ def _configured(axis: Any, values: Sequence[float], is_log: bool) -> Any:
     axis.labels.fontName, axis.labels.fontSize, axis.labels.fillColor = fonts.REGULAR, _SIZE, GREY
     if is_log:
         axis.valueMin, axis.valueMax, axis.maximumTicks = min(values) / 1.25, max(values) * 1.25, 10
+        if (
+            axis.valueMax < _FEW_DECADES * axis.valueMin
+        ):  # ReportLab ticks only at powers of ten, which may be just one.
+            powers = range(math.floor(math.log10(axis.valueMin)), math.ceil(math.log10(axis.valueMax)))
+            ticks = (part * 10.0**power for power in powers for part in (1, 3))
+            axis.valueSteps = [tick for tick in ticks if axis.valueMin <= tick <= axis.valueMax]
     else:
         axis.forceZero, axis.rangeRound, axis.minimumTickSpacing = True, "ceiling", 14
     axis.configure([[*values, 1.04 * max(values) or 1.0]])

@@ -20,15 +20,15 @@ def of_trade_off(result: Result, ranking: Ranking, tag: str) -> str:
     objective = next(result.goal.terms())[1]
     if objective in totals(row) and not METRICS[objective].higher_is_better:
         lowest = f"the lowest {words.metric_name(objective)}, {words.amount(objective, totals(row)[objective])}"
-        return f"{within}the chosen config has {lowest}"
+        return f"{within}the best config has {lowest}"
     ours = words.amount(tag, totals(row)[tag])
     if default is None or ranking.is_like_default(row.point.variant):
-        return f"{within}the {'default' if default else 'chosen'} config serves {ours}"
+        return f"{within}the {'default' if default else 'best'} config serves {ours}"
     if not default.passes:
-        return f"The chosen config meets the goal at {ours}, and the default does not meet it"
-    if all(gain.verdict == answer.NO_DIFFERENCE for gain in answer.objective_gains(result, ranking)):
-        return f"{within}the best config and the default both serve about {ours}"
-    return f"{within}the chosen config serves {ours} and the default {words.amount(tag, totals(default)[tag])}"
+        return f"The best config meets the goal at {ours}, and the default does not meet it"
+    both = f"{within}the best config serves {ours} and the default {words.amount(tag, totals(default)[tag])}"
+    is_even = all(gain.verdict == answer.NO_DIFFERENCE for gain in answer.objective_gains(result, ranking))
+    return both + ", which is within the noise" * is_even
 
 
 def of_curves(tag: str, curves: Sequence[tuple[str, Sequence[Estimate]]]) -> str:
@@ -43,6 +43,16 @@ def of_curves(tag: str, curves: Sequence[tuple[str, Sequence[Estimate]]]) -> str
         return f"{metric} peaks near {words.amount(tag, peaks[highest])} for all these configs"
     low, high = (words.amount(tag, peaks[name]) for name in (lowest, highest))
     return f"{metric} peaks at {high} for {highest}, and at {low} for {lowest}"
+
+
+def of_best_loads(tag: str, curves: Sequence[tuple[str, Sequence[Estimate]]]) -> str:
+    """Says how a figure differs between configs when each is at its best load."""
+    values = {name: totals(rows[0])[tag] for name, rows in curves if tag in totals(rows[0])}
+    if len(values) < 2:
+        return of_curves(tag, curves)
+    ends = dict.fromkeys([min(values, key=values.__getitem__), max(values, key=values.__getitem__)])
+    figures = " and ".join(f"{words.amount(tag, values[name])} for {name}" for name in ends)
+    return f"At its best load, the {words.metric_name(tag)} is {figures}"
 
 
 def of_range(tag: str, values: Sequence[float], when: str) -> str:

@@ -25,7 +25,7 @@ def closing_lines(result: Result, options: ReportOptions) -> Iterator[str]:
         ranking, decided = offer.ranking, decision.decide(result, offer, offers)
         yield ""
         yield f"{result.title_on(ranking)}: {decided.headline}"
-        yield from (f"  {line}" for line in _config(result, ranking, decided.kind == decision.DEPLOY))
+        yield from (f"  {line}" for line in _config(result, ranking, decided))
         yield from (f"  {line}" for line in _details(result, ranking) if line)
         yield from (f"  {line}" for line in deployment.traffic_sentences(result, ranking))
         yield from (f"  {line}" for line in deployment.sentences(result, offer))
@@ -35,20 +35,20 @@ def closing_lines(result: Result, options: ReportOptions) -> Iterator[str]:
     yield from (f"  warning ({kind}): {text}" for kind, text in warnings.warnings(result))
 
 
-def _config(result: Result, ranking: Ranking, is_deployed: bool) -> Iterator[str]:
-    row = ranking.featured
+def _config(result: Result, ranking: Ranking, decided: decision.Decision) -> Iterator[str]:
+    row, is_deployed = decided.row, decided.kind == decision.DEPLOY
     if result.is_triton or result.sweep.command:
         yield f"{result.name_of(row)} has {answer.describe_config(result, ranking, row)}."
     for model, lines in answer.config_changes(result, ranking, row).items() if is_deployed else ():
         yield from (f"  {f'{model}: ' if len(result.sweep.models) > 1 else ''}{line}" for line in lines)
     yield from (f"  {line}" for line in answer.other_changes(result, row) if ranking.verdict.winner)
-    yield from answer.where_its_files_are(result, ranking) if is_deployed else ()
+    yield from decision.about_the_files(result, ranking, decided)
 
 
 def _details(result: Result, ranking: Ranking) -> Iterator[str]:
     row = ranking.featured
     figures = words.describe_figures(row.figures, row.overloaded, row.intervals)
-    yield f"At {words.describe_load(row.point.demands)}: {figures}"
+    yield f"{result.name_of(row)} at {words.describe_load(row.point.demands)}: {figures}"
     yield from answer.gain_sentences(result, ranking)
     yield from answer.margin_sentences(result, row)
     for one in (one for one in worth.worths(result, ranking) if one.other):

@@ -1,10 +1,12 @@
 """The decision that a report leads with: deploy this, keep the default, or nothing meets the goal."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tritune.common.errors import RunError
 from tritune.common.metrics import METRICS
 from tritune.coordinator import words
+from tritune.coordinator.config.output_paths import BEST, COMMANDS
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.report import answer, deployment, economics
 from tritune.coordinator.report.answer import BETTER, WORSE, Gain
@@ -19,6 +21,7 @@ _AS_A_FACTOR = 1.0  # From this gain on, "3 times as much" is plainer than "200%
 class Decision:
     kind: str
     headline: str
+    row: Estimate  # What the headline names. That is the default's best where the winner makes no difference.
 
 
 def leading_first(offers: list[Offer]) -> list[Offer]:
@@ -31,7 +34,7 @@ def leading_first(offers: list[Offer]) -> list[Offer]:
 def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     ranking, row = offer.ranking, offer.ranking.featured
     if _failure(ranking):
-        return Decision(NOTHING_PASSES, _why_nothing(result, ranking))
+        return Decision(NOTHING_PASSES, _why_nothing(result, ranking), row)
     reason = _reason_to_change(result, ranking)
     # A plan's capacity was measured for the winner alone, so it cannot be said of a default that only ties.
     is_kept = ranking.is_like_default(row.point.variant) or not (reason or offer.deployment)
@@ -52,7 +55,21 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     if cost := deployment.short_cost(offer):
         headline += f". {cost}"
     is_untested = not any(one.repeats for one in ranking.rows)
-    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline + " (not confirmed)" * is_untested)
+    named = ranking.verdict.default if is_kept and not ranking.is_like_default(row.point.variant) else row
+    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline + " (not confirmed)" * is_untested, named or row)
+
+
+def about_the_files(result: Result, ranking: Ranking, decided: Decision) -> Iterator[str]:
+    """Says so where the exported files, which have the best class's winner, are not what the headline names."""
+    first, row = result.rankings[0], ranking.featured
+    if decided.row is not row:
+        held = " and was the one held under load" * bool(row.held_s)
+        yield f"The exported files have {result.name_of(first.featured)}, as it scored highest{held}."
+    elif decided.kind == DEPLOY and row.point.variant != first.featured.point.variant:
+        if result.is_triton:
+            yield f"Its config.pbtxt is in output_model_repository, as {BEST} has the config for {first.name}."
+        else:
+            yield f"Use the command that is given here, as the script in {COMMANDS} is for {first.name}."
 
 
 def require_winners(results: list[Result]) -> None:

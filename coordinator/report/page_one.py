@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKENS_PER_USER
 from tritune.coordinator import words
 from tritune.coordinator.config.options.report import ReportOptions
-from tritune.coordinator.config.output_paths import BEST
+from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.report import (
     answer,
     blocks,
@@ -42,7 +42,7 @@ def write(report: Report, result: Result, offer: Offer, offers: list[Offer], opt
         else:
             report.text("The changes to config.pbtxt follow after this page.")
         if decided.kind != decision.NOTHING_PASSES:
-            _command(report, result, ranking, is_deployed)
+            _command(report, result, decided)
         if plan := list(deployment.sentences(result, offer)):
             report.text(" ".join(plan))
         if offer is offers[0] and offers[1:]:
@@ -51,7 +51,8 @@ def write(report: Report, result: Result, offer: Offer, offers: list[Offer], opt
         if has_few_settings:
             blocks.settings(report, result, ranking)
         report.heading("How sure this is")
-        report.text(" ".join(certainty.sentences(result, ranking)))
+        sure = [certainty.of_kept_default(decided.row)] if decided.row is not ranking.featured else []
+        report.text(" ".join([*sure, *certainty.sentences(result, ranking)]))
         for caution in (*warnings.ranking_warnings(result, ranking), *warnings.left_out(result)):
             report.text(f"Warning: {caution.text}", "warning")
         report.heading("What was measured")
@@ -73,14 +74,9 @@ def _what_it_is(result: Result, ranking: Ranking, decided: decision.Decision) ->
     usual = "The default config, which is how the model was set up before tuning,"
     theirs = f"{usual} has {answer.describe_config(result, ranking, default or row)}." * bool(default or is_default)
     ours = f"{result.name_of(row)} has {answer.describe_config(result, ranking, row)}." * (not is_default)
-    if decided.kind == decision.KEEP_DEFAULT:
-        yield from filter(None, ["Nothing needs to change.", theirs, ours])
-        if not is_default and row.held_s and any(result.goal.limits()):
-            yield f"Only {result.name_of(row)} was held under load to prove the limits, so {BEST} has that one."
-        return
-    yield from filter(None, [ours, theirs])
-    if decided.kind == decision.DEPLOY:
-        yield from answer.where_its_files_are(result, ranking)
+    is_kept = decided.kind == decision.KEEP_DEFAULT
+    yield from filter(None, ["Nothing needs to change.", theirs, ours] if is_kept else [ours, theirs])
+    yield from decision.about_the_files(result, ranking, decided)
 
 
 def _changed_lines(result: Result, ranking: Ranking) -> list[str]:
@@ -94,12 +90,12 @@ def _changes(report: Report, lines: list[str]) -> None:
         report.code(lines)
 
 
-def _command(report: Report, result: Result, ranking: Ranking, is_deployed: bool) -> None:
+def _command(report: Report, result: Result, decided: decision.Decision) -> None:
+    is_deployed = decided.kind == decision.DEPLOY
     if result.sweep.command:
-        shown = ranking.featured if is_deployed else ranking.verdict.default or ranking.featured
-        report.text("This command starts it:", "lead-in")
-        report.code(start_command.printed_lines(result, shown.point.variant))
-    elif is_deployed and (lines := answer.other_changes(result, ranking.featured)):
+        report.text(f"This command starts {'it' if is_deployed else 'the default'}:", "lead-in")
+        report.code(start_command.printed_lines(result, decided.row.point.variant))
+    elif is_deployed and (lines := answer.other_changes(result, decided.row)):
         report.text("It also needs this:", "lead-in")
         report.code(lines)
 
@@ -107,15 +103,19 @@ def _command(report: Report, result: Result, ranking: Ranking, is_deployed: bool
 def _gains(report: Report, result: Result, ranking: Ranking, decided: decision.Decision) -> None:
     row = ranking.featured
     report.heading("What it gains" if decided.kind == decision.DEPLOY else "What it gives")
-    name = "the default config" if ranking.is_like_default(row.point.variant) else result.name_of(row)
-    name = name if result.is_triton or result.sweep.command else "the server"
-    lines = [f"With {words.load_in_words(row.point.demands)}, {name} {_gives(result, ranking)}."]
-    report.text(" ".join([*lines, *answer.gain_sentences(result, ranking), *answer.margin_sentences(result, row)]))
+    lines = [_gives(result, ranking, decided.row), *answer.margin_sentences(result, decided.row)]
+    lines += [_gives(result, ranking, row)] if row is not decided.row else []
+    report.text(" ".join([*lines, *answer.gain_sentences(result, ranking)]))
     blocks.gains(report, result, ranking, row)
 
 
-def _gives(result: Result, ranking: Ranking) -> str:
-    row = ranking.featured
+def _gives(result: Result, ranking: Ranking, row: Estimate) -> str:
+    name = "the default config" if ranking.is_like_default(row.point.variant) else result.name_of(row)
+    name = name if result.is_triton or result.sweep.command else "the server"
+    return f"With {words.load_in_words(row.point.demands)}, {name} {_serves(result, row)}."
+
+
+def _serves(result: Result, row: Estimate) -> str:
     if result.is_shared:
         return f"serves {words.amount(THROUGHPUT, totals(row)[THROUGHPUT])} in all"
     tag = words.rate_of(row.figures[0])

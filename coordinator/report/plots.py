@@ -96,8 +96,15 @@ def charts(result: Result, plots: Iterable[Plot], curves: Curves, ranking: Ranki
                 )
             )
             series += _marks(ranking, plot, [row for _, rows in curves for row in rows]) if ranking else []
-            made[plot.name] = _chart(result, plot, series, plot.title or chart_titles.of_curves(plot.y_axis, curves))
+            made[plot.name] = _chart(result, plot, series, plot.title or _title(plot, curves))
     return made
+
+
+def _title(plot: Plot, curves: Curves) -> str:
+    """Two charts show the token throughput, so each makes its point about the other axis."""
+    if plot.y_axis == TOKEN_THROUGHPUT and plot.x_axis in METRICS:
+        return chart_titles.of_best_loads(plot.x_axis, curves)
+    return chart_titles.of_curves(plot.y_axis, curves)
 
 
 def _marks(ranking: Ranking, plot: Plot, shown: Sequence[Estimate]) -> list[Series]:
@@ -105,7 +112,7 @@ def _marks(ranking: Ranking, plot: Plot, shown: Sequence[Estimate]) -> list[Seri
     default, row = ranking.verdict.default, ranking.featured
     best = "at its best" if default and default.passes else "at its nearest"
     marks = [(f"Default {best}", default, chart.INK, "ring")] if default is not row else []
-    marks.append(("Chosen" if ranking.verdict.winner else "Nearest", row, chart.ALERT, "star"))
+    marks.append(("Best" if ranking.verdict.winner else "Nearest", row, chart.ALERT, "star"))
     return [
         Series(label, _pairs([one], plot), colour, marker, False)
         for label, one, colour, marker in marks
