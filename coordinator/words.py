@@ -16,7 +16,7 @@ from tritune.coordinator.ranking.pooling import Interval
 FIRST_TOKEN = "time_to_first_token_p99"
 BETWEEN_TOKENS = "inter_token_latency_avg"
 ARRIVALS = {CONSTANT: "constant arrivals", POISSON: "Poisson arrivals", LOG: "the log's arrivals"}
-_BATCHING_PATHS = re.compile(r"max_batch_size|dynamic_batching.*|instance_group(\[\d+\](\.(count|name))?)?")
+_BATCHING_PATHS = re.compile(r"max_batch_size|dynamic_batching.*|instance_group(\[\d+\](\.(count|kind|name))?)?")
 _PLAINER = (
     ("avg", "mean"),
     ("gpu", "GPU"),

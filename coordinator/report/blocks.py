@@ -95,6 +95,7 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estima
         in_sequence = [model_config.is_sequence(result.configs(variant)[index]) for index in result.working]
         tuned = words.describe_settings(result.variants[variant]).replace(", ", "\n").replace("; ", "\n")
         batching = [
+            "\n".join(result.sweep.models[index].name for index in result.working) * bool(result.working[1:]),
             "\n".join(
                 placement.get(result.sweep.models[index].name, "").replace(":", " on ") for index in result.working
             ),
@@ -112,6 +113,7 @@ def config_table(report: Report, entries: Sequence[tuple[Result, Ranking, Estima
     header = [
         "Config",
         "Settings",
+        "Model",
         "Instances",
         "Max batch",
         "Dynamic batching",

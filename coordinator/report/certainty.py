@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from tritune.common.metrics import P99
 from tritune.common.points import FIRST_HOLD
 from tritune.coordinator import words
-from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.report import answer, evidence, outputs, steadiness
-from tritune.coordinator.report.results import Ranking, Result
+from tritune.coordinator.report.results import Ranking, Result, totals
+
+_FAR_BETTER = 0.1  # In the score, which is a logarithm: about 10%.
 
 
 def sentences(result: Result, ranking: Ranking) -> list[str]:
@@ -47,6 +49,19 @@ def _again(ranking: Ranking, row: Estimate) -> str:
     return f"{text}, {'each time ' * (row.repeats > 1)}on a newly started server"
 
 
+def _passed_over(result: Result, ranking: Ranking) -> str:
+    """The chart shows such measurements above the winner, and a reader will ask why they lost."""
+    winner, tag = ranking.verdict.winner, next(result.goal.terms())[1]
+    passing = (row for row in ranking.rows if row.standing >= Standing.DOUBTFUL and tag in totals(row))
+    best = max(passing, key=lambda row: row.score, default=None)
+    if winner is None or best is None or best.score < winner.score + _FAR_BETTER:
+        return ""
+    return (
+        f"{result.name_of(best)} reached {words.amount(tag, totals(best)[tag])} in other measurements, but with too "
+        "little to spare, or on too little evidence, to rely on."
+    )
+
+
 def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
     row, verdict = ranking.featured, ranking.verdict
     close = [words.describe_limit(one.limit) for one in answer.margins(result, row) if one.is_close]
@@ -57,6 +72,7 @@ def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
         yield f"With the stalls that other measurements met, its p99 latency would be about {p99} in a long run."
     if row.overloaded:
         yield "It is overloaded: the server did not keep up with the request rate."
+    yield _passed_over(result, ranking)
     is_default = ranking.is_like_default(row.point.variant)
     tied = [one for one in verdict.tied if one.point.variant not in ranking.twins]
     if tied := [one for one in tied if not (is_default and one.point.variant.is_default)]:

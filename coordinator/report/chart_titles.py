@@ -14,19 +14,19 @@ _FLAT = 1.1  # Figures within this factor of each other are called the same.
 def of_trade_off(result: Result, ranking: Ranking, tag: str) -> str:
     """`tag` is that of the figure which the chart shows upwards."""
     row, default = ranking.featured, ranking.verdict.default
-    within = "Within the limits, " if any(result.goal.limits()) else "At its best, "
+    within = "Within the limits, the" if any(result.goal.limits()) else "The"
     if ranking.verdict.winner is None:
         return "No measurement meets the goal"
     objective = next(result.goal.terms())[1]
     if objective in totals(row) and not METRICS[objective].higher_is_better:
         lowest = f"the lowest {words.metric_name(objective)}, {words.amount(objective, totals(row)[objective])}"
-        return f"{within}the best config has {lowest}"
+        return f"{within} best config has {lowest}"
     ours = words.amount(tag, totals(row)[tag])
     if default is None or ranking.is_like_default(row.point.variant):
-        return f"{within}the {'default' if default else 'best'} config serves {ours}"
+        return f"{within} {'default' if default else 'best'} config serves {ours}"
     if not default.passes:
         return f"The best config meets the goal at {ours}, and the default does not meet it"
-    both = f"{within}the best config serves {ours} and the default {words.amount(tag, totals(default)[tag])}"
+    both = f"{within} best config serves {ours} and the default {words.amount(tag, totals(default)[tag])}"
     is_even = all(gain.verdict == answer.NO_DIFFERENCE for gain in answer.objective_gains(result, ranking))
     return both + ", which is within the noise" * is_even
 

@@ -45,7 +45,11 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     if not (result.is_triton or result.sweep.command):
         headline = f"The server does best with {words.load_in_words(row.point.demands)}{_giving(result, row)}"
     elif any(one.repeats for one in ranking.rows) and not result.is_confirmed(row):
-        headline = f"No config is confirmed yet. The best so far{where} is {name}{reason or _giving(result, row)}"
+        headline = f"No config is confirmed yet. The best so far{where} is {name}"
+        if offer.deployment:
+            headline += f", which takes {deployment.replicas(offer)} to serve {deployment.target(offer)}"
+        else:
+            headline += reason or _giving(result, row)
     elif offer.deployment:
         headline = f"Deploy {deployment.replicas(offer)} of {name}{where}, to serve {deployment.target(offer)}"
     elif is_kept:
@@ -67,7 +71,7 @@ def about_the_files(result: Result, ranking: Ranking, decided: Decision) -> Iter
         yield f"The exported files have {result.name_of(first.featured)}, as it scored highest{held}."
     elif decided.kind == DEPLOY and row.point.variant != first.featured.point.variant:
         if result.is_triton:
-            yield f"Its config.pbtxt is in output_model_repository, as {BEST} has the config for {first.name}."
+            yield f"Take {result.name_of(row)} from output_model_repository, as {BEST} has the config for {first.name}."
         else:
             yield f"Use the command that is given here, as the script in {COMMANDS} is for {first.name}."
 

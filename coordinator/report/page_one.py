@@ -23,7 +23,7 @@ from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
 
 # Anything longer follows on page two, so that page one need not shrink.
-_MOST_CHANGED_LINES, _MOST_WORTHS = 8, 5
+_MOST_CHANGED_LINES, _MOST_WORTHS = 12, 5
 
 
 def write(report: Report, result: Result, offer: Offer, offers: list[Offer], options: ReportOptions) -> None:
@@ -59,7 +59,7 @@ def write(report: Report, result: Result, offer: Offer, offers: list[Offer], opt
         report.facts(provenance.facts(result, ranking))
         report.text(" ".join(_terms(result, ranking)), "small")
     if not has_few_changes:
-        report.heading("The changes to config.pbtxt")
+        report.heading("The changes to config.pbtxt", room=300)
         _changes(report, changes)
     if not has_few_settings:
         blocks.settings(report, result, ranking)

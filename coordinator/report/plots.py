@@ -154,7 +154,7 @@ def trade_off(result: Result, ranking: Ranking) -> dict[str, Chart | Bars]:
     default = next((rows for variant, rows in verdict.by_variant.items() if variant.is_default), [])
     admitted = [row for row in ranking.rows if result.goal.admits_outputs(row.figures)]
     differing = [row for row in ranking.rows if not result.goal.admits_outputs(row.figures) and not row.overloaded]
-    best = sorted(_pairs(front(admitted), plot))
+    best = _pairs(front(admitted), plot)
     series = [
         Series(
             "One config at one load",
@@ -282,11 +282,9 @@ def over_time(evidence: Evidence, with_gpus: bool) -> dict[str, Chart | Bars]:
 
 
 def _pairs(rows: Iterable[Estimate], plot: Plot) -> list[Pair]:
-    """Returns the points by rising load, in which order a line joins them."""
-    ordered = sorted(rows, key=lambda row: (row.point.load, row.point.demands))
-    pairs = [(value(row, plot.x_axis), value(row, plot.y_axis)) for row in ordered]
-    found = [(x, y) for x, y in pairs if x is not None and y is not None]
-    return sorted(found) if plot.monotonic or plot.x_axis in LOAD_AXES else found
+    """Returns the points from left to right. A line that joined them by load would cross itself under noise."""
+    pairs = [(value(row, plot.x_axis), value(row, plot.y_axis)) for row in rows]
+    return sorted((x, y) for x, y in pairs if x is not None and y is not None)
 
 
 def _lines(name: str, rows: Sequence[Estimate], plot: Plot, split: bool) -> list[tuple[str, list[Pair]]]:
