@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tritune.common.metrics import METRICS, OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_TAGS, P99, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import Failure
 from tritune.common.points import CONSTANT, LOG, POISSON, Demand, ModelVariant
-from tritune.common.traffic import Traffic
+from tritune.common.traffic import PEAK_WINDOW_S, Traffic
 from tritune.coordinator.checkpoint.records import NamedVariant, SlowHost, SlowSpell
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.ranking.goal import Figures, Goal, Limit
@@ -177,7 +177,7 @@ def load_in_words(demands: Sequence[Demand]) -> str:
         if demand.concurrency:
             load = plural(demand.concurrency, "client") + " at once" * (demand.concurrency > 1)
         elif demand.log_rate:
-            load = f"{demand.traffic_scale:g} times the log's traffic ({load} at its peak)"
+            load = f"{demand.traffic_scale:g} times the recorded traffic ({load} at its peak)"
         return load + f", in batches of {demand.batch_size}" * (demand.batch_size > 1)
 
     if demands[1:] and len(set(demands)) == 1:
@@ -186,9 +186,11 @@ def load_in_words(demands: Sequence[Demand]) -> str:
 
 
 def describe_traffic(traffic: Traffic) -> str:
+    peak_s = round(min(PEAK_WINDOW_S, traffic.seconds), 1)
     return (
         f"The log {traffic.file} has {plural(traffic.requests, 'request')} in {duration(traffic.seconds)}"
-        f"{', with their inputs' * traffic.has_inputs}. Its peak is {number(traffic.peak_rate)} requests/s."
+        f"{', with their inputs' * traffic.has_inputs}. "
+        f"Its peak is {number(traffic.peak_rate)} requests/s, over {peak_s:g} s."
     )
 
 
@@ -262,12 +264,12 @@ def describe_failure(failure: Failure) -> str:
 
 def describe_trouble(spell: SlowSpell, verb: str = "was") -> str:
     if spell.other_cores:
-        return f"{verb} short of cores, as other programs took {spell.other_cores:.1f} of them"
+        return f"{verb} short of cores, as other programs took {spell.other_cores:.1f} cores"
     return f"{verb} {spell.slowdown:.1f} times slower than at its best"
 
 
 def describe_spell(spell: SlowSpell) -> str:
-    return f"for about {duration(spell.ended - spell.began)}, {spell.agent} {describe_trouble(spell)}"
+    return f"for about {duration(spell.ended - spell.began)}, host {spell.agent} {describe_trouble(spell)}"
 
 
 def describe_slow_host(host: SlowHost) -> str:

@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from tritune.common import signals
+from tritune.common.errors import InputError
 from tritune.common.grpc_environment import grpc_environment
 from tritune.coordinator.checkpoint import contents as checkpoint
+from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.load import load_values
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE, REPORT
 from tritune.coordinator.report import decision, measurements, stored, summary_json
-from tritune.coordinator.report.results import Result
 from tritune.coordinator.report.summary_json import Tally
 from tritune.coordinator.terminal import Terminal
+
+_OF_FILES = {"checkpoint_directory", "export_path", "output_model_repository_path", "report_model_configs"}
 
 
 class Results:
@@ -47,7 +50,8 @@ class Results:
             InputError: An option is wrong, or an objective was never measured.
             RunError: Nothing has been measured yet, or `require_winner` is set and nothing meets the goal.
         """
-        results, asked = self._ranked(options)
+        asked = self._options(options)
+        results, asked = stored.ranked(self._contents, self._sweeps, asked, Terminal(asked.quiet).warn)
         if asked.require_winner:
             decision.require_winners(results)
         return summary_json.document(results, asked, self._tally)
@@ -67,10 +71,12 @@ class Results:
         asked = self._options(options)
         return measurements.rows(stored.gather_all(self._contents, self._sweeps, asked)[0])
 
-    def _ranked(self, options: Mapping[str, Any]) -> tuple[list[Result], Options]:
-        return stored.ranked(self._contents, self._sweeps, self._options(options))
-
     def _options(self, options: Mapping[str, Any]) -> Options:
+        for name in options.keys() & _OF_FILES:
+            raise InputError(
+                f"{name}: results write no files, and stay with their checkpoint. Open another with tritune.load, or "
+                "write files with `tritune report`."
+            )
         asked = load_values(REPORT, None, options, Terminal().warn)
         return replace(asked, checkpoint_directory=str(self._folder))
 
@@ -83,7 +89,7 @@ def profile(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **
     Args:
         config: The path of a config file, or a mapping of what such a file holds.
         **options: Any option, spelt as in a config file, such as `latency_budget=100`. These win over `config`,
-            as flags do. `quiet=True` prints nothing.
+            as flags do. `quiet=True` prints nothing. With `dry_run=True` the results are those that are stored.
 
     Raises:
         InputError: Something that was given is wrong. The message names the cause and the mend.
@@ -100,7 +106,7 @@ def profile(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **
 
         subjects = command.prepare(asked, terminal)
         if asked.dry_run:
-            return Results(folder, Contents(), [], Tally())
+            return load(folder) if (folder / log.FILE_NAME).exists() else Results(folder, Contents(), [], Tally())
         # The sweep has an event loop of its own, and this thread may already run one.
         with ThreadPoolExecutor(1, "tritune") as pool, signals.handling(stop.set, [signal.SIGINT]):
             try:

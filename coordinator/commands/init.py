@@ -70,6 +70,8 @@ def run(given: argparse.Namespace) -> int:
         with contextlib.suppress(FileExistsError), file.open("x", encoding="utf-8") as sample:  # It may hold real ones.
             sample.write(text)
             terminal.say(f"Wrote {file}, a sample of the input file. Put real requests into it, and switch it on.")
+    for name in (draft.name for draft in drafts if draft.name not in samples):
+        terminal.say(f"There is no sample for {name}: its inputs are very large, or its config does not give them.")
     for draft in (draft for draft in drafts if draft.shapes):
         terminal.warn(f"The shapes for '{draft.name}' are a guess: {' '.join(draft.shapes)}. Correct them in {path}.")
     terminal.say(f"Next: tritune profile -f {shlex.quote(str(path))}")
@@ -134,8 +136,8 @@ def _section(draft: _Draft, sample: Path | None) -> Iterator[str]:
     if sample and not draft.takes_prompts:
         yield f"      # input-data: {quoted(str(sample))}  # Put real requests into it. {advice}"
     if lines := draft.plan.suggestions().get(draft.name):
-        yield "    # tune:  # Instances and batching are always searched. These settings are worth trying too."
-        yield from (f"    #   {line}" for line in lines)
+        yield "    tune:  # Instances and batching are always searched. These settings are worth trying too."
+        yield from (f"      # {line}" for line in lines)
 
 
 def _member_sections(drafts: list[_Draft]) -> Iterator[str]:
@@ -143,9 +145,8 @@ def _member_sections(drafts: list[_Draft]) -> Iterator[str]:
     ensembles = (draft for draft in drafts if model_config.is_ensemble(draft.plan.subject.parts[draft.name].config))
     members = without_repeats({name: lines for one in ensembles for name, lines in one.plan.suggestions().items()})
     if members:
-        yield (
-            "\n# ensemble_composing_models:  # An ensemble is tuned with its members. These settings are worth trying."
-        )
+        yield "\n# An ensemble is tuned with its members. To try a setting, also switch on the lines above it."
+        yield "# ensemble_composing_models:"
     for name, lines in members.items():
         yield from (f"#   {quoted(name)}:", "#     tune:", *(f"#       {line}" for line in lines))
 

@@ -14,7 +14,7 @@ from tritune.coordinator.report import decision, export, repositories, stored
 def run(given: argparse.Namespace) -> int:
     options, terminal = read_options(REPORT, given)
     contents = checkpoint.read(Path(options.checkpoint_directory), terminal.warn)
-    results, options = stored.ranked(contents, list(contents.latest_sweeps().values()), options)
+    results, options = stored.ranked(contents, list(contents.latest_sweeps().values()), options, terminal.warn)
     if "output_model_repository_path" not in options.given:
         options = replace(
             options, output_model_repository_path=str(Path(options.export_path, "output_model_repository"))

@@ -44,6 +44,7 @@ _USUAL_NOISE = 0.03  # Between two lone readings.
 _NO_CHANGE = 0.005
 _WIDE_GAP = 1.3  # Between two loads. The default's best may lie well within such a gap.
 _STILL_RISING = 1.1
+AS_A_FACTOR = 1.0  # From this gain on, "3 times as much" is plainer than "200% more".
 BETTER, WORSE, NO_DIFFERENCE = "better", "worse", "no difference"
 
 
@@ -154,6 +155,8 @@ def gain_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
         theirs += of_model(result, gain.entry, gain.tag)
         noise = "that range includes zero" if gain.interval else "that is within the noise of single measurements"
         ending = f": {noise}, so it counts as no difference" * (gain.verdict == NO_DIFFERENCE)
+        if gain.change >= AS_A_FACTOR and not ending:
+            ending = f", which makes {1 + gain.change:,.1f} times as much"
         yield f"Against its {words.metric_name(gain.tag)} of {theirs}, the change is {gain.describe()}{ending}."
     if risky := risky_match(result, ranking):
         reached = words.amount(found[0].tag, risky.figures[found[0].entry][found[0].tag])
@@ -232,6 +235,17 @@ def config_changes(result: Result, ranking: Ranking, row: Estimate) -> dict[str,
     return changes
 
 
+def smaller_batches(result: Result, row: Estimate) -> Iterator[str]:
+    """Triton refuses a request that is larger than the max batch size, so a smaller one can break a client."""
+    defaults = result.default.variant.models if result.default and result.is_triton else ()
+    for model, ours, theirs in zip(result.sweep.models, row.point.variant.models, defaults, strict=False):
+        if model.name in result.sweep.entries and ours.max_batch_size < theirs.max_batch_size:
+            yield (
+                f"Check your clients: {model.name} will refuse a request of more than "
+                f"{words.plural(ours.max_batch_size, 'item')}, where it took {theirs.max_batch_size:,}."
+            )
+
+
 def other_changes(result: Result, row: Estimate) -> list[str]:
     """Returns what the variant changes in its models' files, and its command if that has flags or variables."""
     named, lines = result.variants[row.point.variant], []
@@ -287,7 +301,7 @@ def _describe_model(result: Result, ranking: Ranking, row: Estimate, index: int)
     )
     if model_config.is_sequence(result.configs(row.point.variant)[index]):
         return f"{instances} and a sequence batcher with a max batch size of {own.max_batch_size}"
-    if not own.batching:
+    if not own.batching or own.max_batch_size <= 1:
         return f"{instances} and no dynamic batching"
     waiting = f" and a wait of up to {own.delay_us / 1000:g} ms for a batch to fill" * bool(own.delay_us)
     return (

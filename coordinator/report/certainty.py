@@ -9,18 +9,24 @@ from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.report import answer, evidence, outputs, steadiness
 from tritune.coordinator.report.results import Ranking, Result, totals
 
+_RANGES = "A figure with ± or a range is a 95% interval: another run on this host is likely to fall in it."
 _FAR_BETTER = 0.1  # In the score, which is a logarithm: about 10%.
 
 
-def sentences(result: Result, ranking: Ranking) -> list[str]:
-    found = [_confirmation(result, ranking), *_doubts(result, ranking), outputs.sentence(ranking)]
-    found.append(steadiness.sentence(ranking))
-    if any(ranking.featured.intervals):
-        found.append("A figure with ± or a range is a 95% interval: another run on this host is likely to fall in it.")
-    return list(filter(None, found))
+def facts(result: Result, ranking: Ranking, named: Estimate | None = None) -> dict[str, str]:
+    """`named` is what the headline names, which may be the default in place of the winner."""
+    kept = _of_kept_default(named) if named and named is not ranking.featured else ""
+    found = {
+        "Verdict": [kept, _confirmation(result, ranking), *_doubts(result, ranking)],
+        "Rivals": [_ties(result, ranking), _passed_over(result, ranking), answer.doubt_about_default(result, ranking)],
+        "Outputs": [outputs.sentence(ranking)],
+        "Host": [steadiness.sentence(ranking)],
+        "Ranges": [_RANGES * any(ranking.featured.intervals)],
+    }
+    return {name: " ".join(filter(None, texts)) for name, texts in found.items() if any(texts)}
 
 
-def of_kept_default(row: Estimate) -> str:
+def _of_kept_default(row: Estimate) -> str:
     held = "and held under load" if row.held_s else "but not held under load"
     return f"The default was measured {words.times(1 + row.repeats)} at its best load, {held}."
 
@@ -56,10 +62,8 @@ def _passed_over(result: Result, ranking: Ranking) -> str:
     best = max(passing, key=lambda row: row.score, default=None)
     if winner is None or best is None or best.score < winner.score + _FAR_BETTER:
         return ""
-    return (
-        f"{result.name_of(best)} reached {words.amount(tag, totals(best)[tag])} in other measurements, but with too "
-        "little to spare, or on too little evidence, to rely on."
-    )
+    why = "further measurements left it in doubt" if best.repeats else "only in one short measurement"
+    return f"{result.name_of(best)} reached {words.amount(tag, totals(best)[tag])}, but {why}."
 
 
 def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
@@ -72,12 +76,13 @@ def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
         yield f"With the stalls that other measurements met, its p99 latency would be about {p99} in a long run."
     if row.overloaded:
         yield "It is overloaded: the server did not keep up with the request rate."
-    yield _passed_over(result, ranking)
-    is_default = ranking.is_like_default(row.point.variant)
-    tied = [one for one in verdict.tied if one.point.variant not in ranking.twins]
-    if tied := [one for one in tied if not (is_default and one.point.variant.is_default)]:
-        names = words.in_a_sentence([result.name_of(one) for one in tied])
-        yield f"It ties with {names}. A tie goes to the config that is best tested, and then to the smallest."
     if verdict.winner is None and row.point.is_open_loop:
         yield "No rate that was tried keeps the limits, so no number of replicas is advised."
-    yield answer.doubt_about_default(result, ranking)
+
+
+def _ties(result: Result, ranking: Ranking) -> str:
+    is_default = ranking.is_like_default(ranking.featured.point.variant)
+    tied = [one for one in ranking.verdict.tied if one.point.variant not in ranking.twins]
+    names = [result.name_of(one) for one in tied if not (is_default and one.point.variant.is_default)]
+    text = f"The winner ties with {words.in_a_sentence(names)}."
+    return f"{text} A tie goes to the config that was tested most, and then to fewer instances." * bool(names)

@@ -1,5 +1,6 @@
 """The decision that a report leads with: deploy this, keep the default, or nothing meets the goal."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,7 +15,6 @@ from tritune.coordinator.report.economics import Offer
 from tritune.coordinator.report.results import Ranking, Result, totals
 
 DEPLOY, KEEP_DEFAULT, NOTHING_PASSES = "deploy", "keep_default", "nothing_passes"
-_AS_A_FACTOR = 1.0  # From this gain on, "3 times as much" is plainer than "200% more".
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     if where and offer is economics.cheapest(offers) and sum(one.cost_per_million is not None for one in offers) > 1:
         where += ", the cheapest hardware"
     name = "the default config" if is_kept else result.name_of(row)
+    named = (ranking.verdict.default or row) if is_kept and not ranking.is_like_default(row.point.variant) else row
     if not (result.is_triton or result.sweep.command):
         headline = f"The server does best with {words.load_in_words(row.point.demands)}{_giving(result, row)}"
     elif any(one.repeats for one in ranking.rows) and not result.is_confirmed(row):
@@ -49,7 +50,7 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
         if offer.deployment:
             headline += f", which takes {deployment.replicas(offer)} to serve {deployment.target(offer)}"
         else:
-            headline += reason or _giving(result, row)
+            headline += reason or _giving(result, named)
     elif offer.deployment:
         headline = f"Deploy {deployment.replicas(offer)} of {name}{where}, to serve {deployment.target(offer)}"
     elif is_kept:
@@ -59,16 +60,14 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     if cost := deployment.short_cost(offer):
         headline += f". {cost}"
     is_untested = not any(one.repeats for one in ranking.rows)
-    named = ranking.verdict.default if is_kept and not ranking.is_like_default(row.point.variant) else row
-    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline + " (not confirmed)" * is_untested, named or row)
+    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline + " (not confirmed)" * is_untested, named)
 
 
 def about_the_files(result: Result, ranking: Ranking, decided: Decision) -> Iterator[str]:
     """Says so where the exported files, which have the best class's winner, are not what the headline names."""
     first, row = result.rankings[0], ranking.featured
     if decided.row is not row:
-        held = " and was the one held under load" * bool(row.held_s)
-        yield f"The exported files have {result.name_of(first.featured)}, as it scored highest{held}."
+        yield f"Leave the exported files alone: they have {result.name_of(first.featured)}, which scored highest."
     elif decided.kind == DEPLOY and row.point.variant != first.featured.point.variant:
         if result.is_triton:
             yield f"Take {result.name_of(row)} from output_model_repository, as {BEST} has the config for {first.name}."
@@ -102,7 +101,7 @@ def _why_nothing(result: Result, ranking: Ranking) -> str:
     text = f"Nothing meets the goal{same}. The nearest is {name}"
     if row.overloaded:
         return f"{text}, which cannot keep up with {words.load_in_words(row.point.demands)}"
-    for margin in answer.margins(result, row):
+    for margin in sorted(answer.margins(result, row), key=lambda one: -math.inf if one.spare is None else one.spare):
         tag, whose = margin.limit.tag, answer.of_model(result, margin.entry, margin.limit.tag)
         if margin.value is None:
             return f"{text}, whose {words.metric_name(tag)}{whose} was not measured"
@@ -141,7 +140,7 @@ def _change(result: Result, gain: Gain, row: Estimate, default: Estimate) -> str
     if not METRICS[gain.tag].higher_is_better:
         before, after = (words.amount(gain.tag, one.figures[gain.entry][gain.tag]) for one in (default, row))
         return f"{'cuts' if gain.change < 0 else 'raises'} the {metric} from {before} to {after}"
-    if gain.change >= _AS_A_FACTOR:
+    if gain.change >= answer.AS_A_FACTOR:
         return f"gives {1 + gain.change:,.1f} times the {metric}"
     return f"gives {words.share(abs(gain.change))} {'more' if gain.change > 0 else 'less'} {metric}"
 
@@ -149,7 +148,7 @@ def _change(result: Result, gain: Gain, row: Estimate, default: Estimate) -> str
 def _reason_to_keep(result: Result, ranking: Ranking) -> str:
     row = ranking.featured
     if not ranking.is_like_default(row.point.variant):
-        return f"the best other, {result.name_of(row)}, makes no difference"
+        return f"the best other, {result.name_of(row)}, makes no difference beyond the noise"
     if all(map(ranking.is_like_default, ranking.verdict.by_variant)):
         others = "no other gave a result" if ranking.failures else "it is the only one that was measured"
         return others + _giving(result, row).replace(": ", ", and ", 1)

@@ -15,7 +15,7 @@ from tritune.coordinator.report.economics import Offer
 from tritune.coordinator.report.results import Ranking, Result, totals
 
 _OF_A_RATE = {"": "", LOWER: "at least ", UPPER: "at most about "}
-_OF_A_COUNT = {"": "", LOWER: "at most ", UPPER: "at least "}
+_OF_A_COUNT = {"": "{}", LOWER: "{} (fewer may do)", UPPER: "at least {}"}
 
 
 def sentences(result: Result, offer: Offer) -> Iterator[str]:
@@ -60,7 +60,7 @@ def target(offer: Offer) -> str:
 
 def replicas(offer: Offer) -> str:
     assert offer.capacity is not None and offer.deployment is not None
-    return _OF_A_COUNT[offer.capacity.bound] + words.plural(offer.deployment.replicas, "replica")
+    return _OF_A_COUNT[offer.capacity.bound].format(words.plural(offer.deployment.replicas, "replica"))
 
 
 def capacity_cell(offer: Offer) -> str:
@@ -201,7 +201,7 @@ def _what_one_holds(result: Result, capacity: Capacity) -> str:
     if not capacity.is_open_loop:
         return f"One replica, which is one such server, holds {rate}."
     how = (
-        f" at the peak, or {demand.traffic_scale:g} times the log"
+        f" at the peak, or {demand.traffic_scale:g} times the recorded traffic"
         if demand.arrivals == LOG
         else f" of {words.ARRIVALS[demand.arrivals]}"
     )

@@ -18,7 +18,7 @@ from tritune.coordinator.report.results import Ranking, Result
 from tritune.coordinator.search import candidate
 
 _SPARE = 1.1  # So that a hold of the length that is advised does not fall just short.
-_PROFILE_AGAIN = "To confirm it, run `tritune profile` with this goal, with enough time, and without --confirm 0."
+_PROFILE_AGAIN = "To confirm it, run `tritune profile` with this goal. Allow it enough time, and leave confirmation on."
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Evidence:
 
     def describe(self) -> str:
         rows = f", with {self.input_rows:,} of the {self.file_rows:,} input rows" if self.file_rows else ""
-        return f"{words.plural(self.requests, 'request')} in {words.duration(self.seconds)}{rows}"
+        time = f"{self.seconds:.2g} s" if self.seconds < 10 else words.duration(self.seconds)
+        return f"{words.plural(self.requests, 'request')} in {time}{rows}"
 
 
 def evidence_of(ranking: Ranking, row: Estimate) -> Evidence:

@@ -198,10 +198,7 @@ def _gain(result: Result, row: Estimate, winner: Estimate | None) -> str:
     tag = next(result.goal.terms())[1]
     if winner is None or (change := _change(row, winner, tag)) is None:
         return f"would meet the other constraints, with {words.describe_figures(row.figures, intervals=row.intervals)}"
-    ours, theirs = (
-        words.with_interval(totals(one)[tag], None if result.is_shared else one.intervals[0].get(tag))
-        for one in (row, winner)
-    )
+    ours, theirs = (words.number(totals(one)[tag]) for one in (row, winner))
     both = f"{ours} against {theirs} {words.unit(tag)}{'' if row.repeats else ', by one short measurement'}"
     if row.score <= winner.score:
         return f"would gain nothing over the winner ({both})"
@@ -214,6 +211,6 @@ def _admission(result: Result, finding: Finding) -> str:
     cosine = min(one[OUTPUT_COSINE] for one in finding.figures)
     if not finding.is_plausible:
         cause = "Look for a model that mixes up the requests of a batch. " if not finding.differs_alone else ""
-        return f"{cause}It cannot win unless a constraint on output_agreement, output_cosine or output_error admits it."
+        return f"{cause}It cannot win unless a constraint on output_agreement, output_cosine or output_error allows it."
     bound = math.floor(100 * cosine - _SPARE_HUNDREDTHS) / 100
-    return f"It cannot win unless you admit that, as with the constraint `output_cosine: {{min: {bound:g}}}`."
+    return f"It cannot win unless you allow that, with a constraint such as `output_cosine: {{min: {bound:g}}}`."

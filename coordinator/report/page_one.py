@@ -51,18 +51,24 @@ def write(report: Report, result: Result, offer: Offer, offers: list[Offer], opt
         if has_few_settings:
             blocks.settings(report, result, ranking)
         report.heading("How sure this is")
-        sure = [certainty.of_kept_default(decided.row)] if decided.row is not ranking.featured else []
-        report.text(" ".join([*sure, *certainty.sentences(result, ranking)]))
+        report.facts(certainty.facts(result, ranking, decided.row))
         for caution in (*warnings.ranking_warnings(result, ranking), *warnings.left_out(result)):
             report.text(f"Warning: {caution.text}", "warning")
         report.heading("What was measured")
-        report.facts(provenance.facts(result, ranking))
+        facts = provenance.facts(result, ranking)
+        facts["Goal"] += f" The replicas must serve {deployment.target(offer)}." if offer.deployment else ""
+        facts["Goal"] += " Of the kinds of hardware, the cheapest comes first." * _is_priced(offers)
+        report.facts(facts)
         report.text(" ".join(_terms(result, ranking)), "small")
     if not has_few_changes:
         report.heading("The changes to config.pbtxt", room=300)
         _changes(report, changes)
     if not has_few_settings:
         blocks.settings(report, result, ranking)
+
+
+def _is_priced(offers: list[Offer]) -> bool:
+    return sum(offer.price is not None for offer in offers) > 1
 
 
 def _what_it_is(result: Result, ranking: Ranking, decided: decision.Decision) -> Iterator[str]:
@@ -76,6 +82,7 @@ def _what_it_is(result: Result, ranking: Ranking, decided: decision.Decision) ->
     ours = f"{result.name_of(row)} has {answer.describe_config(result, ranking, row)}." * (not is_default)
     is_kept = decided.kind == decision.KEEP_DEFAULT
     yield from filter(None, ["Nothing needs to change.", theirs, ours] if is_kept else [ours, theirs])
+    yield from answer.smaller_batches(result, row) if decided.kind == decision.DEPLOY else ()
     yield from decision.about_the_files(result, ranking, decided)
 
 
@@ -86,7 +93,9 @@ def _changed_lines(result: Result, ranking: Ranking) -> list[str]:
 
 def _changes(report: Report, lines: list[str]) -> None:
     if lines:
-        report.text('In config.pbtxt, remove the lines with "-", and add those with "+":', "lead-in")
+        file = "each model's config.pbtxt" if lines[0].startswith("#") else "config.pbtxt"
+        removal = 'remove the lines with "-", and ' * any(line.startswith("-") for line in lines)
+        report.text(f'In {file}, {removal}add the lines with "+":', "lead-in")
         report.code(lines)
 
 
@@ -136,7 +145,8 @@ def _which_hardware(report: Report, result: Result, offers: list[Offer], options
             offer.ranking.name,
             offer.ranking.hardware.describe_gpus(),
             result.name_of(offer.ranking.featured) if offer.throughput else "nothing passes",
-            *map(optional, (offer.throughput, offer.per_joule, offer.cost_per_million, offer.cost_per_million_tokens)),
+            *map(optional, (offer.throughput, offer.per_joule, offer.price)),
+            *map(optional, (offer.cost_per_million, offer.cost_per_million_tokens)),
             deployment.capacity_cell(offer),
             str(offer.deployment.replicas if offer.deployment else ""),
             optional(offer.cost_per_hour),
@@ -149,6 +159,7 @@ def _which_hardware(report: Report, result: Result, offers: list[Offer], options
         "Best config",
         words.heading(THROUGHPUT),
         "Inferences per joule",
+        "Price an hour",
         "Cost of a million inferences",
         "Cost of a million tokens",
         "One replica holds (requests/s)",

@@ -88,7 +88,9 @@ def _inputs_of(result: Result, ranking: Ranking, entry: int) -> str:
     if sent and sent.files:
         source = f"They are the user's own, from {' and '.join(sent.files)}."
     elif demand.input_length:
-        return f"They are made-up prompts, of about {words.plural(demand.input_length, 'token')}."
+        return (
+            f"They are made-up prompts of about {words.plural(demand.input_length, 'token')}, before any chat template."
+        )
     elif sent is None:
         source = "It was not recorded whether they were real or made up."
     else:

@@ -30,9 +30,10 @@ def sentence(ranking: Ranking) -> str:
     varied = variation(ranking)
     is_steady = varied <= _STEADY or not ranking.history.host_scatter
     how = "steady" if is_steady else "unsteady" if is_unsteady(ranking) else "not quite steady"
-    text = (
-        f"The host was {how}: one fixed test, run {words.times(len(controls))} along the way, varied by {varied:.1%}."
+    amount = (
+        f"only {words.number(max(controls) - min(controls))} ms" if is_steady and varied > _STEADY else f"{varied:.1%}"
     )
+    text = f"The host was {how}: one fixed test, run {words.times(len(controls))} along the way, varied by {amount}."
     conditions = [one.outcome.conditions for one in ranking.measurements.values() if one.outcome.conditions]
     if (cores := max((one.other_cores for one in conditions), default=0.0)) >= _BUSY_CORES:
         text += f" Other programs used up to {cores:.1f} of its cores at times."

@@ -104,6 +104,7 @@ def _trade_off(report: Report, result: Result, ranking: Ranking) -> None:
         report.heading("The most throughput at other latency budgets")
         loads = blocks.load_heading([row for _, row in picks])
         report.table(["p99 budget (ms)", "Config", loads, words.heading(THROUGHPUT), words.heading(P99)], lines)
+        report.text("These are leads, not confirmed answers. To confirm one, tune again with that budget.", "small")
 
 
 def _worst_p99(row: Estimate) -> float:

@@ -264,7 +264,10 @@ class SweepState:
             self._out += [Tell(f"{job.describe()}: {result.failure.explain()}", "detail")] if result.failure else []
             self._reconsider(campaign)
             return
+        allowance = campaign.history.host_allowance
         reading = campaign.record(proposal, result, slot, self._now)
+        if job.is_control and campaign.history.host_allowance > allowance:
+            self._reconsider(campaign)  # The winner may now need a longer hold, or a lighter load.
         if not job.is_control:
             self._has_measured |= proposal.role != LONE
             self._out.append(events.ShowReading(slot, job.describe(), proposal, reading, result.seconds))

@@ -47,6 +47,7 @@ def decided(user, tritune, *arguments):
         ("--objectives perf_latency_p99 --min-throughput 300", "deploy", "it meets the goal, and the default does not"),
         ("--objectives gpu_used_memory --min-throughput 60", "keep_default", "no other did clearly better"),
         ("--objectives perf_latency_p99", "keep_default", "^Keep the default config: "),
+        ("--latency-budget 100 --min-throughput 9000", "nothing_passes", "and the limit is 9,000 inferences/s"),
         ("--latency-budget 10", "nothing_passes", r"its p99 latency is 17.4 ms, and the limit is 10 ms"),
         (
             "--latency-budget 100 --target-rate 2000",
@@ -65,6 +66,11 @@ def test_a_question_of_latency_gets_an_answer_in_milliseconds(user, tritune, che
     checkpoint(variants=2, loads=1, bend=with_metrics(lambda number, _: {"perf_latency_p99": 40.0 - 15 * number}))
     headline = decided(user, tritune, "--objectives", "perf_latency_p99")["headline"]
     assert headline.startswith("Deploy m_config_0: against the default it cuts the p99 latency from 40.0 ms to 25.0 ms")
+
+
+def test_a_smaller_max_batch_size_comes_with_a_word_about_clients(user, tritune, checkpoint):
+    checkpoint(variants=2)
+    assert "m will refuse a request of more than 4 items, where it took 8" in tritune("report")
 
 
 def test_with_prices_the_cheapest_hardware_leads(user, tritune, checkpoint):
@@ -86,6 +92,17 @@ def test_a_gain_within_the_noise_is_no_difference(user, tritune, checkpoint):
     found = decided(user, tritune)
     assert found["decision"] == "keep_default" and "makes no difference" in found["headline"]
     assert found["best"]["gains"][0]["verdict"] == "no difference"
+    page = user.summary_pdf()[0]
+    assert "the default config serves 100.0 inferences/s" in page and "Leave the exported files alone" in page
+
+
+def test_an_unconfirmed_tie_gives_the_default_its_own_figure(user, tritune, checkpoint):
+    bend = with_metrics(lambda number, _: {"perf_throughput": (100.0, 102.0, 9.0)[number]})
+    folder = checkpoint(variants=3, loads=1, bend=bend)
+    stored = Checkpoint(folder, print)
+    stored.save([replace(list(stored.measurements.values())[-1], key="again", role="confirm", repeat=1)])
+    stored.close()
+    assert decided(user, tritune)["headline"].endswith("is the default config: its throughput is 100.0 inferences/s")
 
 
 def test_a_figure_without_an_interval_is_no_surer_than_the_one_with_it():

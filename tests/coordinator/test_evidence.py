@@ -70,7 +70,7 @@ def test_a_noisy_finalist_among_calm_ones_gets_its_own_interval_which_stays_abov
 def test_only_batched_clients_get_an_allowance_for_a_later_run_and_a_close_limit_is_told():
     def swept(**options):
         result = simulated_sweep.sweep(Unruly(own_ms=12, own_ms_per_item=0.5, jitter=0.002), **options).results[0]
-        return result.rankings[0].featured, " ".join(certainty.sentences(result, result.rankings[0]))
+        return result.rankings[0].featured, " ".join(certainty.facts(result, result.rankings[0]).values())
 
     row, text = swept(concurrency=32, latency_budget=100)
     p99, (low, high) = row.figures[0][P99], row.intervals[0][P99]

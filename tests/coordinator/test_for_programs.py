@@ -61,6 +61,7 @@ def test_faults_are_exceptions(user, folder, monkeypatch):
         (lambda: results.summary(latency_buget=30), "Did you mean 'latency_budget'"),
         (lambda: results.summary(latency_budget="soon"), "latency_budget"),
         (lambda: results.summary(concurrency=[1]), "only tritune.profile takes it"),
+        (lambda: results.summary(checkpoint_directory="other"), "tritune.load"),
         (lambda: library.profile("missing.yaml"), "missing.yaml"),
         (lambda: library.profile(["a", "list"]), "config"),
         (lambda: library.profile({"model_repository": user.models}, profile_models="n"), "'n'"),

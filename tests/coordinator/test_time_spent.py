@@ -104,7 +104,7 @@ def test_a_winner_that_is_slow_to_load_is_seen_on_two_loads_whatever_the_number_
     ranking = swept.results[0].rankings[0]
     assert swept.summary["best"]["confirmed"]
     assert len(ranking.history.servers_of(ranking.verdict.winner.point.variant)) >= 2
-    said = certainty.sentences(swept.results[0], ranking)[0]
+    said = certainty.facts(swept.results[0], ranking)["Verdict"]
     assert (
         said.startswith("Confirmed")
         and f"{words.times(repeats + 1)} more, on 2 starts of the server, and then held" in said

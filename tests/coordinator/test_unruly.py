@@ -10,6 +10,7 @@ from simulated_sweep import sweep
 from tritune.common.points import HOLD, REFERENCE
 from tritune.coordinator.report.results import gather
 from tritune.coordinator.sweep import events
+from tritune.coordinator.sweep.host_watch import HostWatch
 
 PLAIN = Unruly(own_ms=20, own_ms_per_item=0.5, device_ms=0, device_ms_per_item=0)
 SMALL = {"run_config_search_max_instance_count": 2, "run_config_search_max_model_batch_size": 64}
@@ -204,3 +205,18 @@ def test_a_report_under_a_hair_less_of_a_budget_has_the_same_winner(seed):
     (result,) = swept.results
     again = gather(swept.contents, result.sweep, swept.options, goal_of(latency_budget=99.9))
     assert again.rankings[0].featured.point == result.rankings[0].featured.point and swept.summary["best"]["confirmed"]
+
+
+def test_a_last_control_that_asks_for_more_proof_gets_it(monkeypatch):
+    """A control that differs from the others widens the margin that the winner must keep."""
+    is_due = HostWatch.is_due
+
+    def always_at_the_end(watch, name, now, is_last_chance, load_s=0.0):
+        has_measured_since = watch.controls_of(name) and watch.controls_of(name)[-1].ended < now - 5
+        return (is_last_chance and has_measured_since) or is_due(watch, name, now, is_last_chance, load_s)
+
+    monkeypatch.setattr(HostWatch, "is_due", always_at_the_end)
+    model, options = Unruly(), SMALL | {"latency_budget": 80}
+    moment, last = sweep(model, 1, **options).log.started[-1]
+    swept = sweep(replace(model, slow_during=(moment, moment + 4), slowdown=1.2), 1, **options)
+    assert last.proposal.role == REFERENCE and swept.summary["best"]["confirmed"], warnings(swept)
