@@ -186,6 +186,7 @@ def _pair(
         if any(change.is_unclear for change in changes):
             comparison.unsteady += [
                 f"{after.sweep.subject}, {side} run: {steadiness.sentence(ranking)}"
+                + (f" {words.capitalised(steadiness.describe_spells(ranking.spells))}." if ranking.spells else "")
                 for side, ranking in (("old", theirs), ("new", ours))
                 if steadiness.sentence(ranking)
             ]

@@ -121,7 +121,7 @@ def sentence(ranking: Ranking) -> str:
     ]
     limit = " as closely as it matches itself" if is_noisy(ranking.history.outputs.noise) else ""
     requests = f"{words.plural(finding.requests, 'request')}, sent {' and '.join(ways)}"
-    text = f"Its outputs match the default's{limit} on {requests}"
+    text = f"The winner's outputs match the default's{limit} on {requests}"
     reasons = _weaknesses(ranking)
     return f"{text}, but {reasons[0]}." if reasons else f"{text}."
 

@@ -30,7 +30,7 @@ rl_config.useA85 = 0
 _MARGIN = 42
 WIDTH = A4[0] - 2 * _MARGIN - 12
 _CELL_SIZE, _CELL_PADDING = 7.5, 4
-_FACT_NAME_WIDTH, _LOWEST_CHART = 52, 125
+_FACT_NAME_WIDTH, _LOWEST_CHART = 52, 105
 _LONGEST_CELL = 1500  # A row cannot break across pages.
 _QUOTED_CODE = re.compile(r"`((?:tritune|nvidia-smi|shared-memory|output_\w+)[ :][^`<]*)`")
 _TINT, _PAPER, _AMBER = HexColor("#E3F1FA"), HexColor("#F5F7FA"), HexColor("#FDF3DC")
@@ -109,10 +109,7 @@ class Report:
         self._story = [*before, KeepInFrame(0, 0, blocks, mode="shrink")]
 
     def text(self, text: str, style: str = "body") -> None:
-        marked = fonts.markup(text)
-        if style != "code":  # Our sentences quote commands as the terminal does.
-            marked = _QUOTED_CODE.sub(rf'<font name="{fonts.MONO}">\1</font>', marked)
-        self._story.append(Paragraph(marked, _STYLES[style]))
+        self._story.append(Paragraph(fonts.markup(text) if style == "code" else _prose(text), _STYLES[style]))
 
     def heading(self, text: str, style: str = "heading", room: float = 90) -> None:
         self._story += [CondPageBreak(room), _Heading(fonts.markup(text), _STYLES[style])]
@@ -123,7 +120,7 @@ class Report:
         rows = [
             [
                 Paragraph(fonts.markup(name), _STYLES["fact-name"]),
-                Paragraph(fonts.markup(text[:_LONGEST_CELL]), _STYLES["fact"]),
+                Paragraph(_prose(text[:_LONGEST_CELL]), _STYLES["fact"]),
             ]
             for name, text in facts.items()
         ]
@@ -200,6 +197,11 @@ class Report:
 
         document.build(self._story, onFirstPage=footer, onLaterPages=footer)
         return buffer.getvalue()
+
+
+def _prose(text: str) -> str:
+    """Our sentences put commands in backticks, as the terminal shows them. Paper has a typeface for that."""
+    return _QUOTED_CODE.sub(rf'<font name="{fonts.MONO}">\1</font>', fonts.markup(text))
 
 
 def _is_figure(text: str) -> bool:

@@ -364,7 +364,7 @@ TOO_MUCH = {
     "a range": ("concurrency: {start: 1, stop: 1000000000}", "10,000 values"),
     "variants": (
         model("model_config_parameters: {max_batch_size: '1:5000', instance_group: {count: '1:5000'}}"),
-        "5,000 variants",
+        "5,000 configs",
     ),
     "points": (model("concurrency: '1:9000'\nbatch_sizes: '1:8'"), "limit is 100,000"),
 }

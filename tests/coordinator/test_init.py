@@ -13,7 +13,7 @@ from tritune.coordinator.cli import build_parser
 
 def switched_on(path):
     """Does as a user who removes the "# " in front of every option."""
-    path.write_text(re.sub(r"(?m)^( *)# (?= |[\w-]+:( |$))", r"\1", path.read_text()))
+    path.write_text(re.sub(r"(?m)^( *)# (?= |[\w:.-]+:( |$))", r"\1", path.read_text()))
     return yaml.safe_load(path.read_text())
 
 
