@@ -124,7 +124,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("example", nargs="?", default="encoder", choices=EXAMPLES)
     parser.add_argument("--two-agents", action="store_true", help="start two agents, each on half of the cores")
-    given, rest = parser.parse_known_args()
+    arguments = sys.argv[1:]
+    if arguments and arguments[0].startswith("-") and not EXAMPLES.keys() & arguments:
+        arguments.insert(0, "encoder")  # Or the value of a flag for tritune would be taken for the example.
+    given, rest = parser.parse_known_args(arguments)
     out, cores = OUT / given.example, sorted(os.sched_getaffinity(0))
     command = [sys.executable, "-m", "tritune.coordinator", "profile", "-f", f"examples/{given.example}.yaml"]
     command += ["-e", out, "-s", out / "checkpoints"]

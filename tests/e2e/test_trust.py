@@ -49,7 +49,7 @@ def test_a_percentile_is_proved_where_perf_analyzer_cannot_export_and_a_leak_is_
     assert (
         best["confirmed"] and best["evidence"]["held_seconds"] >= 6 and best["evidence"]["independent_batches"] >= 459
     )
-    assert "RAM Usage rose" in warnings(user)["degrades"]
+    assert "RAM use rose" in warnings(user)["degrades"]
 
 
 @pytest.mark.long
