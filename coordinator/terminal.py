@@ -28,14 +28,14 @@ def despite_hang_up() -> Iterator[None]:
 
 
 class Terminal:
-    def __init__(self, quiet: bool = False, verbose: bool = False) -> None:
-        self.quiet, self.verbose = quiet, verbose
+    def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
         self._warned: set[str] = set()
 
     @classmethod
-    def of(cls, quiet: bool, verbose: bool, warnings: Iterable[str]) -> "Terminal":
+    def of(cls, quiet: bool, warnings: Iterable[str]) -> "Terminal":
         """Returns a terminal that has shown the warnings which came up before it was known to be quiet or not."""
-        terminal = cls(quiet, verbose)
+        terminal = cls(quiet)
         for warning in warnings:
             terminal.warn(warning)
         return terminal

@@ -99,7 +99,7 @@ def profile(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **
     """
     warnings: list[str] = []
     asked = load_values(PROFILE, config, options, warnings.append)
-    terminal = Terminal.of(asked.quiet, asked.verbose, warnings)
+    terminal = Terminal.of(asked.quiet, warnings)
     folder, stop = Path(asked.checkpoint_directory), threading.Event()
     with grpc_environment():
         from tritune.coordinator.commands import profile as command  # `load` has no need of gRPC and the search.

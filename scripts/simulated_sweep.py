@@ -34,7 +34,7 @@ class Swept:
     @property
     def summary(self) -> dict[str, Any]:
         """The first model's part of summary.json."""
-        document = json.loads(summary_json.summary(self.results[:1], self.options, summary_json.Tally()))
+        document = summary_json.document(self.results[:1], self.options, summary_json.Tally())
         return document["models"][self.results[0].sweep.subject]
 
     @property

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import network
 from tests.support.gpus import Gpus
 from tests.support.models import SHARED
+from tests.support.simulated import write_checkpoint
 from tests.support.user import User
 from tritune.common.about import cache_dir
 from tritune.coordinator.cli import main
@@ -46,6 +47,11 @@ def tritune(user, capsys, monkeypatch):
         return printed
 
     return run
+
+
+@pytest.fixture
+def checkpoint(user):
+    return lambda folder="checkpoints", **settings: write_checkpoint(user.folder / folder, **settings)
 
 
 @pytest.fixture

@@ -20,7 +20,6 @@ from tritune.common.outcome import LoadResult, Outcome
 from tritune.common.points import SEARCH, Demand, Variant
 from tritune.common.text import read_text
 from tritune.coordinator.checkpoint import peer_keys
-from tritune.coordinator.checkpoint.peer_keys import sent_inputs
 from tritune.coordinator.checkpoint.peer_rows import RESULTS, Row, gpu_readings, rows_by_subject, whole
 from tritune.coordinator.checkpoint.records import (
     HardwareClass,
@@ -159,7 +158,7 @@ class _Translator:
         sweep = Sweep(scope, scope, subject, models, base.entries, goal, launch_mode=LAUNCH_MODE, presentation=shown)
         records = self._found.records
         records += [
-            replace(sweep, inputs=tuple(map(sent_inputs, base.flags))),
+            replace(sweep, inputs=tuple(map(peer_keys.sent_inputs, base.flags))),
             Inspection(scope, scope, class_id, Outcome(gpus=self._idle)),
         ]
         if example := _shared_name(rows):

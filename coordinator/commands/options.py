@@ -13,4 +13,4 @@ def read_options(command: str, given: argparse.Namespace) -> tuple[Options, Term
     if given.subcommand == "analyze":
         warnings.append("'analyze' is an old name. It works, but write 'profile'.")
     options = load(command, flags, warnings.append)
-    return options, Terminal.of(options.quiet, options.verbose, warnings)
+    return options, Terminal.of(options.quiet, warnings)

@@ -51,8 +51,9 @@ def prepare(options: Options, terminal: Terminal) -> list[Subject]:
     repositories.check_output_repository(options, [name for subject in found for name in subject.parts])
     if options.dry_run:
         show_plan(options, plans, terminal)
-    for subject in () if options.dry_run else found:
-        subject.hash_files()
+    else:
+        for subject in found:
+            subject.hash_files()
     return found
 
 

@@ -39,7 +39,7 @@ def _confirmation(result: Result, ranking: Ranking) -> str:
         held = f", and then held under load for {words.duration(row.held_s)}" if row.held_s else ""
         kept = " It kept every limit." * any(result.goal.limits())
         return f"Confirmed: {result.name_of(row)} was measured {_again(ranking, row)}{held}.{kept}"
-    if any(one.repeats for one in ranking.rows):
+    if ranking.has_repeats:
         return "Not confirmed: a warning below says why."
     return f"Not confirmed. {evidence.why_unconfirmed(result, ranking, row)}"
 
@@ -82,7 +82,6 @@ def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
 
 def _ties(result: Result, ranking: Ranking) -> str:
     is_default = ranking.is_like_default(ranking.featured.point.variant)
-    tied = [one for one in ranking.verdict.tied if one.point.variant not in ranking.twins]
-    names = [result.name_of(one) for one in tied if not (is_default and one.point.variant.is_default)]
+    names = [result.name_of(one) for one in ranking.tied if not (is_default and one.point.variant.is_default)]
     text = f"The winner ties with {words.in_a_sentence(names)}."
     return f"{text} A tie goes to the config that was tested most, and then to fewer instances." * bool(names)

@@ -171,9 +171,8 @@ def _configured(axis: Any, values: Sequence[float], is_log: bool) -> Any:
     axis.labels.fontName, axis.labels.fontSize, axis.labels.fillColor = fonts.REGULAR, _SIZE, GREY
     if is_log:
         axis.valueMin, axis.valueMax, axis.maximumTicks = min(values) / 1.25, max(values) * 1.25, 10
-        if (
-            axis.valueMax < _FEW_DECADES * axis.valueMin
-        ):  # ReportLab ticks only at powers of ten, which may be just one.
+        # ReportLab ticks only at powers of ten, which may be just one.
+        if axis.valueMax < _FEW_DECADES * axis.valueMin:
             powers = range(math.floor(math.log10(axis.valueMin)), math.ceil(math.log10(axis.valueMax)))
             ticks = (part * 10.0**power for power in powers for part in (1, 3))
             axis.valueSteps = [tick for tick in ticks if axis.valueMin <= tick <= axis.valueMax]

@@ -37,7 +37,7 @@ def closing_lines(result: Result, options: ReportOptions) -> Iterator[str]:
 
 def _config(result: Result, ranking: Ranking, decided: decision.Decision) -> Iterator[str]:
     row, is_deployed = decided.row, decided.kind == decision.DEPLOY
-    if result.is_triton or result.sweep.command:
+    if not result.is_running_server:
         yield f"{result.name_of(row)} has {answer.describe_config(result, ranking, row)}."
     for model, lines in answer.config_changes(result, ranking, row).items() if is_deployed else ():
         yield from (f"  {f'{model}: ' if len(result.sweep.models) > 1 else ''}{line}" for line in lines)

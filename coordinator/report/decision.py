@@ -41,11 +41,11 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     where = f" on {ranking.name}" if offers[1:] else ""
     if where and offer is economics.cheapest(offers) and sum(one.cost_per_million is not None for one in offers) > 1:
         where += ", the cheapest hardware"
-    name = "the default config" if is_kept else result.name_of(row)
     named = (ranking.verdict.default or row) if is_kept and not ranking.is_like_default(row.point.variant) else row
-    if not (result.is_triton or result.sweep.command):
+    name = result.in_prose(ranking, named)
+    if result.is_running_server:
         headline = f"The server does best with {words.load_in_words(row.point.demands)}{_giving(result, row)}"
-    elif any(one.repeats for one in ranking.rows) and not result.is_confirmed(row):
+    elif ranking.has_repeats and not result.is_confirmed(row):
         headline = f"No config is confirmed yet. The best so far{where} is {name}"
         if offer.deployment:
             headline += f", which takes {deployment.replicas(offer)} to serve {deployment.target(offer)}"
@@ -59,8 +59,9 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
         headline = f"Deploy {name}{where}{reason}"
     if cost := deployment.short_cost(offer):
         headline += f". {cost}"
-    is_untested = not any(one.repeats for one in ranking.rows)
-    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline + " (not confirmed)" * is_untested, named)
+    if not ranking.has_repeats:
+        headline += " (not confirmed)"
+    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline, named)
 
 
 def about_the_files(result: Result, ranking: Ranking, decided: Decision) -> Iterator[str]:
@@ -92,7 +93,7 @@ def _failure(ranking: Ranking) -> bool:
 
 def _why_nothing(result: Result, ranking: Ranking) -> str:
     row = ranking.featured
-    name = "the default config" if ranking.is_like_default(row.point.variant) else result.name_of(row)
+    name = result.in_prose(ranking, row)
     if row.standing == Standing.CRASHES:
         return f"No config is safe to deploy. The best, {name}, has crashed"
     if row.broke and row.passes:

@@ -183,11 +183,7 @@ def cautions(result: Result, ranking: Ranking) -> Iterator[str]:
         return
     if not capacity.is_open_loop:
         yield f"What one replica holds is not known. {why_a_bound(capacity)}"
-    elif (
-        capacity.source is ranking.capacity
-        and any(row.repeats for row in ranking.rows)
-        and not result.is_confirmed(capacity.row)
-    ):
+    elif capacity.source is ranking.capacity and ranking.has_repeats and not result.is_confirmed(capacity.row):
         why = evidence.why_unconfirmed(result, capacity.source, capacity.row)
         yield f"What one replica holds is not confirmed. {why}"
 

@@ -42,7 +42,9 @@ def _parts(result: Result) -> Iterator[tuple[Row, Row, Row, Row]]:
     readings = {
         one.key: (ranking, point, one) for ranking in sources for (point, _), one in ranking.measurements.items()
     }
-    settings = {variant: _settings(result, variant) for variant in {point.variant for _, point, _ in readings.values()}}
+    written = [path for path in tables.other_swept_paths(result) if result.is_triton and path != QUEUE_DELAY_PATH]
+    variants = {point.variant for _, point, _ in readings.values()}
+    settings = {variant: _settings(result, variant, written) for variant in variants}
     for number, (ranking, point, one) in enumerate(sorted(readings.values(), key=lambda found: found[2].time), 1):
         reading = reading_of(one.outcome, point, ranking.always_gpus, ranking.goal)
         outputs = ranking.history.outputs
@@ -75,10 +77,9 @@ def _facts(result: Result, ranking: Ranking, point: Point, one: Measurement) -> 
     }
 
 
-def _settings(result: Result, variant: Variant) -> Row:
+def _settings(result: Result, variant: Variant, written: list[str]) -> Row:
     """With several models, each setting's name starts with its model's."""
     row: Row = {"gpu_count": variant.gpu_count} if variant.gpu_count else {}
-    written = [path for path in tables.other_swept_paths(result) if result.is_triton and path != QUEUE_DELAY_PATH]
     flat = result.flat_configs(variant) if written else [{}] * len(variant.models)
     for model, own, fields in zip(result.sweep.models, variant.models, flat, strict=True):
         values: Row = {}

@@ -73,7 +73,7 @@ def _is_priced(offers: list[Offer]) -> bool:
 
 def _what_it_is(result: Result, ranking: Ranking, decided: decision.Decision) -> Iterator[str]:
     row, default = ranking.featured, ranking.verdict.default
-    if not (result.is_triton or result.sweep.command):
+    if result.is_running_server:
         yield f"The server at {result.sweep.url} was measured as it was running, so only its load was searched."
         return
     is_default = ranking.is_like_default(row.point.variant)
@@ -119,8 +119,7 @@ def _gains(report: Report, result: Result, ranking: Ranking, decided: decision.D
 
 
 def _gives(result: Result, ranking: Ranking, row: Estimate) -> str:
-    name = "the default config" if ranking.is_like_default(row.point.variant) else result.name_of(row)
-    name = name if result.is_triton or result.sweep.command else "the server"
+    name = "the server" if result.is_running_server else result.in_prose(ranking, row)
     return f"With {words.load_in_words(row.point.demands)}, {name} {_serves(result, row)}."
 
 

@@ -237,7 +237,8 @@ def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart | Bars]:
             "Sending and receiving": max(0.0, totals(row).get(AVERAGE_LATENCY, 0.0) - sum(inside.values()))
         }
 
-    parts = {label: [split(row)[label] for row in rows] for label in split(best)}
+    splits = list(map(split, rows))
+    parts = {label: [one[label] for one in splits] for label in splits[0]}
     batched = len({row.point.demands[0].batch_size for row in rows}) > 1
     names = ["+".join(words.rate(d.load) + f" x {d.batch_size}" * batched for d in row.point.demands) for row in rows]
     x_label = (

@@ -9,7 +9,6 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.points import CONSTANT, LOG, Demand
 from tritune.common.trial import Flag
 from tritune.coordinator import words
-from tritune.coordinator.checkpoint import peer
 from tritune.coordinator.checkpoint.records import SentInputs
 from tritune.coordinator.report import deployment, evidence, tokens
 from tritune.coordinator.report.results import Ranking, Result
@@ -57,14 +56,10 @@ def evidence_sentences(ranking: Ranking) -> str:
     return f"The answer rests on {behind.describe()}. {whole}"
 
 
-def _is_imported(result: Result) -> bool:
-    return result.sweep.launch_mode == peer.LAUNCH_MODE
-
-
 def _date(result: Result, ranking: Ranking) -> str:
     times = [one.time for one in ranking.measurements.values()]
     first, last = (datetime.fromtimestamp(moment, timezone.utc) for moment in (min(times), max(times)))
-    if _is_imported(result):
+    if result.is_imported:
         return f"Model Analyzer records no date. Its file was last changed on {last:%Y-%m-%d}."
     if first.date() != last.date():
         return f"From {first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC."
@@ -73,7 +68,7 @@ def _date(result: Result, ranking: Ranking) -> str:
 
 
 def _versions(result: Result, ranking: Ranking) -> str:
-    if _is_imported(result):
+    if result.is_imported:
         return "Triton Model Analyzer measured this, and records no versions."
     found = ranking.hardware
     versions = {"Triton": found.triton, "perf_analyzer": found.perf_analyzer} if result.is_triton else {}
@@ -110,7 +105,7 @@ def _inputs_of(result: Result, ranking: Ranking, entry: int) -> str:
 
 def _as_older_releases_stored(result: Result, entry: int) -> SentInputs | None:
     """They kept only perf_analyzer's flags, in which the user's files have other names."""
-    if _is_imported(result) or not result.sweep.version or not result.is_triton:
+    if result.is_imported or not result.sweep.version or not result.is_triton:
         return None
     client, log = result.sweep.client, result.sweep.traffic[entry] if result.sweep.traffic else None
     shapes = given_shapes(Flag("shape", text) for text in re.findall(r"--shape=(\S+:[\d,]+)", client))
@@ -130,9 +125,8 @@ def _tensor(spec: ModelConfig, sent: dict[str, tuple[tuple[int, int], ...]]) -> 
 
 
 def _load(result: Result, ranking: Ranking) -> str:
-    demands = ranking.featured.point.demands
-    texts = [_kind_of_load(demands[0]), *deployment.traffic_sentences(result, ranking)]
-    return " ".join(filter(None, [deployment.closed_loop_sentence(ranking) or texts[0], *texts[1:]]))
+    kind = deployment.closed_loop_sentence(ranking) or _kind_of_load(ranking.featured.point.demands[0])
+    return " ".join([kind, *deployment.traffic_sentences(result, ranking)])
 
 
 def _kind_of_load(demand: Demand) -> str:

@@ -17,6 +17,7 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Evidence, Failure, GpuReading, Outcome
 from tritune.common.points import ASIDE, CRASH, REFERENCE, ModelVariant, Point, Variant
 from tritune.coordinator import words
+from tritune.coordinator.checkpoint import peer
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
 from tritune.coordinator.checkpoint.records import (
@@ -93,6 +94,16 @@ class Ranking:
     def failures(self) -> list[tuple[Point, Failure]]:
         return [(point, one.outcome.failure) for (point, _), one in self.measurements.items() if one.outcome.failure]
 
+    @property
+    def has_repeats(self) -> bool:
+        """Returns whether confirmation began at all."""
+        return any(row.repeats for row in self.rows)
+
+    @property
+    def tied(self) -> list[Estimate]:
+        """Returns the rivals that tie with the winner."""
+        return [row for row in self.verdict.tied if row.point.variant not in self.twins]
+
     def is_like_default(self, variant: Variant) -> bool:
         return variant.is_default or variant in self.twins
 
@@ -151,6 +162,15 @@ class Result:
         return self.sweep.engine == TRITON
 
     @property
+    def is_running_server(self) -> bool:
+        """Returns whether an engine was measured as it ran, so that there is no config to choose, only a load."""
+        return not (self.is_triton or self.sweep.command)
+
+    @property
+    def is_imported(self) -> bool:
+        return self.sweep.launch_mode == peer.LAUNCH_MODE
+
+    @property
     def is_one_engine(self) -> bool:
         return self.sweep.is_one_engine
 
@@ -189,6 +209,9 @@ class Result:
 
     def name_of(self, row: Estimate) -> str:
         return self.variants[row.point.variant].name
+
+    def in_prose(self, ranking: Ranking, row: Estimate) -> str:
+        return "the default config" if ranking.is_like_default(row.point.variant) else self.name_of(row)
 
     def describe(self, variant: Variant) -> str:
         """Returns a variant's name, and the settings in which it differs from the default."""

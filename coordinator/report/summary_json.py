@@ -105,9 +105,7 @@ def _winner(result: Result, offer: economics.Offer) -> Json:
     row = ranking.featured
     return point(result, ranking, row) | {
         "capacity": deployment.capacity_json(result, offer),
-        "tied_with": [
-            result.name_of(other) for other in ranking.verdict.tied if other.point.variant not in ranking.twins
-        ],
+        "tied_with": list(map(result.name_of, ranking.tied)),
         "gains": [
             {"model": entries[gain.entry], "metric": gain.tag, "change": gain.change, "error": gain.error}
             | {"verdict": gain.verdict}

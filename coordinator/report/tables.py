@@ -26,7 +26,6 @@ from tritune.common.metrics import (
     TOKENS_PER_USER,
 )
 from tritune.common.outcome import GpuReading
-from tritune.coordinator.checkpoint import peer
 from tritune.coordinator.config.goals import FIELDS, PARAMETER_FIELD
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate
@@ -130,7 +129,7 @@ def _shows_outputs(ranking: Ranking) -> bool:
 
 def _rows(result: Result, ranking: Ranking) -> Iterator[Estimate]:
     groups = ranking.verdict.by_variant
-    if result.sweep.launch_mode == peer.LAUNCH_MODE:  # These stay as Model Analyzer wrote them, and it knows no ties.
+    if result.is_imported:  # These stay as Model Analyzer wrote them, and it knows no ties.
         groups = {}
         for row in sorted(ranking.rows, key=lambda row: (row.passes, row.score if row.passes else 0), reverse=True):
             groups.setdefault(row.point.variant, []).append(row)

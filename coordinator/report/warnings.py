@@ -124,7 +124,7 @@ def _failed_later(result: Result, ranking: Ranking) -> Iterator[str]:
 
 def _unconfirmed(result: Result, ranking: Ranking) -> Iterator[str]:
     winner = ranking.verdict.winner
-    if winner is None or not any(row.repeats for row in ranking.rows):
+    if winner is None or not ranking.has_repeats:
         return
     if not result.is_confirmed(winner):
         yield f"The winner is not confirmed. {evidence.why_unconfirmed(result, ranking, winner)}"

@@ -71,7 +71,6 @@ class ShowReading:
     description: str
     proposal: Proposal
     reading: Reading
-    seconds: float
 
 
 @dataclass(frozen=True)

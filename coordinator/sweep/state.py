@@ -270,7 +270,7 @@ class SweepState:
             self._reconsider(campaign)  # The winner may now need a longer hold, or a lighter load.
         if not job.is_control:
             self._has_measured |= proposal.role != LONE
-            self._out.append(events.ShowReading(slot, job.describe(), proposal, reading, result.seconds))
+            self._out.append(events.ShowReading(slot, job.describe(), proposal, reading))
             self._reconsider(campaign)
         present = self._present[campaign.hardware.class_id]
         for finding in campaign.controls.findings(slot, present, self._now):

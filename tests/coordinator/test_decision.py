@@ -7,15 +7,9 @@ from msgspec.structs import replace
 
 import simulated_sweep
 from simulated_host import Unruly
-from tests.support.simulated import write_checkpoint
 from tritune.coordinator.checkpoint.contents import Checkpoint
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.report import answer
-
-
-@pytest.fixture
-def checkpoint(user):
-    return lambda **settings: write_checkpoint(user.folder / "checkpoints", **settings)
 
 
 def with_metrics(figures):

@@ -8,14 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.models import sleeper
-from tests.support.simulated import write_checkpoint
 from tritune.common.outcome import Failure, Outcome
 from tritune.coordinator.checkpoint.contents import Checkpoint
-
-
-@pytest.fixture
-def checkpoint(user):
-    return lambda folder="checkpoints", **settings: write_checkpoint(user.folder / folder, **settings)
 
 
 def scaled(tags, factor, where=lambda number, load: True):

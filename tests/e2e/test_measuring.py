@@ -170,6 +170,8 @@ def test_gpu_readings_are_per_gpu_and_only_from_the_measured_window(user, gpus):
     assert (metrics["gpu_used_memory"], metrics["gpu_utilization"]) == (3000, 50)
     assert "gpu_power_usage" not in metrics and metrics["cpu_used_ram"] > 20
     assert (user.folder / "plots/simple/m_config_default/gpu_utilization_v_time.png").exists()
+    detail = " ".join(user.detailed_pdf("m_config_default"))
+    assert "GPU utilization" in detail and "Time into the measurement" in detail
 
 
 def test_a_cpu_model_has_no_gpu_metrics_so_nothing_rests_on_them(user, gpus):
