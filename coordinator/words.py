@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tritune.common.metrics import METRICS, OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_TAGS, P99, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import Failure
 from tritune.common.points import CONSTANT, LOG, POISSON, Demand, ModelVariant
-from tritune.common.traffic import PEAK_WINDOW_S, Traffic
+from tritune.common.traffic import Traffic
 from tritune.coordinator.checkpoint.records import NamedVariant, SlowHost, SlowSpell
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.ranking.goal import Figures, Goal, Limit
@@ -186,11 +186,9 @@ def load_in_words(demands: Sequence[Demand]) -> str:
 
 
 def describe_traffic(traffic: Traffic) -> str:
-    peak_s = round(min(PEAK_WINDOW_S, traffic.seconds), 1)
     return (
         f"The log {traffic.file} has {plural(traffic.requests, 'request')} in {duration(traffic.seconds)}"
-        f"{', with their inputs' * traffic.has_inputs}. "
-        f"Its peak is {number(traffic.peak_rate)} requests/s, over {peak_s:g} s."
+        f"{', with their inputs' * traffic.has_inputs}. Its peak is {number(traffic.peak_rate)} requests/s."
     )
 
 
