@@ -1,0 +1,10 @@
+model_repository: models
+profile_models: m
+confirm: 1
+skip_summary_reports: true
+skip_detailed_reports: true
+min_duration: 2
+slow_host_tolerance: 0
+run_config_search_max_instance_count: 2
+run_config_search_max_concurrency: 4
+time_budget: 50
