@@ -24,6 +24,7 @@ class OutputTensor(Struct, frozen=True, gc=False):
     top_classes: str = ""  # A digest of the largest float's place in each row. Empty where a row is one number.
     not_finite: str = ""  # A digest of where the NaNs and infinities are. Empty if there are none.
     is_generated: bool = False  # An engine's greedy text, in which rounding alone changes a word now and then.
+    peaks: bytes = b""  # Of a sampled tensor, as float32: the largest magnitude at each place along each short axis.
 
 
 class Answer(Struct, frozen=True, gc=False):

@@ -19,6 +19,7 @@ TIMEOUT = "timeout"
 UNKNOWN_FLAG = "unknown_flag"
 SHORT_CONTEXT = "context_too_small"
 RATE_LIMITED = "rate_limited"
+LESS_WORK = "less_work"  # It answered, but read or wrote fewer tokens than it should have.
 # No config would fare better.
 NO_PROGRAM = "missing_program"
 NO_ACCESS = "no_access"
@@ -68,7 +69,7 @@ class Failure(Struct, frozen=True):
 
     @property
     def is_crash(self) -> bool:
-        """Returns whether a process died, or the model stopped serving. Agents of 0.1.0 say so only in words."""
+        """Returns whether a process died, or the model stopped serving. Some failures say so only in words."""
         has_died = self.kind == CRASHED and (self.server_died or bool(_DEATH_IN_WORDS.search(self.explain())))
         return has_died or self.stays_broken or (self.kind == TIMEOUT and self.message.startswith(HANGS))
 
@@ -119,6 +120,14 @@ class RowsSent(Struct, frozen=True, gc=False):
     count: int
 
 
+class LongestPrompt(Struct, frozen=True, gc=False):
+    """Says what a server made of the longest prompt of a load, which a short reading may never send."""
+
+    words: int
+    tokens: int = 0  # That the server read. 0 where it does not tell.
+    is_refused: bool = False
+
+
 class LoadResult(Struct, frozen=True, gc=False):
     model: str
     metrics: dict[str, float]
@@ -126,7 +135,7 @@ class LoadResult(Struct, frozen=True, gc=False):
     overloaded: bool = False
     spread: float = 0.0  # How far the windows' latencies differ, as a share.
     client_busy: float = 0.0  # The share of its time that perf_analyzer spent not waiting for the server.
-    # Agents of 0.1.0 give none of what follows.
+    # Readings of 0.1.0 and of Model Analyzer have none of what follows.
     seconds: float = 0.0
     batches: float = 0.0  # The executions that the requests were gathered into.
     distributions: tuple[Distribution, ...] = ()
@@ -144,6 +153,13 @@ class LoadResult(Struct, frozen=True, gc=False):
     lag_ms: float = 0.0  # In an open loop: 99% of the requests left within this time of being due.
     asked_tokens: float = 0.0  # The mean length of answer that a language model was asked for.
     guessed_tokens: bool = False  # The server gave no counts, so each piece of a stream was taken for a token.
+    prompt_words: float = 0.0  # The mean of the prompts that were sent. No tokenizer makes fewer tokens than that.
+    longest_prompt: LongestPrompt | None = None  # Set where the prompts differ in length.
+    completed_rate: float = 0.0  # In an open loop: the most requests a second that were answered for a sustained time.
+    # Of our own load generators:
+    worker_busy: float = 0.0  # The share of a core that the busiest worker used.
+    request_delay_ms: float = 0.0  # The mean time that a request spent waiting for its worker.
+    first_token_delay_ms: float = 0.0  # Likewise, up to its first token.
 
 
 class Stage(Struct, frozen=True, gc=False):
@@ -212,9 +228,10 @@ class Outcome(Struct, frozen=True, gc=False):
     evidence: Evidence | None = None
     conditions: Conditions | None = None
     took_full_batch: bool = False  # The server lived through a batch of its largest size.
-    answers: tuple[Answers, ...] = ()  # Only of a trial that asked for outputs. Agents of 0.1.0 give none.
+    answers: tuple[Answers, ...] = ()  # Only of a trial that asked for outputs.
     load_s: float = 0.0  # The part of `seconds` that went into starting the server and loading the models.
     warm_up_s: float = 0.0  # Likewise, into the first requests and the warm-up.
+    ended_server: bool = False  # The agent ended the server afterwards, so the next trial must start one.
 
 
 def uses_gpu(placement: dict[str, str]) -> bool:

@@ -103,7 +103,6 @@ class Settings(Struct, frozen=True):
     always_watch_gpus: bool = False
     send_perf_log: bool = False
     send_triton_log: bool = False
-    count_errors: bool = False  # Without it one failed request fails the point, as a coordinator of 0.1.0 expects.
 
 
 class Bar(Struct, frozen=True):

@@ -711,7 +711,6 @@ class Settings(_message.Message):
     ALWAYS_WATCH_GPUS_FIELD_NUMBER: _builtins.int
     SEND_PERF_LOG_FIELD_NUMBER: _builtins.int
     SEND_TRITON_LOG_FIELD_NUMBER: _builtins.int
-    COUNT_ERRORS_FIELD_NUMBER: _builtins.int
     start_timeout_s: _builtins.float
     load_timeout_s: _builtins.float
     perf_timeout_s: _builtins.float
@@ -721,7 +720,6 @@ class Settings(_message.Message):
     always_watch_gpus: _builtins.bool
     send_perf_log: _builtins.bool
     send_triton_log: _builtins.bool
-    count_errors: _builtins.bool
     def __init__(
         self,
         *,
@@ -734,11 +732,10 @@ class Settings(_message.Message):
         always_watch_gpus: _builtins.bool = ...,
         send_perf_log: _builtins.bool = ...,
         send_triton_log: _builtins.bool = ...,
-        count_errors: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_watch_gpus", b"always_watch_gpus", "count_errors", b"count_errors", "idle_s", b"idle_s", "load_timeout_s", b"load_timeout_s", "max_adjusts", b"max_adjusts", "perf_timeout_s", b"perf_timeout_s", "sample_interval_s", b"sample_interval_s", "send_perf_log", b"send_perf_log", "send_triton_log", b"send_triton_log", "start_timeout_s", b"start_timeout_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_watch_gpus", b"always_watch_gpus", "idle_s", b"idle_s", "load_timeout_s", b"load_timeout_s", "max_adjusts", b"max_adjusts", "perf_timeout_s", b"perf_timeout_s", "sample_interval_s", b"sample_interval_s", "send_perf_log", b"send_perf_log", "send_triton_log", b"send_triton_log", "start_timeout_s", b"start_timeout_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -891,6 +888,7 @@ class OutputTensor(_message.Message):
     TOP_CLASSES_FIELD_NUMBER: _builtins.int
     NOT_FINITE_FIELD_NUMBER: _builtins.int
     IS_GENERATED_FIELD_NUMBER: _builtins.int
+    PEAKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     digest: _builtins.str
     is_exact: _builtins.bool
@@ -898,6 +896,7 @@ class OutputTensor(_message.Message):
     top_classes: _builtins.str
     not_finite: _builtins.str
     is_generated: _builtins.bool
+    peaks: _builtins.bytes
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -911,10 +910,11 @@ class OutputTensor(_message.Message):
         top_classes: _builtins.str = ...,
         not_finite: _builtins.str = ...,
         is_generated: _builtins.bool = ...,
+        peaks: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "is_exact", b"is_exact", "is_generated", b"is_generated", "name", b"name", "not_finite", b"not_finite", "shape", b"shape", "top_classes", b"top_classes", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "is_exact", b"is_exact", "is_generated", b"is_generated", "name", b"name", "not_finite", b"not_finite", "peaks", b"peaks", "shape", b"shape", "top_classes", b"top_classes", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1312,6 +1312,31 @@ class RowsSent(_message.Message):
 Global___RowsSent: _TypeAlias = RowsSent  # noqa: Y015
 
 @_typing.final
+class LongestPrompt(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORDS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    IS_REFUSED_FIELD_NUMBER: _builtins.int
+    words: _builtins.int
+    tokens: _builtins.int
+    is_refused: _builtins.bool
+    def __init__(
+        self,
+        *,
+        words: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        is_refused: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_refused", b"is_refused", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LongestPrompt: _TypeAlias = LongestPrompt  # noqa: Y015
+
+@_typing.final
 class LoadResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1358,6 +1383,12 @@ class LoadResult(_message.Message):
     LAG_MS_FIELD_NUMBER: _builtins.int
     ASKED_TOKENS_FIELD_NUMBER: _builtins.int
     GUESSED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_WORDS_FIELD_NUMBER: _builtins.int
+    LONGEST_PROMPT_FIELD_NUMBER: _builtins.int
+    COMPLETED_RATE_FIELD_NUMBER: _builtins.int
+    WORKER_BUSY_FIELD_NUMBER: _builtins.int
+    REQUEST_DELAY_MS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_DELAY_MS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1377,6 +1408,11 @@ class LoadResult(_message.Message):
     lag_ms: _builtins.float
     asked_tokens: _builtins.float
     guessed_tokens: _builtins.bool
+    prompt_words: _builtins.float
+    completed_rate: _builtins.float
+    worker_busy: _builtins.float
+    request_delay_ms: _builtins.float
+    first_token_delay_ms: _builtins.float
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -1385,6 +1421,8 @@ class LoadResult(_message.Message):
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]: ...
     @_builtins.property
     def rows_sent(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowsSent]: ...
+    @_builtins.property
+    def longest_prompt(self) -> Global___LongestPrompt: ...
     def __init__(
         self,
         *,
@@ -1411,10 +1449,16 @@ class LoadResult(_message.Message):
         lag_ms: _builtins.float = ...,
         asked_tokens: _builtins.float = ...,
         guessed_tokens: _builtins.bool = ...,
+        prompt_words: _builtins.float = ...,
+        longest_prompt: Global___LongestPrompt | None = ...,
+        completed_rate: _builtins.float = ...,
+        worker_busy: _builtins.float = ...,
+        request_delay_ms: _builtins.float = ...,
+        first_token_delay_ms: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["longest_prompt", b"longest_prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "completed_rate", b"completed_rate", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "first_token_delay_ms", b"first_token_delay_ms", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "longest_prompt", b"longest_prompt", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "prompt_words", b"prompt_words", "request_delay_ms", b"request_delay_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls", "worker_busy", b"worker_busy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1658,10 +1702,12 @@ class Outcome(_message.Message):
     ANSWERS_FIELD_NUMBER: _builtins.int
     LOAD_S_FIELD_NUMBER: _builtins.int
     WARM_UP_S_FIELD_NUMBER: _builtins.int
+    ENDED_SERVER_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     took_full_batch: _builtins.bool
     load_s: _builtins.float
     warm_up_s: _builtins.float
+    ended_server: _builtins.bool
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -1699,10 +1745,11 @@ class Outcome(_message.Message):
         answers: _abc.Iterable[Global___Answers] | None = ...,
         load_s: _builtins.float = ...,
         warm_up_s: _builtins.float = ...,
+        ended_server: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["conditions", b"conditions", "evidence", b"evidence", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "conditions", b"conditions", "configs", b"configs", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "load_s", b"load_s", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch", "warm_up_s", b"warm_up_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "conditions", b"conditions", "configs", b"configs", "ended_server", b"ended_server", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "load_s", b"load_s", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch", "warm_up_s", b"warm_up_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -63,6 +63,7 @@ class Unruly:
     slow_during: tuple[float, float] = (0.0, 0.0)
     slowdown: float = 3.0
     row_ms: tuple[float, ...] = ()  # What each input row costs besides.
+    skips_queue: float = 0.0  # The share of an open loop's requests that are answered at once, as by a cache.
     ageing: float = 0.0  # The share by which it slows for each second since its load.
 
 
@@ -135,6 +136,12 @@ class SimulatedHost:
 
     def _answer(self, config: ModelConfig, due: np.ndarray) -> tuple[np.ndarray, Counter]:
         """An open loop. Returns when each request is answered, and Triton's counters."""
+        answered = due + _ROUND_TRIP_S
+        queued = np.diff(np.floor(np.arange(len(due) + 1) * self.model.skips_queue)) == 0
+        answered[queued], counts = self._answer_in_turn(config, due[queued])
+        return answered, counts
+
+    def _answer_in_turn(self, config: ModelConfig, due: np.ndarray) -> tuple[np.ndarray, Counter]:
         model, limit, counts = self.model, model_config.batch_limit(config), Counter()
         delay_s = config.dynamic_batching.max_queue_delay_microseconds / 1e6 * (limit > 1)
         free, device_free, first = [0.0] * model_config.instance_count(config), 0.0, 0

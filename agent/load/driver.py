@@ -50,7 +50,7 @@ class Driver:
         self._own = OwnClient(launcher, work) if own_client.can_send(work, launcher) else None
         self._is_evidence = (trial.repeat or trial.hold_s > 0) and not trial.rough
         self._next_row = 0
-        self.errors = Errors(traits, trial.settings.count_errors)
+        self.errors = Errors(traits)
         if work.has_empty_tensors and not self._own:
             raise failed(
                 outcome.BAD_LOAD,

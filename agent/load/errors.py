@@ -17,8 +17,8 @@ _FEWEST_TO_FAIL = 3
 
 
 class Errors:
-    def __init__(self, traits: ModelTraits, are_counted: bool) -> None:
-        self._traits, self._are_counted = traits, are_counted
+    def __init__(self, traits: ModelTraits) -> None:
+        self._traits = traits
         self._attempts = self._count = 0
         self._message = ""
 
@@ -28,12 +28,10 @@ class Errors:
         self._message = self._message or message.strip().split("\n")[0][:300]
 
     def note_failure(self, error: RequestFailed, restarts: int = 0) -> None:
-        """Counts the error that ended a run, or fails the trial if errors are not to be counted.
+        """Counts the error that ended a run.
 
         The run is lost, and the next runs expect more errors.
         """
-        if not self._are_counted:
-            raise TrialFailed(error.failure) from None
         self.add(error.answered + 1, 1, error.message)
         self._traits.has_errors = True
         if restarts >= _MOST_RESTARTS:
@@ -52,7 +50,7 @@ class Errors:
         headline = f"{errors:,} of {errors + answered:,} requests failed."
         error = diagnose(outcome.MODEL_ERROR, headline, [f"error: {text}" for text in messages], SOME_FAILED)
         is_common = errors >= _FEWEST_TO_FAIL and errors > _MOST_FAILING * (errors + answered)
-        if is_common or error.failure.kind != outcome.MODEL_ERROR or not self._are_counted:
+        if is_common or error.failure.kind != outcome.MODEL_ERROR:
             self._traits.has_errors = False  # It is this config that is broken, not the model that is unreliable.
             raise error
 

@@ -13,17 +13,17 @@ from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.schedule import Schedule
 from tritune.agent.load.timeline import Timeline, Values
 from tritune.agent.servers.stages import Counters
+from tritune.common.client_limit import has_left_late
 from tritune.common.metrics import THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import LoadResult, Stage
+from tritune.common.traffic import PEAK_WINDOW_S
 from tritune.common.trial import Load
 
-# The generator fell behind if one request in a hundred left later than both of these. A shorter lag is any busy
-# host's, and counts as latency.
-_LONGEST_LAG_MS, _LAG_SHARE = 10.0, 0.2  # The share is of the p99.
 # The queue grew if the wait rose by more than this, more than this share of the time, and more than its usual length:
 # a request that just misses a batch waits twice as long as one that just makes it.
 _LEAST_GROWTH_S, _LEAST_GROWTH_SHARE = 0.01, 0.005
-_LAST_PART = 0.2  # Of the cycle. Every request in it must show the growth, or one stall at the end would pass for it.
+_LAST_PART = 0.2  # Of the cycle. The growth must show all through it, or one stall at the end would pass for it.
+_STRETCHES = 4  # Of that part.
 _SHOWN_GROWTH = 0.3
 _EDGE_S = 1e-6  # A request that is due at the very start of a stretch belongs to it, whatever the rounding.
 
@@ -45,7 +45,7 @@ class Replayed:
 
     @property
     def fell_behind(self) -> bool:
-        return self.lag_ms > max(_LONGEST_LAG_MS, _LAG_SHARE * float(np.quantile(self.timeline.latencies_ms, 0.99)))
+        return has_left_late(self.lag_ms, float(np.quantile(self.counted.latencies_ms, 0.99)))
 
     @cached_property
     def served_share(self) -> float:
@@ -55,14 +55,20 @@ class Replayed:
             return min(self.served_rate * schedule.cycle_s / schedule.cycle_requests, 0.99)
         usual_s = max(self._overhang_s(schedule.begins_s), float(latencies_s.min()))
         growth_s = self._overhang_s(schedule.cycle_ends_s) - usual_s
-        left_s = schedule.cycle_ends_s - self._due_s
-        last = latencies_s[(left_s > 0) & (left_s < _LAST_PART * schedule.cycle_s)]
         has_grown = growth_s > max(_LEAST_GROWTH_S, _LEAST_GROWTH_SHARE * schedule.cycle_s, usual_s)
-        is_lasting = bool((last > usual_s + _SHOWN_GROWTH * growth_s).all())
-        if has_grown and is_lasting:
+        if has_grown and self._ends_slower_than(usual_s + _SHOWN_GROWTH * growth_s):
             return schedule.cycle_s / (schedule.cycle_s + growth_s)
         # A language model's answers are so long that a growing queue shows far sooner in their first tokens.
         return Replayed(schedule, self.timeline.until_first_tokens()).served_share if self.timeline.tokens else 1.0
+
+    @property
+    def completed_rate(self) -> float:
+        """Returns the most requests a second that were answered over a peak's window, or over the cycle if shorter."""
+        if self.served_rate is not None:
+            return self.served_rate
+        window_s, answered = min(PEAK_WINDOW_S, self.schedule.cycle_s), np.sort(self.timeline.answered)
+        counts = np.searchsorted(answered, answered + window_s - _EDGE_S) - np.arange(len(answered))
+        return float(counts.max()) / window_s
 
     def pause_ms(self, parts: Sequence[Stage]) -> float:
         """Returns the longest time without an answer while a request waited, less what the work itself explains."""
@@ -79,6 +85,21 @@ class Replayed:
     @cached_property
     def _due_s(self) -> Values:
         return self.timeline.sent - self.timeline.began + _EDGE_S
+
+    def _ends_slower_than(self, bound_s: float) -> bool:
+        """Returns whether requests took longer than that all through the last part of the cycle.
+
+        Some may skip the queue, as cached or urgent ones do. Then the slowest of each stretch must take that long, and
+        longer than any at the start of the cycle, which tells a growing queue from a long tail.
+        """
+        schedule, latencies_s = self.schedule, self.timeline.latencies_ms / 1000
+        shares = (self._due_s - schedule.begins_s) / schedule.cycle_s
+        is_last = (shares > 1 - _LAST_PART) & (shares < 1)
+        if (latencies_s[is_last] > bound_s).all():
+            return True
+        bound_s = latencies_s[(shares >= 0) & (shares < _LAST_PART)].max(initial=bound_s)
+        in_order = latencies_s[is_last][np.argsort(shares[is_last])]
+        return all(part.max(initial=0.0) > bound_s for part in np.array_split(in_order, _STRETCHES))
 
     def _overhang_s(self, moment_s: float) -> float:
         """Returns how long after a moment the last of the requests that were due before it was answered."""
@@ -101,8 +122,9 @@ def pool(taken: Sequence[tuple[Replayed, runs.Run]], load: Load, capacity: Capac
     """Combines the runs of one load. The last decides on overload, as a hold ends with the first that shows it."""
     assert load.arrivals is not None
     replays, result = [one for one, _ in taken], runs.pool([run for _, run in taken], load, capacity, False)
-    # A count would give the rate of the stretch that was replayed, and differ from one multiple of a log to the next.
-    shares = np.average([one.served_share for one in replays], weights=[one.schedule.cycle_s for one in replays])
+    # This claims the rate that was asked for. The audit holds that against the rate that was completed.
+    seconds = [one.schedule.cycle_s for one in replays]
+    shares = np.average([one.served_share for one in replays], weights=seconds)
     whole = [one for one in replays if one.served_rate is None]
     worked = sum(one.timeline.requests for one in whole) / sum(len(one.schedule.due_s) for one in whole) if whole else 1
     factor = load.arrivals.rate * load.batch_size * float(shares) * worked / result.metrics[THROUGHPUT]
@@ -114,4 +136,5 @@ def pool(taken: Sequence[tuple[Replayed, runs.Run]], load: Load, capacity: Capac
         stalls=0,  # Queues come and go by themselves here, and make a tail without any stall.
         pause_ms=0.0 if load.prompts else max(one.pause_ms(runs.stages_of([run])) for one, run in taken),
         lag_ms=max(one.lag_ms for one in replays),
+        completed_rate=float(np.average([one.completed_rate for one in replays], weights=seconds)),
     )

@@ -25,6 +25,7 @@ from tritune.agent.load.workload import Workload
 from tritune.agent.servers.triton_client import Tensor
 from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import tasks
+from tritune.common.client_limit import FLAT_OUT
 from tritune.common.trial import Flag, Load, flag_values
 
 # Flags that it honours, or that say nothing about the requests. With any other it would send something else.
@@ -47,6 +48,7 @@ def can_send(work: Workload, launcher: TritonLauncher) -> bool:
 class OwnClient:
     def __init__(self, launcher: TritonLauncher, work: Workload) -> None:
         self._launcher, self._work = launcher, work
+        self._crew = workers.Crew(launcher.slot)
         self.reports: list[Report] = []  # Of the last run.
 
     async def run(self, seconds: float, rows: Sequence[int], rate: float) -> Run:
@@ -58,6 +60,8 @@ class OwnClient:
                 await asyncio.sleep(passes[0].ended + window * seconds / _WINDOWS - time.monotonic())
                 passes.append(Pass(time.monotonic(), counters=await launcher.counters(work.models)))
             gpus = await launcher.endpoint_readings() if work.metrics_url else ()
+        if self._has_added_workers():
+            return await self.run(seconds, rows, rate)
         sent = np.concatenate([report.sent for report in self.reports])
         answered = np.concatenate([report.answered for report in self.reports])
         timeline = Timeline(0.0, 0.0, sent, answered).between(passes[0].ended, passes[-1].ended)
@@ -69,6 +73,7 @@ class OwnClient:
         """Sends a request at each of those times. Returns the timeline of those that worked, and when each was due."""
         async with self._workers(rows, len(due_s) / max(1.0, due_s[-1]), due_s.tolist()) as running:
             origin = running.begin()
+        self._has_added_workers()  # For the next try, if this one left late.
         due, sent, answered = (
             np.concatenate([getattr(report, name) for report in self.reports]) for name in ("due", "sent", "answered")
         )
@@ -80,6 +85,10 @@ class OwnClient:
         async with self._workers(rows, rate, []) as running:
             yield
             running.stop()
+
+    def _has_added_workers(self) -> bool:
+        """Adds workers if those of the last run were flat out, and the slot has cores for more."""
+        return any(report.busy > FLAT_OUT for report in self.reports) and self._crew.grow()
 
     @contextlib.asynccontextmanager
     async def _workers(self, rows: Sequence[int], rate: float, due_s: list[float]) -> AsyncIterator[workers.Workers]:
@@ -101,7 +110,7 @@ class OwnClient:
             payloads.append(_grpc_payload(load, version, batch) if server.protocol == "grpc" else _http(batch))
         clients = work.capacity.in_flight(load)
         needed = math.ceil(rate / _REQUESTS_PER_WORKER + rate * len(payloads[0].body) / _BYTES_PER_WORKER)
-        count = workers.count_for(self._launcher.slot, min(needed, clients))
+        count = self._crew.size(needed, clients)
         model = urllib.parse.quote(load.model) + (f"/versions/{version}" if version else "")
         return [
             Orders(

@@ -129,6 +129,7 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         pause_ms=_pause_ms(timelines, load, is_poisson),
         cached=stages.cached_share(stages.total(run.windows.changes() for run in runs)),
         rows_sent=tuple(run.rows for run in runs if run.rows),
+        worker_busy=float(np.average([run.own_client_busy for run in runs], weights=seconds)),
     )
 
 

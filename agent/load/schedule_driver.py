@@ -54,7 +54,7 @@ class ScheduleDriver:
         self._next_row = 0
         self._command = ""
         self._gpus: tuple[GpuReading, ...] = ()
-        self.errors = Errors(traits, trial.settings.count_errors)
+        self.errors = Errors(traits)
 
     @property
     def exportable_requests(self) -> float:

@@ -39,9 +39,12 @@ class Exchange:
 
     timeline: Timeline  # Of the requests that count.
     asked_tokens: float
+    prompt_words: float
     is_guessed: bool
     client_s: float  # The time of all requests that count, the failed ones too.
     busy: float
+    delay_ms: float  # The mean time that a request spent waiting for its worker.
+    first_token_delay_ms: float
     rows: RowsSent | None
 
 
@@ -49,10 +52,11 @@ class TokenDriver:
     def __init__(self, launcher: OpenAiLauncher, api: Api, trial: Trial, prompts: Prompts, file_rows: int) -> None:
         self._launcher, self._api, self._trial, self._prompts = launcher, api, trial, prompts
         self._file_rows, self._next = file_rows, 0
+        self.crew = workers.Crew(launcher.slot)
         self._attempts, self._errors, self._message = 0, 0, ""
 
     async def closed_loop(self, clients: int, seconds: float, fewest: int) -> Exchange:
-        count, numbers = self._worker_count(clients), self._numbers(_MOST_NUMBERS)
+        count, numbers = self._worker_count(clients, clients), self._numbers(_MOST_NUMBERS)
         orders = [
             replace(
                 self._orders(numbers[index::count] or numbers),
@@ -71,7 +75,7 @@ class TokenDriver:
         in_cycle = due_s[(due_s >= schedule.begins_s) & (due_s < schedule.cycle_ends_s)] - schedule.begins_s
         lead_out_s = np.concatenate([in_cycle + cycle_s * turn for turn in range(math.ceil(patience_s / cycle_s))])
         numbers = self._numbers(len(due_s)) if schedule.rows is None else schedule.rows.tolist()
-        count = min(self._worker_count(math.ceil(len(in_cycle) / cycle_s * latency_s)), len(due_s))
+        count = self._worker_count(math.ceil(len(in_cycle) / cycle_s * latency_s), len(due_s))
         orders = [
             replace(
                 self._orders(numbers[index::count] or numbers),
@@ -104,8 +108,8 @@ class TokenDriver:
             return list(row_order(self._file_rows, self._trial.draw, self._next, count).tolist())
         return list(range(self._next, self._next + count))
 
-    def _worker_count(self, streams: int) -> int:
-        return workers.count_for(self._launcher.slot, math.ceil(streams / _STREAMS_PER_WORKER))
+    def _worker_count(self, streams: int, most_useful: int) -> int:
+        return self.crew.size(math.ceil(streams / _STREAMS_PER_WORKER), most_useful)
 
     async def _run(self, orders: Sequence[Orders]) -> tuple[float, list[Report]]:
         async with workers.running(token_worker.__name__, self._launcher.slot, orders) as running:
@@ -150,9 +154,12 @@ class TokenDriver:
         return Exchange(
             Timeline(began, ended, due, answered, _tokens(worked)),
             asked_tokens=float(np.mean([one.asked_tokens for one in worked])),
+            prompt_words=float(np.mean([one.prompt_words for one in worked])),
             is_guessed=any(one.reply.generated.is_guessed for one in worked),
-            client_s=sum(one.reply.ended - one.reply.began for one in counted),
+            client_s=sum(one.client_s for one in counted),
             busy=max(report.busy for report in reports),
+            delay_ms=1000 * float(np.mean([one.delay_s for one in worked])),
+            first_token_delay_ms=1000 * float(np.mean([one.first_token_delay_s for one in worked])),
             rows=rows,
         )
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from tritune.agent.load.loop_lag import LoopLag
 from tritune.agent.load.prompt_source import PromptSource, read_rows
 from tritune.agent.load.worker_files import DONE, ORDERS, POLL_S, REPORT, STOP, until_there, wait_for_start
 from tritune.agent.servers.openai_client import Api, OpenAiClient, Reply
@@ -45,7 +46,12 @@ class Sent(msgspec.Struct, gc=False):
     reply: Reply
     due: float  # Its times count from here. Making its connection is left out.
     asked_tokens: int
+    prompt_words: int
     counts: bool
+    client_s: float  # From its start until its client was ready for the next.
+    # The time that it spent waiting for this worker: in all, and up to its first token.
+    delay_s: float = 0.0
+    first_token_delay_s: float = 0.0
 
 
 class Report(msgspec.Struct):
@@ -105,17 +111,26 @@ class _Generator:
             counts = self._is_open(time.monotonic())
 
     async def _send(self, counts: bool, due: float) -> None:
-        api, request = self._orders.api, self._source.request(next(self._numbers))
+        began, request = time.monotonic(), self._source.request(next(self._numbers))
         self._counted, self._unanswered = self._counted + counts, self._unanswered + counts
         self._in_flight += 1
-        reply = await self._client.generate(api, api.body(*request))
+        reply = await self._client.generate(self._orders.api, *request)
         self._in_flight, self._unanswered = self._in_flight - 1, self._unanswered - counts
         reply.generated.text = ""  # It may be a user's data, and nothing here needs it.
-        self.report.requests.append(
-            Sent(reply, (due or reply.began) + reply.sent - reply.began, request.output_length, counts)
-        )
+        due = (due or reply.began) + reply.sent - reply.began
+        lengths = (request.output_length, len(request.text.split()))
+        self.report.requests.append(Sent(reply, due, *lengths, counts, time.monotonic() - began))
         self._errors_in_a_row = self._errors_in_a_row + 1 if reply.error else 0
         self.report.is_broken |= reply.status in _ENDING_STATUSES or self._errors_in_a_row >= _MOST_ERRORS_IN_A_ROW
+
+
+def _note_delays(request: Sent, lag: LoopLag) -> None:
+    """Adds up a request's waits for the worker: to leave when it was due, to be written, and to be read."""
+    reply = request.reply
+    leaving_s = reply.sent - request.due + lag.at(reply.sent)
+    request.first_token_delay_s = leaving_s + lag.at(next(iter(reply.generated.moments), reply.ended))
+    own_work_s = request.client_s - (reply.ended - reply.began)
+    request.delay_s = leaving_s + lag.at(reply.began) + lag.at(reply.ended) + own_work_s
 
 
 async def _run(orders: Orders, folder: Path) -> Report:
@@ -125,14 +140,17 @@ async def _run(orders: Orders, folder: Path) -> Report:
         gc.freeze()  # Or a collection would hold up the streams while it looks through the imported modules.
         origin = await wait_for_start(folder)
         generator, used_before = _Generator(orders, source, client, origin), time.process_time()
-        sending = asyncio.create_task(generator.keep_load_on())
+        lag = LoopLag()
+        watching, sending = asyncio.create_task(lag.watch()), asyncio.create_task(generator.keep_load_on())
         await generator.until_done()
         generator.report.busy = (time.process_time() - used_before) / max(POLL_S, time.monotonic() - origin)
         print(DONE, flush=True)
         await until_there(folder / STOP)  # Other workers may still have requests that count.
         if sending.done():
             sending.result()
-        await tasks.cancel(sending, *generator.running)
+        await tasks.cancel(watching, sending, *generator.running)
+    for request in generator.report.requests:
+        _note_delays(request, lag)
     return generator.report
 
 

@@ -58,9 +58,23 @@ class Workers:
         return [msgspec.msgpack.decode((one / worker_files.REPORT).read_bytes(), type=kind) for one in self.by_folder]
 
 
-def count_for(slot: Slot, wanted: int) -> int:
-    """Returns how many workers to start. Half of the slot's cores stay with the server."""
-    return max(1, min(wanted, len(slot.usable_cores) // 2))
+class Crew:
+    """Decides how many workers send one load. It grows when they turn out to be too few."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._cores = len(slot.usable_cores)
+        self._fewest = self._last = 1
+
+    def size(self, likely_need: int, most_useful: int) -> int:
+        """Returns how many workers to start. Half of the slot's cores stay with the server until they are needed."""
+        self._last = max(1, min(max(self._fewest, min(likely_need, self._cores // 2)), most_useful))
+        return self._last
+
+    def grow(self) -> bool:
+        """Doubles the workers of later runs, up to one for each core. Returns False if there can be no more."""
+        wanted = min(2 * self._last, self._cores)
+        has_grown, self._fewest = wanted > max(self._last, self._fewest), wanted
+        return has_grown
 
 
 @contextlib.asynccontextmanager

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from tritune.agent.failures import TrialFailed, failed
 from tritune.agent.load import open_runs, pacing, schedule
 from tritune.agent.load.open_runs import Replayed
 from tritune.agent.load.runs import Run
@@ -15,7 +14,7 @@ from tritune.agent.load.schedule_driver import ScheduleDriver
 from tritune.agent.load.workload import Workload
 from tritune.agent.measure.measurer import Measured
 from tritune.agent.measure.warm_up import met_new_batch_size
-from tritune.common import outcome, tasks
+from tritune.common import tasks
 from tritune.common.outcome import Event, Phase
 from tritune.common.trial import Arrivals, Trial
 
@@ -40,7 +39,7 @@ class OpenLoopMeasurer:
         self._emit(Phase("holding" if trial.hold_s else "measuring"))
         rounds = [await self._run(0, trial.hold_s)]
         while (left_s := trial.hold_s - min(map(_seconds, zip(*rounds, strict=True)))) > 0:
-            if any(replayed.served_share < 1 for replayed, _ in rounds[-1]):
+            if any(replayed.served_share < 1 or replayed.fell_behind for replayed, _ in rounds[-1]):
                 break
             rounds.append(await self._run(len(rounds), left_s))
         measured = []
@@ -52,7 +51,7 @@ class OpenLoopMeasurer:
         return measured
 
     async def _run(self, number: int, hold_s: float) -> Taken:
-        """Returns one run of each load, in which the generators kept time."""
+        """Returns one run of each load. It tries again while the generators do not keep time."""
         schedules, tries = await asyncio.to_thread(self._schedules, number, hold_s), 0
         while True:
             running = [asyncio.create_task(one.run(own)) for one, own in zip(self._drivers, schedules, strict=True)]
@@ -66,7 +65,7 @@ class OpenLoopMeasurer:
             if behind := [replayed for replayed, _ in taken if replayed.fell_behind]:
                 is_hopeless = behind[0].lag_ms / 1000 > behind[0].schedule.ends_s  # No pause explains that.
                 if (tries := tries + 1) == TRIES_TO_KEEP_TIME or is_hopeless:
-                    raise fell_behind(behind[0])
+                    return taken  # The audit rejects it.
             elif not self._was_compiling(taken):
                 return taken
 
@@ -108,12 +107,3 @@ def _arrivals(work: Workload) -> Arrivals:
 
 def _seconds(taken: Sequence[tuple[Replayed, Run]]) -> float:
     return sum(run.seconds for _, run in taken)
-
-
-def fell_behind(replayed: Replayed) -> TrialFailed:
-    return failed(
-        outcome.FELL_BEHIND,
-        f"The load generator fell behind: one request in a hundred left over {replayed.lag_ms:,.0f} ms late, so this "
-        "is no reading of the server.",
-        "Give the agent more cores or fewer --slots, stop other programs on its host, or send larger client batches.",
-    )

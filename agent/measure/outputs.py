@@ -18,11 +18,13 @@ from tritune.agent.servers import stages
 from tritune.agent.servers.triton_client import Tensor, TritonClient, TritonError
 from tritune.common.answers import Answer, Answers, OutputRequest, OutputTensor
 from tritune.common.digest import digest
+from tritune.common.output_sample import sampled_places
 from tritune.common.trial import Load
 
 # These keep the answers of a whole check within one gRPC message.
 _MOST_VALUES = 16_384  # Of one answer. A larger one is compared by a sample.
 _FEWEST_VALUES = 256  # Of each of its tensors.
+_LONGEST_AXIS = 2048  # Of those along which peaks are taken.
 _FEWEST_AGAIN, _MOST_AGAIN = 6, 128
 _TRIES = 3  # A model that fails now and then has not changed its outputs.
 _BURSTS = 3  # A fast model may answer each request before the next arrives, and then no batch forms.
@@ -135,9 +137,7 @@ def _tensor(name: str, data: NDArray[Any], most: int) -> OutputTensor:
         return OutputTensor(name, data.shape, _digest(data), is_exact=True)
     with np.errstate(over="ignore"):
         numbers = data.astype("<f4")
-    sample = numbers.ravel()
-    if len(sample) > most:
-        sample = sample[np.random.default_rng(0).choice(len(sample), most, replace=False)]
+    sample = numbers.ravel()[sampled_places(numbers.size, most)]
     if data.dtype.kind in "iub":
         return OutputTensor(name, data.shape, _digest(data), True, sample.tobytes())
     rows, is_finite = np.squeeze(numbers), np.isfinite(numbers)
@@ -148,7 +148,15 @@ def _tensor(name: str, data: NDArray[Any], most: int) -> OutputTensor:
         values=sample.tobytes(),
         top_classes=_digest(np.asarray(rows.argmax(-1))) if rows.ndim else "",
         not_finite="" if is_finite.all() else _digest(is_finite),
+        peaks=_peaks(np.where(is_finite, numbers, 0)).tobytes() if numbers.size > most else b"",
     )
+
+
+def _peaks(numbers: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Returns the largest magnitude at each place along each short axis. A sample misses the few that stand out."""
+    axes, magnitudes = set(range(numbers.ndim)), np.abs(numbers)
+    short = (axis for axis in sorted(axes) if 1 < numbers.shape[axis] <= _LONGEST_AXIS)
+    return np.concatenate([np.zeros(0, "<f4"), *(magnitudes.max(tuple(axes - {axis})) for axis in short)])
 
 
 def _digest(data: NDArray[Any]) -> str:

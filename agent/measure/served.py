@@ -31,7 +31,6 @@ from tritune.common.trial import Load, Trial
 
 Emit = Callable[[Event], None]
 Result = TypeVar("Result")
-_FLAT_OUT = 0.85  # Of a core.
 
 
 @dataclass
@@ -48,6 +47,8 @@ class SlotCache:
 
 
 class Served(abc.ABC):
+    outlives_errors = False  # Whether it is kept after requests have failed, as long as a lone one works.
+
     def __init__(self, launcher: Launcher, nvml: Nvml, neighbours: Neighbours, cache: SlotCache) -> None:
         self._server, self._nvml, self._neighbours, self._cache = launcher, nvml, neighbours, cache
         self.configs: dict[str, ModelConfig] = {}  # As Triton serves them.
@@ -118,13 +119,11 @@ class Served(abc.ABC):
             part.result.requests / part.result.seconds * part.result.metrics.get(AVERAGE_LATENCY, 0.0) / 1000
             for part in parts
         )
-        # Our own client is one thread for all its requests, so it is short of a core when it uses the whole of one.
-        is_flat_out = any(run.own_client_busy > _FLAT_OUT for part in parts for run in part.runs)
         neighbours = await asyncio.to_thread(self._neighbours.find, self._server.processes()) if gpus_count else ()
         return Conditions(
             other_cores=cores.other_cores,
             starved=cores.starved,
-            client_starved=1.0 if is_flat_out else min(1.0, cores.clients_waiting / max(1.0, in_flight)),
+            client_starved=min(1.0, cores.clients_waiting / max(1.0, in_flight)),
             throttled=telemetry.throttling(windows) if gpus_count else (),
             gpu_neighbours=neighbours,
             server_id=self._id,

@@ -15,6 +15,7 @@ from tritune.agent.load.prompt_source import PromptSource, Request, read_rows
 from tritune.agent.load.token_driver import TokenDriver
 from tritune.agent.measure.check_prompts import QUESTIONS
 from tritune.agent.measure.measurer import Measured
+from tritune.agent.measure.open_loop import TRIES_TO_KEEP_TIME
 from tritune.agent.measure.outputs import generated_text
 from tritune.agent.measure.served import Emit, Served, SlotCache, in_time
 from tritune.agent.measure.token_measurer import TokenMeasurer
@@ -25,12 +26,14 @@ from tritune.common.answers import Answer, Answers, OutputRequest
 from tritune.common.digest import digest
 from tritune.common.language import PromptRow
 from tritune.common.metrics import P99
-from tritune.common.outcome import Outcome, Phase
+from tritune.common.outcome import LongestPrompt, Outcome, Phase
 from tritune.common.row_order import row_order
 from tritune.common.trial import Load, Prompts, Trial
 
 _SMALL = PromptSource(Prompts(input_length=16, output_length=6), ())  # By which the host's speed is watched.
 _TRIES = 3  # A server that fails now and then has not stopped working.
+_PAUSE_S = 0.5  # Before another try. A server that sheds load takes requests again after a while.
+_ROWS_IN_SIGHT = 1000  # Of made-up prompts whose lengths vary.
 _AS_QUICK_AS_EVER, _STILL_BUSY = 1.1, 1.5
 _LONGEST_DRAIN_S, _LATENCIES_TO_DRAIN = 60.0, 1.5
 _CHECKED_TOKENS = 12
@@ -39,6 +42,8 @@ _LONES_FOR_A_FILE = 3
 
 
 class ServedEngine(Served):
+    outlives_errors = True
+
     def __init__(
         self, launcher: OpenAiLauncher, api: Api, nvml: Nvml, neighbours: Neighbours, cache: SlotCache
     ) -> None:
@@ -46,6 +51,7 @@ class ServedEngine(Served):
         self._launcher, self._api = launcher, api
         self._small_s = math.inf  # The quickest small request.
         self._lone_s: dict[str, float] = {}  # By the kind of prompts.
+        self._longest: dict[str, LongestPrompt] = {}  # Likewise.
         self._rows: dict[str, list[PromptRow]] = {}
 
     @property
@@ -59,6 +65,7 @@ class ServedEngine(Served):
             emit(Phase("warming up"))
             for _ in range(2):
                 self._small_s = min(self._small_s, await self._time(trial, _SMALL.request(0)))
+        longest = await self._longest_prompt(trial, prompts)
         lone_s = await self._lone(trial, prompts) if load.arrivals else 0.0
         telemetry = self._telemetry(emit)
         driver = TokenDriver(self._launcher, self._api, trial, prompts, len(rows))
@@ -66,8 +73,8 @@ class ServedEngine(Served):
 
         async def measuring() -> list[Measured]:
             emit(Phase("holding" if trial.hold_s else "measuring"))
-            part = await in_time(trial, measurer.open_loop(lone_s) if load.arrivals else measurer.closed_loop(), 3)
-            return [Measured(replace(part.result, file_rows=len(rows)), part.runs)]
+            part = await in_time(trial, measurer.measure(lone_s), 2 * TRIES_TO_KEEP_TIME)
+            return [Measured(replace(part.result, file_rows=len(rows), longest_prompt=longest), part.runs)]
 
         result = await self._watched(trial, telemetry, measuring())
         assert result.conditions is not None
@@ -83,14 +90,14 @@ class ServedEngine(Served):
         return Outcome(answers=(answers,))
 
     async def has_stopped_working(self) -> bool:
-        return bool((await self._send(self._api.body(*_SMALL.request(0)))).error)
+        return bool((await self._send(_SMALL.request(0))).error)
 
     async def _answers(self, wanted: OutputRequest, texts: list[str]) -> Answers:
         """Every request is sent however long that takes, as only the share of texts that differ tells anything."""
         seconds = []
 
         async def answer(number: int) -> Answer:
-            reply = await self._send(self._api.body(texts[number], _CHECKED_TOKENS, is_greedy=True))
+            reply = await self._send(Request(texts[number], _CHECKED_TOKENS), is_greedy=True)
             seconds.append(reply.ended - reply.sent)
             tensors = () if reply.error else (generated_text(reply.generated.text.encode()),)
             return Answer(number, tensors, reply.error)
@@ -111,6 +118,26 @@ class ServedEngine(Served):
                 workload.check_file_name(prompts.file)
             self._rows[prompts.file] = await asyncio.to_thread(read_rows, prompts, inputs)
         return self._rows[prompts.file]
+
+    async def _longest_prompt(self, trial: Trial, prompts: Prompts) -> LongestPrompt | None:
+        """Sends the longest prompt once to each server, so that all configs can be compared on one request."""
+        if not (prompts.file or prompts.input_stddev):
+            return None
+        if (kind := digest(prompts)) not in self._longest:
+            rows = await self._rows_of(prompts)
+            source, numbers = PromptSource(prompts, rows), range(len(rows) or _ROWS_IN_SIGHT)
+            request = source.request(
+                await asyncio.to_thread(max, numbers, key=lambda n: len(source.request(n, False).text))
+            )
+            reply = await within(
+                trial.settings.perf_timeout_s, self._send(request), "One request", "perf_analyzer_timeout"
+            )
+            is_refused = (
+                bool(reply.error) and self._launcher.error_of(self._api, reply).failure.kind == outcome.SHORT_CONTEXT
+            )
+            tokens = reply.generated.input_tokens or 0
+            self._longest[kind] = LongestPrompt(len(request.text.split()), tokens, is_refused)
+        return self._longest[kind]
 
     async def _lone(self, trial: Trial, prompts: Prompts) -> float:
         """Returns the time of a usual request on the idle server."""
@@ -135,15 +162,16 @@ class ServedEngine(Served):
         return 1000 * min(times)
 
     async def _time(self, trial: Trial, request: Request) -> float:
-        sending = self._send(self._api.body(*request))
+        sending = self._send(request)
         reply = await within(trial.settings.perf_timeout_s, sending, "One request", "perf_analyzer_timeout")
         if reply.error:
             raise self._launcher.error_of(self._api, reply)
         return reply.ended - reply.sent
 
-    async def _send(self, body: bytes) -> Reply:
-        for _ in range(_TRIES):
-            reply = await self._launcher.client.generate(self._api, body)
+    async def _send(self, request: Request, is_greedy: bool = False) -> Reply:
+        for tries in range(_TRIES):
+            await asyncio.sleep(tries * _PAUSE_S)
+            reply = await self._launcher.client.generate(self._api, *request, is_greedy)
             if not reply.error or 400 <= reply.status < 500:
                 break
         return reply

@@ -13,7 +13,8 @@ from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.runs import Run
 from tritune.agent.load.token_driver import Exchange, TokenDriver
 from tritune.agent.measure.measurer import Measured
-from tritune.agent.measure.open_loop import TRIES_TO_KEEP_TIME, fell_behind
+from tritune.agent.measure.open_loop import TRIES_TO_KEEP_TIME
+from tritune.common.client_limit import FLAT_OUT, sign_of_limit
 from tritune.common.metrics import OUTPUT_TOKENS, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import LoadResult
 from tritune.common.trial import Arrivals, Load, Trial
@@ -33,7 +34,22 @@ class TokenMeasurer:
         self._driver, self._trial, self._load, self._gpu_lag_s = driver, trial, load, gpu_lag_s
         self._lengths_vary = bool(load.prompts.input_stddev or load.prompts.output_stddev or load.prompts.file)
 
-    async def closed_loop(self) -> Measured:
+    async def measure(self, lone_s: float) -> Measured:
+        """Measures the load, and again while the load generator is the limit and another try may do better.
+
+        `lone_s` is the time of a usual request on the idle server, which only an open loop needs.
+        """
+        tries = 0
+        while True:
+            measured = await (self._open_loop(lone_s) if self._load.arrivals else self._closed_loop())
+            if not sign_of_limit(measured.result):
+                return measured
+            tries += 1
+            is_hopeless = tries >= TRIES_TO_KEEP_TIME or measured.result.worker_busy > FLAT_OUT
+            if not self._driver.crew.grow() and is_hopeless:
+                return measured  # The audit rejects it.
+
+    async def _closed_loop(self) -> Measured:
         trial, clients = self._trial, self._load.concurrency
         seconds, fewest = _REPEAT if trial.wants_long_span else _READING
         fewest = max(fewest, _FEWEST_VARIED * (self._lengths_vary and not trial.rough), clients)
@@ -48,8 +64,7 @@ class TokenMeasurer:
         rates = {THROUGHPUT: rate, TOKEN_THROUGHPUT: rate * result.metrics[OUTPUT_TOKENS]}
         return Measured(self._finished(structs.replace(result, metrics=result.metrics | rates), [exchange]), [run])
 
-    async def open_loop(self, lone_s: float) -> Measured:
-        """`lone_s` is the time of a usual request on the idle server."""
+    async def _open_loop(self, lone_s: float) -> Measured:
         taken, exchanges, latency_s = list[tuple[Replayed, Run]](), [], _LONES_UNDER_LOAD * lone_s
         while (left_s := self._trial.hold_s - sum(run.seconds for _, run in taken)) > 0 or not taken:
             replayed, exchange = await self._replay(len(taken), lone_s, latency_s, left_s)
@@ -59,7 +74,7 @@ class TokenMeasurer:
                 continue
             taken.append((replayed, _with_facts(open_runs.as_run(replayed, self._load, ({}, {}), ()), exchange)))
             exchanges.append(exchange)
-            if is_overloaded:
+            if is_overloaded or replayed.fell_behind:
                 break
         result = open_runs.pool(taken, self._load, _EACH_BY_ITSELF)
         return Measured(self._finished(result, exchanges), [run for _, run in taken])
@@ -69,11 +84,7 @@ class TokenMeasurer:
         assert arrivals is not None
         planned = await asyncio.to_thread(self._schedule, arrivals, number, lone_s, latency_s, hold_s)
         patience_s = max(_SHORTEST_PATIENCE_S, _LONES_TO_GIVE_UP * lone_s * (1 + self._lengths_vary), 2 * latency_s)
-        for _ in range(TRIES_TO_KEEP_TIME):
-            replayed, exchange = await self._driver.open_loop(planned, latency_s, patience_s)
-            if replayed.served_rate is not None or not replayed.fell_behind:
-                return replayed, exchange
-        raise fell_behind(replayed)
+        return await self._driver.open_loop(planned, latency_s, patience_s)
 
     def _schedule(
         self, arrivals: Arrivals, number: int, lone_s: float, latency_s: float, hold_s: float
@@ -87,10 +98,18 @@ class TokenMeasurer:
 
     def _finished(self, result: LoadResult, exchanges: Sequence[Exchange]) -> LoadResult:
         """An engine's latency moves in whole answers as requests wait for a slot, so no stalls are read from it."""
+        weights = [one.timeline.requests for one in exchanges]
+
+        def mean(name: str) -> float:
+            return float(np.average([getattr(one, name) for one in exchanges], weights=weights))
+
         return structs.replace(
             self._driver.with_errors(result),
             stalls=0,
-            asked_tokens=float(np.mean([one.asked_tokens for one in exchanges])),
+            asked_tokens=mean("asked_tokens"),
+            prompt_words=mean("prompt_words"),
+            request_delay_ms=mean("delay_ms"),
+            first_token_delay_ms=mean("first_token_delay_ms"),
             guessed_tokens=any(one.is_guessed for one in exchanges),
         )
 

@@ -68,10 +68,9 @@ class TrialRunner:
             result = replace(result, failure=replace(failure, message=message, log=tuple(lines)))
         if trial.settings.send_triton_log and loader.launcher:
             emit(Log("triton", await loader.launcher.unread_log()))
-        if result.failure and (result.failure.kind not in _HARMLESS or not loader.served):
-            await self.unload()  # A server that has failed once may be hung, or hold a dead stub.
-        elif loader.served and loader.served.is_buried:
+        if not self._is_still_of_use(result.failure):
             await self.unload()
+            result = replace(result, ended_server=True)
         load_s = clock.seconds("loading") if result.failure else result.load_s
         warm_up_s = clock.seconds("checking") + clock.seconds("warming up")
         return replace(result, seconds=time.monotonic() - started, load_s=load_s, warm_up_s=warm_up_s)
@@ -83,6 +82,14 @@ class TrialRunner:
         """Unloads the variant, and forgets what the slot has learnt about the sweep's models."""
         await self.unload()
         self._loader.cache = SlotCache()
+
+    def _is_still_of_use(self, failure: outcome.Failure | None) -> bool:
+        """Returns whether the server can serve the next trial. One that has failed may be hung, or hold a dead stub."""
+        if (served := self._loader.served) is None or served.is_buried:
+            return False
+        if failure is None or failure.kind in _HARMLESS:
+            return True
+        return served.outlives_errors and failure.kind == outcome.MODEL_ERROR and not failure.is_crash
 
     async def _run(self, trial: Trial, emit: Emit) -> Outcome:
         gpus = self._slot.chosen_gpus(self._nvml, trial.server, trial.gpu_count)

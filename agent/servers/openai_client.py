@@ -3,7 +3,7 @@
 import os
 import time
 from types import SimpleNamespace, TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
@@ -11,10 +11,17 @@ from msgspec import Struct
 from tritune.agent.servers import token_stream
 from tritune.agent.servers.token_stream import Generated, Piece
 
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
 NO_ANSWER = 0  # In place of an HTTP status.
 # Requests hold as much as the server takes. Engines know all these fields, and stricter servers refuse the unknown.
 EVERYTHING, IGNORE_EOS, ONLY_USAGE, PLAIN = range(4)
+LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")  # Servers know one of them, or both.
+# A chunk has some 300 bytes. An answer that is far longer than its tokens explain is taken to have no end.
+_MOST_BYTES, _MOST_BYTES_PER_TOKEN = 256 << 10, 2 << 10
+_LONGEST_PAGE = 8 << 20
 _CONNECTING_S = 10.0
 _LONGEST_ERROR = 400
 _SHORTEST_SECRET = 6  # Anything shorter is a placeholder, and may be a part of any word.
@@ -28,10 +35,12 @@ class Api(Struct, frozen=True):
     path: str = CHAT
     model: str = ""
     dialect: int = EVERYTHING
+    length_field: str = LENGTH_FIELDS[0]
+    needs_min_tokens: bool = False  # It is sent only where `ignore_eos` is not enough, as it slows SGLang.
 
     def body(self, prompt: str, tokens: int, is_greedy: bool = False) -> bytes:
         """A greedy answer may end where it likes. Any other is held to its length."""
-        body: dict[str, Any] = {"model": self.model, "max_tokens": tokens, "stream": True}
+        body: dict[str, Any] = {"model": self.model, self.length_field: tokens, "stream": True}
         body |= {"messages": [{"role": "user", "content": prompt}]} if self.path == CHAT else {"prompt": prompt}
         if self.dialect <= ONLY_USAGE:
             body["stream_options"] = {"include_usage": True}
@@ -40,7 +49,9 @@ class Api(Struct, frozen=True):
         elif self.dialect <= IGNORE_EOS:
             body["ignore_eos"] = True
         if self.dialect == EVERYTHING and not is_greedy:
-            body["min_tokens"], body["stream_options"]["continuous_usage_stats"] = tokens, True
+            body["stream_options"]["continuous_usage_stats"] = True
+        if self.needs_min_tokens and not is_greedy:
+            body["min_tokens"] = tokens
         return msgspec.json.encode(body)
 
 
@@ -97,27 +108,36 @@ class OpenAiClient:
         """Returns the status and the text, or NO_ANSWER and the reason."""
         try:
             async with self._session.get(url, allow_redirects=False) as response:
-                return response.status, self._clean((await response.read()).decode(errors="replace"))
+                return response.status, self._clean(_text_of(await self._receive(response, _LONGEST_PAGE)))
         except self._errors as error:
             return NO_ANSWER, self._clean(str(error) or type(error).__name__)
 
-    async def generate(self, api: Api, body: bytes) -> Reply:
+    async def generate(self, api: Api, prompt: str, tokens: int, is_greedy: bool = False) -> Reply:
         """Sends one request. Its stream is only stamped as it comes, and read once it has ended."""
-        moments, pieces, url = [time.monotonic()], list[Piece](), api.base + api.path
+        url, body = api.base + api.path, api.body(prompt, tokens, is_greedy)
+        moments, most_bytes = [time.monotonic()], _MOST_BYTES + _MOST_BYTES_PER_TOKEN * tokens + 2 * len(body)
         try:
             async with self._session.post(url, data=body, allow_redirects=False, trace_request_ctx=moments) as response:
-                async for data in response.content.iter_any():
-                    self.heard_at = time.monotonic()
-                    pieces.append((self.heard_at, data))
+                pieces = await self._receive(response, most_bytes)
         except self._errors as error:
             return self._failed(NO_ANSWER, moments, str(error) or type(error).__name__)
         if response.status != 200:
-            text = b"".join(data for _, data in pieces).decode(errors="replace")
-            return self._failed(response.status, moments, error_in(text) or response.reason or "no reason")
-        ended, generated = time.monotonic(), token_stream.read(pieces)
+            return self._failed(response.status, moments, error_in(_text_of(pieces)) or response.reason or "no reason")
+        if sum(len(data) for _, data in pieces) > most_bytes:
+            reason = f"the stream does not end: {tokens:,} tokens were asked for, and over {most_bytes >> 10:,} kB came"
+            return self._failed(200, moments, reason)
+        ended, generated = time.monotonic(), token_stream.read(pieces, tokens)
         if generated.error:
             return self._failed(200, moments, generated.error)
         return Reply(200, moments[0], moments[-1], ended, generated)
+
+    async def _receive(self, response: "ClientResponse", most_bytes: int) -> list[Piece]:
+        """Returns a response's body in the pieces in which it came. It stops once it has more than `most_bytes`."""
+        pieces, size = [], 0
+        while size <= most_bytes and (data := await response.content.readany()):
+            self.heard_at, size = time.monotonic(), size + len(data)
+            pieces.append((self.heard_at, data))
+        return pieces
 
     def _failed(self, status: int, moments: list[float], text: str) -> Reply:
         generated = Generated(error=self._clean(text)[:_LONGEST_ERROR])
@@ -125,6 +145,10 @@ class OpenAiClient:
 
     def _clean(self, text: str) -> str:
         return " ".join(without_key(text, self._key_variable).split())
+
+
+def _text_of(pieces: list[Piece]) -> str:
+    return b"".join(data for _, data in pieces).decode(errors="replace")
 
 
 async def _note_connection(_session: object, context: SimpleNamespace, _event: object) -> None:
@@ -135,5 +159,5 @@ async def _note_connection(_session: object, context: SimpleNamespace, _event: o
 def error_in(text: str) -> str:
     try:
         return token_stream.message_of(msgspec.json.decode(text))
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return text.strip()

@@ -1,5 +1,6 @@
 """A server with OpenAI's API: which of its models to ask for, and in which words. Someone else may be running it."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -10,13 +11,25 @@ from tritune.agent.failures import TrialFailed, failed
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import engine_failures, openai_client
 from tritune.agent.servers.base import Launcher
-from tritune.agent.servers.openai_client import CHAT, COMPLETIONS, NO_ANSWER, PLAIN, Api, OpenAiClient, Reply
+from tritune.agent.servers.openai_client import (
+    CHAT,
+    COMPLETIONS,
+    LENGTH_FIELDS,
+    NO_ANSWER,
+    PLAIN,
+    Api,
+    OpenAiClient,
+    Reply,
+)
 from tritune.common import outcome
 from tritune.common.errors import InputError
 from tritune.common.hardware import Gpu, Hardware
 from tritune.common.trial import ModelSetup, Server
 
 _MOST_NAMED = 8
+_GREETING, _GREETED_TOKENS = "Hello", 2
+# A model would end its answer to this at once, so a full answer shows that the server holds it to its length.
+_SHORT_QUESTION, _PROBED_TOKENS = "Is water wet? Answer with one word.", 16
 
 
 class _Model(msgspec.Struct):
@@ -67,19 +80,33 @@ class OpenAiLauncher(Launcher):
         asked = next((path for path in (CHAT, COMPLETIONS) if self.endpoint.endswith(path)), "")
         api = Api(self._base, self.server.key_variable, asked or CHAT, self._choose(name, await self._listed_models()))
         first_error = None
-        while (reply := await self.client.generate(api, api.body("Hello", 2))).error:
+        fields = itertools.product(range(PLAIN + 1), LENGTH_FIELDS)
+        next(fields)  # Those of the first request.
+        while (reply := await self.client.generate(api, _GREETING, _GREETED_TOKENS)).error:
             error = self.error_of(api, reply)
             # A base model has no template for chats.
-            if (
-                api.path == CHAT
-                and not asked
-                and (reply.status in (404, 405) or re.search("chat.template", reply.error))
-            ):
+            lacks_chat = reply.status in (404, 405) or re.search("chat.template", reply.error)
+            if api.path == CHAT and not asked and lacks_chat:
                 first_error, api = error, replace(api, path=COMPLETIONS)
-            elif reply.status in (400, 422) and api.dialect < PLAIN:
-                api = replace(api, dialect=api.dialect + 1)
+            elif reply.status in (400, 422) and (others := next(fields, None)):
+                api = replace(api, dialect=others[0], length_field=others[1])
             else:
                 raise first_error or error
+        return await self._holding_lengths(api, sum(reply.generated.counts))
+
+    async def _holding_lengths(self, api: Api, greeted_tokens: int) -> Api:
+        """Returns the request that holds answers to their length, if any does. Servers ignore fields in silence."""
+
+        async def holds(one: Api, prompt: str, tokens: int) -> bool:
+            reply = await self.client.generate(one, prompt, tokens)
+            return abs(sum(reply.generated.counts) - tokens) <= 1  # Engines differ by a token in what they count.
+
+        renamed = replace(api, length_field=LENGTH_FIELDS[1])
+        if greeted_tokens > _GREETED_TOKENS + 1 and await holds(renamed, _GREETING, _GREETED_TOKENS):
+            api = renamed
+        for one in (api, replace(api, needs_min_tokens=True)):
+            if await holds(one, _SHORT_QUESTION, _PROBED_TOKENS):
+                return one
         return api
 
     def error_of(self, api: Api, reply: Reply) -> TrialFailed:
@@ -98,7 +125,7 @@ class OpenAiLauncher(Launcher):
             raise TrialFailed(engine_failures.refusal(self.server, url, status, openai_client.error_in(text)[:300]))
         try:
             return [model.id for model in msgspec.json.decode(text, type=_Models).data]
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, RecursionError):
             return []
 
     def _choose(self, name: str, listed: list[str]) -> str:

@@ -5,13 +5,18 @@ reader lags. So the server's own counts say how many tokens there were.
 """
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
 
 Piece = tuple[float, bytes]  # What came over the connection, and when.
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=10**8)]
+# Servers have many words for giving an answer up, such as abort, error and timeout, and few for ending it.
+_PROPER_END = re.compile(r"stop|length|eos|(^|_)end|max_|tool|function|complete", re.IGNORECASE)
 
 
 class Generated(Struct, gc=False):
@@ -25,8 +30,21 @@ class Generated(Struct, gc=False):
     error: str = ""
 
 
+class _Part(Struct, gc=False):
+    """Some servers give a chunk's content as a list of these."""
+
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
+def _joined(content: str | list[_Part] | None) -> str:
+    if isinstance(content, list):
+        return "".join(_joined(part.thinking) + (part.text or "") for part in content)
+    return content or ""
+
+
 class _Delta(Struct, gc=False):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
@@ -38,12 +56,12 @@ class _Choice(Struct, gc=False):
 
 
 class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
+    cached_tokens: _Count | None = None
 
 
 class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
 
 
@@ -56,7 +74,7 @@ class _Chunk(Struct, gc=False):
     def text(self) -> str:
         choice = self.choices[0] if self.choices else _Choice()
         delta = choice.delta or _Delta()
-        return (delta.reasoning_content or delta.reasoning or "") + (delta.content or choice.text or "")
+        return (delta.reasoning_content or delta.reasoning or "") + _joined(delta.content or choice.text)
 
     @property
     def tokens_so_far(self) -> int:
@@ -66,31 +84,40 @@ class _Chunk(Struct, gc=False):
 _DECODER = msgspec.json.Decoder(_Chunk)
 
 
-def read(pieces: Sequence[Piece]) -> Generated:
+def read(pieces: Sequence[Piece], asked_tokens: int) -> Generated:
+    """Returns what a stream held, or an error if it is not a whole answer to a request for that many tokens."""
     chunks, is_whole = [], False
-    for moment, data in _events(pieces):
-        if is_whole := data == b"[DONE]":
-            break
-        try:
+    try:
+        for moment, data in _events(pieces):
+            if is_whole := data == b"[DONE]":
+                break
             chunk = _DECODER.decode(data.decode(errors="replace"))
-        except msgspec.DecodeError as error:
-            return Generated(error=f"a chunk of the stream cannot be read: {error}")
-        if chunk.error:
-            return Generated(error=message_of(chunk.error))
-        chunks.append((moment, chunk))
+            if chunk.error:
+                return Generated(error=message_of(chunk.error))
+            chunks.append((moment, chunk))
+        texts = [chunk.text for _, chunk in chunks]
+    except msgspec.DecodeError as error:
+        return Generated(error=f"a chunk of the stream cannot be read: {error}")
+    except RecursionError:
+        return Generated(error="a chunk of the stream nests too deeply")
     reasons = [choice.finish_reason for _, chunk in chunks for choice in chunk.choices or () if choice.finish_reason]
     if not (is_whole or reasons):
         return Generated(error="the stream broke off before its end" if chunks else "the answer is not a stream")
-    usage = next((chunk.usage for _, chunk in reversed(chunks) if chunk.usage), _Usage())
-    moments, counts = _tokens(chunks, usage.completion_tokens or 0)
+    if reason := next((reason for reason in reasons if not _PROPER_END.search(reason)), None):
+        return Generated(error=f"the server gave the answer up, with the finish_reason '{reason}'")
+    usage, text = next((chunk.usage for _, chunk in reversed(chunks) if chunk.usage), _Usage()), "".join(texts)
+    # A token may have no text, and a server may give more than it was asked for. But not both.
+    if (total := usage.completion_tokens or 0) > max(asked_tokens + 1, len(text.encode())):
+        return Generated(error=f"the server counts {total:,} tokens in an answer of {len(text):,} characters")
+    moments, counts = _tokens(chunks, texts, total)
     return Generated(
-        text="".join(chunk.text for _, chunk in chunks),
+        text=text,
         moments=moments,
         counts=counts,
         input_tokens=usage.prompt_tokens,
         cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
         finish_reason=reasons[-1] if reasons else "",
-        is_guessed=not usage.completion_tokens,
+        is_guessed=not total,
     )
 
 
@@ -103,33 +130,38 @@ def message_of(error: Any) -> str:
 
 def _events(pieces: Sequence[Piece]) -> Iterator[Piece]:
     """Yields the data of each server-sent event. One piece may hold several events, or a part of one."""
-    rest = b""
+    unfinished: list[bytes] = []
     for moment, data in (*pieces, *((moment, b"\n") for moment, _ in pieces[-1:])):
-        *lines, rest = (rest + data).split(b"\n")
-        for field, _, value in (line.partition(b":") for line in lines):
-            if field == b"data" and value.strip():
-                yield moment, value.strip()
-            elif field == b"error":  # Older releases of llama.cpp send this.
-                yield moment, b'{"error":' + value + b"}"
+        unfinished.append(data)
+        if b"\n" not in data:
+            continue
+        *lines, rest = b"".join(unfinished).split(b"\n")
+        unfinished = [rest]
+        for line in lines:
+            if line.startswith(b"data:") and (value := line[5:].strip()):
+                yield moment, value
+            elif line.startswith(b"error:"):  # Older releases of llama.cpp send this.
+                yield moment, b'{"error":' + line[6:] + b"}"
 
 
-def _tokens(chunks: Sequence[tuple[float, _Chunk]], total: int) -> tuple[list[float], list[int]]:
+def _tokens(chunks: Sequence[tuple[float, _Chunk]], texts: Sequence[str], total: int) -> tuple[list[float], list[int]]:
     """Returns the moment and the number of tokens of each chunk that has any."""
-    with_choice = [(moment, chunk) for moment, chunk in chunks if chunk.choices]
-    so_far = [0, *itertools.accumulate((chunk.tokens_so_far for _, chunk in with_choice), max)]
-    steps = [(pair, now - before) for pair, before, now in zip(with_choice, so_far, so_far[1:], strict=False)]
-    with_text = [(moment, chunk.text) for moment, chunk in with_choice if chunk.text]
+    so_far = [0, *itertools.accumulate((chunk.tokens_so_far if chunk.choices else 0 for _, chunk in chunks), max)]
+    counts = [now - before for before, now in itertools.pairwise(so_far)]
+    moments = [moment for moment, _ in chunks]
     # vLLM and SGLang can count in every chunk. That also tells of tokens which have no text.
-    if so_far[-1] == total > 0 and all(step for (_, chunk), step in steps if chunk.text):
-        return [moment for (moment, _), step in steps if step], [step for _, step in steps if step]
-    counts = _shared_out(total or len(with_text), [text for _, text in with_text])
-    return [moment for (moment, _), count in zip(with_text, counts, strict=True) if count], list(filter(None, counts))
+    if not (so_far[-1] == total > 0 and all(itertools.compress(counts, texts))):
+        moments, texts = list(itertools.compress(moments, texts)), list(filter(None, texts))
+        counts = _shared_out(total or len(texts), texts)
+    return list(itertools.compress(moments, counts)), list(filter(None, counts))
 
 
 def _shared_out(total: int, texts: Sequence[str]) -> list[int]:
     """Guesses how an answer's tokens lie in its chunks: by their words if those add up, and else by their lengths."""
+    if total == len(texts):
+        return [1] * total
     words = [len(text.split()) for text in texts]
-    if not texts or (total != len(texts) and sum(words) == total):
+    if not texts or sum(words) == total:
         return words
     least, usual = int(total >= len(texts)), sum(map(len, texts)) / total
     beyond = [max(0.0, len(text) - least * usual) for text in texts]

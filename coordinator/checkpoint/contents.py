@@ -102,12 +102,11 @@ class Contents:
                     yield Proposal(point, role, measurement.repeat), measurement
 
     def output_findings(self, sweep: Sweep, hardware: str, default: NamedVariant | None) -> OutputFindings:
-        findings = OutputFindings(
-            sweep.checks_outputs, [model.is_written or model.is_ensemble for model in sweep.models]
-        )
+        findings = OutputFindings(sweep.checks_outputs)
         if sweep.checks_outputs and default:
             findings.name(default.variant, default.output_key)
-            findings.add(self.output_checks.get((sweep.context, hardware, default.id), ()))
+            checks = self.output_checks.get((sweep.context, hardware, default.id), ())
+            findings.add(one for one in checks if one.compares_parts or not sweep.compares_parts)
         return findings
 
     def crashes(self, sweep: Sweep) -> list[tuple[Proposal, Measurement]]:

@@ -17,9 +17,10 @@ from tritune.common.metrics import (
 )
 from tritune.common.outcome import GpuReading, LoadResult, Outcome, uses_gpu
 from tritune.common.points import Demand, Point
-from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking import audit
+from tritune.coordinator.ranking.goal import Goal, ModelGoal
 from tritune.coordinator.ranking.goodput import share_on_time
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import RARE_ERRORS, Reading
 
 _IDLE = LoadResult("", {})
 
@@ -30,6 +31,8 @@ def shown_gpus(outcome: Outcome, always: bool) -> tuple[GpuReading, ...]:
 
 
 def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) -> Reading:
+    """Returns the audited figures of an outcome."""
+    claimed, outcome = outcome, audit.checked(outcome, point)
     if outcome.failure:
         return Reading(failure=outcome.failure, failed_after_s=outcome.seconds, load_s=outcome.load_s)
     gpus = shown_gpus(outcome, always_gpus)
@@ -45,7 +48,8 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
             own[PER_GPU] = own[THROUGHPUT] / count
         if THROUGHPUT in own and shared.get(GPU_POWER):
             own[PER_JOULE] = own[THROUGHPUT] / (shared[GPU_POWER] * len(gpus))
-        if TOKEN_THROUGHPUT in own:  # A server without a GPU counts as one.
+        # A server without a GPU has no such figure, unless the goal needs one. It then counts as one GPU.
+        if TOKEN_THROUGHPUT in own and (gpus or model_goal.mentions(TOKENS_PER_GPU)):
             own[TOKENS_PER_GPU] = own[TOKEN_THROUGHPUT] / (point.variant.gpu_count or len(gpus) or 1)
         if between_ms := own.get(f"{BETWEEN_TOKENS}_avg"):
             own[TOKENS_PER_USER] = 1000 / between_ms
@@ -56,7 +60,24 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
     reading = Reading(
         tuple(figures), overloaded, None, outcome.stages, loads, outcome.conditions, outcome.took_full_batch
     )
-    return replace(reading, load_s=outcome.load_s, measuring_s=outcome.seconds - outcome.load_s)
+    return replace(
+        reading,
+        load_s=outcome.load_s,
+        measuring_s=outcome.seconds - outcome.load_s,
+        kept_up=_kept_up(claimed, point),
+        tolerated_errors=tuple(map(_tolerated_errors, goal.models)),
+    )
+
+
+def _kept_up(outcome: Outcome, point: Point) -> float:
+    """Returns the share of the rate that was kept up with, by the model that is furthest behind."""
+    pairs = zip(outcome.loads, (demand for demand in point.demands if demand.batch_size), strict=True)
+    shares = (load.metrics[THROUGHPUT] / (one.request_rate * one.batch_size) for load, one in pairs if one.request_rate)
+    return min(shares, default=1.0)
+
+
+def _tolerated_errors(goal: ModelGoal) -> float:
+    return next((limit.bound for limit in goal.limits if limit.tag == ERROR_RATE and limit.is_max), RARE_ERRORS)
 
 
 def _with_seconds(load: LoadResult, demand: Demand) -> LoadResult:

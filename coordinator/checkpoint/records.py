@@ -75,6 +75,7 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     hold_s: float | None = None  # The least time for which a winner must be held. None where 0.1.0 measured.
     engine: str = "triton"
     checks_outputs: bool = False
+    compares_parts: bool = False  # Its output checks must have. Those of 0.2.0 count only for its own sweeps.
     server_flags: tuple[Flag, ...] | None = None  # None where 0.1.0 measured, which kept them only within `server`.
     server_variables: tuple[str, ...] = ()  # Their names alone, as values may be secrets.
     beside: tuple[str, ...] = ()  # What the models use from outside their folders, as paths from the repository.
@@ -136,6 +137,7 @@ class Measurement(_Record, frozen=True, tag="measurement"):
     asked_for_sample: bool = False  # 0.1.0 sent each input file from its top.
     stretches: tuple[tuple[Stretch, ...], ...] = ()  # For each entry, what was replayed of its request log.
     asked_for_fresh_prompts: bool = False  # Earlier releases sent the same ones again, which a cache may answer.
+    counts_aborts: bool = False  # 0.2.0 took a stream that an engine gave up for a whole answer.
 
     @property
     def evidence(self) -> Evidence:

@@ -177,6 +177,7 @@ class Plan:
             url=subject.lead.url,
             shared_prefix=subject.lead.shared_prefix_length,
             checks_outputs=self._checks_outputs(),
+            compares_parts=True,
             server_flags=server.flags,
             server_variables=tuple(server.environment),
             made_up_integers=tuple(

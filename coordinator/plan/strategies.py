@@ -1,7 +1,9 @@
 """Chooses the strategy that the options ask for."""
 
+import math
 from typing import Any
 
+from tritune.common.engines import OPENAI
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.hold import Hold
@@ -32,7 +34,13 @@ def proposer_of(space: Space, goal: Goal, options: Options) -> Proposer:
         bisections=options.run_config_search_max_binary_search_steps if bisects and open_loads else 0,
         offline=options.mode == "offline",
         rivals_get_curves="num_configs_per_model" in options.given,
+        max_starts=options.max_starts if space.is_one_engine and _limits_starts(options) else math.inf,
     )
+
+
+def _limits_starts(options: Options) -> bool:
+    """A search that was asked to be thorough is limited only by a number that the user gave."""
+    return options.engine != OPENAI and (options.run_config_search_mode == "quick" or "max_starts" in options.given)
 
 
 def _strategy(space: Space, goal: Goal, options: Options, careful: bool) -> Strategy:

@@ -147,7 +147,6 @@ class Subject:
             always_watch_gpus=options.always_report_gpu_metrics,
             send_perf_log=options.perf_output or bool(options.perf_output_path),
             send_triton_log=bool(options.triton_output_path),
-            count_errors=True,
         )
 
     def context(self) -> str:

@@ -58,3 +58,10 @@ def events_at(chance: float, share: float, samples: float) -> float:
     from scipy import special
 
     return float(special.bdtrik(chance, samples, share))
+
+
+def chance_of_at_most(events: int, share: float, samples: int) -> float:
+    """Returns the chance of no more than so many events, where each sample is one with the probability `share`."""
+    from scipy import special
+
+    return float(special.bdtr(events, samples, share))

@@ -2,18 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from tritune.common.answers import Answer, OutputTensor
+from tritune.coordinator.ranking.output_parts import Mask, Values, small_parts
 
 ROUNDING = 0.015  # The relative error at which the cosine is 0.9999. Half precision stays well within it.
 # An output that happens to be near zero would make any error huge, so it is taken against this share of a usual one.
 _LEAST_NORM_SHARE, _LEAST_NORM = 0.01, 1e-6
+# A small part carries the rounding of the larger values that it was computed from, so it is allowed more error.
+_ROUNDING_IN_A_PART = 0.05
+_LEAST_PART_NORM = 0.1  # For an output with a norm of 1 or more. Probabilities far below that decide nothing.
 _WHOLLY_OTHER = 1.0  # The distance of an answer that cannot be compared, and the most that any answer counts.
 # Against a default that differs from itself, a variant must stand out in one of two ways.
 _OUTLIER = 10.0  # One answer is this many times further off than the default ever was.
@@ -76,7 +79,8 @@ def stands_out(difference: Difference, noise: Sequence[Difference]) -> bool:
 
 def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Difference:
     tensors = [[next((one for one in answer.tensors if one.name == name), None) for answer in pair] for pair in pairs]
-    norms = [float(np.linalg.norm(_finite(theirs))) for theirs, _ in tensors if theirs]
+    parts = _Parts([theirs for theirs, _ in tensors if theirs])
+    norms = [float(np.linalg.norm(_finite(theirs.values))) for theirs, _ in tensors if theirs]
     least_norm = max(_LEAST_NORM, _LEAST_NORM_SHARE * fmean(norms or [0.0]))
     distances, disagreeing, cosines, errors, faults = [], set(), [1.0], [0.0], set()
     for (_, answer), (theirs, ours) in zip(pairs, tensors, strict=True):
@@ -85,9 +89,11 @@ def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Differ
         if fault or (theirs and ours and theirs.digest != ours.digest and not ours.values):
             cosine, error, distance, agrees = 0.0, _WHOLLY_OTHER, _WHOLLY_OTHER, False
         elif theirs and ours and theirs.digest != ours.digest:
-            cosine, error = _cosine_and_error(_finite(theirs), _finite(ours), least_norm)
+            cosine, error = _cosine_and_error(_finite(theirs.values), _finite(ours.values), least_norm)
             has_same_top = bool(ours.top_classes) and ours.top_classes == theirs.top_classes
             agrees = not ours.is_exact and (error <= ROUNDING or has_same_top)
+            for part_cosine, part_error in parts.that_differ(theirs, ours):
+                cosine, error, agrees = min(cosine, part_cosine), max(error, part_error), False
             distance = _WHOLLY_OTHER if ours.is_exact else min(error, _WHOLLY_OTHER)
         distances.append(round(distance, 6))
         cosines.append(cosine)
@@ -107,22 +113,51 @@ def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Differ
     )
 
 
+class _Parts:
+    """Compares the small parts of one output by themselves. The default's answers say which parts those are."""
+
+    def __init__(self, reference: Sequence[OutputTensor]) -> None:
+        self._reference = {one.digest: one for one in reference if not one.is_exact}.values()
+        self._by_shape: dict[tuple[int, ...], list[Mask]] = {}
+
+    def that_differ(self, theirs: OutputTensor, ours: OutputTensor) -> Iterator[tuple[float, float]]:
+        """Yields the cosine and the error of each part that differs by more than rounding."""
+        if theirs.is_exact:
+            return
+        their_values, our_values = _finite(theirs.values), _finite(ours.values)
+        pairs = [(their_values[part], our_values[part]) for part in self._of_shape(theirs.shape)]
+        if theirs.peaks:
+            their_peaks, our_peaks = _finite(theirs.peaks), _finite(ours.peaks)
+            # A peak is the largest of many values, so one that is small in a single answer is not so by chance.
+            parts = small_parts((len(their_peaks),), [their_peaks], may_be_chance=False)
+            pairs += [(their_peaks[part], our_peaks[part]) for part in parts]
+        least_norm = max(_LEAST_NORM, _LEAST_PART_NORM * min(1.0, float(np.linalg.norm(their_values))))
+        figures = (_cosine_and_error(*pair, least_norm) for pair in pairs)
+        yield from ((cosine, error) for cosine, error in figures if error > _ROUNDING_IN_A_PART)
+
+    def _of_shape(self, shape: tuple[int, ...]) -> list[Mask]:
+        if shape not in self._by_shape:
+            alike = [_finite(one.values) for one in self._reference if one.shape == shape]
+            self._by_shape[shape] = small_parts(shape, alike)
+        return self._by_shape[shape]
+
+
 def _fault(theirs: OutputTensor | None, ours: OutputTensor | None) -> str:
     if theirs is None or ours is None:
         return "" if theirs is ours else MISSING
     if theirs.shape != ours.shape:
         return OTHER_SHAPE if math.prod(ours.shape) else EMPTY
-    if len(theirs.values) != len(ours.values):
+    if (len(theirs.values), len(theirs.peaks)) != (len(ours.values), len(ours.peaks)):
         return OTHER_SHAPE
     return "" if theirs.not_finite == ours.not_finite else NOT_FINITE
 
 
-def _finite(tensor: OutputTensor) -> NDArray[np.float64]:
+def _finite(values: bytes) -> Values:
     """NaNs that stand in the same places on both sides are no difference, so they count as zeros."""
-    return np.nan_to_num(np.frombuffer(tensor.values, "<f4").astype(np.float64), nan=0.0, posinf=0.0, neginf=0.0)
+    return np.nan_to_num(np.frombuffer(values, "<f4").astype(np.float64), nan=0.0, posinf=0.0, neginf=0.0)
 
 
-def _cosine_and_error(theirs: NDArray[np.float64], ours: NDArray[np.float64], least_norm: float) -> tuple[float, float]:
+def _cosine_and_error(theirs: Values, ours: Values, least_norm: float) -> tuple[float, float]:
     their_norm, our_norm = float(np.linalg.norm(theirs)), float(np.linalg.norm(ours))
     error = float(np.linalg.norm(ours - theirs)) / max(their_norm, least_norm)
     if min(their_norm, our_norm) < least_norm and error <= ROUNDING:  # Zero has no direction.

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from tritune.coordinator.ranking.goal import Goal, Limit
 from tritune.coordinator.ranking.history import History, Record
 from tritune.coordinator.ranking.pooling import Interval, Pool
 from tritune.coordinator.ranking.proof import LONGEST_HOLD_S, Proof, counted_tail, prove
+from tritune.coordinator.ranking.reading import RARE_ERRORS
 from tritune.coordinator.ranking.saturation import ceiling, saturation, served
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.trends import Rise
@@ -24,7 +25,6 @@ from tritune.coordinator.ranking.trends import Rise
 _LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
 _MARGIN_AFTER_REPEATS = 0.75  # Of what a first reading under Poisson arrivals must have to spare.
 _FEWEST_LETDOWNS = 6
-_RARE_ERRORS = 0.01
 _FEWEST_ATTEMPTS = 100
 _LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S  # Outlasting a crash must still fit into the longest hold.
 _LEAST_THROUGHPUT = 1e-9  # Keeps a point without throughput from dividing by zero.
@@ -210,7 +210,8 @@ def steady_ceiling(history: History, rows: Iterable[Estimate], point: Point) -> 
     alike = (row for row in rows if row.point.variant == point.variant and row.point.line == point.line)
     failing = (row for row in alike if not row.passes and row.point.load > point.load)
     # An overloaded server would have failed at any rate above what it served.
-    return min((served(row.point, row.figures) for row in failing), default=math.inf) / history.host_allowance
+    rates = (fmean(served(row.point, one) for one in history.records[row.point].counted.values()) for row in failing)
+    return min(rates, default=math.inf) / history.host_allowance
 
 
 def _is_too_fast(history: History, goal: Goal, rows: list[Estimate], point: Point) -> bool:
@@ -256,4 +257,4 @@ def _unreliable(history: History, goal: Goal) -> set[Variant]:
         return set()
     rates = {one: bounds.share_interval(errors[one], count) for one, count in attempts.items() if count}
     best = min((high for one, (_, high) in rates.items() if attempts[one] >= _FEWEST_ATTEMPTS), default=1.0)
-    return {variant for variant, (low, _) in rates.items() if low > max(_RARE_ERRORS, best)}
+    return {variant for variant, (low, _) in rates.items() if low > max(RARE_ERRORS, best)}

@@ -82,6 +82,9 @@ class ModelGoal(Struct, frozen=True):
     limits: tuple[Limit, ...] = ()
     weight: float = 1.0
 
+    def mentions(self, tag: str) -> bool:
+        return tag in dict(self.objectives) or any(limit.tag == tag for limit in self.limits)
+
 
 class Goal(Struct, frozen=True):
     models: tuple[ModelGoal, ...] = field(name="aims")  # Checkpoints store it under that name.
@@ -142,6 +145,16 @@ class Goal(Struct, frozen=True):
         anything = Limit(OUTPUT_AGREEMENT, 0.0, is_max=False)
         kept = ([limit for limit in model.limits if limit.tag not in OUTPUT_TAGS] for model in self.models)
         return Goal(tuple(replace(one, limits=(*own, anything)) for one, own in zip(self.models, kept, strict=True)))
+
+    def without_gpus(self) -> "Goal":
+        """Returns the goal for a host that has no GPU, where the tokens of each GPU are simply the tokens."""
+
+        def objectives(model: ModelGoal) -> tuple[tuple[str, float], ...]:
+            return tuple(
+                (TOKEN_THROUGHPUT if tag == TOKENS_PER_GPU else tag, weight) for tag, weight in model.objectives
+            )
+
+        return Goal(tuple(replace(model, objectives=objectives(model)) for model in self.models))
 
     def for_capacity(self) -> "Goal":
         """Returns the goal of the most requests within the limits. Floors on them, and output limits, have no say."""

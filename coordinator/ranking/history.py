@@ -7,40 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from msgspec import Struct
-
-from tritune.common.metrics import THROUGHPUT
-from tritune.common.outcome import Conditions, Failure, LoadResult, Stage
 from tritune.common.points import ASIDE, CRASH, FIRST_HOLD, LONE, REFERENCE, Point, Proposal, Variant
+from tritune.coordinator.ranking import audit
 from tritune.coordinator.ranking.outputs import OutputFindings
+from tritune.coordinator.ranking.reading import Reading as Reading
 
 JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
 _NORMAL = 1.96
 _SLOW_LOAD_S = 5.0  # From here on, loads take most of a sweep's time unless they are spared.
 _NOTABLE_SCATTER = 0.015  # Less is within the margin that every limit has.
 _MOST_SCATTER = 0.12  # A host that moves more has had a slow spell, which is reported as one.
-
-
-class Reading(Struct, frozen=True, gc=False):
-    figures: tuple[dict[str, float], ...] = ()  # For each entry: its own metrics, and those of the host and GPUs.
-    overloaded: bool = False
-    failure: Failure | None = None
-    stages: tuple[Stage, ...] = ()
-    loads: tuple[LoadResult, ...] = ()  # For each entry: what stands behind its figures.
-    conditions: Conditions | None = None
-    took_full_batch: bool = False
-    failed_after_s: float = 0.0
-    load_s: float = 0.0  # What it took to load the variant for this reading; 0 if it was loaded already.
-    measuring_s: float = 0.0
-
-    @property
-    def throughput(self) -> float:
-        return sum(figures.get(THROUGHPUT, 0.0) for figures in self.figures)
-
-    @property
-    def is_averaged(self) -> bool:
-        """Returns whether the reading is only a few averages, as those of 0.1.0 and of Model Analyzer are."""
-        return self.conditions is None
 
 
 class Record:
@@ -99,6 +75,8 @@ class History:
         self.is_of_engine = False  # Its starts are spared, however quick they are on this host.
         self.has_result = False
         self._scatter: float | None = None
+        self._as_measured: dict[Variant, dict[tuple[Point, int], Reading]] = defaultdict(dict)  # Before the audit.
+        self._comparable: set[Variant] = set()
 
     @property
     def load_s(self) -> float:
@@ -168,8 +146,24 @@ class History:
             self._scatter = None
         if proposal.role not in (REFERENCE, CRASH):
             self._record(proposal).readings[proposal.repeat] = reading
+            self._as_measured[point.variant].pop((point, proposal.repeat), None)
+            if not reading.failure:
+                self._as_measured[point.variant][point, proposal.repeat] = reading
+                self._comparable |= {point.variant} if audit.needs_comparing(reading) else set()
+                self.audit(point.variant)
             self.has_result |= not reading.failure and proposal.role != LONE
             self.pending.pop((point, proposal.repeat), None)
+
+    def audit(self, changed: Variant) -> None:
+        """Audits a variant's readings again, and those of all others if it is the one that they are compared with."""
+        if not self._comparable:
+            return
+        reference = self.outputs.reference
+        of_reference = audit.compared(self._as_measured[reference], {}) if reference in self._comparable else {}
+        for variant in self._comparable if changed == reference else self._comparable & {changed}:
+            audited = of_reference if variant == reference else audit.compared(self._as_measured[variant], of_reference)
+            for (point, repeat), reading in audited.items():
+                self.records[point].readings[repeat] = reading
 
     def take_controls(self, other: "History") -> None:
         """Takes over what another history has seen of the same hosts."""
@@ -180,6 +174,8 @@ class History:
         self._scatter = None
         if proposal.role != REFERENCE:
             self.records[proposal.point].readings.pop(proposal.repeat, None)
+            self._as_measured[proposal.point.variant].pop((proposal.point, proposal.repeat), None)
+            self.audit(proposal.point.variant)
 
     def knows(self, point: Point, repeat: int = 0) -> bool:
         """Returns whether a reading of the point is measured or on its way."""

@@ -13,7 +13,7 @@ USUAL_HOLD_S = 10.0
 _STEP_S = (2.0, 30.0)  # Each step is saved and judged, so a hold that is going wrong ends early.
 _SPARE = 1.05  # A step that falls just short would need another.
 _TIMES_AS_LONG = 3  # For a hold in which something rose, to see whether it levels off.
-_MOST_STEPS_WITHOUT_GAIN = 12  # An agent of 0.1.0 cannot hold, and gives an ordinary reading each time.
+_MOST_STEPS_WITHOUT_GAIN = 12  # A recorded table gives an ordinary reading for each step.
 _DEAR_S = 15.0
 
 

@@ -21,12 +21,21 @@ NOISE = "noise"  # The default against itself.
 ALONE = "alone"
 TOGETHER = "together"
 IMPOSSIBLE = "impossible"
+NO_START = "no_start"  # A variant that was to stand in for the default did not start either.
 
 # Where the default batches and that moves its own outputs by less, the user lives with it, and so may a variant.
 _MILD_DISTANCE, _MILD_SHARE_OF_TEXTS = 0.15, 0.35
 _PLAUSIBLE_COSINE = 0.9
 
 ByEntry = tuple[tuple[Difference, ...], ...]  # For each model that takes requests, and each of its outputs.
+
+
+class StandIn(Struct, frozen=True):
+    """Names the variant that others are compared with where the default gives no outputs. Checkpoints store it."""
+
+    variant: Variant
+    name: str
+    output_key: str
 
 
 class Check(Struct, frozen=True):
@@ -41,6 +50,8 @@ class Check(Struct, frozen=True):
     weaknesses: tuple[str, ...] = ()  # Of the default's requests and answers, in words.
     reason: str = ""  # Why it was impossible.
     seconds: float = 0.0
+    stand_in: StandIn | None = None  # Of a check for noise. The checks that follow it are against that variant.
+    compares_parts: bool = False  # 0.2.0 compared each output as a whole.
 
 
 @dataclass(frozen=True)
@@ -62,11 +73,11 @@ class Finding:
 
 
 class OutputFindings:
-    def __init__(self, is_on: bool = False, written: Sequence[bool] = ()) -> None:
-        """`written` says for each model whether its variants are those under `model_config_parameters`."""
-        self.is_on, self._written = is_on, written
+    def __init__(self, is_on: bool = False) -> None:
+        self.is_on = is_on
         self.keys: dict[Variant, str] = {}  # The output key of each variant.
         self.default: Variant | None = None
+        self.stand_in: StandIn | None = None
         self.checks: dict[tuple[str, str, tuple[int, ...]], list[Check]] = defaultdict(list)
         self.running = 0
         self.any_differs = False
@@ -77,9 +88,9 @@ class OutputFindings:
         return self.checks.get((NOISE, "", ()), [])
 
     @property
-    def default_fails(self) -> bool:
-        """Returns whether the default gave no outputs, so that there is nothing to compare with."""
-        return not self.noise and (IMPOSSIBLE, NOISE, ()) in self.checks
+    def reference(self) -> Variant | None:
+        """Returns the variant that all others are compared with."""
+        return self.stand_in.variant if self.stand_in else self.default
 
     def name(self, variant: Variant, key: str) -> None:
         self.keys[variant] = key
@@ -87,32 +98,26 @@ class OutputFindings:
 
     def add(self, checks: Iterable[Check]) -> None:
         for check in checks:
+            if check.kind == NOISE and check.stand_in != self.stand_in:  # What was compared with another is void.
+                self.checks = defaultdict(list, {key: one for key, one in self.checks.items() if key[0] == NO_START})
+                self.stand_in = check.stand_in
+                self.keys |= {check.stand_in.variant: check.stand_in.output_key} if check.stand_in else {}
             self.checks[check.kind, check.settings, check.batch_limits].append(check)
         self._findings.clear()
         batched = [(settings, limits) for kind, settings, limits in self.checks if kind == TOGETHER]
         self.any_differs = any(any(found.differs) for pair in batched if (found := self._finding(*pair)))
 
     def of(self, kind: str, variant: Variant) -> list[Check]:
-        limits = batch_limits(variant) if kind == TOGETHER else ()
+        limits = batch_limits(variant) if kind in (TOGETHER, NO_START) else ()
         return self.checks.get((kind, self.keys.get(variant, ""), limits), [])
 
     def has_own_settings(self, variant: Variant) -> bool:
-        """Returns whether it differs from the default in more than instances and batching."""
-        return self.default is not None and self.keys.get(variant) != self.keys.get(self.default)
+        """Returns whether it differs from the reference in more than instances and batching."""
+        return self.reference is not None and self.keys.get(variant) != self.keys.get(self.reference)
 
     def finding(self, variant: Variant) -> Finding | None:
         """Returns None for a variant that has not been checked."""
         return self._finding(self.keys[variant], batch_limits(variant)) if variant in self.keys else None
-
-    def is_exempt(self, variant: Variant) -> bool:
-        """Returns whether only a variant under `model_config_parameters` can be the cause. That ranks as ever."""
-        changed = [
-            written for written, model in zip(self._written, variant.models, strict=False) if not model.is_default
-        ]
-        if variant.is_tuned or not any(changed):
-            return variant.is_default and any(self._written) and all(self._written)
-        found = self.finding(variant)
-        return all(changed) or bool(found and found.differs_alone)
 
     def annotate(self, variant: Variant, figures: Figures, is_final: bool = False) -> tuple[dict[str, float], ...]:
         """Adds the output metrics to a variant's figures, and marks those that only a constraint can admit.
@@ -120,7 +125,7 @@ class OutputFindings:
         For a final ranking that includes a variant that was not checked, where there is reason to doubt it.
         """
         if found := self.finding(variant) if self.is_on else None:
-            marks = [{MUST_BE_ADMITTED: 1.0} if one and not self.is_exempt(variant) else {} for one in found.differs]
+            marks = [{MUST_BE_ADMITTED: 1.0} if one else {} for one in found.differs]
             return tuple(
                 {**own, **more, **mark} for own, more, mark in zip(figures, found.figures, marks, strict=False)
             )
@@ -134,9 +139,10 @@ class OutputFindings:
 
     def is_doubted(self, variant: Variant) -> bool:
         """Returns whether a variant that was not checked must not win."""
-        if not self.is_on or variant.is_default or self.default_fails or self.is_exempt(variant):
+        if not self.is_on or variant.is_default or variant == self.reference:
             return False
-        return self.finding(variant) is None and (variant.is_tuned or self.any_differs)
+        may_differ = variant.is_tuned or self.has_own_settings(variant) or self.any_differs
+        return may_differ and self.finding(variant) is None
 
     def _finding(self, settings: str, limits: tuple[int, ...]) -> Finding | None:
         if (settings, limits) not in self._findings:
@@ -147,7 +153,7 @@ class OutputFindings:
 
     def _judge(self, alone: list[Check], together: list[Check]) -> Finding:
         entries = range(len(together[0].differences))
-        by_default = self.of(TOGETHER, self.default) if self.default else []
+        by_default = self.of(TOGETHER, self.reference) if self.reference else []
         differs_alone, differs, figures = [], [], []
         for entry in entries:
             noise = _of_entry(self.noise, entry)

@@ -7,9 +7,9 @@ there the wait follows from the spare rate alone: it exceeds t with a chance of 
 import math
 from collections.abc import Iterable
 
-from tritune.common.metrics import FIRST_TOKEN, LATENCY, METRICS, THROUGHPUT
+from tritune.common.metrics import FIRST_TOKEN, LATENCY, METRICS
 from tritune.common.points import POISSON, Point
-from tritune.coordinator.ranking.goal import Figures, Goal
+from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import Reading
 
 _NEAREST = 0.96  # Of the saturation, for any arrivals: a queue that grows more slowly is not seen to grow.
@@ -19,7 +19,7 @@ _SHARE_FOR_WAITING = 0.8  # Of a limit. The rest is the work itself, and a margi
 
 def saturation(readings: Iterable[tuple[Point, Reading]]) -> float | None:
     """Returns the most that one variant serves, if any of its readings was overloaded."""
-    rates = [(served(point, one.figures), one.overloaded) for point, one in readings if not one.failure]
+    rates = [(served(point, one), one.overloaded) for point, one in readings if not one.failure]
     return max(rate for rate, _ in rates) if any(overloaded for _, overloaded in rates) else None
 
 
@@ -40,7 +40,6 @@ def ceiling(goal: Goal, point: Point, saturated: float) -> float:
     return saturated - max(spare)
 
 
-def served(point: Point, figures: Figures) -> float:
-    """Returns the rate that was kept up with. Of models that share a GPU, the one that is furthest behind tells."""
-    pairs = zip(point.demands, figures, strict=True)
-    return point.load * min(own[THROUGHPUT] / (demand.load * demand.batch_size) for demand, own in pairs)
+def served(point: Point, reading: Reading) -> float:
+    """Returns the load that was kept up with, in the units of the point's own."""
+    return point.load * reading.kept_up

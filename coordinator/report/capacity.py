@@ -1,5 +1,6 @@
 """The most requests a second that one replica of the winner holds, and how far the readings tell that."""
 
+import math
 from dataclasses import dataclass
 
 from tritune.common.metrics import THROUGHPUT
@@ -39,17 +40,16 @@ def capacity_of(ranking: Ranking) -> Capacity | None:
     ]
     if held:
         row, source = max(held, key=lambda pair: (pair[0].standing, pair[0].point.load))
-        fails_at = _lowest_failing(curve, above=row.point.load)
-        is_near = fails_at is not None and fails_at <= _NEAR_ENOUGH * row.point.load
-        rates = tuple(demand.request_rate for demand in row.point.demands)
+        rates, fails_at = _held(row), _lowest_failing(curve, above=row)
+        is_near = fails_at is not None and fails_at <= _NEAR_ENOUGH * sum(rates)
         return Capacity(rates, "" if is_near else LOWER, row, source, curve, fails_at)
     rates = _served(winner)
-    if (fails_at := _lowest_failing(curve, above=0)) is not None:
+    if (fails_at := _lowest_failing(curve)) is not None:
         rates = tuple(rate * min(1.0, fails_at / sum(rates)) for rate in rates)
     # A rate that someone chose may be far below the edge. Clients that wait press up against it.
     is_chosen = not any(demand.concurrency for demand in winner.point.demands) and fails_at is None
     paced = [row for row in alike if not row.point.is_open_loop]
-    edge = _lowest_failing(paced, above=winner.point.load)
+    edge = _lowest_failing(paced, above=winner)
     is_far = is_chosen and (edge is None or edge > _NEAR_ENOUGH * sum(rates))
     return Capacity(rates, LOWER if is_far else UPPER, winner, ranking, curve, fails_at)
 
@@ -67,7 +67,14 @@ def _served(row: Estimate) -> tuple[float, ...]:
     return tuple(figures[THROUGHPUT] / demand.batch_size for figures, demand in pairs)
 
 
-def _lowest_failing(rows: list[Estimate], above: float) -> float | None:
+def _held(row: Estimate) -> tuple[float, ...]:
+    """Returns the rates that were asked for, or those that were served where they are less."""
+    pairs = zip(_served(row), (demand.request_rate for demand in row.point.demands), strict=True)
+    return tuple(asked if served >= asked or math.isclose(served, asked) else served for served, asked in pairs)
+
+
+def _lowest_failing(rows: list[Estimate], above: Estimate | None = None) -> float | None:
     """Returns the lowest higher rate that is known not to hold. An overloaded server tells that by what it served."""
-    failing = (row for row in rows if row.point.load > above and row.standing != Standing.SOUND and not row.broke)
-    return min((max(sum(_served(row)), above) if row.overloaded else row.point.load for row in failing), default=None)
+    load, rate = (above.point.load, sum(_held(above))) if above else (0.0, 0.0)
+    failing = (row for row in rows if row.point.load > load and row.standing != Standing.SOUND and not row.broke)
+    return min((max(sum(_held(row)), rate) for row in failing), default=None)

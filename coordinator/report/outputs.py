@@ -31,13 +31,10 @@ def differences(result: Result, ranking: Ranking) -> Iterator[str]:
         )
     if winner and winner.point.variant not in told and (finding := differing.get(variant := winner.point.variant)):
         told.add(variant)
-        if outputs.is_exempt(variant) and not any(result.goal.output_limits()):
-            why = (
-                "A config that you listed yourself wins even so, unless a constraint on output_agreement rules it out."
-            )
-        else:
-            why = "Your constraint on the outputs admits that."
-        yield f"The outputs of the winner, {result.describe(variant)}, {_how(finding)}. {why}"
+        yield (
+            f"The outputs of the winner, {result.describe(variant)}, {_how(finding)}. Your constraint on the outputs "
+            "admits that."
+        )
     if (row := ranking.forgone) and (finding := outputs.finding(row.point.variant)):
         told.add(row.point.variant)
         whose = "The default config" if row.point.variant.is_default else result.describe(row.point.variant)
@@ -60,6 +57,11 @@ def differences(result: Result, ranking: Ranking) -> Iterator[str]:
 def weakness(result: Result, ranking: Ranking) -> Iterator[str]:
     """Where only instances and batching were searched, the note under the answer says enough."""
     outputs = ranking.history.outputs
+    if outputs.stand_in:
+        yield (
+            f"The default config does not start, so outputs were compared with those of {outputs.stand_in.name}, the "
+            "nearest config that does. Check its answers yourself, or make the default start."
+        )
     if not any(map(outputs.has_own_settings, ranking.history.by_variant)) and not any(result.goal.output_limits()):
         return
     reasons = _weaknesses(ranking)
@@ -114,14 +116,16 @@ def sentence(ranking: Ranking) -> str:
     """Says what stands behind an answer whose outputs are the default's."""
     variant = ranking.featured.point.variant
     finding = ranking.history.outputs.finding(variant)
-    if not finding or any(finding.differs) or variant.is_default:
+    if not finding or any(finding.differs) or variant == ranking.history.outputs.reference:
         return ""
     ways = ["alone"] * ranking.history.outputs.has_own_settings(variant) + [
         "in batches" if finding.was_batched else "at once"
     ]
     limit = " as closely as it matches itself" if is_noisy(ranking.history.outputs.noise) else ""
     requests = f"{words.plural(finding.requests, 'request')}, sent {' and '.join(ways)}"
-    text = f"The winner's outputs match the default's{limit} on {requests}"
+    stand_in = ranking.history.outputs.stand_in
+    whose = f"those of {stand_in.name}" if stand_in else "the default's"
+    text = f"The winner's outputs match {whose}{limit} on {requests}"
     reasons = _weaknesses(ranking)
     return f"{text}, but {reasons[0]}." if reasons else f"{text}."
 
@@ -135,6 +139,7 @@ def summary(result: Result, ranking: Ranking) -> dict[str, Any] | None:
     return {
         "requests": finding.requests if finding else 0,
         "seconds": sum(check.seconds for same in outputs.checks.values() for check in same),
+        "stand_in": outputs.stand_in.name if outputs.stand_in else None,
         "default_varies": is_noisy(outputs.noise),
         "weaknesses": _weaknesses(ranking),
         "differing": [result.variants[variant].name for variant in _differing(ranking)],

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+from msgspec import structs
+
 from tritune.common import model_config
 from tritune.common.engines import TRITON, title
 from tritune.common.errors import InputError
@@ -297,7 +299,6 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
         if scopes[1:]
         else None
     )
-    first_failure = None
     first_crash: dict[str, str] = {}
     ending = contents.endings.get(sweep.subject)
     ending = ending if ending and ending.scope == sweep.scope else None
@@ -327,7 +328,10 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
         variants[proposal.point.variant] = contents.variants[measurement.variant]
         if proposal.role not in (REFERENCE, CRASH):
             measurements[measurement.hardware][proposal.point, proposal.repeat] = measurement
-            first_failure = first_failure or failure
+    for class_id, history in histories.items():
+        measurements[class_id] = _as_audited(measurements[class_id], history)
+    failures = (one.outcome.failure for own in measurements.values() for one in own.values())
+    first_failure = next(filter(None, failures), None)
     idle = {one.hardware: one.outcome for one in contents.inspections.values() if one.context == sweep.context}
     rankings = []
     for class_id, history in histories.items():
@@ -359,6 +363,17 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     return Result(
         sweep, goal, variants, rankings, slow, first_failure, default, ending, runs, contents.measurements.evidence
     )
+
+
+def _as_audited(
+    measurements: dict[tuple[Point, int], Measurement], history: History
+) -> dict[tuple[Point, int], Measurement]:
+    """Returns the measurements, with the failure of each that the audit has rejected."""
+    audited = dict(measurements)
+    for (point, repeat), one in measurements.items():
+        if (failure := history.records[point].readings[repeat].failure) and not one.outcome.failure:
+            audited[point, repeat] = structs.replace(one, outcome=structs.replace(one.outcome, failure=failure))
+    return audited
 
 
 def _twins_of_default(ranking: Ranking, variants: dict[Variant, NamedVariant]) -> frozenset[Variant]:
@@ -395,6 +410,7 @@ def _capacity_of(contents: Contents, sweep: Sweep, ranking: Ranking, passed_over
     if not measurements:
         return None
     history.take_controls(ranking.history)
+    measurements = _as_audited(measurements, history)
     return replace(
         ranking, history=history, verdict=judge(history, goal), measurements=measurements, spells=[], goal=goal
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from tritune.common.metrics import CACHE_HITS, INPUT_TOKENS, OUTPUT_TOKENS
-from tritune.common.outcome import UNKNOWN_FLAG
+from tritune.common.outcome import LESS_WORK, SHORT_CONTEXT, UNKNOWN_FLAG
 from tritune.coordinator import words
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.report.results import Ranking, Result, totals
@@ -50,6 +50,15 @@ def cache_hits(result: Result, ranking: Ranking) -> Iterator[str]:
             f"The server's prefix cache had {hits:.0%} of the input, so first tokens came sooner than for new prompts. "
             "That is right if real prompts begin alike as often. If not, give more prompts that differ."
         )
+
+
+def less_work(result: Result, ranking: Ranking) -> Iterator[str]:
+    """Yields what the audit held against configs that read or wrote too little."""
+    failures = [*ranking.failures, *(ranking.capacity.failures if ranking.capacity else ())]
+    by_variant = {point.variant: one for point, one in failures if one.kind in (LESS_WORK, SHORT_CONTEXT)}
+    if by_variant:
+        names, first = words.listing(list(map(result.describe, by_variant))), next(iter(by_variant.values()))
+        yield f"Measurements that did not do all the work cannot win: those of {names}. {first.message} {first.hint}"
 
 
 def refused_flags(_: Result, ranking: Ranking) -> Iterator[str]:

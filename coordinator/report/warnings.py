@@ -49,6 +49,7 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
         "cached": _cached,
         "prefix_cache": tokens.cache_hits,
         "lengths": tokens.lengths,
+        "less_work": tokens.less_work,
         "refused_flags": tokens.refused_flags,
         "errors": _errors,
         "stalls": _stalls,
@@ -244,7 +245,7 @@ def _input_coverage(result: Result, ranking: Ranking) -> Iterator[str]:
     if found.input_rows is None and has_file:
         yield (
             "tritune 0.1.0 sent the input file from its top in every run, so a file with many rows was measured by "
-            "its first ones alone. Measure again with the current release on every agent."
+            "its first ones alone. Run the same command again."
         )
     is_made_up = not has_file and all(demand.input_length for demand in row.point.demands)
     is_from_log = any(one and one.has_inputs for one in result.sweep.traffic)  # Its stretch says which rows are sent.
@@ -310,7 +311,7 @@ def _load_generator(_: Result, ranking: Ranking) -> Iterator[str]:
     if behind := [(point, failure) for point, failure in failures if failure.kind == FELL_BEHIND]:
         point, failure = min(behind, key=lambda pair: pair[0].load)
         yield (
-            f"The load generator fell behind its schedule in {words.plural(len(behind), 'measurement')}, such as at "
+            f"The load generator fell behind in {words.plural(len(behind), 'measurement')}, such as at "
             f"{words.describe_load(point.demands)}. Those say nothing about the server, which may hold more than this "
             f"shows. {failure.hint}"
         )

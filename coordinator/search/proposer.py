@@ -28,6 +28,7 @@ class Proposer:
     bisections: int = 0
     offline: bool = False
     rivals_get_curves: bool = False
+    max_starts: float = math.inf  # Of an engine's server in one run, for any reason.
 
     def propose(self, history: History, loaded: Variant | None = None, clock: Clock = _NO_HURRY) -> list[Proposal]:
         """Returns what a free slot should measure. Nothing, with nothing in flight, is the end.

@@ -6,6 +6,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from tritune.common.digest import digest
+from tritune.common.engines import TRITON
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.outcome import ENDED_AT_START, LOAD_REFUSED, Failure, Outcome
@@ -16,13 +17,17 @@ from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.readings import reading_of
 from tritune.coordinator.checkpoint.records import Measurement, Reuse, TakenBack, variant_id
 from tritune.coordinator.fleet.scheduler import MOST_TRIES
+from tritune.coordinator.ranking import audit
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.outputs import OutputFindings
+from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search import start_failures
+from tritune.coordinator.search.confirm import Clock
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.controls import Controls
 from tritune.coordinator.sweep.output_checks import OutputChecker
+from tritune.coordinator.sweep.starts import Starts
 from tritune.coordinator.sweep.study import Study
 
 _MOST_BARREN_VARIANTS = 8
@@ -31,7 +36,9 @@ _MOST_BARREN_VARIANTS = 8
 class Campaign:
     subject_of_search = "the search"
 
-    def __init__(self, study: Study, hardware: Hardware, journal: Journal, budget: Budget) -> None:
+    def __init__(self, study: Study, hardware: Hardware, journal: Journal, budget: Budget, starts: Starts) -> None:
+        self.starts = starts
+        self.is_out_of_starts = False  # Something was left undone for that reason.
         self.study, self.hardware, self._journal, self.budget = study, hardware, journal, budget
         self.proposer, self._options, self._lessons = self._new_proposer(), study.options, study.lessons
         tolerance = self._options.slow_host_tolerance / 100
@@ -40,11 +47,11 @@ class Campaign:
         self.history.note_load(study.first_load_s)
         self.history.is_of_engine = strategy.space.is_one_engine
         has_start_left = (lambda: self.history.loads < strategy.most_slow_loads) if strategy.spares_starts else None
-        self.controls = Controls(strategy.space.control_point(), tolerance, budget, has_start_left)
+        self.controls = Controls(strategy.space.control_point(), tolerance, budget, self.may_run, has_start_left)
         self.checker = OutputChecker(study, hardware.class_id, strategy, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.
-        self.unfair = 0  # Stored readings whose requests do not stand for the real ones.
+        self.unfair: Counter[str] = Counter()  # Stored readings that an earlier release took wrongly, by the reason.
         self._proposals: dict[str, Proposal] = {}  # Of this run, by key.
         self._broken: dict[Variant, Failure] = {}
         if failure := study.default_failures.get(hardware.class_id):  # The inspection has just spent a start on that.
@@ -69,6 +76,42 @@ class Campaign:
         variant = variant_id(self.study.name, point.variant)
         return records.measurement_key(context, variant, point.demands, self.hardware.class_id, proposal.repeat)
 
+    def propose(self, loaded: Variant | None, clock: Clock) -> list[Proposal]:
+        """Returns what the search wants next, as far as the starts that are left allow it."""
+        wanted = self.proposer.propose(self.history, loaded, clock)
+        allowed = [one for one in wanted if self._can_serve(one.point.variant) or self._is_stored(one)]
+        if allowed or not wanted or self.history.pending or self.history.outputs.running:
+            return allowed
+        self.is_out_of_starts = True
+        if (confirmation := self.proposer.confirmation) is None:
+            return []
+        ranked = judge(self.history, self.proposer.strategy.goal).by_variant
+        best = next((one for one in ranked if one not in self._broken and self._can_serve(one)), None)
+        return confirmation.propose(self.history.of_variant(best), clock, best) if best else []
+
+    def may_start(self, variant: Variant) -> bool:
+        """Returns whether a variant may have one of the starts that are left. The last are kept for the winner."""
+        left = self.proposer.max_starts - self.starts.made
+        if left > self._starts_for_winner or left <= 0:
+            return left > 0
+        winner = judge(self.history, self.proposer.strategy.goal).winner
+        return winner is None or winner.point.variant == variant
+
+    def may_run(self, slot: str, variant: Variant) -> bool:
+        """Returns whether a slot has a variant running, or may start it."""
+        return slot in self.starts.slots_with(variant) or self.may_start(variant)
+
+    @property
+    def _starts_for_winner(self) -> int:
+        return bool(self.proposer.confirmation) + self.study.wants_capacity
+
+    def _can_serve(self, variant: Variant) -> bool:
+        return self.may_start(variant) or bool(self.starts.slots_with(variant)) or variant in self._broken
+
+    def _is_stored(self, proposal: Proposal) -> bool:
+        known = self._journal.contents.measurements.get(self.key(proposal))
+        return known is not None and self._is_usable(proposal, known)
+
     def admit(self, proposals: list[Proposal]) -> tuple[list[Proposal], bool]:
         """Returns those that must really be measured, and whether the history has changed at all."""
         wanted, is_news = [], False
@@ -79,7 +122,7 @@ class Campaign:
                 proposal.repeat or self.history.asked(proposal.point, proposal.role)
             )
             known = self._journal.contents.measurements.get(key := self.key(proposal))
-            if known and not is_pending and self._is_usable(known):
+            if known and not is_pending and self._is_usable(proposal, known):
                 self._journal.save([Reuse(key, self._scope, proposal.role)])
                 self._learn(proposal, known)
                 continue
@@ -138,7 +181,7 @@ class Campaign:
 
     def record(self, proposal: Proposal, result: Outcome, agent: str, now: float) -> Reading:
         key = self._unique_key(agent, now) if proposal.role == REFERENCE else self.key(proposal)
-        self.checker.note_reading(agent, result)
+        self.checker.note_reading()
         self.controls.add(agent, proposal, result, key, now)
         if proposal.role == REFERENCE and result.failure:
             return Reading(failure=result.failure)
@@ -190,8 +233,11 @@ class Campaign:
             crashes += [pair for pair in stored if pair[1].outcome.failure and pair[1].outcome.failure.is_crash]
             self._journal.save([TakenBack(tuple(one.key for _, one in crashes))] if crashes else [])
             crashes = []
-        usable = [(proposal, one) for proposal, one in stored if self._is_usable(one)]
-        self.unfair = len({one.key for proposal, one in stored if proposal.role != REFERENCE and self._is_unfair(one)})
+        usable = [(proposal, one) for proposal, one in stored if self._is_usable(proposal, one)]
+        unfair = {one.key: self._why_unfair(one) for proposal, one in stored if proposal.role != REFERENCE}
+        self.unfair = Counter(filter(None, unfair.values()))
+        outdated = tuple(dict.fromkeys(one.key for _, one in stored if self._why_unfair(one)))
+        self._journal.save([TakenBack(outdated)] if outdated else [])  # Or reports would still count them.
         self.controls.recall([(proposal, one.outcome) for proposal, one in usable])
         for proposal, measurement in (*usable, *crashes):
             self._learn(proposal, measurement)
@@ -218,20 +264,29 @@ class Campaign:
             packed_evidence=records.pack(result.evidence) if result.evidence else b"",
             asked_for_sample=True,
             asked_for_fresh_prompts=True,
+            counts_aborts=True,
             stretches=self.study.stretches(proposal.point),
         )
         self._journal.save([measurement])
         return measurement
 
-    def _is_unfair(self, measurement: Measurement) -> bool:
-        took_top_rows = self.study.has_many_rows and not measurement.asked_for_sample
-        repeated_prompts = self.study.writes_prompts and not measurement.asked_for_fresh_prompts
-        return (took_top_rows or repeated_prompts) and not measurement.outcome.failure
+    def _why_unfair(self, measurement: Measurement) -> str:
+        """Returns what an earlier release did wrong in a stored reading, or nothing."""
+        if measurement.outcome.failure:
+            return ""
+        if self.study.writes_prompts and not measurement.asked_for_fresh_prompts:
+            return "sent the same prompts again"
+        if self.study.has_many_rows and not measurement.asked_for_sample:
+            return "took input rows from the top of the file alone"
+        if self.study.sweep.engine != TRITON and not measurement.counts_aborts:
+            return "may have counted aborted streams as answers"
+        return ""
 
-    def _is_usable(self, measurement: Measurement) -> bool:
-        failure = measurement.outcome.failure
-        if failure is None:
-            return not self._is_unfair(measurement)
+    def _is_usable(self, proposal: Proposal, measurement: Measurement) -> bool:
+        if self._why_unfair(measurement):
+            return False
+        if (failure := audit.checked(measurement.outcome, proposal.point).failure) is None:
+            return True
         had_less_time = failure.is_slow_load and measurement.outcome.seconds < self.study.load_timeout_s
         is_final = self._trusts_failures and failure.is_lasting and not had_less_time
         return is_final or measurement.key in self.measured_by
@@ -244,6 +299,8 @@ class Campaign:
             self.absent = [tag for tag in absent if tag not in OUTPUT_TAGS]  # Those come with the output check.
         self._name(proposal.point.variant)
         self.history.add(proposal, reading, measurement.key)
+        if proposal.role not in (REFERENCE, CRASH):
+            reading = self.history.records[proposal.point].readings[proposal.repeat]  # As the audit has left it.
         is_broken = reading.failure and reading.failure.whole_variant and not reading.failure.worth_retrying
         if reading.failure and is_broken and not proposal.repeat:
             self._broken[proposal.point.variant] = reading.failure

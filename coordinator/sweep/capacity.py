@@ -24,7 +24,7 @@ class CapacityCampaign(Campaign):
 
     def __init__(self, main: Campaign, winner: Point, journal: Journal, budget: Budget) -> None:
         self.main, self.winner = main, winner
-        super().__init__(main.study, main.hardware, journal, budget)
+        super().__init__(main.study, main.hardware, journal, budget, main.starts)
         self.history.take_controls(main.history)
 
     @property
@@ -34,6 +34,10 @@ class CapacityCampaign(Campaign):
     @property
     def is_hopeless(self) -> bool:
         return bool(self.history.crashes)
+
+    @property
+    def _starts_for_winner(self) -> int:
+        return 0  # It has no other variant.
 
     def _new_proposer(self) -> Proposer:
         return self.study.capacity_proposer_on(self.hardware, self.winner)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tritune.common.metrics import AVERAGE_LATENCY, P99
 from tritune.common.outcome import Conditions, Outcome
-from tritune.common.points import ASIDE, FIRST_HOLD, REFERENCE, SEARCH, Point, Proposal
+from tritune.common.points import ASIDE, FIRST_HOLD, REFERENCE, SEARCH, Point, Proposal, Variant
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.host_watch import HostSignal, HostWatch, Spell
 
@@ -46,9 +46,18 @@ class _Trouble:
 
 class Controls:
     def __init__(
-        self, point: Point | None, tolerance: float, budget: Budget, has_start_left: Callable[[], bool] | None = None
+        self,
+        point: Point | None,
+        tolerance: float,
+        budget: Budget,
+        may_run: Callable[[str, Variant], bool],
+        has_start_left: Callable[[], bool] | None = None,
     ) -> None:
-        """`has_start_left` is for an engine, whose starts are counted. Routine controls get only those left over."""
+        """`may_run` says whether a host has a variant running, or may start it.
+
+        `has_start_left` is for an engine, whose routine controls get only the starts that its search leaves over.
+        """
+        self._may_run = may_run
         self.point, self._tolerance, self._budget, self._has_start_left = point, tolerance, budget, has_start_left
         self._patience_s = min(_LONGEST_WAIT_S, _WAITING_SHARE * budget.share_s)
         self._watch = HostWatch(tolerance)
@@ -147,8 +156,9 @@ class Controls:
         return self._watch.is_suspect(host)
 
     def _can_measure(self, host: str, now: float) -> bool:
-        is_usable = self._tolerance > 0 and self.point is not None and self._failures < _MOST_FAILURES
-        return is_usable and now >= self._retry_at.get(host, 0.0)
+        if not self._tolerance or self.point is None or self._failures >= _MOST_FAILURES:
+            return False
+        return now >= self._retry_at.get(host, 0.0) and self._may_run(host, self.point.variant)
 
     def _update(self, host: str, now: float) -> list[tuple[_Trouble, bool]]:
         known, changed = self._troubles.setdefault(host, {}), []

@@ -27,6 +27,8 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
     for campaign in campaigns:
         where = f" on {campaign.hardware.short_name}" if has_several_classes else ""
         reason = unfinished.get(campaign) or (OUT_OF_TIME if campaign.budget.is_search_over else "")
+        if campaign.is_out_of_starts:
+            reason = reason or TOO_FEW_STARTS
         campaign.history.pending.clear()
         if reason and not campaign.is_hopeless:
             points, wants_more = campaign.proposer.left_out(campaign.history)

@@ -1,13 +1,16 @@
 """A campaign's output checks: which are due, what they send, and what is learnt from their answers. Pure.
 
 A variant is checked just after its first reading, on the slot that still has it loaded. Only one that was measured in
-an earlier run, or before the default had answered, costs a load of its own.
+an earlier run, or before the reference had answered, costs a load of its own. The reference is the default, or
+the variant that stands in for it.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from tritune.common.answers import Answers, OutputRequest
 from tritune.common.outcome import Outcome
@@ -20,13 +23,22 @@ from tritune.coordinator.ranking.estimates import Standing
 from tritune.coordinator.ranking.forgone import best_forgone
 from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED, unmarked
 from tritune.coordinator.ranking.history import History, Reading
-from tritune.coordinator.ranking.outputs import ALONE, IMPOSSIBLE, NOISE, TOGETHER, Check, batch_limits
+from tritune.coordinator.ranking.outputs import (
+    ALONE,
+    IMPOSSIBLE,
+    NO_START,
+    NOISE,
+    TOGETHER,
+    Check,
+    StandIn,
+    batch_limits,
+)
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.strategy import Strategy
+from tritune.coordinator.sweep import stand_in
 from tritune.coordinator.sweep.reference_outputs import Reference, request_for_reference
 from tritune.coordinator.sweep.study import Study
 
-OLD_AGENT = "an agent of tritune 0.1.0 cannot collect outputs"
 _MOST_TRIES = 2
 _THOROUGH_FROM_REPEAT = 2  # A finalist that is clearly beaten gets no second repeat.
 _BEYOND_WRITTEN_LOADS = 4  # So many, beside one for each instance, are sure to share a batch.
@@ -35,6 +47,8 @@ _NEAR_THE_BEST = 0.05  # Of the score.
 
 # What an order is for.
 _REFERENCE, _SECOND_LOOK, _VARIANT = "reference", "second look", "variant"
+
+MayRun = Callable[[Variant], bool]  # Says whether a slot has a variant running, or may start it.
 
 
 @dataclass(frozen=True)
@@ -54,51 +68,47 @@ class OutputChecker:
     def __init__(self, study: Study, hardware: str, strategy: Strategy, history: History, journal: Journal) -> None:
         self._study, self._hardware, self._journal = study, hardware, journal
         self._space, self._goal, self._history, self._findings = strategy.space, strategy.goal, history, history.outputs
+        self._is_grid = strategy.is_exhaustive
         self._references: list[Reference] = []
+        self._answered_by: Variant | None = None  # The variant whose answers those are.
+        # While a stand-in is the reference, a nearer one may yet be found. The others need not answer again then.
+        self._kept: list[tuple[Order, Outcome]] = []
+        self._default_is_broken = hardware in study.default_failures
         self._running: set[tuple[object, ...]] = set()
         self._tries: Counter[tuple[object, ...]] = Counter()
-        self._unable: set[str] = set()  # Slots.
         self._is_stale = True  # Whether the ranking may hold a variant that was never checked.
         self._is_done = False  # Nothing was overdue at the end, and nothing has happened since.
 
-    def note_reading(self, slot: str, result: Outcome) -> None:
+    def note_reading(self) -> None:
         self._is_done = False
-        if self._findings.is_on and not result.failure and result.conditions is None:
-            self._give_up_on(slot)
 
-    def must_wait(self, slot: str, proposal: Proposal) -> bool:
-        """Returns whether the slot should keep its variant loaded for the default's answers, which are on their way."""
-        is_coming = not self._references and (_REFERENCE,) in self._running
-        return is_coming and slot not in self._unable and self._lacks(proposal.point.variant, is_thorough=False)
+    def must_wait(self, proposal: Proposal) -> bool:
+        """Returns whether a slot should keep its variant loaded for the reference's answers, which are on their way."""
+        is_coming = not self._references and any(identity[0] == _REFERENCE for identity in self._running)
+        return is_coming and self._lacks(proposal.point.variant, is_thorough=False)
 
-    def after_reading(self, slot: str, proposal: Proposal) -> Order | None:
+    def after_reading(self, proposal: Proposal, may_run: MayRun) -> Order | None:
         """Returns what a slot can check without a load, now that it has measured that point."""
         point = proposal.point
-        if not self._can_check(slot) or not all(demand.batch_size for demand in point.demands):
+        if not self._can_check() or not all(demand.batch_size for demand in point.demands):
             return None
         is_thorough = _THOROUGH_FROM_REPEAT <= proposal.repeat < FIRST_HOLD or self._leads_on_a_quick_check(point)
         if not self._lacks(point.variant, is_thorough):
             return None
-        if self._references:
+        if (reference := self._best_reference()) == self._answered_by and self._references:
             return self._variant_order(point, is_thorough)
         self._is_stale = True
-        is_coming = any(one.point.variant.is_default for one in self._history.pending.values())
-        return None if is_coming and not point.variant.is_default else self._reference_order()
+        is_coming = any(one.point.variant == reference for one in self._history.pending.values())
+        if reference is None or (is_coming and point.variant != reference) or not may_run(reference):
+            return None
+        return self._reference_order(reference)
 
-    def overdue(self, slot: str, is_ending: bool) -> Order | None:
+    def overdue(self, is_ending: bool, may_run: MayRun) -> Order | None:
         """Returns a check that is worth a load of its own."""
-        if not self._can_check(slot) or self._running or not self._history.has_result:
+        if not self._can_check() or self._running or not self._history.has_result:
             return None
-        has_looked_twice = any(check.is_thorough for check in self._findings.noise)
-        if self._findings.any_differs and not has_looked_twice and self._references and (order := self._second_look()):
-            return order
-        if self._is_done if is_ending else not self._is_stale or self._history.waiting(SEARCH):
-            return None
-        for point, is_thorough in self._unchecked(is_ending):
-            if order := self._variant_order(point, is_thorough) if self._references else self._reference_order():
-                return order
-        self._is_stale, self._is_done = False, is_ending
-        return None
+        orders = self._overdue(is_ending)
+        return next((order for order in orders if order and may_run(order.point.variant)), None)
 
     def begin(self, order: Order) -> None:
         self._running.add(order.identity)
@@ -108,12 +118,9 @@ class OutputChecker:
         self._running.discard(order.identity)
         self._findings.running, self._is_stale, self._is_done = len(self._running), True, False
 
-    def record(self, order: Order, result: Outcome, slot: str) -> None:
+    def record(self, order: Order, result: Outcome) -> None:
         was_stale = self._is_stale
         self.drop(order)
-        if not result.failure and not result.answers:
-            self._give_up_on(slot)
-            return
         self._tries[order.identity] += 1
         seconds = result.seconds
         if order.purpose == _REFERENCE:
@@ -124,14 +131,67 @@ class OutputChecker:
             self._save(Check(IMPOSSIBLE, settings, reason=reason, seconds=seconds))
         elif order.purpose == _SECOND_LOOK:
             noise = self._differences(result.answers, "alone", "again")
-            self._save(Check(NOISE, differences=noise, is_thorough=True, seconds=seconds))
+            self._save(Check(NOISE, "", (), noise, True, seconds=seconds, stand_in=self._findings.stand_in))
         else:
             self._take_variant(order, result)
+            self._kept += [(order, result)] if self._findings.stand_in else []
             self._is_stale = was_stale
 
-    def _can_check(self, slot: str) -> bool:
-        is_hopeless = not self._references and self._tries[_REFERENCE,] >= _MOST_TRIES
-        return self._findings.is_on and slot not in self._unable and not is_hopeless
+    def _can_check(self) -> bool:
+        is_hopeless = any(key[0] == _REFERENCE and tries >= _MOST_TRIES for key, tries in self._tries.items())
+        return self._findings.is_on and bool(self._references or not is_hopeless)
+
+    def _overdue(self, is_ending: bool) -> Iterator[Order | None]:
+        """Yields the checks that are due, the most pressing first."""
+        if (reference := self._best_reference()) is None:
+            return
+        if not reference.is_default:
+            # A grid comes to the nearer variants by itself.
+            nearer = self._untried_stand_ins(reference) if is_ending or not self._is_grid else []
+            yield from map(self._reference_order, nearer)
+        if reference != self._findings.reference:
+            yield self._reference_order(reference)
+            return
+        has_looked_twice = any(check.is_thorough for check in self._findings.noise)
+        # An engine's start is too dear for that, and its texts are allowed some difference in any case.
+        if self._findings.any_differs and self._references and not (has_looked_twice or self._history.is_of_engine):
+            yield self._second_look(reference)
+        if self._is_done if is_ending else not self._is_stale or self._history.waiting(SEARCH):
+            return
+        for point, is_thorough in self._unchecked(is_ending):
+            yield self._variant_order(point, is_thorough) if self._references else self._reference_order(reference)
+        self._is_stale, self._is_done = False, is_ending
+
+    def _best_reference(self) -> Variant | None:
+        """Returns the default, or if that does not work the nearest variant that is known to."""
+        history, default = self._history, self._space.default
+        of_default = [one for point in history.by_variant.get(default, ()) if (one := history.first(point))]
+        is_broken = self._default_is_broken or any(one.failure and one.failure.whole_variant for one in of_default)
+        if not is_broken or self._has_worked(default):
+            return default
+        stored = self._findings.stand_in
+        known = [stored.variant] if stored and stand_in.is_in(self._space, stored.variant) else []
+        known += filter(self._has_worked, history.by_variant)
+        working = (
+            variant for variant in known if not self._findings.of(NO_START, variant) or self._has_worked(variant)
+        )
+        return min(working, key=self._distance, default=None)
+
+    def _untried_stand_ins(self, reference: Variant) -> list[Variant]:
+        """Returns the variants that would be a nearer reference and were never started, the nearest first."""
+        untried = []
+        for variant in stand_in.nearer(self._space, reference):
+            self._findings.name(variant, self._study.named(variant).output_key)
+            is_known = variant.is_default or variant in self._history.by_variant or self._findings.of(NO_START, variant)
+            if not is_known and self._space.allows(self._point_of(variant)):
+                untried.append(variant)
+        return sorted(untried, key=self._distance)
+
+    def _distance(self, variant: Variant) -> tuple[float, ...]:
+        return stand_in.distance(self._study, self._space, variant)
+
+    def _has_worked(self, variant: Variant) -> bool:
+        return any(self._history.records[point].counted for point in self._history.by_variant.get(variant, ()))
 
     def _leads_on_a_quick_check(self, point: Point) -> bool:
         """A search must not settle on outputs that only a handful of requests have admitted."""
@@ -164,7 +224,7 @@ class OutputChecker:
             variant = row.point.variant
             if row is verdict.winner:
                 # The default that wins needs no check, unless it has batches of its own to mix up.
-                is_wanted = not variant.is_default or max(batch_limits(variant)) > 1
+                is_wanted = variant != self._findings.reference or max(batch_limits(variant)) > 1
             else:
                 is_held_back = MUST_BE_ADMITTED in row.figures[0] or any(self._goal.output_limits())
                 could_win = is_held_back and row.standing == Standing.FAILS and row.score > best and not row.overloaded
@@ -179,26 +239,29 @@ class OutputChecker:
             if is_wanted and self._lacks(variant, is_thorough):
                 yield row.point, is_thorough
 
-    def _reference_order(self) -> Order | None:
-        point, identity = self._space.control_point(), (_REFERENCE,)
-        if point is None:  # No written load fits the default, but any tells how requests are made.
-            point = Point(self._space.default, tuple(entry.demand(1, 1) for entry in self._space.entries))
-        is_thorough = self._space.is_tuned or any(self._goal.output_limits())
+    def _point_of(self, variant: Variant) -> Point:
+        """Returns a point that tells how requests are made. Any load does, also where no written one fits."""
+        control = self._space.control_point()
+        return Point(variant, control.demands if control else tuple(one.demand(1, 1) for one in self._space.entries))
+
+    def _reference_order(self, variant: Variant) -> Order | None:
+        point, identity = self._point_of(variant), (_REFERENCE, variant)
+        has_settings = self._space.is_tuned or any(member.written for member in self._space.members)
+        is_thorough = has_settings or any(self._goal.output_limits())
         # Derived requests may be what the model could not bear, so a second try has none.
         may_vary = not self._tries[identity]
         requests = tuple(request_for_reference(name, is_thorough, may_vary) for name in self._study.sweep.entries)
         return self._if_new(Order(_REFERENCE, point, requests, identity))
 
-    def _second_look(self) -> Order | None:
-        """Before a variant is blamed, the default is loaded afresh, as it may differ from load to load too."""
+    def _second_look(self, variant: Variant) -> Order | None:
+        """Before a variant is blamed, the reference is loaded afresh, as it may differ from load to load too."""
         checks = [check for same in self._findings.checks.values() for check in same if check.kind in (ALONE, TOGETHER)]
         requests = []
         for entry, reference in enumerate(self._references):
             differences = (one for check in checks for one in check.differences[entry])
             pairs = (pair for one in differences for pair in zip(one.numbers, one.distances, strict=True))
             requests.append(reference.second_look([number for number, distance in pairs if distance > ROUNDING]))
-        point = self._space.control_point()
-        return self._if_new(Order(_SECOND_LOOK, point, tuple(requests), (_SECOND_LOOK,))) if point else None
+        return self._if_new(Order(_SECOND_LOOK, self._point_of(variant), tuple(requests), (_SECOND_LOOK, variant)))
 
     def _variant_order(self, point: Point, is_thorough: bool) -> Order | None:
         variant, findings = point.variant, self._findings
@@ -209,7 +272,7 @@ class OutputChecker:
             reference.request(alone, is_thorough, burst * together)
             for reference, burst in zip(self._references, bursts, strict=True)
         )
-        identity = (findings.keys[variant], batch_limits(variant), is_thorough)
+        identity = (self._answered_by, findings.keys[variant], batch_limits(variant), is_thorough)
         return self._if_new(Order(_VARIANT, point, requests, identity, is_thorough))
 
     def _bursts(self, variant: Variant, is_thorough: bool) -> list[int]:
@@ -226,18 +289,32 @@ class OutputChecker:
         return None if order.identity in self._running or self._tries[order.identity] >= _MOST_TRIES else order
 
     def _take_reference(self, order: Order, result: Outcome) -> None:
+        variant = order.point.variant
         references = [Reference(answers, order.requests[0].may_vary) for answers in result.answers]
         if references and all(reference.by_number for reference in references):
-            self._references = references
-            weaknesses = (text for one in references for text in one.weaknesses(self._study.has_made_up_inputs))
-            noise = tuple(reference.noise for reference in references)
-            self._save(Check(NOISE, "", (), noise, weaknesses=tuple(dict.fromkeys(weaknesses)), seconds=result.seconds))
+            self._compare_with(order, references, result)
+        elif not self._has_worked(variant) and result.failure and result.failure.whole_variant:
+            self._default_is_broken |= variant.is_default
+            self._save(Check(NO_START, self._study.named(variant).output_key, batch_limits(variant)))
         elif self._tries[order.identity] >= _MOST_TRIES:
             errors = (answer.error for answers in result.answers for answer in answers.alone)
             message = result.failure.message if result.failure else next(filter(None, errors), "it took no request")
-            self._save(
-                Check(IMPOSSIBLE, NOISE, reason=f"the default config gave no outputs to compare with: {message}")
-            )
+            whose = "the default config" if variant.is_default else self._study.named(variant).name
+            self._save(Check(IMPOSSIBLE, NOISE, reason=f"{whose} gave no outputs to compare with: {message}"))
+
+    def _compare_with(self, order: Order, references: list[Reference], result: Outcome) -> None:
+        """Makes a variant's answers the standard, and holds the answers that were kept against it."""
+        variant, named = order.point.variant, self._study.named(order.point.variant)
+        self._references, self._answered_by = references, variant
+        weaknesses = (text for one in references for text in one.weaknesses(self._study.has_made_up_inputs))
+        noise = tuple(reference.noise for reference in references)
+        check = Check(NOISE, "", (), noise, weaknesses=tuple(dict.fromkeys(weaknesses)), seconds=result.seconds)
+        own = None if variant.is_default else StandIn(variant, named.name, named.output_key)
+        self._save(replace(check, stand_in=own))
+        self._history.audit(variant)
+        for earlier in self._kept:
+            self._take_variant(*earlier)
+        self._kept += [(order, result)] if own else []
 
     def _take_variant(self, order: Order, result: Outcome) -> None:
         variant, seconds = order.point.variant, result.seconds
@@ -263,13 +340,8 @@ class OutputChecker:
             for reference, own in zip(self._references, answers, strict=True)
         )
 
-    def _give_up_on(self, slot: str) -> None:
-        self._unable.add(slot)
-        self._is_stale = True
-        if (IMPOSSIBLE, "", ()) not in self._findings.checks:
-            self._save(Check(IMPOSSIBLE, reason=OLD_AGENT))
-
     def _save(self, *checks: Check) -> None:
         context, default = self._study.sweep.context, self._study.named(self._space.default).id
+        checks = tuple(replace(check, compares_parts=True) for check in checks)
         self._journal.save([OutputCheck(context, self._hardware, default, check) for check in checks])
         self._findings.add(checks)

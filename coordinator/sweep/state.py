@@ -4,6 +4,7 @@ It reads no clock and touches no file or socket. The real run, the replays and t
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -32,6 +33,7 @@ from tritune.coordinator.sweep.events import Event, Instruction, Tell
 from tritune.coordinator.sweep.job import Job
 from tritune.coordinator.sweep.output_checks import Order
 from tritune.coordinator.sweep.savings import savings_for
+from tritune.coordinator.sweep.starts import Starts
 from tritune.coordinator.sweep.study import Study
 from tritune.coordinator.sweep.time_left import USUAL_POINT_S
 from tritune.coordinator.sweep.timesheet import Timesheet
@@ -45,7 +47,6 @@ _MOST_QUOTED = 5
 @dataclass
 class _Slot:
     hardware: Hardware
-    sends_arrivals: bool
     last: Job | None = None
     attempt: int | None = None  # Of the trial that it runs.
     reading: Job | None = None  # The last job that put a load on the variant which it has loaded.
@@ -66,6 +67,7 @@ class SweepState:
         self._exhausted: dict[Campaign, bool] = {}
         self._followed: dict[Campaign, int] = {}  # Those whose winner's capacity was begun, and their crashes then.
         self._quoted: set[str] = set()
+        self._starts: dict[tuple[Study, str], Starts] = defaultdict(Starts)  # By subject and hardware class.
         self._numbers = itertools.count()
         self._out: list[Instruction] = []
         self._started = self._now = now
@@ -97,9 +99,9 @@ class SweepState:
         match event:
             case _ if self.is_over:
                 pass
-            case events.SlotJoined(name, hardware, sends_arrivals):
+            case events.SlotJoined(name, hardware):
                 self._leave(name, blame=True)
-                self._join(name, _Slot(hardware, sends_arrivals))
+                self._join(name, _Slot(hardware))
             case events.SlotLeft(name, blame):
                 self._leave(name, blame)
             case events.TrialEnded(name, attempt, result, sending_s) if name in self._slots:
@@ -135,21 +137,19 @@ class SweepState:
         if slot := self._slots.pop(name, None):
             self._timesheet.end(name, Outcome(), self._now)
             self._present[slot.hardware.class_id].discard(name)
+            for starts in self._starts.values():
+                starts.forget(name)
             lost = Failure(outcome.AGENT_LOST, f"{name} was lost while it measured this.", hint="It may be the cause.")
             self._tell(sched.Left(name, blame), Outcome(lost), name)
 
     def _open(self, study: Study, hardware: Hardware) -> None:
-        campaign = Campaign(study, hardware, self._journal, self._budget(study, is_for_capacity=False))
+        budget, starts = self._budget(study, is_for_capacity=False), self._starts[study, hardware.class_id]
+        campaign = Campaign(study, hardware, self._journal, budget, starts)
         self.campaigns.append(campaign)
         self._out += [Tell(text, "warn") for text in study.take_warnings()]
-        if campaign.unfair:
-            count = words.plural(campaign.unfair, "stored reading")
-            fault = (
-                "sent the same prompts again"
-                if study.writes_prompts
-                else "took input rows from the top of the file alone"
-            )
-            self._out.append(Tell(f"{count} of {study.name} {fault}, and will not be used."))
+        for fault, count in campaign.unfair.items():
+            readings = words.plural(count, "stored reading")
+            self._out.append(Tell(f"{readings} of {study.name} {fault}, and will not be used."))
         if study.sweep.engine == OPENAI and campaign.history.has_result:
             text = f"The checkpoint has readings of {study.sweep.url}, which are used as they are."
             self._out.append(Tell(f"{text} If that server has changed, give another --checkpoint-directory.", "warn"))
@@ -175,11 +175,7 @@ class SweepState:
             if main in self._followed or not self._is_finished(main):
                 continue
             self._followed[main] = len(main.history.crashes)
-            if not all(self._slots[name].sends_arrivals for name in self._present[main.hardware.class_id]):
-                self._out.append(
-                    Tell("An agent is too old to measure in an open loop, so the plan has only a bound.", "warn")
-                )
-            elif winner := winner_to_measure(main):
+            if winner := winner_to_measure(main):
                 budget = self._budget(main.study, is_for_capacity=True)
                 self.campaigns.append(CapacityCampaign(main, winner, self._journal, budget))
                 self._out.append(Tell(f"Measuring what one replica of {main.study.named(winner.variant).name} holds."))
@@ -189,6 +185,7 @@ class SweepState:
         if slot.attempt != attempt or (job := slot.last) is None:
             return
         self._timesheet.end(name, result, self._now, sending_s)
+        self._starts[job.study, job.hardware.class_id].end(name, result)
         if job.study.has_private_inputs and job.proposal:
             if (text := privacy.quotes(result)) and len(self._quoted) < _MOST_QUOTED and text not in self._quoted:
                 self._quoted.add(text)
@@ -230,28 +227,38 @@ class SweepState:
     def _start(self, start: sched.Start) -> None:
         slot, job = self._slots[start.slot], self._jobs[start.task.id]
         campaign, proposal = job.campaign, job.proposal
-        slot.last, slot.attempt = job, start.attempt
-        self._timesheet.begin(start.slot, job, self._now)
+        slot.last = job
         if not (job.check and slot.reading and slot.reading.task.group == job.task.group):
             slot.reading = None
+        if campaign and proposal:
+            failure = None if job.check else campaign.known_failure(proposal)
+            # Without a failure it is dropped: the start that it was to have has gone to another since.
+            if failure or not campaign.may_run(start.slot, proposal.point.variant):
+                result = Outcome(failure) if failure else None
+                self._tell(sched.Finished(start.slot, start.attempt, False), result, start.slot)
+                return
+        trial, own = self._trial_of(job, start), self._starts[job.study, job.hardware.class_id]
+        for starts in self._starts.values():
+            if starts is not own:
+                starts.forget(start.slot)
+        is_fresh = proposal is None or (trial.fresh and not trial.savings.keeps_server)
+        own.begin(start.slot, proposal.point.variant if proposal else None, is_fresh)
+        slot.attempt = start.attempt
+        self._timesheet.begin(start.slot, job, self._now)
+        self._out.append(trial)
+
+    def _trial_of(self, job: Job, start: sched.Start) -> events.StartTrial:
+        campaign, proposal = job.campaign, job.proposal
+        trial = events.StartTrial(start.slot, start.attempt, job.study, proposal, job.describe())
         if campaign is None or proposal is None:
-            self._out.append(events.StartTrial(start.slot, start.attempt, job.study, None, job.describe()))
-        elif job.check:
-            details = (job.describe(), job.check.needs_fresh_load, False)
-            self._out.append(
-                events.StartTrial(start.slot, start.attempt, job.study, proposal, *details, job.check.requests)
-            )
-        elif failure := campaign.known_failure(proposal):
-            slot.attempt = None
-            self._timesheet.end(start.slot, Outcome(), self._now)
-            self._tell(sched.Finished(start.slot, start.attempt, False), Outcome(failure), start.slot)
-        else:
-            fresh = (
-                campaign.controls.needs_fresh_load(start.slot) if job.is_control else 0 < proposal.repeat < FIRST_HOLD
-            )
-            trial = events.StartTrial(start.slot, start.attempt, job.study, proposal, job.describe(), fresh)
-            savings = savings_for(campaign.proposer, campaign.history, proposal)
-            self._out.append(dataclasses.replace(trial, fill_batch=campaign.fills_batch(proposal), savings=savings))
+            return trial
+        if job.check:
+            return dataclasses.replace(trial, fresh=job.check.needs_fresh_load, outputs=job.check.requests)
+        fresh = campaign.controls.needs_fresh_load(start.slot) if job.is_control else 0 < proposal.repeat < FIRST_HOLD
+        savings = savings_for(campaign.proposer, campaign.history, proposal)
+        if not campaign.may_start(proposal.point.variant):
+            savings = dataclasses.replace(savings, keeps_server=True)
+        return dataclasses.replace(trial, fresh=fresh, fill_batch=campaign.fills_batch(proposal), savings=savings)
 
     def _settle(self, job: Job, result: Outcome, slot: str) -> None:
         campaign, proposal = job.campaign, job.proposal
@@ -260,7 +267,7 @@ class SweepState:
                 self._open(job.study, job.hardware)
             return
         if job.check:
-            campaign.checker.record(job.check, result, slot)
+            campaign.checker.record(job.check, result)
             self._out += [Tell(f"{job.describe()}: {result.failure.explain()}", "detail")] if result.failure else []
             self._reconsider(campaign)
             return
@@ -358,12 +365,12 @@ class SweepState:
         if job is None or job.campaign is None or job.proposal is None:
             return False
         checker = job.campaign.checker
-        if order := checker.after_reading(name, job.proposal):
+        if order := checker.after_reading(job.proposal, functools.partial(job.campaign.may_run, name)):
             is_loaded = order.point.variant == job.proposal.point.variant
             self._submit_check(job.campaign, order, name, job.task.group if is_loaded else None)
             self._tell(sched.Ready(name))
             return True
-        return checker.must_wait(name, job.proposal)
+        return checker.must_wait(job.proposal)
 
     def _find_work(self, name: str) -> None:
         if not self._order_overdue_check(name, is_ending=False):
@@ -374,7 +381,7 @@ class SweepState:
     def _order_overdue_check(self, name: str, is_ending: bool) -> bool:
         for campaign in self._campaigns_of(name):
             is_due = not is_ending or (campaign in self._exhausted and not campaign.history.pending)
-            if is_due and (order := campaign.checker.overdue(name, is_ending)):
+            if is_due and (order := campaign.checker.overdue(is_ending, functools.partial(campaign.may_run, name))):
                 self._submit_check(campaign, order, name)
                 return True
         return False
@@ -423,9 +430,7 @@ class SweepState:
         clock = campaign.budget.clock(campaign.proposer, campaign.history, self._now)
         while self._exhausted.get(campaign) != clock.is_search_over:
             is_open = clock.seconds_left > 0 and not campaign.is_hopeless
-            wanted, is_news = campaign.admit(
-                campaign.proposer.propose(campaign.history, loaded, clock) if is_open else []
-            )
+            wanted, is_news = campaign.admit(campaign.propose(loaded, clock) if is_open else [])
             if wanted:
                 self._exhausted.pop(campaign, None)
                 return wanted
@@ -512,6 +517,8 @@ class SweepState:
         )
         load = 0 if campaign.history.has_slow_loads else max(repeats, default=proposal.repeat)
         group = (campaign.study, proposal.point.variant, load)
+        if not pinned and not campaign.may_start(proposal.point.variant):
+            pinned = next(iter(campaign.starts.slots_with(proposal.point.variant)), "")
         return Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, proposal)
 
     def _task(self, hardware: Hardware, group: Hashable, pinned: str = "") -> sched.Task:

@@ -17,7 +17,7 @@ def event(content=None, tokens=None, finish=None, has_choice=True):
 
 
 def read(*events):
-    return token_stream.read(list(enumerate([*events, b"data: [DONE]\n\n"])))
+    return token_stream.read(list(enumerate([*events, b"data: [DONE]\n\n"])), 8)
 
 
 def test_role_finish_and_usage_chunks_are_no_tokens():
@@ -50,7 +50,7 @@ def test_an_event_may_be_split_anywhere():
     ],
 )
 def test_an_answer_that_is_not_whole_is_an_error(pieces, words):
-    assert words in token_stream.read(list(enumerate(pieces))).error
+    assert words in token_stream.read(list(enumerate(pieces)), 8).error
 
 
 @pytest.mark.parametrize(

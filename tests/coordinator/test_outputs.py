@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tritune.agent.measure.outputs import summarise
 from tritune.common.answers import Answer
@@ -22,7 +24,7 @@ def answers(model, count):
 
 def findings(default, variant, count=12, again=12):
     reference = {answer.number: answer for answer in answers(default, count)}
-    found = OutputFindings(True, [False])
+    found = OutputFindings(True)
     found.name(DEFAULT, "default")
     found.name(TUNED, "tuned")
     noise, own = ((compare(reference, answers(*pair), True),) for pair in ((default, again), (variant, count)))
@@ -108,3 +110,49 @@ def test_only_a_limit_on_the_outputs_admits_them_and_an_unchecked_setting_never_
     assert not passes(TUNED) and not passes(TUNED, Limit("output_error", 0.01, True))
     assert passes(TUNED, Limit("output_error", 0.1, True)) and passes(DEFAULT)
     assert not passes(unchecked) and not passes(unchecked, Limit("output_error", 0.1, True))
+
+
+def detector(layout, anchors, pixels, spoil=lambda scores: scores, dtype=np.float32):
+    """Four coordinates and then the scores of eighty classes, for each anchor."""
+
+    def model(x):
+        chance = np.random.default_rng(int(1e6 * x[0, 0]))
+        scores = chance.uniform(0, 1e-4, (80, anchors))
+        scores[chance.integers(80, size=3), chance.integers(anchors, size=3)] = 0.9
+        out = np.concatenate([chance.uniform(0, pixels, (4, anchors)), spoil(scores)]).astype(dtype)
+        return {"rows": out[None], "columns": out.T, "flat": np.r_[out[:4], out[4:].max(0)[None]].T.ravel()}[layout]
+
+    return model
+
+
+@settings(max_examples=20)
+@given(
+    st.sampled_from([("rows", 50), ("rows", 8400), ("columns", 150), ("columns", 8400), ("flat", 3)]),
+    st.sampled_from([1, 640, 4000]),
+    st.sampled_from([np.zeros_like, lambda scores: 0.8 * scores, lambda scores: scores[::-1, ::-1]]),
+)
+def test_large_values_do_not_hide_what_happens_to_small_ones(form, pixels, spoil):
+    default = detector(*form, pixels)
+    found = findings(default, detector(*form, pixels, spoil), count=6, again=2).finding(TUNED)
+    assert found.differs == (True,) and found.figures[0]["output_error"] > 0.05
+    assert not findings(default, detector(*form, pixels, dtype=np.float16), count=6, again=2).any_differs
+
+
+def test_a_limit_on_the_outputs_does_not_admit_lost_scores():
+    found = findings(detector("columns", 150, 640), detector("columns", 150, 640, np.zeros_like)).finding(TUNED)
+    assert found.figures[0] == pytest.approx({"output_cosine": 0, "output_error": 1, "output_agreement": 0})
+
+
+@pytest.mark.parametrize("shape", [(32_000,), (1000,), (16, 768)])
+@pytest.mark.parametrize("count", [1, 4, 30])
+@pytest.mark.parametrize("is_softmax", [False, True])
+def test_the_rounding_of_half_precision_raises_no_alarm_in_small_values(shape, count, is_softmax):
+    def model(noise):
+        def run(x):
+            chance = np.random.default_rng(int(1e6 * x[0, 0]))
+            logits = chance.normal(0, 8, shape) + chance.normal(0, noise, shape)
+            return np.exp(logits) / np.exp(logits).sum(-1, keepdims=True) if is_softmax else logits
+
+        return run
+
+    assert not findings(model(0), model(0.005), count, count).any_differs

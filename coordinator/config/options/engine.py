@@ -47,7 +47,7 @@ class EngineOptions(OptionGroup):
     max_starts: int = option(
         number(3, 1000, True),
         15,
-        "How many starts of a language-model server the search plans for, including those of the default config and "
-        "the winner.",
+        "The most times that one run starts a language-model server, for each model and hardware class. A brute or "
+        "Optuna search is limited only if this is given.",
         IN_PROFILE_AND_MODEL,
     )
