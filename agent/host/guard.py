@@ -1,7 +1,8 @@
 """Runs one program, and sees that nothing of it outlives the agent.
 
-Run as a script: guard.py PARENT_PID CORES SHM_PREFIX PROGRAM [ARGUMENT...]. It adopts the program's orphans, so a
-stub that is hung or frozen dies too. It starts before every measurement, so it imports next to nothing.
+Run as a script: guard.py PARENT_PID DONE_FD CORES SHM_PREFIX PROGRAM [ARGUMENT...]. It adopts the program's orphans,
+so a stub that is hung or frozen dies too. It writes to DONE_FD once nothing is left. It starts before every
+measurement, so it imports next to nothing.
 """
 
 import ctypes
@@ -55,7 +56,14 @@ def _become(command: list[str], libc: ctypes.CDLL) -> None:
         os._exit(127)
 
 
-def main(parent: str, cores: str, shm_prefix: str, *command: str) -> int:
+def remove_shared_memory(prefix: str) -> None:
+    for name in os.listdir("/dev/shm") if prefix else ():
+        if name.startswith(prefix):
+            os.unlink(f"/dev/shm/{name}")
+
+
+def main(parent: str, done: str, cores: str, shm_prefix: str, *command: str) -> int:
+    os.set_inheritable(int(done), False)
     watched = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     libc = ctypes.CDLL(None)
@@ -77,9 +85,9 @@ def main(parent: str, cores: str, shm_prefix: str, *command: str) -> int:
         status = os.waitstatus_to_exitcode(state) if pid else None
     # Stubs that end by themselves remove their shared memory. Where we know its name, we need not wait.
     _end_orphans(0 if shm_prefix else _STUB_GRACE_S)
-    for name in os.listdir("/dev/shm") if shm_prefix else ():
-        if name.startswith(shm_prefix):
-            os.unlink(f"/dev/shm/{name}")
+    remove_shared_memory(shm_prefix)
+    if os.getppid() == int(parent):
+        os.write(int(done), b".")
     return status if status >= 0 else 128 - status
 
 
