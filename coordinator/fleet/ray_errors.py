@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from tritune.common.errors import InputError, RunError
+from tritune.common.secrets import Secrets
 
 _LONGEST_REASON = 1000
 _USUAL_FILE = "~/.ray/auth_token"
@@ -50,9 +51,9 @@ def ended(address: str, last_line: str, sends_token: bool) -> RunError:
 
 
 def unusable(address: str, reason: str) -> RunError:
-    for secret in _token()[1].split():
-        reason = reason.replace(secret, "...")
-    reason = " ".join(reason.split()).rstrip(".")
+    secrets = Secrets()
+    secrets.add("RAY_AUTH_TOKEN", _token()[1])
+    reason = " ".join(secrets.scrub(reason).split()).rstrip(".")
     if len(reason) > _LONGEST_REASON:  # Such a text holds a stack, which has the cause at its end.
         reason = f"{reason[: _LONGEST_REASON // 2]} ... {reason[-_LONGEST_REASON // 2 :]}"
     return RunError(f"No Ray cluster can be used at {address}: {reason}. Check it with `ray status`.")

@@ -1,11 +1,15 @@
 """The command that starts a winner, with the environment and the flags that it was measured with."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from tritune.common.errors import printable
 from tritune.common.points import Variant
+from tritune.common.secrets import MARK, Secrets
 from tritune.common.settings import Target
 from tritune.common.trial import Flag, Server
 from tritune.coordinator.checkpoint.records import Sweep
@@ -16,7 +20,6 @@ from tritune.coordinator.report.results import Result, labels_of
 
 # The checkpoint does not hold the values under triton_server_environment, as they may be secrets.
 _FROM_THE_SHELL = "\0"
-_SECRET = re.compile(r"TOKEN(?!IZER|S)|SECRET|PASS|CREDENTIAL|KEY|AUTH", re.IGNORECASE)
 _REPOSITORY = "\1"
 _PAGE_WIDTH = 90
 
@@ -50,8 +53,7 @@ def _with_values(words: Sequence[str]) -> list[str]:
 
 def script(result: Result, variant: Variant, values: Mapping[str, str], only: Sequence[str]) -> bytes:
     """`values` are those of the user's variables, where they are known. With `only`, no other models are loaded."""
-    known = {name: value for name, value in values.items() if not _SECRET.search(name)}
-    words = _words(result, variant, known, f'"$(dirname "$0")/../{BEST}"')
+    words = _words(result, variant, values, f'"$(dirname "$0")/../{BEST}"')
     words += ["--model-control-mode=explicit", *(shlex.quote(f"--load-model={name}") for name in only)] if only else []
     about = " ".join(printable(result.describe(variant)).split())
     where = "where tritonserver is on PATH"
@@ -60,7 +62,11 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
     elif not result.is_triton:
         where = "on a host like the agents that measured it. Further arguments go to the server"
     command = " \\\n    ".join([*_with_values(words), '"$@"'])
-    return f"#!/bin/sh\n# Written by tritune. It serves {about}.\n# Run it {where}.\nexec {command}\n".encode()
+    checks = "".join(
+        f'test -n "${{{name}+set}}" || {{ echo "Set {name} first: tritune does not store its value." >&2; exit 2; }}\n'
+        for name in dict.fromkeys(re.findall(r'"\$\{(\w+)\?\}"', command))
+    )
+    return f"#!/bin/sh\n# Written by tritune. It serves {about}.\n# Run it {where}.\n{checks}exec {command}\n".encode()
 
 
 def _words(result: Result, variant: Variant, values: Mapping[str, str], repository: str) -> list[str]:
@@ -73,6 +79,9 @@ def _words(result: Result, variant: Variant, values: Mapping[str, str], reposito
         command=result.sweep.command,
         model_path=result.sweep.model_path,
     )
+    hidden = Secrets().hide_server(server, os.environ)  # A checkpoint of an earlier release may hold secrets too.
+    variables_kept = {name: _FROM_THE_SHELL if MARK.search(one) else one for name, one in hidden.environment.items()}
+    server = replace(hidden, environment=variables_kept)
     edits = [edit for own in result.variants[variant].edits for edit in own]
     # A tuned variable is given its value even where that is the default's, as the shell may have another.
     for model, own in zip(result.sweep.models, variant.models, strict=True):
@@ -87,10 +96,15 @@ def _words(result: Result, variant: Variant, values: Mapping[str, str], reposito
         for name, value in environment.items()
         if value != _FROM_THE_SHELL or (name.isascii() and name.isidentifier())
     ]
-    quoted = [
-        word.replace(_REPOSITORY, repository) if word.endswith(_REPOSITORY) else shlex.quote(word) for word in words
-    ]
+    quoted = [word.replace(_REPOSITORY, repository) if word.endswith(_REPOSITORY) else _quoted(word) for word in words]
     return [*(["env", *unset, *variables] if variables or unset else []), *quoted]
+
+
+def _quoted(word: str) -> str:
+    """Returns a word as a shell takes it, with each secret read from its variable."""
+    parts = MARK.split(word)  # Text, a variable's name, text, and so on.
+    quoted = (f'"${{{part}?}}"' if place % 2 else shlex.quote(part) for place, part in enumerate(parts) if part)
+    return "".join(quoted) or "''"
 
 
 def _server_of(sweep: Sweep) -> tuple[tuple[Flag, ...], tuple[str, ...]]:
