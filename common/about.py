@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-# Raised only for a change that an older peer would misread. Added fields need no new number.
-PROTOCOL = 1
+# An agent and a coordinator work together only if this is equal. Raise it whenever one would misread the other.
+PROTOCOL = 2
+UNNAMED_VERSION = "0.2.0 or older"  # Those releases do not tell an agent theirs.
 
 
 @functools.cache
@@ -15,6 +16,12 @@ def version() -> str:
     from importlib import metadata
 
     return metadata.version("tritune")
+
+
+def mismatch(agent: str, coordinator: str, agent_is_older: bool) -> str:
+    """Returns the error for an agent and a coordinator of those versions, whose protocols differ."""
+    older, newer = ("agent", coordinator) if agent_is_older else ("coordinator", agent)
+    return f"the agent has tritune {agent}, and the coordinator {coordinator}. Please upgrade the {older} to {newer}"
 
 
 def cache_dir() -> Path:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import shutil
 import signal
 import socket
@@ -49,12 +50,13 @@ async def serve(host: Host, listen: str, key: keys.Key | None, child: bool) -> N
     if child:
         parent.on_parent_exit(at_once)
 
-    service = AgentService(host, needs_key=key is not None)
     server = grpc.aio.server(options=wire.GRPC_OPTIONS)
+    address = _bind(server, listen, key)
+    port = None if address.startswith("unix:") else wire.split_address(address)[1]
+    service = AgentService(host, key is not None, port)
     agent_pb2_grpc.add_AgentServicer_to_server(cast(Any, service), server)
     health_check = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_check, server)
-    address = _bind(server, listen, key)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, 1.0)
         stack.push_async_callback(service.close)
@@ -85,7 +87,11 @@ async def _wait(event: asyncio.Event) -> None:
 def _bind(server: grpc.aio.Server, listen: str, key: keys.Key | None) -> str:
     """Binds the server, and returns its address with the port that was taken."""
     if listen.startswith("unix:"):
-        server.add_insecure_port(listen)
+        usual = os.umask(0o177)  # Only our own user may open the socket.
+        try:
+            server.add_insecure_port(listen)
+        finally:
+            os.umask(usual)
         return listen
     host, port = wire.split_address(listen)
     try:  # gRPC would only log the reason.

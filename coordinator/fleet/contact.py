@@ -8,7 +8,7 @@ import ssl
 import grpc
 
 from tritune.common import keys, tasks, wire
-from tritune.common.about import PROTOCOL
+from tritune.common.about import PROTOCOL, mismatch, version
 from tritune.proto import agent_pb2 as pb
 from tritune.proto import agent_pb2_grpc
 
@@ -35,11 +35,10 @@ async def describe(channel: grpc.aio.Channel, address: str, key: keys.Key | None
         if error.code() == grpc.StatusCode.UNAVAILABLE:
             raise await _why_unavailable(address, key) from None
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            raise Unusable("a gRPC server, but not an agent of a compatible protocol. Check the port", True) from None
+            raise Unusable("a gRPC server, but no agent. Check the port", True) from None
         raise refusal(error) from None
     if answer.protocol != PROTOCOL:
-        theirs = f"tritune {answer.version} speaks protocol {answer.protocol}"
-        raise Unusable(f"incompatible: {theirs}, and this one {PROTOCOL}. Install the same version on both", True)
+        raise Unusable(mismatch(answer.version, version(), agent_is_older=answer.protocol < PROTOCOL), lasting=True)
     return answer
 
 

@@ -61,14 +61,13 @@ class Fleet:
         subject: Subject,
         post: Callable[[SlotUp | SlotDown | Exception], None],
         say: sources.Say,
-        needs_arrivals: bool,
     ) -> None:
         self._options, self._post, self._say = options, post, say
         self._ray_keys = keys.generate() if options.ray else {}
         server = subject.server()
         inputs = subject.inputs_tree if any(flag.is_file for flag in server.client_flags) else ""
         key = self._ray_keys.get(keys.COORDINATOR) or read_key(options)
-        self._terms = Terms(uuid.uuid4().hex, _holder(), key, server, inputs, subject.bundle, needs_arrivals)
+        self._terms = Terms(uuid.uuid4().hex, _holder(), key, server, inputs, subject.bundle)
         self._addresses: dict[str, list[str]] = {}  # By source.
         self._links: dict[str, tuple[Link, asyncio.Task[Any]]] = {}
         self._claims: dict[Link, tuple[str, str]] = {}  # The instance and name of each agent that is held.

@@ -25,7 +25,6 @@ from tritune.proto import agent_pb2_grpc
 _RETRY_S = 1.0
 _LASTING_RETRY_S = 10.0
 _RELEASE_TIMEOUT_S = 15.0
-_TOO_OLD = "its tritune is too old to measure in an open loop. Install this version on its host"
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,6 @@ class Terms:
     server: Server
     inputs: str  # The files that `server` names.
     bundle: Bundle
-    needs_arrivals: bool = False
 
 
 class Watcher(Protocol):
@@ -60,7 +58,7 @@ class SlotGone(Exception):
 class Link:
     def __init__(self, address: str, terms: Terms, watcher: Watcher) -> None:
         self.address, self.name = address, ""
-        self.is_up = self.sends_arrivals = False
+        self.is_up = False
         self.trouble: Unusable | None = None
         self._terms, self._watcher = terms, watcher
         self._stub: Any = None
@@ -93,8 +91,6 @@ class Link:
 
     async def measure(self, slot: int, trial: Trial, bundle: Bundle, show: Callable[[Event], None]) -> Outcome:
         stub, session, broken = self._stub, self._terms.session, self._broken
-        if not self.sends_arrivals and any(load.arrivals for load in trial.loads):
-            return Outcome(Failure(outcome.HOST, f"{self.name}: {_TOO_OLD}."))
         call = None
         try:
             if bundle.blobs and self._offered.get(slot) != bundle.blobs.keys():
@@ -108,8 +104,7 @@ class Link:
                     if event.failure and event.failure.worth_retrying:
                         self._offered.pop(slot, None)  # The store may be what is wrong.
                     return event
-                if event is not None:
-                    show(event)
+                show(event)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                 return Outcome(Failure(outcome.HOST, f"{self.name} cannot take the files: {error.details()}"))
@@ -125,9 +120,6 @@ class Link:
 
     async def _hold(self, channel: grpc.aio.Channel) -> None:
         description = await contact.describe(channel, self.address, self._terms.key, 2 * contact.CONTACT_TIMEOUT_S)
-        self.sends_arrivals = description.sends_arrivals
-        if self._terms.needs_arrivals and not self.sends_arrivals:
-            raise Unusable(_TOO_OLD, lasting=True)
         name = self._watcher.claim(self, description)
         if name is None:
             raise Unusable("the same agent as at another address", silent=True)

@@ -16,7 +16,6 @@ from tritune.coordinator.sweep.study import Study
 class SlotJoined:
     slot: str
     hardware: Hardware
-    sends_arrivals: bool = True  # Older agents cannot measure in an open loop.
 
 
 @dataclass(frozen=True)

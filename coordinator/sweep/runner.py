@@ -6,12 +6,13 @@ import time
 
 from tritune.common import tasks
 from tritune.common.errors import RunError
+from tritune.common.outcome import Outcome
 from tritune.coordinator.checkpoint.contents import Checkpoint, Journal
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.fleet.fleet import AgentSlot, Fleet, SlotDown, SlotUp
 from tritune.coordinator.fleet.link import SlotGone
 from tritune.coordinator.plan.subject import Subject
-from tritune.coordinator.sweep import events
+from tritune.coordinator.sweep import events, privacy
 from tritune.coordinator.sweep.progress import Progress
 from tritune.coordinator.sweep.state import SweepState
 from tritune.coordinator.sweep.study import Study, SubjectStudy
@@ -19,6 +20,7 @@ from tritune.coordinator.sweep.study import Study, SubjectStudy
 _TICK_S = 0.25
 _WAIT_AT_START_S = 25  # Longer than a dead coordinator's lease lasts.
 _WAIT_LATER_S = 60
+_MOST_QUOTED = 5
 _News = SlotUp | SlotDown | tuple[AgentSlot, events.TrialEnded] | Exception
 
 
@@ -26,8 +28,7 @@ class Runner:
     def __init__(self, options: Options, subjects: list[Subject], checkpoint: Checkpoint, progress: Progress) -> None:
         self._options, self._checkpoint, self._progress = options, checkpoint, progress
         self._news: asyncio.Queue[_News] = asyncio.Queue()
-        has_open_loop = any(subject.lead.is_open_loop for subject in subjects)
-        self._fleet = Fleet(options, subjects[0], self._news.put_nowait, progress.note, has_open_loop)
+        self._fleet = Fleet(options, subjects[0], self._news.put_nowait, progress.note)
         self._slots: dict[str, AgentSlot] = {}
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._running: set[asyncio.Task[None]] = set()
@@ -37,6 +38,8 @@ class Runner:
         journal = Journal(checkpoint)
         studies = [SubjectStudy(subject, journal) for subject in subjects]
         self._studies: dict[Study, SubjectStudy] = {study: study for study in studies}
+        self._users_text = {subject.name: privacy.UsersText(subject.inputs.values()) for subject in subjects}
+        self._quoted: set[str] = set()
         self.state = SweepState(studies, journal, options.time_budget, self._now())
 
     async def run(self) -> None:
@@ -100,7 +103,7 @@ class Runner:
         if isinstance(news, SlotUp):
             self._ever_joined, self._slots[slot.name] = True, slot
             self._progress.joined(slot.name)
-            return events.SlotJoined(slot.name, slot.hardware, slot.link.sends_arrivals)
+            return events.SlotJoined(slot.name, slot.hardware)
         if self._slots.get(slot.name) is not slot:  # Of a connection that has since been replaced.
             return None
         call = self._calls.pop(slot.name, None)
@@ -132,12 +135,23 @@ class Runner:
             result = await slot.link.measure(slot.index, trial, bundle, self._progress.watcher(slot.name))
             if start.proposal is None:
                 await asyncio.to_thread(study.read_files_for, result)
+            else:
+                result = await self._without_users_text(start, result)
             sending_s = max(0.0, time.monotonic() - started - result.seconds)
             self._news.put_nowait((slot, events.TrialEnded(slot.name, start.attempt, result, sending_s)))
         except SlotGone as gone:
             self._news.put_nowait(SlotDown(slot, gone.blame))
         except Exception as error:
             self._news.put_nowait(error)
+
+    async def _without_users_text(self, start: events.StartTrial, result: Outcome) -> Outcome:
+        """Returns the outcome as it may be stored. Only the terminal gets the server's whole words."""
+        kept = await asyncio.to_thread(self._users_text[start.study.name].removed_from, result)
+        words = privacy.quotes(result)
+        if words != privacy.quotes(kept) and words not in self._quoted and len(self._quoted) < _MOST_QUOTED:
+            self._quoted.add(words)
+            self._progress.note(f"{start.description}, shown here and not kept: {words}")
+        return kept
 
     def _lack_of_agents(self) -> RunError | None:
         """Returns an error once work has waited a stated time with no agent that can do it, and otherwise None."""

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import simulated
 from tests.support.models import sleeper
+from tritune.common.about import version
 
 GRID = {"run_config_search_mode": "brute", "run_config_search_max_instance_count": 2, "concurrency": [1, 8, 64]}
 GRID |= {"run_config_search_min_model_batch_size": 8, "run_config_search_max_model_batch_size": 32}
@@ -88,7 +89,7 @@ def test_optuna_keeps_to_its_trials(user):
 def test_an_agent_of_another_protocol_gets_one_message(user):
     with simulated.fleet(user.folder, [{"protocol": 99}]) as (agents, _):
         output = user.profile(agent=agents, status=1)
-    assert "protocol 99" in output and len(output.splitlines()) == 1
+    assert "upgrade the coordinator to 9.9" in output and version() in output and len(output.splitlines()) == 1
 
 
 def test_a_full_disk_ends_the_sweep_with_every_reported_point_saved(user):
