@@ -55,6 +55,9 @@ def run(given: argparse.Namespace) -> int:
         Terminal().table([_HEADER, *(agent.cells() for agent in agents)])
     if not agents:
         raise RunError("No agent was found on this network. Where multicast does not pass, name one with --agent.")
+    if not any(agent.state in ("free", "busy") for agent in agents):
+        causes = (f"{agent.address}: {(agent.problem or 'it is shutting down').rstrip('.')}." for agent in agents)
+        raise RunError("\n".join(["No agent is usable.", *causes]))
     return 0
 
 

@@ -17,6 +17,7 @@ from tritune.coordinator.config.load import load_values
 from tritune.coordinator.config.nodes import quoted
 from tritune.coordinator.config.options.declaration import REPORT
 from tritune.coordinator.config.output_paths import is_model
+from tritune.coordinator.plan import installed_backends
 from tritune.coordinator.plan.checks import guessed_shape
 from tritune.coordinator.plan.plan import Plan, without_repeats
 from tritune.coordinator.plan.repository import Repository
@@ -74,6 +75,8 @@ def run(given: argparse.Namespace) -> int:
         terminal.say(f"There is no sample for {name}: its inputs are very large, or its config does not give them.")
     for draft in (draft for draft in drafts if draft.shapes):
         terminal.warn(f"The shapes for '{draft.name}' are a guess: {' '.join(draft.shapes)}. Correct them in {path}.")
+    for draft in drafts:  # Only now, as the config is still of use with another Triton.
+        installed_backends.check(draft.plan.subject)
     terminal.say(f"Next: tritune profile -f {shlex.quote(str(path))}")
     return 0
 

@@ -10,13 +10,14 @@ from pathlib import Path
 from tritune.common import signals
 from tritune.common.errors import InputError, RunError
 from tritune.coordinator.checkpoint import log, peer
-from tritune.coordinator.checkpoint.contents import Checkpoint, Contents
+from tritune.coordinator.checkpoint.contents import Checkpoint
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.commands.dry_run import show_plan
 from tritune.coordinator.commands.options import read_options
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.fleet.fleet import read_key
+from tritune.coordinator.plan import installed_backends
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import Subject, subjects
 from tritune.coordinator.report import decision, export, repositories
@@ -32,14 +33,19 @@ _STOP_CHECK_S = 0.1
 
 
 def run(given: argparse.Namespace) -> int:
-    options, terminal = read_options(PROFILE, given)
-    found = prepare(options, terminal)
-    if not options.dry_run:
-        stop = threading.Event()
-        # SIGHUP ends the measuring. It comes a second time from the shell, which must not stop the export.
-        with signals.handling(stop.set, [signal.SIGHUP]):
-            sweep(options, found, terminal, stop)
+    profile(*read_options(PROFILE, given))
     return 0
+
+
+def profile(options: Options, terminal: Terminal) -> tuple[list[Sweep], Tally] | None:
+    """Runs or resumes the sweep, and returns what it asked and measured. A dry run returns None."""
+    found = prepare(options, terminal)
+    if options.dry_run:
+        return None
+    stop = threading.Event()
+    # SIGHUP ends the measuring. It comes a second time from the shell, which must not stop the export.
+    with signals.handling(stop.set, [signal.SIGHUP]):
+        return sweep(options, found, terminal, stop)
 
 
 def prepare(options: Options, terminal: Terminal) -> list[Subject]:
@@ -51,6 +57,8 @@ def prepare(options: Options, terminal: Terminal) -> list[Subject]:
     repositories.check_output_repository(options, [name for subject in found for name in subject.parts])
     if options.dry_run:
         show_plan(options, plans, terminal)
+        for subject in found:
+            installed_backends.check(subject)
     else:
         for subject in found:
             subject.hash_files()
@@ -59,7 +67,7 @@ def prepare(options: Options, terminal: Terminal) -> list[Subject]:
 
 def sweep(
     options: Options, found: list[Subject], terminal: Terminal, stop: threading.Event
-) -> tuple[Contents, list[Sweep], Tally]:
+) -> tuple[list[Sweep], Tally]:
     """Measures until all is done or `stop` is set, and writes the results. It then raises what cut it short."""
     folder = Path(options.checkpoint_directory)
     if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
@@ -69,7 +77,7 @@ def sweep(
         sweeps, tally = [study.sweep for study in state.studies if study.is_planned], _tally(state)
         results = [gather(checkpoint, one, options) for one in sweeps]
         _finish(options, results, tally, error or _shortfall(state, results), terminal)
-    return checkpoint, sweeps, tally
+    return sweeps, tally
 
 
 def _finish(

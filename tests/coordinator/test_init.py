@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,34 @@ def test_a_broken_model_is_left_out_and_a_wrong_folder_is_named(user, tritune):
         assert text in tritune("init", folder, status=2)
     assert "'broken' is left out" in tritune("init", "models", "-o", "deep/my config.yaml")
     tritune("profile", "-f", "deep/my config.yaml", "--dry-run")
+
+
+@pytest.mark.skipif(shutil.which("tritonserver") is not None, reason="the embedded Triton would not measure")
+@pytest.mark.parametrize(
+    ("names_it", "backend"),
+    [('backend: "onnxruntime"', "onnxruntime"), ('platform: "tensorrt_plan"', "tensorrt"), ("", "pytorch")],
+)
+def test_a_backend_that_the_triton_lacks_is_named_unless_that_triton_is_unknown(user, tritune, names_it, backend):
+    for name in ("first", "second"):
+        models.sleeper(user.models, name)
+    models.ensemble(user.models, "chain", ["first", "second"])
+    config = user.models / "second/config.pbtxt"
+    config.write_text(config.read_text().replace('backend: "python"', names_it))
+    (user.models / "second/1/model.py").rename(user.models / "second/1/model.pt")
+    cause = f"'second', a member of 'chain', needs the {backend} backend, which the embedded Triton lacks"
+    assert cause in tritune("init", "models", status=2)
+    dry_run = ("profile", "-f", "tritune.yaml", "--dry-run")
+    assert cause in tritune(*dry_run, status=2)
+    tritune(*dry_run, "--agent", "127.0.0.1:1")
+    tritune(*dry_run, "--triton-launch-mode", "docker")
+
+    (user.folder / "backends/python").mkdir(parents=True)
+    own_folder = ("--triton-server-flags", f"{{backend-directory: {user.folder}/backends}}")
+    assert "it has only python" in tritune(*dry_run, *own_folder, status=2)
+    (user.folder / "backends" / backend).mkdir()
+    tritune(*dry_run, *own_folder)
+    (user.models / f"second/libtriton_{backend}.so").touch()
+    tritune(*dry_run)
 
 
 @pytest.mark.parametrize("command", ["", *build_parser()[1]])

@@ -1,0 +1,64 @@
+"""Checks that the Triton which would measure has each model's backend, where that is known without starting it."""
+
+import os
+import shutil
+from pathlib import Path
+
+from tritune.common import model_config
+from tritune.common.errors import InputError
+from tritune.common.trial import Server, flag_values
+from tritune.coordinator.engines.triton import backends
+from tritune.coordinator.plan.engine_server import has_own_agent
+from tritune.coordinator.plan.parts import Part
+from tritune.coordinator.plan.subject import Subject
+
+_USUAL_FOLDER = Path("/opt/tritonserver/backends")  # Triton looks here, wherever its program is.
+_MEND = (
+    "Run tritune in a Triton container that has it, give such a Triton as --triton-server-path, use "
+    "--triton-launch-mode docker, or measure on other hosts with --agent."
+)
+
+
+def check(subject: Subject) -> None:
+    """Raises InputError for a model, or a member of a pipeline, whose backend that Triton lacks."""
+    server = subject.server()
+    if server.launch_mode not in ("local", "c_api") or not has_own_agent(subject.options):
+        return
+    if (found := _installed(server)) is None:
+        return
+    triton, installed = found
+    for part in subject.parts.values():
+        if (backend := _needed_by(part)) and backend not in installed:
+            member = "" if part.name in subject.entries else f", a member of '{subject.name}',"
+            raise InputError(
+                f"'{part.name}'{member} needs the {backend} backend, which {triton} lacks: it has "
+                f"{'only ' + ', '.join(sorted(installed)) if installed else 'none'}. {_MEND}"
+            )
+
+
+def _installed(server: Server) -> tuple[str, set[str]] | None:
+    """Returns what to call that Triton, and its backends."""
+    program = shutil.which(os.path.expanduser(server.triton_path or "tritonserver"))
+    if given := flag_values(server.flags, "backend-directory"):
+        folder = Path(given[-1])
+    elif server.launch_mode == "c_api" and (program or server.install_path):
+        return None
+    elif program is None:
+        return ("the embedded Triton", {"python"}) if server.triton_path in ("", "tritonserver") else None
+    elif Path(program).resolve().is_relative_to(_USUAL_FOLDER.parent):
+        folder = _USUAL_FOLDER
+    else:
+        return None  # It may be a script that names a folder of its own.
+    return (f"the Triton in {folder}", set(os.listdir(folder))) if folder.is_dir() else None
+
+
+def _needed_by(part: Part) -> str:
+    """Returns the name of the backend that Triton must have for a model, or "" if there is none or it is unknown."""
+    config = part.config
+    if model_config.is_ensemble(config):
+        return ""
+    name = config.backend or next(iter(backends.backend_for(config, part.folder).names), "")
+    name = name or config.platform.partition("_")[0]
+    library = config.runtime if config.runtime.endswith(".so") else f"libtriton_{name}.so"
+    brings_its_own = part.folder and any([*part.folder.glob(library), *part.folder.glob(f"*/{library}")])
+    return "" if brings_its_own else name
