@@ -1,17 +1,13 @@
 """The library: what the commands do, with Python's values in place of flags and exceptions in place of exits."""
 
 import os
-import signal
-import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tritune.common import signals
+from tritune import sweep_process
 from tritune.common.errors import InputError
-from tritune.common.grpc_environment import grpc_environment
 from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Contents
@@ -84,7 +80,8 @@ class Results:
 def profile(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **options: Any) -> Results:
     """Runs or resumes a sweep, and writes all that `tritune profile` writes.
 
-    It returns when the sweep is over, and may be called inside a running event loop, as in a notebook.
+    It returns when the sweep is over, and may be called inside a running event loop, as in a notebook, or in a
+    forked worker.
 
     Args:
         config: The path of a config file, or a mapping of what such a file holds.
@@ -99,21 +96,10 @@ def profile(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **
     """
     warnings: list[str] = []
     asked = load_values(PROFILE, config, options, warnings.append)
-    terminal = Terminal.of(asked.quiet, warnings)
-    folder, stop = Path(asked.checkpoint_directory), threading.Event()
-    with grpc_environment():
-        from tritune.coordinator.commands import profile as command  # `load` has no need of gRPC and the search.
-
-        subjects = command.prepare(asked, terminal)
-        if asked.dry_run:
-            return load(folder) if (folder / log.FILE_NAME).exists() else Results(folder, Contents(), [], Tally())
-        # The sweep has an event loop of its own, and this thread may already run one.
-        with ThreadPoolExecutor(1, "tritune") as pool, signals.handling(stop.set, [signal.SIGINT]):
-            try:
-                finished = pool.submit(command.sweep, asked, subjects, terminal, stop).result()
-            finally:
-                stop.set()  # Whatever else ends the wait must not leave the sweep running.
-    return Results(folder, *finished)
+    folder = Path(asked.checkpoint_directory)
+    if finished := sweep_process.run(asked, warnings):
+        return Results(folder, checkpoint.read(folder, lambda _: None), *finished)  # The sweep has given the warnings.
+    return load(folder) if (folder / log.FILE_NAME).exists() else Results(folder, Contents(), [], Tally())
 
 
 def load(checkpoint_directory: str | os.PathLike[str] = "checkpoints") -> Results:

@@ -25,6 +25,34 @@ async def cell():
 
 asyncio.run(cell())
 """
+FORKING = """
+import contextlib, io, multiprocessing, sys, grpc, tritune
+
+def sweep(concurrency):
+    config = {"model_repository": "models", "profile_models": "m", "run_config_search_disable": True, "confirm": 0}
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        results = tritune.profile(
+            config, concurrency=concurrency, agent=sys.argv[1], skip_summary_reports=True, skip_detailed_reports=True
+        )
+    assert "inferences/s" in printed.getvalue()
+    return {row["concurrency"] for row in results.rows()}
+
+own = grpc.insecure_channel(sys.argv[1])  # As a program that has spoken to its Triton.
+assert 1 in sweep(1)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert 2 in pool.apply(sweep, [2])
+    try:
+        pool.apply(tritune.profile, [{"model_repository": "models", "profile_models": "gone"}])
+    except tritune.InputError as error:
+        print("Refused:", error)
+"""
+
+
+def test_a_forked_worker_runs_a_sweep_after_its_parent_has(user):
+    sleeper(user.models, kind="KIND_GPU")
+    with simulated.fleet(user.folder, [{}]) as (agents, _):
+        output = Child([sys.executable, "-c", FORKING, agents[0]], user.environment, user.folder).finish(seconds=90)
+    assert "gone" in output.partition("Refused:")[2]
 
 
 def test_a_sweep_is_interrupted_and_resumed_in_a_running_loop(user):
