@@ -40,10 +40,10 @@ def event_to_wire(event: Event) -> agent_pb2.Event:
     return agent_pb2.Event(**{type(event).__name__.lower(): msgspec.to_builtins(event, builtin_types=(bytes,))})
 
 
-def event_from_wire(message: agent_pb2.Event) -> Event | None:
-    """Returns the event, or None for a kind that a newer agent has added."""
+def event_from_wire(message: agent_pb2.Event) -> Event:
     name = message.WhichOneof("kind")
-    return from_wire(getattr(message, name), _EVENTS[name]) if name else None
+    assert name is not None
+    return from_wire(getattr(message, name), _EVENTS[name])
 
 
 def _plain(message: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-# From the root of the checkout: docker build --file deploy/Dockerfile --tag tritune:0.2.0 .
+# From the root of the checkout: docker build --file deploy/Dockerfile --tag tritune:0.3.0 .
 ARG TRITON_VERSION=26.09
 # The vLLM and TensorRT-LLM backends are only in the flavours vllm-python-py3 and trtllm-python-py3.
 ARG TRITON_FLAVOUR=py3

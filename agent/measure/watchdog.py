@@ -32,8 +32,10 @@ async def watch(slot: Slot, loader: Loader) -> NoReturn:
 
 async def explain(error: Exception, loader: Loader, nvml: Nvml) -> outcome.Failure:
     if not isinstance(error, TrialFailed):
-        kind = outcome.CRASHED if isinstance(error, TritonError) else outcome.HOST
-        error = diagnose(kind, str(error), [])
+        if isinstance(error, TritonError):  # A server's words come after a colon, where quotes are looked for.
+            error = diagnose(outcome.CRASHED, f"A call to Triton failed: {error}", [])
+        else:
+            error = diagnose(outcome.HOST, str(error), [])
     failure, launcher, served = error.failure, loader.launcher, loader.served
     has_worked = bool(served and served.has_worked)
     if launcher:

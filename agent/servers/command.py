@@ -15,7 +15,7 @@ from tritune.agent.host import process
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import engine_failures
 from tritune.agent.servers.local import free_ports
-from tritune.agent.servers.openai_client import NO_ANSWER, Api, without_key
+from tritune.agent.servers.openai_client import NO_ANSWER, Api
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.agent.servers.server_log import ServerLog
 from tritune.common import engines, tasks
@@ -94,10 +94,10 @@ class CommandLauncher(OpenAiLauncher):
         return False
 
     async def log(self) -> list[str]:
-        return [without_key(line, self.server.key_variable) for line in self._log.last_lines()]
+        return self._log.last_lines()
 
     async def unread_log(self) -> str:
-        return without_key(self._log.take_unread(), self.server.key_variable)
+        return self._log.take_unread()
 
     async def _is_ready(self) -> bool:
         """Engines listen before their model is loaded, and until then answer 503."""

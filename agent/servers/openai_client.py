@@ -17,7 +17,6 @@ NO_ANSWER = 0  # In place of an HTTP status.
 EVERYTHING, IGNORE_EOS, ONLY_USAGE, PLAIN = range(4)
 _CONNECTING_S = 10.0
 _LONGEST_ERROR = 400
-_SHORTEST_SECRET = 6  # Anything shorter is a placeholder, and may be a part of any word.
 
 
 class Api(Struct, frozen=True):
@@ -60,17 +59,11 @@ def key_in(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
-def without_key(text: str, variable: str) -> str:
-    """Servers quote a key that they refuse, and some log their own."""
-    key = key_in(variable)
-    return text.replace(key, f"${variable}") if len(key) >= _SHORTEST_SECRET else text
-
-
 class OpenAiClient:
     def __init__(self, key_variable: str) -> None:
         import aiohttp  # It takes a quarter of a second, which a sweep on Triton should not pay.
 
-        self._key_variable, self._errors = key_variable, (aiohttp.ClientError, OSError, ValueError)
+        self._errors = (aiohttp.ClientError, OSError, ValueError)
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}  # Compression holds chunks back.
         headers |= {"Authorization": f"Bearer {key}"} if (key := key_in(key_variable)) else {}
         tracing = aiohttp.TraceConfig()
@@ -124,7 +117,7 @@ class OpenAiClient:
         return Reply(status, moments[0], moments[-1], time.monotonic(), generated)
 
     def _clean(self, text: str) -> str:
-        return " ".join(without_key(text, self._key_variable).split())
+        return " ".join(text.split())
 
 
 async def _note_connection(_session: object, context: SimpleNamespace, _event: object) -> None:

@@ -56,7 +56,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
             terminal.say("  Afterwards the winner is measured in an open loop, to find what one replica holds.")
             work, holds_s = work + POINTS_FOR_CAPACITY, holds_s + options.min_duration * (options.confirm != 0)
         terminal.say(f"  Goal: {words.describe_goal(plan.goal, list(plan.subject.entries))}")
-        if command := plan.subject.server().command:
+        if command := plan.subject.server_without_secrets().command:
             terminal.say(f"  The default starts with: {shlex.join(command)}")
         if plan.subject.is_triton and not served and not all(part.config.input for part in plan.subject.parts.values()):
             terminal.say("  Triton has yet to complete a config, so the real plan may have other configs.")

@@ -1,4 +1,4 @@
-"""Reads the values of the options for engines. They are stored and shown, so none may hold a secret."""
+"""Reads the values of the options for engines."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from tritune.coordinator.config.kinds import SCALAR, Kind, listing
 from tritune.coordinator.config.nodes import Node, Warn
 
 _OF_A_SHELL = ("|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1", "&>")
-_SECRET = re.compile(r"(-+([\w-]*[-_])?(api[-_]?key|hf[-_]token|auth[-_]token)|-hft)(=|$)|\w*(API_KEY|HF_TOKEN)=")
+_API_KEY = re.compile(r"--api[-_]key(=|$)|(VLLM|LLAMA|LLAMA_ARG|OPENAI)_API_KEY=")
 _PLACEHOLDERS = (engines.PORT, engines.MODEL_PATH)
 _USE_THE_ENVIRONMENT = "Put it into the environment where the agent runs, and name that variable as api_key_variable."
 
@@ -26,10 +26,8 @@ def _read_command(node: Node, _: Warn) -> tuple[str, ...]:
     for word in words:
         if word in _OF_A_SHELL:
             raise node.error(f"'{word}' needs a shell, and a command gets none. Put such a command into a script.")
-        if match := _SECRET.match(word):
-            raise node.error(
-                f"the secret after {match[0].rstrip('=')} would be stored and shown. {_USE_THE_ENVIRONMENT}"
-            )
+        if match := _API_KEY.match(word):
+            raise node.error(f"our client must send the key after {match[0].rstrip('=')} too. {_USE_THE_ENVIRONMENT}")
         if re.match(r"--?[\w-]+ \S", word):
             raise node.error(f"'{word}' is two words. Put a comma between the flag and its value.")
         if (other := re.search(r"(?<![$\w]){(\w+)}", word)) and other[0] not in _PLACEHOLDERS:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Protocol
 
+from tritune.common.secrets import holds_secret
 from tritune.common.settings import UNSET, Choice, Setting
 from tritune.coordinator.config import kinds
 from tritune.coordinator.config.nodes import Node
@@ -29,6 +30,10 @@ def read_settings(section: Node | None, paths: Paths) -> list[Setting]:
     if section and len(items) > MOST_SETTINGS:
         raise section.error(f"tune has {len(items)} settings, and the limit is {MOST_SETTINGS}. Leave some out.")
     settings = [_group(path, node, paths) if _is_group(node) else _plain(path, node, paths) for path, node in items]
+    for setting, (_, node) in zip(settings, items, strict=True):
+        changes = (change for choice in (setting.default, *setting.choices) for change in choice.changes)
+        if any(holds_secret(str(key), str(change.value)) for change in changes for key in change.keys):
+            raise node.error("tuned values are stored and shown, so a secret cannot be one. Remove it.")
     for (first, _), (second, (_, node)) in itertools.combinations(zip(settings, items, strict=True), 2):
         if overlap(first, second):
             raise node.error(

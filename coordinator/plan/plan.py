@@ -15,6 +15,7 @@ from tritune.common.metrics import OUTPUT_TAGS, TOKEN_THROUGHPUT, TOKENS_PER_GPU
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure
 from tritune.common.points import Demand, ModelVariant, Point, Variant
+from tritune.common.secrets import Secrets
 from tritune.common.settings import Role
 from tritune.common.trial import Arrivals, Flag, Load, ModelSetup, Prompts, Trial, flag_values
 from tritune.coordinator.checkpoint import records
@@ -154,7 +155,8 @@ class Plan:
         overlays = [
             [choice_key(one, label) for one in member.overlays for label in one.labels] for member in space.members
         ]
-        server = subject.server()
+        server = subject.server_without_secrets()
+        client_flags = Secrets().hide_flags(flag for inputs in subject.inputs.values() for flag in inputs.flags)
         return Sweep(
             scope=digest(*searched, *([overlays] if any(overlays) else [])),
             context=context,
@@ -165,7 +167,7 @@ class Plan:
             repository=subject.options.model_repository if subject.is_triton else "",
             launch_mode=server.launch_mode,
             server=" ".join([*_spelt(server.flags), *(f"${name}" for name in server.environment)]),
-            client=" ".join(word for inputs in subject.inputs.values() for word in _spelt(inputs.flags)),
+            client=" ".join(_spelt(client_flags)),
             version=version(),
             top_loads=tuple(0 if entry.loads_written else round(entry.loads[-1]) for entry in space.entries),
             skipped=tuple(self.skipped),
@@ -173,7 +175,7 @@ class Plan:
             hold_s=subject.options.min_duration,
             engine=subject.lead.engine,
             command=server.command,
-            model_path=str(engine_server.local_model(subject.lead) or subject.lead.model_path),
+            model_path=str(engine_server.local_model(subject.lead) or server.model_path),
             url=subject.lead.url,
             shared_prefix=subject.lead.shared_prefix_length,
             checks_outputs=self._checks_outputs(),

@@ -13,6 +13,7 @@ from tritune.common.engines import TRITON
 from tritune.common.errors import suggest
 from tritune.common.language import INPUT_LENGTH_KEYS, OUTPUT_LENGTH_KEYS, PROMPT_KEYS
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
+from tritune.common.secrets import Secrets
 from tritune.common.trial import Docker, Flag, Server, Settings, flag_values
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
@@ -135,6 +136,10 @@ class Subject:
             local_repository=os.path.realpath(options.model_repository) if is_here else "",
         )
 
+    def server_without_secrets(self) -> Server:
+        """Returns the server as it may be stored, hashed and shown."""
+        return Secrets().hide_server(self.server(), os.environ)
+
     def settings(self) -> Settings:
         options, lead = self.options, self.lead
         return Settings(
@@ -155,13 +160,13 @@ class Subject:
 
         Its parts are spelt out, as stored keys depend on it.
         """
-        server = self.server()
+        server = self.server_without_secrets()  # A changed secret changes no result.
         docker = server.docker or Docker()
         hub_name = "" if any(part.tree for part in self.parts.values()) else server.model_path
         names_gpus = any(model_config.gpus_needed(part.config) for part in self.parts.values())
         loads = [
             (
-                sorted((flag.name, flag.value) for flag in self.inputs[name].flags),
+                sorted((flag.name, flag.value) for flag in Secrets().hide_flags(self.inputs[name].flags)),
                 (
                     model.model_type,
                     model.input_length_stddev,

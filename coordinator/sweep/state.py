@@ -22,7 +22,7 @@ from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.names import name_class
 from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
 from tritune.coordinator.fleet import scheduler as sched
-from tritune.coordinator.sweep import events, privacy
+from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.capacity import CapacityCampaign, winner_to_measure
@@ -39,13 +39,11 @@ from tritune.coordinator.sweep.timesheet import Timesheet
 # A slot rests after a fault, twice as long each time.
 _FIRST_REST_S, _LONGEST_REST_S, _MOST_DOUBLINGS = 0.1, 8.0, 10
 _CAPACITY_SHARE = 0.4  # Of a subject's part of a time budget.
-_MOST_QUOTED = 5
 
 
 @dataclass
 class _Slot:
     hardware: Hardware
-    sends_arrivals: bool
     last: Job | None = None
     attempt: int | None = None  # Of the trial that it runs.
     reading: Job | None = None  # The last job that put a load on the variant which it has loaded.
@@ -65,7 +63,6 @@ class SweepState:
         # Campaigns with nothing to ask for now, and whether their search was over then.
         self._exhausted: dict[Campaign, bool] = {}
         self._followed: dict[Campaign, int] = {}  # Those whose winner's capacity was begun, and their crashes then.
-        self._quoted: set[str] = set()
         self._numbers = itertools.count()
         self._out: list[Instruction] = []
         self._started = self._now = now
@@ -97,9 +94,9 @@ class SweepState:
         match event:
             case _ if self.is_over:
                 pass
-            case events.SlotJoined(name, hardware, sends_arrivals):
+            case events.SlotJoined(name, hardware):
                 self._leave(name, blame=True)
-                self._join(name, _Slot(hardware, sends_arrivals))
+                self._join(name, _Slot(hardware))
             case events.SlotLeft(name, blame):
                 self._leave(name, blame)
             case events.TrialEnded(name, attempt, result, sending_s) if name in self._slots:
@@ -175,11 +172,7 @@ class SweepState:
             if main in self._followed or not self._is_finished(main):
                 continue
             self._followed[main] = len(main.history.crashes)
-            if not all(self._slots[name].sends_arrivals for name in self._present[main.hardware.class_id]):
-                self._out.append(
-                    Tell("An agent is too old to measure in an open loop, so the plan has only a bound.", "warn")
-                )
-            elif winner := winner_to_measure(main):
+            if winner := winner_to_measure(main):
                 budget = self._budget(main.study, is_for_capacity=True)
                 self.campaigns.append(CapacityCampaign(main, winner, self._journal, budget))
                 self._out.append(Tell(f"Measuring what one replica of {main.study.named(winner.variant).name} holds."))
@@ -189,11 +182,6 @@ class SweepState:
         if slot.attempt != attempt or (job := slot.last) is None:
             return
         self._timesheet.end(name, result, self._now, sending_s)
-        if job.study.has_private_inputs and job.proposal:
-            if (text := privacy.quotes(result)) and len(self._quoted) < _MOST_QUOTED and text not in self._quoted:
-                self._quoted.add(text)
-                self._out.append(Tell(f"{job.describe()}, shown here and not kept: {text}"))
-            result = privacy.without_quotes(result)
         again = bool(result.failure and result.failure.worth_retrying)
         if job.campaign and job.proposal and not job.check:
             result = job.campaign.interpret(job.proposal, result)

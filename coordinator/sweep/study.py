@@ -42,7 +42,6 @@ class Study(abc.ABC):
         self.has_many_rows = False
         self.writes_prompts = False
         self.has_made_up_inputs = False
-        self.has_private_inputs = False
         self.wants_capacity = False
         self.load_timeout_s = 0.0
         self.first_load_s = 0.0  # Of the default config, when it was inspected.
@@ -91,7 +90,6 @@ class SubjectStudy(Study):
         self.subject, self._journal = subject, journal
         self.has_many_rows = any(inputs.has_many_rows for inputs in subject.inputs.values())
         self.has_made_up_inputs = not any(inputs.sources for inputs in subject.inputs.values())
-        self.has_private_inputs = any(inputs.is_private for inputs in subject.inputs.values())
         self.load_timeout_s = subject.settings().load_timeout_s
 
     def trial(self, start: "StartTrial", hardware: Hardware) -> tuple[Trial, Bundle]:

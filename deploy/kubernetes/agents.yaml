@@ -31,7 +31,7 @@ spec:
       terminationGracePeriodSeconds: 660
       containers:
         - name: agent
-          image: tritune:0.2.0
+          image: tritune:0.3.0
           # A `command` would replace the image's entrypoint, which sets up CUDA's compatibility libraries.
           args: [tritune-agent, serve, "--listen=0.0.0.0:7710", --key=/etc/tritune/agent.key, --state-dir=/var/lib/tritune]
           # A pod cannot set ulimits, so this lifts the limit on locked memory instead.

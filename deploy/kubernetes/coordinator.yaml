@@ -17,7 +17,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: coordinator
-          image: tritune:0.2.0
+          image: tritune:0.3.0
           args:
             - tritune
             - profile

@@ -11,7 +11,6 @@ from tritune.coordinator.engines.servers import command_line
 from tritune.coordinator.engines.servers.programs import Program
 
 _OURS = ("port", "host")
-_SECRET = re.compile(r"api.?key|hf.token", re.IGNORECASE)
 
 
 class ProgramPaths:
@@ -20,8 +19,6 @@ class ProgramPaths:
 
     def resolve(self, path: str, node: Node) -> SettingPath:
         kind, colon, rest = (part.strip() for part in path.partition(":"))
-        if _SECRET.search(path):
-            raise node.error("tuned values are stored and shown, so a secret cannot be one. Remove it.")
         if colon and kind == "env":
             return Variable(rest, node, self._server)
         if colon and kind == "flag":
