@@ -47,7 +47,6 @@ class Description(_message.Message):
     HOLDER_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
-    SENDS_ARRIVALS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     version: _builtins.str
     name: _builtins.str
@@ -58,8 +57,6 @@ class Description(_message.Message):
     draining: _builtins.bool
     problem: _builtins.str
     """Why the default tools cannot measure, if so."""
-    sends_arrivals: _builtins.bool
-    """Older agents would ignore a load's arrivals, and measure something else."""
     @_builtins.property
     def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slot]: ...
     def __init__(
@@ -73,11 +70,10 @@ class Description(_message.Message):
         holder: _builtins.str = ...,
         draining: _builtins.bool = ...,
         problem: _builtins.str = ...,
-        sends_arrivals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "holder", b"holder", "instance", b"instance", "name", b"name", "problem", b"problem", "protocol", b"protocol", "sends_arrivals", b"sends_arrivals", "slots", b"slots", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "holder", b"holder", "instance", b"instance", "name", b"name", "problem", b"problem", "protocol", b"protocol", "slots", b"slots", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

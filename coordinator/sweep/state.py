@@ -23,7 +23,7 @@ from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.names import name_class
 from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
 from tritune.coordinator.fleet import scheduler as sched
-from tritune.coordinator.sweep import events, privacy
+from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.capacity import CapacityCampaign, winner_to_measure
@@ -41,7 +41,6 @@ from tritune.coordinator.sweep.timesheet import Timesheet
 # A slot rests after a fault, twice as long each time.
 _FIRST_REST_S, _LONGEST_REST_S, _MOST_DOUBLINGS = 0.1, 8.0, 10
 _CAPACITY_SHARE = 0.4  # Of a subject's part of a time budget.
-_MOST_QUOTED = 5
 
 
 @dataclass
@@ -66,7 +65,6 @@ class SweepState:
         # Campaigns with nothing to ask for now, and whether their search was over then.
         self._exhausted: dict[Campaign, bool] = {}
         self._followed: dict[Campaign, int] = {}  # Those whose winner's capacity was begun, and their crashes then.
-        self._quoted: set[str] = set()
         self._starts: dict[tuple[Study, str], Starts] = defaultdict(Starts)  # By subject and hardware class.
         self._numbers = itertools.count()
         self._out: list[Instruction] = []
@@ -186,11 +184,6 @@ class SweepState:
             return
         self._timesheet.end(name, result, self._now, sending_s)
         self._starts[job.study, job.hardware.class_id].end(name, result)
-        if job.study.has_private_inputs and job.proposal:
-            if (text := privacy.quotes(result)) and len(self._quoted) < _MOST_QUOTED and text not in self._quoted:
-                self._quoted.add(text)
-                self._out.append(Tell(f"{job.describe()}, shown here and not kept: {text}"))
-            result = privacy.without_quotes(result)
         again = bool(result.failure and result.failure.worth_retrying)
         if job.campaign and job.proposal and not job.check:
             result = job.campaign.interpret(job.proposal, result)
