@@ -47,6 +47,23 @@ def test_a_queue_that_still_grows_is_overload(kind, rate, is_overloaded):
     assert found.metrics["perf_throughput"] == pytest.approx(min(rate, 100), rel=0.015)
 
 
+@pytest.mark.parametrize("kind", ["constant", "poisson"])
+@pytest.mark.parametrize(("rate", "is_overloaded"), [(20, False), (26, True)])
+def test_requests_that_skip_the_queue_hide_no_overload(kind, rate, is_overloaded):
+    """One in ten is answered at once, and the others take 50 ms in turn."""
+    plan = schedule.at_rate(Arrivals(kind, rate), 10.0, 0.25, (0,))
+    answered, queued = plan.due_s + 0.001, np.arange(len(plan.due_s)) % 10 > 0
+    answered[queued] += traffic.latencies_ms(plan.due_s[queued], 50) / 1000
+    found = result_of(Arrivals(kind, rate), open_runs.Replayed(plan, Timeline(0, answered.max(), plan.due_s, answered)))
+    assert found.overloaded == is_overloaded and found.completed_rate == pytest.approx(min(rate, 22.4), rel=0.03)
+
+
+def test_a_long_tail_is_seldom_taken_for_overload():
+    plan, chance = schedule.at_rate(Arrivals("poisson", 100), 4.0, 0.25, (0,)), np.random.default_rng(0)
+    answers = (plan.due_s + chance.lognormal(-4, 1.5, len(plan.due_s)) for _ in range(300))
+    assert sum(open_runs.Replayed(plan, Timeline(0, 9, plan.due_s, one)).served_share < 1 for one in answers) <= 3
+
+
 def test_one_stall_at_the_end_is_a_pause_and_no_overload():
     arrivals = Arrivals("constant", 50)
     found = result_of(arrivals, served(schedule.at_rate(arrivals, 4.0, 0.25, (0,)), 10, stall_ms=300))

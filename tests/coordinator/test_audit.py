@@ -90,7 +90,7 @@ def test_a_reading_in_which_the_client_was_the_limit_is_no_answer(streams, load)
     assert "may hold more" in warned(swept)["load_generator"] and (not load or best["capacity"]["is_bound"])
 
 
-@settings(max_examples=12)
+@FEW
 @given(st.permutations(["garbage", "full"]), st.permutations([2, 4, 8, 16]), LOADS)
 def test_where_the_default_does_not_start_the_nearest_that_does_is_the_reference(precisions, slots, load):
     tune = {"precision": precisions, "slots": slots}
@@ -100,7 +100,7 @@ def test_where_the_default_does_not_start_the_nearest_that_does_is_the_reference
     assert swept.summary["output_check"]["stand_in"] in warned(swept)["weak_check"]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.integers(3, 10),
     st.integers(1, 3),

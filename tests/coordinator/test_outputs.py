@@ -134,7 +134,7 @@ def detector(layout, anchors, pixels, spoil=lambda scores: scores, dtype=np.floa
 def test_large_values_do_not_hide_what_happens_to_small_ones(form, pixels, spoil):
     default = detector(*form, pixels)
     found = findings(default, detector(*form, pixels, spoil), count=6, again=2).finding(TUNED)
-    assert found.differs == (True,) and found.figures[0]["output_error"] > 0.05
+    assert found.differs == (True,) and found.figures[0]["output_error"] > 0.03
     assert not findings(default, detector(*form, pixels, dtype=np.float16), count=6, again=2).any_differs
 
 

@@ -21,7 +21,7 @@ from tritune.coordinator.plan.subject import subjects
 from tritune.coordinator.report.results import gather
 from tritune.coordinator.sweep.study import SubjectStudy
 
-START_S, QUESTIONS = 60.0, 16
+START_S, QUESTIONS = 3.0, 16
 FLAGS = argparse.ArgumentParser()
 FLAGS.add_argument("--slots", type=int, default=4)
 FLAGS.add_argument("--speed", type=float, default=1.0)

@@ -37,11 +37,13 @@ class Knobs:
     fewest_gpus: int = 0
     status: int = 200
     key: str = ""
+    aborts_when_full: bool = False  # It gives a request up that finds no free slot, and builds no queue.
+    dies_once_after: int = 0  # The requests in its journal.
 
 
 def flags(like):
     parser = argparse.ArgumentParser(prog=like, allow_abbrev=False)
-    parser.set_defaults(model="sleeper", gpus=1, precision="auto", tells_hits=like == "plain")
+    parser.set_defaults(model="sleeper", gpus=1, precision="auto", tells_hits=like == "plain", reads=None, cap=None)
     add = parser.add_argument
     add("--port", type=int, required=True)
     add("--host", default="127.0.0.1")
@@ -69,6 +71,8 @@ def flags(like):
         add("--context", type=int, default=4096)
         add("--precision")
         add("--note")
+        add("--reads", type=int, help="Longer prompts are cut in silence.")
+        add("--cap", type=int, help="Answers stop here.")
     return parser.parse_args()
 
 
@@ -86,6 +90,14 @@ class Engine:
         if self.knobs.journal:
             with open(self.knobs.journal, "a") as file:
                 file.write(json.dumps(facts) + "\n")
+
+    def die_if_due(self):
+        if self.knobs.dies_once_after:
+            with open(self.knobs.journal) as file:
+                lines = file.readlines()
+            if len(lines) > self.knobs.dies_once_after and not any("died" in line for line in lines):
+                self.note(died=True)
+                os._exit(1)
 
     def refusal(self, request):
         if time.monotonic() < self.ready_at:
@@ -116,9 +128,14 @@ class Engine:
             return refuse(400, f"Unrecognized request argument supplied: {min(unknown)}")
         if len(words) + body["max_tokens"] > self.given.context:
             return refuse(400, f"This model's maximum context length is {self.given.context} tokens.")
+        words, count = words[: self.given.reads], min(count, self.given.cap or count)
+        self.die_if_due()
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
+            if knobs.aborts_when_full and self.slots.locked():
+                await response.write(b'data: {"choices": [{"delta": {"content": "Oh"}, "finish_reason": "abort"}]}\n\n')
+                return response
             async with self.slots:
                 self.running += 1
                 try:
