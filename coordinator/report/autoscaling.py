@@ -5,23 +5,31 @@ import re
 
 import yaml
 
-from tritune.common.traffic import SCALING_WINDOW_S
 from tritune.coordinator.report.capacity import UPPER
 from tritune.coordinator.report.economics import Offer
 from tritune.coordinator.report.results import Result
 
 METRIC = "nv_inference_request_success"  # Triton counts it for each model, and for an ensemble as a whole.
 _PROMETHEUS = "http://prometheus-operated.monitoring.svc:9090"
+_NAMESPACE = "default"
+_LOOKS_BACK = "5m"  # Far enough to hold two scrapes, even if some have failed.
 _LONGEST_NAME = 54  # KEDA puts "keda-hpa-" before it, and a name may have 63 characters.
 _FEWEST_REPLICAS = 2  # So that one may be lost.
-_HEADER = """# Written by tritune. Before you apply it, set scaleTargetRef.name to your Triton's Deployment, and
-# serverAddress to the Prometheus that scrapes its port 8002.
+_HEADER = """# Written by tritune. Before you apply it, set scaleTargetRef.name to your Triton's Deployment,
+# the namespace (in metadata and in each query) to that Deployment's, and serverAddress to the Prometheus that scrapes
+# its port 8002 at least once a minute.
 """
 _ONLY_A_BOUND = "# The threshold rests on a bound, and not on a measured capacity: it may be too low.\n"
 
 
 def query(model: str) -> str:
-    return f"sum(rate({METRIC}{{model={json.dumps(model, ensure_ascii=False)}}}[{SCALING_WINDOW_S:g}s]))"
+    """Returns the PromQL for a model's requests a second in one namespace, so that a staging copy does not count.
+
+    Thresholds allow for a mean over a minute. `rate` over so short a time is empty at one scrape a minute, so this
+    takes each replica's last two scrapes. The `and` leaves out replicas that are gone.
+    """
+    counter = f'{METRIC}{{namespace="{_NAMESPACE}",model={json.dumps(model, ensure_ascii=False)}}}'
+    return f"sum(irate({counter}[{_LOOKS_BACK}]) and {counter})"
 
 
 def threshold(rate: float) -> float:
@@ -38,14 +46,19 @@ def manifest(result: Result, offer: Offer) -> bytes | None:
         {
             "type": "prometheus",
             "metricType": "AverageValue",  # The sum is divided among the replicas.
-            "metadata": {"serverAddress": _PROMETHEUS, "query": query(model), "threshold": f"{threshold(rate):.10g}"},
+            "metadata": {
+                "serverAddress": _PROMETHEUS,
+                "query": query(model),
+                "threshold": f"{threshold(rate):.10g}",
+                "ignoreNullValues": "false",  # Or KEDA takes an empty result for no traffic, and scales in.
+            },
         }
         for model, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
     ]
     document = {
         "apiVersion": "keda.sh/v1alpha1",
         "kind": "ScaledObject",
-        "metadata": {"name": name},
+        "metadata": {"name": name, "namespace": _NAMESPACE},
         "spec": {
             "scaleTargetRef": {"name": name},
             "minReplicaCount": max(_FEWEST_REPLICAS, plan.replicas * plan.is_too_sudden),
