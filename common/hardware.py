@@ -9,6 +9,7 @@ from msgspec import Struct
 from tritune.common.digest import digest
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+GPU_ORDER, BY_BUS = "CUDA_DEVICE_ORDER", "PCI_BUS_ID"  # By their bus, CUDA numbers GPUs as nvidia-smi does.
 
 
 class Gpu(Struct, frozen=True):

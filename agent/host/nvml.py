@@ -12,12 +12,11 @@ import pynvml
 
 from tritune.agent.host import cuda_order
 from tritune.common.errors import InputError
-from tritune.common.hardware import VISIBLE_GPUS, Gpu
+from tritune.common.hardware import BY_BUS, GPU_ORDER, VISIBLE_GPUS, Gpu
 from tritune.common.metrics import BYTES_PER_MB, GPU_MEMORY, GPU_POWER, GPU_UTILIZATION
 from tritune.common.outcome import GpuReading
 from tritune.common.trial import Server
 
-_ORDER = "CUDA_DEVICE_ORDER"
 # The driver's reasons for lowering a clock. Idling and the owner's own settings are left out.
 _THROTTLE_REASONS = {
     0x04: "its power limit",
@@ -63,7 +62,7 @@ class Nvml:
     def visible(self, environment: Mapping[str, str]) -> list[Gpu]:
         """Returns the GPUs that a CUDA program sees in that environment, in its order."""
         is_alike = len({gpu.name for board in self._boards for gpu in board}) <= 1
-        boards = self._boards if is_alike or environment.get(_ORDER) == "PCI_BUS_ID" else self._fastest_first
+        boards = self._boards if is_alike or environment.get(GPU_ORDER) == BY_BUS else self._fastest_first
         if VISIBLE_GPUS not in environment:
             return [gpu for board in boards or self._boards for gpu in board]
         found: list[Gpu] = []
@@ -71,7 +70,7 @@ class Nvml:
             if name.isdecimal() and boards is None:
                 raise InputError(
                     f"This host has GPUs of several kinds, and CUDA does not say which of them is {name} in "
-                    f"{VISIBLE_GPUS}. Name them by UUID there, or set {_ORDER}=PCI_BUS_ID. It has: {self.describe()}."
+                    f"{VISIBLE_GPUS}. Name them by UUID there, or set {GPU_ORDER}={BY_BUS}. It has: {self.describe()}."
                 )
             gpus = (
                 [gpu for board in (boards or [])[int(name) :][:1] for gpu in board]
@@ -85,15 +84,24 @@ class Nvml:
 
     def asked_for(self, server: Server) -> list[Gpu] | None:
         """Returns the GPUs that a server's own variables give it, or None if they say nothing."""
-        if not server.environment.keys() & {VISIBLE_GPUS, _ORDER}:
+        if not server.environment.keys() & {VISIBLE_GPUS, GPU_ORDER}:
             return None
-        gpus = self.visible({_ORDER: os.environ.get(_ORDER, "")} | server.environment)
+        gpus = self.visible({GPU_ORDER: os.environ.get(GPU_ORDER, "")} | server.environment)
         names = [name.strip() for name in server.environment.get(VISIBLE_GPUS, "").split(",")]
         # CUDA would pass over these in silence. -1 is the usual way to ask for no more GPUs.
         lacking = [name for name in names[len(gpus) :][:1] if name.isdecimal() or name.startswith(("GPU-", "MIG-"))]
         if lacking and self._boards and lacking[0] not in names[: len(gpus)]:
             raise InputError(f"There is no GPU '{lacking[0]}'. Mend {VISIBLE_GPUS}; this host has: {self.describe()}.")
         return gpus
+
+    def indices(self) -> dict[str, int]:
+        """Returns each GPU's index in the order of the bus, by its UUID.
+
+        It is empty where CUDA would count otherwise, as it does with MIG instances, or once a board is lost.
+        """
+        if any(not board or board[0].uuid.startswith("MIG-") for board in self._boards):
+            return {}
+        return {board[0].uuid: index for index, board in enumerate(self._boards)}
 
     def describe(self) -> str:
         return ", ".join(f"{i} ({gpu.uuid})" for i, board in enumerate(self._boards) for gpu in board) or "none"
@@ -159,7 +167,7 @@ class Nvml:
     @functools.cached_property
     def _fastest_first(self) -> list[list[Gpu]] | None:
         """Returns the boards in CUDA's usual order, or None where CUDA cannot be asked."""
-        environment = {name: value for name, value in os.environ.items() if name not in (VISIBLE_GPUS, _ORDER)}
+        environment = {name: value for name, value in os.environ.items() if name not in (VISIBLE_GPUS, GPU_ORDER)}
         command = [sys.executable, "-I", "-S", cuda_order.__file__]
         try:
             answer = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60, check=True)

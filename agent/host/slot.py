@@ -16,6 +16,7 @@ class Slot:
     gpus: tuple[Gpu, ...] = ()
     cores: tuple[int, ...] = ()  # Empty where the slot has all of the host's.
     clients: set[int] = field(default_factory=set)  # The process ids of the load generators that run now.
+    gpu_indices: dict[str, int] = field(default_factory=dict)  # By UUID. Empty where only a UUID names a GPU.
 
     @property
     def usable_cores(self) -> set[int]:

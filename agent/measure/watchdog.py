@@ -10,6 +10,8 @@ from tritune.agent.host import process
 from tritune.agent.host.nvml import Nvml
 from tritune.agent.host.slot import Slot
 from tritune.agent.measure.loader import Loader
+from tritune.agent.servers import engine_failures
+from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.agent.servers.triton_client import TritonError
 from tritune.common import outcome
 
@@ -45,9 +47,14 @@ async def explain(error: Exception, loader: Loader, nvml: Nvml) -> outcome.Failu
             failure = replace(failure, log=(*failure.log, *lines)[-MOST_LOG_LINES:])
         if failure.kind == outcome.CRASHED and served:
             failure = replace(failure, server_died=failure.server_died or await launcher.has_died())
+        # An engine gets its first request before it counts as served.
+        had_requests = served or (isinstance(launcher, OpenAiLauncher) and not failure.is_slow_load)
+        if had_requests and failure.kind in (outcome.MODEL_ERROR, outcome.CRASHED, outcome.TIMEOUT):
+            failure = engine_failures.with_logged_errors(failure, await launcher.logged_errors())
         is_answer = failure.kind in (outcome.MODEL_ERROR, outcome.OUT_OF_MEMORY)
         if is_answer and served and await served.has_stopped_working():
             hint = "The model had worked, and now fails even a lone request. Look for a resource that runs out."
-            failure = replace(failure, stays_broken=True, hint=hint)
+            is_explained = failure.kind == outcome.OUT_OF_MEMORY and failure.hint
+            failure = replace(failure, stays_broken=True, hint=failure.hint if is_explained else hint)
     # Until one inference has worked, nothing that went wrong can be the load's doing.
     return replace(failure, whole_variant=(failure.whole_variant or not has_worked) and not failure.worth_retrying)

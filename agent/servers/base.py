@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import psutil
 
 from tritune.agent.host.slot import Slot
-from tritune.common.hardware import VISIBLE_GPUS, Gpu, Hardware
+from tritune.common.hardware import BY_BUS, GPU_ORDER, VISIBLE_GPUS, Gpu, Hardware
 from tritune.common.outcome import GpuReading
 from tritune.common.trial import ModelSetup, Server
 
@@ -38,8 +38,19 @@ class Launcher(abc.ABC):
     async def fetch(self) -> None:  # noqa: B027
         """Fetches what the server needs in order to start. This may take far longer than a start."""
 
-    def gpu_environment(self) -> dict[str, str]:
-        return {VISIBLE_GPUS: ",".join(gpu.uuid for gpu in self.local_gpus)} if self.local_gpus else {}
+    def gpu_environment(self, is_isolated: bool = False) -> dict[str, str]:
+        """Returns the variables that give a program its GPUs, by index where it can: engines take UUIDs badly.
+
+        A program that `is_isolated`, as in a container, has no other GPUs, so that these are numbered from 0.
+        """
+        if not self.local_gpus:
+            return {}
+        if not self.slot.gpu_indices:
+            return {VISIBLE_GPUS: ",".join(gpu.uuid for gpu in self.local_gpus)}
+        indices = [self.slot.gpu_indices[gpu.uuid] for gpu in self.local_gpus]
+        if is_isolated:
+            indices = [sorted(indices).index(index) for index in indices]
+        return {VISIBLE_GPUS: ",".join(map(str, indices)), GPU_ORDER: BY_BUS}
 
     async def endpoint_readings(self) -> tuple[GpuReading, ...]:
         return ()
@@ -47,10 +58,18 @@ class Launcher(abc.ABC):
     def processes(self) -> Sequence[psutil.Process]:
         return ()
 
+    def find_processes(self) -> Sequence[psutil.Process]:
+        """Looks the server's processes up afresh, as they come and go while it loads."""
+        return ()
+
     def trouble(self) -> str:
         return ""
 
     async def log(self) -> list[str]:
+        return []
+
+    async def logged_errors(self) -> list[str]:
+        """Returns the first errors that the server has logged since it was ready, or since the last call."""
         return []
 
     async def unread_log(self) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -21,12 +22,15 @@ from tritune.agent.servers.server_log import ServerLog
 from tritune.common import engines, tasks
 from tritune.common.errors import InputError
 from tritune.common.hardware import Gpu, Hardware
+from tritune.common.tree import sent_copy_of
 from tritune.common.trial import ModelSetup, Server
 
 _POLL_S = 0.05
 _VERSION_S = 60.0  # vLLM imports PyTorch before it says anything.
 _DYING_S = 1.0  # A server that has dropped its connections may take a moment to end.
-_VERSION = re.compile(r"^(?:version: )?(\d[\w.+-]*(?: \(\w+\))?)$", re.MULTILINE)
+# As in "0.11.0", "sglang version: 0.5.9" and "version: 0.4.1-dev (build 11026, commit b49650adb)".
+_VERSION = re.compile(r"^(?:(?:sglang )?version: )?(\d[\w.+-]*(?: \([\w ,]+\))?)$", re.MULTILINE)
+_ASKS_FOR_VERSION = {"vllm": "--version", "llama-server": "--version", "sglang": "version"}
 
 
 class CommandLauncher(OpenAiLauncher):
@@ -51,7 +55,8 @@ class CommandLauncher(OpenAiLauncher):
         server, (port,) = self.server, free_ports(1)
         sent = [self.slot.repository / model.name / server.model_path for model in models if model.tree]
         path = str(sent[0]) if sent else server.model_path
-        command = [word.replace(engines.PORT, str(port)).replace(engines.MODEL_PATH, path) for word in self._command]
+        words = map(self._sent_or_same, self._command)
+        command = [word.replace(engines.PORT, str(port)).replace(engines.MODEL_PATH, path) for word in words]
         # A Python server's log would otherwise wait in a buffer.
         environment = {"PYTHONUNBUFFERED": "1"} | server.environment | self.gpu_environment()
         folder, output = Path(server.local_folder or self.slot.folder), self._log.open()
@@ -65,10 +70,13 @@ class CommandLauncher(OpenAiLauncher):
         assert self._child is not None
         while not await self._is_ready():
             if (status := self._child.returncode) is not None:
-                raise engine_failures.ended_at_start(self.server, status, await self.log())
+                raise engine_failures.ended_at_start(
+                    self.server, status, [*await self.logged_errors(), *await self.log()]
+                )
             await asyncio.sleep(_POLL_S)
+        self._log.take_errors()  # It got over those.
         api = await super().connect(name)
-        self._processes = process.descendants(self._child.pid)
+        self._processes = self.find_processes()
         return api
 
     async def stop(self) -> None:
@@ -80,6 +88,9 @@ class CommandLauncher(OpenAiLauncher):
 
     def processes(self) -> Sequence[psutil.Process]:
         return self._processes
+
+    def find_processes(self) -> list[psutil.Process]:
+        return process.descendants(self._child.pid) if self._child else []
 
     def trouble(self) -> str:
         if self._child is None or not self._processes:  # Until it is ready, `connect` says why it ended.
@@ -96,8 +107,16 @@ class CommandLauncher(OpenAiLauncher):
     async def log(self) -> list[str]:
         return [without_key(line, self.server.key_variable) for line in self._log.last_lines()]
 
+    async def logged_errors(self) -> list[str]:
+        return [without_key(line, self.server.key_variable) for line in self._log.take_errors()]
+
     async def unread_log(self) -> str:
         return without_key(self._log.take_unread(), self.server.key_variable)
+
+    def _sent_or_same(self, word: str) -> str:
+        """Returns the path of our copy of the file that a word names, if the coordinator has sent one."""
+        copy = self.slot.repository / sent_copy_of(word)
+        return str(copy) if os.path.isfile(copy) else word
 
     async def _is_ready(self) -> bool:
         """Engines listen before their model is loaded, and until then answer 503."""
@@ -107,15 +126,9 @@ class CommandLauncher(OpenAiLauncher):
         return status not in (NO_ANSWER, 503)
 
     async def _version(self) -> str:
-        """Asks only a program that is known to tell. Someone's script might start a server instead."""
-        program, *arguments = self._command
-        if Path(program).name in ("vllm", "llama-server"):
-            command = [program, "--version"]
-        elif arguments[:2] == ["-m", "sglang.launch_server"]:
-            command = [program, "-c", "import importlib.metadata as m; print(m.version('sglang'))"]
-        else:
+        if not (command := _version_command(self._command)):
             return ""
-        child = await process.spawn(command, self.server.environment, Path.home())
+        child = await process.spawn(command, self.server.environment, Path(self.server.local_folder or Path.home()))
         try:
             output, _ = await tasks.wait_for(child.communicate(), _VERSION_S)
         except asyncio.TimeoutError:
@@ -123,3 +136,18 @@ class CommandLauncher(OpenAiLauncher):
         finally:
             await process.end(child)
         return match[1] if (match := _VERSION.search(output.decode(errors="replace"))) else ""
+
+
+def _version_command(words: Sequence[str]) -> list[str]:
+    """Returns the command that prints the engine's version, behind any wrapper such as `env` or `uv run`.
+
+    Only a program that is known to tell is asked. Someone's script might start a server instead.
+    """
+    for place, (word, following) in enumerate(pairwise([*words, ""])):
+        if word == "-m" and (package := following.partition(".")[0]) in ("vllm", "sglang"):
+            return [*words[:place], "-c", f"import importlib.metadata as m; print(m.version('{package}'))"]
+        name = Path(word).name
+        is_program = place == 0 or following == "serve" or name == "llama-server"  # And not an argument of that name.
+        if name in _ASKS_FOR_VERSION and is_program:
+            return [*words[: place + 1], _ASKS_FOR_VERSION[name]]
+    return []

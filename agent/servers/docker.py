@@ -18,8 +18,10 @@ from tritune.agent.host.plain_path import is_plain
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import command_line
 from tritune.agent.servers.local import free_ports
+from tritune.agent.servers.server_log import errors_in
 from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import outcome, tasks
+from tritune.common.digest import digest
 from tritune.common.errors import InputError, RunError
 from tritune.common.hardware import Gpu
 from tritune.common.trial import Docker, ModelSetup, Server
@@ -31,6 +33,7 @@ _LOG_MARK = 500  # Characters by which the end of the last reading is found agai
 # Docker's own are too small for pinned memory and for the Python backend.
 _SHM_SIZE = "1g"
 _ULIMITS = ("memlock=-1", "stack=67108864")
+_CACHES = Path("/root/.cache")  # Where engines keep what they have downloaded and compiled.
 
 
 class DockerLauncher(TritonLauncher):
@@ -83,10 +86,14 @@ class DockerLauncher(TritonLauncher):
             raise diagnose(outcome.HOST, f"Triton's container {outcome.ENDED_AT_START}.", await self.log(), hint)
 
     async def hand_over(self) -> None:
+        self.find_processes()
+
+    def find_processes(self) -> Sequence[psutil.Process]:
         with contextlib.suppress(psutil.Error, KeyError, ValueError):  # Visible only where the daemon is local.
             root = psutil.Process(self._container.attrs["State"]["Pid"])
             family = [root, *root.children(recursive=True)]
             self._processes = family if any("triton" in member.name() for member in family) else []
+        return self._processes
 
     async def stop(self) -> None:
         await super().stop()
@@ -99,6 +106,9 @@ class DockerLauncher(TritonLauncher):
 
     async def log(self) -> list[str]:
         return (await self._logs(_LOG_LINES)).splitlines()
+
+    async def logged_errors(self) -> list[str]:
+        return errors_in(await self._logs("all"))
 
     async def unread_log(self) -> str:
         text = await self._logs("all")
@@ -114,6 +124,8 @@ class DockerLauncher(TritonLauncher):
         on_host_network = "host" in (given.get("network_mode"), given.get("network"))
         address, inner = ("127.0.0.1", ports) if on_host_network else ("0.0.0.0", _INNER_PORTS)
         program = self.server.triton_path or "tritonserver"
+        gpus = self.gpu_environment(is_isolated=not given.get("privileged"))  # A privileged container has them all.
+        mounts = [*options.mounts, *given.get("volumes", [])]
         settings = {
             "shm_size": options.shm_size or (None if given.get("ipc_mode") == "host" else _SHM_SIZE),
             "log_config": self._sdk.types.LogConfig(type="json-file", config=_LOG_LIMITS),
@@ -121,10 +133,10 @@ class DockerLauncher(TritonLauncher):
             **given,
             "name": name,
             "command": [program, *command_line.arguments(self.server, name, repository, address, inner)],
-            "environment": _pairs(given.get("environment")) | self.server.environment | self.gpu_environment(),
+            "environment": _pairs(given.get("environment")) | self.server.environment | gpus,
             "ulimits": [self._ulimit(text) for text in given.get("ulimits", _ULIMITS)],
             "labels": _pairs(given.get("labels")) | options.labels | {"tritune": name},
-            "volumes": [f"{top.resolve()}:{inner_top}:ro", *options.mounts, *given.get("volumes", [])],
+            "volumes": [f"{top.resolve()}:{inner_top}:ro", *mounts, *self._cache_mount(mounts)],
         }
         if not on_host_network:
             settings["ports"] = {f"{a}/tcp": ("127.0.0.1", b) for a, b in zip(_INNER_PORTS, ports, strict=True)}
@@ -132,6 +144,15 @@ class DockerLauncher(TritonLauncher):
             uuids = [gpu.uuid for gpu in self.local_gpus]
             settings["device_requests"] = [self._sdk.types.DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])]
         return self._engine.containers.create(options.image, **settings)
+
+    def _cache_mount(self, mounts: Sequence[str]) -> list[str]:
+        """Returns a volume that keeps the caches from one start to the next, unless the user's `mounts` hold them.
+
+        Each image has its own, as Docker fills a new volume with what the image has in that folder.
+        """
+        if any(_CACHES.is_relative_to(mount.split(":")[:2][-1]) for mount in mounts):
+            return []
+        return [f"tritune-cache-{digest(self._engine.images.get(self._options.image).id)}:{_CACHES}"]
 
     def _ulimit(self, text: str) -> Any:
         name, _, limits = text.partition("=")

@@ -4,6 +4,8 @@ import re
 import signal
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from tritune.agent.failures import MOST_LOG_LINES, OUT_OF_MEMORY, TrialFailed
 from tritune.agent.servers.openai_client import NO_ANSWER, key_in
 from tritune.common import engines, outcome
@@ -18,6 +20,11 @@ _SHORT_CONTEXT = (
     r"|context (size |length |window )?(is )?too (small|short)"
 )
 _LONGER_CONTEXT = "Give it a longer context or fewer slots, or lower input_length and output_length."
+_NO_MEMORY = (
+    rf"{OUT_OF_MEMORY.pattern}|failed to allocate|unable to allocate|not enough (GPU )?memory"
+    r"|can('|no)t allocate memory|exit code:? -9\b"  # With -9, the kernel has killed one of its workers.
+)
+_LESS_MEMORY = "Fewer sequences or batched tokens, a shorter context, or more GPUs may fit."
 # The first that matches counts. An engine that lacks memory also says that it could not load its model.
 _AT_START = (
     (
@@ -35,7 +42,7 @@ _AT_START = (
     ),
     (
         r"larger than the available KV cache|can be stored in KV cache|No available memory for the cache"
-        r"|exceeds available \w+ cache blocks|increase --mem-fraction-static",
+        r"|exceeds available \w+ cache blocks|increase --mem-fraction-static|leave no GPU memory for the KV cache",
         outcome.OUT_OF_MEMORY,
         "too little memory is left for its cache",
         "Give it a larger share of the memory, a shorter context, or more GPUs.",
@@ -47,10 +54,10 @@ _AT_START = (
         "Lower that share, or stop other programs on the GPU.",
     ),
     (
-        OUT_OF_MEMORY.pattern + r"|failed to allocate|unable to allocate|not enough memory|cannot allocate memory",
+        _NO_MEMORY,
         outcome.OUT_OF_MEMORY,
         "it ran out of memory",
-        "Fewer sequences or batched tokens, a shorter context, or more GPUs may fit.",
+        _LESS_MEMORY,
     ),
     (_SHORT_CONTEXT, outcome.SHORT_CONTEXT, "its context is too small", _LONGER_CONTEXT),
     (r"already in use|couldn't bind", outcome.HOST, "its port was taken", "It is tried again on another."),
@@ -75,12 +82,17 @@ _AT_START = (
     ),
 )
 _TELLING = re.compile(r"error|exception|fail|unable|invalid|unknown", re.IGNORECASE)
-_LONGEST_LINE = 300
+# Warnings, models that SGLang does without, and its guess at the cause of any worker's death.
+_BESIDE_THE_POINT = re.compile(r"^.*(\bWARNING\b|\wWarning: |Ignore import error).*|If exit code is -9.*")
+_OWN_ERROR = re.compile(r"Traceback|hit an exception|Received sigquit|\w(Error|Exception): ")
+_LONGEST_LINE, _LONGEST_READ = 300, 2000
+_FIRST_ERRORS = 3
 
 
 def ended_at_start(server: Server, status: int, log: Sequence[str]) -> TrialFailed:
     name = engines.title(server.engine)
     name = name if server.engine in engines.TITLES else name.capitalize()
+    log = _to_the_point(log)
     # A usage text or a dump of settings may hold any word, so a line that tells of an error is asked first.
     telling = [line for line in log if _TELLING.search(line) and not line.startswith((" ", "usage"))]
     for lines in (telling, log[-3:]):
@@ -89,7 +101,8 @@ def ended_at_start(server: Server, status: int, log: Sequence[str]) -> TrialFail
                 flag = match.groupdict().get("flag") or ""
                 message = f"{name} did not start: {cause.format(flag=flag)}."
                 return TrialFailed(Failure(kind, message, _shown([match.string]), hint, flag=flag))
-    if status == 128 + signal.SIGKILL:
+    # SGLang kills itself after any error, which gives the same status as the kernel's kill does.
+    if status == 128 + signal.SIGKILL and not any(map(_OWN_ERROR.search, log)):
         message = f"{name} was killed as it started, most likely for want of memory."
         return TrialFailed(Failure(outcome.OUT_OF_MEMORY, message, _shown(log[-3:])))
     hint = "It must keep running in the foreground. " * (not status) + "--triton-output-path keeps its whole log."
@@ -128,9 +141,22 @@ def refusal(server: Server, url: str, status: int, text: str) -> Failure:
     return Failure(kind, said if status != 200 else f"A request failed: {text}")
 
 
+def with_logged_errors(failure: Failure, errors: Sequence[str]) -> Failure:
+    """Adds to the failure of a request what the server has logged. An engine may tell its clients nothing of use."""
+    errors = _to_the_point(errors)
+    if lacks := [line for line in errors if re.search(_NO_MEMORY, line, re.IGNORECASE)]:
+        message = f"The server ran out of memory. {failure.message}"
+        return replace(failure, kind=outcome.OUT_OF_MEMORY, message=message, log=_shown(lacks[:1]), hint=_LESS_MEMORY)
+    return replace(failure, log=tuple(dict.fromkeys([*_shown(errors[:_FIRST_ERRORS]), *failure.log]))[:MOST_LOG_LINES])
+
+
 def short_context(reason: str) -> Failure:
     message = f"The context is too small for these requests: {reason}"
     return Failure(outcome.SHORT_CONTEXT, message, hint=_LONGER_CONTEXT, whole_variant=True)
+
+
+def _to_the_point(log: Sequence[str]) -> list[str]:
+    return [kept for line in log if (kept := _BESIDE_THE_POINT.sub("", line[:_LONGEST_READ]))]
 
 
 def _shown(lines: Sequence[str]) -> tuple[str, ...]:

@@ -60,7 +60,8 @@ class LocalLauncher(TritonLauncher):
     async def load(self, models: Sequence[ModelSetup]) -> dict[str, ModelConfig]:
         served = await super().load(models)
         self._is_loaded = True
-        self._find_processes()
+        self._log.take_errors()  # It got over those.
+        self.find_processes()
         return served
 
     async def stop(self) -> None:
@@ -76,6 +77,10 @@ class LocalLauncher(TritonLauncher):
     def processes(self) -> Sequence[psutil.Process]:
         return self._processes
 
+    def find_processes(self) -> Sequence[psutil.Process]:
+        self._processes = process.descendants(self._child.pid) if self._child else []
+        return self._processes
+
     def trouble(self) -> str:
         if self._child is None:
             return ""
@@ -83,11 +88,14 @@ class LocalLauncher(TritonLauncher):
             return f"Triton ended with status {self._child.returncode}"
         # Finding them reads the whole process table, so it is done only while they may have changed.
         if not self._is_loaded or not all(one.is_running() for one in self._processes):
-            self._find_processes()
+            self.find_processes()
         return process.ailment(self._processes)
 
     async def log(self) -> list[str]:
         return self._log.last_lines()
+
+    async def logged_errors(self) -> list[str]:
+        return self._log.take_errors()
 
     async def unread_log(self) -> str:
         return self._log.take_unread()
@@ -119,7 +127,7 @@ class LocalLauncher(TritonLauncher):
         self.endpoint = command_line.endpoint(self.server, ports)
         self.metrics_url = f"http://127.0.0.1:{ports[2]}/metrics"
         self.client = await command_line.connect(self.server, self.endpoint, name, lambda: child.returncode is not None)
-        self._find_processes()
+        self.find_processes()
 
     def _working_folder(self) -> Path:
         """The Python backend imports `1.model`, and looks here first. So a model's own folder would hide all others."""
@@ -130,9 +138,6 @@ class LocalLauncher(TritonLauncher):
             if any(path.relative_to(folder).parts[0].removesuffix(".py").isdecimal() for path in hides)
             else folder
         )
-
-    def _find_processes(self) -> None:
-        self._processes = process.descendants(self._child.pid) if self._child else []
 
 
 def _unpacked_environments(pid: int, given: Mapping[str, str]) -> set[str]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import re
 from collections import deque
 
 from tritune.common import tasks
@@ -12,6 +13,16 @@ MOST_UNREAD_BYTES = 8 << 20
 _TAIL_BYTES = 1 << 16
 _PIPE_BYTES = 1 << 20
 _POLL_S = 0.02  # Waking for every line would take a core from a server that logs each request.
+_MOST_ERRORS = 50
+_ERROR = re.compile(r"(?:Error|Exception|error|what\(\)): ")
+_LONGEST_ERROR = 2000
+
+
+def errors_in(text: str) -> list[str]:
+    """Returns the lines of a log that state an error, such as the last of a traceback."""
+    if not _ERROR.search(text):
+        return []
+    return [line[:_LONGEST_ERROR] for line in text.splitlines() if _ERROR.search(line)]
 
 
 class ServerLog:
@@ -19,6 +30,7 @@ class ServerLog:
         self._pipe: int | None = None
         self._reader: asyncio.Task[None] | None = None
         self._tail = b""
+        self._errors: list[str] = []
         self._unread: deque[bytes] = deque()
         self._unread_bytes = self._dropped_bytes = 0
 
@@ -43,6 +55,12 @@ class ServerLog:
         self._read()
         return self._tail.decode(errors="replace").splitlines()
 
+    def take_errors(self) -> list[str]:
+        """Returns the first errors since the last call. The cause is among those, and what follows may be endless."""
+        self._read()
+        errors, self._errors = self._errors, []
+        return errors
+
     def take_unread(self) -> str:
         self._read()
         gap = f"[tritune left out {self._dropped_bytes:,} bytes of this log]\n" if self._dropped_bytes else ""
@@ -61,6 +79,9 @@ class ServerLog:
         except BlockingIOError:
             return 0
         if data:
+            if len(self._errors) < _MOST_ERRORS:
+                begun_line = self._tail.rpartition(b"\n")[2][-_LONGEST_ERROR:]
+                self._errors += errors_in((begun_line + data).decode(errors="replace"))[:_MOST_ERRORS]
             self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             self._unread.append(data)
             self._unread_bytes += len(data)

@@ -182,7 +182,22 @@ def test_docker_gets_the_options_and_publishes_on_loopback_only(user, engine):
     assert {binding["HostIp"] for (binding,) in host["PortBindings"].values()} == {"127.0.0.1"}
     assert {"Name": "memlock", "Soft": -1, "Hard": -1} in host["Ulimits"] and host["LogConfig"]["Config"]["max-size"]
     assert not host.get("PublishAllPorts")
+    caches = {bind for one in engine.created for bind in one["HostConfig"]["Binds"] if bind.endswith(":/root/.cache")}
+    assert len(engine.created) > 1 and len(caches) == 1 and caches <= set(host["Binds"])
     assert not engine.containers
+
+
+@pytest.mark.long
+def test_a_container_numbers_its_gpus_from_0_and_keeps_the_users_own_cache(user, gpus, engine):
+    boards = [gpus.add() for _ in range(4)]
+    sleeper(user.models)
+    options = {"triton_docker_mounts": ["/mine:/root/.cache/"], "cpu_only": True}
+    environment = {"CUDA_VISIBLE_DEVICES": "3,1"}
+    user.profile(**ONE_POINT, **options, triton_launch_mode="docker", triton_server_environment=environment)
+    settings, host = engine.created[-1], engine.created[-1]["HostConfig"]
+    assert host["DeviceRequests"][0]["DeviceIDs"] == [boards[3], boards[1]]
+    assert {"CUDA_VISIBLE_DEVICES=1,0", "CUDA_DEVICE_ORDER=PCI_BUS_ID"} <= set(settings["Env"])
+    assert [bind for bind in host["Binds"] if ".cache" in bind.split(":")[1]] == ["/mine:/root/.cache/"]
 
 
 def test_no_container_outlives_a_killed_agent(user, engine):

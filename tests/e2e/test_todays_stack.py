@@ -82,7 +82,7 @@ def test_a_fallback_to_the_cpu_stops_the_sweep_unless_the_model_asks_for_it(user
 
 @pytest.mark.long
 def test_the_users_visible_devices_are_those_of_triton_and_perf_analyzer(user, gpus):
-    first, _, third = gpus.add(), gpus.add(), gpus.add()
+    gpus.add(), gpus.add(), gpus.add()
     sleeper(user.models)
     user.environment["CUDA_VISIBLE_DEVICES"] = "1"
     sweep = user.start_profile(**QUICK, triton_server_environment={"CUDA_VISIBLE_DEVICES": "2,0"})
@@ -90,7 +90,8 @@ def test_the_users_visible_devices_are_those_of_triton_and_perf_analyzer(user, g
         found = wait_for(
             lambda name=name: [one for one in user.marked.alive(name) if "--version" not in one.info["cmdline"]]
         )
-        assert found[0].info["environ"]["CUDA_VISIBLE_DEVICES"] == f"{third},{first}"
+        assert found[0].info["environ"]["CUDA_VISIBLE_DEVICES"] == "2,0"
+        assert found[0].info["environ"]["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     sweep.finish()
     assert "no GPU '7'" in user.profile(**QUICK, triton_server_environment={"CUDA_VISIBLE_DEVICES": "0,7"}, status=2)
 

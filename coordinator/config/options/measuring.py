@@ -42,7 +42,8 @@ class MeasuringOptions(OptionGroup):
     model_load_timeout: float | None = option(
         SECONDS,
         None,
-        "The most seconds that loading a model may take. If not given: `perf_analyzer_timeout`, but at least 20.",
+        "The most seconds for which loading a model may show no [progress](measuring.md#deadlines-and-failures). If "
+        "not given: `perf_analyzer_timeout`, but at least 20.",
         IN_PROFILE_AND_MODEL,
     )
     client_max_retries: int = option(
