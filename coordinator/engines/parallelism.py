@@ -9,6 +9,7 @@ _KINDS = (
     r"tensor-parallel(-size)?|tp(-size)?",
     r"pipeline-parallel(-size)?|pp(-size)?",
     r"data-parallel(-size)?|dp(-size)?",
+    r"prefill-context-parallel(-size)?|pcp(-size)?",  # Decode context parallelism shares the tensor-parallel GPUs.
 )
 
 

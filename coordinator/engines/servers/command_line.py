@@ -1,15 +1,18 @@
 """An engine's command as a list of words: what its flags are, and how settings change them."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 
-from tritune.common.engines import PORT
+from tritune.common.engines import MODEL_PATH, PORT
 from tritune.common.errors import InputError
 from tritune.common.settings import Change, Target
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.engines.servers.programs import PROGRAMS, Program
+from tritune.coordinator.engines.servers import config_file
+from tritune.coordinator.engines.servers.programs import PROGRAMS, Program, opposite_of
 
 _FLAG = re.compile(r"--?[A-Za-z]")
+_ON_A_HUB = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")  # OWNER/MODEL, perhaps with a quantization.
 
 
 def default_command(options: Options) -> tuple[str, ...]:
@@ -20,16 +23,19 @@ def default_command(options: Options) -> tuple[str, ...]:
     if not words or words[0].startswith("-"):
         words = (*program.words, *words)
     elif len(words) == 1:  # Only where its program is.
-        words = (*words, *program.words[1:])
+        words = (*words, *(["serve"] if os.path.basename(words[0]) == "sglang" else program.words[1:]))
+    words = _with_config_apart(program, words)
     given = values_in(program, words)
     if "port" in given and given["port"] != PORT:
         raise InputError(
             f"{options.given['command']}: each slot has a port of its own. Take --port out of the command."
         )
-    if options.model_path and not any(program.model_words[-1] in word for word in words):
+    if options.model_path and not any(MODEL_PATH in word for word in words):
+        is_on_a_hub = _ON_A_HUB.fullmatch(options.model_path) and not os.path.exists(options.model_path)
+        model_words = program.hub_words if is_on_a_hub and program.hub_words else program.model_words
         # vLLM takes its model before any flag.
         place = words.index("serve") + 1 if "serve" in words else len(words)
-        words = (*words[:place], *program.model_words, *words[place:])
+        words = (*words[:place], *model_words, *words[place:])
     ours = [("--host", "127.0.0.1"), ("--port", PORT), *((switch,) for switch in program.fixed)]
     return (*words, *(word for flag in ours if program.name_of(flag[0]) not in given for word in flag))
 
@@ -39,18 +45,42 @@ def values_in(program: Program, words: Sequence[str]) -> dict[str, str]:
     return {name: value for name, value, _ in _flags(program, words)}
 
 
+def config_of(program: Program, words: Sequence[str]) -> str:
+    """Returns the file from which the engine takes further flags, if there is one."""
+    return values_in(program, words).get(config_file.FLAG, "") if program.reads_config else ""
+
+
+def values_in_config(program: Program, words: Sequence[str]) -> dict[str, str]:
+    """Returns the values in the command's config file. There are none to be had if only the agents have that."""
+    name = config_of(program, words)
+    return config_file.values_in(program, name) if os.path.isfile(name) else {}
+
+
+def all_values(program: Program, words: Sequence[str]) -> dict[str, str]:
+    """Returns the values that the engine gets: those in the command, and the rest from its config file."""
+    given, filed = values_in(program, words), values_in_config(program, words)
+    return {name: value for name, value in filed.items() if opposite_of(name) not in given} | given
+
+
 def changed(program: Program, words: Sequence[str], changes: Sequence[Change]) -> tuple[str, ...]:
     """A setting takes the place of the command's own flag, at the end. A change's key is the flag as it is written."""
     for change in (change for change in changes if change.target == Target.FLAG):
         flag = str(change.keys[0])
-        name = program.name_of(flag)
-        old = {place for own, _, places in _flags(program, words) if own in (name, f"no-{name}") for place in places}
+        names = (program.name_of(flag), opposite_of(program.name_of(flag)))
+        old = {place for own, _, places in _flags(program, words) if own in names for place in places}
         words = [word for place, word in enumerate(words) if place not in old]
-        if change.value is False and program.negates:
-            words += [f"--no-{flag.lstrip('-')}"]
-        elif change.value not in (None, False):
-            words += [flag] if change.value is True else [flag, change.value]
+        words += program.words_for(flag, change.value)
     return tuple(words)
+
+
+def _with_config_apart(program: Program, words: tuple[str, ...]) -> tuple[str, ...]:
+    """Spells `--config=FILE` as two words, as the engines pass over the other spelling in silence."""
+    for name, value, places in _flags(program, words):
+        if name == config_file.FLAG and program.reads_config and value:
+            path = os.path.expanduser(value)
+            path = os.path.abspath(path) if os.path.exists(path) else value
+            return (*words[: places.start], "--config", path, *words[places.stop :])
+    return words
 
 
 def _flags(program: Program, words: Sequence[str]) -> Iterator[tuple[str, str, range]]:

@@ -8,7 +8,7 @@ from tritune.common.trial import Server
 from tritune.coordinator.config.nodes import Node
 from tritune.coordinator.engines.paths import SettingPath, Variable, label_of, typed
 from tritune.coordinator.engines.servers import command_line
-from tritune.coordinator.engines.servers.programs import Program
+from tritune.coordinator.engines.servers.programs import Program, opposite_of
 
 _OURS = ("port", "host")
 _SECRET = re.compile(r"api.?key|hf.token", re.IGNORECASE)
@@ -44,20 +44,34 @@ class ProgramFlag(SettingPath):
         name = program.name_of(written)
         if name in _OURS:
             raise node.error(f"an agent sets the {name}, so it cannot be tuned. Remove it.")
-        # The flags of someone's own program are passed on as they are written.
-        self._flag = f"--{name}" if program.words else written if written.startswith("-") else f"--{written}"
-        self._value = command_line.values_in(program, server.command).get(name, program.defaults.get(name))
-        self._negates = program.negates
+        is_short_form = written[0] == "-" != written[1] and name == written[1:]  # One whose long form we do not know.
+        if program.words and not is_short_form:
+            self._flag = f"--{name}"
+        else:  # As are all flags of someone's own program, it is passed on as it is written.
+            self._flag = written if written.startswith("-") else f"--{written}"
+        values = command_line.all_values(program, server.command)
+        section = name.partition(".")[0]
+        if program.words and section != name and section in values:
+            raise node.error(
+                f"the engine would drop all that you give as --{section} in favour of this one key. Give those keys as "
+                f"--{section}.KEY VALUE, or tune whole sections as `flag:{section}`."
+            )
+        self._program, self._value = program, values.get(name, program.defaults.get(name))
+        self._is_turned_off = opposite_of(name) in values
+        self._is_in_config = name in command_line.values_in_config(program, server.command)
 
     def current(self) -> Choice:
+        if self._is_turned_off and not self._is_left_out(False):
+            return self.read(Node("false", ""))
         if self._value is None:
             return Choice(UNSET, None, (Change(Target.FLAG, (self._flag,), None),))
-        return self.read(
-            Node(self._value, "", is_quoted=self._value in ("true", "false")) if self._value else Node("true", "")
-        )
+        if not self._value:
+            return self.read(Node("true", ""))
+        is_switch = self._program.words_for(self._flag, True) == [self._flag]
+        return self.read(Node(self._value, "", is_quoted=is_switch and self._value in ("true", "false")))
 
     def is_current(self, choice: Choice) -> bool:
-        is_left_out = choice.value is False and self._value is None and not self._negates
+        is_left_out = choice.value is False and self._value is None and self._is_left_out(False)
         return is_left_out or super().is_current(choice)
 
     def read(self, node: Node) -> Choice:
@@ -66,7 +80,12 @@ class ProgramFlag(SettingPath):
         if isinstance(node.value, dict | list):
             return Choice(label_of(value), value, (Change(Target.FLAG, (self._flag,), json.dumps(value)),))
         word = value if value is None or isinstance(value, bool) else node.text("one value")
+        if self._is_in_config and self._is_left_out(word):
+            raise node.error(f"the engine's config file sets {self._flag}, which no flag undoes. Take it out of there.")
         label = UNSET if value is None else str(node.value)
         return Choice(
             label, typed(node) if isinstance(value, str) else value, (Change(Target.FLAG, (self._flag,), word),)
         )
+
+    def _is_left_out(self, value: str | bool | None) -> bool:
+        return not self._program.words_for(self._flag, value)
