@@ -5,14 +5,14 @@ from pathlib import Path
 
 from tritune.common.engines import COMMAND, OPENAI
 from tritune.common.errors import InputError
+from tritune.common.tree import sent_copy_of
 from tritune.common.trial import Server
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.servers.command_line import default_command
+from tritune.coordinator.engines.servers.engine import ProgramEngine
 from tritune.coordinator.engines.servers.programs import PROGRAMS
 from tritune.coordinator.plan import files
 from tritune.coordinator.plan.files import Source
-
-_DECIDING = (".py", ".sh", ".yaml", ".yml", ".toml", ".jinja", ".gguf")
 
 
 def has_own_agent(options: Options) -> bool:
@@ -61,10 +61,7 @@ def model_sources(model: Options) -> dict[str, Source | None]:
     }
 
 
-def named_files(model: Options) -> dict[str, Source | None]:
-    """Returns the scripts, settings and weights that the command names. An edit of one must not find the old results.
-
-    Other files are left out, as a server's own log may be named too.
-    """
-    paths = (Path(word) for word in model.command if word.startswith("/") and os.path.isfile(word))
-    return {str(place): path for place, path in enumerate(path for path in paths if path.suffix in _DECIDING)}
+def config_sources(model: Options) -> dict[str, Source | None]:
+    """Returns the engine's config files, by their places on an agent. They travel, so what we read is what runs."""
+    names = ProgramEngine(model.engine).config_files(server_of(model), model.tune)
+    return {sent_copy_of(name): Path(name) for name in names if os.path.isfile(name)}

@@ -43,7 +43,7 @@ class Bundle:
         if isinstance(source, bytes):
             sha256, size = hashlib.sha256(source).hexdigest(), len(source)
         else:
-            sha256, size = _hash(source), source.stat().st_size
+            sha256, size = hash_of(source), source.stat().st_size
         self.blobs[sha256] = (size, source)
         return sha256, size
 
@@ -83,7 +83,7 @@ def walk(
             raise InputError(f"{entry} is a link to {os.readlink(entry)}, which does not exist. Mend or remove it.")
 
 
-def _hash(path: Path) -> str:
+def hash_of(path: Path) -> str:
     """Returns a file's SHA-256.
 
     A large file's hash is remembered, for as long as the file's change time stays the same.

@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,15 +13,18 @@ from tritune.common.engines import TRITON
 from tritune.common.errors import suggest
 from tritune.common.language import INPUT_LENGTH_KEYS, OUTPUT_LENGTH_KEYS, PROMPT_KEYS
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
+from tritune.common.settings import Setting
 from tritune.common.trial import Docker, Flag, Server, Settings, flag_values
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.output_paths import written_paths
-from tritune.coordinator.plan import beside, engine_server, files
+from tritune.coordinator.plan import beside, engine_server, files, named_files
 from tritune.coordinator.plan.beside import Beside
 from tritune.coordinator.plan.inputs import Inputs, gather
+from tritune.coordinator.plan.named_files import NamedFiles
 from tritune.coordinator.plan.parts import Part, PartFinder
 from tritune.coordinator.plan.repository import Repository
+from tritune.coordinator.plan.server_writes import ServerWrites
 from tritune.coordinator.traffic.request_log import read_log
 
 _SHORTEST_LOAD_TIMEOUT_S = 20
@@ -38,7 +41,12 @@ class Subject:
     inputs_hash: str = ""  # Of the input files as the user gave them.
     inputs_tree: str = ""  # Those that a server needs, such as certificates. A plan adds the input data.
     beside: Beside = field(default_factory=Beside)
-    command_files: str = ""  # The hash of those that an engine's command names.
+    named_hash: str = ""  # Of the files that the default config names, outside the models' folders.
+    _named: NamedFiles | None = None  # Set once the files are hashed.
+
+    @functools.cached_property
+    def server_writes(self) -> ServerWrites:
+        return ServerWrites(Path(self.options.checkpoint_directory))
 
     @property
     def name(self) -> str:
@@ -86,16 +94,40 @@ class Subject:
         bundle = self.bundle if self.sends_files else files.Bundle()
         for part in self.parts.values() if self.repository else ():
             part.tree = bundle.add_tree(files.model_files(repository / part.name, part.config_file))
+        named = self._hash_named_files()
         if not self.is_triton:
             weights = engine_server.model_sources(self.lead)
-            self.parts[self.name].tree = bundle.add_tree(weights) if weights else ""
-            self.command_files = files.Bundle().add_tree(engine_server.named_files(self.lead))
+            # A folder that is served where it lies may get files of the server's own, which do not count.
+            is_served_in_place = not self.sends_files and None in weights.values()
+            tree = named.hash_of([("", self.server().model_path)]) if is_served_in_place else ""
+            self.parts[self.name].tree = tree or (bundle.add_tree(weights) if weights else "")
+            if self.sends_files and (configs := engine_server.config_sources(self.lead)):
+                self.beside = Beside(trees=(self.bundle.add_tree(configs),))
         if self.repository and not self.is_remote:
             self.beside = beside.find(list(self.parts.values()), self.repository, self.server(), self.bundle)
         sources = {path: source for one in self.inputs.values() for path, source in one.sources.items()}
         self.inputs_hash = files.Bundle().add_tree(sources) if sources else ""
         sources = {path: source for one in self.inputs.values() for path, source in one.other_sources.items()}
         self.inputs_tree = self.bundle.add_tree(sources) if sources else ""
+
+    def with_file_hashes(self, settings: Sequence[Setting]) -> Sequence[Setting]:
+        return list(map(self._named.stamped, settings)) if self._named else settings
+
+    def _hash_named_files(self) -> NamedFiles:
+        options, server = self.options, self.server()
+        folders = [part.folder for part in self.parts.values() if part.folder]
+        ours = [path for path, _ in written_paths(options)] + [Path(one) for one in [options.config_file] if one]
+        mounts = server.docker.mounts if server.docker else ()
+        named = self._named = NamedFiles(self.server_writes, [Path.cwd(), *folders], [*ours, *folders], mounts)
+        words = [word for place, word in enumerate(server.command) if place or "/" in word]  # Or it is on PATH.
+        values = [*named_files.in_words(words), *((flag.name, flag.value) for flag in server.flags)]
+        # Of Triton's PYTHONPATH, only the modules that a model imports count.
+        values += [pair for pair in server.environment.items() if pair[0] != "PYTHONPATH" or not self.is_triton]
+        for part in self.parts.values():
+            values += named_files.in_model(part)
+            named.hash_of(named_files.in_section("", part.options.tune))  # Now, before any server can write to them.
+        self.named_hash = named.hash_of(values)
+        return named
 
     def server(self, streams: bool = False) -> Server:
         if not self.is_triton:
@@ -174,6 +206,8 @@ class Subject:
             )
             for name, model in self.entries.items()
         ]
+        command = self._named.steady(server.command) if self._named else server.command
+        of_an_engine = [server.engine, command, hub_name, self.named_hash or files.Bundle().add_tree({})]
         return digest(
             sorted((part.name, part.tree) for part in self.parts.values()),
             self.inputs_hash,
@@ -185,7 +219,7 @@ class Subject:
             *self.beside.hashes,
             *["own gpus"] * (bool(self.lead.gpu_counts) and names_gpus),  # 0.1.0 measured these on other GPUs.
             *(inputs.log.digest for inputs in self.inputs.values() if inputs.log),
-            *[] if self.is_triton else [server.engine, server.command, hub_name, self.command_files],
+            *filter(None, [self.named_hash]) if self.is_triton else of_an_engine,
         )
 
 

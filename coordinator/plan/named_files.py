@@ -1,0 +1,206 @@
+"""The files and folders that a command, a variable or a setting names. An edit must not find the old measurements.
+
+Any word may be a path, whatever its suffix. What the server itself writes is left out, or no run would ever resume.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from tritune.common.digest import digest
+from tritune.common.errors import InputError
+from tritune.common.settings import Choice, Setting
+from tritune.common.text import read_text
+from tritune.coordinator.config import nodes
+from tritune.coordinator.config.nodes import Node
+from tritune.coordinator.engines.triton.whole_engines import SPACES
+from tritune.coordinator.plan import files
+from tritune.coordinator.plan.parts import Part
+from tritune.coordinator.plan.server_writes import ServerWrites
+
+Named = tuple[str, str]  # A value, after the name of its flag, variable or key.
+
+_MOST_FILES = 5000  # A folder with more is no model's, but a data set or a whole disk.
+_MOST_SETTINGS_BYTES = 1 << 16
+_WORD = re.compile(r"""[^\s=,:;"'{}\[\]@]+""")  # As within `a=/x,b=/y`, JSON, or a shell's command.
+_PLACE = r"[-_]?(file(name)?|dir(ectory)?|folder|path|root|prefix)?"
+# These name what a server writes. A switch such as --disable-log is followed by something else.
+_WRITTEN = re.compile(
+    rf"(?!-*(no|enable|disable)[-_])([\w-]*[-_])?(logs?|cache|download|out|output|save|dump|trace|te?mp|pid){_PLACE}",
+    re.I,
+)
+# These name where programs are looked for, or credentials, which decide no measurement.
+_IRRELEVANT = re.compile(r"PATH|LD_LIBRARY_PATH|((HF|CUDA|TORCH|TRITON|XDG_\w+)_)?HOME|[\w-]*(\bssl-[\w-]+|key-file)")
+_NOT_FILES = ("/dev", "/proc", "/sys")
+
+
+def in_words(words: Sequence[str]) -> Iterator[Named]:
+    """Yields each word of a command, with the flag before it if there is one."""
+    for before, word in itertools.pairwise(["", *words]):
+        yield (_last_word(before) if re.fullmatch(r"-[\w.-]+", before) else ""), word
+
+
+def in_section(name: str, value: Any) -> Iterator[Named]:
+    """Yields each text within nested sections and lists, with the key that is nearest to it."""
+    if isinstance(value, Node):
+        value = value.value
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, child in value.items():
+            yield from in_section(name if key == "string_value" else _last_word(str(key)), child)
+    elif isinstance(value, list | tuple):
+        for child in value:
+            yield from in_section(name, child)
+
+
+def in_file(path: Path) -> Iterator[Named]:
+    """Yields the values in a small JSON or YAML file, which may name further files."""
+    with contextlib.suppress(InputError, OSError):
+        if path.suffix.lower() in (".json", ".yaml", ".yml") and path.stat().st_size < _MOST_SETTINGS_BYTES:
+            yield from in_section("", nodes.parse(read_text(path, 1), str(path), lambda _: None))
+
+
+def in_model(part: Part) -> Iterator[Named]:
+    """Yields a Triton model's parameters, and the values in the files of settings that an engine or `tune` reads."""
+    yield from sorted((name, value.string_value) for name, value in part.config.parameters.items())
+    yield from in_section("", part.options.model_config_parameters)
+    if part.folder:
+        tuned = {part.folder / name.strip() for name in _tuned_files(part.options.tune)}
+        for path in sorted({*tuned, *(path for name in SPACES for path in part.folder.glob(f"[0-9]*/{name}"))}):
+            yield from in_file(path)
+
+
+def _tuned_files(section: Node | None) -> Iterator[str]:
+    """Yields the PATH of each `file:PATH:KEY`."""
+    for path, child in section.value.items() if section and isinstance(section.value, dict) else ():
+        if path.startswith("file:"):
+            yield path.split(":")[1]
+        elif path == "file" and isinstance(child.value, dict):
+            yield from (name.partition(":")[0] for name in child.value)
+        yield from _tuned_files(child)
+
+
+class NamedFiles:
+    """Hashes what values name. Each path is read once, so that one run has one view of it."""
+
+    def __init__(
+        self, writes: ServerWrites, bases: Sequence[Path], skipped: Collection[Path], mounts: Sequence[str]
+    ) -> None:
+        """Relative paths start at any of the `bases`. What is `skipped` is our own output, or is hashed elsewhere."""
+        self._writes, self._bases = writes, bases
+        self._skipped = {*(path.resolve() for path in skipped), *map(Path, _NOT_FILES)}
+        self._mounts = [mount.split(":")[:2] for mount in mounts]
+        self._hashes: dict[Path, str] = {}
+
+    def hash_of(self, values: Iterable[Named]) -> str:
+        """Returns one hash of all that the values name, which is empty if they name nothing."""
+        paths = dict.fromkeys(path for value in values for path in self._paths_in(*value))
+        hashes = list(filter(None, map(self._hash, paths)))
+        return digest(hashes) if hashes else ""
+
+    def stamped(self, setting: Setting) -> Setting:
+        """Returns the setting with the hash of its files on each choice, so that an edit outdates only that choice."""
+
+        def stamp(choice: Choice) -> Choice:
+            values = (pair for one in choice.changes for pair in in_section(_name_of(one.keys), one.value))
+            return structs.replace(choice, files=self.hash_of(values))
+
+        return structs.replace(setting, choices=tuple(map(stamp, setting.choices)), default=stamp(setting.default))
+
+    def steady(self, words: Sequence[str]) -> list[str]:
+        """Returns a command that is the same whether or not the server's own files exist yet.
+
+        A word that names an existing file has been given its whole path.
+        """
+        return [
+            os.path.abspath(os.path.expanduser(word))
+            if _WRITTEN.fullmatch(name) and re.search("[/.]", word)
+            else self._writes.first_spelling(word)
+            for name, word in in_words(words)
+        ]
+
+    def _paths_in(self, name: str, text: str) -> Iterator[Path]:
+        for word in _possible_paths(name, text):
+            for base in self._bases:
+                path = Path(os.path.abspath(base / self._on_this_host(word)))
+                if not os.path.lexists(path):
+                    self._writes.expect(path, word)
+                yield path
+
+    def _on_this_host(self, word: str) -> str:
+        for outer, inner in self._mounts:
+            if Path(word).is_relative_to(inner):
+                return str(outer / Path(word).relative_to(inner))
+        return os.path.expanduser(word)
+
+    def _hash(self, path: Path) -> str:
+        if path not in self._hashes:
+            self._hashes[path] = ""  # A file of settings may name itself.
+            found = self._files_at(path)
+            if found is not None:
+                self._writes.watch(path, self._files_at)
+                hashes = {str(one.relative_to(path)): self._writes.hash_of(one) for one in found}
+                inner = self.hash_of(in_file(path)) if hashes.get(".") else ""
+                listing = sorted((name, sha256) for name, sha256 in hashes.items() if sha256)
+                self._hashes[path] = digest(listing, inner) if listing else ""
+        return self._hashes[path]
+
+    def _files_at(self, path: Path) -> list[Path] | None:
+        """Returns the file, or those in the folder. None for what is skipped, too large or unreadable."""
+        found = []
+        try:
+            real = path.resolve()
+            if any(real.is_relative_to(one) for one in self._skipped):
+                return None
+            if not path.is_dir():
+                return [path] if path.is_file() and path.suffix != ".log" else []
+            for count, (_, one) in enumerate(files.walk(path, is_strict=False)):
+                if count > _MOST_FILES:
+                    return None
+                if (
+                    one
+                    and one.suffix != ".log"
+                    and self._skipped.isdisjoint(_with_parents(real / one.relative_to(path)))
+                ):
+                    found.append(one)
+        except (OSError, RuntimeError, InputError):  # Such as a word too long for a path, or a link to itself.
+            return found or None
+        return found
+
+
+def _possible_paths(name: str, text: str) -> Iterator[str]:
+    """Yields a value, and each word within it, unless a name says that it is no input."""
+    if _is_no_input(name):
+        return
+    if setting := re.fullmatch(r"([\w.-]+)=([^=]*)", text):
+        yield from _possible_paths(_last_word(setting[1]), setting[2])
+        return
+    words = [word for word in _WORD.findall(text) if word.strip("./")]
+    inner = (word for before, word in itertools.pairwise(["", *words]) if not _is_no_input(before))
+    for word in dict.fromkeys([text, *inner]):
+        if word and not (word.startswith(("-", "$")) or word.isdecimal() or "\0" in word):
+            yield word
+
+
+def _is_no_input(name: str) -> bool:
+    return bool(_WRITTEN.fullmatch(name) or _IRRELEVANT.fullmatch(name))
+
+
+def _with_parents(path: Path) -> tuple[Path, ...]:
+    return (path, *path.parents)
+
+
+def _name_of(keys: Sequence[str | int]) -> str:
+    return next((_last_word(key) for key in reversed(keys) if isinstance(key, str) and key != "string_value"), "")
+
+
+def _last_word(path: str) -> str:
+    """`env:HF_HOME` gives HF_HOME, and `parameters.log_file` gives log_file."""
+    return re.split("[:.]", path.removesuffix(".string_value"))[-1]
