@@ -47,6 +47,7 @@ class Choice(Struct, frozen=True):
     label: str  # As the user wrote it.
     value: Any  # In JSON's types, for summary.json.
     changes: tuple[Change, ...] = ()
+    files: str = ""  # The hash of the files that its changes name, if they name any.
 
 
 class Setting(Struct, frozen=True):

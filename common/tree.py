@@ -1,6 +1,10 @@
 """The list of a folder's files. It travels as a blob itself, and its hash names the folder."""
 
+import os
+
 import msgspec
+
+from tritune.common.digest import digest
 
 LEVELS_ABOVE = 3  # Of the folders above a repository, in which a model can find files.
 
@@ -17,6 +21,11 @@ class Tree(msgspec.Struct, frozen=True):
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
+
+
+def sent_copy_of(word: str) -> str:
+    """Returns where, in its repository, an agent has the file that a word of an engine's command names."""
+    return f".sent/{digest(os.fsencode(word))}/{os.path.basename(word)}"
 
 
 def is_plain_name(name: str) -> bool:

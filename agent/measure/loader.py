@@ -16,7 +16,7 @@ from tritune.agent.load import workload
 from tritune.agent.measure.served import Served, SlotCache
 from tritune.agent.measure.served_engine import ServedEngine
 from tritune.agent.measure.served_models import ServedModels
-from tritune.agent.servers import launchers, readback
+from tritune.agent.servers import launchers, progress, readback
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.agent.servers.triton_client import TritonError
@@ -71,7 +71,7 @@ class Loader:
 
     async def _wait_for_engine(self, launcher: OpenAiLauncher, trial: Trial) -> Served:
         name, seconds = trial.models[0].name, trial.settings.load_timeout_s
-        api = await within(seconds, launcher.connect(name), outcome.LOADING, "model_load_timeout")
+        api = await progress.while_it_advances(seconds, launcher.connect(name), launcher)
         served = ServedEngine(launcher, api, self._nvml, self._neighbours, self.cache)
         served.placement = {name: f"{len(launcher.local_gpus)}:GPU"} if launcher.local_gpus else {}
         return served
@@ -79,7 +79,7 @@ class Loader:
     async def _load_into_triton(self, launcher: TritonLauncher, trial: Trial, gpu_count: int) -> Served:
         seconds = trial.settings.load_timeout_s
         try:
-            configs = await within(seconds, launcher.load(trial.models), outcome.LOADING, "model_load_timeout")
+            configs = await progress.while_it_advances(seconds, launcher.load(trial.models), launcher)
         except TritonError as error:
             # Many refusals say only "failed to poll from model repository". The reason is in the log.
             message = f"Triton refused to load the model: {error}"

@@ -52,6 +52,7 @@ class Host:
                 plain_path(folder) / f"slot-{index}",
                 tuple(mine[index * gpus_each : (index + 1) * gpus_each]),
                 tuple(self._cores[index * cores_each : (index + 1) * cores_each]) if slots > 1 else (),
+                gpu_indices=self.nvml.indices(),
             )
             for index in range(slots)
         ]

@@ -17,6 +17,7 @@ from tritune.coordinator.commands.options import read_options
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.fleet.fleet import read_key
+from tritune.coordinator.plan import server_writes
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import Subject, subjects
 from tritune.coordinator.report import decision, export, repositories
@@ -65,7 +66,8 @@ def sweep(
     if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
         terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
     with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
-        state, error = asyncio.run(_measure(options, found, checkpoint, terminal, stop))
+        with server_writes.watching([subject.server_writes for subject in found]):
+            state, error = asyncio.run(_measure(options, found, checkpoint, terminal, stop))
         sweeps, tally = [study.sweep for study in state.studies if study.is_planned], _tally(state)
         results = [gather(checkpoint, one, options) for one in sweeps]
         _finish(options, results, tally, error or _shortfall(state, results), terminal)

@@ -113,5 +113,6 @@ class Member:
 
 def choice_key(setting: Setting, label: str) -> str:
     """Spelt out, as the keys of stored variants depend on it."""
-    changes = [(one.target.value, one.file, one.keys, one.value) for one in setting.choice(label).changes]
-    return digest(setting.path, label, changes)
+    choice = setting.choice(label)
+    changes = [(one.target.value, one.file, one.keys, one.value) for one in choice.changes]
+    return digest(setting.path, label, changes, *filter(None, [choice.files]))

@@ -69,7 +69,8 @@ class Plan:
         self._variants: list[Variants] = []
         for name in reversed(subject.parts):  # Callers first, as their largest batches are their members' smallest.
             model = self._model(name, guided)
-            self._variants.insert(0, self.engine.variants(model, self.engine.settings(model, warn)))
+            settings = subject.with_file_hashes(self.engine.settings(model, warn))
+            self._variants.insert(0, self.engine.variants(model, settings))
             self.models.insert(0, model)
         checks.check_shared_settings([one.member for one in self._variants], [one.options for one in self.models])
         self.skipped = [skip for one in self._variants for skip in one.skipped]

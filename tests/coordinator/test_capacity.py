@@ -97,7 +97,7 @@ def test_a_burst_that_no_autoscaler_would_see_keeps_its_replicas_running(tmp_pat
     (result,), capacity = swept.results, swept.summary["best"]["capacity"]
     spec = yaml.safe_load(autoscaling.manifest(result, economics.offers(result, swept.options)[0]))["spec"]
     assert 0.3 < capacity["traffic_scale"] < 0.345 and spec["minReplicaCount"] == capacity["replicas"] == 4
-    assert len(swept.log.shown) < 14
+    assert len(swept.log.shown) < 14 and spec["triggers"][0]["metadata"]["ignoreNullValues"] == "false"
 
 
 def test_a_budget_too_small_for_anything_still_gives_one_reading():

@@ -93,13 +93,13 @@ def test_a_value_that_no_start_was_left_for_is_named(user):
     [("vllm", "--tensor-parallel-size"), pytest.param("sglang", "--tp-size", marks=pytest.mark.long)],
 )
 def test_a_model_that_needs_two_gpus_gets_them(user, gpus, engine, flag):
-    boards = [gpus.add() for _ in range(2)]
+    gpus.add(), gpus.add()
     section = {"engine": engine, "model_path": "some/model"}
     options = {"concurrency": 4, "max_starts": 7, "prices_per_hour": {"2x-test-gpu": 3.6}}
     sweep(user, section, knobs={"like": engine, "fewest_gpus": 2, "join": 3, "start_s": 0.3}, **options)
     best, starts = user.best(), engines.journal(user.folder, "start")
     assert f"{flag} 2" in best["command"] and "some/model" in best["command"] and best["gpu_count"] == 2
-    assert starts[0]["gpus"] == boards[0] and starts[-1]["gpus"] in (boards[0], ",".join(boards))
+    assert starts[0]["gpus"] == "0" and starts[-1]["gpus"] in ("0", "0,1")
     tokens = best["metrics"]["output_token_throughput"]
     assert best["metrics"]["output_token_throughput_per_gpu"] == pytest.approx(tokens / 2)
     assert best["metrics"]["prefix_cache_hit_rate"] == 0 and best["metrics"]["gpu_used_memory"] > 0

@@ -76,7 +76,10 @@ def test_a_pipeline_gets_a_plan_whose_manifest_uses_what_triton_exports(user):
         request = {"inputs": [{"name": "IN", "shape": [1, 4], "datatype": "FP32", "data": [1, 2, 3, 4]}]}
         assert server.ask("models/m/infer", request)
         exported = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.metrics_url).read().decode()
-    assert re.search(r"rate\((.*)\}\[", trigger["query"])[1] + ',version="1"} 1' in exported
+    assert (
+        "".join(re.search(r'rate\((\w+\{)namespace="default",(.*)\}\[', trigger["query"]).groups()) + ',version="1"} 1'
+        in exported
+    )
 
 
 @pytest.mark.long
