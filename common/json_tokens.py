@@ -1,11 +1,14 @@
-"""Finds the structure of a JSON file that is too large to load."""
+"""Reads users' JSON: within a limit on its depth, or by its structure alone where it is too large to load."""
 
+import json
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from tritune.common.digest import CHUNK_BYTES
 
+MOST_DEPTH = 100
+_CONTAINERS = (dict, list)
 _STRUCTURE = re.compile(rb'[\[\]{}]|"[^"\\]*(?:\\.[^"\\]*)*"|"', re.DOTALL)
 
 
@@ -23,3 +26,23 @@ def tokens(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
                 break
             yield start + match.start(), match[0]
         start, pending = start + used, data[used:]
+
+
+class TooDeep(ValueError):
+    def __str__(self) -> str:
+        return f"it nests more than {MOST_DEPTH} levels deep"
+
+
+def parse(text: str | bytes) -> Any:
+    """Returns the value of a user's JSON. It raises `TooDeep` where code that recurses might not get through it."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise TooDeep from None
+    level = [value]
+    for _ in range(MOST_DEPTH):
+        contents = (one.values() if type(one) is dict else one for one in level if type(one) in _CONTAINERS)
+        level = [inner for content in contents for inner in content if type(inner) in _CONTAINERS]
+        if not level:
+            return value
+    raise TooDeep

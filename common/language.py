@@ -22,27 +22,10 @@ OUTPUT_LENGTH = (
     "sampling_param_min_tokens",
 )
 INPUT_COUNT, OUTPUT_COUNT = "num_input_tokens", "num_output_tokens"  # The vLLM backend's own, given on request.
-# What users' files of requests call the parts of one, as `plain_key` gives it.
-PROMPT_KEYS = ("textinput", "text", "prompt", "messages")
-INPUT_LENGTH_KEYS = ("inputlength", "inputtokens", "prompttokens", "contexttokens", "requesttokens")
-OUTPUT_LENGTH_KEYS = (
-    "outputlength",
-    "outputtokens",
-    "completiontokens",
-    "generatedtokens",
-    "responsetokens",
-    "maxtokens",
-    "maxcompletiontokens",
-)
 SAMPLING = "sampling_parameters"
 TOKEN_OUTPUTS = ("output_ids", "token_ids", "output_token_ids", "tokens", "token", "text_output")
 _WORDS = re.compile("text|token|word|transcript|caption")
 _MEDIA = re.compile("audio|wav|pcm|sample|speech|frame|image|jpe?g|png|video")
-
-
-def plain_key(key: object) -> str:
-    """Returns one form for `Output Tokens`, `output_tokens` and `outputTokens`."""
-    return re.sub(r"[\W_]", "", str(key).lower())
 
 
 def takes_prompt(config: ModelConfig) -> bool:
@@ -92,3 +75,5 @@ class PromptRow(Struct, frozen=True, omit_defaults=True):
     text: str = ""  # Without it, a prompt of `input_length` is made up.
     input_length: int = 0
     output_length: int = 0
+    padding: int = 0  # The made-up words that follow a text which the user's file has shortened.
+    shared_characters: int = 0  # The start of the text that many requests have, such as a system prompt.

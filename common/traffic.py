@@ -15,6 +15,7 @@ class Traffic(Struct, frozen=True):
     scaling_rate: float  # The highest that an autoscaler would see.
     has_inputs: bool
     doubts: tuple[str, ...] = ()  # What had to be taken for granted in reading it.
+    has_only_lengths: bool = False  # Its inputs are lengths, for which prompts are made up.
 
 
 class Stretch(Struct, frozen=True):

@@ -66,8 +66,8 @@ class InputRows:
 
     def count_within(self, most_bytes: float) -> int:
         """Returns how many rows of the mean size fit into that many bytes, and at least one."""
-        size = sum(spans.bounds[-1] - spans.bounds[0] for spans in self._data if spans.bounds) / self.count
-        return max(1, int(most_bytes / size))
+        size = sum(spans.bounds[-1] - spans.bounds[0] for spans in self._data if spans.bounds)
+        return max(1, int(most_bytes * sum(map(len, self._data)) / size))
 
     def write(self, numbers: Sequence[int], target: Path) -> None:
         """Writes the given rows to an input file.

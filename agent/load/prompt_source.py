@@ -1,4 +1,7 @@
-"""The prompts that a language model gets. No two begin alike, or a prefix cache would answer for the model."""
+"""The prompts that a language model gets. Beyond what they are meant to share, no two begin alike.
+
+A prefix cache would else answer for the model.
+"""
 
 import random
 from collections.abc import Sequence
@@ -43,14 +46,20 @@ class PromptSource:
         """Returns a row of the user's, or else a made-up request. Its lengths follow from the number alone."""
         prompts, row = self._prompts, self._rows[number % len(self._rows)] if self._rows else PromptRow()
         chance = self._chance if is_fresh else random.Random(f"{prompts.seed} {number}")
-        output_length = row.output_length or self._length(number, 1, prompts.output_length, prompts.output_stddev)
         if row.text:
-            words = [*self._prefix, *chance.choices(_WORDS, k=_FRESH_WORDS * is_fresh), row.text]
+            shared, own = row.text[: row.shared_characters], row.text[row.shared_characters :]
+            fresh = chance.choices(_WORDS, k=_FRESH_WORDS) if is_fresh else []
+            parts = [shared, *fresh, own] if fresh else [row.text]
+            words = [*self._prefix, *filter(None, parts), *chance.choices(_WORDS, k=row.padding)]
         else:
             length = row.input_length or self._length(number, 0, prompts.input_length, prompts.input_stddev)
             prefix = self._prefix[: length - 1]
             words = [*prefix, *chance.choices(_WORDS, k=length - len(prefix))]
-        return Request(" ".join(words), output_length)
+        return Request(" ".join(words), self.output_length(number))
+
+    def output_length(self, number: int) -> int:
+        own = self._rows[number % len(self._rows)].output_length if self._rows else 0
+        return own or self._length(number, 1, self._prompts.output_length, self._prompts.output_stddev)
 
     def _length(self, number: int, kind: int, mean: int, deviation: int) -> int:
         """The search's short runs get lengths that are spread evenly. In repeats, long ones meet by chance."""

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,8 +26,10 @@ from tritune.common.language import (
     takes_prompt,
 )
 from tritune.common.model_config import ModelConfig
+from tritune.common.row_order import row_order
 from tritune.common.trial import Load
 
+_SAMPLED_ROWS = 32
 _STREAM = ("stream", "streaming")
 _SWITCHED_ON = (
     "exclude_input_in_output",
@@ -40,29 +43,53 @@ _KNOWN = (*TEXT, *TOKEN_IDS, *INPUT_LENGTH, *OUTPUT_LENGTH, *_STREAM, *_SWITCHED
 
 
 class FreshRows(InputRows):
-    """Stands for a file of prompts. Its own rows serve single requests, and each run gets prompts that are new."""
+    """Stands for a file of prompts, each made when it is needed. Each run gets prompts that are new.
+
+    A log's prompts may add up to gigabytes, so the file holds only a few of them, which tell the size of a row.
+    """
 
     are_fresh = True
 
-    def __init__(self, path: Path, row: Callable[[int], dict[str, Any]]) -> None:
+    def __init__(self, path: Path, row: Callable[[int, bool], dict[str, Any]], count: int) -> None:
+        sample = row_order(count, 0, 0, min(count, _SAMPLED_ROWS)).tolist()
+        _write(path, [row(number, False) for number in sample])
         super().__init__([path], in_sequence=False)
-        self._row = row
+        self._row, self.count = row, count
+
+    def first_request(self, number: int) -> dict[str, Any]:
+        return self._row(number, False)
 
     def write(self, numbers: Sequence[int], target: Path) -> None:
-        target.write_text(json.dumps({"data": list(map(self._row, numbers))}))
+        _write(target, [self._row(number, True) for number in numbers])
 
 
 def rows_for(load: Load, config: ModelConfig, streams: bool, inputs: Path, target: Path) -> FreshRows | None:
     """Writes a model's input data. It returns None if the model takes no prompt, and the file is all that it gets."""
     assert load.prompts is not None
     given, shapes = read_rows(load.prompts, inputs), given_shapes(load.flags)
-    source = PromptSource(load.prompts, given)
+    source, count = PromptSource(load.prompts, given), len(given) or load.prompts.count
 
-    def row(number: int, is_fresh: bool = True) -> dict[str, Any]:
+    def row(number: int, is_fresh: bool) -> dict[str, Any]:
         return _request(config, *source.request(number, is_fresh), shapes, streams)
 
-    target.write_text(json.dumps({"data": [row(number, False) for number in range(len(given) or load.prompts.count)]}))
-    return FreshRows(target, row) if takes_prompt(config) and not load.prompts.without_tokens else None
+    if takes_prompt(config) and not load.prompts.without_tokens:
+        return FreshRows(target, row, count)
+    _write(target, [row(number, False) for number in range(count)])
+    return None
+
+
+def asked_length(inputs: dict[str, Any]) -> int:
+    """Returns the length of answer that a request names, or 0. It takes the inputs in perf_analyzer's export."""
+    for name, value in inputs.items():
+        if name.lower() in OUTPUT_LENGTH and isinstance(value, int):
+            return value
+        if name.lower() == SAMPLING and (found := re.search(r'"max_tokens": (\d{1,9})', str(value))):
+            return int(found[1])
+    return 0
+
+
+def _write(path: Path, rows: list[dict[str, Any]]) -> None:
+    path.write_text(json.dumps({"data": rows}))
 
 
 def _request(

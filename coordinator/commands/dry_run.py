@@ -50,8 +50,11 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
             *(_describe_entry(e, space.members) for e in space.entries),
         ):
             terminal.say(f"  {line}")
-        for traffic in (inputs.log for inputs in plan.subject.inputs.values() if inputs.log):
-            terminal.say(f"  {words.describe_traffic(traffic.about)}")
+        for inputs in plan.subject.inputs.values():
+            if inputs.log:
+                terminal.say(f"  {words.describe_traffic(inputs.log.about)}")
+            for note in inputs.notes:
+                terminal.say(f"  {note}")
         if plan.wants_capacity:
             terminal.say("  Afterwards the winner is measured in an open loop, to find what one replica holds.")
             work, holds_s = work + POINTS_FOR_CAPACITY, holds_s + options.min_duration * (options.confirm != 0)

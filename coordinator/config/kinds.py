@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tritune.common.errors import suggest
 from tritune.coordinator.config.nodes import Node, Warn
@@ -23,6 +23,17 @@ class Kind:
     read: Callable[[Node, Warn], Any]
     schema: Schema
     is_section: bool = False  # As a flag it takes YAML.
+
+
+class LogColumns(NamedTuple):
+    """Holds the keys that the user has named for the parts of a log's rows, each as a dotted path."""
+
+    timestamp: str = ""
+    inputs: str = ""
+    prompt: str = ""
+    input_length: str = ""
+    output_length: str = ""
+    ignore: tuple[str, ...] = ()
 
 
 def truth(text: str) -> bool | None:
@@ -130,6 +141,15 @@ def _read_pairs(node: Node, _: Warn) -> dict[str, str]:
     return {name: "" if child.value is None else child.text("a value") for name, child in pairs.items()}
 
 
+def _read_log_columns(node: Node, _: Warn) -> LogColumns:
+    named = dict(node.mapping("a section such as {timestamp: request.start}"))
+    check_keys(named, LogColumns._fields)
+    ignored = named.pop("ignore", Node(None, node.where))
+    listed = ignored.value if isinstance(ignored.value, list) else items(ignored)  # A column's name may hold a comma.
+    keys = {part: child.text("a key of the log") for part, child in named.items()}
+    return LogColumns(**keys, ignore=tuple(item.text("a key of the log") for item in listed))
+
+
 def number(low: float = 0, high: float = 1e15, whole: bool = False) -> Kind:
     schema = {"type": ["integer" if whole else "number", "string"], "minimum": low, "maximum": high}
     return Kind("N" if whole else "NUMBER", lambda node, _: read_number(node, low, high, whole), schema)
@@ -165,3 +185,5 @@ COUNT = number(1, 10**9, whole=True)
 COUNTS = Kind("1,2,4", lambda node, _: tuple(sorted(read_whole_numbers(node))), {"anyOf": [listing(SCALAR), _RANGE]})
 PAIRS = Kind("YAML", _read_pairs, section(others=SCALAR), is_section=True)
 FACTORS = Kind("0.5,1,2", _read_factors, listing(SCALAR))
+_LOG_KEYS = dict.fromkeys(LogColumns._fields, SCALAR) | {"ignore": listing(SCALAR)}
+LOG_COLUMNS = Kind("YAML", _read_log_columns, section(_LOG_KEYS), is_section=True)

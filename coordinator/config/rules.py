@@ -146,7 +146,7 @@ def _why_unused(name: str, model: Options) -> str:
         return reason
     if declared.modes and model.engine == TRITON and model.triton_launch_mode not in declared.modes:
         return f"it is for triton_launch_mode {' or '.join(declared.modes)}"
-    if name in ("traffic_unit", "traffic_resolution") and not model.traffic:
+    if name in ("traffic_unit", "traffic_resolution", "traffic_columns") and not model.traffic:
         return "no request log is given as traffic"
     if name == "run_config_search_mode" and model.run_config_search_mode == "optuna" and model.is_open_loop:
         return "an open loop has a search of its own"

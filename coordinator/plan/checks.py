@@ -13,8 +13,10 @@ from tritune.common.trial import Flag
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.member import Member
+from tritune.coordinator.plan import request_keys
 from tritune.coordinator.plan.inputs import Inputs
 from tritune.coordinator.plan.streams import Stream, token_metric
+from tritune.coordinator.traffic.row_fields import listed, to_ignore
 
 _GUESSED_SIZE = 16
 _STREAMING_OPTIONS = (
@@ -32,8 +34,11 @@ def check_entry(
     name: str, config: ModelConfig, options: Options, inputs: Inputs, stream: Stream | None, is_whole: bool, warn: Warn
 ) -> None:
     """Unless the config `is_whole`, Triton may yet add tensors to it, or make it stream."""
+    _warn_of_overruled_lengths(name, options, inputs, warn)
     if options.engine != TRITON:
         return
+    if is_whole:
+        _refuse_unused_keys(name, options, inputs, stream)
     if stream is None:
         if is_whole and (tag := token_metric(options)):
             raise InputError(
@@ -93,6 +98,36 @@ def guessed_inputs(config: ModelConfig, inputs: Inputs, stream: Stream | None) -
 
 def guessed_shape(spec: ModelConfig) -> list[int]:
     return [size if size > 0 else _GUESSED_SIZE for size in spec.dims]
+
+
+def _refuse_unused_keys(name: str, options: Options, inputs: Inputs, stream: Stream | None) -> None:
+    """Refuses prompts and lengths that the model cannot be sent, as the figures would be those of other work."""
+    found = inputs.prompt_set
+    if stream and stream.has_prompt:
+        unused = [] if stream.has_output_length else found.keys_of(request_keys.OUTPUT_LENGTH, request_keys.CAP)
+        reason = "it has no known input for the length of its answer"
+    else:  # A prompts file may be meant for another model, and gets a warning.
+        unused = found.keys_of(*found.keys) if inputs.is_private else []
+        reason = "it is no language model that streams"
+        if any(flag.name == "input-data" for flag in inputs.flags):
+            reason = "input-data has its requests"
+    if unused and inputs.is_private:
+        raise InputError(
+            f"{options.traffic}: {listed(unused)} cannot be used for '{name}': {reason}. Give each row the model's "
+            f"tensors as inputs, or add {to_ignore(*unused)} to measure without."
+        )
+    if unused:
+        raise InputError(f"{options.prompts_file}: {listed(unused)} cannot be used for '{name}': {reason}. Remove it.")
+
+
+def _warn_of_overruled_lengths(name: str, options: Options, inputs: Inputs, warn: Warn) -> None:
+    rows = inputs.prompts
+    for option, is_overruled in (
+        ("input_length", all(row.text or row.input_length for row in rows)),
+        ("output_length", all(row.output_length for row in rows)),
+    ):
+        if rows and is_overruled and option in options.given:
+            warn(f"'{option}' has no effect on '{name}': each of its requests has a length of its own.")
 
 
 def _warn_of_unused_lengths(name: str, options: Options, inputs: Inputs, stream: Stream, warn: Warn) -> None:

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from tritune.common import model_config
 from tritune.common.errors import InputError, suggest
-from tritune.common.json_tokens import tokens
+from tritune.common.json_tokens import MOST_DEPTH, TooDeep, tokens
 from tritune.common.model_config import ModelConfig
 from tritune.coordinator.plan import tensor_values
 from tritune.coordinator.plan.files import Source
@@ -83,6 +83,8 @@ class DataFile:
         with self._source.open("rb") as file:
             for position, token in tokens(file):
                 depth += (token in b"[{") - (token in b"]}")
+                if depth > MOST_DEPTH:
+                    raise InputError(f"{self.path}: {TooDeep()}. Mend that JSON.")
                 if depth == 1 and token.startswith(b'"'):
                     key, number = token[1:-1].decode(errors="replace"), 0
                 elif depth == 3 and token in b"[{":
@@ -91,7 +93,7 @@ class DataFile:
                     number += 1
                     try:
                         yield key, json.loads(os.pread(file.fileno(), position + 1 - start, start))
-                    except (ValueError, RecursionError) as error:
+                    except ValueError as error:
                         raise InputError(f"{self.path}, row {number}: broken JSON: {error}. Mend it.") from None
         if depth:
             raise InputError(f"{self.path} is cut off. Write it again.")

@@ -21,12 +21,15 @@ from tritune.coordinator.config import kinds
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.tool_flags import PERF_FILES, Given
+from tritune.coordinator.plan import log_tensors
 from tritune.coordinator.plan.files import Source, walk
 from tritune.coordinator.plan.input_encoding import DataFile
-from tritune.coordinator.plan.prompt_rows import prompt_row
+from tritune.coordinator.plan.json_files import parse_json
+from tritune.coordinator.plan.prompt_sets import PromptSet, prompts_in_log, read_prompts
 from tritune.coordinator.traffic.request_log import RequestLog
+from tritune.coordinator.traffic.row_fields import listed, without
+from tritune.coordinator.words import plural
 
-MOST_PROMPTS_MB = 100
 _LOADED_MB = 64  # A larger input-data file is read row by row, to spare memory.
 _ROWS_THAT_ANY_RUN_SENDS = 8
 
@@ -35,12 +38,18 @@ _ROWS_THAT_ANY_RUN_SENDS = 8
 class Inputs:
     flags: tuple[Flag, ...] = ()
     prompts_file: str = ""
-    prompts: list[PromptRow] = field(default_factory=list)  # What that file holds.
+    prompt_set: PromptSet = field(default_factory=PromptSet)  # What that file holds.
     sources: dict[str, Source | None] = field(default_factory=dict)
     data: dict[str, DataFile] = field(default_factory=dict)  # Those of the sources that hold requests.
     has_many_rows: bool = False
     cycle_s: float = 0.0  # What a file of request intervals adds up to.
     log: RequestLog | None = None
+    takes_text: bool = True  # A model that takes only token ids gets made-up ones, whatever the prompts say.
+    notes: list[str] = field(default_factory=list)  # Sentences on how the log and the prompts were read.
+
+    @property
+    def prompts(self) -> list[PromptRow]:
+        return list(self.prompt_set.rows.values())
 
     @property
     def is_private(self) -> bool:
@@ -62,26 +71,37 @@ class Inputs:
     def sent(self, options: Options, are_prompts: bool) -> SentInputs:
         """Says what the model is sent, once the data has been encoded."""
         files = [str(file.path) for file in self.data.values()]
-        if are_prompts and self.prompts:
-            files = [options.traffic if self.is_private and options.engine != TRITON else options.prompts_file]
+        own_text = ""
+        if are_prompts and (rows := self.prompts):
+            files = [options.traffic if self.is_private else options.prompts_file]
+            if not self.takes_text or not any(row.text for row in rows):
+                own_text = "none"
+            else:
+                own_text = "all" if all(row.text and not row.padding for row in rows) else "some"
         by_input = defaultdict(list)
         for name, shape in sorted(shape for file in self.data.values() for shape in file.seen):
             by_input[name].append(shape)
         sizes = {name: tuple((min(one), max(one)) for one in zip(*own, strict=False)) for name, own in by_input.items()}
         given = SentInputs.of(files, given_shapes(self.flags))
-        return SentInputs(given.files, sizes or given.sizes, are_prompts)
+        return SentInputs(given.files, sizes or given.sizes, are_prompts, own_text)
 
 
 def gather(options: Options, config: ModelConfig, folder: str, log: RequestLog | None, warn: Warn) -> Inputs:
-    inputs = Inputs(log=log)
-    if options.engine != TRITON:
-        return _for_an_engine(options, folder, inputs, warn)
-    if log and log.inputs:
-        name, rows = f"{folder}/input-data-0.json", json.dumps({"data": list(log.inputs.values())}).encode()
-        inputs.flags, inputs.sources[name] = (Flag("input-data", name, is_file=True),), rows
-        inputs.data[name] = DataFile(Path(options.traffic), rows, list(log.inputs))
+    types = [model_config.type_name(spec.data_type) for spec in config.input]
+    inputs = Inputs(log=log, takes_text=not types or "BYTES" in types)
+    if log:
+        _add_log(options, config, folder, log, inputs)
+    if options.engine == TRITON:
+        _add_flags(options, config, folder, inputs, warn)
+    if options.prompts_file:
+        _add_prompts_file(options, folder, inputs, warn)
+    return inputs
+
+
+def _add_flags(options: Options, config: ModelConfig, folder: str, inputs: Inputs, warn: Warn) -> None:
+    log_has_tensors = bool(inputs.data)
     for given in options.perf_analyzer_flags:
-        if given.name == "input-data" and inputs.is_private:
+        if given.name == "input-data" and log_has_tensors:
             warn(f"{given.where}: 'input-data' has no effect here: the request log has inputs of its own.")
             continue
         if given.name not in PERF_FILES or not given.value.startswith("/"):
@@ -107,45 +127,62 @@ def gather(options: Options, config: ModelConfig, folder: str, log: RequestLog |
         if given.name == "input-data":
             inputs.data[name] = DataFile(path, inputs.sources[name] or path)
         inputs.flags += (Flag(given.name, name, is_file=True),)
-    if options.prompts_file:
-        _add_prompts(read_prompts(Path(options.prompts_file)), folder, inputs)
-    return inputs
 
 
-def _for_an_engine(options: Options, folder: str, inputs: Inputs, warn: Warn) -> Inputs:
-    if inputs.log and inputs.log.inputs:
-        if options.prompts_file:
-            warn(
-                f"{options.given['prompts_file']}: 'prompts_file' has no effect here: the log has requests of its own."
-            )
-        rows = (prompt_row(row, f"{options.traffic}, line {line:,}") for line, row in inputs.log.inputs.items())
-        _add_prompts(list(rows), folder, inputs)
-    elif options.prompts_file:
-        _add_prompts(read_prompts(Path(options.prompts_file)), folder, inputs)
-    return inputs
+def _add_log(options: Options, config: ModelConfig, folder: str, log: RequestLog, inputs: Inputs) -> None:
+    """Takes the tensors in a log's rows, or else their prompts and lengths."""
+    path, columns = Path(options.traffic), options.traffic_columns
+    inputs.notes.append(f"Read as the time: {log.time_key}.")
+    rows = log.rows.items() if options.engine == TRITON else ()
+    if tensors := {line: held for line, row in rows if (held := log_tensors.find_tensors(row, columns.inputs))}:
+        inputs.log = log.with_inputs({line: log_tensors.as_input_row(one.value) for line, one in tensors.items()})
+        name, data = f"{folder}/input-data-0.json", json.dumps({"data": list(inputs.log.inputs.values())}).encode()
+        inputs.flags, inputs.sources[name] = (Flag("input-data", name, is_file=True),), data
+        inputs.data[name] = DataFile(path, data, list(tensors))
+        inputs.notes.append(f"Read as the inputs: {listed(one.path for one in tensors.values())}.")
+        others = (one for line, held in tensors.items() for one in without(log.rows[line], [held]))
+        if unread := listed(one.path for one in others if not one.has_parts):
+            inputs.notes.append(f"Not read: {unread}.")
+        return
+    found = prompts_in_log(path, log.rows, columns)
+    inputs.notes += found.describe()
+    if found.rows:
+        inputs.log = log.with_inputs(found.rows, are_lengths=not any(row.text for row in found.rows.values()))
+        _add_prompts(found, folder, inputs)
+    else:
+        log_tensors.refuse_loose_tensors(path, log.rows, config)
 
 
-def _add_prompts(rows: list[PromptRow], folder: str, inputs: Inputs) -> None:
+def _add_prompts_file(options: Options, folder: str, inputs: Inputs, warn: Warn) -> None:
+    if inputs.is_private:
+        warn(f"{options.given['prompts_file']}: 'prompts_file' has no effect here: the log has requests of its own.")
+        return
+    found = read_prompts(path := Path(options.prompts_file))
+    inputs.notes += [f"{path.name} has {plural(len(found.rows), 'request')}.", *found.describe()]
+    _add_prompts(found, folder, inputs)
+
+
+def _add_prompts(found: PromptSet, folder: str, inputs: Inputs) -> None:
+    inputs.prompt_set, inputs.prompts_file = found, f"{folder}/prompts.json"
     # Text alone stays a plain string, as the names of stored measurements rest on that form.
-    plain = [row.text if row == PromptRow(row.text) else msgspec.to_builtins(row) for row in rows]
-    inputs.prompts, inputs.prompts_file = rows, f"{folder}/prompts.json"
+    plain = [row.text if row == PromptRow(row.text) else msgspec.to_builtins(row) for row in inputs.prompts]
     inputs.sources[inputs.prompts_file] = json.dumps(plain).encode()
-    inputs.has_many_rows |= len(rows) > _ROWS_THAT_ANY_RUN_SENDS
+    inputs.has_many_rows |= len(plain) > _ROWS_THAT_ANY_RUN_SENDS
 
 
 def _input_data(path: Path, given: Given, config: ModelConfig, inputs: Inputs) -> Source:
     if path.stat().st_size > _LOADED_MB << 20:
         inputs.has_many_rows = True
         return path
-    document = _json(read_text(path, _LOADED_MB), path)
+    document = parse_json(read_text(path, _LOADED_MB), path)
     if not (isinstance(document, dict) and isinstance(document.get("data"), list | dict) and document["data"]):
         raise InputError(f'{path} ({given.where}) holds no request. Write {{"data": [{{"INPUT": [1, 2]}}]}}.')
     inputs.has_many_rows |= bool(inputs.data) or len(document["data"]) > _ROWS_THAT_ANY_RUN_SENDS
     floats = {spec.name for spec in config.input if model_config.type_name(spec.data_type).startswith("FP")}
     try:
         return json.dumps(_with_floats(document, floats, False), separators=(",", ":")).encode()
-    except (RecursionError, OverflowError):
-        raise InputError(f"{path}: this JSON nests too deeply, or has too long a number.") from None
+    except OverflowError:
+        raise InputError(f"{path}: this JSON has too long a number. Mend it.") from None
 
 
 def _with_floats(value: Any, floats: set[str], inside: bool) -> Any:
@@ -167,33 +204,3 @@ def _intervals(path: Path) -> list[int]:
     if not any(intervals):
         raise InputError(f"{path} holds no interval. Write the microseconds between requests, one to a line.")
     return intervals
-
-
-def read_prompts(path: Path) -> list[PromptRow]:
-    text = read_text(path, MOST_PROMPTS_MB)
-    lines = [(number, line) for number, line in enumerate(text.split("\n")) if line.strip()]
-    entries: list[tuple[str, Any]] = [("", line) for _, line in lines]
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if is_json and text.lstrip().startswith("["):
-        entries = [(f"entry {number}", entry) for number, entry in enumerate(_json(text, path), 1)]
-    elif is_json:
-        entries = [(f"line {number + 1}", _json(line, path, number)) for number, line in lines]
-    if not entries:
-        raise InputError(f"{path} must hold prompts: lines of text, or JSON objects with prompt or messages.")
-    return [prompt_row(entry, f"{path}, {place}") for place, entry in entries]
-
-
-def _json(text: str, path: Path, lines_before: int = 0) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        mend = "JSON has double quotes, no comments, and no comma before a closing bracket."
-        if not text.strip():
-            mend = "The file is empty."
-        elif text.lstrip().startswith("```"):
-            mend = "Remove the ``` lines around it."
-        elif error.msg == "Extra data":
-            mend = 'It must hold one document. Rows of input-data stand in one list: {"data": [{...}, {...}]}.'
-        raise InputError(f"{path}, line {error.lineno + lines_before}: broken JSON: {error.msg}. {mend}") from None
-    except (ValueError, RecursionError):
-        raise InputError(f"{path}: this JSON nests too deeply, or has too long a number.") from None

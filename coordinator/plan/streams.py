@@ -55,7 +55,7 @@ def longest_request(options: Options, inputs: Inputs | None) -> int:
     answer = max(options.output_length, default=USUAL_OUTPUT_LENGTH) + _DEVIATIONS * options.output_length_stddev
     own = (
         (
-            options.shared_prefix_length + len(row.text.encode()) // _BYTES_PER_TOKEN
+            options.shared_prefix_length + len(row.text.encode()) // _BYTES_PER_TOKEN + row.padding
             if row.text
             else row.input_length or prompt
         )

@@ -81,7 +81,7 @@ def _inputs_of(result: Result, ranking: Ranking, entry: int) -> str:
     sweep, demand = result.sweep, ranking.featured.point.demands[entry]
     sent = sweep.inputs[entry] if sweep.inputs else _as_older_releases_stored(result, entry)
     if sent and sent.files:
-        source = f"They are the user's own, from {' and '.join(sent.files)}."
+        source = _source_of(sent, demand)
     elif demand.input_length:
         return (
             f"They are made-up prompts of about {words.plural(demand.input_length, 'token')}, before any chat template."
@@ -101,6 +101,20 @@ def _inputs_of(result: Result, ranking: Ranking, entry: int) -> str:
         if tensors
         else source
     )
+
+
+def _source_of(sent: SentInputs, demand: Demand) -> str:
+    files = " and ".join(sent.files)
+    if not sent.are_prompts or sent.own_text == "all":
+        return f"They are the user's own, from {files}."
+    if sent.own_text == "some":
+        return f"They are partly made up: {files} gives their lengths, but only some of their text."
+    if sent.own_text == "none" and demand.input_length:
+        length = words.plural(demand.input_length, "token")
+        return f"They are made-up prompts, of about {length} where {files} has no length for them."
+    if sent.own_text == "none":
+        return f"They are made-up prompts, with the lengths of those in {files}."
+    return f"They follow {files}. It was not recorded whether it gave their text, or only their lengths."
 
 
 def _as_older_releases_stored(result: Result, entry: int) -> SentInputs | None:

@@ -1,7 +1,9 @@
 """The times of a request log's rows, from any form that they are exported in to seconds."""
 
+import functools
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 
 from tritune.common.errors import InputError
 from tritune.coordinator.traffic.log_file import LogFile
+from tritune.coordinator.traffic.log_formats import Piece
 
 Times = NDArray[np.float64]
 
@@ -22,13 +25,16 @@ _SPREADSHEET_DAYS = (36_526, 73_051)  # From 2000 to 2100, as a spreadsheet coun
 _EPOCH = datetime(1970, 1, 1)
 _EPOCH_IN_UTC = _EPOCH.replace(tzinfo=timezone.utc)
 _DATE = re.compile(
-    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[T _]+(\d\d?):(\d\d):(\d\d)(?:[.,](\d+))?"
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[T _]+(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?"
     r" ?(?:(Z|UTC|GMT)? ?(?:([+-]\d\d):?(\d\d)?)?)(?: UTC)?",
     re.IGNORECASE,
 )
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+# As in nginx's and Apache's 02/Mar/2026:09:00:00 +0000.
+_NAMED_MONTH = re.compile(rf"(?:\w{{3}}, )?(\d\d?)[-/ ]({'|'.join(_MONTHS)})[-/ ](\d{{4}})[: ]", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}([,. '\xa0\u202f])\d{3}(?:\1\d{3})+(?!\1)([.,]\d+)?")
 _DECIMAL_COMMA = re.compile(r"\d+,(?!\d{3}$)\d+|(?:0|\d{4,}),\d{3}")
-_MOST_SHOWN = 40
+_MOST_SHOWN, _LONGEST_DATE = 40, 100
 
 
 @dataclass(frozen=True)
@@ -39,24 +45,51 @@ class LogTimes:
     doubt: str = ""  # What had to be taken for granted.
 
 
-def read_times(file: LogFile, unit: str) -> LogTimes:
-    """`unit` is that of times which are numbers, if the user gave one."""
-    pieces, lines, are_dates = [], [], None
-    for numbers, cells in file.times():
+def read_times(file: LogFile, pieces: Iterable[Piece], unit: str) -> LogTimes:
+    """`unit` is that of times which are numbers, if the user or the log gave one."""
+    values, lines, are_dates = array("d"), array("i"), None  # These grow in place, so a long log is not held twice.
+    for numbers, cells in pieces:
         if cells:
             are_dates = _is_date(cells[0]) if are_dates is None else are_dates
-            pieces.append((_dates if are_dates else _numbers)(file, numbers, cells))
-            lines.append(np.array(numbers, np.int32))
-    if sum(map(len, pieces)) < 2:
+            values.frombytes((_dates if are_dates else _numbers)(file, numbers, cells).tobytes())
+            lines.extend(numbers)
+    if len(values) < 2:
         raise InputError(f"{file.path} has fewer than two requests, so it has no rate. Give a longer log.")
-    values = np.concatenate(pieces)
-    del pieces
-    found = LogTimes(values, np.concatenate(lines), has_dates=True)
-    return found if are_dates else _in_seconds(file, found, unit or file.unit)
+    found = LogTimes(np.frombuffer(values), np.frombuffer(lines, np.int32), has_dates=True)
+    return found if are_dates else _in_seconds(file, found, unit)
+
+
+def is_moment(cell: Any) -> bool:
+    """Returns whether a value is a date, or a number that counts from 1970. A duration is neither."""
+    number = as_number(cell)
+    return _is_date(cell) if number is None else bool(_unit_since_1970(number))
+
+
+def as_number(cell: Any) -> float | None:
+    if not isinstance(cell, str | int | float):
+        return None
+    text = _bare(str(cell))
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "").replace(",", ".")
+    try:
+        return float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
+    except ValueError:
+        return None
+
+
+def _unit_since_1970(number: float) -> str:
+    return next((name for name, each in _PER_SECOND.items() if _RECENT_S[0] < number / each < _RECENT_S[1]), "")
 
 
 def _is_date(cell: Any) -> bool:
-    return isinstance(cell, str) and _DATE.fullmatch(_bare(cell)) is not None
+    return isinstance(cell, str) and _date_parts(cell) is not None
+
+
+def _date_parts(cell: str) -> "re.Match[str] | None":
+    text = _bare(cell).strip("[]")
+    if named := _NAMED_MONTH.match(text):
+        text = f"{named[3]}-{_MONTHS.index(named[2].lower()) + 1}-{named[1]} {text[named.end() :]}"
+    return _DATE.fullmatch(text)
 
 
 def _bare(cell: str) -> str:
@@ -72,16 +105,23 @@ def _dates(file: LogFile, lines: Sequence[int], cells: list[Any]) -> Times:
 
 
 def _date(file: LogFile, line: int, cell: Any) -> datetime:
-    if match := _DATE.fullmatch(_bare(str(cell))):
-        year, month, day, hour, minute, second, fraction, _, hours, minutes = match.groups("0")
-        zone = f"{hours}:{minutes:0>2}" if hours != "0" else "Z"
-        try:
-            return msgspec.convert(
-                f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}:{minute}:{second}.{fraction}{zone}", datetime
-            )
-        except msgspec.ValidationError:
-            pass
+    if moment := _parsed_date(str(cell)[:_LONGEST_DATE]):
+        return moment
     raise _bad(file, line, cell, "the rows before it have dates such as 2026-03-01T12:00:00.250Z")
+
+
+@functools.lru_cache(maxsize=256)  # An access log has the same second in many rows.
+def _parsed_date(text: str) -> datetime | None:
+    if not (match := _date_parts(text)):
+        return None
+    year, month, day, hour, minute, second, fraction, _, hours, minutes = match.groups("0")
+    zone = f"{hours}:{minutes:0>2}" if hours != "0" else "Z"
+    try:
+        return msgspec.convert(
+            f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}:{minute}:{second:0>2}.{fraction}{zone}", datetime
+        )
+    except msgspec.ValidationError:
+        return None
 
 
 def _numbers(file: LogFile, lines: Sequence[int], cells: list[Any]) -> Times:
@@ -100,18 +140,11 @@ def _numbers(file: LogFile, lines: Sequence[int], cells: list[Any]) -> Times:
 
 
 def _number(file: LogFile, line: int, cell: Any) -> float:
-    text = _bare(str(cell))
-    if grouped := _GROUPED.fullmatch(text):
-        text = text.replace(grouped[1], "").replace(",", ".")
-    try:
-        return float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
-    except ValueError:
-        forms = (
-            "the rows before it have numbers"
-            if _is_date(cell)
-            else "times are written as 1700000000.25 or 2026-03-01T12:00:00.250Z"
-        )
-        raise _bad(file, line, cell, forms) from None
+    if (number := as_number(cell)) is not None:
+        return number
+    if _is_date(cell):
+        raise _bad(file, line, cell, "the rows before it have numbers")
+    raise _bad(file, line, cell, "times are written as 1700000000.25 or 2026-03-01T12:00:00.250Z")
 
 
 def _bad(file: LogFile, line: int, cell: Any, forms: str) -> InputError:
@@ -124,7 +157,7 @@ def _in_seconds(file: LogFile, found: LogTimes, unit: str) -> LogTimes:
     """A number that is a date in one unit is none in any other. A number that counts from elsewhere tells no unit."""
     values, doubt = found.seconds, ""
     usual = float(np.median(values[:: max(1, len(values) // 1000)]))
-    dated = next((name for name, each in _PER_SECOND.items() if _RECENT_S[0] < usual / each < _RECENT_S[1]), "")
+    dated = _unit_since_1970(usual)
     is_dated = bool(dated) and unit in ("", dated)
     if not unit and not dated:
         doubt = _check_unit_is_seconds(file, found)

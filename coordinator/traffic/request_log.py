@@ -2,17 +2,21 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from tritune.common.errors import InputError
 from tritune.common.traffic import PEAK_WINDOW_S, SCALING_WINDOW_S, Stretch, Traffic
+from tritune.coordinator.config.kinds import LogColumns
+from tritune.coordinator.traffic import log_counts, log_formats, log_keys, resolution
 from tritune.coordinator.traffic.log_file import LogFile
 from tritune.coordinator.traffic.log_times import Times, read_times
+from tritune.coordinator.traffic.row_fields import Row
 
 _MOST_REPLAYED = 100_000  # Requests of one stretch.
 _MOST_INPUT_ROWS, _MOST_INPUT_BYTES = 10_000, 24 << 20
@@ -26,7 +30,7 @@ _PAUSE_S = 0.5  # Before such a burst.
 _EDGE_S = 1e-5  # A request at the very end of a window belongs to the next one, whatever the rounding.
 _STARTS_TRIED = 9  # For a window around each of the densest runs.
 _PIECE = 1 << 20
-_TIED_SHARE = 0.1
+_NO_COLUMNS = LogColumns()
 
 
 class Replay(NamedTuple):
@@ -56,6 +60,15 @@ class RequestLog:
     _times: Times  # Ascending, from 0.
     _densest: list[_Run]  # For each of many numbers of requests, the run of that many that takes the least time.
     _kept: NDArray[np.intp]  # The places of the requests whose inputs are kept.
+    time_key: str
+    rows: dict[int, Row]  # All but the time of the requests around the bursts, by line, in the order of time.
+    _places: dict[int, int]  # Of those rows, by line.
+
+    def with_inputs(self, inputs: dict[int, Any], are_lengths: bool = False) -> "RequestLog":
+        """Returns the log with those inputs for some of its `rows`, in their order."""
+        about = structs.replace(self.about, has_inputs=bool(inputs), has_only_lengths=are_lengths)
+        kept = np.array([self._places[line] for line in inputs], np.intp)
+        return replace(self, about=about, inputs=inputs, _kept=kept)
 
     def replay(self, scale: float, seconds: float) -> Replay:
         """Returns what stands for the log when it is sped up by `scale`, and a reading has about `seconds`."""
@@ -129,15 +142,19 @@ class RequestLog:
         return tuple(np.where(self._kept[found] == places, found, places % len(self._kept)).tolist())
 
 
-def read_log(path: Path, unit: str, resolution_s: float, loose_keys: tuple[str, ...] = ()) -> RequestLog:
-    file = LogFile(path, loose_keys)
-    found = read_times(file, unit)
+def read_log(path: Path, unit: str, resolution_s: float | None, columns: LogColumns = _NO_COLUMNS) -> RequestLog:
+    """Reads a log's times, and the rows around its bursts. Without a `resolution_s`, that is found from the times."""
+    file = LogFile(path)
+    form, time_key = log_keys.find_time(file, columns)
+    found = read_times(file, form.times(time_key), unit or log_keys.unit_of(time_key))
     times, lines, began = found.seconds, found.lines, float(found.seconds.min())
-    has_dates, doubts, are_whole = found.has_dates, [found.doubt] * bool(found.doubt), began.is_integer()
+    has_dates, doubts = found.has_dates, [found.doubt] if found.doubt else []
     del found
     times -= began
-    if resolution_s:
-        times += np.random.default_rng(0).uniform(0, resolution_s, len(times))
+    spacing = resolution.spacing_of(times, began)
+    spread_s = spacing.resolution_s if resolution_s is None else resolution_s
+    if spread_s:
+        times += np.random.default_rng(0).uniform(0, spread_s, len(times))
         times -= times.min()
     times.round(6, out=times)
     if (times[1:] < times[:-1]).any():
@@ -147,21 +164,20 @@ def read_log(path: Path, unit: str, resolution_s: float, loose_keys: tuple[str, 
         raise InputError(
             f"{path}: all its requests have one time, so it has no rate. Export the times with all their digits."
         )
-    if are_whole and (times[1:] == times[:-1]).mean() > _TIED_SHARE and not (times % 1).any():
-        doubts.append(
-            "Its times are whole seconds, so the requests of each second are sent at the same instant. If the log only "
-            "rounds them, that makes bursts which never were: give --traffic-resolution 1."
-        )
     densest = _densest_runs(times)
-    places = _places_to_keep(densest)
-    inputs = file.inputs(lines[places].tolist(), _MOST_INPUT_BYTES)
-    kept = np.sort([place for place in places if int(lines[place]) in inputs]).astype(np.intp)
+    places = {int(lines[place]): place for place in _places_to_keep(densest)}
+    records = log_formats.read_rows(form, places, _MOST_INPUT_BYTES)
+    in_order = {line: records[line] for line in sorted(records, key=places.__getitem__)}
+    rows = log_keys.rows_of(file, in_order, time_key, columns)
+    log_counts.refuse_counts(path, list(rows.values()), spacing.is_series)
+    if resolution_s is None and spread_s:
+        doubts.append(resolution.explain(path, spread_s))
     peak, minute = (_peak_rate(times, window_s) for window_s in (PEAK_WINDOW_S, SCALING_WINDOW_S))
     about = Traffic(
-        path.name, len(times), began if has_dates else None, float(times[-1]), peak, minute, bool(inputs), tuple(doubts)
+        path.name, len(times), began if has_dates else None, float(times[-1]), peak, minute, False, tuple(doubts)
     )
-    in_order = {line: inputs[line] for line in lines[kept].tolist()}
-    return RequestLog(about, hashlib.sha256(times.data).hexdigest(), in_order, times, densest, kept)
+    digest, none_kept = hashlib.sha256(times.data).hexdigest(), np.empty(0, np.intp)
+    return RequestLog(about, digest, {}, times, densest, none_kept, ".".join(time_key), rows, places)
 
 
 def _densest_runs(times: Times) -> list[_Run]:

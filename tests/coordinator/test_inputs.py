@@ -165,3 +165,13 @@ def test_requests_of_the_users_own_are_not_said_to_have_the_usual_lengths(user):
     (user.folder / "d").write_text('{"data": [{"text_input": "Hello"}]}')
     plan = plan_of(streamer(user.models, "m"), perf_analyzer_flags={"input-data": str(user.folder / "d")})
     assert plan.space.entries[0].lengths == ((0, 0),)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("depth", [600, 990, 100_000])
+def test_input_data_that_nests_too_deeply_is_refused(user, monkeypatch, is_large, depth):
+    if is_large:
+        monkeypatch.setattr(inputs, "_LOADED_MB", 0)
+    (user.folder / "d").write_text('{"data": [{"IN": ' + '{"a":' * depth + "1" + "}" * depth + "}]}")
+    with pytest.raises(InputError, match="nests more than 100 levels"):
+        sent(user, "FP32", "1", None)

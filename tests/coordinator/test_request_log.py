@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import re
+import tracemalloc
 from datetime import datetime, timedelta, timezone
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from tests.support import traffic
 from tests.support.models import sleeper
 from tritune.common.errors import InputError
+from tritune.coordinator.config.kinds import LogColumns
 from tritune.coordinator.traffic import log_file
 from tritune.coordinator.traffic.request_log import read_log
 
@@ -25,9 +28,9 @@ def lines(header, form, times=TIMES):
     return "\n".join([header, *map(form, times), ""]).lstrip()
 
 
-def read(tmp_path, content, unit="", resolution_s=0.0):
+def read(tmp_path, content, unit="", resolution_s=None, **columns):
     (tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_log(tmp_path / "log", unit, resolution_s)
+    return read_log(tmp_path / "log", unit, resolution_s, LogColumns(**columns))
 
 
 FORMS = {
@@ -45,6 +48,13 @@ FORMS = {
     "gzip": gzip.compress(lines("timestamp", str).encode()),
     "Windows": lines("timestamp,n", lambda t: f"{t},é").replace("\n", "\r\n").encode("utf-16"),
     "Latin-1 beside it": lines("timestamp,n", lambda t: f"{t},é").encode("latin-1"),
+    "Envoy": lines("", lambda t: json.dumps({"start_time": date(t), "response_code": 200, "duration": 17})),
+    "nginx": lines("", lambda t: json.dumps({"request_time": "0.017", "time_local": "x", "msec": f"{t:.3f}"})),
+    "a start beside an end": lines("time,StartUTC", lambda t: f"{date(TIMES[0])},{date(t)}"),
+    "nested": lines("", lambda t: json.dumps({"request": {"started_at": 1000 * t}})),
+    "a trace's own name": lines("arrived_at,path", lambda t: f"{t},/"),
+    "Envoy's text": lines("", lambda t: f'[{date(t)}] "POST /v2/models/m/infer HTTP/1.1" 200 - 12 34'),
+    "a cell of several lines": lines("note,timestamp", lambda t: f'"a\nb",{t}'),
     "two files joined": lines("timestamp", str, TIMES[:2]) + "\n" + lines("timestamp", str, TIMES[2:]),
 }
 
@@ -67,7 +77,10 @@ BAD = {
     "a cut line": (f'{{"timestamp": {TIMES[0]}}}\n{{"timest', "line 2: broken JSON"),
     "a split time": ("timestamp,status\n1700000000,25,200\n1700000001,5,200\n", "line 2: it has 3 cells"),
     "an open quote": (f'timestamp,path\n{TIMES[0]},/\n{TIMES[1]},"/\n{TIMES[2]},/\n', "line 3: a quote is never"),
-    "no column": ("time,path\n1,2\n", "no column named timestamp"),
+    "no column": ("when,path\n1,2\n", "It has when, path.*traffic_columns"),
+    "only a duration": ("request_time,path\n0.5,/\n0.2,/\n0.7,/\n", "no timestamp under a name"),
+    "deep JSON": (lines("", lambda t: f'{{"timestamp": {t}, "inputs": {"[" * 600}{"]" * 600}}}'), "line 1: it nests"),
+    "hourly groups": (lines("timestamp", str, [1.7e9 + 3600 * (n // 5) for n in range(50)]), "3,600 s apart"),
     "a list": ('[\n{"timestamp": 1}\n]', "one JSON object on each line"),
     "one instant": ("timestamp\n1.7E+12\n1.7E+12\n", "all their digits"),
     "one request": (f"timestamp\n{TIMES[0]}\n", "fewer than two"),
@@ -86,11 +99,117 @@ def test_times_that_are_no_dates_take_a_unit_or_a_warning(tmp_path):
     assert "taken as seconds" in read(tmp_path, "timestamp\n0\n0.25\n0.9\n").about.doubts[0]
 
 
-def test_whole_seconds_are_warned_of_or_spread(tmp_path):
-    content = lines("timestamp", str, [1_700_000_000 + number // 50 for number in range(500)])
-    assert "--traffic-resolution 1" in read(tmp_path, content).about.doubts[0]
-    spread = read(tmp_path, content, resolution_s=1)
-    assert not spread.about.doubts and np.diff(spread.replay(1, 30).times_s).max() < 0.2
+@pytest.mark.parametrize(
+    "form",
+    [
+        '{{"time_local": "{}", "status": 200}}',
+        '{{"time": "[{}]"}}',
+        '::1 - - [{}] "POST /infer HTTP/1.1" 200 5 "-" "curl"',
+    ],
+)
+def test_nginx_and_apache_have_a_date_of_their_own(tmp_path, form):
+    stamps = ["02/Mar/2026:09:00:00 +0000", "02/Mar/2026:10:00:03 +0100", "02/Mar/2026:04:00:04 -0500"]
+    log = read(tmp_path, lines("", form.format, stamps))
+    assert log.replay(1, 30).times_s == (0, 3, 4)
+    assert log.about.began == datetime(2026, 3, 2, 9, tzinfo=timezone.utc).timestamp()
+
+
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        (lines("", lambda t: json.dumps({"timestamp": 5, "call": {"began": t}})), "call.began"),
+        (lines("", lambda t: json.dumps({"call.began": t})), "call.began"),
+        (lines("", lambda t: json.dumps({"spans": [{"t": t}]})), "spans.0.t"),
+        (lines("", lambda t: json.dumps({"log": json.dumps({"t": t})})), "log.t"),
+        (lines("id;Came In", lambda t: f"a;{t}"), "Came In"),
+    ],
+)
+def test_any_other_key_can_be_named_as_the_time(tmp_path, content, key):
+    log = read(tmp_path, content, timestamp=key)
+    assert log.replay(1, 30).times_s == pytest.approx(OFFSETS, abs=1e-5) and log.time_key == key
+    for columns in ({"timestamp": "nowhere"}, {"timestamp": key, "input_length": "nowhere"}):
+        with pytest.raises(InputError, match="no key 'nowhere'"):
+            read(tmp_path, content, **columns)
+
+
+MINUTES = [1_700_000_040 + 60 * number for number in range(30)]
+SECONDS = [1_700_000_000 + number for number in range(30)]
+COUNTS = {
+    **{
+        name: lines(f"timestamp,{name}", lambda t: f"{t},{7 + t % 5:.0f}")
+        for name in ("count", "value", "requests", "qps")
+    },
+    "staged": lines('sep=,\n"Time","staged"', lambda t: f"{date(t)},{t % 7}.2K req/s", MINUTES),
+    "Average": lines("", lambda t: json.dumps({"Timestamp": date(t), "Average": 80.5, "Unit": "Count"}), MINUTES),
+    "load": lines("timestamp,pod,load", lambda t: f"{t},a,{t % 9}\n{t},b,{t % 4}", SECONDS),
+    "served": lines("timestamp,served", lambda t: f"{t},{t % 7}", [t for t in MINUTES if t % 7 > 2]),
+    "sum(rate(x{code=200}[1m]))": lines("Time,sum(rate(x{code=200}[1m]))", lambda t: f"{1000 * t},3.5", MINUTES),
+}
+
+
+@pytest.mark.parametrize(("key", "content"), COUNTS.items(), ids=COUNTS)
+def test_counts_are_not_taken_for_requests(tmp_path, key, content):
+    with pytest.raises(InputError, match=f"'{re.escape(key)}' looks like a count"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, ignore=(key,)).about.requests > 4
+
+
+@pytest.mark.parametrize("times", [TIMES, SECONDS, MINUTES, sorted(SECONDS * 3)])
+def test_what_a_log_says_of_each_request_is_no_count(tmp_path, times):
+    header = ",timestamp,status,duration_ms,body_bytes_sent,request_id,retry_count,ContextTokens,client,count"
+    rows = [f"{n},{t},200,{n % 7},{900 + n},{3 * n},{n % 2},{50 + n},10.0.0.{n},1" for n, t in enumerate(times)]
+    assert read(tmp_path, "\n".join([header, *rows])).about.requests == len(times)
+
+
+def poisson(rate, count=3000):
+    return np.random.default_rng(0).exponential(1 / rate, count).cumsum()
+
+
+def times_of(tmp_path, offsets, **options):
+    log = read(tmp_path, lines("timestamp", "{:.6f}".format, 1_700_000_040 + np.asarray(offsets)), **options)
+    return np.array(log.replay(1, 1e6).times_s), " ".join(log.about.doubts)
+
+
+@pytest.mark.parametrize(("step", "rate"), [(1, 50), (1, 0.1), (60, 5), (0.1, 200), (0.1, 2), (5, 20), (0.01, 900)])
+def test_rounded_times_are_spread_over_their_resolution(tmp_path, step, rate):
+    rounded = poisson(rate) // step * step
+    rounded = rounded[rounded < rounded[-1]]  # The last step is only partly filled.
+    spread, doubt = times_of(tmp_path, rounded)
+    assert f"rounded to {step} s" in doubt
+    assert np.diff(spread).std() == pytest.approx(1 / rate, rel=0.25)  # As the gaps were before the rounding.
+    kept, doubt = times_of(tmp_path, rounded, resolution_s=0)
+    assert kept == pytest.approx(rounded - rounded[0], abs=1e-5) and not doubt
+
+
+TRUE_TIES = {
+    "milliseconds": poisson(300).round(3),
+    "every call fans out": poisson(1, 200).round(3).repeat(4),
+    "one burst": np.sort([*poisson(5, 500), *[40.0] * 100]),
+    "a paced client": np.sort([*np.arange(200) / 10, *[5.0] * 30]),
+    "whole seconds without a tie": np.arange(50) * 2.0,
+}
+
+
+@pytest.mark.parametrize("offsets", TRUE_TIES.values(), ids=TRUE_TIES)
+def test_fine_times_keep_their_ties(tmp_path, offsets):
+    times, doubt = times_of(tmp_path, offsets)
+    assert times == pytest.approx(offsets - offsets[0], abs=1e-5) and not doubt
+
+
+def test_mooncakes_instants_are_spread_over_the_three_seconds_between_them(shared):
+    log = read_log(shared / "data/mooncake/conversation_trace.jsonl.gz", "ms", None)
+    assert "rounded to 3 s" in log.about.doubts[0] and np.diff(log.replay(1, 30).times_s).min() > 0
+
+
+def test_a_small_gzip_of_huge_lines_is_refused_in_little_memory(tmp_path):
+    content = gzip.compress(b"timestamp" + b"," * (60 << 20) + b"\n", compresslevel=1) * 30
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="line 1: it is longer than the limit"):
+            read(tmp_path, content)
+        assert tracemalloc.get_traced_memory()[1] < 50 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_log_over_the_limit_is_refused_before_a_row_is_read(tmp_path, monkeypatch):
@@ -113,8 +232,9 @@ def test_the_busiest_seconds_and_a_sharper_burst_elsewhere_are_replayed_with_the
     assert 5000 <= main.offset_s <= 5022.1 and main.requests == pytest.approx(8 * 51, abs=2)
     assert sharp.offset_s == pytest.approx(12_000.5, abs=0.6) and sharp.requests >= 40
     # Each input is its request's own time, so this shows both the rows and the speeding up.
+    log = log.with_inputs({line: row[0].value for line, row in log.rows.items()})
     rows = list(log.inputs.values())
-    sent = np.array([rows[row]["IN"][0] for row in replay.rows[: main.requests]])
+    sent = np.array([rows[row]["IN"][0] for row in log.replay(2, 4).rows[: main.requests]])
     assert (sent - sent[0]) / 2 == pytest.approx(replay.times_s[: main.requests], abs=1e-5)
 
 

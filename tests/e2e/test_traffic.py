@@ -109,3 +109,21 @@ def test_requests_of_differing_shapes_are_named_as_what_keeps_batches_small(user
     found = {one["kind"]: one["next"] for one in user.best()["limited_by"]}
     assert ("differing_shapes" in found) == is_named
     assert not is_named or all(word in found["differing_shapes"] for word in ("padding", "buckets", "ragged"))
+
+
+def test_a_language_model_on_triton_gets_a_logs_lengths(user):
+    streamer(user.models, "m", first_ms=5, next_ms=1)
+    rows = [f"{traffic.START + 0.11 * number},2000,{5 + 20 * (number % 2)}" for number in range(10)]
+    (user.folder / "log.csv").write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
+    output = user.profile(**QUICK, traffic="log.csv", traffic_scale=1)
+    assert user.best()["metrics"]["output_sequence_length"] == pytest.approx(15, abs=1)
+    assert "made-up prompts, with the lengths of those in log.csv" in output and "were asked for" not in output
+
+
+def test_a_model_on_triton_that_ends_its_answers_early_is_warned_of(user):
+    streamer(user.models, "m", first_ms=5, next_ms=1)
+    code = user.models / "m/1/model.py"
+    code.write_text(code.read_text().replace('inputs.get("max_tokens", 8)', "4"))
+    assert "Answers of 12 tokens were asked for, and they had 4" in user.profile(
+        **QUICK, concurrency=1, output_length=12
+    )

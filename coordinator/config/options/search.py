@@ -7,9 +7,11 @@ from tritune.coordinator.config.kinds import (
     COUNT,
     COUNTS,
     FACTORS,
+    LOG_COLUMNS,
     PATH,
     SWITCH,
     Kind,
+    LogColumns,
     choice,
     number,
 )
@@ -80,7 +82,10 @@ class SearchOptions(GoalOptions):
         IN_PROFILE_AND_MODEL,
     )
     traffic: str = option(
-        PATH, "", "A request log, in JSON Lines or CSV, to replay with its bursts and inputs.", IN_PROFILE_AND_MODEL
+        PATH,
+        "",
+        "A request log to replay with its bursts and inputs: JSON Lines, CSV or an access log.",
+        IN_PROFILE_AND_MODEL,
     )
     traffic_scale: tuple[float, ...] = option(
         FACTORS,
@@ -95,11 +100,18 @@ class SearchOptions(GoalOptions):
         "The unit of the request log's timestamps, if tritune cannot tell it from the log.",
         IN_PROFILE_AND_MODEL,
     )
-    traffic_resolution: float = option(
+    traffic_resolution: float | None = option(
         number(0, 3600),
-        0,
+        None,
         "The seconds to which the request log's timestamps were rounded. Each request is moved at random within that "
-        "span.",
+        "span, and 0 keeps requests with one timestamp together. If not given: it is found from the log.",
+        IN_PROFILE_AND_MODEL,
+    )
+    traffic_columns: LogColumns = option(
+        LOG_COLUMNS,
+        LogColumns(),
+        "The request log's keys for `timestamp`, `inputs`, `prompt`, `input_length` and `output_length`, where tritune "
+        "does not know them, as in `{timestamp: request.start}`. `ignore` lists keys that are not to be read.",
         IN_PROFILE_AND_MODEL,
     )
     batch_sizes: tuple[int, ...] = option(

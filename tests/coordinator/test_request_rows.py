@@ -1,0 +1,267 @@
+"""What the rows of a log or a prompts file hold is used, or else the file is refused and the key is named."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import traffic
+from tests.support.models import sleeper, streamer, write_model
+from tests.support.plans import plan_of
+from tritune.agent.load import prompts
+from tritune.agent.load.prompt_source import PromptSource
+from tritune.common.errors import InputError
+from tritune.common.points import Demand
+from tritune.common.trial import Prompts
+from tritune.coordinator.checkpoint.records import SentInputs
+from tritune.coordinator.config.kinds import LogColumns
+from tritune.coordinator.plan.prompt_rows import RowReader
+from tritune.coordinator.plan.prompt_sets import read_prompts
+from tritune.coordinator.report import provenance
+from tritune.coordinator.traffic.row_fields import fields_of
+
+ENGINE = {"engine": "command", "command": ["server", "{port}"]}
+QUESTION = "Where is my parcel"
+CHAT = [{"role": "user", "content": QUESTION}]
+USAGE = {"prompt_tokens": 2000, "completion_tokens": 300, "total_tokens": 2300}
+TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"max_tokens": 1}}}]
+IMAGE = [{"role": "user", "content": [{"type": "text", "text": "What"}, {"type": "image_url", "image_url": {}}]}]
+SYSTEM = " ".join(f"rule{number}" for number in range(300))
+
+
+def planned(user, rows, section=ENGINE, **options):
+    """Returns the plan for a log that has those rows three times over, or for a CSV's text."""
+    if not isinstance(rows, str):
+        rows = "\n".join(json.dumps({"timestamp": traffic.START + n / 7} | row) for n, row in enumerate(rows * 3))
+    (user.folder / "log").write_text(rows)
+    return plan_of(user.models, section, traffic=str(user.folder / "log"), **options)
+
+
+def sent_lengths(plan):
+    """Returns the words and the length of answer that the server gets, for all of the log's requests."""
+    inputs = plan.subject.inputs["m"]
+    source = PromptSource(Prompts(input_length=128, output_length=32), inputs.prompts)
+    requests = (source.request(row, is_fresh=False) for row in inputs.log.replay(1, 30).rows)
+    return {(len(text.split()), length) for text, length in requests}
+
+
+def prompts_file(tmp_path, rows, name="p.jsonl"):
+    (tmp_path / name).write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
+    return list(read_prompts(tmp_path / name).rows.values())
+
+
+def attribute(key, value):
+    return {"key": key, "value": {"intValue": str(value)}}
+
+
+LENGTHS = {
+    "usage beside shortened text": {"a": {"request": {"messages": CHAT}, "response": {"usage": USAGE}}},
+    "usage over a cap": {"max_tokens": 4096, "prompt": QUESTION, "a": [{"b": {"usage": USAGE}}]},
+    "a body": {"body": {"input_length": 2000, "max_new_tokens": 300}},
+    "a body in a string": {"body": json.dumps({"prompt": "word " * 2000, "max_tokens": 300})},
+    "a body that was cut off": {"request_body": '{"prompt": "Where is', "response": json.dumps({"usage": USAGE})},
+    "output_len": {"input_len": "2,000", "output_len": 300.0, "max_tokens": 9},
+    "flat attributes": {"gen_ai.usage.input_tokens": 2000, "gen_ai.usage.output_tokens": 300, "gen_ai.system": "x"},
+    "listed attributes": {"attributes": [attribute("llm.prompt_tokens", 2000), attribute("llm.output_tokens", 300)]},
+    "a cache counted apart": {"usage": {"input_tokens": 5, "cache_read_input_tokens": 1995, "output_tokens": 300}},
+    "tools within the usage": {"messages": CHAT, "tools": TOOLS, "usage": USAGE},
+    "the answer beside the usage": {"messages": [*CHAT, {"role": "assistant", "content": "Here"}], "usage": USAGE},
+    "Ollama": {"prompt_eval_count": 2000, "eval_count": 300, "eval_duration": 5},
+}
+
+
+@pytest.mark.parametrize("row", LENGTHS.values(), ids=LENGTHS)
+@pytest.mark.parametrize("section", [ENGINE, None], ids=["engine", "Triton"])
+def test_a_logs_lengths_are_sent(user, row, section):
+    streamer(user.models, "m")
+    assert sent_lengths(planned(user, [row], section)) == {(2000, 300)}
+
+
+def test_whole_text_is_sent_as_it_is_whatever_a_template_adds(user):
+    plan = planned(user, [{"inputs": {"text_input": [QUESTION], "max_tokens": {"content": [9]}}, "input_tokens": 15}])
+    assert sent_lengths(plan) == {(4, 9)}
+
+
+def test_failed_rows_arrive_with_the_lengths_of_others(user):
+    rows = [f"{traffic.START + n / 7},{'0,0' if n % 3 else '500,40'}" for n in range(30)]
+    plan = planned(user, "\n".join(["Timestamp,Request tokens,Response tokens", *rows]))
+    assert sent_lengths(plan) == {(500, 40)} and plan.subject.inputs["m"].log.about.requests == 30
+
+
+def test_keys_can_be_named_or_set_aside(user):
+    row = {"usage": {"in": 70, "out": 9}, "prompt_tokens": 5, "n": 2}
+    columns = {"input_length": "usage.in", "output_length": "usage.out", "ignore": "n"}
+    assert sent_lengths(planned(user, [row], traffic_columns=columns)) == {(70, 9)}
+
+
+REFUSED = {
+    "tools": {"messages": CHAT, "tools": TOOLS},
+    "messages' holds an image": {"messages": IMAGE, "usage": USAGE},
+    "messages' holds an answer": {"messages": [*CHAT, {"role": "assistant", "content": "Here"}], "input_length": 9},
+    "messages' holds tool calls": {"messages": [{"role": "assistant", "tool_calls": TOOLS}, *CHAT]},
+    "prompt' holds several": {"prompt": [QUESTION, QUESTION]},
+    "prompt' holds token ids": {"prompt": [1, 2, 3]},
+    "input_ids": {"input_ids": [1, 2, 3], "output_tokens": 20},
+    "image": {"text": QUESTION, "image": "a.png"},
+    "response_format": {"prompt": QUESTION, "response_format": {"type": "json_object"}},
+    "n": {"prompt": QUESTION, "n": 4},
+    "question": {"question": QUESTION, "max_tokens": 20},
+    "system": {"system": "Be brief.", "messages": CHAT},
+    "report": {"prompt": QUESTION, "report": SYSTEM},
+    "completion": {"prompt": QUESTION, "completion": SYSTEM},
+    "usage.in": {"usage": {"in": 2000}, "max_tokens": 20},
+    "answer_tokens": {"prompt": QUESTION, "answer_tokens": 300},
+    "data.0.prompt' and 'data.1.prompt": {"data": [{"prompt": "One"}, {"prompt": "Two"}]},
+    "body": {"body": '{"prompt": "Where is', "max_tokens": 20},
+    "input_length' is '1.200": {"input_length": "1.200"},
+    "input_length' is '12 tokens": {"input_length": "12 tokens"},
+}
+
+
+@pytest.mark.parametrize(("key", "row"), REFUSED.items(), ids=REFUSED)
+def test_what_would_be_dropped_is_named(user, key, row):
+    with pytest.raises(InputError, match=f"line 1: (both )?'{key}"):
+        prompts_file(user.folder, [row])
+    with pytest.raises(InputError, match=f"line \\d: (both )?'{key}"):
+        planned(user, [row])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("p.csv", "Hello,3\n", "from CSV files"),
+        ("p.txt", "prompt\toutput_tokens\nHello\t3\n", "starts with a header"),
+        ("p.txt", "1, 2, 3, 4, 5, 6, 7, 8, 9\n", "token ids"),
+        ("p.json", json.dumps([{"conversations": [{"from": "human", "value": "Hi"}]}]), "ShareGPT"),
+        ("p.txt", json.dumps({"instruction": "Add", "input": "", "output": "2"}), "Alpaca"),
+        ("p.jsonl", '{"messages": ' + "[" * 600 + "]" * 600 + "}", "nests more than"),
+        ("p.jsonl", json.dumps({"body": "[" * 600 + "]" * 600}), "nests more than"),
+    ],
+)
+def test_forms_of_prompts_that_would_be_misread_are_refused(tmp_path, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        prompts_file(tmp_path, content, name)
+
+
+def test_an_unquoted_thousand_is_not_read_as_two_lengths(user):
+    with pytest.raises(InputError, match="line 2: it has more cells"):
+        planned(user, f"timestamp,input_length,output_length\n{date(0)},1,200,30\n{date(1)},1,200,30\n")
+
+
+def date(second):
+    return f"2026-03-02T09:00:0{second}Z"
+
+
+@pytest.mark.parametrize(
+    ("rows", "shared_words"),
+    [
+        ([{"messages": [{"role": "system", "content": SYSTEM}, {"content": f"{n} now"}]} for n in range(4)], 300),
+        ([{"messages": [{"role": "system", "content": SYSTEM}, *CHAT]}], 300),
+        ([{"prompt": f"{n % 2} {SYSTEM} ask{n}"} for n in range(8)], 301),
+        ([{"messages": [{"role": "system", "content": f"{n} {SYSTEM}"}, *CHAT]} for n in range(4)], 0),
+        ([{"prompt": f"{n // 2} {SYSTEM} ask{n}"} for n in range(40)], 0),
+        (
+            [
+                {"messages": [{"role": "system", "content": f"{n // 2} {SYSTEM}"}, {"content": f"{n}"}]}
+                for n in range(40)
+            ],
+            301,
+        ),
+        ([{"prompt": SYSTEM}] * 4, 0),
+    ],
+)
+def test_only_a_start_that_many_prompts_have_stays_shared(tmp_path, rows, shared_words):
+    source = PromptSource(Prompts(), prompts_file(tmp_path, rows))
+    places = zip(*(source.request(0).text.split() for _ in range(20)), strict=True)
+    assert [len(set(words)) == 1 for words in places].index(False) == shared_words
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"prompt": QUESTION}, "are the user's own"),
+        ({"prompt": QUESTION, "usage": USAGE}, "are partly made up"),
+        ({"usage": USAGE}, "are made-up prompts"),
+    ],
+)
+def test_made_up_prompts_are_not_called_the_users_own(user, row, said):
+    assert said in provenance._source_of(planned(user, [row]).sweep("").inputs[0], Demand(1, 1))
+    assert "own" not in provenance._source_of(SentInputs(("stored.csv",), are_prompts=True), Demand(1, 1))
+
+
+@pytest.mark.parametrize("row", [{"input_tokens": 50}, {"text": QUESTION}, {"IN": [1, 2]}, {"body": {"x": [1, 2]}}])
+def test_a_plain_model_is_not_sent_made_up_values_in_place_of_a_logs(user, row):
+    sleeper(user.models)
+    key = next(iter(row))
+    with pytest.raises(InputError, match=f'ignore: \\["{key}'):
+        planned(user, [row], None)
+    assert not planned(user, [row], None, traffic_columns={"ignore": [key]}).sweep("").inputs[0].files
+
+
+def test_a_model_without_an_input_for_the_answers_length_refuses_one(user):
+    config = """backend: "python" model_transaction_policy { decoupled: true }
+        input { name: "text_input" data_type: TYPE_STRING dims: 1 }
+        output { name: "text_output" data_type: TYPE_STRING dims: 1 }"""
+    write_model(user.models, "m", "streamer.py", config, {})
+    with pytest.raises(InputError, match=r"usage\.completion_tokens cannot be used"):
+        planned(user, [{"usage": USAGE}], None)
+
+
+def test_a_logged_body_of_tritons_api_gives_the_tensors(user):
+    sleeper(user.models)
+    body = {"inputs": [{"name": "IN", "shape": [1, 4], "datatype": "FP32", "data": [1, 2, 3, 4]}]}
+    plan = planned(user, [{"request_body": json.dumps(body)}], None)
+    assert plan.sweep("").inputs[0] == SentInputs(("log",), {"IN": ((4, 4),)})
+
+
+def test_an_ordinary_access_log_holds_nothing_to_refuse(user):
+    row = {"request": "POST /v1/chat HTTP/1.1", "request_length": 912, "content_length": 88, "body": "-"}
+    row |= {"message": "request done", "user_agent": "Mozilla/5.0 (X11)", "time_to_first_token": 9, "query": "a=1"}
+    row |= {"kubernetes": {"image": "gateway:1"}, "input": {"type": "log"}, "error": SYSTEM}
+    assert not planned(user, [row]).subject.inputs["m"].prompts
+
+
+@pytest.mark.parametrize("inputs", [{"sampling_param_max_tokens": 7}, {"sampling_parameters": '{"max_tokens": 7}'}])
+def test_the_asked_length_is_read_back_from_a_request(inputs):
+    assert prompts.asked_length({"text_input": "max_tokens"} | inputs) == 7
+
+
+KEYS = st.sampled_from(
+    ["messages", "prompt", "content", "role", "text", "type", "body", "usage", "input_tokens", "max_tokens", "key", ""]
+)
+LEAVES = st.sampled_from([None, True, 0, 5, -1, 1e400, "", "a b", "assistant", "[1]", "{", "\ud800"])
+
+
+@given(
+    st.dictionaries(KEYS, st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner))),
+    st.sampled_from([None, LogColumns()]),
+)
+def test_any_row_gives_a_request_or_a_clear_error(record, columns):
+    try:
+        row = RowReader("here", columns).read(fields_of(record, "here")).row
+    except InputError as error:
+        assert str(error).startswith("here: ")
+    else:
+        assert min(row.input_length, row.output_length, row.padding) >= 0
+
+
+@pytest.mark.parametrize(
+    ("case", "status", "said"),
+    [
+        ("counts-as-log", 2, "'value' looks like a count"),
+        ("access-log", 0, "Read as the time: start_time."),
+        ("nested-log", 0, "Read as the answer's length: attributes.response.usage.completion_tokens."),
+        ("triton-token-log", 0, "Read as the prompt's length: ContextTokens."),
+        ("system-prompt", 0, "4 of 4 rows begin with text that stays shared"),
+        ("chat-parts", 2, "'tools'"),
+        ("answer-in-prompt", 2, "last assistant turn"),
+        ("prompts-csv", 2, "CSV"),
+        ("prompt-keys", 2, "'input_ids'"),
+        ("dataset-forms", 2, "ShareGPT"),
+    ],
+)
+def test_the_dry_run_of_files_from_the_field(user, tritune, shared, case, status, said):
+    shutil.copytree(shared / "field" / case, user.folder, dirs_exist_ok=True)
+    assert said in tritune("profile", "-f", "config.yaml", "--dry-run", status=status)
