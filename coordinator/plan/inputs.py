@@ -18,6 +18,7 @@ from tritune.common.text import read_text
 from tritune.common.trial import Flag
 from tritune.coordinator.checkpoint.records import SentInputs
 from tritune.coordinator.config import kinds
+from tritune.coordinator.config.kinds import LogColumns
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.tool_flags import PERF_FILES, Given
@@ -131,7 +132,7 @@ def _add_flags(options: Options, config: ModelConfig, folder: str, inputs: Input
 
 def _add_log(options: Options, config: ModelConfig, folder: str, log: RequestLog, inputs: Inputs) -> None:
     """Takes the tensors in a log's rows, or else their prompts and lengths."""
-    path, columns = Path(options.traffic), options.traffic_columns
+    path, columns = Path(options.traffic), options.traffic_columns or LogColumns()
     inputs.notes.append(f"Read as the time: {log.time_key}.")
     rows = log.rows.items() if options.engine == TRITON else ()
     if tensors := {line: held for line, row in rows if (held := log_tensors.find_tensors(row, columns.inputs))}:

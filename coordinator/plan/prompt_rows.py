@@ -15,7 +15,7 @@ from tritune.coordinator.plan.request_keys import CAP, INPUT_LENGTH, OUTPUT_LENG
 from tritune.coordinator.traffic.row_fields import Field, Row, plain_key, to_ignore, without
 
 _MOST_TOKENS = 10**7
-_BLANKS: tuple[object, ...] = (None, "", "-", "null", "None", "NULL", "N/A", [])
+_BLANKS: tuple[object, ...] = (None, "", "-", "null", "None", "NULL", "N/A", "n/a", "NaN", "nan", [])
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[, '’\xa0\u202f]\d{3})+(?:\.0+)?")
 _DECIMALS_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _TOKEN = re.compile(r"[A-Za-z]\w{0,11}|\d{1,3}|\S", re.ASCII)  # About what a tokenizer makes one token of.
@@ -83,7 +83,8 @@ class RowReader:
         if not found:
             return None
         best = min(found, key=lambda one: (PROMPT_NAMES.index(one.name) if part == PROMPT else 0, len(one.steps)))
-        if other := next((one for one in found if one.steps == best.steps and one.value != best.value), None):
+        rivals = (one for one in found if one is not best and one.steps == best.steps and one.value != best.value)
+        if other := next(rivals, None):
             mend = f"Give each request a row{self._or_name(part)}."
             raise InputError(f"{self.where}: both '{best.path}' and '{other.path}' hold a {part}. {mend}")
         return best

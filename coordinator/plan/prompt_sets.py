@@ -62,7 +62,8 @@ class PromptSet:
             "begin with text that stays shared, so a prefix cache can hit": sum(
                 row.shared_characters > 0 for row in rows
             ),
-            "have 0 tokens, as failed requests do, so other rows stand in for them": self.failed,
+            "have no length of answer, so output_length gives it": sum(not row.output_length for row in rows),
+            "have 0 tokens or none, as failed requests do, so other rows stand in for them": self.failed,
         }
         total = len(rows) + self.failed
         notes += [f"{count:,} of {total:,} rows {what}." for what, count in counts.items() if count]
@@ -98,7 +99,15 @@ def prompts_in_log(path: Path, rows: dict[int, Row], columns: LogColumns) -> Pro
             raise InputError(f"{where}: it has more cells than the header. Put quotes around a cell such as 1,200.")
         return found
 
-    return _collect(path, ((line, request(line, row)) for line, row in rows.items()))
+    requests = {line: request(line, row) for line, row in rows.items()}
+    if any(one.row.input_length and one.row.output_length for one in requests.values()):
+        # Where the log has both lengths, a request with only one was cut short, and tells no more than a failed one.
+        shortens_text = any(one.row.padding for one in requests.values())
+        for line, one in requests.items():
+            has_whole_text = one.row.text and (one.row.input_length or not shortens_text)
+            if one.read and not has_whole_text and not (one.row.input_length and one.row.output_length):
+                requests[line] = one._replace(row=PromptRow(), has_failed=True)
+    return _collect(path, requests.items())
 
 
 def _request(entry: Any, where: str) -> Request:

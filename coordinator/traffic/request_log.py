@@ -30,7 +30,6 @@ _PAUSE_S = 0.5  # Before such a burst.
 _EDGE_S = 1e-5  # A request at the very end of a window belongs to the next one, whatever the rounding.
 _STARTS_TRIED = 9  # For a window around each of the densest runs.
 _PIECE = 1 << 20
-_NO_COLUMNS = LogColumns()
 
 
 class Replay(NamedTuple):
@@ -142,9 +141,9 @@ class RequestLog:
         return tuple(np.where(self._kept[found] == places, found, places % len(self._kept)).tolist())
 
 
-def read_log(path: Path, unit: str, resolution_s: float | None, columns: LogColumns = _NO_COLUMNS) -> RequestLog:
+def read_log(path: Path, unit: str, resolution_s: float | None, columns: LogColumns | None = None) -> RequestLog:
     """Reads a log's times, and the rows around its bursts. Without a `resolution_s`, that is found from the times."""
-    file = LogFile(path)
+    file, columns = LogFile(path), columns or LogColumns()
     form, time_key = log_keys.find_time(file, columns)
     found = read_times(file, form.times(time_key), unit or log_keys.unit_of(time_key))
     times, lines, began = found.seconds, found.lines, float(found.seconds.min())

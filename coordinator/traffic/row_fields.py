@@ -1,6 +1,7 @@
 """The values in a row of a log or a prompts file, at any depth, each with the keys that lead to it."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ Key = tuple[str, ...]  # A place in a list is one step, as in ("choices", "0", "
 _TAKEN_WHOLE = ("messages", "tools", "functions", "responseformat")
 _NEVER_JSON = ("prompt", "text", "textinput", "content")  # A prompt may well be a piece of JSON.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_MOST_LISTED = 12
+_MOST_FIELDS, _MOST_LISTED = 20_000, 12
 
 
 class Field(NamedTuple):
@@ -61,9 +62,12 @@ def words_of(key: str) -> frozenset[str]:
 def fields_of(record: dict[str, Any], where: str) -> Row:
     """Returns every value in a record. Text that holds JSON, as a logged body may, is opened too."""
     try:
-        return list(_walk(record, ()))
+        row = list(itertools.islice(_walk(record, ()), _MOST_FIELDS + 1))
     except json_tokens.TooDeep as error:
         raise InputError(f"{where}: {error}. Mend or remove it.") from None
+    if len(row) > _MOST_FIELDS:
+        raise InputError(f"{where}: it has more than the limit of {_MOST_FIELDS:,} keys. Give each request a row.")
+    return row
 
 
 def without(row: Row, removed: Iterable[Field]) -> Row:

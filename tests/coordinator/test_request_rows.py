@@ -85,9 +85,14 @@ def test_whole_text_is_sent_as_it_is_whatever_a_template_adds(user):
 
 
 def test_failed_rows_arrive_with_the_lengths_of_others(user):
-    rows = [f"{traffic.START + n / 7},{'0,0' if n % 3 else '500,40'}" for n in range(30)]
+    rows = [f"{traffic.START + n / 7},{('500,40', '0,0', '90,0', ',7', 'NaN,')[n % 5]}" for n in range(30)]
     plan = planned(user, "\n".join(["Timestamp,Request tokens,Response tokens", *rows]))
     assert sent_lengths(plan) == {(500, 40)} and plan.subject.inputs["m"].log.about.requests == 30
+
+
+def test_shortened_text_without_its_usage_is_not_sent_as_a_short_prompt(user):
+    plan = planned(user, [{"messages": CHAT, "usage": USAGE}, {"messages": CHAT, "usage": None}])
+    assert sent_lengths(plan) == {(2000, 300)}
 
 
 def test_keys_can_be_named_or_set_aside(user):
@@ -137,6 +142,7 @@ def test_what_would_be_dropped_is_named(user, key, row):
         ("p.json", json.dumps([{"conversations": [{"from": "human", "value": "Hi"}]}]), "ShareGPT"),
         ("p.txt", json.dumps({"instruction": "Add", "input": "", "output": "2"}), "Alpaca"),
         ("p.jsonl", '{"messages": ' + "[" * 600 + "]" * 600 + "}", "nests more than"),
+        pytest.param("p.jsonl", json.dumps({"prompt": "Hi", "x": [{}] * 30_000}), "limit of 20,000 keys", id="wide"),
         ("p.jsonl", json.dumps({"body": "[" * 600 + "]" * 600}), "nests more than"),
     ],
 )

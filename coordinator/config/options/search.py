@@ -107,9 +107,9 @@ class SearchOptions(GoalOptions):
         "span, and 0 keeps requests with one timestamp together. If not given: it is found from the log.",
         IN_PROFILE_AND_MODEL,
     )
-    traffic_columns: LogColumns = option(
+    traffic_columns: LogColumns | None = option(
         LOG_COLUMNS,
-        LogColumns(),
+        None,
         "The request log's keys for `timestamp`, `inputs`, `prompt`, `input_length` and `output_length`, where tritune "
         "does not know them, as in `{timestamp: request.start}`. `ignore` lists keys that are not to be read.",
         IN_PROFILE_AND_MODEL,
