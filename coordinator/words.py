@@ -186,9 +186,10 @@ def load_in_words(demands: Sequence[Demand]) -> str:
 
 
 def describe_traffic(traffic: Traffic) -> str:
+    content = ", with their lengths" if traffic.has_only_lengths else ", with their inputs"
     return (
         f"The log {traffic.file} has {plural(traffic.requests, 'request')} in {duration(traffic.seconds)}"
-        f"{', with their inputs' * traffic.has_inputs}. Its peak is {number(traffic.peak_rate)} requests/s."
+        f"{content if traffic.has_inputs else ''}. Its peak is {number(traffic.peak_rate)} requests/s."
     )
 
 

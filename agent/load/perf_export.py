@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from tritune.agent.load.perf_csv import BadReport
+from tritune.agent.load.prompts import asked_length
 from tritune.agent.load.timeline import Timeline, Tokens
 from tritune.common.language import INPUT_COUNT, OUTPUT_COUNT, TOKEN_OUTPUTS
 
@@ -65,7 +66,7 @@ def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> T
     The empty final response has a timestamp too, and leftover bytes for its tensors. It shows as one timestamp more
     than the `responses_per_request` that perf_analyzer counted.
     """
-    sent, answered, counts, first, between, inputs = (array("d") for _ in range(6))
+    sent, answered, counts, first, between, inputs, asked = (array("d") for _ in range(7))
     owners = array("q")
     try:
         began, ended = _span([int(moment) for moment in _items(file, "window_boundaries")])
@@ -84,6 +85,7 @@ def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> T
             counts.append(sum(tokens for _, tokens in sized))
             first.append(float(sized[0][0] - request["timestamp"]) / 1e6 if sized else math.nan)
             inputs.append(_count(responses[0][1], INPUT_COUNT) or math.nan)
+            asked.append(asked_length(request.get("request_inputs") or {}))
         seconds = (ended - began) / 1e9
     except (ijson.JSONError, KeyError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise _unreadable(error) from None
@@ -94,6 +96,7 @@ def read_stream(file: IO[bytes], responses_per_request: float, output: str) -> T
         np.array(owners, np.intp),
         np.array(inputs),
         np.full(len(inputs), math.nan),
+        np.array(asked),
     )
     timeline = Timeline(0.0, 0.0, np.array(sent), np.array(answered), found).between(0.0, seconds)
     if not (timeline.tokens and timeline.tokens.counts.any()):

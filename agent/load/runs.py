@@ -129,6 +129,7 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         pause_ms=_pause_ms(timelines, load, is_poisson),
         cached=stages.cached_share(stages.total(run.windows.changes() for run in runs)),
         rows_sent=tuple(run.rows for run in runs if run.rows),
+        asked_tokens=_asked_tokens(tokens, load),
     )
 
 
@@ -189,6 +190,13 @@ def _token_counts(tokens: Sequence[Tokens]) -> dict[str, float]:
     if np.nansum(inputs) and not np.isnan(cached).all():  # Some servers tell of hits only where there are any.
         found[CACHE_HITS] = float(np.nansum(cached) / np.nansum(inputs))
     return found
+
+
+def _asked_tokens(tokens: Sequence[Tokens], load: Load) -> float:
+    """Returns the mean length of answer that was asked for. In the user's own input data, a length is only a cap."""
+    asked = [one.asked for one in tokens if one.asked is not None and len(one.asked)]
+    is_written = load.prompts is not None and bool(load.prompts.output_length or load.prompts.file)
+    return float(np.concatenate(asked).mean()) if asked and is_written else 0.0
 
 
 def _lengths_vary(tokens: Sequence[Tokens]) -> bool:

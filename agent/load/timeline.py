@@ -19,6 +19,7 @@ class Tokens:
     owners: NDArray[np.intp]  # The request of each later token.
     inputs: Values  # For each request, as the server counts them. NaN where it does not tell.
     cached: Values  # Those of them that a prefix cache had.
+    asked: Values | None = None  # The length of answer that each request named, where that was read from it.
 
     @property
     def mean_between_ms(self) -> Values:
@@ -65,7 +66,7 @@ class Timeline:
         if tokens:
             later = kept[tokens.owners]
             owners = (kept.cumsum() - 1)[tokens.owners[later]]
-            of_prompts = tokens.inputs[kept], tokens.cached[kept]
+            of_prompts = tokens.inputs[kept], tokens.cached[kept], None if tokens.asked is None else tokens.asked[kept]
             tokens = Tokens(tokens.counts[kept], tokens.first_ms[kept], tokens.between_ms[later], owners, *of_prompts)
         return Timeline(began, ended, self.sent[kept], self.answered[kept], tokens)
 

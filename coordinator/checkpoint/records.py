@@ -48,6 +48,7 @@ class SentInputs(Struct, frozen=True):
     files: tuple[str, ...] = ()  # The names of the user's files. Without any, the inputs were made up.
     sizes: dict[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)  # Each dimension's least and most.
     are_prompts: bool = False
+    own_text: str = ""  # How much of the prompts' text those files gave: all, some or none. The rest was made up.
 
     @classmethod
     def of(cls, files: Iterable[str], shapes: Mapping[str, Sequence[int]]) -> "SentInputs":

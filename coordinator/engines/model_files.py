@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tritune.common import json_tokens
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.settings import Change, Choice, Target
 from tritune.common.text import read_text
@@ -137,7 +138,7 @@ class _Document:
         self._yaml: Any = None
         try:
             if path.suffix.lower() == ".json":
-                self.content = json.loads(self._source)
+                self.content = json_tokens.parse(self._source)
             else:
                 self._yaml = ruamel.yaml.YAML()
                 self._yaml.preserve_quotes, self._yaml.width = True, _NEVER_FOLDED

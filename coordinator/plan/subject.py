@@ -11,7 +11,6 @@ from tritune.common import model_config
 from tritune.common.digest import digest
 from tritune.common.engines import TRITON
 from tritune.common.errors import suggest
-from tritune.common.language import INPUT_LENGTH_KEYS, OUTPUT_LENGTH_KEYS, PROMPT_KEYS
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
 from tritune.common.trial import Docker, Flag, Server, Settings, flag_values
 from tritune.coordinator.config.nodes import Warn
@@ -200,7 +199,6 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
     repository = (
         Repository(options.model_repository, where, outputs) if options.model_repository and is_triton else None
     )
-    loose_keys = () if is_triton else (*PROMPT_KEYS, *INPUT_LENGTH_KEYS, *OUTPUT_LENGTH_KEYS)
     groups = [models] if options.run_config_profile_models_concurrently_enable else [{k: v} for k, v in models.items()]
     found, read_once = [], functools.cache(read_log)  # Several models may have one log.
     for group in groups:
@@ -215,7 +213,7 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
             warn(f"'{subject.name}' has no configs/{subject.config_name}.pbtxt, so Triton takes its {CONFIG_FILE}.")
         for index, (name, model) in enumerate(group.items()):
             log = (
-                read_once(Path(model.traffic), model.traffic_unit, model.traffic_resolution, loose_keys)
+                read_once(Path(model.traffic), model.traffic_unit, model.traffic_resolution, model.traffic_columns)
                 if model.traffic
                 else None
             )

@@ -97,4 +97,4 @@ def test_a_context_that_was_too_small_for_its_slots_rules_out_smaller_shares(tmp
 )
 def test_prompts_are_read_as_lines_or_as_a_list(tmp_path, text):
     (path := tmp_path / "prompts.jsonl").write_text(text, encoding="utf-8")
-    assert inputs.read_prompts(path) == [PromptRow("Café", output_length=20), PromptRow("Hi")]
+    assert list(inputs.read_prompts(path).rows.values()) == [PromptRow("Café", output_length=20), PromptRow("Hi")]
