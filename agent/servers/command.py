@@ -108,7 +108,7 @@ class CommandLauncher(OpenAiLauncher):
         return self._log.last_lines()
 
     async def logged_errors(self) -> list[str]:
-        return [without_key(line, self.server.key_variable) for line in self._log.take_errors()]
+        return self._log.take_errors()
 
     async def unread_log(self) -> str:
         return self._log.take_unread()
