@@ -37,6 +37,7 @@ class ModelVariant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
     delay_us: int
     key: str  # Stands for the whole config, and for every change beside it.
     settings: tuple[tuple[str, str], ...] = ()  # The path and the label of each that differs from the default's.
+    preferred_size: int = 0  # The largest preferred batch size, where that is below max_batch_size.
 
     @property
     def is_default(self) -> bool:
@@ -49,8 +50,17 @@ class ModelVariant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
 
     @property
     def batch_limit(self) -> int:
-        """Returns the most items that the batcher gathers from separate requests."""
-        return max(1, self.max_batch_size) if self.batching else 1
+        """Returns the most items that the batcher gathers from separate requests. One request may hold more."""
+        if not self.batching:
+            return 1
+        if self.preferred_size and not self.delay_us:
+            return self.preferred_size
+        return max(1, self.max_batch_size)
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Returns its place in the search over batch sizes: its max_batch_size, and then the size that it prefers."""
+        return self.max_batch_size, self.preferred_size or self.max_batch_size
 
 
 class Variant(Struct, frozen=True, order=True, cache_hash=True, gc=False):
@@ -145,6 +155,7 @@ class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
             not self.variant.is_default,
             sum(len(model_variant.settings) for model_variant in model_variants),
             sum(model_variant.max_batch_size for model_variant in model_variants),
+            sum(model_variant.preferred_size or model_variant.max_batch_size for model_variant in model_variants),
             sum(model_variant.delay_us for model_variant in model_variants),
             self.load,
         )

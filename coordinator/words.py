@@ -232,13 +232,11 @@ def describe_row(name: str, row: Estimate) -> str:
 def describe_batching(model_variant: ModelVariant, in_sequence: bool = False) -> str:
     if in_sequence:
         return "sequence"
-    return (
-        "off"
-        if not model_variant.batching
-        else f"on, {model_variant.delay_us} µs delay"
-        if model_variant.delay_us
-        else "on"
-    )
+    if not model_variant.batching:
+        return "off"
+    if model_variant.delay_us:
+        return f"on, {model_variant.delay_us} µs delay"
+    return f"on, up to {model_variant.batch_limit}" if model_variant.preferred_size else "on"
 
 
 def describe_goal(goal: Goal, entries: Sequence[str]) -> str:

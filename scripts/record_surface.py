@@ -77,12 +77,14 @@ def record(name: str, folder: Path, most_scatter: float) -> None:
                 "dynamic_batching",
                 "client_batch_size",
                 "concurrency",
+                "preferred_batch_size",
                 *COLUMNS,
             ]
         )
         for (variant, load), metrics in middles.items():
             shape = variant.models[0]
             facts = [int(shape.is_default), shape.instances, shape.max_batch_size, int(shape.batching), 1, load]
+            facts.append(shape.preferred_size)
             figures = [f"{metrics[tag]:.3f}" if tag in metrics else "" for tag in COLUMNS.values()]
             table.writerow([names[variant].replace("encoder", name), *facts, *figures])
 

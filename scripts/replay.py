@@ -66,9 +66,9 @@ class Surface:
             return int(float(row[name]))
 
         key = ("default-" if whole("is_default") else "variant-") + row["variant"]
-        variant = Variant(
-            (ModelVariant(whole("instance_count"), whole("max_batch_size"), bool(whole("dynamic_batching")), 0, key),)
-        )
+        numbers = (whole("instance_count"), whole("max_batch_size"), bool(whole("dynamic_batching")))
+        preferred = whole("preferred_batch_size") if row.get("preferred_batch_size") else 0
+        variant = Variant((ModelVariant(*numbers, 0, key, preferred_size=preferred),))
         self.names[variant] = row["variant"]
         point = Point(variant, (Demand(whole("client_batch_size"), whole("concurrency")),))
         self.rows[point] = {tag: float(row[column]) for column, tag in COLUMNS.items() if row.get(column)}

@@ -4,6 +4,7 @@ There may be millions, so they are not listed. Base variants are: they differ in
 ones that the user wrote. The other settings are overlays, any combination of which may be laid over any base.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 
 from tritune.common.digest import digest
 from tritune.common.points import DEFAULT_KEY, OVERLAY_MARK, ModelVariant
-from tritune.common.settings import Change, Setting
+from tritune.common.settings import Change, Role, Setting
 
 Labels = Mapping[str, str]  # From the path of each setting to the label of its value.
 
@@ -33,6 +34,9 @@ class Member:
     keeps_size: bool = False  # Its max_batch_size is not searched, and rises only where its ensemble's does.
     is_engine: bool = False  # It serves a language model, batches by itself, and is dear to start.
     gpus_needed: Callable[[ModelVariant], int] | None = None  # Set where its settings say how many GPUs it takes.
+    # Variants with a smaller max_batch_size than the default's. They refuse requests that it takes, so they are bases
+    # only on hardware that has no room for the default.
+    shrunk: tuple[ModelVariant, ...] = ()
 
     @property
     def settings(self) -> tuple[Setting, ...]:
@@ -50,6 +54,21 @@ class Member:
     @property
     def count(self) -> int:
         return len(self.bases) * math.prod(len(setting.choices) for setting in self.overlays)
+
+    def may_outgrow(self, called: "Member") -> bool:
+        """Returns whether the search could give it larger batches than a model that it calls takes, and need not.
+
+        Where the default's sizes differ so already, it does not hand its batches on whole. Listed sizes are all tried.
+        """
+        if not self.is_automatic or any(setting.role == Role.BATCH for setting in self.in_bases):
+            return False
+        can_fit = min(base.batch_limit for base in self.bases) <= max(base.max_batch_size for base in called.bases)
+        return can_fit and 0 < self.default.max_batch_size <= called.default.max_batch_size
+
+    def without_room(self) -> "Member":
+        """Returns the member for hardware on which its default runs out of memory as it loads."""
+        # They come first, so `nearest` takes them before a variant with the same batches and a larger size.
+        return dataclasses.replace(self, variants=(*self.shrunk, *self.variants), shrunk=())
 
     def all_variants(self) -> Iterator[ModelVariant]:
         paths = [setting.path for setting in self.overlays]
@@ -100,7 +119,7 @@ class Member:
     @functools.cached_property
     def _bases_by_key(self) -> dict[str, ModelVariant]:
         own = {self.default.key.removeprefix(f"{DEFAULT_KEY}-"): self.default}
-        return own | {base.key: base for base in self.bases}
+        return own | {base.key: base for base in (*self.bases, *self.shrunk)}
 
     @functools.cached_property
     def _choice_keys(self) -> dict[tuple[str, str], str]:

@@ -24,7 +24,7 @@ class Columns:
 
     instances: Array
     devices: Array
-    max_batch: Array
+    max_batch: Array  # The config's max_batch_size, which decides what it loads and how large a request it takes.
     gather: Array  # The most requests in one batch.
     client_batch: Array
     delay_ms: Array
@@ -38,7 +38,7 @@ class Columns:
         for point in points:
             model, demand, instances = point.variant.models[0], point.demands[0], space.instances(point.variant)
             devices = instances / max(1, model.instances) or 1
-            gather = max(1, model.max_batch_size // demand.batch_size) if model.batching else 1
+            gather = max(1, model.batch_limit // demand.batch_size)
             identity = int.from_bytes(model.base_key.encode()[-12:], "little") % _IDENTITIES
             sizes = (max(1, model.max_batch_size), gather, demand.batch_size)
             rows.append((instances, devices, *sizes, model.delay_us / 1000, demand.load or 1, identity))
@@ -49,6 +49,11 @@ class Columns:
 
     def __len__(self) -> int:
         return len(self.load)
+
+    @property
+    def largest_batch(self) -> Array:
+        """Returns the items of a full batch."""
+        return self.gather * self.client_batch
 
     def take(self, index: Indices) -> "Columns":
         return Columns(*(getattr(self, field.name)[index] for field in fields(self)))

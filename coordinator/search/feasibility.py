@@ -47,8 +47,12 @@ def chance_within_bounds(working: Columns, failed: Columns, at: Columns) -> Arra
     slopes = (chance.random(shape) * (chance.random(shape) < _IN_A_BOUND)).astype(np.float32)
 
     def sizes(side: Columns) -> Array:
-        extents = [side.instances, side.max_batch, side.fill() * side.client_batch, side.load]
-        return np.asarray(slopes @ np.log2(extents))
+        # What a model sets aside as it loads goes by its max_batch_size, and what a burst does goes by its full batch.
+        by_size, by_batch = (
+            np.log2([side.instances, largest, side.fill() * side.client_batch, side.load])
+            for largest in (side.max_batch, side.largest_batch)
+        )
+        return np.concatenate([slopes[: _BOUNDS // 2] @ by_size, slopes[_BOUNDS // 2 :] @ by_batch])
 
     good, lowest_bad = sizes(working), sizes(failed).min(1, keepdims=True)
     below = np.where(good < lowest_bad, good, lowest_bad - _UNKNOWN_ROOM)
@@ -98,12 +102,12 @@ def chance_by_rules(
 
 
 def _sizes(at: Columns) -> dict[str, Array]:
-    batch, largest = at.fill() * at.client_batch, at.gather * at.client_batch
+    batch = at.fill() * at.client_batch
     extents = {
         "": at.ones(),
         "instances": at.instances,
         "max_batch": at.max_batch,
-        "batch_limit": largest,
+        "batch_limit": at.largest_batch,
         "both": at.instances * at.max_batch,
         "batch": batch,
         "in_flight": batch * np.minimum(at.instances, at.load),

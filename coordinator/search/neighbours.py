@@ -142,6 +142,8 @@ class Neighbours:
             stage = self._stage(reading, index)
             instances, batch = change.instances(model.instances), change.batch(model, stage)
             delay_us = model.delay_us * change.delay_factor or 1000 * change.delay_share * stage.compute_ms
+            if change.delay_share and model.preferred_size:  # With a delay, batches grow past that size.
+                batch = model.max_batch_size
             own = member.labels(model)
             # Settings that are instances or batching follow the change. The others stay.
             staying = (one for one in member.settings if one.role is None or one in member.overlays)

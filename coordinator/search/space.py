@@ -1,9 +1,10 @@
 """What may be measured."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tritune.common.points import Demand, ModelVariant, Point, Variant
 from tritune.coordinator.engines.member import Member
@@ -46,6 +47,8 @@ class Space:
     only: frozenset[Point] | None = None  # Set where not every combination exists, as in a recorded table.
     gpus: int = 0  # Those of one slot.
     steps: tuple[tuple[int, int], ...] = ()  # Each ensemble with a member that it calls, by their indices.
+    # The same for each BLS model that may hand a member the whole of a batch that the search lets it gather.
+    calls: tuple[tuple[int, int], ...] = ()
     batch_bounds: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # By member, as its refusals told them.
     chosen: Variant | None = None  # Set where only the load is searched, on this variant.
 
@@ -78,6 +81,10 @@ class Space:
             return False
         is_small = not self.is_tuned or self.count_variants() <= _LARGEST_TUNED_GRID + 1
         return is_small and all(entry.loads_written and entry.batches_written for entry in self.entries)
+
+    def without_room(self) -> "Space":
+        """Returns the space for hardware that cannot load the default. That takes no request, so sizes may fall."""
+        return replace(self, members=tuple(member.without_room() for member in self.members))
 
     def variants(self) -> Iterator[Variant]:
         """Yields all of them, the default first. There may be far too many to hold."""
@@ -133,8 +140,8 @@ class Space:
         return [point for point in points if self._exists(point)]
 
     def with_fitting_members(self, variant: Variant) -> Variant:
-        """Returns the variant with each member's max_batch_size as its ensemble needs it."""
-        for index in sorted({member for _, member in self.steps}, reverse=True):  # Callers come after their members.
+        """Returns the variant with each member's max_batch_size as its callers need it."""
+        for index in sorted(self._called, reverse=True):  # Callers come after their members.
             if not self._fits_callers(variant, index):
                 member, model = self.members[index], variant.models[index]
                 labels = member.labels(model)
@@ -146,15 +153,23 @@ class Space:
                 )
         return variant
 
+    @functools.cached_property
+    def _called(self) -> set[int]:
+        return {member for _, member in (*self.steps, *self.calls)}
+
     def _fits_callers(self, variant: Variant, index: int) -> bool:
-        """Triton silently unloads an ensemble when a member's max_batch_size is below its own."""
-        member, size = self.members[index], variant.models[index].max_batch_size
-        needed = max(variant.models[caller].max_batch_size for caller, called in self.steps if called == index)
-        return not size or (size == max(needed, member.default.max_batch_size) if member.keeps_size else size >= needed)
+        """A member with too small a max_batch_size refuses a BLS model's batch, and makes Triton unload an ensemble."""
+        member, models, size = self.members[index], variant.models, variant.models[index].max_batch_size
+        if not size:
+            return True
+        if any(size < models[caller].batch_limit for caller, called in self.calls if called == index):
+            return False
+        needed = max((models[caller].max_batch_size for caller, called in self.steps if called == index), default=0)
+        return size == max(needed, member.default.max_batch_size) if member.keeps_size and needed else size >= needed
 
     def _exists(self, point: Point) -> bool:
         models = point.variant.models
-        if self.steps and not all(self._fits_callers(point.variant, member) for _, member in self.steps):
+        if not all(self._fits_callers(point.variant, member) for member in self._called):
             return False
         if self.is_one_engine and self.gpus_to_give(point.variant, self.gpus) > self.gpus:
             return False
@@ -178,5 +193,6 @@ class Space:
 
 
 def _distance(one: ModelVariant, other: ModelVariant) -> tuple[int, ...]:
-    apart = (abs(getattr(one, name) - getattr(other, name)) for name in ("instances", "max_batch_size", "delay_us"))
+    names = ("instances", "max_batch_size", "batch_limit", "delay_us")
+    apart = (abs(getattr(one, name) - getattr(other, name)) for name in names)
     return (one.settings != other.settings, *apart)

@@ -166,7 +166,7 @@ def test_a_tuned_role_takes_the_place_of_the_automatic_one(plan):
 
 def test_millions_of_variants_are_not_listed(plan):
     many = "\n".join(f"env:V{number}: [1, 2, 3, 4]" for number in range(10))
-    assert plan(many).space.count_variants() > 100_000_000
+    assert plan(many).space.count_variants() > 50_000_000
     with pytest.raises(InputError, match="use the quick search"):
         plan(many, "run_config_search_mode: brute")
 

@@ -23,6 +23,11 @@ def preferred_by_size(plan):
     return {one.max_batch_size: list(one.dynamic_batching.preferred_batch_size) for (one,) in configs_of(plan)}
 
 
+def preferred_by_limit(plan):
+    configs = (one for (one,) in configs_of(plan))
+    return {model_config.batch_limit(one): list(one.dynamic_batching.preferred_batch_size) for one in configs}
+
+
 def as_served(repository, additions):
     return {"m": model_config.parse((repository / "m/config.pbtxt").read_text() + additions)}
 
@@ -40,8 +45,8 @@ def test_a_preferred_size_that_triton_filled_in_is_not_the_users(user):
 
 def test_the_users_preferred_sizes_follow_an_automatic_size_and_a_written_one_is_told_its_cap(user):
     sleeper(user.models, extra="dynamic_batching { preferred_batch_size: [4, 8] }")
-    found = preferred_by_size(plan_of(user.models, BRUTE))
-    assert (found[2], found[4], found[32]) == ([], [4], [4, 8, 32])
+    found = preferred_by_limit(plan_of(user.models, BRUTE))
+    assert (found[2], found[4], found[32]) == ([2], [4], [4, 8, 32])
     plan = plan_of(user.models, written(max_batch_size=[4, 32]))
     assert preferred_by_size(plan) == {4: [4], 32: [4, 8]}
     assert "batches of more than 8" in plan.skipped[0][0] and "preferred_batch_size" in plan.skipped[0][1]
@@ -62,7 +67,7 @@ def test_what_triton_fills_in_is_told_from_what_was_written():
 @pytest.mark.parametrize(("own", "among"), [(6, {4, 6, 8, 128}), (512, {1, 128, 512})])
 def test_the_models_own_size_is_searched(user, own, among):
     sleeper(user.models, batch=own)
-    assert preferred_by_size(plan_of(user.models, BRUTE)).keys() >= among
+    assert preferred_by_limit(plan_of(user.models, BRUTE)).keys() >= among
 
 
 def test_a_sequence_model_keeps_its_slots_unless_a_range_is_given(user):
@@ -139,7 +144,7 @@ def test_openvino_gets_cpu_instances(user, config):
 def test_a_refusal_that_names_the_largest_batch_bounds_the_search(user, text, sizes):
     plan = plan_of(sleeper(user.models, batch=2), BRUTE)
     refused = next(one for one in plan.space.variants() if one.models[0].max_batch_size == 32)
-    assert preferred_by_size(plan.taught_by(refused, Failure(LOAD_REFUSED, "Refused.", (text,)))).keys() == sizes
+    assert preferred_by_limit(plan.taught_by(refused, Failure(LOAD_REFUSED, "Refused.", (text,)))).keys() == sizes
 
 
 @pytest.mark.parametrize(("path", "is_learnt"), [("optimization.cuda.graphs", True), ("parameters.engine", False)])

@@ -133,7 +133,8 @@ def test_triton_loads_every_variant_of_a_config_that_it_loads(user, load):
                 assert readback.difference(config, load(config)) == "", seed
                 changed = changed_paths(original, config)
                 tied = {tie for tie in TIED for path in changed if tie in path}
-                assert not tied or config.max_batch_size != original.max_batch_size, seed
+                is_resized = config.max_batch_size != original.max_batch_size
+                assert is_resized or tied <= {"preferred_batch_size"}, seed  # That one also limits batches.
                 assert {path for path in changed if not any(tie in path for tie in TIED)} <= set(SEARCHED), seed
                 seen.update(["variants", *tied, *["groups"] * (len(config.instance_group) > 1)])
     assert seen["originals"] >= 50 and seen["variants"] >= 700 and all(seen[tie] for tie in (*TIED, "groups")), seen

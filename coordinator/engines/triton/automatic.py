@@ -51,29 +51,72 @@ def changes_for(model: Model, values: Mapping[Role, int]) -> Changes:
     return changes
 
 
+def kept_size(model: Model) -> int:
+    """Returns the smallest max_batch_size of an automatic variant.
+
+    Triton refuses a larger request, so it is the model's own, unless the user's range or the engine ends below that.
+    """
+    if model_config.is_sequence(model.served) and not _keeps_its_slots(model, "model_batch_size"):
+        return max(1, model.least_batch)  # Its requests hold one item each, so none is refused.
+    return max(model.least_batch, min(model.served.max_batch_size, _largest_size(model)))
+
+
+def limited(model: Model, changes: Changes) -> Changes | None:
+    """Returns changes that form batches no larger than those of `changes`, but keep the model's max_batch_size.
+
+    A preferred size does that only without a queue delay. So there are none if the user's range demands a delay.
+    """
+    limit, (shortest_delay, _) = changes["max_batch_size"], search_range(model.options, "queue_delay_microseconds")
+    if model_config.is_sequence(model.served) or (model.is_guided and shortest_delay):
+        return None
+    return changes | {"max_batch_size": kept_size(model), "dynamic_batching": _batcher_up_to(model, limit)}
+
+
+def lifted(model: Model, changes: Changes) -> Changes:
+    """Returns the changes with their size as a further preferred one, if the model's own would keep batches below it.
+
+    So the search of a model that was exported with a batch limit still tries larger batches.
+    """
+    size, batcher = changes["max_batch_size"], changes.get("dynamic_batching")
+    if batcher and not batcher["max_queue_delay_microseconds"] and 0 < model_config.preferred_size(model.served) < size:
+        return changes | {"dynamic_batching": _batcher_up_to(model, size)}
+    return changes
+
+
+def _batcher_up_to(model: Model, limit: int) -> Changes:
+    own = [int(size) for size in model.served.dynamic_batching.preferred_batch_size if size < limit]
+    return {"preferred_batch_size": [*own, limit], "max_queue_delay_microseconds": 0}
+
+
 def _instance_counts(model: Model) -> range:
     fewest, most = search_range(model.options, "instance_count")
     if _keeps_its_slots(model, "instance_count"):
-        fewest = max([1, *(group.count for group in model.served.instance_group[:1])])
+        own = max([1, *(group.count for group in model.served.instance_group[:1])])
+        fewest = min(own, most) if "run_config_search_max_instance_count" in model.options.given else own
     return range(fewest, max(fewest, most) + 1)
 
 
 def _batch_sizes(model: Model) -> set[int]:
-    """Returns the doublings of the range, the model's own size, and the largest that it is known to take."""
-    own, (smallest, largest) = model.served.max_batch_size, search_range(model.options, "model_batch_size")
+    """Returns the doublings of the range, the model's own sizes, and the largest that it is known to take."""
+    smallest, largest = search_range(model.options, "model_batch_size")
     sizes = set(doubling(smallest, largest))
-    if "run_config_search_max_model_batch_size" not in model.options.given:
-        largest = max(largest, own)
-    sizes |= {size for size in (own, model.batch_limit) if smallest <= size <= largest}
+    known = (model.served.max_batch_size, model_config.preferred_size(model.served), model.batch_limit)
+    sizes |= {size for size in known if smallest <= size <= _largest_size(model)}
     sizes |= {size for size in model.caller_batches if size > max(sizes)}
-    least = max(model.least_batch, own if _keeps_its_slots(model, "model_batch_size") else 0)
-    return {max(size, least) for size in sizes}
+    return sizes | {max(smallest, kept_size(model))}
+
+
+def _largest_size(model: Model) -> int:
+    """Returns the largest max_batch_size that both the user's range and the engine allow."""
+    _, largest = search_range(model.options, "model_batch_size")
+    if "run_config_search_max_model_batch_size" not in model.options.given:
+        largest = max(largest, model.served.max_batch_size)
+    return min(largest, model.batch_limit or largest)
 
 
 def _keeps_its_slots(model: Model, name: str) -> bool:
     """A sequence holds its slot while it idles, which a load generator's never do. So slots must not be tuned away."""
-    is_range_given = any(f"run_config_search_{end}_{name}" in model.options.given for end in ("min", "max"))
-    return model_config.is_sequence(model.served) and not is_range_given
+    return model_config.is_sequence(model.served) and f"run_config_search_min_{name}" not in model.options.given
 
 
 def _setting(path: str, role: Role, values: Iterable[int]) -> Setting:

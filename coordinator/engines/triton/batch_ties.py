@@ -43,7 +43,8 @@ def resized(config: ModelConfig, own_size: int, size: int, lifts_caps: bool) -> 
 
 def cap(config: ModelConfig) -> tuple[int, str] | None:
     """Returns the size below max_batch_size at which the batcher stops gathering, and the field that says so."""
-    caps = [(max(one.preferred_batch_size, default=0), "preferred_batch_size") for one in _batchers(config)]
+    undelayed = (one for one in _batchers(config) if not one.max_queue_delay_microseconds)
+    caps = [(max(one.preferred_batch_size, default=0), "preferred_batch_size") for one in undelayed]
     caps.append((config.sequence_batching.oldest.max_candidate_sequences, "max_candidate_sequences"))
     return min((one for one in caps if 0 < one[0] < config.max_batch_size), default=None)
 

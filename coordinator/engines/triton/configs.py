@@ -59,9 +59,9 @@ def model_variant_of(config: ModelConfig, key: str, is_default: bool) -> ModelVa
     batching = config.max_batch_size > 0 and (config.HasField("dynamic_batching") or model_config.is_sequence(config))
     instances = 0 if model_config.is_ensemble(config) else model_config.instance_count(config)
     delay = config.dynamic_batching.max_queue_delay_microseconds
-    return ModelVariant(
-        instances, config.max_batch_size, batching, delay, f"{DEFAULT_KEY}-{key}" if is_default else key
-    )
+    key = f"{DEFAULT_KEY}-{key}" if is_default else key
+    preferred = model_config.preferred_size(config)
+    return ModelVariant(instances, config.max_batch_size, batching, delay, key, preferred_size=preferred)
 
 
 def placement_of(config: ModelConfig) -> tuple[int, int] | None:

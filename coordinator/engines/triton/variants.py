@@ -1,5 +1,6 @@
 """A model's base variants: each combination of the settings that decide its instances and batching."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -40,23 +41,42 @@ def variants_of(model: Model, settings: Sequence[Setting]) -> Variants:
     default = model_variant_of(model.served, digest(own), is_default=True)
     in_bases = [setting for setting in settings if shapes_batching(setting)]
     configs, placements = {default.key: own}, {default.key: placement_of(model.config) or (0, default.instances)}
-    bases, skipped, batchings = {}, [], []
-    for changes, picks in _combinations(model, in_bases):
-        try:
-            base, edited = _base_variant(model, editor, changes, picks)
-        except _Skipped as reason:
-            skipped.append((_describe(model.name, changes, picks), str(reason)))
-            continue
+    bases: dict[str, ModelVariant] = {}
+    shrunk: dict[str, ModelVariant] = {}
+    skipped, batchings = [], []
+
+    def add(to: dict[str, ModelVariant], changes: Changes, picks: _Picks, limit: int = 0) -> None:
+        base, edited = _base_variant(model, editor, changes, picks)
+        if limit and base.batch_limit != limit:  # A tuned delay or preferred size has undone the limit.
+            return
         if changes or base.settings:  # Or else it is the default itself.
             configs[base.key], placements[base.key] = edited.plain, edited.groups.placement or (0, base.instances)
             batchings.append(edited.batching.written)
-        bases[base.key] = base if changes or base.settings else default
+        to[base.key] = base if changes or base.settings else default
+
+    kept_size = automatic.kept_size(model) if _searches_size(settings) else 0
+    for changes, picks in _combinations(model, in_bases):
+        size = changes.get("max_batch_size", kept_size)
+        if size >= kept_size:
+            try:
+                add(bases, automatic.lifted(model, changes) if kept_size else changes, picks)
+            except _Skipped as reason:
+                skipped.append((_describe(model.name, changes, picks), str(reason)))
+            continue
+        # The user asked for neither of these, so one that does not suit their settings goes without a word.
+        with contextlib.suppress(_Skipped):
+            if limited := automatic.limited(model, changes):
+                add(bases, limited, picks, size)
+        with contextlib.suppress(_Skipped):
+            if size >= model.least_batch:
+                add(shrunk, changes, picks)
     skipped += _capped(model, batchings)
     member = Member(
         model.name,
         default,
         tuple(bases.values()),
         written=bool(model.options.model_config_parameters) and not model.server.keep_loaded,
+        shrunk=tuple(shrunk.values()),
         placements=placements,
         overlays=tuple(setting for setting in settings if setting not in in_bases),
         in_bases=tuple(setting for setting in in_bases if not setting.is_automatic),
@@ -71,6 +91,12 @@ def shapes_batching(setting: Setting) -> bool:
     return setting.is_automatic or any(
         one.target == Target.CONFIG and one.keys[0] in BATCHING_FIELDS for one in changes
     )
+
+
+def _searches_size(settings: Sequence[Setting]) -> bool:
+    """Returns whether the batch size is searched, and the user has not listed its values under `tune`."""
+    sizes = [setting for setting in settings if setting.role == Role.BATCH]
+    return bool(sizes) and all(setting.is_automatic for setting in sizes)
 
 
 def _combinations(model: Model, settings: Sequence[Setting]) -> Iterator[tuple[Changes, _Picks]]:

@@ -28,6 +28,7 @@ SPACES = {
         "kv_cache_config.free_gpu_memory_fraction": "0.8, 0.9, 0.95",
     },
 }
+_USUAL_MAX_NUM_TOKENS = 8192  # TensorRT-LLM's, where the file gives none.
 # A TensorRT-LLM engine that was built beforehand has these in its config.pbtxt, and its sizes are fixed.
 _PARAMETERS = {
     "kv_cache_free_gpu_mem_fraction": "0.8, 0.9, 0.95",
@@ -48,9 +49,22 @@ def automatic_settings(model: Model, paths: tune.Paths, tuned: Sequence[Setting]
     if model.served.backend == "tensorrtllm":
         section = {f"parameters.{name}": values for name, values in _PARAMETERS.items()}
     else:
-        section = {f"file:{file}:{key}": values for key, values in SPACES[file.name].items()} if file else {}
+        section = {f"file:{file}:{key}": values for key, values in _space(model, file).items()} if file else {}
     found = tune.read_settings(Node({path: Node(values, model.name) for path, values in section.items()}, ""), paths)
     return [one for one in found if not any(tune.overlap(one, other) for other in tuned)]
+
+
+def _space(model: Model, file: Path) -> dict[str, str]:
+    """Unless it reads prompts in chunks, TensorRT-LLM refuses one above max_num_tokens. So that may only rise."""
+    space = dict(SPACES[file.name])
+    if "max_num_tokens" not in space or model.folder is None:
+        return space
+    written = content_of(model.folder / file)
+    if written.get("enable_chunked_prefill") is not True:
+        own = written.get("max_num_tokens")
+        least = own if isinstance(own, int) else _USUAL_MAX_NUM_TOKENS
+        space["max_num_tokens"] = ", ".join([str(least), *(one for one in TOKENS if int(one) > least)])
+    return space
 
 
 def gpus_needed(model: Model, member: Member) -> Callable[[ModelVariant], int] | None:
