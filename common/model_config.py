@@ -71,8 +71,23 @@ def gpus_needed(config: ModelConfig) -> int:
 
 def batch_limit(config: ModelConfig) -> int:
     """Returns the most items that the scheduler puts into one execution from separate requests."""
-    gathers = config.HasField("dynamic_batching") or is_sequence(config)
-    return max(1, int(config.max_batch_size)) if gathers else 1
+    if not (config.HasField("dynamic_batching") or is_sequence(config)):
+        return 1
+    # Once a queue delay has run out, Triton passes over the preferred sizes and takes all that waits.
+    if preferred_size(config) and not config.dynamic_batching.max_queue_delay_microseconds:
+        return preferred_size(config)
+    return max(1, int(config.max_batch_size))
+
+
+def preferred_size(config: ModelConfig) -> int:
+    """Returns the largest preferred batch size, or 0 unless that is below max_batch_size.
+
+    A sequence batcher's counts only if it has no queue delay, as that delay is never searched.
+    """
+    oldest = config.sequence_batching.oldest
+    batcher = oldest if is_sequence(config) and not oldest.max_queue_delay_microseconds else config.dynamic_batching
+    size = int(max(batcher.preferred_batch_size, default=0))
+    return size if size < config.max_batch_size else 0
 
 
 def placement(config: ModelConfig, gpu_count: int) -> str:

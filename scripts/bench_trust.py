@@ -106,7 +106,7 @@ def replayed(seed: int) -> Case:
         try:
             host = SimulatedHost(Unruly(**vars(model) | {"crash_during": (0, 0)}), -seed)
             truth = host.long_run(swept.winning_config, best["load"]["concurrency"], 1800)
-            truth = None if best["dynamic_batching"] and best["max_batch_size"] > model.crash_above else truth
+            truth = None if best["batch_limit"] > model.crash_above else truth
         except Crash:
             pass
     kinds = [one["kind"] for one in swept.summary["warnings"]] if swept.results[0].rankings else []

@@ -104,6 +104,9 @@ class Probe:
         size = model_config.batch_limit(self._config)
         if size == 1 or self._in_sequence or self._load.prompts:
             return False
+        # The request that takes a batch past a preferred size may still join it.
+        each = self._load.batch_size
+        size = min(math.ceil(size / each) * each, self._config.max_batch_size)
 
         async def send(request: list[Tensor]) -> None:
             try:

@@ -228,10 +228,10 @@ class ServedModels(Served):
         try:
             return await within(trial.settings.perf_timeout_s, sending, "A full batch", "perf_analyzer_timeout")
         except TritonError as error:
-            size = self.configs[entry.load.model].max_batch_size
+            size = batch_limit(self.configs[entry.load.model])
             log = [f"error: {error}", *await self._launcher.log()]
             found = diagnose(outcome.CRASHED, f"The model failed on a full batch of {size}.", log)
-            hint = "A burst of requests would fill such a batch. Lower max_batch_size."
+            hint = "A burst of requests would fill such a batch. Set a smaller preferred_batch_size, with no delay."
             found.failure = replace(found.failure, hint=hint, whole_variant=not found.failure.worth_retrying)
             raise found from None
 

@@ -8,6 +8,7 @@ from tritune.common.errors import InputError
 from tritune.common.points import CRASH, Point, Proposal
 from tritune.coordinator.checkpoint import log, peer, records
 from tritune.coordinator.checkpoint.measurements import Measurements, Place
+from tritune.coordinator.checkpoint.preferred_sizes import PreferredSizes
 from tritune.coordinator.checkpoint.records import (
     Ending,
     HardwareClass,
@@ -40,6 +41,7 @@ class Contents:
         self.endings: dict[str, Ending] = {}  # By subject.
         self.runs: dict[float, TimeSpent] = {}  # By when each began.
         self.roles: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)  # By scope, then by key.
+        self._upgrades = PreferredSizes()
 
     def load(self, path: Path) -> log.Scan:
         with path.open("rb") as file:
@@ -60,7 +62,7 @@ class Contents:
             if record.role not in (known := roles.get(record.key, ())):
                 roles[record.key] = (*known, record.role)
         elif isinstance(record, NamedVariant):
-            self.variants[record.id] = record
+            self.variants[record.id] = self._upgrades.variant(record)
         elif isinstance(record, Sweep):
             self.sweeps.append(record)
             self.endings.pop(record.subject, None)
@@ -71,7 +73,7 @@ class Contents:
         elif isinstance(record, SlowSpell):
             self.slow_spells = [*(one for one in self.slow_spells if not record.replaces(one)), record]
         elif isinstance(record, OutputCheck):
-            self.output_checks[record.context, record.hardware, record.default].append(record.check)
+            self.output_checks[record.context, record.hardware, record.default] += self._upgrades.checks(record.check)
         elif isinstance(record, Inspection):
             self.inspections[record.key] = record
         elif isinstance(record, HardwareClass):

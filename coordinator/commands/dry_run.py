@@ -106,6 +106,7 @@ def _describe_member(member: Member) -> str:
     axes = {
         "instances": {model_variant.instances for model_variant in member.variants},
         "max batch size": {model_variant.max_batch_size for model_variant in member.variants},
+        "batch limit": {one.batch_limit for one in member.variants if one.batching},
         "queue delay (us)": {model_variant.delay_us for model_variant in member.variants},
     }
     return f"{member.name}: " + "; ".join(

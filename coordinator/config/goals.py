@@ -22,6 +22,7 @@ FIELDS = {
     "model_config_path": "Model Config Path",
     "instance_group": "Instance Group",
     "max_batch_size": "Max Batch Size",
+    "batch_limit": "Batch Limit",
     "dynamic_batching": "Dynamic Batching",
     "gpu_count": "GPUs",
     "satisfies_constraints": "Satisfies Constraints",

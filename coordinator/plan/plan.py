@@ -1,6 +1,7 @@
 """A subject's search space, proposer and trials, once its configs are known."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from msgspec import structs
@@ -81,6 +82,7 @@ class Plan:
             entries,
             self._gpu_counts(),
             steps=tuple((names.index(name), names.index(step)) for name, step in steps),
+            calls=tuple((names.index(caller), names.index(called)) for caller, called in self._calls()),
             batch_bounds={names.index(name): ends for name, ends in self.bounds.items()},
         )
         self.goal = Goal(tuple(model_goal_of(one, self._usual_goal()) for one in subject.entries.values()))
@@ -105,9 +107,10 @@ class Plan:
         """Returns lines of YAML for `tune`, for each model that has settings which are worth trying."""
         return without_repeats({model.name: self.engine.suggest(model) for model in self.models})
 
-    def proposer_on(self, gpus: int) -> Proposer:
+    def proposer_on(self, gpus: int, has_room: bool = True) -> Proposer:
         """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
-        return proposer_of(replace(self.space, gpus=gpus), self.goal, self.subject.lead)
+        space = self.space if has_room else self.space.without_room()
+        return proposer_of(replace(space, gpus=gpus), self.goal, self.subject.lead)
 
     @property
     def writes_prompts(self) -> bool:
@@ -293,7 +296,7 @@ class Plan:
             served.platform or served.backend if self.subject.is_triton else self.subject.lead.engine,
             model_config.is_ensemble(served),
             automatic_range(Role.INSTANCES, [base.instances for base in member.bases]),
-            automatic_range(Role.BATCH, [base.max_batch_size for base in member.bases]),
+            automatic_range(Role.BATCH, [size for base in member.bases for size in base.sizes]),
             member.settings,
             member.written,
             self.subject.parts[member.name].config_file,
@@ -322,6 +325,17 @@ class Plan:
         sizes = [{base.max_batch_size for base in (member.default, *member.bases)} for member in callers]
         least = max(map(min, sizes), default=0)
         return tuple(sorted({size for own in sizes for size in own if size >= least}))
+
+    def _calls(self) -> Iterator[tuple[str, str]]:
+        """Yields each BLS model with each member to which it may hand a whole batch."""
+        members, subject = {one.member.name: one.member for one in self._variants}, self.subject
+        for name, part in subject.parts.items():
+            called = set(part.mentions.texts) if part.mentions.calls_models else set()
+            if name in subject.entries:
+                called |= set(part.options.bls_composing_models or subject.options.bls_composing_models)
+            for other in sorted((called & set(members)) - {name}):
+                if members[name].may_outgrow(members[other]):
+                    yield name, other
 
     def _entry(self, name: str) -> Entry:
         index = list(self.subject.parts).index(name)

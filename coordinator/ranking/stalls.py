@@ -118,7 +118,7 @@ def _instances(variant: Variant) -> int:
 
 
 def _batch_limit(variant: Variant) -> int:
-    return max(model_variant.max_batch_size if model_variant.batching else 1 for model_variant in variant.models)
+    return max(model_variant.batch_limit for model_variant in variant.models)
 
 
 def _of_closed_loops(history: History) -> Stalls:

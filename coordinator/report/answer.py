@@ -239,7 +239,7 @@ def smaller_batches(result: Result, row: Estimate) -> Iterator[str]:
     """Triton refuses a request that is larger than the max batch size, so a smaller one can break a client."""
     defaults = result.default.variant.models if result.default and result.is_triton else ()
     for model, ours, theirs in zip(result.sweep.models, row.point.variant.models, defaults, strict=False):
-        if model.name in result.sweep.entries and ours.max_batch_size < theirs.max_batch_size:
+        if ours.max_batch_size < theirs.max_batch_size:
             yield (
                 f"Check your clients: {model.name} will refuse a request of more than "
                 f"{words.plural(ours.max_batch_size, 'item')}, where it took {theirs.max_batch_size:,}."
@@ -301,12 +301,12 @@ def _describe_model(result: Result, ranking: Ranking, row: Estimate, index: int)
     )
     if model_config.is_sequence(result.configs(row.point.variant)[index]):
         return f"{instances} and a sequence batcher with a max batch size of {own.max_batch_size}"
-    if not own.batching or own.max_batch_size <= 1:
+    if not own.batching or own.batch_limit <= 1:
         return f"{instances} and no dynamic batching"
     waiting = f" and a wait of up to {own.delay_us / 1000:g} ms for a batch to fill" * bool(own.delay_us)
     return (
         f"{instances}{',' if waiting else ' and'} dynamic batching of up to "
-        f"{words.plural(own.max_batch_size, 'item')}{waiting}"
+        f"{words.plural(own.batch_limit, 'item')}{waiting}"
     )
 
 

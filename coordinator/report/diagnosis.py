@@ -23,7 +23,7 @@ _SERVER_SHARE = 0.2  # Of the latency. Where the server takes less, quicker copy
 _BUSY_CLIENT = 0.2  # Of its time. A load generator that is this busy holds the load back.
 _NOTABLY_BUSY_CLIENT = 0.01  # Less is too little to show as a whole percentage.
 _OUTSIDE_SHARE = 0.5  # Of the latency. With this much outside the server, the model is not the limit.
-_FILLED_SHARE = 0.5  # Of max_batch_size. Batches that are smaller on average count as unfilled.
+_FILLED_SHARE = 0.5  # Of the batch limit. Batches that are smaller on average count as unfilled.
 _DELAY_US_PER_QUEUE_MS = 500  # A queue delay of half the time in the queue explains that wait.
 _NOTABLE_WAIT_SHARE = 0.1  # Of the latency. A shorter wait for a batch is not worth advice.
 _SATURATED_PERCENT = 85  # A GPU that is this busy has no room for more instances or larger batches.
@@ -127,7 +127,7 @@ class _Reading:
                 "The model could do more than this test shows.",
                 "Send larger client batches, use shared memory, or give perf_analyzer more cores.",
             )
-        if model_variant and model_variant.batching and 0 < batch < _FILLED_SHARE * model_variant.max_batch_size:
+        if model_variant and model_variant.batching and 0 < batch < _FILLED_SHARE * model_variant.batch_limit:
             delayed = (
                 model_variant.delay_us >= _DELAY_US_PER_QUEUE_MS * stage.queue_ms
                 and stage.queue_ms >= _NOTABLE_WAIT_SHARE * latency
@@ -135,7 +135,7 @@ class _Reading:
             claim(
                 "unfilled_batches",
                 f"Batches do not fill: Triton formed {batch:.1f} items on average, of the "
-                f"{model_variant.max_batch_size} allowed"
+                f"{model_variant.batch_limit} allowed"
                 f"{f', and waiting for more takes {share(stage.queue_ms)}' if delayed else ''}.",
                 "Shorten the queue delay, or raise the load."
                 if delayed
@@ -192,7 +192,7 @@ def edges(result: Result, ranking: Ranking, row: Estimate) -> list[str]:
         fills = (
             model.name not in stages or stages[model.name].mean_batch >= _FILLED_SHARE * model_variant.max_batch_size
         )
-        if smallest < largest == model_variant.max_batch_size and fills:
+        if smallest < largest == model_variant.max_batch_size and not model_variant.preferred_size and fills:
             note(f"max batch size {largest}{of}", "max_model_batch_size")
     for top, demand in zip(result.sweep.top_loads, row.point.demands, strict=False):
         if (

@@ -84,7 +84,7 @@ def _settings(result: Result, variant: Variant, written: list[str]) -> Row:
     for model, own, fields in zip(result.sweep.models, variant.models, flat, strict=True):
         values: Row = {}
         if not (model.is_engine or model.is_ensemble):
-            values = {"instances": own.instances, "max_batch_size": own.max_batch_size}
+            values = {"instances": own.instances, "max_batch_size": own.max_batch_size, "batch_limit": own.batch_limit}
             values |= {"dynamic_batching": own.batching, "queue_delay_microseconds": own.delay_us}
         values |= {path: fields[path] for path in written if path in fields} | settings_of(model, own)
         prefix = f"{model.name}/" if result.sweep.models[1:] else ""

@@ -43,7 +43,7 @@ def findings(result: Result, ranking: Ranking) -> list[Finding]:
             stage, variant = max(telling, key=lambda pair: pair[0].requests)
             claim = (
                 f"Requests of differing shapes keep Triton from batching. It formed batches of {stage.mean_batch:.1f} "
-                f"on average, of the {variant.max_batch_size} allowed, while requests waited for "
+                f"on average, of the {variant.batch_limit} allowed, while requests waited for "
                 f"{stage.queue_ms / stage.compute_ms:.0f} executions."
             )
             advice = (

@@ -136,6 +136,7 @@ def point(result: Result, ranking: Ranking, row: Estimate) -> Json:
             "variant": label,
             "instances": model_variant.instances,
             "max_batch_size": model_variant.max_batch_size,
+            "batch_limit": model_variant.batch_limit,
             "dynamic_batching": model_variant.batching,
             "queue_delay_microseconds": model_variant.delay_us,
             "settings": settings_of(model, model_variant),

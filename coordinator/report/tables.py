@@ -74,6 +74,7 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
         *([GOODPUT] if any(_shows_goodput(result) for result in results) else []),
         *([ERROR_RATE] if any(figures.get(ERROR_RATE) for row in rows for figures in row.figures) else []),
         *(OUTPUT_TAGS if any(_shows_outputs(ranking) for result in results for ranking in result.rankings) else ()),
+        *(["batch_limit"] if any(one.preferred_size for row in rows for one in row.point.variant.models) else []),
         *(["overloaded"] if any(row.overloaded for row in rows) else []),
         *(
             tag
@@ -163,13 +164,13 @@ def _cell(line: _Line, field: str) -> str:
             label for label, model in zip(named.labels, models, strict=True) if model.name not in result.sweep.entries
         ]
         return f"{named.name}: {', '.join(members)}" if members else named.name
-    if field in ("instance_group", "max_batch_size", "dynamic_batching") and not result.is_triton:
+    if field in ("instance_group", "max_batch_size", "batch_limit", "dynamic_batching") and not result.is_triton:
         return ""
     if field == "instance_group":
         placement = line.ranking.behind(row.point)[-1].outcome.placement
         return ",".join(placement.get(models[index].name, "") for index in result.working)
-    if field == "max_batch_size":
-        return ",".join(str(variant.models[index].max_batch_size) for index in result.working)
+    if field in ("max_batch_size", "batch_limit"):
+        return ",".join(str(getattr(variant.models[index], field)) for index in result.working)
     if field == "dynamic_batching":
         return ",".join("Enabled" if variant.models[index].batching else "Disabled" for index in result.working)
     if field.startswith((_SWEPT, PARAMETER_FIELD)):

@@ -99,9 +99,9 @@ def _conditions(ranking: Ranking) -> list[Conditions]:
 def _crashes(result: Result, ranking: Ranking) -> Iterator[str]:
     if crashes := ranking.history.crashes:
         where = [
-            f"{result.describe(variant)} (max batch size {max(one.max_batch_size for one in variant.models)}) "
+            f"{result.describe(variant)} (batch limit {max(one.batch_limit for one in variant.models)}) "
             f"at {words.describe_load(min(points).demands)}"
-            for variant, points in sorted(crashes.items(), key=lambda pair: pair[0].models[0].max_batch_size)
+            for variant, points in sorted(crashes.items(), key=lambda pair: pair[0].models[0].batch_limit)
         ]
         yield (
             f"The server died or the model stopped working under {words.plural(len(crashes), 'config')}: "

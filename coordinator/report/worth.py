@@ -98,7 +98,7 @@ def _all_else(point: Point, index: int, setting: Setting) -> Hashable:
     models, own = point.variant.models, point.variant.models[index]
     base: Hashable = own.base_key.removeprefix(f"{DEFAULT_KEY}-")
     if shapes_batching(setting):  # Its base variants differ, so their numbers must tell.
-        numbers = {Role.INSTANCES: own.instances, Role.BATCH: own.max_batch_size, Role.DELAY: own.delay_us}
+        numbers = {Role.INSTANCES: own.instances, Role.BATCH: own.sizes, Role.DELAY: own.delay_us}
         base = tuple(value for role, value in numbers.items() if role != setting.role), own.batching
     others = tuple(pair for pair in own.settings if pair[0] != setting.path)
     return base, others, models[:index], models[index + 1 :], point.variant.gpu_count, point.demands

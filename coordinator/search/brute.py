@@ -104,12 +104,7 @@ class GridSearch(Strategy):
                 variant.gpu_count,
             )
             readings = [history.first(point) for point in points]
-            if (
-                alike
-                and not other.is_default
-                and theirs.max_batch_size < model_variant.max_batch_size
-                and all(readings)
-            ):
-                peaks[theirs.max_batch_size] = max(reading.throughput for reading in readings if reading)
+            if alike and not other.is_default and theirs.sizes < model_variant.sizes and all(readings):
+                peaks[theirs.sizes] = max(reading.throughput for reading in readings if reading)
         ordered = [peaks[size] for size in sorted(peaks)]
         return len(ordered) > 1 and ordered[-1] <= max(ordered[:-1])

@@ -247,7 +247,7 @@ class _Walk:
 
         def is_full(index: int) -> bool:
             stage, model = stages.get(members[index].name), model_variants[index]
-            return not model.batching or not stage or stage.mean_batch >= _FULL * model.max_batch_size
+            return not model.batching or not stage or stage.mean_batch >= _FULL * model.batch_limit
 
         def moved(indices: Iterable[int], instances: float, batch: float, more: int = 0) -> Point:
             """Scales those members' instances and batches by the given factors, and adds `more` instances."""

@@ -237,7 +237,7 @@ class GuidedSearch(Strategy):
             chance = np.random.default_rng(len(history.pending))
             instances, batch = chance.uniform(*_START_INSTANCES), 2 ** chance.uniform(*_START_BATCH_DOUBLINGS)
             load = at.load.min() if self.space.entries[0].is_rate else instances * batch
-            pairs = ((at.instances, instances), (at.max_batch, batch), (at.load, load))
+            pairs = ((at.instances, instances), (at.largest_batch, batch), (at.load, load))
             distance = at.delay_ms + sum(np.abs(np.log(have / want)) for have, want in pairs)
         return [self._candidates.point(shortlist, int(np.argmin(distance)))]
 

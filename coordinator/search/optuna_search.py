@@ -104,14 +104,15 @@ class OptunaSearch(Strategy):
         model_variants = []
         for index, member in enumerate(self.space.members):
             wanted = tuple(value for name, value in values.items() if name.startswith(f"base {index} "))
-            base = next((one for one in member.variants if _parts(member, one) == wanted), member.default)
+            by_parts = {_parts(member, one): one for one in member.variants}
+            # A variant that limits its batches has no queue delay.
+            base = by_parts.get(wanted) or by_parts.get((*wanted[:2], 0, *wanted[3:]), member.default)
             labels = {setting.path: values[f"setting {index} {setting.path}"] for setting in member.overlays}
             model_variants.append(member.overlay(base, labels))
         variant, demands = Variant(tuple(model_variants), values["gpus"]), []
         for index, entry in enumerate(self.space.entries):
-            by_formula = 2 * max(
-                self.space.instances(variant, i) * max(1, one.max_batch_size) for i, one in enumerate(model_variants)
-            )
+            sizes = (one.preferred_size or max(1, one.max_batch_size) for one in model_variants)
+            by_formula = 2 * max(self.space.instances(variant, i) * size for i, size in enumerate(sizes))
             demands.append(
                 entry.demand(values.get(f"load {index}", entry.nearest(by_formula)), values[f"batch {index}"])
             )
@@ -124,7 +125,7 @@ def _parts(member: Member, base: ModelVariant) -> tuple[Any, ...]:
         return (base,)
     labels = member.labels(base)
     others = (labels[setting.path] for setting in member.in_bases if setting.role is None)
-    return (base.instances, base.max_batch_size, base.delay_us, *others)
+    return (base.instances, base.sizes, base.delay_us, *others)
 
 
 def _in_order(setting: Setting) -> list[str]:

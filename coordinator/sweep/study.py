@@ -93,6 +93,7 @@ class SubjectStudy(Study):
         self.has_made_up_inputs = not any(inputs.sources for inputs in subject.inputs.values())
         self.has_private_inputs = any(inputs.is_private for inputs in subject.inputs.values())
         self.load_timeout_s = subject.settings().load_timeout_s
+        self._without_room: set[str] = set()  # The hardware classes on which the default runs out of memory.
 
     def trial(self, start: "StartTrial", hardware: Hardware) -> tuple[Trial, Bundle]:
         """Returns the trial, and the files that it needs. Without a proposal it is the inspection."""
@@ -147,6 +148,8 @@ class SubjectStudy(Study):
             if not self._others_may_start(failure):
                 self.failure = failure
                 return False
+            if failure.kind == outcome.OUT_OF_MEMORY:
+                self._without_room.add(hardware.class_id)
             if not subject.is_triton:
                 self.default_failures[hardware.class_id] = failure
         self._make_plan(result)
@@ -166,7 +169,7 @@ class SubjectStudy(Study):
         return is_hopeful and not subject.is_remote and all(part.config.input for part in parts)  # Files must say all.
 
     def proposer_on(self, hardware: Hardware) -> Proposer:
-        return self._plan.proposer_on(len(hardware.gpus))
+        return self._plan.proposer_on(len(hardware.gpus), has_room=hardware.class_id not in self._without_room)
 
     def capacity_proposer_on(self, hardware: Hardware, winner: Point) -> Proposer:
         return self._plan.capacity_proposer(len(hardware.gpus), winner)

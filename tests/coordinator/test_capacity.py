@@ -48,7 +48,7 @@ def test_the_queue_delay_is_tuned_where_it_matters(tmp_path):
 def test_batches_that_gain_nothing_are_given_up():
     linear = Unruly(own_ms=0, own_ms_per_item=10, device_ms=0, device_ms_per_item=2)
     best = simulated_sweep.sweep(linear, arrivals="poisson", latency_budget=80, confirm=0, **SMALL).summary["best"]
-    assert best["instances"] == 3 and best["max_batch_size"] <= 2
+    assert best["instances"] == 3 and best["batch_limit"] <= 2 and best["max_batch_size"] == 8
 
 
 @pytest.mark.parametrize("written", [{"concurrency": 4}, {"request_rate": 20, "arrivals": "poisson"}])

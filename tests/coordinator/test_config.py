@@ -220,7 +220,7 @@ def test_a_swept_parameter_keeps_the_others(plan):
 def test_automatic_variants_follow_the_peers_ranges(plan):
     space = plan(HEAD + "profile_models: m\nrun_config_search_mode: brute").space
     shapes = space.members[0].variants
-    assert {(s.instances, s.max_batch_size, s.batching) for s in shapes} == {
+    assert {(s.instances, s.batch_limit, s.batching) for s in shapes} == {
         (n, 2**p, True) for n in range(1, 6) for p in range(8)
     }
     assert space.entries[0].ladder == tuple(2**power for power in range(11))
@@ -246,7 +246,7 @@ def test_members_stay_at_or_above_their_ensemble_and_take_their_own_ranges(user,
         "ensemble_composing_models:\n  m:\n    run_config_search_max_instance_count: 2"
     )
     first, second, _ = made.space.members
-    assert min(shape.max_batch_size for shape in first.variants) == 4
+    assert min(shape.max_batch_size for shape in first.variants) == 8
     assert [max(shape.instances for shape in one.variants) for one in (first, second)] == [2, 5]
     assert "KIND_CPU" in model_config.render(made.render(made.space.default)[1].config)
 

@@ -40,10 +40,10 @@ def test_its_agent_leaves_the_output_check_out_with_a_warning_and_a_later_run_ma
     options |= {"run_config_search_max_model_batch_size": 2}
     user.profile(**options, agent=user.agent(environment=release).address)
     warnings = {one["kind"]: one["text"] for one in user.summary()["models"]["m"]["warnings"]}
-    assert user.best()["max_batch_size"] == 2 and "0.1.0 cannot collect outputs" in warnings["not_measured"]
+    assert user.best()["batch_limit"] == 2 and "0.1.0 cannot collect outputs" in warnings["not_measured"]
     user.profile(**options)
     kinds = [one["kind"] for one in user.summary()["models"]["m"]["warnings"]]
-    assert user.counts() == (0, 3, 0) and user.best()["max_batch_size"] != 2
+    assert user.counts() == (0, 3, 0) and user.best()["batch_limit"] != 2
     assert "outputs_differ" in kinds and "not_measured" not in kinds
 
 

@@ -80,9 +80,7 @@ def test_optuna_keeps_to_its_trials(user):
         user.profile(**options, agent=agents, use_concurrency_formula=True, concurrency_sweep_disable=True)
     assert user.counts() == (12, 0, 0)
     best = user.best()
-    assert best["load"]["concurrency"] == pytest.approx(
-        min(1024, 2 * best["instances"] * best["max_batch_size"]), rel=0.1
-    )
+    assert best["load"]["concurrency"] == pytest.approx(min(1024, 2 * best["instances"] * best["batch_limit"]), rel=0.1)
 
 
 def test_an_agent_of_another_protocol_gets_one_message(user):

@@ -103,10 +103,10 @@ def test_a_handful_of_requests_admits_nothing(user):
 def test_a_model_that_mixes_up_a_batch_is_not_batched(user):
     tunable(user.models, mixes_batch=1)
     user.profile(**BATCHES)
-    assert user.best()["max_batch_size"] == 1 or not user.best()["dynamic_batching"]
+    assert user.best()["batch_limit"] == 1
     assert "sent together" in warned(user, "outputs_differ")
     user.profile(**BATCHES, skip_output_check=True)
-    assert user.best()["max_batch_size"] == 4 and not warned(user, "outputs_differ")
+    assert user.best()["batch_limit"] == 4 and not warned(user, "outputs_differ")
 
 
 def test_written_variants_rank_as_ever_with_the_warning(user):

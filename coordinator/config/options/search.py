@@ -126,10 +126,10 @@ class SearchOptions(GoalOptions):
         _INSTANCES, 5, "The highest instance count to search.", IN_PROFILE_AND_MODEL
     )
     run_config_search_min_model_batch_size: int = option(
-        _LOAD, 1, "The smallest `max_batch_size` to search.", IN_PROFILE_AND_MODEL
+        _LOAD, 1, "The smallest batch limit to search.", IN_PROFILE_AND_MODEL
     )
     run_config_search_max_model_batch_size: int = option(
-        _LOAD, 128, "The largest `max_batch_size` to search.", IN_PROFILE_AND_MODEL
+        _LOAD, 128, "The largest `max_batch_size`, even if the model's own is larger.", IN_PROFILE_AND_MODEL
     )
     run_config_search_min_queue_delay_microseconds: int = option(
         FROM_ZERO,
