@@ -66,6 +66,7 @@ class Failure(Struct, frozen=True):
     server_died: bool = False
     stays_broken: bool = False  # It had worked, and afterwards not even a lone request did.
     flag: str = ""  # The one that the server named as it refused to start.
+    is_unexplained: bool = False  # The server died as it started, and named no fault of the config.
 
     @property
     def is_crash(self) -> bool:
@@ -82,6 +83,11 @@ class Failure(Struct, frozen=True):
     @property
     def is_slow_load(self) -> bool:
         return self.kind == TIMEOUT and self.message.startswith(LOADING)
+
+    @property
+    def may_be_chance(self) -> bool:
+        """Returns whether a start that failed so is worth one more try, as once may be the host's doing."""
+        return self.is_slow_load or self.is_unexplained
 
     @property
     def is_lasting(self) -> bool:

@@ -1191,6 +1191,7 @@ class Failure(_message.Message):
     SERVER_DIED_FIELD_NUMBER: _builtins.int
     STAYS_BROKEN_FIELD_NUMBER: _builtins.int
     FLAG_FIELD_NUMBER: _builtins.int
+    IS_UNEXPLAINED_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     message: _builtins.str
     hint: _builtins.str
@@ -1198,6 +1199,7 @@ class Failure(_message.Message):
     server_died: _builtins.bool
     stays_broken: _builtins.bool
     flag: _builtins.str
+    is_unexplained: _builtins.bool
     @_builtins.property
     def log(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -1211,10 +1213,11 @@ class Failure(_message.Message):
         server_died: _builtins.bool = ...,
         stays_broken: _builtins.bool = ...,
         flag: _builtins.str = ...,
+        is_unexplained: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "hint", b"hint", "is_unexplained", b"is_unexplained", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,6 +23,7 @@ field fire box sea land bird fish star sun rain wind green red blue small large 
 young few last own other same able make know take see come think look want give use find tell ask feel try leave call
 keep help turn start show play run move live hold bring write sit stand pay meet learn lead""".split()  # noqa: SIM905
 _FRESH_WORDS = 4  # Before a prompt of the user's. They have some hundred million combinations.
+_BYTES_PER_TOKEN = 4
 _STEPS = (0.7548776662, 0.5698402910)  # Multiples of these two fill a square most evenly.
 
 
@@ -56,6 +57,13 @@ class PromptSource:
             prefix = self._prefix[: length - 1]
             words = [*prefix, *chance.choices(_WORDS, k=length - len(prefix))]
         return Request(" ".join(words), self.output_length(number))
+
+    def likely_size(self, number: int) -> float:
+        """Returns about how many tokens a request's prompt has, without making it."""
+        prompts, row = self._prompts, self._rows[number % len(self._rows)] if self._rows else PromptRow()
+        if row.text:
+            return max(len(row.text.encode()) / _BYTES_PER_TOKEN, len(row.text.split())) + row.padding
+        return row.input_length or self._length(number, 0, prompts.input_length, prompts.input_stddev)
 
     def output_length(self, number: int) -> int:
         own = self._rows[number % len(self._rows)].output_length if self._rows else 0

@@ -126,12 +126,8 @@ class ServedEngine(Served):
         if (kind := digest(prompts)) not in self._longest:
             rows = await self._rows_of(prompts)
             source, numbers = PromptSource(prompts, rows), range(len(rows) or _ROWS_IN_SIGHT)
-            request = source.request(
-                await asyncio.to_thread(max, numbers, key=lambda n: len(source.request(n, False).text))
-            )
-            reply = await within(
-                trial.settings.perf_timeout_s, self._send(request), "One request", "perf_analyzer_timeout"
-            )
+            request = source.request(await asyncio.to_thread(max, numbers, key=source.likely_size))
+            reply = await self._send_in_time(trial, request)
             is_refused = (
                 bool(reply.error) and self._launcher.error_of(self._api, reply).failure.kind == outcome.SHORT_CONTEXT
             )
@@ -162,11 +158,13 @@ class ServedEngine(Served):
         return 1000 * min(times)
 
     async def _time(self, trial: Trial, request: Request) -> float:
-        sending = self._send(request)
-        reply = await within(trial.settings.perf_timeout_s, sending, "One request", "perf_analyzer_timeout")
+        reply = await self._send_in_time(trial, request)
         if reply.error:
             raise self._launcher.error_of(self._api, reply)
         return reply.ended - reply.sent
+
+    async def _send_in_time(self, trial: Trial, request: Request) -> Reply:
+        return await within(trial.settings.perf_timeout_s, self._send(request), "One request", "perf_analyzer_timeout")
 
     async def _send(self, request: Request, is_greedy: bool = False) -> Reply:
         for tries in range(_TRIES):

@@ -43,6 +43,9 @@ async def explain(error: Exception, loader: Loader, nvml: Nvml) -> outcome.Failu
     if launcher:
         if lost := [gpu.uuid for gpu in launcher.local_gpus if nvml.is_lost(gpu.uuid)]:
             return outcome.Failure(outcome.HOST, f"The driver has lost {lost[0]}.", hint="Reset that GPU.")
+        # An engine that dies breaks its streams off, or answers with errors on its way down.
+        if isinstance(launcher, OpenAiLauncher) and failure.kind == outcome.MODEL_ERROR and await launcher.has_died():
+            failure = replace(failure, kind=outcome.CRASHED, server_died=True)
         if failure.kind in (outcome.TIMEOUT, outcome.CRASHED):
             # Once the model has worked, the log's last lines are only those of its start.
             lines = telling_lines(await launcher.log(), or_last=not has_worked)

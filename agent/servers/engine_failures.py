@@ -85,6 +85,7 @@ _TELLING = re.compile(r"error|exception|fail|unable|invalid|unknown", re.IGNOREC
 # Warnings, models that SGLang does without, and its guess at the cause of any worker's death.
 _BESIDE_THE_POINT = re.compile(r"^.*(\bWARNING\b|\wWarning: |Ignore import error).*|If exit code is -9.*")
 _OWN_ERROR = re.compile(r"Traceback|hit an exception|Received sigquit|\w(Error|Exception): ")
+_ON_PURPOSE = re.compile(r"(Value|Validation|Assertion|NotImplemented)Error")  # As engines refuse their arguments.
 _LONGEST_LINE, _LONGEST_READ = 300, 2000
 _FIRST_ERRORS = 3
 
@@ -107,7 +108,9 @@ def ended_at_start(server: Server, status: int, log: Sequence[str]) -> TrialFail
         return TrialFailed(Failure(outcome.OUT_OF_MEMORY, message, _shown(log[-3:])))
     hint = "It must keep running in the foreground. " * (not status) + "--triton-output-path keeps its whole log."
     message = f"{name} did not start: it ended with status {status}."
-    return TrialFailed(Failure(outcome.LOAD_REFUSED, message, _shown(telling or log[-3:]), hint))
+    is_unexplained = status != 0 and not any(map(_ON_PURPOSE.search, telling))
+    shown = _shown(telling or log[-3:])
+    return TrialFailed(Failure(outcome.LOAD_REFUSED, message, shown, hint, is_unexplained=is_unexplained))
 
 
 def refusal(server: Server, url: str, status: int, text: str) -> Failure:

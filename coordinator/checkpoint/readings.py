@@ -48,8 +48,7 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
             own[PER_GPU] = own[THROUGHPUT] / count
         if THROUGHPUT in own and shared.get(GPU_POWER):
             own[PER_JOULE] = own[THROUGHPUT] / (shared[GPU_POWER] * len(gpus))
-        # A server without a GPU has no such figure, unless the goal needs one. It then counts as one GPU.
-        if TOKEN_THROUGHPUT in own and (gpus or model_goal.mentions(TOKENS_PER_GPU)):
+        if TOKEN_THROUGHPUT in own:  # A server without a GPU counts as one, so that classes can be compared.
             own[TOKENS_PER_GPU] = own[TOKEN_THROUGHPUT] / (point.variant.gpu_count or len(gpus) or 1)
         if between_ms := own.get(f"{BETWEEN_TOKENS}_avg"):
             own[TOKENS_PER_USER] = 1000 / between_ms

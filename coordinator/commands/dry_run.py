@@ -4,35 +4,32 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import median
 
 from tritune.common import model_config
-from tritune.common.points import CRASH, HOLD, REFERENCE
+from tritune.common.points import CRASH, HOLD, REFERENCE, Point
+from tritune.common.settings import Setting
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Contents
+from tritune.coordinator.commands import likely_time
 from tritune.coordinator.config.nodes import quoted
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines import parallelism
 from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.space import Entry
 from tritune.coordinator.sweep.budget import REPEAT_COST
 from tritune.coordinator.sweep.study import earliest_configs
-from tritune.coordinator.sweep.time_left import POINTS_FOR_CAPACITY, USUAL_POINT_S
+from tritune.coordinator.sweep.time_left import POINTS_FOR_CAPACITY
 from tritune.coordinator.terminal import Terminal
-
-_LATEST_POINTS = 500  # They tell what a point takes. A large checkpoint's others stay on disk.
 
 
 def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
     contents, path = Contents(), Path(options.checkpoint_directory, log.FILE_NAME)
     if path.is_file():
         contents.load(path)
-    latest = (contents.measurements[key] for key in list(contents.measurements)[-_LATEST_POINTS:])
-    timed = [one.outcome.seconds for one in latest if one.outcome.seconds and not one.repeat]
-    point_s = median(timed) if timed else USUAL_POINT_S
-    work = holds_s = 0.0
+    slots, seconds, paces = max(len(options.agent), options.slots), 0.0, list[str]()
     stored_subjects = {sweep.subject for sweep in contents.sweeps}
     for first_plan in plans:
         is_stored = first_plan.subject.name in stored_subjects
@@ -41,12 +38,13 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         served = earliest_configs(first_plan.subject, contents) if is_stored else {}
         plan = Plan(first_plan.subject, served, terminal.warn) if served else first_plan
         space, strategy = plan.space, plan.proposer.strategy
+        work = holds_s = 0.0
         terminal.say(
             f"{plan.subject.name}: {strategy.description}, over {words.plural(space.count_variants(), 'config')}"
         )
         for line in (
             *map(_describe_member, space.members),
-            *(f"{member.name}: {one.path} {_span(one.labels)}" for member in space.members for one in member.settings),
+            *(f"{member.name}: {_describe_setting(one)}" for member in space.members for one in member.settings),
             *(_describe_entry(e, space.members) for e in space.entries),
         ):
             terminal.say(f"  {line}")
@@ -65,24 +63,42 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
             terminal.say("  Triton has yet to complete a config, so the real plan may have other configs.")
         for what, reason in plan.skipped:
             terminal.say(f"  Skipped: {what}: {reason}")
-        asked = contents.asked(plan.sweep(plan.subject.context()).scope) if is_stored else ()
-        stored = {
-            (proposal.point, proposal.repeat) for proposal, _ in asked if proposal.role not in (REFERENCE, CRASH, HOLD)
-        }
+        stored = _stored(plan, contents) if is_stored else set()
         firsts, repeats = plan.proposer.expected(History())
         stored_repeats = sum(repeat > 0 for _, repeat in stored)
         work += max(0, firsts - len(stored) + stored_repeats) + REPEAT_COST * max(0, repeats - stored_repeats)
         holds_s += options.min_duration if repeats > stored_repeats else 0.0
         planned = f"{words.plural(firsts, 'point')} and {words.plural(repeats, 'repeat')}"
         terminal.say(f"  About {planned}; the checkpoint has {len(stored):,} of them.")
-    slots = max(len(options.agent), options.slots)
-    seconds = min(work * point_s / slots + holds_s, options.time_budget or float("inf"))
-    basis = "as in the checkpoint" if timed else "as for a quick CPU model; on a GPU expect about 6 s"
-    terminal.say(f"Likely time with {slots} at once: {words.duration(seconds)}, at {point_s:.1f} s a point ({basis}).")
-    if any(member.is_engine and member.settings for plan in plans for member in plan.space.members):
-        terminal.say(f"An engine's starts come on top of that: up to {options.max_starts} for each model.")
+        pace = likely_time.pace_of(plan, contents)
+        starts = likely_time.starts_left(plan, len({point.variant for point, _ in stored})) if pace.start_s else 0
+        if starts:
+            terminal.say(f"  About {starts:g} starts of the server.")
+        seconds += (work * pace.point_s + starts * pace.start_s) / slots + holds_s
+        paces.append(pace.describe())
+    seconds = min(seconds, options.time_budget or seconds)
+    terminal.say(f"Likely time with {slots} at once: {words.duration(seconds)}, at {'; '.join(dict.fromkeys(paces))}.")
     for line in _suggestions(plans):
         terminal.say(line)
+
+
+def _stored(plan: Plan, contents: Contents) -> set[tuple[Point, int]]:
+    """Returns the points and repeats that the sweep can reuse, also from other sweeps of the same files."""
+    sweep, space = plan.sweep(plan.subject.context()), plan.space
+
+    def is_in_space(point: Point) -> bool:
+        pairs = zip(space.entries, point.demands, strict=True)
+        loads = all(one.load in entry.loads and one == entry.demand(one.load, one.batch_size) for entry, one in pairs)
+        return loads and space.has_variant(point.variant)
+
+    related = {one.scope for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject)}
+    return {
+        (proposal.point, proposal.repeat)
+        for scope in related
+        for proposal, one in contents.asked(scope)
+        if proposal.role not in (REFERENCE, CRASH, HOLD) and (scope == sweep.scope or is_in_space(proposal.point))
+        if plan.subject.is_triton or one.counts_aborts
+    }
 
 
 def _suggestions(plans: list[Plan]) -> Iterator[str]:
@@ -115,6 +131,11 @@ def _describe_member(member: Member) -> str:
     return f"{member.name}: " + "; ".join(
         f"{name} {_span(sorted(values))}" for name, values in axes.items() if any(values)
     )
+
+
+def _describe_setting(setting: Setting) -> str:
+    where = " (only on hosts with GPUs)" if setting.is_automatic and parallelism.is_about_gpus(setting.path) else ""
+    return f"{setting.path} {_span(setting.labels)}{where}"
 
 
 def _describe_entry(entry: Entry, members: tuple[Member, ...]) -> str:

@@ -26,7 +26,6 @@ class Model:
     caller_batches: tuple[int, ...] = ()  # Ascending: the max_batch_size of each variant of a model that calls it.
     batch_limit: int = 0  # The largest batch that it takes, once a refusal has told that.
     is_guided: bool = True  # A guided search can afford settings that would make a grid too large.
-    longest_request: int = 0  # For a language model: about the most tokens of a prompt and its answer together.
 
     @property
     def least_batch(self) -> int:

@@ -17,6 +17,12 @@ def is_parallelism(name: str) -> bool:
     return any(re.fullmatch(kind, name.lstrip("-").replace("_", "-")) for kind in _KINDS)
 
 
+def is_about_gpus(path: str) -> bool:
+    """Returns whether a setting shares out GPUs or their memory, so that it means nothing on a host without any."""
+    name = path.rpartition(":")[2]
+    return is_parallelism(name) or bool(re.search(r"gpu.mem|mem.fraction", name))
+
+
 def gpus_for(values: Mapping[str, Any]) -> int:
     """`values` are an engine's arguments by name, with dashes or with underscores."""
     sizes = [int(value) for name, value in values.items() if is_parallelism(name) and str(value).isdecimal()]

@@ -22,6 +22,7 @@ from tritune.common.trial import Arrivals, Flag, Load, ModelSetup, Prompts, Tria
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
+from tritune.coordinator.engines import parallelism
 from tritune.coordinator.engines.engine import Launch, Model, Variants
 from tritune.coordinator.engines.member import Member, choice_key
 from tritune.coordinator.engines.registry import ENGINES
@@ -33,7 +34,7 @@ from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.loads import arrivals_of, entry_of, open_entry
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
-from tritune.coordinator.plan.streams import longest_request, stream_of
+from tritune.coordinator.plan.streams import stream_of
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.ranking.goal import Goal, ModelGoal
 from tritune.coordinator.search.proposer import Proposer
@@ -112,7 +113,10 @@ class Plan:
     def proposer_on(self, gpus: int, has_room: bool = True) -> Proposer:
         """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
         space = self.space if has_room else self.space.without_room()
-        return proposer_of(replace(space, gpus=gpus), self.goal, self.subject.lead)
+        if gpus:
+            return proposer_of(replace(space, gpus=gpus), self.goal, self.subject.lead)
+        members = tuple(map(_without_gpu_settings, space.members))
+        return proposer_of(replace(space, members=members), self.goal.without_gpus(), self.subject.lead)
 
     @property
     def writes_prompts(self) -> bool:
@@ -271,8 +275,7 @@ class Plan:
         if config.max_batch_size:  # A Python model may overwrite it, and then that is what its default has.
             config.max_batch_size = served.max_batch_size
         sizes = (self._caller_batches(name), self.bounds.get(name, (0, 0))[1])
-        longest = longest_request(part.options, self.subject.inputs.get(name))
-        return Model(name, part.options, config, served, self.subject.server(), part.folder, *sizes, guided, longest)
+        return Model(name, part.options, config, served, self.subject.server(), part.folder, *sizes, guided)
 
     def _gpu_counts(self) -> tuple[int, ...]:
         """Leaves out the counts that lack a GPU which every variant of a model names."""
@@ -366,6 +369,12 @@ class Plan:
                 f"The sweep of '{self.subject.name}' has {count:,} points, and the limit is {MOST_POINTS:,}. "
                 f"Shorten the lists or narrow the ranges{', or use the quick search' if whole else ''}."
             )
+
+
+def _without_gpu_settings(member: Member) -> Member:
+    """Leaves out what an engine would search for the sake of its GPUs. What the user tunes stays."""
+    kept = (one for one in member.overlays if not (one.is_automatic and parallelism.is_about_gpus(one.path)))
+    return replace(member, overlays=tuple(kept))
 
 
 def _stored_entry(entry: Entry) -> tuple[object, ...]:

@@ -11,9 +11,6 @@ from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.models import USUAL_INPUT_LENGTH, USUAL_OUTPUT_LENGTH
 from tritune.coordinator.plan.inputs import Inputs
 
-_DEVIATIONS = 4
-_BYTES_PER_TOKEN = 3  # English has about four, and code and other scripts have fewer.
-
 
 @dataclass(frozen=True)
 class Stream:
@@ -47,22 +44,6 @@ def stream_of(name: str, served: dict[str, ModelConfig], options: Options, input
         has_output_length=is_written and language.takes_output_length(config),
         has_tokens=asks_for_tokens or language.gives_tokens(config),
     )
-
-
-def longest_request(options: Options, inputs: Inputs | None) -> int:
-    """Returns about the most tokens that a prompt and its answer have together."""
-    prompt = max(options.input_length, default=USUAL_INPUT_LENGTH) + _DEVIATIONS * options.input_length_stddev
-    answer = max(options.output_length, default=USUAL_OUTPUT_LENGTH) + _DEVIATIONS * options.output_length_stddev
-    own = (
-        (
-            options.shared_prefix_length + len(row.text.encode()) // _BYTES_PER_TOKEN + row.padding
-            if row.text
-            else row.input_length or prompt
-        )
-        + (row.output_length or answer)
-        for row in (inputs.prompts if inputs else ())
-    )
-    return max(own, default=prompt + answer)
 
 
 def token_metric(options: Options) -> str | None:

@@ -82,9 +82,6 @@ class ModelGoal(Struct, frozen=True):
     limits: tuple[Limit, ...] = ()
     weight: float = 1.0
 
-    def mentions(self, tag: str) -> bool:
-        return tag in dict(self.objectives) or any(limit.tag == tag for limit in self.limits)
-
 
 class Goal(Struct, frozen=True):
     models: tuple[ModelGoal, ...] = field(name="aims")  # Checkpoints store it under that name.

@@ -286,6 +286,9 @@ def totals(row: Estimate) -> dict[str, float]:
 
 def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal | None = None) -> Result:
     goal = goal or sweep.goal
+    classes = {one.hardware for _, one in contents.asked(sweep.scope)} & contents.classes.keys()
+    if not any(contents.classes[class_id].hardware.gpus for class_id in classes):
+        goal = goal.without_gpus()
     scopes = [sweep.scope]
     if options.all_points:
         related = (one for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))

@@ -80,6 +80,7 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
             tag
             for tag in _ENGINE_TAGS
             if any(tag in totals(one.row) for one in lines if one.row and one.result.is_one_engine)
+            if tag != TOKENS_PER_GPU or any(one.hardware.gpus for result in results for one in result.rankings)
         ),
         *(_SWEPT + path for path in dict.fromkeys(path for result in results for path in other_swept_paths(result))),
     ]

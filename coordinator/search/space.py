@@ -103,6 +103,16 @@ class Space:
         pairs = zip(self.members, variant.models, strict=True)
         return Variant(tuple(member.base_of(model) for member, model in pairs), variant.gpu_count)
 
+    def has_variant(self, variant: Variant) -> bool:
+        """Returns whether a variant, which an earlier sweep may have made, is one of this space."""
+        for member, model in zip(self.members, variant.models, strict=False):
+            values = {(setting.path, label) for setting in member.settings for label in setting.labels}
+            if member.base_of(model) not in (member.default, *member.bases) or not values.issuperset(model.settings):
+                return False
+            if member.with_labels(model, {}) != model:  # A file that one of its values names has changed.
+                return False
+        return len(variant.models) == len(self.members)
+
     def count_variants(self) -> int:
         has_default = self.gpu_counts == (0,) and all(
             member.default in member.bases and all(setting.default in setting.choices for setting in member.overlays)

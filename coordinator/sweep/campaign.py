@@ -57,7 +57,7 @@ class Campaign:
         if failure := study.default_failures.get(hardware.class_id):  # The inspection has just spent a start on that.
             self._broken[self.proposer.strategy.space.default] = failure
         self._crashes: Counter[Point] = Counter()
-        self._slow_loads: set[Variant] = set()
+        self._given_another_start: set[Variant] = set()
         self._numbers = itertools.count()
         self._recall()
 
@@ -167,8 +167,8 @@ class Campaign:
         failure = result.failure
         if failure is None:
             return False
-        if failure.is_slow_load and proposal.point.variant not in self._slow_loads:  # Once may be the host's doing.
-            self._slow_loads.add(proposal.point.variant)
+        if failure.may_be_chance and proposal.point.variant not in self._given_another_start:
+            self._given_another_start.add(proposal.point.variant)
             return True
         if not failure.is_crash:
             return failure.worth_retrying

@@ -170,7 +170,7 @@ class OutputChecker:
         if not is_broken or self._has_worked(default):
             return default
         stored = self._findings.stand_in
-        known = [stored.variant] if stored and stand_in.is_in(self._space, stored.variant) else []
+        known = [stored.variant] if stored and self._space.has_variant(stored.variant) else []
         known += filter(self._has_worked, history.by_variant)
         working = (
             variant for variant in known if not self._findings.of(NO_START, variant) or self._has_worked(variant)

@@ -38,15 +38,6 @@ def nearer(space: Space, variant: Variant) -> Iterator[Variant]:
             yield from (variant.with_model(index, other) for other in others if other)
 
 
-def is_in(space: Space, variant: Variant) -> bool:
-    """Returns whether this sweep knows how to start a variant, which an earlier one may have made."""
-    for member, model in zip(space.members, variant.models, strict=True):
-        known = {(setting.path, label) for setting in member.settings for label in setting.labels}
-        if member.base_of(model) not in (member.default, *member.bases) or not known.issuperset(model.settings):
-            return False
-    return True
-
-
 def _changed(member: Member, model: ModelVariant) -> Iterator[tuple[Setting, str]]:
     """Yields the settings that may change the answers, and that differ from the default's.
 

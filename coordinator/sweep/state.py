@@ -66,6 +66,7 @@ class SweepState:
         self._exhausted: dict[Campaign, bool] = {}
         self._followed: dict[Campaign, int] = {}  # Those whose winner's capacity was begun, and their crashes then.
         self._starts: dict[tuple[Study, str], Starts] = defaultdict(Starts)  # By subject and hardware class.
+        self._inspected_twice: set[Job] = set()
         self._numbers = itertools.count()
         self._out: list[Instruction] = []
         self._started = self._now = now
@@ -193,6 +194,9 @@ class SweepState:
             again = False  # The checker counts its own tries.
             if not job.proposal.point.variant.is_default:  # The default also gets requests that may not suit it.
                 job.campaign.note_try(job.proposal, result, name, self._now)
+        elif result.failure and result.failure.is_unexplained and job not in self._inspected_twice:
+            again = True
+            self._inspected_twice.add(job)
         if failure := result.failure:
             slot.reading = None
         slot.attempt, slot.faults = None, slot.faults + 1 if again else 0

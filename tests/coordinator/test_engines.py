@@ -37,10 +37,19 @@ def test_a_flag_in_the_command_is_not_searched_and_tune_adds_to_the_rest(tmp_pat
     assert {plan.space.gpus_to_give(variant, 8) for variant in plan.space.variants()} == {2}
 
 
-def test_each_slot_of_llama_cpp_gets_room_for_the_longest_request(tmp_path):
-    plan = plan_of(tmp_path, {"engine": "llamacpp", "command": ["-hf", "a/b"]}, input_length=3000, output_length=500)
-    assert all("--parallel 4 --ctx-size 32768" in one for one in commands(plan) if "--parallel 4" in one)
-    assert "--ctx-size" not in commands(plan)[0] and any("--parallel 4" in one for one in commands(plan))
+def test_the_slots_of_llama_cpp_share_the_defaults_context(tmp_path):
+    plan = plan_of(tmp_path, {"engine": "llamacpp", "command": ["-hf", "a/b"]})
+    default, *others = commands(plan)
+    assert "--kv-unified" not in default and all("--kv-unified" in one and "--ctx-size" not in one for one in others)
+
+
+def test_a_host_without_gpus_searches_nothing_of_theirs(tmp_path):
+    plan = plan_of(tmp_path, {"engine": "vllm", "model_path": "a/b"})
+    for gpus, objective in ((0, "output_token_throughput"), (2, "output_token_throughput_per_gpu")):
+        strategy = plan.proposer_on(gpus).strategy
+        searched = {setting.path for setting in strategy.space.members[0].settings}
+        assert ("flag:gpu-memory-utilization" in searched) == bool(gpus) and "flag:max-num-seqs" in searched
+        assert [tag for _, tag, _ in strategy.goal.terms()] == [objective]
 
 
 @pytest.mark.parametrize(

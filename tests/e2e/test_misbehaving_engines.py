@@ -34,3 +34,8 @@ def test_aborted_streams_are_no_capacity(user):
 def test_an_engine_that_dies_once_is_tried_again(user):
     sweep(user, own(), knobs={"dies_once_after": 10}, concurrency=[1, 2], status=0)
     assert engines.journal(user.folder, "died") and user.counts() == (2, 0, 0) and "crashes" in warned(user)
+
+
+def test_an_engine_that_dies_as_it_first_starts_is_tried_again(user):
+    sweep(user, own(), knobs={"crashes_at_first_start": True}, concurrency=1)
+    assert user.counts() == (1, 0, 0) and len(engines.journal(user.folder, "start")) == 2

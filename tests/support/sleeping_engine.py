@@ -38,6 +38,7 @@ class Knobs:
     status: int = 200
     key: str = ""
     aborts_when_full: bool = False  # It gives a request up that finds no free slot, and builds no queue.
+    crashes_at_first_start: bool = False
     dies_once_after: int = 0  # The requests in its journal.
 
 
@@ -176,7 +177,10 @@ class Engine:
 async def serve(knobs, given):
     engine, app = Engine(knobs, given), web.Application()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    is_first = not os.path.exists(knobs.journal)
     engine.note(start=sys.argv[1:], gpus=visible)
+    if knobs.crashes_at_first_start and is_first:
+        os.abort()
     if knobs.like != "plain":  # They listen only once the model is loaded.
         await asyncio.sleep(knobs.start_s)
     if given.gpus > max(1, len(visible.split(","))):

@@ -51,9 +51,9 @@ class ProgramEngine:
             section = self._automatic(model, commands, self._flags_of(tuned))
             automatic = [structs.replace(one, is_automatic=True) for one in tune.read_settings(section, paths)]
         theirs = {*command_line.values_in(program, model.server.command), *self._flags_of(tuned)}
-        if self._name != engines.LLAMACPP or "ctx-size" in theirs:
+        if self._name != engines.LLAMACPP or theirs & {"kv-unified", "no-kv-unified"}:
             return [*automatic, *tuned]
-        return [llama_cpp.with_context(one, model.longest_request) for one in (*automatic, *tuned)]
+        return [llama_cpp.with_shared_context(one) for one in (*automatic, *tuned)]
 
     def variants(self, model: Model, settings: Sequence[Setting]) -> Variants:
         program, default = self._program, ModelVariant(1, 0, False, 0, f"{DEFAULT_KEY}-{self._name}")

@@ -6,7 +6,6 @@ from msgspec import structs
 
 from tritune.common.settings import Change, Choice, Setting, Target
 
-_SMALLEST_CONTEXT, _CONTEXT_TO_SPARE = 1024, 1.5
 _FLASH, _KEYS, _VALUES = "flash-attn", "cache-type-k", "cache-type-v"
 
 
@@ -25,13 +24,15 @@ def attention(theirs: Collection[str], values: Mapping[str, str]) -> dict[str, d
     return {"f16": {_KEYS: "f16", _VALUES: "f16"}, "q8_0": quantized} if values.get(_FLASH) in ("on", "auto") else {}
 
 
-def with_context(setting: Setting, longest_request: int) -> Setting:
-    """llama.cpp divides its context among its slots, so a number of slots brings the context that the requests need."""
-    each = max(_SMALLEST_CONTEXT, 1 << round(_CONTEXT_TO_SPARE * longest_request).bit_length())
+def with_shared_context(setting: Setting) -> Setting:
+    """Makes each number of slots share one context, as the default's slots do.
 
-    def widened(choice: Choice) -> Choice:
-        slots = [one.value for one in choice.changes if one.keys == ("--parallel",) and str(one.value).isdecimal()]
-        context = [Change(Target.FLAG, ("--ctx-size",), str(each * int(count))) for count in slots]
-        return choice if choice == setting.default else structs.replace(choice, changes=(*choice.changes, *context))
+    llama.cpp would else divide it among them, and refuse long prompts that the default takes.
+    """
 
-    return structs.replace(setting, choices=tuple(map(widened, setting.choices)))
+    def shared(choice: Choice) -> Choice:
+        if choice == setting.default or not any(one.keys == ("--parallel",) for one in choice.changes):
+            return choice
+        return structs.replace(choice, changes=(*choice.changes, Change(Target.FLAG, ("--kv-unified",), True)))
+
+    return structs.replace(setting, choices=tuple(map(shared, setting.choices)))
