@@ -1,8 +1,9 @@
 """Whether the token figures are true. The target is 5%.
 
-python scripts/bench_tokens.py [sleeping|aiperf]...
+python scripts/bench_tokens.py [sleeping|client|aiperf]...
 
 sleeping  A server with known timings, which joins tokens and caches prefixes.
+client    A server without a limit, at ever more streams. A reading must be true, or else be rejected.
 aiperf    A real llama-server, measured at once by tritune and by AIPerf, which gets a virtual environment of its own.
 """
 
@@ -18,6 +19,7 @@ from pathlib import Path
 from statistics import fmean
 
 import harness
+import tritune
 from examples import llama_cpp
 from tests.support import engines
 from tritune.common.about import cache_dir
@@ -62,6 +64,21 @@ def sleeping(folder: Path) -> None:
         first = first_ms + ms_per_input * (PROMPT - prefix)
         truth = (first, next_ms, 1000 * clients * ANSWER / (first + next_ms * (ANSWER - 1)), PROMPT)
         show(f"{like}, {join} to a chunk, {clients} clients, {prefix} shared", found, truth)
+
+
+def client(folder: Path) -> None:
+    first_ms, next_ms, tokens = 20, 25, 64
+    command = [sys.executable, harness.ROOT / "tests/support/tireless_engine.py", "{port}", first_ms, next_ms]
+    with engines.running(command) as url:
+        config = {"profile_models": {"m": {"engine": "openai", "url": url}}, "output_length": tokens, "confirm": 0}
+        harness.profile(folder, config | {"concurrency": [16, 64, 128, 256, 512, 1024], "slow_host_tolerance": 0})
+    for row in sorted(tritune.load(folder / "checkpoints").rows(), key=lambda row: row["concurrency"]):
+        truth = 1000 * row["concurrency"] * tokens / (first_ms + next_ms * (tokens - 1))
+        if row["failure"]:
+            print(f"{row['concurrency']} streams: rejected, as {row['failure']}")
+        else:
+            rate, first = row["output_token_throughput"], row["time_to_first_token_avg"]
+            print(f"{row['concurrency']} streams: {rate / truth:.3f} of the true tokens/s, first token {first:.1f} ms")
 
 
 def aiperf_command(url: str, folder: Path) -> list[str | Path]:
@@ -117,7 +134,7 @@ def aiperf(folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["sleeping", "aiperf"])
+    parser.add_argument("parts", nargs="*", default=["sleeping", "client", "aiperf"])
     for part in parser.parse_args().parts:
         with tempfile.TemporaryDirectory() as scratch:
-            {"sleeping": sleeping, "aiperf": aiperf}[part](Path(scratch))
+            {"sleeping": sleeping, "client": client, "aiperf": aiperf}[part](Path(scratch))
