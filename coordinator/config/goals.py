@@ -30,6 +30,7 @@ FIELDS = {
 }
 PARAMETER_FIELD = "backend_parameter/"
 LOAD_AXES = ("batch_size", "concurrency", "request_rate")
+Bounds = dict[tuple[str, bool], float | None]  # By metric, and whether it is a maximum. None lifts an earlier bound.
 
 
 class Plot(NamedTuple):
@@ -54,7 +55,7 @@ def _entries(node: Node) -> list[tuple[str, Node]]:
     entries: list[tuple[str, Node]] = []
     for item in kinds.items(node):
         if isinstance(item.value, str):
-            entries.append((item.value, Node(None, item.where)))
+            entries.append((item.value, Node(None, item.where, is_blank=True)))
         else:
             entries += item.mapping("metrics by name").items()
     return entries
@@ -70,23 +71,35 @@ def _read_objectives(node: Node, warn: Warn) -> tuple[tuple[str, float], ...]:
     return tuple((tag, weight) for tag, weight in weights.items() if weight)
 
 
-def _read_constraints(node: Node, warn: Warn) -> tuple[tuple[str, float, bool], ...]:
-    """Returns the constraints, each as a tag, a bound, and whether that is a maximum."""
+def read_constraints(node: Node, warn: Warn) -> Bounds:
+    """Reads the bounds. `null` lifts one bound, both of a metric, or all; of two on the same, the stricter holds."""
+    if _is_null(node):
+        return {(tag, is_max): None for tag in METRICS for is_max in (False, True)}
+    lifted: Bounds = {}
     limits: dict[tuple[str, bool], float] = {}
     for name, child in _entries(node):
         tag = read_tag(name, child, warn)
-        bounds = child.mapping(f"min or max, as in `{name}: {{max: 100}}`")
+        expected = f"min or max, as in `{name}: {{max: 100}}`"
+        bounds = {"min": child, "max": child} if _is_null(child) else child.mapping(expected)
         kinds.check_keys(bounds, ("min", "max"))
         if not bounds:
             raise child.error(f"'{name}' has no bound. Indent `max:` or `min:` under it.")
         for side, bound in bounds.items():
+            if _is_null(bound):
+                lifted[tag, side == "max"] = None
+                continue
             value = kinds.read_number(bound)
             if tag in OUTPUT_TAGS:
                 _check_output_limit(tag, side, value, bound)
             limits[tag, side == "max"] = (min if side == "max" else max)(value, limits.get((tag, side == "max"), value))
         if limits.get((tag, False), 0) > limits.get((tag, True), float("inf")):
             raise child.error(f"the min of '{name}' is above its max, so nothing could pass. Swap them.")
-    return tuple((tag, bound, is_max) for (tag, is_max), bound in limits.items())
+    return lifted | limits
+
+
+def _is_null(node: Node) -> bool:
+    """A value that was only left out, as by a slip in the indentation, must not lift a limit."""
+    return node.value is None and not node.is_blank
 
 
 def _check_output_limit(tag: str, side: str, value: float, node: Node) -> None:
@@ -135,7 +148,7 @@ _AXIS = {"enum": [*_TAGS, *LOAD_AXES]}
 _PLOTS = kinds.section(others=kinds.section({"title": SCALAR, "x_axis": _AXIS, "y_axis": _AXIS, "monotonic": SCALAR}))
 _BOUNDS = kinds.section({"min": SCALAR, "max": SCALAR})
 OBJECTIVES = Kind("YAML", _read_objectives, {"anyOf": [kinds.listing({"enum": _TAGS}), _BY_TAG]}, True)
-CONSTRAINTS = Kind("YAML", _read_constraints, {**_BY_TAG, "additionalProperties": _BOUNDS}, True)
+CONSTRAINTS = Kind("YAML", read_constraints, {**_BY_TAG, "additionalProperties": _BOUNDS}, True)
 OUTPUT_FIELDS = Kind("A,B", _read_fields, kinds.listing(SCALAR))
 PLOTS = Kind("YAML", read_plots, _PLOTS, True)
 _PLOTS_BY_NAME = kinds.section(others=kinds.section({"plots": _PLOTS}))

@@ -6,9 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.text import read_text
-from tritune.coordinator.config import kinds, model_lists, nodes, output_paths, rules
+from tritune.coordinator.config import invocation, kinds, limits, model_lists, nodes, output_paths, rules
+from tritune.coordinator.config.goals import Bounds
+from tritune.coordinator.config.invocation import Invocation
 from tritune.coordinator.config.model_lists import ANALYSED, PROFILED
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import DECLARED, PARAMETERS, Options
@@ -21,17 +25,27 @@ _RETIRED = {
     "run_config_search_preferred_batch_size_disable": "preferred sizes are swept in model_config_parameters",
 }
 _ALSO_MODELS = ("engine", "command", "model_path", "url")
-_REPLACED_WHOLE = ("perf_analyzer_flags", "triton_server_flags", "triton_server_environment", "constraints")
+_REPLACED_WHOLE = ("perf_analyzer_flags", "triton_server_flags", "triton_server_environment")
+_NULLS = ("null", "Null", "NULL", "~")
 
 
-def load(command: str, flags: Mapping[str, str], warn: Warn) -> Options:
+def load(command: str, flags: Mapping[str, str | list[str]], warn: Warn) -> Options:
     """Returns a command's checked options. `flags` holds the text of each option that was given on the command line."""
-    given = {}
-    for name, text in flags.items():
-        flag = flag_of(name)
-        is_yaml = name in DECLARED and DECLARED[name].kind.is_section
-        given[name] = nodes.parse(text, flag, warn, with_lines=False) if is_yaml else Node(text, flag)
+    given = {name: _flag_node(name, text, warn) for name, text in flags.items()}
     return _load(command, _renamed(given, warn), None, warn)
+
+
+def _flag_node(name: str, text: str | list[str], warn: Warn) -> Node:
+    flag = flag_of(name)
+    if isinstance(text, list):  # --constraints may be repeated, and then all of them hold.
+        each = [_flag_node(name, one, warn) for one in text]
+        return each[0] if len(each) == 1 else Node([item for one in each for item in kinds.items(one)], flag)
+    if name in limits.OPTIONS and text.strip() in _NULLS:
+        return Node(None, flag)
+    if name in DECLARED and DECLARED[name].kind.is_section:
+        node = nodes.parse(text, flag, warn, with_lines=False)
+        return replace(node, is_blank=node.value is None)
+    return Node(text, flag)
 
 
 def load_values(command: str, config: object, values: Mapping[str, object], warn: Warn) -> Options:
@@ -42,7 +56,7 @@ def load_values(command: str, config: object, values: Mapping[str, object], warn
             _check_global_key(name, node, is_in_file=False)
         if name in DECLARED and command != PROFILE and command not in DECLARED[name].places:
             raise node.error("this decides what is measured, so only tritune.profile takes it.")
-    given = {name: node for name, node in given.items() if node.value is not None}
+    given = {name: node for name, node in given.items() if node.value is not None or name in limits.OPTIONS}
     if config is not None and "config_file" in given:
         raise given["config_file"].error("a config is given already. Give only one.")
     if isinstance(config, str | os.PathLike):
@@ -75,8 +89,14 @@ def _load(command: str, given: dict[str, Node], root: Node | None, warn: Warn) -
     options = _apply(Options(), section, warn)
     paths = {name: os.path.abspath(getattr(options, name)) for name in output_paths.FOLDER_OPTIONS}
     options = replace(options, **paths)
+    in_flags = limits.bounds_in(given, warn)
+    options = limits.overlaid(options, limits.bounds_in(in_file, warn) | in_flags)
+    if command == PROFILE:
+        # The library's config may be a mapping, which only flags can stand for.
+        typed = (given, in_flags) if "config_file" in given else (section, options.bounds)
+        options = replace(options, invocation=_invocation(options, *typed))
     lists = {
-        name: _read_models(node, options, {key: options.given[key] for key in given if key in options.given}, warn)
+        name: _read_models(node, options, in_flags, warn)
         for name, node in section.items()
         if DECLARED[name].kind is MODELS
     }
@@ -84,6 +104,18 @@ def _load(command: str, given: dict[str, Node], root: Node | None, warn: Warn) -
     if command == PROFILE:
         rules.check(options, warn)
     return options
+
+
+def _invocation(options: Options, given: dict[str, Node], bounds: Bounds) -> Invocation | None:
+    flags = {}
+    for name, node in given.items():
+        if name in DECLARED and PROFILE in DECLARED[name].places and name not in limits.OPTIONS and node.value:
+            if (text := invocation.as_flag(name, node, DECLARED[name].kind)) is None:
+                return None
+            flags[name] = text
+    stored = tuple((tag, is_max, bound) for (tag, is_max), bound in bounds.items())
+    folder = invocation.working_folder()
+    return Invocation(folder, flags, stored, options.checkpoint_directory, options.export_path) if folder else None
 
 
 def _renamed(section: dict[str, Node], warn: Warn) -> dict[str, Node]:
@@ -120,6 +152,9 @@ def _apply(base: Options, section: dict[str, Node], warn: Warn) -> Options:
         kind = DECLARED[name].kind
         if node.value is None or kind is MODELS:  # An empty section says nothing.
             continue
+        if name == "constraints":  # They add to the others, which is for `limits` to work out.
+            given[name] = node.where
+            continue
         value = kind.read(node, warn)
         translations = {"perf_analyzer_flags": PERF_OPTIONS, "genai_perf_flags": GENAI_OPTIONS}.get(name)
         if translations:
@@ -134,7 +169,7 @@ def _apply(base: Options, section: dict[str, Node], warn: Warn) -> Options:
     return replace(base, **values, given=given)
 
 
-def _read_models(node: Node, base: Options, flags: dict[str, str], warn: Warn) -> dict[str, Options]:
+def _read_models(node: Node, base: Options, in_flags: Bounds, warn: Warn) -> dict[str, Options]:
     models = {}
     for name, child in model_lists.sections(node, warn).items():
         # A model may be called `engine` or `command`, which as options take no section.
@@ -145,10 +180,12 @@ def _read_models(node: Node, base: Options, flags: dict[str, str], warn: Warn) -
             raise child.error(f"'{name}' is an option, but stands where a model's name belongs. {home}.")
         section = _model_section(name, child, warn)
         options = replace(_apply(base, section, warn), where=child.where)
-        # The shorthands are for asking another question of the same file, so as flags they win.
-        options = replace(options, **{k: getattr(base, k) for k in ("latency_budget", "min_throughput") if k in flags})
+        # Limits as flags are for asking another question of the same file, so they win.
+        options = limits.overlaid(options, limits.bounds_in(section, warn) | in_flags)
+        if options.invocation:
+            options = replace(options, invocation=structs.replace(options.invocation, in_section=tuple(section)))
         if "bls_composing_models" in section:
-            members = _read_models(section["bls_composing_models"], base, flags, warn)
+            members = _read_models(section["bls_composing_models"], base, in_flags, warn)
             options = replace(options, bls_composing_models=members)
         _warn_of_hidden(name, base, options, warn)
         models[name] = options

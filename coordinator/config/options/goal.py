@@ -1,8 +1,9 @@
 """The options that state the question. Both the search and the reports read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tritune.coordinator.config import goals
+from tritune.coordinator.config.invocation import Invocation
 from tritune.coordinator.config.kinds import (
     COUNT,
     SWITCH,
@@ -25,7 +26,7 @@ class GoalOptions(OptionGroup):
         goals.CONSTRAINTS,
         (),
         "The limits that the winner must keep: a `min` or `max` for any metric, as in `{gpu_used_memory: {max: "
-        "4000}}`.",
+        "4000}}`. They add to the limits that are given elsewhere, and `null` lifts one.",
         EVERYWHERE,
     )
     latency_budget: float | None = option(number(0.001), None, "The highest p99 latency to accept, in ms.", EVERYWHERE)
@@ -59,3 +60,10 @@ class GoalOptions(OptionGroup):
         "is also measured at more loads, for a curve of its own.",
         IN_PROFILE_AND_REPORT,
     )
+    # The loader gathers all limits in `constraints`, the shorthands too. These are the ones that a null has lifted.
+    lifted: tuple[tuple[str, bool], ...] = ()
+    invocation: Invocation | None = field(default=None, compare=False)  # None if no command line can repeat it.
+
+    @property
+    def bounds(self) -> goals.Bounds:
+        return dict.fromkeys(self.lifted) | {(tag, is_max): bound for tag, bound, is_max in self.constraints}
