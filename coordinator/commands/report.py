@@ -14,7 +14,8 @@ from tritune.coordinator.report import decision, export, repositories, stored
 def run(given: argparse.Namespace) -> int:
     options, terminal = read_options(REPORT, given)
     contents = checkpoint.read(Path(options.checkpoint_directory), terminal.warn)
-    results, options = stored.ranked(contents, list(contents.latest_sweeps().values()), options, terminal.warn)
+    found, options = stored.gather_all(contents, list(contents.latest_sweeps().values()), options)
+    results = stored.rankable(found, options)
     if "output_model_repository_path" not in options.given:
         options = replace(
             options, output_model_repository_path=str(Path(options.export_path, "output_model_repository"))
@@ -29,7 +30,7 @@ def run(given: argparse.Namespace) -> int:
         )
     else:
         repositories.check_output_repository(options, [model.name for one in results for model in one.sweep.models])
-        export.write_all(results, options, terminal, None)
+        export.write_all(found, options, terminal, None)
     if options.require_winner:
         decision.require_winners(results)
     return 0

@@ -11,7 +11,7 @@ from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.checkpoint import log
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.plan.presentation import with_presentation
-from tritune.coordinator.report import summary_json
+from tritune.coordinator.report import decision, summary_json
 from tritune.coordinator.report.results import Ranking, Result, gather
 from tritune.coordinator.terminal import Terminal
 
@@ -23,10 +23,8 @@ def run(given: argparse.Namespace) -> int:
     contents, writer = checkpoint.read(folder, terminal.warn), log.writer_of(folder)
     times = (measurement.time for measurement in contents.measurements.values())
     latest = datetime.fromtimestamp(max(times)).astimezone() if contents.measurements else None
-    results = [
-        gather(contents, sweep, with_presentation(ReportOptions(), sweep.presentation))
-        for sweep in contents.latest_sweeps().values()
-    ]
+    asked = ((one, with_presentation(ReportOptions(), one.presentation)) for one in contents.latest_sweeps().values())
+    results = [(gather(contents, sweep, options), options) for sweep, options in asked]
     if given.format == "json":
         terminal.json(
             {
@@ -34,22 +32,24 @@ def run(given: argparse.Namespace) -> int:
                 "measurements": len(contents.measurements),
                 "latest": latest.isoformat(timespec="seconds") if latest else None,
                 "writer": writer or None,
-                "models": {result.sweep.subject: _as_json(result) for result in results},
+                "models": {result.sweep.subject: _as_json(result, options) for result, options in results},
             }
         )
         return 0
     terminal.say(f"{folder}: {len(contents.measurements):,} measurements. {writer or 'No sweep'} is writing to it.")
     if latest:
         terminal.say(f"The latest is from {latest:%Y-%m-%d %H:%M:%S}.")
-    for line in (line for result in results for line in _as_lines(result)):
+    for line in (line for result, options in results for line in _as_lines(result, options)):
         terminal.say(line)
     return 0
 
 
-def _as_lines(result: Result) -> Iterator[str]:
+def _as_lines(result: Result, options: ReportOptions) -> Iterator[str]:
     yield f"\n{result.sweep.subject}: {words.describe_goal(result.goal, result.sweep.entries)}"
     if failure := not result.rankings and result.first_failure:
         yield f"  Every point has failed so far: {failure.message}"
+    if result.rankings:
+        yield f"  {decision.of_subject(result, options).headline}"
     for ranking in result.rankings:
         yield (
             f"  {ranking.name}: {words.plural(len(ranking.rows), 'point')} of "
@@ -58,12 +58,12 @@ def _as_lines(result: Result) -> Iterator[str]:
         agents = _by_agent(ranking).most_common(_MOST_AGENTS)
         yield f"    Measured by {', '.join(f'{name} ({count})' for name, count in agents)}"
         best = ranking.verdict.winner
-        text = words.describe_row(result.describe(best.point.variant), best) if best else ""
-        yield f"    Best so far: {text or 'nothing meets the constraints'}"
+        text = words.describe_row(result.describe(ranking.variant_of(best)), best) if best else ""
+        yield f"    Best so far: {text or 'nothing meets the goal'}"
     yield from (f"  {words.describe_slow_host(host)}" for host in result.slow_hosts)
 
 
-def _as_json(result: Result) -> dict[str, Any]:
+def _as_json(result: Result, options: ReportOptions) -> dict[str, Any]:
     classes = {
         ranking.name: {
             "points": len(ranking.rows),
@@ -74,8 +74,11 @@ def _as_json(result: Result) -> dict[str, Any]:
         }
         for ranking in result.rankings
     }
+    decided = decision.of_subject(result, options) if result.rankings else None
     return {
         "goal": words.describe_goal(result.goal, result.sweep.entries),
+        "decision": decided.kind if decided else None,
+        "headline": decided.headline if decided else None,
         "best": next((one["best"] for one in classes.values()), None),
         "hardware": classes,
         "failure": result.first_failure.message if result.first_failure and not classes else None,

@@ -1,7 +1,6 @@
 """The answer for one hardware class: what it is, what it gains, and how safely it keeps the constraints."""
 
 import difflib
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from tritune.common.settings import Target
 from tritune.coordinator import words
 from tritune.coordinator.engines.paths import label_of
 from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.ranking.gains import BETTER, NO_DIFFERENCE, Gain, gain_of
 from tritune.coordinator.ranking.goal import Limit
 from tritune.coordinator.ranking.pooling import Interval
 from tritune.coordinator.report import start_command
@@ -40,42 +40,20 @@ _COMPARED = (
 )
 
 _SAID_IN_WORDS = re.compile(f"{USUAL_PATHS.pattern}|{re.escape(QUEUE_DELAY_PATH)}")
-_USUAL_NOISE = 0.03  # Between two lone readings.
-_NO_CHANGE = 0.005
 _WIDE_GAP = 1.3  # Between two loads. The default's best may lie well within such a gap.
 _STILL_RISING = 1.1
 AS_A_FACTOR = 1.0  # From this gain on, "3 times as much" is plainer than "200% more".
-BETTER, WORSE, NO_DIFFERENCE = "better", "worse", "no difference"
 
 
-@dataclass(frozen=True)
-class Gain:
-    entry: int
-    tag: str
-    change: float  # As a share of the default's figure.
-    interval: Interval | None
-    noise: Interval  # The interval, or else how far the change may be off by what is known of either figure.
+def describe_gain(gain: Gain) -> str:
+    def signed(share: float) -> str:
+        return f"{round(share, 3) + 0.0:+,.1%}"
 
-    @property
-    def error(self) -> float | None:
-        """Returns the distance from the change to the further end of its interval, or None without an interval."""
-        return None if self.interval is None else max(self.change - self.interval[0], self.interval[1] - self.change)
-
-    @property
-    def verdict(self) -> str:
-        if self.noise[0] <= 0 <= self.noise[1] or abs(self.change) <= _NO_CHANGE:
-            return NO_DIFFERENCE
-        return BETTER if (self.change > 0) == METRICS[self.tag].higher_is_better else WORSE
-
-    def describe(self) -> str:
-        def signed(share: float) -> str:
-            return f"{round(share, 3) + 0.0:+,.1%}"
-
-        if self.interval is None or self.error is None:
-            return signed(self.change)
-        if self.error > words.NEARLY_EVEN * (1 + self.change):
-            return f"{signed(self.change)} ({signed(self.interval[0])} to {signed(self.interval[1])})"
-        return f"{signed(self.change)} ± {self.error:,.1%}"
+    if gain.interval is None or gain.error is None:
+        return signed(gain.change)
+    if gain.error > words.NEARLY_EVEN * (1 + gain.change):
+        return f"{signed(gain.change)} ({signed(gain.interval[0])} to {signed(gain.interval[1])})"
+    return f"{signed(gain.change)} ± {gain.error:,.1%}"
 
 
 @dataclass(frozen=True)
@@ -117,7 +95,7 @@ def gains(result: Result, ranking: Ranking, row: Estimate, default: Estimate | N
         for tag in dict.fromkeys([*asked, *_COMPARED, *([] if GPU_MEMORY in ours else [RAM])]):
             is_repeated = entry > 0 and METRICS[tag].source in ("gpu", "host")
             if ours.get(tag) and theirs.get(tag) and not is_repeated and tag not in OUTPUT_TAGS:
-                found.append(_gain(row, default, entry, tag))
+                found.append(gain_of(row, default, entry, tag))
     return found
 
 
@@ -133,7 +111,7 @@ def risky_match(result: Result, ranking: Ranking) -> Estimate | None:
         return any(gain.verdict == BETTER for gain in objective_gains(result, ranking, row))
 
     default = ranking.verdict.default
-    if default is None or default.standing != Standing.SOUND or not is_beaten(default):
+    if default is None or min(default.standing, ranking.featured.standing) != Standing.SOUND or not is_beaten(default):
         return None
     risky = (row for row in ranking.verdict.by_variant[default.point.variant] if row.standing == Standing.DOUBTFUL)
     return max((row for row in risky if not is_beaten(row)), key=lambda row: (row.repeats, row.score), default=None)
@@ -157,12 +135,15 @@ def gain_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
         ending = f": {noise}, so it counts as no difference" * (gain.verdict == NO_DIFFERENCE)
         if gain.change >= AS_A_FACTOR and not ending:
             ending = f", which makes {1 + gain.change:,.1f} times as much"
-        yield f"Against its {words.metric_name(gain.tag)} of {theirs}, the change is {gain.describe()}{ending}."
+        yield f"Against its {words.metric_name(gain.tag)} of {theirs}, the change is {describe_gain(gain)}{ending}."
     if risky := risky_match(result, ranking):
         reached = words.amount(found[0].tag, risky.figures[found[0].entry][found[0].tag])
+        why = "that was not confirmed"
+        if risky.point not in ranking.history.passed_over:
+            why = "with too little to spare to rely on"
         yield (
             f"With {words.load_in_words(risky.point.demands)}, the default reached {reached} within the limits, but "
-            "with too little to spare to rely on. So what is gained is safety."
+            f"{why}. So what is gained is safety."
         )
 
 
@@ -189,22 +170,6 @@ def doubt_about_default(result: Result, ranking: Ranking) -> str:
             f"{words.amount(tag, figures[above])} there, so the gain may be smaller."
         )
     return ""
-
-
-def _gain(row: Estimate, base: Estimate, entry: int, tag: str) -> Gain:
-    """The interval is worked out on logarithms, so that it never reaches a loss of more than 100%."""
-
-    def reach(one: Estimate) -> tuple[float, float] | None:
-        value, ends = one.figures[entry][tag], one.intervals[entry].get(tag)
-        return (math.log(value / ends[0]), math.log(ends[1] / value)) if ends and ends[0] > 0 else None
-
-    ratio, ours, theirs = row.figures[entry][tag] / base.figures[entry][tag], reach(row), reach(base)
-    # A figure that was measured too little for an interval is no surer than the other one.
-    first, second = (one or ours or theirs or (0.0, 0.0) for one in (ours, theirs))
-    least = 0.0 if ours and theirs else _USUAL_NOISE
-    down, up = max(least, math.hypot(first[0], second[1])), max(least, math.hypot(first[1], second[0]))
-    noise = (ratio * math.exp(-down) - 1, ratio * math.exp(up) - 1)
-    return Gain(entry, tag, ratio - 1, noise if ours and theirs else None, noise)
 
 
 def margins(result: Result, row: Estimate) -> list[Margin]:

@@ -137,7 +137,7 @@ def gains(report: Report, result: Result, ranking: Ranking, row: Estimate) -> No
                 words.with_interval(one.figures[gain.entry][gain.tag], one.intervals[gain.entry].get(gain.tag))
                 for one in (default, row)
             ),
-            gain.describe(),
+            answer.describe_gain(gain),
             gain.verdict,
         ]
         for gain in found

@@ -13,11 +13,9 @@ _RANGES = "A figure with ± or a range is a 95% interval: another run on this ho
 _FAR_BETTER = 0.1  # In the score, which is a logarithm: about 10%.
 
 
-def facts(result: Result, ranking: Ranking, named: Estimate | None = None) -> dict[str, str]:
-    """`named` is what the headline names, which may be the default in place of the winner."""
-    kept = _of_kept_default(named) if named and named is not ranking.featured else ""
+def facts(result: Result, ranking: Ranking) -> dict[str, str]:
     found = {
-        "Verdict": [kept, _confirmation(result, ranking), *_doubts(result, ranking)],
+        "Verdict": [_confirmation(result, ranking), _of_twin(result, ranking), *_doubts(result, ranking)],
         "Rivals": [_ties(result, ranking), _passed_over(result, ranking), answer.doubt_about_default(result, ranking)],
         "Outputs": [outputs.sentence(ranking)],
         "Host": [steadiness.sentence(ranking)],
@@ -26,9 +24,11 @@ def facts(result: Result, ranking: Ranking, named: Estimate | None = None) -> di
     return {name: " ".join(filter(None, texts)) for name, texts in found.items() if any(texts)}
 
 
-def _of_kept_default(row: Estimate) -> str:
-    held = "and held under load" if row.held_s else "but not held under load"
-    return f"The default was measured {words.times(1 + row.repeats)} at its best load, {held}."
+def _of_twin(result: Result, ranking: Ranking) -> str:
+    row = ranking.featured
+    if ranking.variant_of(row) == row.point.variant:
+        return ""
+    return f"{result.name_of(row)} only spells out the default config, so these figures are the default's."
 
 
 def _confirmation(result: Result, ranking: Ranking) -> str:
@@ -67,7 +67,7 @@ def _passed_over(result: Result, ranking: Ranking) -> str:
 
 
 def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
-    row, verdict = ranking.featured, ranking.verdict
+    row = ranking.featured
     close = [words.describe_limit(one.limit) for one in answer.margins(result, row) if one.is_close]
     if close and result.is_confirmed(row):
         yield f"It has little to spare, so a later run may miss the goal of {' and '.join(close)}."
@@ -76,7 +76,7 @@ def _doubts(result: Result, ranking: Ranking) -> Iterator[str]:
         yield f"With the stalls that other measurements met, its p99 latency would be about {p99} in a long run."
     if row.overloaded:
         yield "It is overloaded: the server did not keep up with the request rate."
-    if verdict.winner is None and row.point.is_open_loop:
+    if row.standing == Standing.FAILS and row.point.is_open_loop:
         yield "No rate that was tried keeps the limits, so no number of replicas is advised."
 
 
@@ -84,4 +84,7 @@ def _ties(result: Result, ranking: Ranking) -> str:
     is_default = ranking.is_like_default(ranking.featured.point.variant)
     names = [result.name_of(one) for one in ranking.tied if not (is_default and one.point.variant.is_default)]
     text = f"The winner ties with {words.in_a_sentence(names)}."
-    return f"{text} A tie goes to the config that was tested most, and then to fewer instances." * bool(names)
+    rule = "A tie goes to the default, unless another takes fewer instances or GPUs."
+    if not is_default:
+        rule = "A tie goes to the config that was tested most, and then to fewer instances."
+    return f"{text} {rule}" if names else ""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tritune.common.metrics import METRICS
 from tritune.coordinator import words
 from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.ranking.gains import NO_DIFFERENCE
 from tritune.coordinator.report import answer
 from tritune.coordinator.report.results import Ranking, Result, totals
 
@@ -27,7 +28,7 @@ def of_trade_off(result: Result, ranking: Ranking, tag: str) -> str:
     if not default.passes:
         return f"The best config meets the goal at {ours}, and the default does not meet it"
     both = f"{within} best config serves {ours} and the default {words.amount(tag, totals(default)[tag])}"
-    is_even = all(gain.verdict == answer.NO_DIFFERENCE for gain in answer.objective_gains(result, ranking))
+    is_even = all(gain.verdict == NO_DIFFERENCE for gain in answer.objective_gains(result, ranking))
     return both + ", which is within the noise" * is_even
 
 

@@ -11,6 +11,7 @@ from tritune.coordinator.report import (
     deployment,
     diagnosis,
     economics,
+    evidence,
     provenance,
     shapes,
     warnings,
@@ -20,13 +21,15 @@ from tritune.coordinator.report.results import Ranking, Result
 
 
 def closing_lines(result: Result, options: ReportOptions) -> Iterator[str]:
-    offers = decision.leading_first(economics.offers(result, options))
+    offers = economics.offers(result, options)
     for offer in offers:
         ranking, decided = offer.ranking, decision.decide(result, offer, offers)
         yield ""
         yield f"{result.title_on(ranking)}: {decided.headline}"
+        if command := evidence.confirming_command(result, ranking):
+            yield from ("  To confirm it, run:", f"    {command}")
         yield from (f"  {line}" for line in _config(result, ranking, decided))
-        yield from (f"  {line}" for line in _details(result, ranking, decided) if line)
+        yield from (f"  {line}" for line in _details(result, ranking) if line)
         yield from (f"  {line}" for line in deployment.traffic_sentences(result, ranking))
         yield from (f"  {line}" for line in deployment.sentences(result, offer))
     if offers[1:] and (cheapest := deployment.cheapest_sentence(offers, options.target_rate)):
@@ -36,17 +39,18 @@ def closing_lines(result: Result, options: ReportOptions) -> Iterator[str]:
 
 
 def _config(result: Result, ranking: Ranking, decided: decision.Decision) -> Iterator[str]:
-    row, is_deployed = decided.row, decided.kind == decision.DEPLOY
+    row, is_deployed = ranking.featured, decided.kind == decision.DEPLOY
     if not result.is_running_server:
-        yield f"{result.name_of(row)} has {answer.describe_config(result, ranking, row)}."
+        yield f"{result.variants[ranking.variant_of(row)].name} has {answer.describe_config(result, ranking, row)}."
     for model, lines in answer.config_changes(result, ranking, row).items() if is_deployed else ():
         yield from (f"  {f'{model}: ' if len(result.sweep.models) > 1 else ''}{line}" for line in lines)
     yield from (f"  {line}" for line in answer.other_changes(result, row) if ranking.verdict.winner)
     yield from answer.smaller_batches(result, row) if is_deployed else ()
-    yield from decision.about_the_files(result, ranking, decided)
+    if note := decision.about_the_files(result, ranking):
+        yield note
 
 
-def _details(result: Result, ranking: Ranking, decided: decision.Decision) -> Iterator[str]:
+def _details(result: Result, ranking: Ranking) -> Iterator[str]:
     row = ranking.featured
     figures = words.describe_figures(row.figures, row.overloaded, row.intervals)
     yield f"{result.name_of(row)} at {words.describe_load(row.point.demands)}: {figures}"
@@ -57,7 +61,7 @@ def _details(result: Result, ranking: Ranking, decided: decision.Decision) -> It
         where = "" if one.is_at_answer else " (beside other settings or another load)"
         change = "" if one.change is None else f"{words.metric_name(one.tag)} {words.percent(one.change)}, "
         yield f"{whose}{one.setting.path}={one.label} against {one.other}: {change}{one.verdict}{where}"
-    yield from certainty.facts(result, ranking, decided.row).values()
+    yield from certainty.facts(result, ranking).values()
     yield provenance.evidence_sentences(ranking)
     yield f"Inputs: {provenance.inputs(result, ranking)}"
     yield deployment.closed_loop_sentence(ranking)

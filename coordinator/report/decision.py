@@ -1,48 +1,45 @@
-"""The decision that a report leads with: deploy this, keep the default, or nothing meets the goal."""
+"""The decision in words: deploy this, keep the default, or nothing meets the goal. The verdict has made it."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tritune.common.errors import RunError
 from tritune.common.metrics import METRICS
 from tritune.coordinator import words
-from tritune.coordinator.config.output_paths import BEST, COMMANDS
+from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.ranking.estimates import Estimate, Standing
-from tritune.coordinator.report import answer, deployment, economics
-from tritune.coordinator.report.answer import BETTER, WORSE, Gain
+from tritune.coordinator.ranking.gains import BETTER, WORSE, Gain
+from tritune.coordinator.ranking.verdict import takes_fewer_gpus, takes_fewer_instances
+from tritune.coordinator.report import answer, deployment, economics, evidence
 from tritune.coordinator.report.economics import Offer
 from tritune.coordinator.report.results import Ranking, Result, totals
 
 DEPLOY, KEEP_DEFAULT, NOTHING_PASSES = "deploy", "keep_default", "nothing_passes"
+_BESIDE_AN_UNCONFIRMED_DEFAULT = ": the default may do as well, but the sweep did not get to confirm it"
 
 
 @dataclass(frozen=True)
 class Decision:
     kind: str
     headline: str
-    row: Estimate  # What the headline names. That is the default's best where the winner makes no difference.
 
 
-def leading_first(offers: list[Offer]) -> list[Offer]:
-    """Puts the hardware that answers the question first: the cheapest where prices were given, or else the best."""
-    cheapest = economics.cheapest(offers)
-    is_safe = cheapest is not None and not _failure(cheapest.ranking)
-    return sorted(offers, key=lambda offer: not (is_safe and offer is cheapest))
+def of_subject(result: Result, options: ReportOptions) -> Decision:
+    """Returns the decision on the hardware class that is the answer."""
+    offers = economics.offers(result, options)
+    return decide(result, offers[0], offers)
 
 
 def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     ranking, row = offer.ranking, offer.ranking.featured
-    if _failure(ranking):
-        return Decision(NOTHING_PASSES, _why_nothing(result, ranking), row)
-    reason = _reason_to_change(result, ranking)
-    # A plan's capacity was measured for the winner alone, so it cannot be said of a default that only ties.
-    is_kept = ranking.is_like_default(row.point.variant) or not (reason or offer.deployment)
+    if ranking.to_serve is None:
+        return Decision(NOTHING_PASSES, _why_nothing(result, ranking))
+    is_kept = ranking.to_serve.is_default
+    reason = _giving(result, row) if is_kept else _reason_to_change(result, ranking)
     where = f" on {ranking.name}" if offers[1:] else ""
     if where and offer is economics.cheapest(offers) and sum(one.cost_per_million is not None for one in offers) > 1:
         where += ", the cheapest hardware"
-    named = (ranking.verdict.default or row) if is_kept and not ranking.is_like_default(row.point.variant) else row
-    name = result.in_prose(ranking, named)
+    name = result.in_prose(ranking, row)
     if result.is_running_server:
         headline = f"The server does best with {words.load_in_words(row.point.demands)}{_giving(result, row)}"
     elif ranking.has_repeats and not result.is_confirmed(row):
@@ -50,7 +47,7 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
         if offer.deployment:
             headline += f", which takes {deployment.replicas(offer)} to serve {deployment.target(offer)}"
         else:
-            headline += reason or _giving(result, named)
+            headline += reason
     elif offer.deployment:
         headline = f"Deploy {deployment.replicas(offer)} of {name}{where}, to serve {deployment.target(offer)}"
     elif is_kept:
@@ -59,36 +56,36 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
         headline = f"Deploy {name}{where}{reason}"
     if cost := deployment.short_cost(offer):
         headline += f". {cost}"
-    if not ranking.has_repeats:
+    if not result.is_confirmed(row) and (result.is_running_server or not ranking.has_repeats):
         headline += " (not confirmed)"
-    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline, named)
+    return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline)
 
 
-def about_the_files(result: Result, ranking: Ranking, decided: Decision) -> Iterator[str]:
-    """Says so where the exported files, which have the best class's winner, are not what the headline names."""
-    first, row = result.rankings[0], ranking.featured
-    if decided.row is not row:
-        yield f"Leave the exported files alone: they have {result.name_of(first.featured)}, which scored highest."
-    elif decided.kind == DEPLOY and row.point.variant != first.featured.point.variant:
-        if result.is_triton:
-            yield f"Take {result.name_of(row)} from output_model_repository, as {BEST} has the config for {first.name}."
-        else:
-            yield f"Use the command that is given here, as the script in {COMMANDS} is for {first.name}."
+def about_the_files(result: Result, ranking: Ranking) -> str:
+    """Says so where a further hardware class has another winner than the exported one."""
+    first = result.rankings[0]
+    if ranking.to_serve in (None, first.to_serve):
+        return ""
+    return f"This is not the config that was exported, which is the one for {first.name}."
 
 
 def require_winners(results: list[Result]) -> None:
-    """Raises an error for the models of which nothing may be deployed."""
-    problems = [
-        f"'{result.sweep.subject}': {_why_nothing(result, result.rankings[0])}."
-        for result in results
-        if _failure(result.rankings[0])
-    ]
+    """Raises an error for the models that have no winner, or one that lacks the confirmation which was asked for."""
+    problems = []
+    for result in results:
+        ranking, row = result.rankings[0], result.rankings[0].featured
+        if ranking.verdict.winner is None:
+            problem = f"{_why_nothing(result, ranking)}. Loosen the constraints, or widen the search."
+        elif result.wants_confirmation and not result.is_confirmed(row):
+            why = evidence.why_unconfirmed(result, ranking, row)
+            problem = f"The best so far, {result.in_prose(ranking, row)}, is not confirmed. {why}"
+            if command := evidence.confirming_command(result, ranking):
+                problem += f"\n    {command}"
+        else:
+            continue
+        problems.append(f"'{result.sweep.subject}': {problem}")
     if problems:
-        raise RunError("\n".join([*problems, "A winner is required. Loosen the constraints, or widen the search."]))
-
-
-def _failure(ranking: Ranking) -> bool:
-    return ranking.verdict.winner is None or ranking.featured.standing == Standing.CRASHES
+        raise RunError("\n".join([*problems, "A winner is required."]))
 
 
 def _why_nothing(result: Result, ranking: Ranking) -> str:
@@ -113,27 +110,33 @@ def _why_nothing(result: Result, ranking: Ranking) -> str:
 
 
 def _reason_to_change(result: Result, ranking: Ranking) -> str:
-    """Returns why the winner beats the default, to follow its name. It is empty if it makes no difference."""
+    """Returns why the winner beats the default, to follow its name."""
     row, default = ranking.featured, ranking.verdict.default
-    if ranking.is_like_default(row.point.variant):
-        return ""
     if default is None:
         return _giving(result, row)
     if not default.passes:
         return ": it meets the goal, and the default does not"
-    if answer.risky_match(result, ranking):
+    if default.standing == Standing.CRASHES:
+        return ": it meets the goal, and the default has crashed"
+    risky = answer.risky_match(result, ranking)
+    if risky and risky.point in ranking.history.passed_over:
+        return _BESIDE_AN_UNCONFIRMED_DEFAULT
+    if risky:
         return ": it meets the goal safely, and the default does as well only close to a limit"
     gains = answer.objective_gains(result, ranking)
     if better := [_change(result, gain, row, default) for gain in gains if gain.verdict == BETTER]:
         worse = [_change(result, gain, row, default) for gain in gains if gain.verdict == WORSE]
         price = f", but {words.in_a_sentence(worse)}" if worse else ""
         return f": against the default it {words.in_a_sentence(better)}{price}"
+    if takes_fewer_gpus(row, default):
+        return ": it does as well as the default on fewer GPUs"
+    if takes_fewer_instances(row, default) and default.standing >= row.standing:
+        return ": it does as well as the default with fewer instances"
+    if ranking.history.passed_over and not default.held_s:
+        return _BESIDE_AN_UNCONFIRMED_DEFAULT
     if default.standing < row.standing:
         return ": it meets the goal safely, and the default does not"
-    ours, theirs = row.point.needs, default.point.needs
-    if ours[:2] < theirs[:2] and ranking.gpus_taken(row.point) < ranking.gpus_taken(default.point):
-        return ": it does as well as the default on fewer GPUs"
-    return ": it does as well as the default with fewer instances" if ours[1] < theirs[1] else ""
+    return _giving(result, row)
 
 
 def _change(result: Result, gain: Gain, row: Estimate, default: Estimate) -> str:
@@ -147,9 +150,9 @@ def _change(result: Result, gain: Gain, row: Estimate, default: Estimate) -> str
 
 
 def _reason_to_keep(result: Result, ranking: Ranking) -> str:
-    row = ranking.featured
-    if not ranking.is_like_default(row.point.variant):
-        return f"the best other, {result.name_of(row)}, makes no difference beyond the noise"
+    row, rival = ranking.featured, ranking.verdict.displaced
+    if rival and not ranking.is_like_default(rival.point.variant):
+        return f"the best other, {result.name_of(rival)}, makes no difference beyond the noise"
     if all(map(ranking.is_like_default, ranking.verdict.by_variant)):
         others = "no other gave a result" if ranking.failures else "it is the only one that was measured"
         return others + _giving(result, row).replace(": ", ", and ", 1)

@@ -18,7 +18,7 @@ from tritune.coordinator.report.results import Ranking, Result
 from tritune.coordinator.search import candidate
 
 _SPARE = 1.1  # So that a hold of the length that is advised does not fall just short.
-_PROFILE_AGAIN = "To confirm it, run `tritune profile` with this goal. Allow it enough time, and leave confirmation on."
+_RUN_THE_COMMAND = "To confirm it, or to find a better one, run the command that is given, and allow it enough time."
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,32 @@ def evidence_of(ranking: Ranking, row: Estimate) -> Evidence:
     )
 
 
+def confirming_command(result: Result, ranking: Ranking) -> str:
+    """Returns the command that confirms a winner, if one is known and more measuring is all that it takes."""
+    row = ranking.verdict.winner
+    if row is None or result.is_confirmed(row):
+        return ""
+    return result.rerun if why_unconfirmed(result, ranking, row).endswith(_RUN_THE_COMMAND) else ""
+
+
+def _profile_again(result: Result, ranking: Ranking) -> str:
+    if result.rerun and any(ranking is one for one in result.rankings):  # The command goes with a winner.
+        return _RUN_THE_COMMAND
+    goal = f"as before, adding {result.further_flags}" if result.further_flags else "with this goal"
+    if result.is_imported:
+        goal = "with this goal"
+    return f"To confirm it, run `tritune profile` {goal}. Allow it enough time, and leave confirmation on."
+
+
 def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
     """Explains why a winner is not confirmed, and what to do."""
-    if row.standing == Standing.CRASHES:
-        return "It has crashed, and so has every other config that meets the constraints."
+    again = _profile_again(result, ranking)
     history, asked_s = ranking.history, result.sweep.hold_s or 0.0
     pools = pools_of(history, row.point, ranking.stalls)
     known = [text for entry, limit in ranking.goal.limits() if (text := _what_is_known(pools[entry], limit))]
     whole_s = max(asked_s, row.held_s + row.needs_s)
-    if not row.held_s and candidate.has_given_up(history):
+    is_new_goal = result.goal != result.sweep.goal
+    if not (row.held_s or is_new_goal) and candidate.has_given_up(history):
         cause = (
             "It was not held under load, because the better choices that were tried first crashed or broke a "
             "constraint."
@@ -66,13 +83,13 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
     elif row.point.variant in crashes.suspects(history):
         cause, mend = "It allows batches as large as those of configs that crashed.", "Mend the crashes first."
     elif not row.repeats:
-        cause, mend = "It was measured only once, and may have been lucky.", _PROFILE_AGAIN
+        cause, mend = "It was measured only once, and may have been lucky.", again
     elif any(rise.goes_on for _, rise in row.rises):
         cause = "It was still getting worse when its time under load ended, so it may break a limit later."
         mend = "Find the cause, or give a longer --min-duration."
     elif row.standing != Standing.SOUND:
         cause = "Its margin is thin, so it may break a constraint in a long run."
-        mend = "No config has more to spare: loosen the constraint, or lighten the load."
+        mend = again if is_new_goal else "No config has more to spare: loosen the constraint, or lighten the load."
     elif math.isinf(whole_s):
         cause = ""
         mend = (
@@ -84,13 +101,13 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
         mend = f"Give --min-duration {math.ceil(_SPARE * whole_s)}, and allow the time."
     elif not row.held_s:
         cause = f"It has not been held under load, which takes about {whole_s:.0f} s."
-        mend = _PROFILE_AGAIN
+        mend = again
     else:
         cause = (
             f"The run ended after it had been held under load for {row.held_s:.0f} s of the {whole_s:.0f} s that it "
             "needs."
         )
-        mend = _PROFILE_AGAIN
+        mend = again
     return " ".join(filter(None, [cause, *known, mend]))
 
 

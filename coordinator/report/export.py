@@ -8,9 +8,9 @@ from tritune.common.errors import InputError, suggest
 from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.config.output_paths import AUTOSCALING, BEST, COMMANDS
-from tritune.coordinator.report import autoscaling, decision, economics, measurements, repositories
+from tritune.coordinator.report import autoscaling, economics, measurements, repositories
 from tritune.coordinator.report.closing import closing_lines
-from tritune.coordinator.report.output import Output, safe_name, writing
+from tritune.coordinator.report.output import Output, safe_name, withdraw, writing
 from tritune.coordinator.report.results import Result
 from tritune.coordinator.report.summary_json import Tally, summary
 from tritune.coordinator.report.tables import tables
@@ -25,13 +25,18 @@ def load_renderer() -> None:
 
 
 def write_all(results: list[Result], options: ReportOptions, terminal: Terminal, tally: Tally | None) -> None:
+    """Writes the results that have any readings. An earlier answer goes also where every point has now failed."""
+    renewed = [result.sweep.subject for result in results if result.rankings or result.first_failure]
+    if not (results := [result for result in results if result.rankings]):
+        withdraw(Path(options.export_path), renewed)
+        return
     classes = {ranking.name for result in results for ranking in result.rankings}
     for name in options.prices_per_hour.keys() - classes:
         terminal.warn(
             f"The price of '{name}' has no effect here: no hardware class has that name. {suggest(name, classes)}"
         )
     files = []
-    with writing(Path(options.export_path), [result.sweep.subject for result in results]) as output:
+    with writing(Path(options.export_path), renewed) as output:
         written = dict(tables(results, options, terminal.warn))
         if measurements.FILE_NAME in written:
             terminal.warn(f"A table is named {measurements.FILE_NAME}, so that of all the readings is left out.")
@@ -48,7 +53,7 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
         manifests = [
             output.write(result.sweep.subject, (AUTOSCALING, f"{result.sweep.subject}-keda.yaml"), manifest)
             for result in results
-            if (manifest := autoscaling.manifest(result, decision.leading_first(economics.offers(result, options))[0]))
+            if (manifest := autoscaling.manifest(result, economics.offers(result, options)[0]))
         ]
         if not options.skip_summary_reports:
             files += [("Summary", path) for path in _write_summaries(results, options, output)]

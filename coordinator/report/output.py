@@ -59,6 +59,13 @@ def writing(root: Path, renewed: Collection[str]) -> Iterator["Output"]:
             shutil.rmtree(output.aside, ignore_errors=True)
 
 
+def withdraw(root: Path, subjects: Collection[str]) -> None:
+    """Removes what earlier runs wrote about these subjects."""
+    if subjects and (root / _MANIFEST).is_file():
+        with writing(root, subjects):
+            pass
+
+
 class Output:
     def __init__(self, root: Path) -> None:
         self.root, self.aside = root, root / f"{_ASIDE}{os.getpid()}"

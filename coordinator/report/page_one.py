@@ -1,5 +1,6 @@
 """Page one of a summary. It must stand alone, for a reader who has never used tritune."""
 
+import re
 from collections.abc import Iterator
 
 from tritune.common.metrics import METRICS, P99, THROUGHPUT, TOKENS_PER_USER
@@ -13,6 +14,7 @@ from tritune.coordinator.report import (
     decision,
     deployment,
     economics,
+    evidence,
     provenance,
     start_command,
     warnings,
@@ -24,6 +26,7 @@ from tritune.coordinator.report.results import Ranking, Result, totals
 
 # Anything longer follows on page two, so that page one need not shrink.
 _MOST_CHANGED_LINES, _MOST_WORTHS = 12, 5
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")  # With its quotes.
 
 
 def write(report: Report, result: Result, offer: Offer, offers: list[Offer], options: ReportOptions) -> None:
@@ -35,6 +38,9 @@ def write(report: Report, result: Result, offer: Offer, offers: list[Offer], opt
     with report.one_page():
         report.text(f"How to serve {result.title_on(ranking)}", "small")
         report.heading(decided.headline, "title")
+        if command := evidence.confirming_command(result, ranking):
+            report.text("To confirm it before you rely on it, run:", "lead-in")
+            report.code(start_command.in_lines(re.findall(_SHELL_WORD, command)))
         report.heading("What comes nearest" if decided.kind == decision.NOTHING_PASSES else "What to deploy")
         report.text(" ".join(_what_it_is(result, ranking, decided)))
         if has_few_changes:
@@ -42,7 +48,7 @@ def write(report: Report, result: Result, offer: Offer, offers: list[Offer], opt
         else:
             report.text("The changes to config.pbtxt follow after this page.")
         if decided.kind != decision.NOTHING_PASSES:
-            _command(report, result, decided)
+            _command(report, result, ranking, decided)
         if plan := list(deployment.sentences(result, offer)):
             report.text(" ".join(plan))
         if offer is offers[0] and offers[1:]:
@@ -51,7 +57,7 @@ def write(report: Report, result: Result, offer: Offer, offers: list[Offer], opt
         if has_few_settings:
             blocks.settings(report, result, ranking)
         report.heading("How sure this is")
-        report.facts(certainty.facts(result, ranking, decided.row))
+        report.facts(certainty.facts(result, ranking))
         for caution in (*warnings.ranking_warnings(result, ranking), *warnings.left_out(result)):
             report.text(f"Warning: {caution.text}", "warning")
         report.heading("What was measured")
@@ -80,10 +86,12 @@ def _what_it_is(result: Result, ranking: Ranking, decided: decision.Decision) ->
     usual = "The default config, which is how the model was set up before tuning,"
     theirs = f"{usual} has {answer.describe_config(result, ranking, default or row)}." * bool(default or is_default)
     ours = f"{result.name_of(row)} has {answer.describe_config(result, ranking, row)}." * (not is_default)
-    is_kept = decided.kind == decision.KEEP_DEFAULT
-    yield from filter(None, ["Nothing needs to change.", theirs, ours] if is_kept else [ours, theirs])
+    if decided.kind == decision.KEEP_DEFAULT and (result.is_confirmed(row) or not ranking.has_repeats):
+        yield "Nothing needs to change."
+    yield from filter(None, [ours, theirs])
     yield from answer.smaller_batches(result, row) if decided.kind == decision.DEPLOY else ()
-    yield from decision.about_the_files(result, ranking, decided)
+    if note := decision.about_the_files(result, ranking):
+        yield note
 
 
 def _changed_lines(result: Result, ranking: Ranking) -> list[str]:
@@ -99,12 +107,12 @@ def _changes(report: Report, lines: list[str]) -> None:
         report.code(lines)
 
 
-def _command(report: Report, result: Result, decided: decision.Decision) -> None:
-    is_deployed = decided.kind == decision.DEPLOY
+def _command(report: Report, result: Result, ranking: Ranking, decided: decision.Decision) -> None:
+    row, is_deployed = ranking.featured, decided.kind == decision.DEPLOY
     if result.sweep.command:
         report.text(f"This command starts {'it' if is_deployed else 'the default'}:", "lead-in")
-        report.code(start_command.printed_lines(result, decided.row.point.variant))
-    elif is_deployed and (lines := answer.other_changes(result, decided.row)):
+        report.code(start_command.printed_lines(result, ranking.variant_of(row)))
+    elif is_deployed and (lines := answer.other_changes(result, row)):
         report.text("It also needs this:", "lead-in")
         report.code(lines)
 
@@ -112,8 +120,7 @@ def _command(report: Report, result: Result, decided: decision.Decision) -> None
 def _gains(report: Report, result: Result, ranking: Ranking, decided: decision.Decision) -> None:
     row = ranking.featured
     report.heading("What it gains" if decided.kind == decision.DEPLOY else "What it gives")
-    lines = [_gives(result, ranking, decided.row), *answer.margin_sentences(result, decided.row)]
-    lines += [_gives(result, ranking, row)] if row is not decided.row else []
+    lines = [_gives(result, ranking, row), *answer.margin_sentences(result, row)]
     report.text(" ".join([*lines, *answer.gain_sentences(result, ranking)]))
     blocks.gains(report, result, ranking, row)
 
@@ -143,7 +150,7 @@ def _which_hardware(report: Report, result: Result, offers: list[Offer], options
         [
             offer.ranking.name,
             offer.ranking.hardware.describe_gpus(),
-            result.name_of(offer.ranking.featured) if offer.throughput else "nothing passes",
+            result.variants[offer.ranking.to_serve].name if offer.ranking.to_serve else "nothing passes",
             *map(optional, (offer.throughput, offer.per_joule, offer.price)),
             *map(optional, (offer.cost_per_million, offer.cost_per_million_tokens)),
             deployment.capacity_cell(offer),

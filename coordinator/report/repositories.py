@@ -8,6 +8,7 @@ from pathlib import Path
 from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.common.model_config import CONFIG_FILE, ModelConfig
+from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, COMMANDS
 from tritune.coordinator.engines.registry import ENGINES
@@ -52,13 +53,14 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
     """Writes the model repository that serves the winners, and returns what the user should know about it."""
     notes = []
     written: dict[str, tuple[str, dict[str, bytes]]] = {}
-    for result in (one for one in results if one.sweep.command and one.rankings[0].verdict.winner):
-        _write_script(result, options, [], output)
+    for result in results:
+        if result.sweep.command and (variant := result.rankings[0].to_serve):
+            _write_script(result, variant, options, [], output)
     results = [result for result in results if result.is_triton]
-    winners = {model.name for one in results if one.rankings[0].verdict.winner for model in one.sweep.models}
+    winners = {model.name for one in results if one.rankings[0].to_serve for model in one.sweep.models}
     for result in results:
         ranking, subject = result.rankings[0], result.sweep.subject
-        if ranking.verdict.winner is None:
+        if (variant := ranking.to_serve) is None:
             continue
         source = options.model_repository or result.sweep.repository
         sources, lack = _sources(result, source)
@@ -67,7 +69,6 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
             notes.append(
                 f"There is no {BEST} for {subject}: {lack} Its winning config.pbtxt is in {output.root / folder}."
             )
-        variant = ranking.featured.point.variant
         configs, all_edits = result.served_configs(variant, ranking), result.variants[variant].edits
         for model, config, edits in zip(result.sweep.models, configs, all_edits or [()] * len(configs), strict=True):
             own_folder = None if lack else Path(source, safe_name(model.name))
@@ -83,16 +84,17 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
                 output.write(subject, (folder, model.name, *path.split("/")), file)
         if not lack:
             notes += _write_beside(result, Path(source), winners, output)
-            _write_script(result, options, [model.name for model in result.sweep.models] if results[1:] else [], output)
+            only = [model.name for model in result.sweep.models] if results[1:] else []
+            _write_script(result, variant, options, only, output)
     return notes
 
 
-def _write_script(result: Result, options: ReportOptions, only: list[str], output: Output) -> None:
+def _write_script(result: Result, variant: Variant, options: ReportOptions, only: list[str], output: Output) -> None:
     given = (options.profile_models[name] for name in result.sweep.entries if name in options.profile_models)
     values = {name: value for own in given for name, value in own.triton_server_environment.items()}
     if "PYTHONPATH" in values:  # The script may be run in any folder.
         values["PYTHONPATH"] = ":".join(map(os.path.abspath, filter(None, values["PYTHONPATH"].split(":"))))
-    script = start_command.script(result, result.rankings[0].featured.point.variant, values, only)
+    script = start_command.script(result, variant, values, only)
     output.write(result.sweep.subject, (COMMANDS, f"{result.sweep.subject}.sh"), script, is_program=True)
 
 

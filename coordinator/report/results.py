@@ -38,7 +38,8 @@ from tritune.coordinator.ranking.goal import Goal, unmarked
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
-from tritune.coordinator.ranking.verdict import Verdict, judge
+from tritune.coordinator.ranking.verdict import Verdict, judge, judge_again
+from tritune.coordinator.report import rerun
 
 # The fields of a config that every table has a column for.
 USUAL_PATHS = re.compile(r"max_batch_size|dynamic_batching|instance_group(\[\d+\](\.(count|kind|name))?)?")
@@ -79,6 +80,18 @@ class Ranking:
     def featured(self) -> Estimate:
         """Returns the winner, or else what came nearest."""
         return self.rows[0]
+
+    def variant_of(self, row: Estimate) -> Variant:
+        """Returns the config that a point stands for. A winner that only spells out the default is the default."""
+        default = self.verdict.default
+        if default and row is self.verdict.winner and row.point.variant in self.twins:
+            return default.point.variant
+        return row.point.variant
+
+    @property
+    def to_serve(self) -> Variant | None:
+        """Returns the config that is named and exported as the answer, if there is one."""
+        return self.variant_of(self.verdict.winner) if self.verdict.winner else None
 
     @functools.cached_property
     def asides(self) -> list[Estimate]:
@@ -143,13 +156,15 @@ class Result:
     sweep: Sweep
     goal: Goal
     variants: dict[Variant, NamedVariant]
-    rankings: list[Ranking]  # The best class first.
+    rankings: list[Ranking]  # The first is the answer: the cheapest class where prices were given, or else the best.
     slow_hosts: list[SlowHost]
     first_failure: Failure | None
     default: NamedVariant | None
     ending: Ending | None
     runs: list[TimeSpent]  # Those that measured for it.
     evidence: Callable[[Measurement], Evidence]  # Reads a measurement's samples and commands from the disk.
+    rerun: str = ""  # The command that goes on with the sweep under this goal, if it is known.
+    further_flags: str = ""  # What that command has beside the sweep's own.
     _configs: dict[Variant, list[ModelConfig]] = field(default_factory=dict)
     _flat: dict[Variant, list[dict[str, str]]] = field(default_factory=dict)
 
@@ -196,6 +211,15 @@ class Result:
         rankings = (one for ranking in self.rankings for one in (ranking, ranking.capacity) if one)
         is_winner = any(row is ranking.verdict.winner for ranking in rankings)
         return Hold(self.sweep.hold_s).confirms(row) if is_winner else row.is_settled
+
+    @property
+    def wants_confirmation(self) -> bool:
+        """Returns False for a sweep with --confirm 0."""
+        if self.sweep.confirms is not None:
+            return self.sweep.confirms
+        # Earlier releases did not record it. A sweep of theirs that came to its end without any repeat had it.
+        was_cut_short = bool(self.not_measured) or (self.ending is None and self.sweep.hold_s is not None)
+        return self.is_imported or was_cut_short or any(ranking.has_repeats for ranking in self.rankings)
 
     def title_on(self, ranking: Ranking) -> str:
         """A server that runs elsewhere may not say what hardware it has."""
@@ -331,7 +355,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     idle = {one.hardware: one.outcome for one in contents.inspections.values() if one.context == sweep.context}
     rankings = []
     for class_id, history in histories.items():
-        known, verdict = contents.classes[class_id], judge(history, goal)
+        known, verdict = contents.classes[class_id], judge_again(history, goal, sweep.goal)
         if verdict.by_variant:
             rankings.append(
                 Ranking(
@@ -356,14 +380,24 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     )
     slow = list({host.agent: host for host in contents.slow_hosts if host.scope in scopes}.values())
     runs = [run for run in contents.runs.values() if set(run.scopes) & set(scopes)]
-    return Result(
+    result = Result(
         sweep, goal, variants, rankings, slow, first_failure, default, ending, runs, contents.measurements.evidence
     )
+    result.rerun, result.further_flags = rerun.command(sweep, goal, options), rerun.further_flags(sweep, goal, options)
+    _put_cheapest_first(result, options)
+    return result
+
+
+def _put_cheapest_first(result: Result, options: ReportOptions) -> None:
+    from tritune.coordinator.report import economics  # It prices the classes that this module defines.
+
+    if options.prices_per_hour and (cheapest := economics.cheapest(economics.offers(result, options))):
+        result.rankings.sort(key=lambda ranking: ranking is not cheapest.ranking)
 
 
 def _twins_of_default(ranking: Ranking, variants: dict[Variant, NamedVariant]) -> frozenset[Variant]:
     """Returns the variants that Triton serves just as it serves the default, once it has completed both configs."""
-    if (default := ranking.verdict.default) is None:
+    if (default := ranking.verdict.default) is None or default.point.variant in ranking.history.crashes:
         return frozenset()
 
     def as_served(row: Estimate) -> object:

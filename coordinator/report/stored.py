@@ -3,10 +3,8 @@
 from dataclasses import replace
 
 from tritune.common.errors import InputError, RunError, suggest
-from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.records import Sweep
-from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.presentation import with_presentation
@@ -26,23 +24,15 @@ def gather_all(contents: Contents, sweeps: list[Sweep], options: Options) -> tup
     return [gather(contents, sweep, options, goal_of(sweep)) for sweep in sweeps], options
 
 
-def ranked(contents: Contents, sweeps: list[Sweep], options: Options, warn: Warn) -> tuple[list[Result], Options]:
-    """Does as `gather_all`, but returns only results that can be ranked, and raises an error if there are none."""
-    found, options = gather_all(contents, sweeps, options)
+def rankable(found: list[Result], options: Options) -> list[Result]:
+    """Returns the results that can be ranked, and raises an error if there are none."""
     if not (results := [result for result in found if result.rankings]):
         lack = "result" if found else "sweep"
         raise RunError(f"The checkpoint in {options.checkpoint_directory} has no {lack} yet. Run `tritune profile`.")
     for result in results:
         if error := result.unrankable():
             raise error
-        kept = {(entry, limit.tag, limit.is_max) for entry, limit in result.goal.limits()}
-        for entry, limit in result.sweep.goal.limits():
-            if (entry, limit.tag, limit.is_max) not in kept:
-                warn(
-                    f"The given constraints replace the sweep's, so {result.sweep.entries[entry]} no longer needs "
-                    f"{words.describe_limit(limit)}. To keep that limit, give it again."
-                )
-    return results, options
+    return results
 
 
 def with_all_points(contents: Contents, results: list[Result], options: Options) -> list[Result]:

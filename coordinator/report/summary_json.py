@@ -56,13 +56,13 @@ def _subject(result: Result, options: ReportOptions) -> Json:
     offers = economics.offers(result, options)
     winners = {one.ranking.name: _winner(result, one) if one.ranking.verdict.winner else None for one in offers}
     cheapest = economics.cheapest(offers)
-    ordered = decision.leading_first(offers)
-    decided = decision.decide(result, ordered[0], ordered)
+    decided = decision.decide(result, offers[0], offers)
     return {
         "engine": result.sweep.engine,
         "decision": decided.kind,
         "headline": decided.headline,
         "best": winners[first.name],
+        "confirm_command": evidence.confirming_command(result, first) or None,
         "best_by_class": winners,
         "nearest": None if first.verdict.winner else point(result, first, first.featured),
         "default": point(result, first, first.verdict.default) if first.verdict.default else None,
@@ -123,13 +123,13 @@ def _winner(result: Result, offer: economics.Offer) -> Json:
             for one in worth.worths(result, ranking)
             if one.other
         ],
-        "command": start_command.one_line(result, row.point.variant) or None,
+        "command": start_command.one_line(result, ranking.variant_of(row)) or None,
         "at_edge": bool(diagnosis.edges(result, ranking, row)),
     }
 
 
 def point(result: Result, ranking: Ranking, row: Estimate) -> Json:
-    variant, sweep = row.point.variant, result.sweep
+    variant, sweep = ranking.variant_of(row), result.sweep
     named = result.variants[variant]
     members: dict[str, Json] = {
         model.name: {

@@ -5,8 +5,8 @@ from collections import defaultdict
 from tritune.common.metrics import P99, RAM, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.coordinator import words
 from tritune.coordinator.config.options.report import ReportOptions
-from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import answer, blocks, chart_titles, decision, economics, page_one, plots, timeline
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.report import answer, blocks, chart_titles, economics, page_one, plots, timeline
 from tritune.coordinator.report.chart import Bars
 from tritune.coordinator.report.pdf import Report
 from tritune.coordinator.report.results import Ranking, Result, totals
@@ -24,7 +24,7 @@ _ACTIVITIES = {one: one.replace("_", " ").capitalize() for one in timeline.ACTIV
 
 def summary(result: Result, options: ReportOptions) -> Report:
     report = Report(f"tritune: {result.sweep.subject}")
-    offers = decision.leading_first(economics.offers(result, options))
+    offers = economics.offers(result, options)
     for offer in offers:
         ranking = offer.ranking
         page_one.write(report, result, offer, offers, options)
@@ -52,15 +52,19 @@ def across_models(results: list[Result], options: ReportOptions) -> Report:
         (result, ranking) for result in results for ranking in result.rankings if ranking.name == first.rankings[0].name
     ]
     entries = [(result, ranking, rows[0]) for result, ranking in rankings for rows in ranking.rivals]
-    entries.sort(
-        key=lambda entry: (entry[2].passes, first.goal.score([totals(entry[2])] * len(first.goal.models))),
-        reverse=True,
-    )
+
+    def merit(entry: tuple[Result, Ranking, Estimate]) -> tuple[bool, bool, float]:
+        """No config of a model gets ahead of that model's winner."""
+        _, ranking, row = entry
+        scores = (first.goal.score([totals(one)] * len(first.goal.models)) for one in (row, ranking.featured))
+        return row.standing > Standing.CRASHES, row.passes, min(scores)
+
+    entries.sort(key=merit, reverse=True)
     entries = entries[: options.num_top_model_configs]
     result, ranking, row = entries[0]
     report.heading(ACROSS_MODELS, "title")
     count = sum(len(ranking.measurements) for _, ranking in rankings)
-    lead = "the best is" if row.passes else "nothing meets the goal. The first is"
+    lead = "the best is" if row is ranking.verdict.winner else "nothing meets the goal. The first is"
     report.text(
         f"In {words.plural(count, 'measurement')} of {words.plural(len(rankings), 'model')}, {lead} "
         f"{words.describe_row(result.name_of(row), row)}. It has {answer.describe_config(result, ranking, row)}."

@@ -9,7 +9,7 @@ import simulated_sweep
 from simulated_host import Unruly
 from tritune.coordinator.checkpoint.contents import Checkpoint
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report import answer
+from tritune.coordinator.ranking.gains import gain_of
 
 
 def with_metrics(figures):
@@ -85,9 +85,9 @@ def test_a_gain_within_the_noise_is_no_difference(user, tritune, checkpoint):
     checkpoint(variants=2, loads=1, bend=with_metrics(lambda number, _: {"perf_throughput": 100 + 2 * number}))
     found = decided(user, tritune)
     assert found["decision"] == "keep_default" and "makes no difference" in found["headline"]
-    assert found["best"]["gains"][0]["verdict"] == "no difference"
+    assert (found["best"]["variant"], found["best"]["tied_with"]) == ("m_config_default", ["m_config_0"])
     page = user.summary_pdf()[0]
-    assert "the default config serves 100.0 inferences/s" in page and "Leave the exported files alone" in page
+    assert "the default config serves 100.0 inferences/s" in page
 
 
 def test_an_unconfirmed_tie_gives_the_default_its_own_figure(user, tritune, checkpoint):
@@ -104,7 +104,7 @@ def test_a_figure_without_an_interval_is_no_surer_than_the_one_with_it():
         return Estimate(None, ({"perf_throughput": value},), (intervals,), (intervals,))
 
     def verdict(low, high):
-        return answer._gain(row(110, {"perf_throughput": (low, high)}), row(82, {}), 0, "perf_throughput").verdict
+        return gain_of(row(110, {"perf_throughput": (low, high)}), row(82, {}), 0, "perf_throughput").verdict
 
     assert (verdict(83, 146), verdict(105, 115)) == ("no difference", "better")
 
@@ -131,6 +131,20 @@ def test_a_variant_that_spells_out_the_default_is_not_its_rival():
     assert sorted(rows[0].point.variant.models[0].instances for rows in ranking.rivals) == [1, 2]
     twin = result.variants[next(iter(ranking.twins))].name
     assert swept.summary["decision"] == "keep_default" and twin not in swept.summary["best"]["tied_with"]
+    assert swept.summary["best"]["variant"] == "m_config_default"
+
+
+def test_a_lucky_twin_of_the_default_is_named_and_exported_as_the_default(user, tritune, checkpoint):
+    lucky = with_metrics(lambda number, _: {"perf_throughput": 100.0 + 20 * number})
+    folder = checkpoint(variants=2, loads=1, bend=lambda *given: replace(lucky(*given), placement={"m": "1:GPU"}))
+    stored = Checkpoint(folder, print)
+    default, other = stored.variants.values()
+    twin = replace(default.variant, models=(replace(default.variant.models[0], key="twin"),))
+    stored.save([replace(other, variant=twin, configs=default.configs, changes=({},))])
+    stored.close()
+    found = decided(user, tritune)
+    assert (found["decision"], found["best"]["variant"]) == ("keep_default", "m_config_default")
+    assert "m_config_0 only spells out the default config" in user.summary_pdf()[0]
 
 
 def test_page_one_says_what_was_measured_in_plain_words(user, tritune, checkpoint):
