@@ -163,6 +163,8 @@ def _add_option(parser: Any, name: str, *aliases: str, text: str | None = None) 
     settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": text}
     if declared.kind is SWITCH:
         settings |= {"action": "store_const", "const": "true"}
+    elif name == "constraints":
+        settings |= {"metavar": declared.kind.name, "action": "append"}
     else:
         settings |= {"metavar": declared.kind.name, "action": _Join if declared.kind is NAMES else "store"}
     parser.add_argument(*sorted([flag_of(name), *aliases], key=lambda flag: flag.startswith("--")), **settings)

@@ -48,10 +48,11 @@ class Results:
 
         Raises:
             InputError: An option is wrong, or an objective was never measured.
-            RunError: Nothing has been measured yet, or `require_winner` is set and nothing meets the goal.
+            RunError: Nothing has been measured yet, or `require_winner` is set and there is no confirmed winner.
         """
         asked = self._options(options)
-        results, asked = stored.ranked(self._contents, self._sweeps, asked, Terminal(asked.quiet).warn)
+        found, asked = stored.gather_all(self._contents, self._sweeps, asked)
+        results = stored.rankable(found, asked)
         if asked.require_winner:
             decision.require_winners(results)
         return summary_json.document(results, asked, self._tally)
@@ -93,7 +94,7 @@ def profile(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **
 
     Raises:
         InputError: Something that was given is wrong. The message names the cause and the mend.
-        RunError: The sweep could not be done, or `require_winner` is set and nothing meets the goal.
+        RunError: The sweep could not be done, or `require_winner` is set and there is no confirmed winner.
         OSError: A file could not be read or written.
         KeyboardInterrupt: The sweep was interrupted. All that it measured is saved, and the same call goes on.
     """

@@ -16,6 +16,7 @@ from tritune.common.points import Demand, Variant
 from tritune.common.settings import Change, Setting
 from tritune.common.traffic import Stretch, Traffic
 from tritune.common.trial import Flag
+from tritune.coordinator.config.invocation import Invocation
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.outputs import Check
 
@@ -73,6 +74,8 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     skipped: tuple[tuple[str, str], ...] = ()  # What, and why.
     presentation: dict[str, Any] = field(default_factory=dict)  # The report options that were given.
     hold_s: float | None = None  # The least time for which a winner must be held. None where 0.1.0 measured.
+    confirms: bool | None = None  # False with --confirm 0. None where 0.2.0 or earlier measured.
+    invocation: Invocation | None = None
     engine: str = "triton"
     checks_outputs: bool = False
     server_flags: tuple[Flag, ...] | None = None  # None where 0.1.0 measured, which kept them only within `server`.

@@ -75,10 +75,9 @@ def sweep(
 def _finish(
     options: Options, results: list[Result], tally: Tally, error: BaseException | None, terminal: Terminal
 ) -> None:
-    measured = [result for result in results if result.rankings]
-    if measured and not isinstance(error, InputError):
+    if not isinstance(error, InputError):
         try:
-            export.write_all(measured, options, terminal, tally)
+            export.write_all(results, options, terminal, tally)
         except KeyboardInterrupt as interrupt:
             error = interrupt
         except OSError:

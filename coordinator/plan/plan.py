@@ -171,6 +171,8 @@ class Plan:
             skipped=tuple(self.skipped),
             presentation=presentation_of(subject.options),
             hold_s=subject.options.min_duration,
+            confirms=subject.lead.confirm != 0,
+            invocation=subject.lead.invocation,
             engine=subject.lead.engine,
             command=server.command,
             model_path=str(engine_server.local_model(subject.lead) or subject.lead.model_path),

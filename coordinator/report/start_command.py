@@ -27,9 +27,13 @@ def one_line(result: Result, variant: Variant) -> str:
 
 
 def printed_lines(result: Result, variant: Variant) -> list[str]:
-    """Returns the command in lines that fit a page, and that a shell joins again."""
+    return in_lines(_words(result, variant, {}, BEST))
+
+
+def in_lines(words: Sequence[str]) -> list[str]:
+    """Returns a command in lines that fit a page, and that a shell joins again."""
     lines: list[str] = []
-    for part in _with_values(_words(result, variant, {}, BEST)):
+    for part in _with_values(words):
         if lines and len(lines[-1]) + len(part) < _PAGE_WIDTH:
             lines[-1] += f" {part}"
         else:

@@ -42,13 +42,15 @@ class Candidates:
 
     @cached_property
     def confirmed(self) -> Estimate | None:
-        rows = [row for row in self._sound if self.hold.confirms(row)]
+        rows = [row for row in self.verdict.rows if self.hold.confirms(row)]
         return (
             self.verdict.winner if self.verdict.winner in rows else max(rows, key=lambda row: row.score, default=None)
         )
 
     def choose(self, room: int, is_last_chance: bool) -> Estimate | None:
         """Returns the point to hold. `room` more may be repeated, and a last chance leaves time for one hold."""
+        if not is_last_chance and (rival := self._unproved_gain()):
+            return rival
         row = self._spared_by_stalls() or self.verdict.winner
         if row is None or row.standing == Standing.CRASHES or len(self.history.crashes) > _MOST_CRASHING:
             return None
@@ -66,6 +68,14 @@ class Candidates:
         bar = row.sober_score - _NEARLY_AS_GOOD if may_begin else -math.inf
         begun = [one for one in self._sound if self._has_begun(one) and one.score > bar and not self.wants_cheaper(one)]
         return max(begun, key=lambda one: one.score, default=row if may_begin or row.point in self._held else None)
+
+    def _unproved_gain(self) -> Estimate | None:
+        """Returns a point that looks clearly better than the default, yet within the noise. A hold may prove it."""
+        rival, winner = self.verdict.displaced, self.verdict.winner
+        if not (rival and winner) or len(self._held) >= _HOLDS_TO_SHOP_AROUND:
+            return None
+        is_open = rival.repeats and rival.standing == Standing.SOUND and rival.held_s < self.hold.least_s
+        return rival if is_open and rival.score > winner.score + CLEARLY_BETTER else None
 
     def _has_begun(self, row: Estimate) -> bool:
         """Where loads are slow, the load that a point's last repeat got is the one for its hold."""
@@ -110,7 +120,9 @@ class Candidates:
 
     @cached_property
     def _sound(self) -> list[Estimate]:
-        return [row for row in self.verdict.rows if row.standing == Standing.SOUND]
+        """Returns the points that may be held. Where no change is worth it, those are the default's."""
+        rows = (row for row in self.verdict.rows if row.point.variant.is_default or not self.verdict.displaced)
+        return [row for row in rows if row.standing == Standing.SOUND]
 
     @cached_property
     def _held(self) -> set[Point]:

@@ -249,6 +249,8 @@ class Confirmation:
         is_open = repeats_would_tell(
             self.strategy.goal, history, leader.score - winner.score, count - 1, self.repeats.most
         )
+        # A clear gain is not given up for the default while more repeats may prove it.
+        is_open |= verdict.displaced is not None and leader.score > winner.score + CLEARLY_BETTER
         return self._repeats(history, [winner.point, leader.point], count) if is_open else []
 
     def _settle(self, history: History, verdict: Verdict, clock: Clock, repeats: int) -> list[Proposal]:

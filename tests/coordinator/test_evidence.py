@@ -19,12 +19,13 @@ from tritune.common.metrics import P99
 from tritune.common.outcome import Conditions, Distribution, LoadResult
 from tritune.common.points import FIRST_HOLD, HOLD, SEARCH, Demand, ModelVariant, Point, Proposal, Variant
 from tritune.coordinator.ranking.estimates import estimates
+from tritune.coordinator.ranking.gains import Gain
 from tritune.coordinator.ranking.history import History, Reading
 from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.tails import Tail
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.report import certainty
-from tritune.coordinator.report.answer import Gain
+from tritune.coordinator.report.answer import describe_gain
 from tritune.coordinator.search.candidate import Candidates
 
 TIMINGS = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=60)
@@ -131,4 +132,4 @@ def test_lone_readings_that_keep_up_with_one_rate_tie_and_the_default_stays():
 
 def test_a_gain_whose_interval_holds_zero_is_no_difference():
     gain = Gain(0, "perf_throughput", 4.057, (-0.2, 30.0), (-0.2, 30.0))
-    assert (gain.verdict, gain.describe()) == ("no difference", "+405.7% (-20.0% to +3,000.0%)")
+    assert (gain.verdict, describe_gain(gain)) == ("no difference", "+405.7% (-20.0% to +3,000.0%)")

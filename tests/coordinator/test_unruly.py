@@ -119,17 +119,17 @@ def test_a_config_that_crashes_once_in_its_hold_does_not_win_until_crashes_are_f
 
 def test_a_crash_that_a_second_try_gets_past_still_counts():
     swept = sweep(replace(PLAIN, crash_during=(2.2, 2.5)), run_config_search_disable=True)
-    assert not swept.summary["failed"] and not swept.summary["best"]["confirmed"] and "crashes" in warnings(swept)
+    assert not swept.summary["failed"] and swept.summary["best"] is None and "crashes" in warnings(swept)
 
 
 def test_a_config_that_hangs_in_its_hold_is_not_confirmed_at_a_lighter_load():
     swept = sweep(replace(PLAIN, hang_after=400), run_config_search_disable=True, concurrency=[1, 16])
-    assert not swept.summary["best"]["confirmed"] and "The model hangs" in warnings(swept)["crashes"]
+    assert swept.summary["best"] is None and "The model hangs" in warnings(swept)["crashes"]
 
 
 def test_a_slow_config_is_held_past_the_point_at_which_a_fast_one_wore_out():
     swept = sweep(replace(PLAIN, hang_after=3000), **GRID)
-    assert not swept.summary["best"]["confirmed"] and "thin" not in warnings(swept)["unconfirmed"]
+    assert swept.summary["best"] is None and "has crashed" in swept.summary["headline"]
 
 
 @pytest.mark.parametrize("confirm", [None, 0])

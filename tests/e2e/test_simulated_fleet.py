@@ -30,7 +30,7 @@ def test_a_mixed_fleet_has_a_winner_for_each_class(user):
         )
     result = user.summary()["models"]["m"]
     big, small = (result["best_by_class"][name] for name in ("2x-big", "1x-small"))
-    assert result["best"] == big and (big["load"], small["load"]) == ({"concurrency": 64}, {"concurrency": 8})
+    assert result["best"] == small and (big["load"], small["load"]) == ({"concurrency": 64}, {"concurrency": 8})
     assert Counter(user.column("Hardware")) == {"2x-big": 21, "1x-small": 21}
     rate = big["metrics"]["perf_throughput"]
     assert result["hardware"]["2x-big"]["inferences_per_joule"] == pytest.approx(rate / 600)

@@ -23,8 +23,8 @@ class ReportOptions(FileOptions, GoalOptions):
     require_winner: bool = option(
         SWITCH,
         False,
-        "Exit with status 1 if no config meets the constraints, or only configs that crashed do. The results are "
-        "still written.",
+        "Exit with status 1 unless every model has a confirmed winner. After a sweep with `--confirm 0`, any winner "
+        "will do. The results are still written.",
         IN_PROFILE_AND_REPORT,
     )
     skip_summary_reports: bool = option(SWITCH, False, "Write no summary PDFs.", IN_PROFILE_AND_REPORT)
