@@ -1,5 +1,7 @@
 """Variants, loads and points: what a search chooses among. Checkpoints store these classes."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -138,6 +140,17 @@ class Point(Struct, frozen=True, order=True, cache_hash=True, gc=False):
             == (theirs.batch_size, theirs.input_length, theirs.output_length, kind)
             for ours, theirs, kind in triples
         )
+
+    def sustained(self, shares: Sequence[float]) -> "Point":
+        """Returns the point as reports show it: with the rates that its sped-up logs kept up for a sustained time."""
+        pairs = zip(self.demands, shares or [1.0] * len(self.demands), strict=True)
+        demands = (
+            replace(one, request_rate=float(f"{share * one.request_rate:.10g}"), log_rate=share * one.log_rate)
+            if one.log_rate and share < 1
+            else one
+            for one, share in pairs
+        )
+        return Point(self.variant, tuple(demands))
 
     def with_demand(self, entry: int, demand: Demand) -> "Point":
         return Point(self.variant, (*self.demands[:entry], demand, *self.demands[entry + 1 :]))

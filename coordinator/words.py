@@ -155,7 +155,7 @@ def describe_load(demands: Sequence[Demand]) -> str:
             return "idle"
         load = f"concurrency {demand.concurrency}" if demand.concurrency else f"{rate(demand.request_rate)} requests/s"
         if demand.log_rate:
-            load = f"{demand.traffic_scale:g} times the log ({load} at its peak)"
+            load = f"{demand.traffic_scale:g} times the log"
         elif demand.arrivals:
             load += f" ({ARRIVALS[demand.arrivals].split()[0]})"
         parts = [
@@ -177,7 +177,7 @@ def load_in_words(demands: Sequence[Demand]) -> str:
         if demand.concurrency:
             load = plural(demand.concurrency, "client") + " at once" * (demand.concurrency > 1)
         elif demand.log_rate:
-            load = f"{demand.traffic_scale:g} times the recorded traffic ({load} at its peak)"
+            load = f"{demand.traffic_scale:g} times the recorded traffic"
         return load + f", in batches of {demand.batch_size}" * (demand.batch_size > 1)
 
     if demands[1:] and len(set(demands)) == 1:

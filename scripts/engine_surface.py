@@ -16,7 +16,7 @@ from tritune.coordinator.config.load import load
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import subjects
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 
 FIRST_TOKEN, BETWEEN_TOKENS = "time_to_first_token_p99", "inter_token_latency_p99"
 Labels = dict[str, str]

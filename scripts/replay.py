@@ -19,7 +19,8 @@ from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.strategies import proposer_of
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Entry, Space

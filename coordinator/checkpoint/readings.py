@@ -64,6 +64,7 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
         load_s=outcome.load_s,
         measuring_s=outcome.seconds - outcome.load_s,
         kept_up=_kept_up(claimed, point),
+        sustained=_sustained(claimed, outcome, point),
         tolerated_errors=tuple(map(_tolerated_errors, goal.models)),
     )
 
@@ -73,6 +74,12 @@ def _kept_up(outcome: Outcome, point: Point) -> float:
     pairs = zip(outcome.loads, (demand for demand in point.demands if demand.batch_size), strict=True)
     shares = (load.metrics[THROUGHPUT] / (one.request_rate * one.batch_size) for load, one in pairs if one.request_rate)
     return min(shares, default=1.0)
+
+
+def _sustained(claimed: Outcome, audited: Outcome, point: Point) -> tuple[float, ...]:
+    pairs = zip(claimed.loads, audited.loads, strict=True)
+    shares = (1.0 if now is before else now.metrics[THROUGHPUT] / before.metrics[THROUGHPUT] for before, now in pairs)
+    return tuple(next(shares) if demand.batch_size else 1.0 for demand in point.demands)
 
 
 def _tolerated_errors(goal: ModelGoal) -> float:

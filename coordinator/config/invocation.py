@@ -6,6 +6,8 @@ import re
 
 from msgspec import Struct
 
+from tritune.common.secrets import Secrets
+from tritune.common.trial import Server
 from tritune.coordinator.config import kinds
 from tritune.coordinator.config.nodes import Node
 
@@ -37,6 +39,7 @@ def as_flag(name: str, node: Node, kind: kinds.Kind) -> str | None:
         return None
     is_free_text = kind is not kinds.PATH and name not in ("objectives", "profile_models")
     is_secret = name in _PRIVATE_OPTIONS or (is_free_text and _MAY_BE_SECRET.search(text))
+    is_secret = is_secret or Secrets.around(Server(), os.environ).scrub(text) != text
     return None if is_secret or not text.isprintable() else text
 
 

@@ -56,6 +56,12 @@ class Estimate(Struct, frozen=True, gc=False):
     fewest_s: float = 0.0  # The least that this could be.
     rises: tuple[tuple[int, Rise], ...] = ()  # Each with its model.
     is_settled: bool = False  # It was repeated, its limits are proved, and nothing speaks against it.
+    sustained: tuple[float, ...] = ()  # As in a reading.
+
+    @property
+    def as_sent(self) -> Point:
+        """Returns its point, with the request rates that were really sent."""
+        return self.point.sustained(self.sustained)
 
     @property
     def sober_score(self) -> float:
@@ -118,10 +124,11 @@ class _Judge:
         broke = any(failure.is_lasting and not failure.is_crash for failure in failures)
         passes, score = goal.passes(expected) and not overloaded, goal.score(figures)
         standing = Standing.SOUND if passes and not broke and math.isfinite(score) else Standing.FAILS
-        if point.variant in self.history.crashes:
+        if any(point.variant.configs == crashed.configs for crashed in self.history.crashes):
             standing = min(standing, Standing.CRASHES)
         empty: tuple[dict[str, Interval], ...] = ({},) * len(pools)
         row = Estimate(point, figures, empty, empty, score, overloaded, passes, standing, expected, broke=broke)
+        row = replace(row, sustained=tuple(map(fmean, zip(*(one.sustained for one in readings), strict=False))))
         share = _MARGIN_AFTER_REPEATS if any(pools[0].readings) else 1.0
         random = ((x, expected[i]) for i, x in goal.limits() if passes and point.demands[i].arrivals == POISSON)
         if any(limit.spare(own[limit.tag]) < share * limit.random_margin(own) for limit, own in random):

@@ -10,7 +10,7 @@ from statistics import median
 from tritune.common.points import ASIDE, CRASH, FIRST_HOLD, LONE, REFERENCE, Point, Proposal, Variant
 from tritune.coordinator.ranking import audit
 from tritune.coordinator.ranking.outputs import OutputFindings
-from tritune.coordinator.ranking.reading import Reading as Reading
+from tritune.coordinator.ranking.reading import Reading
 
 JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
 _NORMAL = 1.96

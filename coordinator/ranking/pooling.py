@@ -12,7 +12,7 @@ from tritune.common.metrics import AVERAGE_LATENCY, ERROR_RATE, LATENCY, METRICS
 from tritune.common.outcome import LoadResult, Slice
 from tritune.common.points import FIRST_HOLD
 from tritune.coordinator.ranking import bounds
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.tails import Tail, tail_of
 
 Interval = tuple[float, float]

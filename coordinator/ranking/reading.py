@@ -20,6 +20,7 @@ class Reading(Struct, frozen=True, gc=False):
     load_s: float = 0.0  # What it took to load the variant for this reading; 0 if it was loaded already.
     measuring_s: float = 0.0
     kept_up: float = 1.0  # The share of a request rate that the server kept up with.
+    sustained: tuple[float, ...] = ()  # For each entry: the share of its claimed rate that the audit let stand.
     tolerated_errors: tuple[float, ...] = ()  # For each entry: the share of its requests that may fail.
 
     @property

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from tritune.common.metrics import FIRST_TOKEN, LATENCY, METRICS
 from tritune.common.points import POISSON, Point
 from tritune.coordinator.ranking.goal import Goal
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 
 _NEAREST = 0.96  # Of the saturation, for any arrivals: a queue that grows more slowly is not seen to grow.
 _FURTHEST = 0.15  # The spare share up to which this applies.

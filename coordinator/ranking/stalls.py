@@ -14,7 +14,8 @@ from tritune.common.histogram import Histogram
 from tritune.common.metrics import AVERAGE_LATENCY, LATENCY, METRICS, THROUGHPUT
 from tritune.common.outcome import LoadResult
 from tritune.common.points import Point, Variant
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 
 MEDIAN = f"{LATENCY}_p50"
 PERCENTILES = {tag: one.percentile[1] for tag, one in METRICS.items() if tag.startswith(LATENCY) and one.percentile}

@@ -46,7 +46,7 @@ def figure(row: Estimate, tag: str) -> str:
 
 def load_cell(row: Estimate) -> str:
     return " / ".join(
-        f"{words.rate(d.load)}" + (f" x {d.batch_size}" if d.batch_size > 1 else "") for d in row.point.demands
+        f"{words.rate(d.load)}" + (f" x {d.batch_size}" if d.batch_size > 1 else "") for d in row.as_sent.demands
     )
 
 

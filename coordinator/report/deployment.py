@@ -91,7 +91,7 @@ def why_a_bound(capacity: Capacity) -> str:
         return f"That is only a bound: no rate a little above it was seen to fail. {mend}."
     if capacity.fails_at is not None:
         return (
-            f"That is only a bound: with real arrivals, not even {words.rate(capacity.curve[0].point.load)} requests/s "
+            f"That is only a bound: with real arrivals, not even {words.rate(capacity.curve[0].as_sent.load)} requests/s "
             "kept the limits. Let --arrivals poisson choose the config, or loosen the limits."
         )
     if capacity.bound == LOWER:
@@ -165,7 +165,7 @@ def capacity_json(result: Result, offer: Offer) -> dict[str, Any] | None:
             for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
         ],
         "curve": [
-            {"request_rate": row.point.load, "overloaded": row.overloaded, "metrics": totals(row)}
+            {"request_rate": row.as_sent.load, "overloaded": row.overloaded, "metrics": totals(row)}
             for row in capacity.curve
         ],
         "text": " ".join(sentences(result, offer)),

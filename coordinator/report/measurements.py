@@ -52,7 +52,8 @@ def _parts(result: Result) -> Iterator[tuple[Row, Row, Row, Row]]:
         figures = (
             outputs.annotate(point.variant, figures, is_final=True) if reading.figures and outputs.is_on else figures
         )
-        for entry, (name, demand) in enumerate(zip(result.sweep.entries, point.demands, strict=True)):
+        demands = point.sustained(reading.sustained).demands
+        for entry, (name, demand) in enumerate(zip(result.sweep.entries, demands, strict=True)):
             if demand.batch_size:  # The others stood idle.
                 load = {field: getattr(demand, field) or None for field in _LOAD_FIELDS}
                 load |= {field: length for field in _LENGTH_FIELDS if (length := getattr(demand, field))}

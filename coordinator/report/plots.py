@@ -76,7 +76,7 @@ def detailed_plots(offline: bool) -> list[Plot]:
 
 def value(row: Estimate, axis: str) -> float | None:
     if axis in LOAD_AXES:
-        return sum(getattr(demand, axis) for demand in row.point.demands) or None
+        return sum(getattr(demand, axis) for demand in row.as_sent.demands) or None
     return totals(row).get(axis)
 
 
@@ -183,7 +183,7 @@ def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart | Bars
 
     def pairs(some: Iterable[Estimate]) -> list[Pair]:
         timed = (row for row in some if row.point.is_open_loop and all(tag in own for own in row.figures))
-        return sorted((row.point.load, max(own[tag] for own in row.figures)) for row in timed)
+        return sorted((row.as_sent.load, max(own[tag] for own in row.figures)) for row in timed)
 
     if not (steady := pairs(row for row in rows if not row.overloaded)):
         return {}
@@ -240,7 +240,7 @@ def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart | Bars]:
     splits = list(map(split, rows))
     parts = {label: [one[label] for one in splits] for label in splits[0]}
     batched = len({row.point.demands[0].batch_size for row in rows}) > 1
-    names = ["+".join(words.rate(d.load) + f" x {d.batch_size}" * batched for d in row.point.demands) for row in rows]
+    names = ["+".join(words.rate(d.load) + f" x {d.batch_size}" * batched for d in row.as_sent.demands) for row in rows]
     x_label = (
         _AXES["request_rate" if rows[0].point.demands[0].request_rate else "concurrency"]
         + " x client batch size" * batched

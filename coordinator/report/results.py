@@ -309,10 +309,11 @@ def totals(row: Estimate) -> dict[str, float]:
 
 
 def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal | None = None) -> Result:
-    goal = goal or sweep.goal
+    goal = asked = goal or sweep.goal
+    swept = sweep.goal
     classes = {one.hardware for _, one in contents.asked(sweep.scope)} & contents.classes.keys()
     if not any(contents.classes[class_id].hardware.gpus for class_id in classes):
-        goal = goal.without_gpus()
+        goal, swept = goal.without_gpus(), swept.without_gpus()
     scopes = [sweep.scope]
     if options.all_points:
         related = (one for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
@@ -362,7 +363,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     idle = {one.hardware: one.outcome for one in contents.inspections.values() if one.context == sweep.context}
     rankings = []
     for class_id, history in histories.items():
-        known, verdict = contents.classes[class_id], judge_again(history, goal, sweep.goal)
+        known, verdict = contents.classes[class_id], judge_again(history, goal, swept)
         if verdict.by_variant:
             rankings.append(
                 Ranking(
@@ -390,7 +391,8 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     result = Result(
         sweep, goal, variants, rankings, slow, first_failure, default, ending, runs, contents.measurements.evidence
     )
-    result.rerun, result.further_flags = rerun.command(sweep, goal, options), rerun.further_flags(sweep, goal, options)
+    result.rerun = rerun.command(sweep, asked, options)
+    result.further_flags = rerun.further_flags(sweep, asked, options)
     _put_cheapest_first(result, options)
     return result
 

@@ -161,7 +161,7 @@ def point(result: Result, ranking: Ranking, row: Estimate) -> Json:
         "instances": sum(model_variant.instances for model_variant in variant.models),
         "gpu_count": (variant.gpu_count if result.is_triton else ranking.gpus_taken(row.point)) or None,
         "hardware": ranking.name,
-        "load": _load(row.point.demands),
+        "load": _load(row.as_sent.demands),
         "arrivals": row.point.demands[0].arrivals or None,
         "batch_size": row.point.demands[0].batch_size,
         "metrics": totals(row),

@@ -158,7 +158,7 @@ def _cell(line: _Line, field: str) -> str:
         return ""
     variant, models = row.point.variant, result.sweep.models
     if field in ("batch_size", "concurrency", "request_rate", "traffic_scale", "input_length", "output_length"):
-        return ",".join(str(getattr(demand, field) or "") for demand in row.point.demands)
+        return ",".join(str(getattr(demand, field) or "") for demand in row.as_sent.demands)
     if field == "model_config_path":
         named = result.variants[variant]
         members = [

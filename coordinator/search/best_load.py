@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from tritune.common.metrics import BETWEEN_TOKENS, METRICS, TOKEN_THROUGHPUT
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search import rates
 from tritune.coordinator.search.strategy import Strategy
 

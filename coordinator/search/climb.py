@@ -11,7 +11,8 @@ from tritune.common.metrics import METRICS
 from tritune.common.points import SEARCH, ModelVariant, Point, Variant
 from tritune.common.settings import Setting
 from tritune.coordinator.engines.member import Member
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.strategy import Strategy
 
 _GAIN = 0.025  # Less may be noise.

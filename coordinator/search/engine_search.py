@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tritune.common.metrics import GOODPUT, THROUGHPUT
 from tritune.common.points import SEARCH, Point, Variant
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search import (
     best_load,
     rates,

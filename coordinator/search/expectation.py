@@ -9,7 +9,8 @@ from tritune.common import outcome
 from tritune.common.metrics import LATENCY, METRICS, OUTPUT_TAGS, P99
 from tritune.common.points import SEARCH, Point, Proposal
 from tritune.coordinator.ranking.goal import Goal
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.stalls import MEDIAN, PERCENTILES, find_stalls
 from tritune.coordinator.ranking.tails import tail_of
 

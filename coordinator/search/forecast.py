@@ -10,7 +10,8 @@ from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.points import Point, Variant
 from tritune.coordinator.ranking import crashes
 from tritune.coordinator.ranking.goal import SMALLEST_VALUE
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search import blas, feasibility
 from tritune.coordinator.search.columns import Array, Columns, Indices, choice_numbers
 from tritune.coordinator.search.strategy import Strategy

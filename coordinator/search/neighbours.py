@@ -10,7 +10,7 @@ from tritune.common.metrics import METRICS
 from tritune.common.outcome import Stage
 from tritune.common.points import ModelVariant, Point, Variant
 from tritune.coordinator.ranking.goal import Goal
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.space import Space
 
 Group = Callable[[Point, Reading], Iterable[Point]]

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from tritune.common.metrics import GOODPUT, METRICS, P99, THROUGHPUT
 from tritune.common.points import SEARCH, Point, Variant
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import TIE
 from tritune.coordinator.search import rates
 from tritune.coordinator.search.neighbours import Group, Neighbours

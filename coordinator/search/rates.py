@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tritune.common.metrics import METRICS, OUTPUT_TAGS, TOKENS_PER_USER
 from tritune.common.points import Point
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.saturation import ceiling, saturation
 from tritune.coordinator.search.curves import scaled
 from tritune.coordinator.search.strategy import Strategy

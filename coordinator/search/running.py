@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tritune.common.metrics import AVERAGE_LATENCY, BETWEEN_TOKENS, FIRST_TOKEN, LATENCY, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.points import Point
 from tritune.common.settings import Setting
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 
 _SLOTS = re.compile(r"seqs|sequences|slots|requests|concurren|[:_.-](parallel|np)$|max.batch.size")
 _QUEUEING = 0.85  # Where a smaller share of the requests in flight is running, the others wait for room.

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from tritune.common.outcome import Failure
 from tritune.common.points import SEARCH, Point, Variant
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.expectation import with_repeats
 
 

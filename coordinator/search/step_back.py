@@ -4,7 +4,8 @@ import math
 
 from tritune.common.points import CONFIRM, Point, Proposal
 from tritune.coordinator.ranking.estimates import Estimate, steady_ceiling
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search import rates
 from tritune.coordinator.search.curves import scaled
 from tritune.coordinator.search.strategy import Strategy

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tritune.common.points import POISSON, Point, Variant
 from tritune.coordinator.ranking.goal import WIDE_MARGIN, Goal, Limit
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.space import Space
 
 

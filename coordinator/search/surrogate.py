@@ -8,7 +8,7 @@ import numpy as np
 from tritune.common.metrics import AVERAGE_LATENCY, GOODPUT, METRICS, P99, THROUGHPUT
 from tritune.common.points import Point
 from tritune.coordinator.ranking.goal import SMALLEST_VALUE
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search import kernels, queueing, setting_effects
 from tritune.coordinator.search.columns import Array, Columns, Indices
 from tritune.coordinator.search.gaussian_process import GaussianProcess, Kernel

@@ -18,8 +18,9 @@ from tritune.coordinator.checkpoint.readings import reading_of
 from tritune.coordinator.checkpoint.records import Measurement, Reuse, TakenBack, variant_id
 from tritune.coordinator.fleet.scheduler import MOST_TRIES
 from tritune.coordinator.ranking import audit
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.outputs import OutputFindings
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search import start_failures
 from tritune.coordinator.search.confirm import Clock

@@ -6,8 +6,8 @@ from tritune.common.points import CRASH, Point, Proposal
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.records import Measurement
 from tritune.coordinator.ranking.estimates import Standing
-from tritune.coordinator.ranking.history import Reading
 from tritune.coordinator.ranking.outputs import OutputFindings
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.sweep.budget import Budget

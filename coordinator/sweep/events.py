@@ -7,7 +7,7 @@ from tritune.common.hardware import Hardware
 from tritune.common.outcome import Outcome
 from tritune.common.points import Proposal
 from tritune.coordinator.checkpoint.records import Record
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.sweep.savings import Savings
 from tritune.coordinator.sweep.study import Study
 

@@ -22,7 +22,7 @@ from tritune.coordinator.ranking.differences import ROUNDING, compare
 from tritune.coordinator.ranking.estimates import Standing
 from tritune.coordinator.ranking.forgone import best_forgone
 from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED, unmarked
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.outputs import (
     ALONE,
     IMPOSSIBLE,
@@ -33,6 +33,7 @@ from tritune.coordinator.ranking.outputs import (
     StandIn,
     batch_limits,
 )
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.strategy import Strategy
 from tritune.coordinator.sweep import stand_in

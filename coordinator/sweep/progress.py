@@ -17,7 +17,7 @@ from tritune.common.points import ABLATION, ASIDE, CONFIRM, CURVE, HOLD, LONE, S
 from tritune.coordinator import words
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.estimates import Estimate, Standing
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import Verdict, judge
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.capacity import CapacityCampaign

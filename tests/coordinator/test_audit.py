@@ -37,7 +37,7 @@ def test_no_capacity_from_a_log_is_above_what_the_server_can_complete(gap_s, ser
         best = simulated_sweep.sweep(one_queue(service_ms), seed, **options).summary["best"]
     ceiling, capacity = 1000 / service_ms, best["capacity"]
     assert 0.3 * ceiling < capacity["request_rate"] <= ceiling and best["metrics"]["perf_throughput"] <= ceiling
-    assert capacity["replicas"] >= 1000 / ceiling and capacity["confirmed"]
+    assert capacity["replicas"] >= 1000 / ceiling and capacity["confirmed"] and best["load"]["request_rate"] <= ceiling
 
 
 @FEW

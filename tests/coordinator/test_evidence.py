@@ -20,8 +20,9 @@ from tritune.common.outcome import Conditions, Distribution, LoadResult
 from tritune.common.points import FIRST_HOLD, HOLD, SEARCH, Demand, ModelVariant, Point, Proposal, Variant
 from tritune.coordinator.ranking.estimates import estimates
 from tritune.coordinator.ranking.gains import Gain
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.hold import Hold
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.tails import Tail
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.report import certainty

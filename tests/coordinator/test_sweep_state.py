@@ -17,7 +17,7 @@ from tritune.common.points import CURVE, SEARCH, Proposal
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.records import Measurement
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.ranking.history import Reading
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.space import Space
 from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.state import SweepState

@@ -13,7 +13,8 @@ from tritune.common.outcome import LOAD_REFUSED, OUT_OF_MEMORY, Failure
 from tritune.common.points import ABLATION, CONFIRM, HOLD, SEARCH, Demand, ModelVariant, Point, Proposal, Variant
 from tritune.common.settings import UNSET, Choice, Setting
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.ranking.history import History, Reading
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search import feasibility
 from tritune.coordinator.search.columns import Columns
 from tritune.coordinator.search.guided import GuidedSearch
