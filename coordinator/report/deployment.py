@@ -90,8 +90,9 @@ def why_a_bound(capacity: Capacity) -> str:
     if capacity.is_open_loop:
         return f"That is only a bound: no rate a little above it was seen to fail. {mend}."
     if capacity.fails_at is not None:
+        lowest = words.rate(capacity.curve[0].as_sent.load)
         return (
-            f"That is only a bound: with real arrivals, not even {words.rate(capacity.curve[0].as_sent.load)} requests/s "
+            f"That is only a bound: with real arrivals, not even {lowest} requests/s "
             "kept the limits. Let --arrivals poisson choose the config, or loosen the limits."
         )
     if capacity.bound == LOWER:

@@ -147,7 +147,7 @@ def point(result: Result, ranking: Ranking, row: Estimate) -> Json:
     by_model = {
         name: {"load": _load((demand,)), "metrics": figures, "intervals": intervals}
         for name, demand, figures, intervals in zip(
-            sweep.entries, row.point.demands, unmarked(row.figures), row.intervals, strict=True
+            sweep.entries, row.as_sent.demands, unmarked(row.figures), row.intervals, strict=True
         )
     }
     return {
