@@ -80,7 +80,7 @@ class OpenAiLauncher(Launcher):
         asked = next((path for path in (CHAT, COMPLETIONS) if self.endpoint.endswith(path)), "")
         api = Api(self._base, self.server.key_variable, asked or CHAT, self._choose(name, await self._listed_models()))
         first_error = None
-        fields = itertools.product(range(PLAIN + 1), LENGTH_FIELDS)
+        fields = itertools.product(LENGTH_FIELDS, range(PLAIN + 1))
         next(fields)  # Those of the first request.
         while (reply := await self.client.generate(api, _GREETING, _GREETED_TOKENS)).error:
             error = self.error_of(api, reply)
@@ -89,7 +89,7 @@ class OpenAiLauncher(Launcher):
             if api.path == CHAT and not asked and lacks_chat:
                 first_error, api = error, replace(api, path=COMPLETIONS)
             elif reply.status in (400, 422) and (others := next(fields, None)):
-                api = replace(api, dialect=others[0], length_field=others[1])
+                api = replace(api, length_field=others[0], dialect=others[1])
             else:
                 raise first_error or error
         return await self._holding_lengths(api, sum(reply.generated.counts))

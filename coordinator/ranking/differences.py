@@ -130,7 +130,7 @@ class _Parts:
             their_peaks, our_peaks = _finite(theirs.peaks), _finite(ours.peaks)
             # A peak is the largest of many values, so one that is small in a single answer is not so by chance.
             parts = small_parts((len(their_peaks),), [their_peaks], may_be_chance=False)
-            pairs += [(their_peaks[part], our_peaks[part]) for part in parts]
+            pairs += [(their_peaks, our_peaks), *((their_peaks[part], our_peaks[part]) for part in parts)]
         least_norm = max(_LEAST_NORM, _LEAST_PART_NORM * min(1.0, float(np.linalg.norm(their_values))))
         figures = (_cosine_and_error(*pair, least_norm) for pair in pairs)
         yield from ((cosine, error) for cosine, error in figures if error > _ROUNDING_IN_A_PART)

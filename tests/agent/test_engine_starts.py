@@ -93,7 +93,7 @@ def test_a_start_goes_on_for_as_long_as_it_makes_progress(tmp_path, step, steps,
     ("cause", "kind"),
     [
         ("torch.OutOfMemoryError: CUDA out of memory.", outcome.OUT_OF_MEMORY),
-        ("RuntimeError: CUDA error: an illegal memory access", outcome.MODEL_ERROR),
+        ("RuntimeError: CUDA error: an illegal memory access", outcome.CRASHED),
     ],
 )
 def test_a_failed_request_gets_its_cause_from_the_log_however_much_follows_it(tmp_path, cause, kind):

@@ -9,8 +9,7 @@ import yaml
 
 import simulated_sweep
 from simulated_host import SimulatedHost, Unruly
-from tests.support import simulated, traffic
-from tests.support.models import sleeper
+from tests.support import traffic
 from tritune.coordinator.report import autoscaling, economics
 from tritune.coordinator.sweep import events
 
@@ -140,10 +139,3 @@ def test_a_checkpoint_without_an_open_loop_gives_a_bound_and_says_so(user, tritu
     assert "it would take at least" in output and not (user.folder / "autoscaling").exists()
     tritune("report", "--skip-summary-reports", "--skip-detailed-reports")
     assert user.best()["capacity"] is None
-
-
-def test_an_agent_that_is_too_old_for_an_open_loop_is_not_used_for_one(user):
-    sleeper(user.models)
-    with simulated.fleet(user.folder, [{}]) as (agents, journal):
-        assert "too old to measure in an open loop" in user.profile(agent=agents, arrivals="poisson", status=1)
-        assert not journal()

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def release(user):
+def release(user, monkeypatch):
     """The environment in which `tritune` is that release."""
     archive = subprocess.run(["git", "archive", "--prefix=release/tritune/", RELEASE], cwd=ROOT, capture_output=True)
     if archive.returncode:
@@ -24,6 +24,7 @@ def release(user):
     (about := user.folder / f"release/tritune-{ITS_VERSION}.dist-info").mkdir()
     (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tritune\nVersion: {ITS_VERSION}\n")
     sleeper(user.models)
+    monkeypatch.chdir(user.folder)  # The checkout has today's metadata, which an agent would find first.
     return {"PYTHONPATH": str(user.folder / "release")}
 
 

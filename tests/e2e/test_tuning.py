@@ -109,11 +109,17 @@ def test_a_model_that_mixes_up_a_batch_is_not_batched(user):
     assert user.best()["batch_limit"] == 4 and not warned(user, "outputs_differ")
 
 
-def test_written_variants_rank_as_ever_with_the_warning(user):
+def test_a_written_config_is_checked_like_any_other(user):
     tunable(user.models)
     written = {"model_config_parameters": {"parameters": {"answer": ["coarse"]}}}
     user.profile(**ONE_POINT, profile_models={"m": written})
-    assert user.best()["variant"] == "m_config_0" and "wins even so" in warned(user, "outputs_differ")
+    assert user.best()["variant"] == "m_config_default" and "cannot win" in warned(user, "outputs_differ")
+
+
+def test_where_the_default_does_not_load_garbage_does_not_win(user):
+    tunable(user.models, answer="refused")
+    user.profile(**ONE_POINT, **tune({"parameters.answer": ["right", "nan"]}))
+    assert user.best()["settings"] == {"parameters.answer": "right"} and "nearest" in warned(user, "weak_check")
 
 
 @pytest.mark.parametrize("nature", [{}, {"samples": 1}, {"random_weights": 1}], ids=str)
