@@ -22,6 +22,8 @@ from tritune.common import tasks
 from tritune.common.trial import Prompts
 
 _MOST_ERRORS_IN_A_ROW = 8
+# Between one client's start and the next's. Clients that start together stay in step, and wait for each other here.
+_STAGGER_S = 0.002
 _ENDING_STATUSES = (401, 403, 404, 429)  # Someone's server is not asked again after one of these.
 
 
@@ -76,7 +78,7 @@ class _Generator:
         orders = self._orders
         if orders.clients:
             await asyncio.sleep(self._origin - time.monotonic())
-            await asyncio.gather(*(self._client_loop() for _ in range(orders.clients)))
+            await asyncio.gather(*(self._client_loop(number) for number in range(orders.clients)))
         for place, due_s in enumerate([*orders.due_s, *orders.lead_out_s]):
             await asyncio.sleep(max(0.0, self._origin + due_s - time.monotonic()))
             if self.report.is_broken:
@@ -101,8 +103,9 @@ class _Generator:
         orders = self._orders
         return self._newcomers > 0 or self._counted < orders.fewest or now < self._opened_at + orders.seconds
 
-    async def _client_loop(self) -> None:
-        await self._send(False, 0.0)  # All clients start at once, which no real traffic does.
+    async def _client_loop(self, number: int) -> None:
+        await asyncio.sleep(number * _STAGGER_S)
+        await self._send(False, 0.0)  # All clients start nearly at once, which no real traffic does.
         self._opened_at = self._opened_at or time.monotonic()
         self._newcomers -= 1
         counts = True

@@ -46,7 +46,9 @@ def leading_points(strategy: Strategy, history: History, *roles: str) -> dict[Va
     best: dict[Variant, tuple[tuple[float, float], Point]] = {}
     for merit, point in ranked:
         top, chosen = best.setdefault(point.variant, (merit, point))
-        if merit >= (top[0], top[1] - TIE / 2) and point.load < chosen.load:
+        # The further the load falls, the more of a gain may be given up for the shorter wait.
+        doublings = math.log2(chosen.load / point.load) if 0 < point.load < chosen.load else 0.0
+        if doublings and merit >= (top[0], top[1] - max(1.0, doublings) * TIE / 2):
             best[point.variant] = (top, point)
     return {variant: point for variant, (_, point) in best.items()}
 
