@@ -85,7 +85,7 @@ _TELLING = re.compile(r"error|exception|fail|unable|invalid|unknown", re.IGNOREC
 # Warnings, models that SGLang does without, and its guess at the cause of any worker's death.
 _BESIDE_THE_POINT = re.compile(r"^.*(\bWARNING\b|\wWarning: |Ignore import error).*|If exit code is -9.*")
 _OWN_ERROR = re.compile(r"Traceback|hit an exception|Received sigquit|\w(Error|Exception): ")
-_ON_PURPOSE = re.compile(r"(Value|Validation|Assertion|NotImplemented)Error")  # As engines refuse their arguments.
+_ON_PURPOSE = re.compile(r"(Value|Validation|Assertion|NotImplemented)Error|error: argument")  # Refusals.
 _LONGEST_LINE, _LONGEST_READ = 300, 2000
 _FIRST_ERRORS = 3
 

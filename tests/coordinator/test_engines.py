@@ -107,3 +107,16 @@ def test_a_context_that_was_too_small_for_its_slots_rules_out_smaller_shares(tmp
 def test_prompts_are_read_as_lines_or_as_a_list(tmp_path, text):
     (path := tmp_path / "prompts.jsonl").write_text(text, encoding="utf-8")
     assert list(inputs.read_prompts(path).rows.values()) == [PromptRow("Café", output_length=20), PromptRow("Hi")]
+
+
+@pytest.mark.parametrize(
+    ("engine", "command", "start"),
+    [
+        ("vllm", ["/opt/bin/vllm", "--dtype", "half"], "/opt/bin/vllm serve a/b --dtype half"),
+        ("vllm", ["/opt/bin/vllm", "serve", "--dtype", "half"], "/opt/bin/vllm serve a/b --dtype half"),
+        ("vllm", ["numactl", "--localalloc", "vllm", "serve"], "numactl --localalloc vllm serve a/b"),
+        ("sglang", ["/opt/bin/python", "--dtype", "half"], "/opt/bin/python -m sglang.launch_server --dtype half"),
+    ],
+)
+def test_a_command_may_begin_with_the_programs_path(tmp_path, engine, command, start):
+    assert commands(plan_of(tmp_path, {"engine": engine, "model_path": "a/b", "command": command}))[0].startswith(start)

@@ -22,8 +22,9 @@ def default_command(options: Options) -> tuple[str, ...]:
         return words
     if not words or words[0].startswith("-"):
         words = (*program.words, *words)
-    elif len(words) == 1:  # Only where its program is.
-        words = (*words, *(["serve"] if os.path.basename(words[0]) == "sglang" else program.words[1:]))
+    elif _names_only_the_program(words):
+        verb = ["serve"] if os.path.basename(words[0]) == "sglang" else program.words[1:]
+        words = (words[0], *verb, *words[1:])
     words = _with_config_apart(program, words)
     given = values_in(program, words)
     if "port" in given and given["port"] != PORT:
@@ -38,6 +39,14 @@ def default_command(options: Options) -> tuple[str, ...]:
         words = (*words[:place], *model_words, *words[place:])
     ours = [("--host", "127.0.0.1"), ("--port", PORT), *((switch,) for switch in program.fixed)]
     return (*words, *(word for flag in ours if program.name_of(flag[0]) not in given for word in flag))
+
+
+def _names_only_the_program(words: Sequence[str]) -> bool:
+    """Returns whether a command says where the engine is, and at most adds flags. A wrapper's flags are its own."""
+    if len(words) == 1:
+        return True
+    is_engine = re.fullmatch(r"vllm|sglang|python[\d.]*", os.path.basename(words[0]))
+    return bool(is_engine) and words[1].startswith("--") and not {"serve", "-m"} & set(words)
 
 
 def values_in(program: Program, words: Sequence[str]) -> dict[str, str]:
