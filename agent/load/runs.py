@@ -131,6 +131,7 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         rows_sent=tuple(run.rows for run in runs if run.rows),
         worker_busy=float(np.average([run.own_client_busy for run in runs], weights=seconds)),
         asked_tokens=_asked_tokens(tokens, load),
+        prompt_words=_prompt_words(load),
     )
 
 
@@ -198,6 +199,12 @@ def _asked_tokens(tokens: Sequence[Tokens], load: Load) -> float:
     asked = [one.asked for one in tokens if one.asked is not None and len(one.asked)]
     is_written = load.prompts is not None and bool(load.prompts.output_length or load.prompts.file)
     return float(np.concatenate(asked).mean()) if asked and is_written else 0.0
+
+
+def _prompt_words(load: Load) -> int:
+    """Returns the words of each prompt where all are made up alike, and else 0."""
+    prompts = load.prompts
+    return prompts.input_length if prompts and not (prompts.file or prompts.input_stddev) else 0
 
 
 def _lengths_vary(tokens: Sequence[Tokens]) -> bool:

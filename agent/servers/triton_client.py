@@ -13,12 +13,16 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 from tritonclient.utils import InferenceServerException
 
+from tritune.agent.failures import failed
 from tritune.agent.servers import tls
-from tritune.common import model_config
+from tritune.common import model_config, outcome
 from tritune.common.model_config import ModelConfig
 from tritune.common.trial import Flag
 
 Tensor = tuple[str, str, NDArray[Any]]  # Name, data type, data.
+
+
+_MOST_RESPONSES, _MOST_STREAMED_MB = 50_000, 256  # To one request.
 
 
 class TritonError(Exception):
@@ -135,11 +139,19 @@ class TritonClient:
             async def once() -> AsyncIterator[dict[str, Any]]:
                 yield request | {"enable_empty_final_response": True}  # Or a model that sends nothing never ends.
 
-            responses = []
+            responses, size = [], 0
             async for result, error in (call := self._client.stream_infer(once(), **self._options)):
                 if error is not None:
                     raise error
                 responses.append(result)
+                size += result.get_response().ByteSize()
+                if len(responses) > _MOST_RESPONSES or size > _MOST_STREAMED_MB << 20:
+                    call.cancel()
+                    raise failed(
+                        outcome.BAD_OUTPUT,
+                        f"One request got over {_MOST_RESPONSES:,} responses or {_MOST_STREAMED_MB} MB, and no end.",
+                        "The model must end each stream with a final response.",
+                    )
                 if result.get_response().parameters["triton_final_response"].bool_param:
                     break
             call.cancel()

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tritune.common.metrics import ERROR_RATE, METRICS, OUTPUT_TAGS, THROUGHPUT
+from tritune.common.outcome import FELL_BEHIND
 from tritune.common.points import FIRST_HOLD, POISSON, Point, Variant
 from tritune.coordinator.ranking import averages, bounds, crashes, trends
 from tritune.coordinator.ranking.goal import Goal, Limit
@@ -120,7 +121,7 @@ class _Judge:
         overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
         if point.is_open_loop:  # A slow growth of the queue shows only in the longest run.
             overloaded |= any(one.overloaded for one in record.hold_steps.values())
-        failures = (one.failure for one in record.readings.values() if one.failure)
+        failures = [one.failure for one in record.readings.values() if one.failure]
         broke = any(failure.is_lasting and not failure.is_crash for failure in failures)
         passes, score = goal.passes(expected) and not overloaded, goal.score(figures)
         standing = Standing.SOUND if passes and not broke and math.isfinite(score) else Standing.FAILS
@@ -129,6 +130,8 @@ class _Judge:
         empty: tuple[dict[str, Interval], ...] = ({},) * len(pools)
         row = Estimate(point, figures, empty, empty, score, overloaded, passes, standing, expected, broke=broke)
         row = replace(row, sustained=tuple(map(fmean, zip(*(one.sustained for one in readings), strict=False))))
+        if sum(failure.kind == FELL_BEHIND for failure in failures) > 1:  # The load generator cannot confirm this load.
+            row = _doubt(row)
         share = _MARGIN_AFTER_REPEATS if any(pools[0].readings) else 1.0
         random = ((x, expected[i]) for i, x in goal.limits() if passes and point.demands[i].arrivals == POISSON)
         if any(limit.spare(own[limit.tag]) < share * limit.random_margin(own) for limit, own in random):

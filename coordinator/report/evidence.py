@@ -93,7 +93,7 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
     elif math.isinf(whole_s):
         cause = ""
         mend = (
-            "Those times are kept only by agents newer than 0.1.0, in a launch mode other than c_api, and "
+            "Those times are kept only since release 0.2.0, in a launch mode other than c_api, and "
             "not with every flag of perf_analyzer."
         )
     elif whole_s > max(asked_s, LONGEST_HOLD_S):

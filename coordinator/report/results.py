@@ -272,7 +272,7 @@ class Result:
             "gpu": "It needs a GPU that gives this reading; for a CPU model, also always_report_gpu_metrics.",
             "token": "It needs a model that streams tokens.",
             "counts": "It needs a server that tells its counts of tokens.",
-            "outputs": "It needs a sweep with the output check, on agents that are newer than 0.1.0.",
+            "outputs": "It needs a sweep with the output check.",
         }.get(METRICS[tag].source, "Choose one that this hardware and launch mode give.")
         return InputError(
             f"The objective '{tag}' was not measured for '{self.sweep.subject}', so nothing can be ranked. {mend}"
@@ -309,11 +309,10 @@ def totals(row: Estimate) -> dict[str, float]:
 
 
 def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal | None = None) -> Result:
-    goal = asked = goal or sweep.goal
-    swept = sweep.goal
+    goal = goal or sweep.goal
     classes = {one.hardware for _, one in contents.asked(sweep.scope)} & contents.classes.keys()
     if not any(contents.classes[class_id].hardware.gpus for class_id in classes):
-        goal, swept = goal.without_gpus(), swept.without_gpus()
+        goal, sweep = goal.without_gpus(), structs.replace(sweep, goal=sweep.goal.without_gpus())
     scopes = [sweep.scope]
     if options.all_points:
         related = (one for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
@@ -363,7 +362,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     idle = {one.hardware: one.outcome for one in contents.inspections.values() if one.context == sweep.context}
     rankings = []
     for class_id, history in histories.items():
-        known, verdict = contents.classes[class_id], judge_again(history, goal, swept)
+        known, verdict = contents.classes[class_id], judge_again(history, goal, sweep.goal)
         if verdict.by_variant:
             rankings.append(
                 Ranking(
@@ -391,8 +390,8 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     result = Result(
         sweep, goal, variants, rankings, slow, first_failure, default, ending, runs, contents.measurements.evidence
     )
-    result.rerun = rerun.command(sweep, asked, options)
-    result.further_flags = rerun.further_flags(sweep, asked, options)
+    result.rerun = rerun.command(sweep, goal, options)
+    result.further_flags = rerun.further_flags(sweep, goal, options)
     _put_cheapest_first(result, options)
     return result
 

@@ -184,7 +184,8 @@ class OutputChecker:
         for variant in stand_in.nearer(self._space, reference):
             self._findings.name(variant, self._study.named(variant).output_key)
             is_known = variant.is_default or variant in self._history.by_variant or self._findings.of(NO_START, variant)
-            if not is_known and self._space.allows(self._point_of(variant)):
+            is_nearer = self._distance(variant) < self._distance(reference)
+            if is_nearer and not is_known and self._space.allows(self._point_of(variant)):
                 untried.append(variant)
         return sorted(untried, key=self._distance)
 
@@ -290,14 +291,15 @@ class OutputChecker:
         return None if order.identity in self._running or self._tries[order.identity] >= _MOST_TRIES else order
 
     def _take_reference(self, order: Order, result: Outcome) -> None:
-        variant = order.point.variant
+        variant, is_last_try = order.point.variant, self._tries[order.identity] >= _MOST_TRIES
         references = [Reference(answers, order.requests[0].may_vary) for answers in result.answers]
         if references and all(reference.by_number for reference in references):
             self._compare_with(order, references, result)
-        elif not self._has_worked(variant) and result.failure and result.failure.whole_variant:
+        elif not self._has_worked(variant) and (is_last_try or (result.failure and result.failure.whole_variant)):
+            del self._tries[order.identity]  # Another variant may yet answer.
             self._default_is_broken |= variant.is_default
             self._save(Check(NO_START, self._study.named(variant).output_key, batch_limits(variant)))
-        elif self._tries[order.identity] >= _MOST_TRIES:
+        elif is_last_try:
             errors = (answer.error for answers in result.answers for answer in answers.alone)
             message = result.failure.message if result.failure else next(filter(None, errors), "it took no request")
             whose = "the default config" if variant.is_default else self._study.named(variant).name

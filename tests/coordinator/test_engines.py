@@ -112,9 +112,9 @@ def test_prompts_are_read_as_lines_or_as_a_list(tmp_path, text):
 @pytest.mark.parametrize(
     ("engine", "command", "start"),
     [
-        ("vllm", ["/opt/bin/vllm", "--dtype", "half"], "/opt/bin/vllm serve a/b --dtype half"),
-        ("vllm", ["/opt/bin/vllm", "serve", "--dtype", "half"], "/opt/bin/vllm serve a/b --dtype half"),
-        ("vllm", ["numactl", "--localalloc", "vllm", "serve"], "numactl --localalloc vllm serve a/b"),
+        ("vllm", ["/opt/bin/vllm", "--dtype", "half"], "/opt/bin/vllm serve {model_path} --dtype half"),
+        ("vllm", ["/opt/bin/vllm", "serve", "--dtype", "half"], "/opt/bin/vllm serve {model_path} --dtype half"),
+        ("vllm", ["numactl", "--localalloc", "vllm", "serve"], "numactl --localalloc vllm serve {model_path}"),
         ("sglang", ["/opt/bin/python", "--dtype", "half"], "/opt/bin/python -m sglang.launch_server --dtype half"),
     ],
 )

@@ -4,6 +4,8 @@ import pytest
 
 from tests.e2e.test_engines import own, sweep, warned
 from tests.support import engines
+from tests.support.models import streamer
+from tests.support.user import ONE_POINT
 
 
 def test_configs_that_do_less_work_do_not_win(user):
@@ -39,3 +41,8 @@ def test_an_engine_that_dies_once_is_tried_again(user):
 def test_an_engine_that_dies_as_it_first_starts_is_tried_again(user):
     sweep(user, own(), knobs={"crashes_at_first_start": True}, concurrency=1)
     assert user.counts() == (1, 0, 0) and len(engines.journal(user.folder, "start")) == 2
+
+
+def test_a_stream_of_tritons_that_never_ends_is_refused(user):
+    streamer(user.models, "m", endless=1)
+    assert "no end" in user.profile(**ONE_POINT, status=1)

@@ -23,6 +23,8 @@ class TritonPythonModel:
         each = int(self.given.get("tokens_per_response", 1))
         sender = request.get_response_sender()
         due = time.monotonic() + (self.given["first_ms"] + words * self.given.get("ms_per_word", 0)) / 1000
+        while "endless" in self.given and not sender.is_cancelled():
+            sender.send(pb.InferenceResponse([pb.Tensor("text_output", np.array([b"word" * 50_000], object))]))
         for _ in range(int(inputs.get("max_tokens", 8)) // each):
             time.sleep(max(0, due - time.monotonic()))
             sender.send(pb.InferenceResponse([pb.Tensor("text_output", np.array([b"word"] * each, object))]))
