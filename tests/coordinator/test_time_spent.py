@@ -94,12 +94,11 @@ def test_finalists_that_keep_changing_places_do_not_each_get_a_slow_load():
 
 def test_without_a_latency_limit_the_load_stops_rising_where_it_buys_nothing():
     model = replace(STAGED, device_ms=0)
-    sweeps = [sweep(model, seed, run_config_search_max_model_batch_size=8) for seed in range(3)]
+    sweeps = [sweep(model, seed, run_config_search_max_model_batch_size=8) for seed in range(5)]
     heaviest = [max(start.proposal.point.load for start in starts(one, CURVE, CONFIRM, HOLD)) for one in sweeps]
     assert median(heaviest) <= 64 and max(heaviest) <= 128  # The search may go up to 1,024.
-    assert (
-        min(one.summary["best"]["metrics"]["perf_throughput"] for one in sweeps) > 970
-    )  # The device takes 1 ms for each.
+    slowest = min(one.summary["best"]["metrics"]["perf_throughput"] for one in sweeps)
+    assert slowest > 970  # The device takes 1 ms for each.
 
 
 @pytest.mark.parametrize("repeats", [1, 2, 4])

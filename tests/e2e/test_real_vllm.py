@@ -2,14 +2,18 @@
 
 import json
 import os
+import time
 import urllib.request
+from statistics import fmean
 
 import pytest
 
 from tests.support import engines, real_vllm
+from tritune.coordinator.checkpoint import contents
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not real_vllm.can_run(), reason="vLLM's CPU build needs AVX-512")]
 MAX_STARTS, CLIENTS, PROMPT, ANSWER = 5, 8, 64, 32
+THEIR_REQUESTS = 80  # Enough to outlast our measurement beside them.
 
 
 def test_it_is_tuned_to_a_confirmed_winner_whose_figures_vllms_own_benchmark_repeats(user):
@@ -35,15 +39,23 @@ def test_it_is_tuned_to_a_confirmed_winner_whose_figures_vllms_own_benchmark_rep
         request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
         answer = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
         assert "Paris" in answer["choices"][0]["message"]["content"]
-        environment = os.environ | user.environment
-        real_vllm.bench(url, environment, CLIENTS, CLIENTS, PROMPT, ANSWER)  # The first batches are slow.
-        theirs = real_vllm.bench(url, environment, CLIENTS, 12 * CLIENTS, PROMPT, ANSWER)
-    names = {
-        "output_token_throughput": "output_throughput",
-        "perf_latency_avg": "mean_e2el_ms",
-        "time_to_first_token_avg": "mean_ttft_ms",
-        "inter_token_latency_avg": "mean_tpot_ms",
+        # A shared host's speed changes by a fifth within minutes. So both tools run at once, each with one client.
+        with real_vllm.bench(url, os.environ | user.environment, THEIR_REQUESTS, PROMPT, ANSWER) as requests:
+            options |= {"concurrency": 1, "confirm": 1, "max_starts": None, "checkpoint_directory": "beside"}
+            options |= {"skip_output_check": True, "slow_host_tolerance": 0, "skip_summary_reports": True}
+            user.profile(profile_models={"m": {"engine": "openai", "url": url}}, **options)
+            ended = time.time()
+    assert requests[-1].began > ended - 5
+    readings = (one for one in contents.read(user.folder / "beside", print).measurements.values() if one.repeat)
+    spans = [(one.time - one.outcome.seconds, one.time) for one in readings]
+    beside = [one for one in requests if any(began < one.began < end - 2 * one.whole_s for began, end in spans)]
+    first_ms, whole_ms = (1000 * fmean(getattr(one, name) for one in beside) for name in ("first_token_s", "whole_s"))
+    theirs = {
+        "output_token_throughput": 1000 * fmean(one.tokens for one in beside) / whole_ms,
+        "perf_latency_avg": whole_ms,
+        "time_to_first_token_avg": first_ms,
+        "inter_token_latency_avg": (whole_ms - first_ms) / (ANSWER - 1),
     }
-    ratios = {tag: best["metrics"][tag] / theirs[name] for tag, name in names.items()}
-    print({tag: (best["metrics"][tag], theirs[name]) for tag, name in names.items()})
-    assert ratios == pytest.approx(dict.fromkeys(names, 1), abs=0.05)
+    ours = {tag: user.best()["metrics"][tag] for tag in theirs}
+    print(ours, theirs)
+    assert ours == pytest.approx(theirs, rel=0.05)

@@ -17,6 +17,8 @@ OF_ENGINES = ["engine", "running"]
 
 def restore(user, kind):
     shutil.copytree(RELEASE / kind, user.folder, dirs_exist_ok=True)
+    if kind == "pipeline":
+        (user.models / "m/1").mkdir(exist_ok=True)  # An ensemble's version is an empty folder, which git does not keep.
     (user.folder / "checkpoints").mkdir()
     (user.folder / log.FILE_NAME).rename(user.folder / "checkpoints" / log.FILE_NAME)
 

@@ -1,11 +1,15 @@
 """A real vLLM on the CPU, in a virtual environment of its own. The build is a community's, so only tests use it."""
 
+import contextlib
 import email
 import json
 import re
 import subprocess
 import sys
 import tempfile
+import time
+import urllib.request
+from collections import namedtuple
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -23,6 +27,7 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
 }
 FLAGS = ["--dtype", "float32", "--max-model-len", "1024", "--enforce-eager"]
+Request = namedtuple("Request", "began first_token_s whole_s tokens")
 
 
 def can_run():
@@ -56,13 +61,26 @@ def model():
     return folder
 
 
-def bench(url, environment, clients, requests, input_length, output_length):
-    """Returns what `vllm bench serve` finds for a closed loop."""
+@contextlib.contextmanager
+def bench(url, environment, requests, input_length, output_length):
+    """Runs `vllm bench serve` with one client. Yields a list that holds its record of each request once it has ended."""
     with tempfile.TemporaryDirectory() as folder:
         command = [program(), "bench", "serve", "--backend=openai-chat", "--endpoint=/v1/chat/completions"]
         command += [f"--base-url={url}", f"--model={model()}", "--dataset-name=random", "--ignore-eos"]
         command += [f"--random-input-len={input_length}", f"--random-output-len={output_length}"]
-        command += [f"--max-concurrency={clients}", f"--num-prompts={requests}", "--disable-tqdm"]
-        command += ["--percentile-metrics=ttft,tpot,e2el", "--save-result", f"--result-filename={folder}/result.json"]
-        subprocess.run(command, env=environment, cwd=folder, check=True)
-        return json.loads(Path(folder, "result.json").read_text())
+        command += ["--max-concurrency=1", f"--num-prompts={requests}", "--disable-tqdm"]
+        command += ["--save-result", "--save-detailed", f"--result-filename={folder}/result.json"]
+        records = []
+        with subprocess.Popen(command, env=environment, cwd=folder) as child:
+            while child.poll() is None and not _is_busy(url):
+                time.sleep(0.2)
+            yield records
+        result = json.loads(Path(folder, "result.json").read_text())
+        to_wall_clock = time.time() - time.perf_counter()
+        columns = (result[name] for name in ("start_times", "ttfts", "latencies", "output_lens"))
+        records += [Request(began + to_wall_clock, *rest) for began, *rest in zip(*columns, strict=True)]
+
+
+def _is_busy(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/metrics") as response:
+        return bool(re.search(r"^vllm:num_requests_running\S* [1-9]", response.read().decode(), re.MULTILINE))
