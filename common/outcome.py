@@ -160,7 +160,8 @@ class LoadResult(Struct, frozen=True, gc=False):
     asked_tokens: float = 0.0  # The mean length of answer that a language model was asked for.
     guessed_tokens: bool = False  # The server gave no counts, so each piece of a stream was taken for a token.
     prompt_words: float = 0.0  # The mean of the prompts that were sent. No tokenizer makes fewer tokens than that.
-    longest_prompt: LongestPrompt | None = None  # Set where the prompts differ in length.
+    longest_prompt: LongestPrompt | None = None
+    longest_answer: int = 0  # In tokens.
     completed_rate: float = 0.0  # In an open loop: the most requests a second that were answered for a sustained time.
     # Of our own load generators:
     worker_busy: float = 0.0  # The share of a core that the busiest worker used.

@@ -132,6 +132,7 @@ def pool(runs: Sequence[Run], load: Load, capacity: Capacity, as_reported: bool)
         worker_busy=float(np.average([run.own_client_busy for run in runs], weights=seconds)),
         asked_tokens=_asked_tokens(tokens, load),
         prompt_words=_prompt_words(load),
+        longest_answer=round(max((one.counts.max(initial=0) for one in tokens), default=0)),
     )
 
 

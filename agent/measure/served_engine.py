@@ -119,20 +119,17 @@ class ServedEngine(Served):
             self._rows[prompts.file] = await asyncio.to_thread(read_rows, prompts, inputs)
         return self._rows[prompts.file]
 
-    async def _longest_prompt(self, trial: Trial, prompts: Prompts) -> LongestPrompt | None:
-        """Sends the longest prompt once to each server, so that all configs can be compared on one request."""
-        if not (prompts.file or prompts.input_stddev):
-            return None
+    async def _longest_prompt(self, trial: Trial, prompts: Prompts) -> LongestPrompt:
+        """Sends the longest prompt to each server, so that all configs can be compared on one request."""
         if (kind := digest(prompts)) not in self._longest:
             rows = await self._rows_of(prompts)
             source, numbers = PromptSource(prompts, rows), range(len(rows) or _ROWS_IN_SIGHT)
             request = source.request(await asyncio.to_thread(max, numbers, key=source.likely_size))
             reply = await self._send_in_time(trial, request)
-            is_refused = (
-                bool(reply.error) and self._launcher.error_of(self._api, reply).failure.kind == outcome.SHORT_CONTEXT
-            )
+            if reply.error:  # Once may be chance.
+                reply = await self._send_in_time(trial, request)
             tokens = reply.generated.input_tokens or 0
-            self._longest[kind] = LongestPrompt(len(request.text.split()), tokens, is_refused)
+            self._longest[kind] = LongestPrompt(len(request.text.split()), tokens, is_refused=bool(reply.error))
         return self._longest[kind]
 
     async def _lone(self, trial: Trial, prompts: Prompts) -> float:

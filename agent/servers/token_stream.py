@@ -69,6 +69,8 @@ class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+    object: Any = None  # "error" in a chunk that is an error as a whole.
+    message: Any = None
 
     @property
     def text(self) -> str:
@@ -92,8 +94,8 @@ def read(pieces: Sequence[Piece], asked_tokens: int) -> Generated:
             if is_whole := data == b"[DONE]":
                 break
             chunk = _DECODER.decode(data.decode(errors="replace"))
-            if chunk.error:
-                return Generated(error=message_of(chunk.error))
+            if chunk.error or chunk.object == "error":
+                return Generated(error=message_of(chunk.error or chunk.message))
             chunks.append((moment, chunk))
         texts = [chunk.text for _, chunk in chunks]
     except msgspec.DecodeError as error:
@@ -103,6 +105,8 @@ def read(pieces: Sequence[Piece], asked_tokens: int) -> Generated:
     reasons = [choice.finish_reason for _, chunk in chunks for choice in chunk.choices or () if choice.finish_reason]
     if not (is_whole or reasons):
         return Generated(error="the stream broke off before its end" if chunks else "the answer is not a stream")
+    if not (reasons or any(texts)):
+        return Generated(error="the stream ended with no token and no finish_reason")
     if reason := next((reason for reason in reasons if not _PROPER_END.search(reason)), None):
         return Generated(error=f"the server gave the answer up, with the finish_reason '{reason}'")
     usage, text = next((chunk.usage for _, chunk in reversed(chunks) if chunk.usage), _Usage()), "".join(texts)

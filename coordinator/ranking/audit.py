@@ -138,7 +138,7 @@ def _read_less(load: LoadResult, standard: Sequence[LoadResult]) -> Failure | No
     if own is None or theirs is None or theirs.is_refused:
         return None
     if own.is_refused:
-        return _short_context("it refused the longest prompt, which the default config takes")
+        return _short_context("it fails on the longest prompt, which the default config takes")
     if 0 < own.tokens < (1 - _SAME_LENGTH) * theirs.tokens - _TEMPLATE_TOKENS:
         return _short_context(f"it read {own.tokens:,} tokens of a prompt of which the default reads {theirs.tokens:,}")
     return None
@@ -155,6 +155,7 @@ class _Answers:
 
     share: float
     count: int
+    longest_share: float
 
     @classmethod
     def of(cls, loads: Iterable[LoadResult]) -> "_Answers | None":
@@ -163,12 +164,17 @@ class _Answers:
             return None
         given = sum(one.metrics[OUTPUT_TOKENS] * one.requests for one in known)
         asked = sum(one.asked_tokens * one.requests for one in known)
-        return cls(min(1.0, given / asked), sum(one.requests for one in known))
+        longest = max(min(1.0, one.longest_answer / one.asked_tokens) or 1.0 for one in known)
+        return cls(min(1.0, given / asked), sum(one.requests for one in known), longest)
 
     def is_shorter_than(self, other: "_Answers") -> bool:
-        """Answers that end where they like vary by chance: at most as much as if each were either empty or whole."""
-        share = (other.share * other.count + 0.5) / (other.count + 1)  # A few whole answers may be luck.
-        standard_error = math.sqrt(share * (1 - share) * (1 / self.count + 1 / other.count))
+        """Returns whether these answers are shorter than the others by more than chance.
+
+        Answers that end where they like vary at most as much as if each were either empty or as long as the longest.
+        """
+        longest = max(self.longest_share, other.longest_share, other.share)
+        share = (other.share * other.count + longest / 2) / (other.count + 1)  # A few long answers may be luck.
+        standard_error = math.sqrt(share * (longest - share) * (1 / self.count + 1 / other.count))
         return other.share - self.share > max(_SAME_LENGTH * other.share, _STANDARD_ERRORS * standard_error)
 
 

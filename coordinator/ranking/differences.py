@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from tritune.common.answers import Answer, OutputTensor
-from tritune.coordinator.ranking.output_parts import Mask, Values, small_parts
+from tritune.coordinator.ranking.output_parts import Mask, Values, changed_part, small_parts
 
 ROUNDING = 0.015  # The relative error at which the cosine is 0.9999. Half precision stays well within it.
 # An output that happens to be near zero would make any error huge, so it is taken against this share of a usual one.
@@ -89,7 +89,7 @@ def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Differ
         if fault or (theirs and ours and theirs.digest != ours.digest and not ours.values):
             cosine, error, distance, agrees = 0.0, _WHOLLY_OTHER, _WHOLLY_OTHER, False
         elif theirs and ours and theirs.digest != ours.digest:
-            cosine, error = _cosine_and_error(_finite(theirs.values), _finite(ours.values), least_norm)
+            cosine, error = _of_the_whole(theirs, ours, least_norm)
             has_same_top = bool(ours.top_classes) and ours.top_classes == theirs.top_classes
             agrees = not ours.is_exact and (error <= ROUNDING or has_same_top)
             for part_cosine, part_error in parts.that_differ(theirs, ours):
@@ -113,6 +113,21 @@ def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Differ
     )
 
 
+def _of_the_whole(theirs: OutputTensor, ours: OutputTensor, least_norm: float) -> tuple[float, float]:
+    """Returns the cosine and the error of an output, or of its changed values where the others would hide those."""
+    their_values, our_values = _finite(theirs.values), _finite(ours.values)
+    cosine, error = _cosine_and_error(their_values, our_values, least_norm)
+    if error <= ROUNDING and not theirs.is_exact and (part := changed_part(their_values, our_values)) is not None:
+        of_part = _cosine_and_error(their_values[part], our_values[part], _least_part_norm(their_values))
+        if of_part[1] > _ROUNDING_IN_A_PART:
+            return of_part
+    return cosine, error
+
+
+def _least_part_norm(whole: Values) -> float:
+    return max(_LEAST_NORM, _LEAST_PART_NORM * min(1.0, float(np.linalg.norm(whole))))
+
+
 class _Parts:
     """Compares the small parts of one output by themselves. The default's answers say which parts those are."""
 
@@ -131,8 +146,7 @@ class _Parts:
             # A peak is the largest of many values, so one that is small in a single answer is not so by chance.
             parts = small_parts((len(their_peaks),), [their_peaks], may_be_chance=False)
             pairs += [(their_peaks, our_peaks), *((their_peaks[part], our_peaks[part]) for part in parts)]
-        least_norm = max(_LEAST_NORM, _LEAST_PART_NORM * min(1.0, float(np.linalg.norm(their_values))))
-        figures = (_cosine_and_error(*pair, least_norm) for pair in pairs)
+        figures = (_cosine_and_error(*pair, _least_part_norm(their_values)) for pair in pairs)
         yield from ((cosine, error) for cosine, error in figures if error > _ROUNDING_IN_A_PART)
 
     def _of_shape(self, shape: tuple[int, ...]) -> list[Mask]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tritune.common.metrics import THROUGHPUT
+from tritune.common.outcome import LESS_WORK
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.report.results import Ranking
 
@@ -33,6 +34,8 @@ def capacity_of(ranking: Ranking) -> Capacity | None:
     if (winner := ranking.verdict.winner) is None:
         return None
     sources = [one for one in (ranking.capacity, ranking) if one]
+    if ranking.capacity and winner.point.is_open_loop and _has_failed_below(ranking.capacity, winner):
+        sources = [ranking.capacity]
     alike = [row for one in sources for row in one.rows if _is_on_curve(row, winner)]
     curve = sorted({row.point.load: row for row in reversed(alike) if row.point.is_open_loop}.values(), key=_load)
     held = [
@@ -52,6 +55,14 @@ def capacity_of(ranking: Ranking) -> Capacity | None:
     edge = _lowest_failing(paced, above=winner)
     is_far = is_chosen and (edge is None or edge > _NEAR_ENOUGH * sum(rates))
     return Capacity(rates, LOWER if is_far else UPPER, winner, ranking, curve, fails_at)
+
+
+def _has_failed_below(capacity: Ranking, winner: Estimate) -> bool:
+    """Returns whether the search for the capacity saw the server do less work at a lighter load than the winner's.
+
+    The winner's own reading may have had no lighter one to be audited against.
+    """
+    return any(point.load <= winner.point.load and one.kind == LESS_WORK for point, one in capacity.failures)
 
 
 def _is_on_curve(row: Estimate, winner: Estimate) -> bool:

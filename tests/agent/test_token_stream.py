@@ -47,6 +47,8 @@ def test_an_event_may_be_split_anywhere():
         ([event("Hi")], "broke off"),
         ([b'{"choices": []}'], "not a stream"),
         ([event("Hi"), b'data: {"error": {"message": "The engine is dead."}}\n\n'], "The engine is dead."),
+        ([event("Hi"), b'data: {"object": "error", "message": "Too busy."}\n\ndata: [DONE]\n\n'], "Too busy."),
+        ([b"data: [DONE]\n\n"], "no token"),
     ],
 )
 def test_an_answer_that_is_not_whole_is_an_error(pieces, words):

@@ -66,12 +66,23 @@ def test_a_config_that_stops_early_does_not_win(cap, load, skips_check):
     assert f"{cap} of the 64 tokens" in warned(swept)["less_work"]
 
 
+def test_a_config_that_stops_early_does_not_win_where_the_default_stops_early_too():
+    swept = sweep(Engine(), "--cap", "64", tune={"cap": [12, 64]}, output_length=512, concurrency=1)
+    assert "12 of the 512 tokens" in warned(swept)["less_work"]
+
+
+def test_a_written_rate_is_no_capacity_where_lighter_ones_showed_less_work():
+    options = {"arrivals": "constant", "request_rate": 20, "target_rate": 1000}
+    best = sweep(Engine(hurries_above=8), **options).summary["best"]
+    assert 6 < best["capacity"]["request_rate"] <= 8
+
+
 @FEW
 @given(st.integers(100, 900), st.sampled_from([1, 4]), LOADS)
 def test_a_config_that_reads_less_of_the_prompt_does_not_win(context, tokens_per_word, load):
     """With four tokens to a word, what it reads may still be more than the words."""
     tune, engine = {"context": [context * tokens_per_word, 8192]}, Engine(tokens_per_word=tokens_per_word)
-    swept = sweep(engine, tune=tune, input_length_stddev=1, **load)
+    swept = sweep(engine, tune=tune, **load)
     assert swept.summary["best"]["metrics"]["input_sequence_length"] == 1000 * tokens_per_word
     assert {one["kind"] for one in swept.summary["failed"]} == {"context_too_small"}
 

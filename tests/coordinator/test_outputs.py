@@ -143,6 +143,29 @@ def test_a_limit_on_the_outputs_does_not_admit_lost_scores():
     assert found.figures[0] == pytest.approx({"output_cosine": 0, "output_error": 1, "output_agreement": 0})
 
 
+def test_class_ids_do_not_hide_the_scores_beside_them():
+    def model(spoil):
+        def run(x):
+            chance = np.random.default_rng(int(1e6 * x[0, 0]))
+            boxes, scores = chance.uniform(0, 640, (300, 4)), chance.uniform(0, 1, 300)
+            return np.column_stack([boxes, spoil(scores), chance.integers(20, size=300)])
+
+        return run
+
+    assert findings(model(np.copy), model(lambda scores: scores * 0 + 0.5)).any_differs
+
+
+def test_masked_logits_do_not_hide_the_others():
+    def model(scale):
+        def run(x):
+            chance = np.random.default_rng(int(1e6 * x[0, 0]))
+            return np.where(chance.random(100) < 0.7, -1e4, scale * chance.normal(0, 3, 100))
+
+        return run
+
+    assert findings(model(1), model(0)).finding(TUNED).figures[0]["output_agreement"] < 0.2
+
+
 @pytest.mark.parametrize("shape", [(32_000,), (1000,), (16, 768)])
 @pytest.mark.parametrize("count", [1, 4, 30])
 @pytest.mark.parametrize("is_softmax", [False, True])

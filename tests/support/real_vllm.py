@@ -63,7 +63,7 @@ def model():
 
 @contextlib.contextmanager
 def bench(url, environment, requests, input_length, output_length):
-    """Runs `vllm bench serve` with one client. Yields a list that holds its record of each request once it has ended."""
+    """Runs `vllm bench serve` with one client. Yields a list, which gets its requests when the block ends."""
     with tempfile.TemporaryDirectory() as folder:
         command = [program(), "bench", "serve", "--backend=openai-chat", "--endpoint=/v1/chat/completions"]
         command += [f"--base-url={url}", f"--model={model()}", "--dataset-name=random", "--ignore-eos"]

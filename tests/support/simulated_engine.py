@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import random
 import tempfile
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Engine:
     most_slots: int = 10**6  # More do not fit the memory.
     tokens_per_word: float = 1.0
     sheds: bool = False  # It aborts what it cannot serve, and builds no queue.
+    hurries_above: float = math.inf  # At a higher request rate, its answers stop at a sixth.
     client_streams: int = 10**6  # With more, the load generator is the limit.
     dies_at: frozenset = frozenset()  # The numbers of some trials.
     seed: int = 0
@@ -80,6 +82,8 @@ class Engine:
     def _measure(self, given, trial, server_id):
         (load,), seconds = trial.loads, trial.hold_s or 3.0
         words, asked = load.prompts.input_length, load.prompts.output_length
+        if load.arrivals and load.arrivals.rate > self.hurries_above:
+            given.cap = asked // 6
         prompt, tokens = round(words * self.tokens_per_word), min(asked, given.cap)
         noise = random.Random(f"{self.seed} {self._trials}").gauss(1, 0.003)
         request_s, most = self._request_s(given, prompt, asked) * noise, self.ceiling(given, prompt, asked) / noise
@@ -104,7 +108,8 @@ class Engine:
             errors=errors,
             asked_tokens=asked,
             prompt_words=words,
-            longest_prompt=LongestPrompt(words, min(prompt, given.context)) if load.prompts.input_stddev else None,
+            longest_prompt=LongestPrompt(words, min(prompt, given.context)),
+            longest_answer=tokens,
             completed_rate=rate if is_open else 0.0,
             first_token_delay_ms=500.0 if offered * request_s > self.client_streams + 0.5 else 0.0,
         )
