@@ -4,7 +4,9 @@ Any word may be a path, whatever its suffix. What the server itself writes is le
 """
 
 import contextlib
+import glob
 import itertools
+import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -29,12 +31,15 @@ Named = tuple[str, str]  # A value, after the name of its flag, variable or key.
 _MOST_FILES = 5000  # A folder with more is no model's, but a data set or a whole disk.
 _MOST_SETTINGS_BYTES = 1 << 16
 _WORD = re.compile(r"""[^\s=,:;"'{}\[\]@]+""")  # As within `a=/x,b=/y`, JSON, or a shell's command.
+_QUOTED = re.compile(
+    r"""(?<![\w.-])([\w.-]*)["']?[:= ]{0,2}(?=(["'])([^"']* [^"']*)\2)"""
+)  # With a space, after its name.
+_FIRST_SHARD = re.compile(r"(.+-)0+1(-of-\d+\.\w+)")
 _PLACE = r"[-_]?(file(name)?|dir(ectory)?|folder|path|root|prefix)?"
-# These name what a server writes. A switch such as --disable-log is followed by something else.
-_WRITTEN = re.compile(
-    rf"(?!-*(no|enable|disable)[-_])([\w-]*[-_])?(logs?|cache|download|out|output|save|dump|trace|te?mp|pid){_PLACE}",
-    re.I,
-)
+_NO_SWITCH = r"(?!-*(no|enable|disable)[-_])([\w-]*[-_])?"  # --disable-log is followed by something else.
+_LOG = re.compile(rf"{_NO_SWITCH}(logs?|pid){_PLACE}", re.I)
+# These name what a server may write. Other programs fill such a folder too, so it never counts.
+_WRITTEN = re.compile(rf"{_NO_SWITCH}(logs?|cache|download|out|output|save|dump|trace|te?mp|pid){_PLACE}", re.I)
 # These name where programs are looked for, or credentials, which decide no measurement.
 _IRRELEVANT = re.compile(r"PATH|LD_LIBRARY_PATH|((HF|CUDA|TORCH|TRITON|XDG_\w+)_)?HOME|[\w-]*(\bssl-[\w-]+|key-file)")
 _NOT_FILES = ("/dev", "/proc", "/sys")
@@ -99,9 +104,9 @@ class NamedFiles:
         self._mounts = [mount.split(":")[:2] for mount in mounts]
         self._hashes: dict[Path, str] = {}
 
-    def hash_of(self, values: Iterable[Named]) -> str:
-        """Returns one hash of all that the values name, which is empty if they name nothing."""
-        paths = dict.fromkeys(path for value in values for path in self._paths_in(*value))
+    def hash_of(self, values: Iterable[Named], beside: Sequence[Path] = ()) -> str:
+        """Returns one hash of all that the values name, or "" if that is nothing. `beside` are further bases."""
+        paths = dict.fromkeys(path for value in values for path in self._paths_in(*value, [*self._bases, *beside]))
         hashes = list(filter(None, map(self._hash, paths)))
         return digest(hashes) if hashes else ""
 
@@ -126,13 +131,19 @@ class NamedFiles:
             for name, word in in_words(words)
         ]
 
-    def _paths_in(self, name: str, text: str) -> Iterator[Path]:
-        for word in _possible_paths(name, text):
-            for base in self._bases:
+    def _paths_in(self, name: str, text: str, bases: Sequence[Path]) -> Iterator[Path]:
+        for own_name, word in _possible_paths(name, text):
+            for base in bases:
                 path = Path(os.path.abspath(base / self._on_this_host(word)))
+                if _WRITTEN.fullmatch(own_name):
+                    if os.path.isdir(path):
+                        continue
+                    self._writes.suspect(path)
                 if not os.path.lexists(path):
                     self._writes.expect(path, word)
                 yield path
+                if shard := _FIRST_SHARD.fullmatch(str(path)):
+                    yield from map(Path, sorted(glob.glob(f"{glob.escape(shard[1])}[0-9]*{shard[2]}")))
 
     def _on_this_host(self, word: str) -> str:
         for outer, inner in self._mounts:
@@ -147,7 +158,7 @@ class NamedFiles:
             if found is not None:
                 self._writes.watch(path, self._files_at)
                 hashes = {str(one.relative_to(path)): self._writes.hash_of(one) for one in found}
-                inner = self.hash_of(in_file(path)) if hashes.get(".") else ""
+                inner = self.hash_of(in_file(path), [path.parent]) if hashes.get(".") else ""
                 listing = sorted((name, sha256) for name, sha256 in hashes.items() if sha256)
                 self._hashes[path] = digest(listing, inner) if listing else ""
         return self._hashes[path]
@@ -175,22 +186,27 @@ class NamedFiles:
         return found
 
 
-def _possible_paths(name: str, text: str) -> Iterator[str]:
+def _possible_paths(name: str, text: str) -> Iterator[Named]:
     """Yields a value, and each word within it, unless a name says that it is no input."""
     if _is_no_input(name):
         return
+    if text.lstrip().startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            yield from [found for pair in in_section(name, json.loads(text)) for found in _possible_paths(*pair)]
+            return
     if setting := re.fullmatch(r"([\w.-]+)=([^=]*)", text):
-        yield from _possible_paths(_last_word(setting[1]), setting[2])
+        yield from _possible_paths(name if _WRITTEN.fullmatch(name) else _last_word(setting[1]), setting[2])
         return
     words = [word for word in _WORD.findall(text) if word.strip("./")]
-    inner = (word for before, word in itertools.pairwise(["", *words]) if not _is_no_input(before))
-    for word in dict.fromkeys([text, *inner]):
-        if word and not (word.startswith(("-", "$")) or word.isdecimal() or "\0" in word):
-            yield word
+    inner = [*itertools.pairwise(["", *words]), *((one[1], one[3]) for one in _QUOTED.finditer(text))]
+    for before, word in dict.fromkeys([(name, text), *inner]):
+        word = re.sub(r"^-[A-Za-z](?=.*[/.])", "", word)  # As in -m/x.gguf.
+        if word and not (_is_no_input(before) or word.startswith(("-", "$")) or word.isdecimal() or "\0" in word):
+            yield (name if _WRITTEN.fullmatch(name) else before), word
 
 
 def _is_no_input(name: str) -> bool:
-    return bool(_WRITTEN.fullmatch(name) or _IRRELEVANT.fullmatch(name))
+    return bool(_LOG.fullmatch(name) or _IRRELEVANT.fullmatch(name))
 
 
 def _with_parents(path: Path) -> tuple[Path, ...]:

@@ -1,7 +1,8 @@
 """Learns which of the files that a sweep names are the server's own, where no flag's name tells that.
 
-A file is the server's if it appears while a sweep runs, or if the server has it open for writing. Any other change may
-be the user's edit. The server's files keep the hash that they had before, in a note beside the checkpoint.
+A file is the server's if it appears while a sweep runs, or if it changes then and is named like an output or is open
+for writing. Any other change may be the user's edit. The server's files keep the hash that they had before, in a note
+beside the checkpoint.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ _Lister = Callable[[Path], list[Path] | None]
 
 class _Written(msgspec.Struct):
     hash: str  # From before the server wrote to it. Empty for a file that did not exist.
-    left_as: _State | None  # None if the server had it open. Otherwise a change between sweeps makes it the user's.
+    left_as: _State | None  # None if it is the server's for good. Else a change between sweeps makes it the user's.
 
 
 class _Note(msgspec.Struct):
@@ -42,6 +43,7 @@ class ServerWrites:
         self._hashes: dict[Path, str] = {}  # As the sweep began.
         self._states: dict[Path, _State] = {}  # At the last look.
         self._for_good: set[Path] = set()
+        self._suspects: set[Path] = set()
 
     def first_spelling(self, word: str) -> str:
         return self._note.spellings.get(word, word)
@@ -63,6 +65,10 @@ class ServerWrites:
     def expect(self, path: Path, word: str) -> None:
         self._absent.setdefault(path, word)
 
+    def suspect(self, path: Path) -> None:
+        """Takes any change to that file during a sweep for the server's."""
+        self._suspects.add(path)
+
     def watch(self, path: Path, lister: _Lister) -> None:
         self._listers[path] = lister
 
@@ -81,7 +87,7 @@ class ServerWrites:
         held_open = _open_for_writing() if changed else set()
         for one in changed:
             first_hash = self._hashes.setdefault(one, "")
-            if os.path.realpath(one) in held_open:
+            if one in self._suspects or os.path.realpath(one) in held_open:
                 self._for_good.add(one)
                 learnt.files[str(one)] = _Written(first_hash, None)
             elif not first_hash:

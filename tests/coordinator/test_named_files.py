@@ -56,6 +56,10 @@ def own(*words, **section):
         own("--lora-modules", "a=./in,b=other"),
         own("--speculative-config", '{"model": "HERE/in"}'),
         own("--settings", "outer.json"),
+        own("-min/x"),
+        own("--prompt-cache", "in/x"),
+        own("--kv-cache-path=in/x"),
+        own("--trace-file", "in/x"),
         own(triton_server_environment={"WEIGHTS": "in/x"}),
         {"triton_server_flags": {"backend-config": "python,table=HERE/in/x"}},
         {"model_config_parameters": {"parameters": {"table": {"string_value": "HERE/in/x"}}}},
@@ -89,6 +93,34 @@ def test_an_edit_of_what_a_tuned_value_names_outdates_only_that_value(section):
     before = keys(section)
     write("a/x", "2")
     assert len(before) == 3 and len(keys(section) & before) == 2
+
+
+@pytest.mark.parametrize(
+    ("word", "edited"),
+    [
+        ('{"name": "c", "path": "lora c"}', "lora c/x"),
+        ("exec server --lora 'lora c' --slots 2", "lora c/x"),
+        ("m-00001-of-00002.gguf", "m-00002-of-00002.gguf"),
+        ("sub/serve.yaml", "sub/x"),
+    ],
+)
+def test_an_edit_of_what_a_word_leads_to_outdates_everything(word, edited):
+    write("m-00001-of-00002.gguf", "1"), write("sub/serve.yaml", "table: x"), write(edited, "1")
+    before = keys(own("--any", word))
+    write(edited, "2")
+    assert not keys(own("--any", word)) & before
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_file_named_like_an_output_is_the_servers_once_it_has_changed_during_a_sweep(exists):
+    section = own("--trace-file", "./trace")
+    if exists:
+        write("trace", "old")
+    before = keys(section)
+    with server_writes.watching([hashed(section).server_writes]):
+        write("trace", "the server's")
+    write("trace", "later")
+    assert keys(section) == before
 
 
 def test_a_path_within_a_container_is_followed_through_its_mount():
