@@ -137,3 +137,20 @@ def test_a_config_file_that_cannot_be_followed_is_refused(tmp_path, text, sectio
         (tmp_path / "serve.yaml").write_text(text)
     with pytest.raises(InputError, match=words):
         plan_of(tmp_path, section | {"command": ["--config", "serve.yaml"]})
+
+
+@pytest.mark.parametrize(
+    ("engine", "command", "theirs"),
+    [
+        (VLLM, "--max-num-seq 8", {"max-num-seqs"}),
+        (VLLM, "--max_num_b=4096 --gpu-mem 0.5", {"max-num-batched-tokens", "gpu-memory-utilization"}),
+        (VLLM, "--tensor 2", {"tensor-parallel-size"}),
+        (VLLM, "-t 2", {"tensor-parallel-size"}),
+        (SGLANG, "--mem-fraction 0.5", {"mem-fraction-static"}),
+        (SGLANG, "srun --mem 9G python3 -m sglang.launch_server", set()),
+        (LLAMA, "--par 2", set()),
+    ],
+)
+def test_an_abbreviated_flag_is_the_users_where_the_engine_takes_it(tmp_path, engine, command, theirs):
+    usual = searched(plan_of(tmp_path, engine))
+    assert usual - searched(plan_of(tmp_path, engine | {"command": command.split()})) == theirs

@@ -94,9 +94,11 @@ def _with_config_apart(program: Program, words: tuple[str, ...]) -> tuple[str, .
 
 def _flags(program: Program, words: Sequence[str]) -> Iterator[tuple[str, str, range]]:
     """Yields each flag's name, its value, and the places of both."""
+    # Before the engine stand a wrapper's flags, and srun's --mem is not short for one of the engine's.
+    start = words.index(program.words[-1]) if program.abbreviates and program.words[-1] in words else 0
     for place, (word, following) in enumerate(zip(words, (*words[1:], "--x"), strict=False)):
         is_pythons = place == 1 and word in ("-m", "-u")
-        if place and _FLAG.match(word) and not is_pythons:
+        if place > start and _FLAG.match(word) and not is_pythons:
             is_apart = "=" not in word and not _FLAG.match(following)
             value = following if is_apart else word.partition("=")[2]
             yield program.name_of(word), value, range(place, place + 1 + is_apart)

@@ -26,12 +26,21 @@ class Program:
     negatable: str = ""  # A pattern of the switches that are turned off by --no-NAME. The others are left out.
     spelt_out: str = ""  # A pattern of the flags that take `true` or `false` as their value.
     takes_one_gpu: bool = False  # Unless a flag gives it more.
+    abbreviates: bool = False  # It takes the start of a flag for the whole, as argparse does.
 
     def name_of(self, flag: str) -> str:
         """Returns one name for all the ways to write a flag."""
         name, dot, keys = flag.lstrip("-").partition("=")[0].partition(".")
         name = name.replace("_", "-")
+        if self.abbreviates and name not in self.aliases and not re.match(r"-[^-]", flag):
+            name = self._written_out(name)
         return self.aliases.get(name, name) + dot + keys  # After a dot come JSON's keys, which keep their underscores.
+
+    def _written_out(self, start: str) -> str:
+        """Returns the one flag that begins so, of those that we set or read. The engine refuses an ambiguous start."""
+        known = {*self.space, *self.aliases, *self.aliases.values(), "host", "port"}
+        names = {self.aliases.get(name, name) for name in known if name.startswith(start)}
+        return names.pop() if len(names) == 1 else start
 
     def words_for(self, flag: str, value: str | bool | None) -> list[str]:
         """Returns the words that give a flag a value, or turn a switch on or off. None leaves it out."""
@@ -68,7 +77,7 @@ PROGRAMS = {
         },
         {"kv-cache-dtype": "auto", "tensor-parallel-size": "1"},
         _aliases(
-            tensor_parallel_size="tp",
+            tensor_parallel_size="tp t",
             pipeline_parallel_size="pp",
             data_parallel_size="dp",
             prefill_context_parallel_size="pcp",
@@ -85,6 +94,7 @@ PROGRAMS = {
         reads_config=True,
         negatable=r"(?!(disable-log-stats|aggregate-engine-logging|headless|grpc|.*-multi-port-external-lb)$).+",
         spelt_out=r".+\..+",
+        abbreviates=True,
         takes_one_gpu=True,
     ),
     SGLANG: Program(
@@ -101,6 +111,7 @@ PROGRAMS = {
         {"kv-cache-dtype": "auto", "tp-size": "1"},
         _aliases(tp_size="tp tensor-parallel-size", dp_size="dp data-parallel-size", pp_size="pipeline-parallel-size"),
         reads_config=True,
+        abbreviates=True,
         takes_one_gpu=True,
     ),
     LLAMACPP: Program(
