@@ -21,7 +21,7 @@ _DECIMALS_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _TOKEN = re.compile(r"[A-Za-z]\w{0,11}|\d{1,3}|\S", re.ASCII)  # About what a tokenizer makes one token of.
 # A text is whole if its stated length is within these factors of our count, with a chat template's tokens on top.
 _FEWER, _MORE, _TEMPLATE_TOKENS = 0.4, 1.25, 16
-_LONG_TEXT_WORDS = 30
+_LONG_TEXT_WORDS, _SENTENCE_WORDS = 30, 6
 _SYSTEM_ROLES, _ANSWER_ROLES = ("system", "developer"), ("assistant", "model", "gpt")
 
 
@@ -29,6 +29,7 @@ class Request(NamedTuple):
     row: PromptRow
     read: dict[str, Field]  # By the part of the request that each gave.
     unread: Row
+    added: tuple[tuple[str, Field], ...] = ()  # Counts that were added to a length, each after that part's name.
     has_failed: bool = False  # It had 0 tokens, so its lengths say nothing of the work.
 
 
@@ -50,28 +51,35 @@ class RowReader:
         if OUTPUT_LENGTH not in read and (cap := self._find(row, CAP)) and _plain(cap.value) not in (0, -1, "0", "-1"):
             read[CAP] = cap
         lengths = {part: self._length(field) for part, field in read.items() if part != PROMPT}
-        cached = [one for one in row if one.name in request_keys.CACHED_APART and one.value not in _BLANKS]
-        if INPUT_LENGTH in read and read[INPUT_LENGTH].name == "inputtokens":
-            lengths[INPUT_LENGTH] += sum(
-                self._length(one) for one in cached if one.key[:-1] == read[INPUT_LENGTH].key[:-1]
-            )
-        unread = without(row, read.values())
+        added = [
+            (part, one)
+            for part in lengths
+            for one in row
+            if request_keys.is_counted_apart(one, read[part]) and one.value not in _BLANKS
+        ]
+        for part, one in added:
+            lengths[part] += self._length(one)
+        unread = without(row, [*read.values(), *(one for _, one in added)])
         if 0 in lengths.values():
-            return Request(PromptRow(), read, unread, has_failed=True)
+            return Request(PromptRow(), read, unread, tuple(added), has_failed=True)
 
         input_length = lengths.get(INPUT_LENGTH, 0)
         text, system = self._text(read) if PROMPT in read else ("", "")
         for field in unread:
             self._check_unread(field, read, text)
+        if input_length and OUTPUT_LENGTH in lengths:
+            self._check_other_counts(unread, input_length, lengths[OUTPUT_LENGTH])
+        elif text and not input_length and self.columns is None:
+            self._check_scattered_text(unread, text)
         padding = 0
         if text and input_length:
             tokens = len(_TOKEN.findall(text))
             if input_length > _MORE * tokens + _TEMPLATE_TOKENS:
                 padding = input_length - tokens
             elif input_length < _FEWER * min(tokens, 2 * len(text.split())):
-                text = system = ""
+                raise self._disagreement(read[PROMPT], read[INPUT_LENGTH], tokens)
         output_length = lengths.get(OUTPUT_LENGTH) or lengths.get(CAP, 0)
-        return Request(PromptRow(text, input_length, output_length, padding, len(system)), read, unread)
+        return Request(PromptRow(text, input_length, output_length, padding, len(system)), read, unread, tuple(added))
 
     def _find(self, row: Row, part: str) -> Field | None:
         filled = [one for one in row if one.value not in _BLANKS]
@@ -143,6 +151,29 @@ class RowReader:
                     raise self._unknown(field, "the answer, whose length is a part of the work", OUTPUT_LENGTH)
             elif not knows_input and prose not in text and self._may_be_prompt(field, prose, text):
                 raise self._unknown(field, "a prompt, or a part of one", PROMPT)
+        if not (knows_input or text) and self.columns is not None and request_keys.tells_of_work(field):
+            raise self._unknown(field, "a prompt or its length within other text", INPUT_LENGTH)
+
+    def _check_other_counts(self, unread: Row, input_length: int, output_length: int) -> None:
+        """Refuses a count of tokens that the two lengths do not explain."""
+        counts = [(one, self._length(one)) for one in unread if _is_count(one.value) and _is_in_tokens(one)]
+        if any(request_keys.is_total(one) and count == input_length + output_length for one, count in counts):
+            return
+        for field, count in sorted(counts, key=lambda pair: request_keys.is_total(pair[0])):
+            if count > request_keys.most_explained(field, input_length, output_length):
+                raise InputError(
+                    f"{self.where}: '{field.path}' seems to count tokens beyond the lengths that were read, "
+                    f"{input_length:,} in and {output_length:,} out. Add any that are missing to those lengths, and "
+                    f"{self._drop(field)}."
+                )
+
+    def _check_scattered_text(self, unread: Row, text: str) -> None:
+        """Refuses a list, such as one of search results, whose short texts make a long one."""
+        for whole in unread:
+            if whole.has_parts and isinstance(whole.value, list) and not request_keys.is_answer(whole):
+                pieces = (_prose(one.value) for one in unread if one.is_within(whole))
+                if sum(len(piece.split()) for piece in pieces if piece not in text) >= _LONG_TEXT_WORDS:
+                    raise self._unknown(whole, "a prompt, or a part of one", PROMPT)
 
     def _may_be_prompt(self, field: Field, prose: str, text: str) -> bool:
         if field.name in request_keys.BODIES and prose.lstrip().startswith("{"):  # JSON that was cut off.
@@ -151,8 +182,7 @@ class RowReader:
             return True
         if self.columns is not None and request_keys.is_about_the_log(field):
             return False
-        is_long = len(prose.split()) >= _LONG_TEXT_WORDS and len(prose) > len(text)
-        return is_long or request_keys.may_be_prompt(field)
+        return len(prose.split()) >= _LONG_TEXT_WORDS or request_keys.may_be_prompt(field)
 
     def _cannot_send(self, field: Field, what: str, lengths: tuple[str, ...]) -> InputError:
         mend = "Remove that from the file"
@@ -163,11 +193,19 @@ class RowReader:
         return InputError(f"{self.where}: '{field.path}' holds {what}, which tritune cannot send. {mend}.")
 
     def _unknown(self, field: Field, what: str, part: str) -> InputError:
-        drop = "remove it" if self.columns is None else f"add {to_ignore(field.path)}"
         return InputError(
             f"{self.where}: '{field.path}' seems to hold {what}, and tritune does not read that key. Give the row's "
-            f"{part} under that name{self._or_name(part)}. If it does not matter, {drop}."
+            f"{part} under that name{self._or_name(part)}. If it does not matter, {self._drop(field)}."
         )
+
+    def _disagreement(self, prompt: Field, length: Field, tokens: int) -> InputError:
+        return InputError(
+            f"{self.where}: '{length.path}' is far below the {tokens:,} or so tokens of '{prompt.path}'. To send the "
+            f"text, {self._drop(length)}. To send made-up words of that length, {self._drop(prompt)}."
+        )
+
+    def _drop(self, field: Field) -> str:
+        return f"remove '{field.path}'" if self.columns is None else f"add {to_ignore(field.path)}"
 
     def _or_name(self, part: str) -> str:
         part = OUTPUT_LENGTH if part == CAP else part
@@ -193,6 +231,7 @@ def _joined(value: Any) -> tuple[str, str]:
         raise _Unsendable("token ids")
     if not all(isinstance(one, dict) for one in messages):
         raise _Unsendable("several prompts", ())
+    extras = [pair for one in messages for pair in one.items() if plain_key(pair[0]) not in ("content", "text")]
     messages = [{plain_key(key): inner for key, inner in one.items()} for one in messages]
     texts = [_content(one) for one in messages]
     roles = [str(one.get("role", "")).lower() for one in messages]
@@ -200,6 +239,9 @@ def _joined(value: Any) -> tuple[str, str]:
         raise _Unsendable("tool calls")
     if roles[-1] in _ANSWER_ROLES:
         raise _Unsendable("an answer as its last assistant turn", (INPUT_LENGTH, OUTPUT_LENGTH))
+    for key, inner in extras:
+        if _word_count(inner) >= _SENTENCE_WORDS:
+            raise _Unsendable(f"text under a message's '{key[:40]}'")
     if not any(texts):
         raise _Unsendable("messages without content")
     first_turn = next((place for place, role in enumerate(roles) if role not in _SYSTEM_ROLES), 0)
@@ -220,6 +262,17 @@ def _content(message: dict[str, Any]) -> str:
 
 def _is_media(part: dict[str, Any]) -> bool:
     return bool(part.get("images") or part.get("audio")) or not ({"text", "content", "role"} & part.keys())
+
+
+def _word_count(value: Any) -> int:
+    """Returns the words of all the prose in a value, at any depth."""
+    if isinstance(value, dict | list):
+        return sum(map(_word_count, value.values() if isinstance(value, dict) else value))
+    return len(_prose(value).split())
+
+
+def _is_in_tokens(field: Field) -> bool:
+    return request_keys.most_explained(field, 0, 0) == 0
 
 
 def _is_count(value: Any) -> bool:

@@ -19,13 +19,15 @@ from tritune.coordinator.plan import request_keys
 from tritune.coordinator.plan.json_files import parse_json
 from tritune.coordinator.plan.prompt_rows import Request, RowReader
 from tritune.coordinator.traffic.log_formats import EXTRA_CELLS
-from tritune.coordinator.traffic.row_fields import Field, Row, fields_of, listed
+from tritune.coordinator.traffic.row_fields import Field, Row, fields_of, is_from_a_line, listed, to_ignore
 
 MOST_PROMPTS_MB = 100
 _FORMS = "Write each request as a line of text, or as a JSON object with prompt, messages or input_length."
 _OTHER_FORMATS = (".csv", ".tsv", ".yaml", ".yml", ".xlsx", ".parquet", ".gz")
 _DATASETS = {"conversations": "ShareGPT", "instruction": "Alpaca"}
 _STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"')
+_STARTS_AS_PYTHON = re.compile(r"\s*\[?\s*\{\s*'[^'\n]*'\s*:|\s*\[\s*'")
+_FEWEST_REQUEST_LINES = 0.8  # Of the lines of text in a log. The others may be requests that failed.
 _TOKEN_IDS = re.compile(r"\[?\d+(?:[, ]+\d+){7,}\]?")
 _MEANINGS = {
     request_keys.PROMPT: "the prompt",
@@ -100,6 +102,7 @@ def prompts_in_log(path: Path, rows: dict[int, Row], columns: LogColumns) -> Pro
         return found
 
     requests = {line: request(line, row) for line, row in rows.items()}
+    _refuse_parts_of_requests(path, list(requests.values()))
     if any(one.row.input_length and one.row.output_length for one in requests.values()):
         # Where the log has both lengths, a request with only one was cut short, and tells no more than a failed one.
         shortens_text = any(one.row.padding for one in requests.values())
@@ -108,6 +111,23 @@ def prompts_in_log(path: Path, rows: dict[int, Row], columns: LogColumns) -> Pro
             if one.read and not has_whole_text and not (one.row.input_length and one.row.output_length):
                 requests[line] = one._replace(row=PromptRow(), has_failed=True)
     return _collect(path, requests.items())
+
+
+def _refuse_parts_of_requests(path: Path, requests: list[Request]) -> None:
+    """Refuses a log that has a request's prompt and its answer in different rows, or other lines among its requests."""
+    asked = [one.read for one in requests if one.read.keys() & {request_keys.PROMPT, request_keys.INPUT_LENGTH}]
+    answers = [one.read[request_keys.OUTPUT_LENGTH] for one in requests if request_keys.OUTPUT_LENGTH in one.read]
+    if asked and answers and not any(request_keys.OUTPUT_LENGTH in read for read in asked):
+        raise InputError(
+            f"{path}: '{answers[0].path}' is never in the same row as '{next(iter(asked[0].values())).path}', so a "
+            "request would count twice. Join its rows into one, with the time at which it came."
+        )
+    fields = [next(iter(one.read.values())) for one in requests if one.read]
+    if fields and all(map(is_from_a_line, fields)) and len(fields) < _FEWEST_REQUEST_LINES * len(requests):
+        raise InputError(
+            f"{path}: many of its lines lack '{fields[0].path}', and may be no requests. Keep only the lines that have "
+            f"it. To count every line and make up the prompts, add {to_ignore(fields[0].key[0])}."
+        )
 
 
 def _request(entry: Any, where: str) -> Request:
@@ -127,6 +147,8 @@ def _request(entry: Any, where: str) -> Request:
 def _refuse_tables_and_ids(path: Path, first_line: str) -> None:
     if _TOKEN_IDS.fullmatch(first_line.strip()):
         raise InputError(f"{path} holds token ids, which tritune cannot send. {_FORMS}")
+    if _STARTS_AS_PYTHON.match(first_line):
+        raise InputError(f"{path} holds Python's values, with single quotes. Write them with json.dumps. {_FORMS}")
     for separator in ",;\t":
         cells = next(csv.reader([first_line[:1000].replace("\0", "")], delimiter=separator), [])
         names = [Field((cell,), None, False) for cell in cells]
@@ -140,7 +162,7 @@ def _refuse_tables_and_ids(path: Path, first_line: str) -> None:
 def _collect(path: Path, requests: Iterable[tuple[int, Request]]) -> PromptSet:
     found, keys, unread = PromptSet(), defaultdict[str, dict[str, None]](dict), dict[str, None]()
     for number, request in requests:
-        for part, one in request.read.items():
+        for part, one in (*request.read.items(), *request.added):
             keys[part][one.path] = None
         unread |= {one.path: None for one in request.unread if not one.has_parts}
         found.failed += request.has_failed

@@ -1,14 +1,15 @@
 """The names that logs and prompts files have for the parts of a language model's request."""
 
 import functools
+import math
 import re
 
-from tritune.coordinator.traffic.row_fields import Field, words_of
+from tritune.coordinator.traffic.log_times import as_number
+from tritune.coordinator.traffic.row_fields import Field, is_from_a_line, words_of
 
 PROMPT, INPUT_LENGTH, OUTPUT_LENGTH, CAP = "prompt", "input_length", "output_length", "cap"
 PROMPT_NAMES = ("messages", "prompt", "textinput", "text", "inputs")  # Of two in one row, the earlier is the prompt.
 BODIES = ("body", "requestbody", "request", "payload", "inputs")
-CACHED_APART = ("cachereadinputtokens", "cachecreationinputtokens")  # Anthropic's input_tokens leaves these out.
 
 _SIZE = "(?:tokens?|toks|len|length|tokens?(?:count|len|length|num)|seq(?:uence)?len(?:gth)?)"
 _BEFORE = "(?:usage)?(?:n|num|total|expected|actual)?"
@@ -23,6 +24,19 @@ _LENGTH_NAMES = {
     ),
     CAP: re.compile("(?:samplingparam)?max(?:completion|new|output)?tokens|(?:n|num)predict|requestoutputlen"),
 }
+# Counts that stand beside a length which leaves them out: that length's name, and theirs.
+_COUNTED_APART = (
+    (re.compile("inputtoken(?:s|count)"), re.compile("cache(?:read|creation|write)inputtoken(?:s|count)")),
+    (re.compile("prompttokencount"), re.compile("tooluseprompttokencount")),
+    (re.compile("candidatestokencount"), re.compile("thoughtstokencount")),
+)
+_TOTAL = re.compile("(?:usage)?totaltoken(?:s|count)")
+_WORK_IN_TEXT = re.compile(
+    r"""(?<![a-z])(?:tokens|token_?count)["']?\s?[=:]\s?[1-9]|\b[1-9]\d* (?:prompt|input|completion|output) tokens"""
+    r"""|(?:prompt|input|completion|output)Token\w*["']?\s?[=:]\s?[1-9]|\b(?:prompt|messages)["']?[=:] ?["'\[]""",
+    re.IGNORECASE,
+)
+_SEVERAL_ANSWERS = ("n", "bestof", "numreturnsequences", "numbeams", "candidatecount", "numgenerations")
 _ANSWERS = re.compile("(?:response|completion|answer|output|generated|generation)s?(?:text|body)?|choices|result|reply")
 _UNREAD_PROMPTS = re.compile(
     "(?:system|user)?(?:prompt|message|input|instruction|question|query|content|context|document|passage|text)s?"
@@ -49,12 +63,15 @@ _LENGTH_WORDS = {
 # With one of these, such a number is a time, a price, a limit, or a size in bytes.
 _OTHER_NUMBERS = {
     *("per", "time", "ms", "latency", "first", "cost", "price", "limit", "ratelimit", "remaining", "id", "expires"),
-    *("cpu", "gpu", "memory", "queue", "bytes", "min", "cached", "cache", "model", "version", "index", "duration"),
+    *("cpu", "gpu", "memory", "queue", "bytes", "model", "version", "index", "duration"),
 }
+_CACHE_WORDS = {"cached", "cache"}
+_LIMIT_WORDS = {"max", "min", "budget", "quota", "window"}
 _BYTE_LENGTHS = re.compile(
     "(?:upstream|http|sent)*(?:request|response|content|body|requestcontent|responsecontent)length"
 )
-_OF_THE_LOG = {"error", "exception", "trace", "traceback", "stacktrace", "agent", "msg", "message", "log", "headers"}
+_OF_AN_ERROR = {"error", "exception", "trace", "traceback", "stacktrace"}
+_OF_THE_LOG = {*_OF_AN_ERROR, "agent", "msg", "message", "log", "headers"}
 
 
 def part_of(field: Field) -> str:
@@ -89,7 +106,36 @@ def may_be_prompt(field: Field) -> bool:
 def may_be_length(field: Field) -> bool:
     words = words_of(field.path)
     is_likely = bool(words & _LENGTH_WORDS) or field.name in ("in", "out", "input", "output")
-    return is_likely and not (words & _OTHER_NUMBERS or _BYTE_LENGTHS.fullmatch(field.name))
+    return is_likely and not (words & (_OTHER_NUMBERS | _CACHE_WORDS) or _BYTE_LENGTHS.fullmatch(field.name))
+
+
+def is_counted_apart(field: Field, length: Field) -> bool:
+    """Returns whether a field has tokens that must be added to that length."""
+    is_beside = field.key[:-1] == length.key[:-1]
+    return is_beside and any(own.fullmatch(length.name) and more.fullmatch(field.name) for own, more in _COUNTED_APART)
+
+
+def is_total(field: Field) -> bool:
+    return bool(_TOTAL.fullmatch(field.name))
+
+
+def most_explained(field: Field, input_length: int, output_length: int) -> float:
+    """Returns the largest number in an unread field that is no sign of tokens beyond the two lengths."""
+    words = words_of(field.path)
+    counts_tokens = "tokens" in words or {"token", "count"} <= words
+    if not counts_tokens or part_of(field) or words & (_OTHER_NUMBERS | _LIMIT_WORDS):
+        return math.inf
+    if words & _CACHE_WORDS:
+        return input_length
+    if "reasoning" in words:
+        return output_length
+    return input_length + output_length if words & {"total", "details"} or field.name == "tokens" else 0
+
+
+def tells_of_work(field: Field) -> bool:
+    """Returns whether a field is text, other than an error's, with a count of tokens or a prompt in it."""
+    is_text = isinstance(field.value, str) and not (words_of(field.path) & _OF_AN_ERROR or is_answer(field))
+    return is_text and not part_of(field) and bool(_WORK_IN_TEXT.search(field.value))
 
 
 def uncounted_input(field: Field) -> str:
@@ -112,7 +158,8 @@ def other_work(field: Field) -> str:
         return "images, sound or video"
     if _GRAMMARS.fullmatch(field.name) and isinstance(value, dict | list) and value != {"type": "text"}:
         return "a format for the answer"
-    if field.name in ("n", "bestof") and isinstance(value, int) and value > 1 and _is_of_the_request(field):
+    is_several = field.name in _SEVERAL_ANSWERS and (as_number(value) or 0) > 1
+    if is_several and (field.name != "n" or _is_of_the_request(field) or is_from_a_line(field)):
         return "a number of answers"
     return ""
 

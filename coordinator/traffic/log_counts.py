@@ -1,13 +1,15 @@
-"""Tells a table of counts or rates, as a dashboard exports it, from a log with a row for each request."""
+"""Refuses a log whose rows are not one request each, such as a table of counts that a dashboard exports."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from tritune.common.errors import InputError
+from tritune.coordinator.config.kinds import LogColumns
 from tritune.coordinator.traffic.log_formats import EXTRA_CELLS
+from tritune.coordinator.traffic.resolution import LONG_BUCKET_S, Spacing
 from tritune.coordinator.traffic.row_fields import Field, Key, Row, to_ignore, words_of
 
 # A column of this name is a count wherever it stands.
@@ -16,6 +18,10 @@ _COUNT_NAME = re.compile(
     r"|(?:request|req|sample|doc|event|hit|call|inference)?(?:count|cnt)|(?:request|req|arrival)?rate"
     r"|(?:request|req|querie|call|inference)s?(?:per)?(?:s|sec|second|min|minute|hour)|[qr]p[sm]|value|sum"
 )
+# At any depth, these say that a row stands for several requests.
+_WEIGHT_NAME = re.compile("sampl(?:e|ing)(?:rate|ratio|interval|weight)|batchsize|itemcount|requests?count|numrequests")
+_REQUEST_ID = re.compile("(?:http)?x?req(?:uest)?(?:uu)?id")
+_READING_METHOD = re.compile(r"(?:GET|HEAD|OPTIONS)(?: /|$)")
 _COUNT_WORDS = {"requests", "hits", "calls", "rate", "qps", "rps", "sum", "avg", "average", "mean", "increase"}
 # What a log says of one request.
 _REQUEST_WORDS = {
@@ -26,26 +32,90 @@ _REQUEST_WORDS = {
 }
 _NUMBER = re.compile(r"\s*(\d[\d,' ]*(?:\.\d+)?(?:e[+-]?\d+)?) ?[a-z/% ]{0,12}", re.IGNORECASE)  # Also `1.2K req/s`.
 _FEWEST_TO_NUMBER_ROWS = 3
+_MOST_STRAY = 0.1  # The share of rows that may be retries, or ask for something other than an inference.
+
+_Column = dict[int, Field]  # By line, without blanks.
 
 
-def refuse_counts(path: Path, rows: list[Row], is_series: bool) -> None:
-    """Raises an error if the rows stand for many requests each. In a series, they come at even steps of time."""
-    columns: dict[Key, list[Field]] = defaultdict(list)
-    for row in rows:
+def refuse_unless_requests(
+    path: Path, rows: dict[int, Row], instants: dict[int, str], spacing: Spacing, named: LogColumns
+) -> None:
+    """Raises an error unless each row is one request. `instants` has each row's time as it was written."""
+    by_key: dict[Key, _Column] = defaultdict(dict)
+    for line, row in rows.items():
         for field in row:
-            if not field.has_parts and field.value not in (None, "") and field.path != EXTRA_CELLS:
-                columns[field.key].append(field)
-    for fields in columns.values():
-        first = fields[0]
-        is_named = len(first.key) == 1 and _COUNT_NAME.fullmatch(first.name)
-        words = words_of(first.path)
-        may_count = is_series and (words & _COUNT_WORDS or not words & _REQUEST_WORDS)
-        if (is_named or may_count) and _are_counts([one.value for one in fields]):
-            spacing = "its rows are evenly spaced, and " if is_series else ""
+            if not field.has_parts and field.value not in (None, "", "-") and field.path != EXTRA_CELLS:
+                by_key[field.key][line] = field
+    columns = list(by_key.values())
+    is_series = bool(spacing.bucket_s) and (spacing.is_level or _has_a_row_per_label(columns, instants))
+    # A client may well send a request each second, but tokens that come once a minute are sums.
+    may_sum = is_series and spacing.bucket_s >= LONG_BUCKET_S and not any(map(_identifies_rows, columns))
+    for column in columns:
+        first, values = next(iter(column.values())), [one.value for one in column.values()]
+        _refuse_counts(path, first, values, is_series)
+        _refuse_other_rows(path, first, values)
+    if may_sum and not (named.input_length or named.output_length):
+        for column in columns:
+            _refuse_sums(path, list(column.values()))
+
+
+def _has_a_row_per_label(columns: list[_Column], instants: dict[int, str]) -> bool:
+    """Returns whether the rows of one time all differ in a label, such as a status. Requests repeat theirs."""
+    most_values = 2 * max(Counter(instants.values()).values())
+    labels = [column for column in columns if len({str(one.value) for one in column.values()}) <= most_values]
+    groups = {
+        (time, *(str(one[line].value) if line in one else "" for one in labels)) for line, time in instants.items()
+    }
+    return len(groups) == len(instants)
+
+
+def _identifies_rows(column: _Column) -> bool:
+    fields = list(column.values())
+    return "id" in words_of(fields[0].path) and len({str(one.value) for one in fields}) == len(fields)
+
+
+def _refuse_counts(path: Path, first: Field, values: list[object], is_series: bool) -> None:
+    words = words_of(first.path)
+    is_weight = _WEIGHT_NAME.fullmatch(first.name) and "inputs" not in first.steps
+    is_named = len(first.key) == 1 and _COUNT_NAME.fullmatch(first.name)
+    may_count = is_series and (words & _COUNT_WORDS or not words & _REQUEST_WORDS)
+    if (is_weight or is_named or may_count) and _are_counts(values):
+        spacing = "its rows are evenly spaced, and " if is_series else ""
+        raise InputError(
+            f"{path}: {spacing}'{first.path}' looks like a count or a rate of requests, but a log needs a row for "
+            "each request. Give such a log, or give the busiest rate as --target-rate. If each row is one "
+            f"request, add {to_ignore(first.path)}."
+        )
+
+
+def _refuse_sums(path: Path, fields: list[Field]) -> None:
+    key = fields[0].path
+    if words_of(key) & {"token", "tokens"} and _are_counts([one.value for one in fields]):
+        raise InputError(
+            f"{path}: its rows are evenly spaced, and '{key}' looks like a sum over many requests. Give a log with a "
+            "row for each request, or give the busiest rate as --target-rate. If each row is one request, name a "
+            "length's key with `traffic_columns: {input_length: KEY}` or `{output_length: KEY}`, or add "
+            f"{to_ignore(key)}."
+        )
+
+
+def _refuse_other_rows(path: Path, first: Field, values: list[object]) -> None:
+    """Refuses a log in which many rows repeat a request, or ask for no inference."""
+    if _REQUEST_ID.fullmatch(first.name):
+        uses = Counter(map(str, values))
+        if sum(count > 1 for count in uses.values()) > max(1, _MOST_STRAY * len(uses)):
             raise InputError(
-                f"{path}: {spacing}'{first.path}' looks like a count or a rate of requests, but a log needs a row for "
-                "each request. Give such a log, or give the busiest rate as --target-rate. If each row is one "
-                f"request, add {to_ignore(first.path)}."
+                f"{path}: several rows share each '{first.path}', so a request would count more than once. Join them "
+                "into one row, with the time at which it came. If each row is one request, add "
+                f"{to_ignore(first.path)}."
+            )
+    if first.name.endswith(("method", "request")):
+        reading = sum(bool(_READING_METHOD.match(str(one))) for one in values)
+        if reading > _MOST_STRAY * len(values) and any(str(one).startswith("POST") for one in values):
+            raise InputError(
+                f"{path}: '{first.path}' is GET, HEAD or OPTIONS in many rows, which seem to be no inferences. Keep "
+                "only the model's rows, as `grep POST` does. If each row is an inference, add "
+                f"{to_ignore(first.path)}."
             )
 
 

@@ -8,7 +8,7 @@ import json
 import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ import msgspec
 from tritune.common import json_tokens
 from tritune.common.errors import InputError
 from tritune.coordinator.traffic.log_file import LONGEST_LINE, PIECE_BYTES, LogFile
-from tritune.coordinator.traffic.row_fields import Key, fields_of
+from tritune.coordinator.traffic.row_fields import Key, fields_of, plain_key
 
 AN_EXAMPLE = '{"timestamp": 1700000000.25, "inputs": {"IN": [1, 2]}}'
 EXTRA_CELLS = "cells beyond the header"  # The key under which a CSV row has them.
@@ -30,6 +30,12 @@ _DIGITS_OF_SECONDS = 10
 # The first brackets hold the time, and a request in quotes follows. nginx, Apache, Envoy and HAProxy all write that.
 _ACCESS_LINE = re.compile(r'[^\["]{0,300}\[(\d[^\]]{15,40})\][^"]{0,500}"')
 _REQUEST_LINE = re.compile(r'"[A-Z]+ \S+ HTTP/')
+# What load balancers, monitors and clients ask of a server besides inferences.
+_PROBE = r"/(?:health\w*(?:/(?:live|read)\w*)?|(?:ready|live)z?|ping|metrics|v1/models)/?(?=[?\s\"]|$)"
+_PROBE_HINT = re.compile(_PROBE)
+_PROBE_TARGET = re.compile(rf"(?:(?:GET|HEAD) )?(?:https?:/)?(?:/[\w.:-]+)*{_PROBE}")
+_TARGET_NAME = "(?:path|ur[il]|request|endpoint|route|target)"
+_PROBE_IN_JSON = re.compile(rf'{_TARGET_NAME}"\s*:\s*"{_PROBE_TARGET.pattern}', re.IGNORECASE)
 
 Record = dict[str, Any]
 Piece = tuple[Sequence[int], list[Any]]  # The numbers of some lines, and what each has for its time.
@@ -39,6 +45,7 @@ Piece = tuple[Sequence[int], list[Any]]  # The numbers of some lines, and what e
 class Format:
     file: LogFile
     skipped: int  # The lines before the first row.
+    probes: list[int] = field(default_factory=list, kw_only=True)  # The rows that `times` left out, piece by piece.
 
     def times(self, key: Key) -> Iterator[Piece]:
         raise NotImplementedError
@@ -67,21 +74,37 @@ class Format:
                     break
         return records
 
-    def _pieces(self) -> Iterator[tuple[range, list[str]]]:
+    def is_probe(self, line: str) -> bool:
+        """Returns whether a line is that of a health check or the like."""
+        raise NotImplementedError
+
+    def _pieces(self) -> Iterator[tuple[Sequence[int], list[str]]]:
         number = self.skipped + 1
         with self.file.text() as text:
             _skip(text, self.skipped)
             while lines := text.readlines(PIECE_BYTES):
-                yield range(number, number + len(lines)), lines
+                numbers: Sequence[int] = range(number, number + len(lines))
                 number += len(lines)
+                if _PROBE_HINT.search("".join(lines)):  # Far quicker than a look at each line.
+                    keeps = [not (_PROBE_HINT.search(line) and self.is_probe(line)) for line in lines]
+                    numbers, lines = list(itertools.compress(numbers, keeps)), list(itertools.compress(lines, keeps))
+                    self._leave_out(keeps.count(False))
+                yield numbers, lines
 
-    def _value(self, record: Record, key: Key, number: int) -> Any:
+    def _leave_out(self, rows: int) -> None:
+        if rows:
+            self.probes.append(rows)
+
+    def value(self, record: Record, key: Key, number: int) -> Any:
         if len(key) == 1:
             return record.get(key[0])
         return next((one.value for one in fields_of(record, self.file.where(number)) if one.key == key), None)
 
 
 class JsonLines(Format):
+    def is_probe(self, line: str) -> bool:
+        return bool(_PROBE_IN_JSON.search(line))
+
     def times(self, key: Key) -> Iterator[Piece]:
         shape: Any = Any
         for step in reversed(key):  # A decoder that skips all other keys is many times as quick.
@@ -93,7 +116,7 @@ class JsonLines(Format):
                 yield numbers, list(map(time_of, map(decode, lines)))
             except (ValueError, AttributeError, RecursionError):  # Python's own reader takes more, and says why.
                 kept = {number: line for number, line in zip(numbers, lines, strict=True) if not _is_empty(line)}
-                yield list(kept), [self._value(self.record([line], n), key, n) for n, line in kept.items()]
+                yield list(kept), [self.value(self.record([line], n), key, n) for n, line in kept.items()]
 
     def record(self, lines: list[str], number: int) -> Record:
         try:
@@ -113,14 +136,23 @@ class JsonLines(Format):
 
 
 class AccessLog(Format):
+    def is_probe(self, line: str) -> bool:
+        return bool(_PROBE_TARGET.match(line.partition('"')[2]))
+
     def times(self, key: Key) -> Iterator[Piece]:
         for numbers, lines in self._pieces():
             kept = {number: line for number, line in zip(numbers, lines, strict=True) if not _is_empty(line)}
-            yield list(kept), [self.record([line], number).get(key[0]) for number, line in kept.items()]
+            if key == ("time",):
+                yield list(kept), [match and match[1] for match in map(_ACCESS_LINE.match, kept.values())]
+            else:
+                yield list(kept), [self.value(self.record([line], n), key, n) for n, line in kept.items()]
 
     def record(self, lines: list[str], number: int) -> Record:
-        match = _ACCESS_LINE.match(lines[0])
-        return {"time": match[1]} if match else {}
+        if not (match := _ACCESS_LINE.match(lines[0])):
+            return {}
+        request, _, rest = lines[0][match.end() :].partition('"')
+        # nginx writes the quotes of a logged body so.
+        return {"time": match[1], "request": request, "message": rest.strip().replace("\\x22", '"')}
 
 
 @dataclass(frozen=True)
@@ -140,7 +172,7 @@ class Csv(Format):
                     )
                 cell = row[column] if column < len(row) else ""
                 numbers.append(number)
-                cells.append(self._value({key[0]: cell}, key, number) if key[1:] else cell[:_LONGEST_TIME])
+                cells.append(self.value({key[0]: cell}, key, number) if key[1:] else cell[:_LONGEST_TIME])
             if not numbers:
                 return
             yield numbers, cells
@@ -173,15 +205,20 @@ class Csv(Format):
     def _rows(self, column: int) -> Iterator[tuple[int, list[str]]]:
         with self.file.text() as text:
             _skip(text, self.skipped)
-            reader, row, line = self._reader(text), [""], self.skipped
+            reader, row, line, probes = self._reader(text), [""], self.skipped, 0
+            targets = [place for place, name in enumerate(self.names) if re.search(f"{_TARGET_NAME}$", plain_key(name))]
             try:
                 for row in reader:
                     begins, line = line + 1, self.skipped + reader.line_num
                     cell = row[column] if column < len(row) else ""
                     # Logs that were joined have their header more than once.
                     is_header = cell.lstrip("\ufeff") == self.names[column]
-                    if cell[:1].isdigit() or not (is_header or _is_empty("".join(row))):
+                    may_probe = targets and _PROBE_HINT.search(" ".join(row))  # Quicker than the match.
+                    if may_probe and any(_PROBE_TARGET.match(row[place]) for place in targets if place < len(row)):
+                        probes += 1
+                    elif cell[:1].isdigit() or not (is_header or _is_empty("".join(row))):
                         yield begins, row
+                self._leave_out(probes)
                 if row and row[-1].endswith("\n") and begins < line:
                     problem = "a quote is never closed, which swallows the rows after it. Close it."
                     raise self.file.error(begins, problem)

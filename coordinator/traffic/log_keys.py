@@ -8,19 +8,33 @@ from tritune.coordinator.traffic import log_formats
 from tritune.coordinator.traffic.log_file import LogFile
 from tritune.coordinator.traffic.log_formats import AN_EXAMPLE, Csv, Format, Record
 from tritune.coordinator.traffic.log_times import as_number, is_moment
-from tritune.coordinator.traffic.row_fields import Field, Key, Row, fields_of, listed, plain_key, without
+from tritune.coordinator.traffic.row_fields import Field, Key, Row, fields_of, listed, plain_key, with_pairs, without
 
 _UNIT = r"(?:(?P<unit>s|ms|us|µs|ns)|utc|local|iso8601|(?:unix|epoch)(?:nano|ms)?)?"
 # The best names come first. Many servers write a line when a request ends, so its start wins over a plain time.
 _TIME_NAMES = tuple(
     re.compile(f"(?:{names}){_UNIT}")
     for names in (
-        "timestamp",
         "(?:request|edge)?(?:start|started|arrival|arrived|received|creation)(?:time|timestamp|at|datetime)?",
+        "timestamp",
         "msec",
         "(?:request|event|log)?(?:time|timestamp|ts|datetime|date)|created(?:at)?|timegenerated|epoch",
     )
 )
+_START, _TIMESTAMP = 0, 1  # Their ranks.
+# A start within one of these is the request's own. Elsewhere it may be a session's or a pod's.
+_WRAPPERS = {
+    "request",
+    "httprequest",
+    "http",
+    "log",
+    "message",
+    "attributes",
+    "fields",
+    "jsonpayload",
+    "span",
+    "timing",
+}
 _FEWEST_RISING = 3
 
 
@@ -59,10 +73,10 @@ def unit_of(key: Key) -> str:
 
 def rows_of(file: LogFile, records: dict[int, Record], time_key: Key, columns: LogColumns) -> dict[int, Row]:
     """Returns each record's fields, without its time and those that the user has set aside."""
-    rows = {
-        line: [one for one in _unless_ignored(fields_of(record, file.where(line)), columns) if one.key != time_key]
-        for line, record in records.items()
-    }
+    rows = {}
+    for line, record in records.items():
+        row = with_pairs(_unless_ignored(fields_of(record, file.where(line)), columns), file.where(line))
+        rows[line] = [one for one in _unless_ignored(row, columns) if one.key != time_key]
     paths = list(dict.fromkeys(one.path for row in rows.values() for one in row))
     for named in (columns.inputs, columns.prompt, columns.input_length, columns.output_length):
         if named and plain_key(named) not in map(plain_key, paths):
@@ -83,13 +97,17 @@ def _may_hold_the_time(column: str, columns: LogColumns) -> bool:
 def _time_key(rows: list[Row], named: str) -> Key | None:
     if named:
         return next((one.key for row in rows for one in row if one.is_named(named)), None)
-    ranked = [(len(one.steps), rank, len(one.name), one.key) for one in rows[0] if (rank := _rank(one)) is not None]
+    ranked = [(_depth(one, rank), rank, len(one.name), one.key) for one in rows[0] if (rank := _rank(one)) is not None]
     for _, rank, _, key in sorted(ranked):
         values = [one.value for row in rows for one in row if one.key == key]
         # Any other name may be a duration's, as nginx's request_time is.
-        if rank == 0 or any(map(is_moment, values)) or _is_rising(values):
+        if rank == _TIMESTAMP or any(map(is_moment, values)) or _is_rising(values):
             return key
     return None
+
+
+def _depth(field: Field, rank: int) -> int:
+    return 1 if rank == _START and _WRAPPERS.issuperset(field.steps[:-1]) else len(field.steps)
 
 
 def _rank(field: Field) -> int | None:

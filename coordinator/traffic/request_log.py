@@ -161,14 +161,20 @@ def read_log(path: Path, unit: str, resolution_s: float | None, columns: LogColu
         times.sort()
     if not times[-1]:
         raise InputError(
-            f"{path}: all its requests have one time, so it has no rate. Export the times with all their digits."
+            f"{path}: all its requests have one time in '{'.'.join(time_key)}', so it has no rate. Export the times "
+            "with all their digits, or name another key with `traffic_columns: {timestamp: KEY}`."
         )
     densest = _densest_runs(times)
     places = {int(lines[place]): place for place in _places_to_keep(densest)}
     records = log_formats.read_rows(form, places, _MOST_INPUT_BYTES)
     in_order = {line: records[line] for line in sorted(records, key=places.__getitem__)}
     rows = log_keys.rows_of(file, in_order, time_key, columns)
-    log_counts.refuse_counts(path, list(rows.values()), spacing.is_series)
+    instants = {line: str(form.value(record, time_key, line)) for line, record in in_order.items()}
+    log_counts.refuse_unless_requests(path, rows, instants, spacing, columns)
+    if form.probes:
+        doubts.append(
+            f"Health checks and the like are no inferences, so {sum(form.probes):,} of its rows were left out."
+        )
     if resolution_s is None and spread_s:
         doubts.append(resolution.explain(path, spread_s))
     peak, minute = (_peak_rate(times, window_s) for window_s in (PEAK_WINDOW_S, SCALING_WINDOW_S))

@@ -16,12 +16,13 @@ _ROWS_JUDGED = 1_000_000
 _FEWEST_GAPS = 5  # Fewer may well have a common step by chance.
 _JITTER = 0.02  # Of a step, for a log that is written at intervals by a timer.
 _NEARLY_ALL = 0.9
-_SHORTEST_BUCKET = 10 * _SECOND  # Of a series that leaves out its empty buckets.
+LONG_BUCKET_S = 10  # A series with buckets this long may leave out the empty ones.
 
 
 class Spacing(NamedTuple):
     resolution_s: float  # 0 where the times are fine, or no two requests share one.
-    is_series: bool  # The rows come at even steps and as many at each, as a dashboard's do.
+    bucket_s: float  # The even step at which the rows come, as a dashboard's do, or else 0.
+    is_level: bool  # There are as many rows at each time.
 
 
 def spacing_of(times: Times, began: float) -> Spacing:
@@ -29,14 +30,15 @@ def spacing_of(times: Times, began: float) -> Spacing:
     instants, counts = np.unique((times[:_ROWS_JUDGED] * _SECOND).round(), return_counts=True)
     gaps = np.diff(instants).clip(max=2**62).astype(np.int64)
     if not len(gaps):
-        return Spacing(0.0, is_series=False)
+        return Spacing(0.0, 0.0, is_level=False)
     step, usual = int(np.gcd.reduce(gaps)), float(np.quantile(gaps, 1 - _NEARLY_ALL, method="lower"))
     is_even = _holds_for_nearly_all(abs(gaps - usual) <= _JITTER * usual)
     is_stepped = is_even and usual >= (1 - _JITTER) * _SECOND
-    has_buckets = len(gaps) > 1 and (is_stepped or step >= _SHORTEST_BUCKET)
-    is_series = has_buckets and _holds_for_nearly_all(counts == np.median(counts))
+    has_buckets = len(gaps) > 1 and (is_stepped or step >= LONG_BUCKET_S * _SECOND)
+    bucket_s = usual / _SECOND if has_buckets else 0.0
+    is_level = _holds_for_nearly_all(counts == np.median(counts))
     if counts.max() == 1:
-        return Spacing(0.0, is_series)
+        return Spacing(0.0, bucket_s, is_level)
 
     start = round(began % 60 * _SECOND)
     clock_unit = next((unit for unit in _CLOCK_UNITS if step % unit == 0 and start % unit == 0), 0)
@@ -50,7 +52,7 @@ def spacing_of(times: Times, began: float) -> Spacing:
         resolution = _SECOND if clock_unit >= _SECOND else 0
     else:
         resolution = step
-    return Spacing(resolution / _SECOND if resolution >= _CLOCK_UNITS[-1] else 0.0, is_series)
+    return Spacing(resolution / _SECOND if resolution >= _CLOCK_UNITS[-1] else 0.0, bucket_s, is_level)
 
 
 def explain(path: Path, resolution_s: float) -> str:

@@ -16,6 +16,12 @@ Key = tuple[str, ...]  # A place in a list is one step, as in ("choices", "0", "
 _TAKEN_WHOLE = ("messages", "tools", "functions", "responseformat")
 _NEVER_JSON = ("prompt", "text", "textinput", "content")  # A prompt may well be a piece of JSON.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_LOG_LINES = ("message", "msg", "log", "line", "textpayload", "raw")  # These hold a line that a program wrote.
+# Of the pairs in such a line, only those that may tell of the work are taken.
+_WORK_NAME = re.compile("tok|prompt|messages|input|output|usage|requests|requestid|count|batch|sample|^(?:n|[io]sl)$")
+_PAIR = re.compile(r"""(?<![\w.?&/-])([A-Za-z][\w.-]{0,80})(?:=|: |["']: ?)(?=\S)""")
+_PLAIN_VALUE = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|(\w(?:[\w.-]|,(?=\d{3}\b))*)""", re.DOTALL)
+_MOST_PAIRS = 200
 _MOST_FIELDS, _MOST_LISTED = 20_000, 12
 
 
@@ -70,6 +76,19 @@ def fields_of(record: dict[str, Any], where: str) -> Row:
     return row
 
 
+def is_from_a_line(field: Field) -> bool:
+    """Returns whether a field is one of those that a line of text gave."""
+    return any(step in _LOG_LINES for step in field.steps[:-1])
+
+
+def with_pairs(row: Row, where: str) -> Row:
+    """Returns a log's row, and the `key=value` and `key: value` pairs in its lines of text, as in `message.key`."""
+    lines = (one for one in row if one.name in _LOG_LINES and isinstance(one.value, str))
+    return row + [
+        pair._replace(key=(*line.key, *pair.key)) for line in lines for pair in fields_of(_pairs(line.value), where)
+    ]
+
+
 def without(row: Row, removed: Iterable[Field]) -> Row:
     """Returns the fields that are neither one of those nor a part of one."""
     keys = {one.key for one in removed}
@@ -104,6 +123,32 @@ def _walk(container: Any, key: Key) -> Iterator[Field]:
         yield Field((*key, step), value, has_parts)
         if has_parts:
             yield from _walk(value, (*key, step))
+
+
+def _pairs(text: str) -> dict[str, Any]:
+    pairs: dict[str, Any] = {}
+    place = 0
+    for _ in range(_MOST_PAIRS):
+        if not (name := _PAIR.search(text, place)):
+            break
+        place = name.end()
+        if _WORK_NAME.search(plain_key(name[1])):
+            value, place = _value_at(text, place)
+            pairs.setdefault(name[1], value)
+    return pairs
+
+
+def _value_at(text: str, place: int) -> tuple[Any, int]:
+    """Returns the value that starts there, or None if it is cut off, and the place at which to read on."""
+    if text[place] in "[{":
+        try:
+            return json.JSONDecoder().raw_decode(text, place)
+        except (ValueError, RecursionError):
+            return None, place
+    if not (match := _PLAIN_VALUE.match(text, place)):
+        return None, place
+    quoted = match[1] or match[2] or ""
+    return (match[3] or "").rstrip(".") or quoted.replace("\\n", "\n"), match.end()
 
 
 def _entries(container: Any) -> Iterator[tuple[str, Any]]:

@@ -268,3 +268,69 @@ def test_bad_traffic_options_end_before_anything_is_measured(user, tritune, word
     sleeper(user.models)
     traffic.write_log(user.folder / "bad.jsonl", OFFSETS, lambda number: {"IN": [1, 2, 3, 4][: 4 - (number == 1)]})
     assert message in tritune("profile", "-m", "models", "--profile-models", "m", *words, status=2)
+
+
+def by_status(form):
+    """Returns a table with a row for each minute and status, but none for a status that did not occur."""
+    rows = [form(t, status) for t in MINUTES for status in (200, 429, 500)[: 1 + t // 60 % 3]]
+    return "\n".join(rows)
+
+
+def access_line(time, request="POST /v1/completions"):
+    return f'::1 - - [{date(time)}] "{request} HTTP/1.1" 200 5 "-" "Mozilla/5.0 (X11; rv:109.0)" rt=0.{time % 7:.0f}'
+
+
+NO_REQUESTS = {
+    "total": "time,status,total\n" + by_status(lambda t, s: f"{t},{s},{t % 997 + s}"),
+    "num_model_requests": "time,model,num_model_requests\n" + by_status(lambda t, s: f"{t},m{s},{t % 997}"),
+    "metrics.served": by_status(lambda t, s: json.dumps({"time": t, "status": s, "metrics": {"served": t % 997}})),
+    "InputTokenCount": lines("time,InputTokenCount", lambda t: f"{t},{30_000 + t % 997}", MINUTES),
+    "batch_size": lines("time,batch_size", lambda t: f"{t},16"),
+    "meta.samplerate": lines("", lambda t: json.dumps({"time": t, "meta": {"samplerate": 100}})),
+    "request_id": lines("time,event,request_id", lambda t: f"{t},request,r{t}\n{t + 0.01},response,r{t}"),
+    "request": lines("", lambda t: f"{access_line(t)}\n{access_line(t + 0.01, 'GET /')}"),
+}
+
+
+@pytest.mark.parametrize(("key", "content"), NO_REQUESTS.items(), ids=NO_REQUESTS)
+def test_rows_that_are_not_one_request_each_are_refused_with_a_way_on(tmp_path, key, content):
+    with pytest.raises(InputError, match=f"'{key}'.*ignore"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, ignore=(key,)).about.requests > 4
+
+
+def test_evenly_spaced_lengths_are_read_once_they_are_named(tmp_path):
+    assert read(tmp_path, NO_REQUESTS["InputTokenCount"], input_length="InputTokenCount").about.requests == 30
+
+
+def test_ordinary_logs_with_rounded_times_are_no_tables(tmp_path):
+    times = [t for t in MINUTES for _ in range(3 + t // 60 % 5)]
+    rows = [f"{t},200,{n % 2},{n * 37 % 900}" for n, t in enumerate(times)]
+    assert read(tmp_path, "\n".join(["time,status,shard,took", *rows])).about.requests == len(times)
+    assert read(tmp_path, lines("", access_line, SECONDS)).about.requests == len(SECONDS)
+
+
+@pytest.mark.parametrize(
+    ("header", "form"),
+    [
+        ("", access_line),
+        ("", lambda t, request: json.dumps({"time": t, "path": request.split()[1], "note": "GET /health"})),
+        ("time,request_uri", lambda t, request: f"{t},{request.split()[1]}"),
+    ],
+)
+def test_health_checks_are_no_traffic(tmp_path, header, form):
+    requests = ("GET /health", "POST /v2/models/health/infer", "GET /v2/health/ready", "GET /metrics?x=1")
+    log = read(tmp_path, lines(header, lambda t: "\n".join(form(t, one) for one in requests)))
+    assert log.replay(1, 30).times_s == pytest.approx(OFFSETS, abs=1e-5) and "15 of its rows" in log.about.doubts[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "key"),
+    [
+        (lambda t: {"start_time": t}, "start_time"),
+        (lambda t: {"log": json.dumps({"start_time": t})}, "log.start_time"),
+        (lambda t: {"session": {"start_time": t}}, "timestamp"),
+    ],
+)
+def test_a_requests_start_wins_over_its_end(tmp_path, row, key):
+    assert read(tmp_path, lines("", lambda t: json.dumps({"timestamp": t + 9} | row(t)))).time_key == key

@@ -68,6 +68,18 @@ LENGTHS = {
     "a cache counted apart": {"usage": {"input_tokens": 5, "cache_read_input_tokens": 1995, "output_tokens": 300}},
     "tools within the usage": {"messages": CHAT, "tools": TOOLS, "usage": USAGE},
     "the answer beside the usage": {"messages": [*CHAT, {"role": "assistant", "content": "Here"}], "usage": USAGE},
+    "pairs in a message": {"message": "done in 3 s: prompt_tokens=2000, completion_tokens: 300."},
+    "a prompt in a message": {"@message": f"Received: prompt: '{'word ' * 2000}', params: P(n=1, max_tokens=300)"},
+    "JSON after other text": {"log": f"INFO answered {json.dumps({'usage': USAGE})}"},
+    "Bedrock": {"input": {"inputTokenCount": 5, "cacheReadInputTokenCount": 1995}, "output": {"outputTokenCount": 300}},
+    "Gemini": {
+        "promptTokenCount": 2000,
+        "candidatesTokenCount": 50,
+        "thoughtsTokenCount": 250,
+        "totalTokenCount": 2300,
+    },
+    "parts of the lengths": {"input_tokens": 2000, "output_tokens": 300, "cached_tokens": 900, "reasoning_tokens": 200},
+    "a total that agrees": {"usage": USAGE, "system_tokens": 500, "tokens_per_second": 40},
     "Ollama": {"prompt_eval_count": 2000, "eval_count": 300, "eval_duration": 5},
 }
 
@@ -112,6 +124,14 @@ REFUSED = {
     "image": {"text": QUESTION, "image": "a.png"},
     "response_format": {"prompt": QUESTION, "response_format": {"type": "json_object"}},
     "n": {"prompt": QUESTION, "n": 4},
+    "n' holds a number": {"input_tokens": "200", "n": "8"},
+    "parameters.num_return_sequences": {"prompt": QUESTION, "parameters": {"num_return_sequences": 8}},
+    "messages' holds text under a message's 'documents": {"messages": [CHAT[0] | {"documents": [SYSTEM]}]},
+    "input_length' is far below": {"prompt": SYSTEM, "input_length": 20},
+    "reference": {"prompt": "word " * 900, "reference": SYSTEM},
+    "total_tokens": USAGE | {"total_tokens": 4000},
+    "system_tokens": {"input_tokens": 2000, "output_tokens": 300, "system_tokens": 500},
+    "cache_hit_tokens": {"input_tokens": 20, "output_tokens": 300, "cache_hit_tokens": 4000},
     "question": {"question": QUESTION, "max_tokens": 20},
     "system": {"system": "Be brief.", "messages": CHAT},
     "report": {"prompt": QUESTION, "report": SYSTEM},
@@ -138,6 +158,8 @@ def test_what_would_be_dropped_is_named(user, key, row):
     [
         ("p.csv", "Hello,3\n", "from CSV files"),
         ("p.txt", "prompt\toutput_tokens\nHello\t3\n", "starts with a header"),
+        ("p.txt", repr({"prompt": "Hi", "max_tokens": 500}), "Python's values"),
+        ("p.jsonl", json.dumps({"prompt": "Hi", "found": [{"title": QUESTION}] * 9}), "'found' seems to hold"),
         ("p.txt", "1, 2, 3, 4, 5, 6, 7, 8, 9\n", "token ids"),
         ("p.json", json.dumps([{"conversations": [{"from": "human", "value": "Hi"}]}]), "ShareGPT"),
         ("p.txt", json.dumps({"instruction": "Add", "input": "", "output": "2"}), "Alpaca"),
@@ -149,6 +171,26 @@ def test_what_would_be_dropped_is_named(user, key, row):
 def test_forms_of_prompts_that_would_be_misread_are_refused(tmp_path, name, content, cause):
     with pytest.raises(InputError, match=cause):
         prompts_file(tmp_path, content, name)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"input_tokens": 2000}, {"output_tokens": 300}], "'output_tokens' is never in the same row"),
+        ([{"message": "prompt_tokens=9"}, {"message": "cache cleared"}], "lines lack 'message.prompt_tokens'"),
+        ([{"note": "done prompt_tokens=2000"}], "'note' seems to hold a prompt or its length"),
+        ([{"message": "Received prompt: 'Where is"}], "'message' seems to hold a prompt or its length"),
+    ],
+)
+def test_a_log_whose_requests_cannot_be_put_together_is_refused(user, rows, cause):
+    with pytest.raises(InputError, match=cause):
+        planned(user, rows)
+
+
+@pytest.mark.parametrize("end", ["prompt_tokens=2000 completion_tokens=300", json.dumps(USAGE).replace('"', r"\x22")])
+def test_the_lengths_in_an_access_log_are_sent(user, end):
+    rows = [f'::1 - - [{date(n)}] "POST /v1/completions HTTP/1.1" 200 512 "-" "curl" {end}' for n in (0, 1, 3, 7)]
+    assert sent_lengths(planned(user, "\n".join(rows))) == {(2000, 300)}
 
 
 def test_an_unquoted_thousand_is_not_read_as_two_lengths(user):
