@@ -13,7 +13,7 @@ from tritune.coordinator.checkpoint import contents
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not real_vllm.can_run(), reason="vLLM's CPU build needs AVX-512")]
 MAX_STARTS, CLIENTS, PROMPT, ANSWER = 5, 8, 64, 32
-THEIR_REQUESTS = 80  # Enough to outlast our measurement beside them.
+THEIR_REQUESTS = 130  # Enough to outlast our measurement beside them.
 
 
 def test_it_is_tuned_to_a_confirmed_winner_whose_figures_vllms_own_benchmark_repeats(user):
@@ -39,23 +39,30 @@ def test_it_is_tuned_to_a_confirmed_winner_whose_figures_vllms_own_benchmark_rep
         request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
         answer = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
         assert "Paris" in answer["choices"][0]["message"]["content"]
-        # A shared host's speed changes by a fifth within minutes. So both tools run at once, each with one client.
-        with real_vllm.bench(url, os.environ | user.environment, THEIR_REQUESTS, PROMPT, ANSWER) as requests:
-            options |= {"concurrency": 1, "confirm": 1, "max_starts": None, "checkpoint_directory": "beside"}
-            options |= {"skip_output_check": True, "slow_host_tolerance": 0, "skip_summary_reports": True}
-            user.profile(profile_models={"m": {"engine": "openai", "url": url}}, **options)
-            ended = time.time()
+        ours, theirs = measured_by_both(user, url)
+    print(ours, theirs)
+    assert ours == pytest.approx(theirs, rel=0.05)
+
+
+def measured_by_both(user, url):
+    """A shared host's speed changes by a fifth within minutes. So both tools run at once, each with one client."""
+    options = {"model_repository": None, "concurrency": 1, "input_length": PROMPT, "output_length": ANSWER}
+    options |= {"confirm": 1, "min_duration": 90, "checkpoint_directory": "beside", "slow_host_tolerance": 0}
+    # With answers of one length, one client could stay just behind the other, and wait for each of its prompts.
+    with real_vllm.bench(url, os.environ | user.environment, THEIR_REQUESTS, PROMPT, ANSWER + 1) as requests:
+        user.profile(profile_models={"m": {"engine": "openai", "url": url}}, **options)
+        ended = time.time()
     assert requests[-1].began > ended - 5
     readings = (one for one in contents.read(user.folder / "beside", print).measurements.values() if one.repeat)
     spans = [(one.time - one.outcome.seconds, one.time) for one in readings]
     beside = [one for one in requests if any(began < one.began < end - 2 * one.whole_s for began, end in spans)]
-    first_ms, whole_ms = (1000 * fmean(getattr(one, name) for one in beside) for name in ("first_token_s", "whole_s"))
+    first_ms = 1000 * fmean(one.first_token_s for one in beside)
+    between_ms = 1000 * fmean((one.whole_s - one.first_token_s) / (one.tokens - 1) for one in beside)
+    whole_ms = first_ms + (ANSWER - 1) * between_ms
     theirs = {
-        "output_token_throughput": 1000 * fmean(one.tokens for one in beside) / whole_ms,
+        "output_token_throughput": 1000 * ANSWER / whole_ms,
         "perf_latency_avg": whole_ms,
         "time_to_first_token_avg": first_ms,
-        "inter_token_latency_avg": (whole_ms - first_ms) / (ANSWER - 1),
+        "inter_token_latency_avg": between_ms,
     }
-    ours = {tag: user.best()["metrics"][tag] for tag in theirs}
-    print(ours, theirs)
-    assert ours == pytest.approx(theirs, rel=0.05)
+    return {tag: user.best()["metrics"][tag] for tag in theirs}, theirs
