@@ -8,17 +8,21 @@ import functools
 from statistics import fmean
 
 from engine_surface import EngineSurface, Padded, Paged, Slotted
-from replay import replay
+from replay import Run, replay
 from tritune.coordinator.ranking.goal import Goal
 
 NOISE, START_S, READING_S = 0.02, 120, 10
 
 
-def sweep(surface: EngineSurface, goal: Goal, agents: int = 1) -> tuple[float, int, int]:
-    """Returns the share of the best, and the numbers of starts and of readings."""
+def replayed(surface: EngineSurface, goal: Goal, agents: int = 1) -> Run:
     read = functools.partial(surface.read, noise=NOISE)
     options = surface.options.profile_models["m"]
-    run = replay(surface.space, goal, read, agents, lambda *_: READING_S, options, surface.hardware, load_s=START_S)
+    return replay(surface.space, goal, read, agents, lambda *_: READING_S, options, surface.hardware, load_s=START_S)
+
+
+def sweep(surface: EngineSurface, goal: Goal, agents: int = 1) -> tuple[float, int, int]:
+    """Returns the share of the best, and the numbers of starts and of readings."""
+    run = replayed(surface, goal, agents)
     return surface.share(goal, run.pick), run.loads, sum(len(one.readings) for one in run.history.records.values())
 
 

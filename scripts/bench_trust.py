@@ -89,7 +89,7 @@ def made_up(fault: str, chance: random.Random) -> tuple[dict[str, Any], dict[str
     return faults.get(fault, {}), {"time_budget": chance.uniform(60, 150)} if fault == "budget" else {}
 
 
-def replayed(seed: int) -> Case:
+def replayed(seed: int, long_s: int = 1800) -> Case:
     chance, fault = random.Random(seed), FAULTS[seed % len(FAULTS)]
     has_device = chance.random() < 0.6
     timings = {"own_ms": chance.uniform(3, 20), "own_ms_per_item": chance.uniform(0.1, 1)}
@@ -105,7 +105,7 @@ def replayed(seed: int) -> Case:
     if best:
         try:
             host = SimulatedHost(Unruly(**vars(model) | {"crash_during": (0, 0)}), -seed)
-            truth = host.long_run(swept.winning_config, best["load"]["concurrency"], 1800)
+            truth = host.long_run(swept.winning_config, best["load"]["concurrency"], long_s)
             truth = None if best["batch_limit"] > model.crash_above else truth
         except Crash:
             pass
@@ -186,7 +186,8 @@ def score(cases: list[Case]) -> str:
         f"{sum(case.is_broken for case in confirmed)} of {len(confirmed):3} confirmed winners break the budget, and "
         f"{sum(case.is_broken for case in others)} of {len(others)} unconfirmed; the truth is in "
         f"{sum(covered[0])} of {len(covered[0])} intervals of throughput, "
-        f"and {sum(covered[1])} of {len(covered[1])} of p99"
+        f"and {sum(covered[1])} of {len(covered[1])} of p99; a sweep's winner truly serves "
+        f"{statistics.fmean(0 if case.is_broken or not case.best else case.truth[0] for case in cases):.0f} inferences/s"
     )
 
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import structs
+from table_readings import outcome_of
 
 import machine
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
-from tritune.common.outcome import OUT_OF_MEMORY, Failure, GpuReading, LoadResult, Outcome
+from tritune.common.outcome import OUT_OF_MEMORY, Failure, GpuReading, Outcome
 from tritune.common.points import SEARCH, Demand, ModelVariant, Point, Proposal, Variant
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.records import Model, NamedVariant, Sweep, variant_id
@@ -110,7 +111,8 @@ class SpaceStudy(Study):
         super().__init__("model", options)
         self._space, self._journal = space, journal
         models = tuple(Model(member.name) for member in space.members)
-        self.sweep = Sweep("scope", "context", self.name, models, (self.name,), goal, hold_s=options.min_duration)
+        entries = tuple(space.members[entry.member].name for entry in space.entries)
+        self.sweep = Sweep("scope", "context", self.name, models, entries, goal, hold_s=options.min_duration)
         journal.save([self.sweep])
 
     def recall_inspection(self, hardware: Hardware) -> bool:
@@ -126,7 +128,8 @@ class SpaceStudy(Study):
         identity = variant_id(self.name, variant)
         if identity not in self._journal.contents.variants:
             name = ",".join(model_variant.key for model_variant in variant.models)
-            self._journal.save([NamedVariant(identity, self.name, name, variant, (name,), ("",), ({},))])
+            labels, count = tuple(model.key for model in variant.models), len(variant.models)
+            self._journal.save([NamedVariant(identity, self.name, name, variant, labels, ("",) * count, ({},) * count)])
         return self._journal.contents.variants[identity]
 
 
@@ -136,14 +139,7 @@ class Run:
     pick: Point | None
     searched: list[tuple[float, Point]]  # Each with the time at which it ended.
     loads: int
-
-
-def outcome_of(reading: Reading, proposal: Proposal, seconds: float) -> Outcome:
-    """A table has only averages, as a reading of 0.1.0 has."""
-    loads = tuple(
-        LoadResult("model", one, overloaded=reading.overloaded, seconds=proposal.hold_s) for one in reading.figures
-    )
-    return Outcome(reading.failure, loads, stages=reading.stages, seconds=seconds)
+    proposals: list[Proposal]  # All that were measured, in their order.
 
 
 def replay(
@@ -166,22 +162,24 @@ def replay(
         space, goal, options if space.is_one_engine else replace(options, slow_host_tolerance=0), journal
     )
 
-    study.first_load_s, loads = load_s, [space.default]
+    study.first_load_s, loads, servers = load_s, [space.default], {}
     loaded |= {"agent-0": space.default} if load_s else {}  # From the inspection.
 
     def answer(start: StartTrial, now: float) -> Outcome:
         before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant
-        result = outcome_of(read(start.proposal), start.proposal, seconds(start.proposal, before))
+        stays = before == loaded[start.slot] and (start.savings.keeps_server or not start.fresh)
+        if not stays:
+            loads.append(loaded[start.slot])
+            servers[start.slot] = str(len(loads))
+        reading = read(start.proposal)
+        result = outcome_of(reading, start.proposal, seconds(start.proposal, before), servers.get(start.slot, "0"))
         if taken := hardware.gpus[: space.gpus_to_give(loaded[start.slot], len(hardware.gpus))]:
             readings = tuple(GpuReading(gpu.uuid, {}) for gpu in taken)
             result = structs.replace(result, gpus=readings, placement={"model": "1:GPU"})
-        if before == loaded[start.slot] and (start.savings.keeps_server or not start.fresh):
-            return result
-        loads.append(loaded[start.slot])
-        return structs.replace(result, seconds=result.seconds + load_s, load_s=load_s)
+        return result if stays else structs.replace(result, seconds=result.seconds + load_s, load_s=load_s)
 
     log = machine.drive([study], journal, answer, agents, study.options.time_budget, hardware)
     history = log.state.campaigns[0].history
     winner = judge(history, goal).winner
     searched = [(moment, shown.proposal.point) for moment, shown in log.shown if shown.proposal.role == SEARCH]
-    return Run(history, winner.point if winner else None, searched, len(loads))
+    return Run(history, winner.point if winner else None, searched, len(loads), [one.proposal for _, one in log.shown])

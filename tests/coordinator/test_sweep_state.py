@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from table_readings import outcome_of
 
 import machine
-from replay import SpaceStudy, goal_of, outcome_of, replay
+from replay import SpaceStudy, goal_of, replay
 from tests.coordinator.test_search import SHAPES, model, space
 from tests.support.simulated import hardware_of
 from tritune.common import outcome
