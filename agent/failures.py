@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
 from tritune.common import outcome, tasks
-from tritune.common.outcome import Failure
+from tritune.common.outcome import Cause, Failure
 
 Result = TypeVar("Result")
 
@@ -28,7 +28,7 @@ NO_GPU_FOR_TRITON = (
     "the driver, or start the image through its entrypoint, which sets up CUDA's compatibility libraries. To measure "
     "on the CPU, give cpu_only or KIND_CPU."
 )
-_CAUSES = (
+_KNOWN_ERRORS = (
     (r"KIND_GPU but (no GPUs are available|server does not support GPUs)", "", NO_GPU_FOR_TRITON),
     (
         r"unable to find backend library|Could not determine backend|unable to find '?libtriton_",
@@ -106,19 +106,19 @@ class TrialFailed(Exception):
         self.failure = failure
 
 
-def failed(kind: str, message: str, hint: str = "") -> TrialFailed:
-    return TrialFailed(Failure(kind, message, hint=hint))
+def failed(kind: str, message: str, hint: str = "", cause: Cause = Cause.NONE) -> TrialFailed:
+    return TrialFailed(Failure(kind, message, hint=hint, cause=cause))
 
 
-def diagnose(kind: str, message: str, log: Sequence[str], hint: str = "") -> TrialFailed:
+def diagnose(kind: str, message: str, log: Sequence[str], hint: str = "", cause: Cause = Cause.NONE) -> TrialFailed:
     """Returns a failure of `kind`, or of a more exact kind if the log shows the cause."""
     lines = telling_lines(log)
     text = "\n".join([message, *lines, *(line for line in log if line.startswith("Usage: "))])
     if OUT_OF_MEMORY.search(text):
         kind, hint = outcome.OUT_OF_MEMORY, "Fewer instances or a smaller batch may fit."
-    elif cause := next((cause for cause in _CAUSES if re.search(cause[0], text)), None):
-        kind, hint = cause[1] or kind, cause[2]
-    return TrialFailed(Failure(kind, message.strip().split("\n")[0][:400], lines, hint))
+    elif known := next((known for known in _KNOWN_ERRORS if re.search(known[0], text)), None):
+        kind, hint = known[1] or kind, known[2]
+    return TrialFailed(Failure(kind, message.strip().split("\n")[0][:400], lines, hint, cause=cause))
 
 
 def telling_lines(log: Sequence[str], or_last: bool = True) -> tuple[str, ...]:
@@ -133,9 +133,9 @@ def telling_lines(log: Sequence[str], or_last: bool = True) -> tuple[str, ...]:
     return tuple(line for line in unique if line != "At:")[-MOST_LOG_LINES:]
 
 
-async def within(seconds: float, work: Awaitable[Result], step: str, option: str) -> Result:
+async def within(seconds: float, work: Awaitable[Result], step: str, option: str, cause: Cause = Cause.NONE) -> Result:
     try:
         return await tasks.wait_for(work, seconds)
     except asyncio.TimeoutError:
         hint = f"If it is slow rather than hung, raise {option}."
-        raise failed(outcome.TIMEOUT, f"{step} did not end within {seconds:g} s.", hint) from None
+        raise failed(outcome.TIMEOUT, f"{step} did not end within {seconds:g} s.", hint, cause) from None

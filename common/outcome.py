@@ -1,6 +1,6 @@
 """What comes back from a trial, while it runs and when it ends."""
 
-import re
+import enum
 
 from msgspec import Struct, field
 
@@ -31,11 +31,19 @@ AGENT_LOST = "agent_lost"
 FELL_BEHIND = "generator_fell_behind"
 
 SETTLED_SPREAD = 0.1  # Windows whose latencies differ by more than this share have not settled.
-STARTING_TRITON = "Starting Triton"
-LOADING = "Loading"
-ENDED_AT_START = "ended as it started"
-HANGS = "The model hangs"
-_DEATH_IN_WORDS = re.compile(r"is not healthy|stub died|Triton ended with")
+
+
+class Cause(enum.Enum):
+    """What lies behind a failure, where that decides whether it is a crash or worth another try."""
+
+    NONE = ""
+    DIED = "died"  # The server, or a model's process.
+    HUNG = "hung"
+    STAYS_BROKEN = "stays_broken"  # It had worked, and afterwards not even a lone request did.
+    SERVER_ENDED = "server_ended"  # Triton ended before it had seen a config.
+    SLOW_SERVER = "slow_server"  # Triton was not ready in time, before it had seen a config.
+    SLOW_START = "slow_start"  # The model was not ready in time.
+    UNEXPLAINED = "unexplained"  # An engine died as it started, and named no fault of the config.
 
 
 class Phase(Struct, frozen=True):
@@ -63,31 +71,22 @@ class Failure(Struct, frozen=True):
     log: tuple[str, ...] = ()
     hint: str = ""
     whole_variant: bool = False  # No other load would fare better.
-    server_died: bool = False
-    stays_broken: bool = False  # It had worked, and afterwards not even a lone request did.
+    cause: Cause = Cause.NONE
     flag: str = ""  # The one that the server named as it refused to start.
-    is_unexplained: bool = False  # The server died as it started, and named no fault of the config.
 
     @property
     def is_crash(self) -> bool:
-        """Returns whether a process died, or the model stopped serving. Some failures say so only in words."""
-        has_died = self.kind == CRASHED and (self.server_died or bool(_DEATH_IN_WORDS.search(self.explain())))
-        return has_died or self.stays_broken or (self.kind == TIMEOUT and self.message.startswith(HANGS))
+        """Returns whether a process died, or the model stopped serving."""
+        return self.cause in (Cause.DIED, Cause.HUNG, Cause.STAYS_BROKEN)
 
     @property
     def worth_retrying(self) -> bool:
-        # Triton starts before it has seen a config, so a slow start is the host's doing.
-        is_slow_start = self.kind == TIMEOUT and self.message.startswith(STARTING_TRITON)
-        return self.kind in (CRASHED, HOST, AGENT_LOST) or is_slow_start
-
-    @property
-    def is_slow_load(self) -> bool:
-        return self.kind == TIMEOUT and self.message.startswith(LOADING)
+        return self.kind in (CRASHED, HOST, AGENT_LOST) or self.cause == Cause.SLOW_SERVER
 
     @property
     def may_be_chance(self) -> bool:
         """Returns whether a start that failed so is worth one more try, as once may be the host's doing."""
-        return self.is_slow_load or self.is_unexplained
+        return self.cause in (Cause.SLOW_START, Cause.UNEXPLAINED)
 
     @property
     def is_lasting(self) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from tritune.common.load_shape import LoadShape
+
 DEFAULT_KEY = "default"
 OVERLAY_MARK = "+"
 
@@ -102,6 +104,12 @@ class Demand(Struct, frozen=True, order=True, cache_hash=True, gc=False):
     @property
     def load(self) -> float:
         return self.concurrency or self.request_rate
+
+    @property
+    def shape(self) -> LoadShape:
+        if self.arrivals:
+            return LoadShape(self.arrivals)
+        return LoadShape.PACED if self.request_rate else LoadShape.CLIENTS
 
     @property
     def traffic_scale(self) -> float:

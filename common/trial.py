@@ -1,5 +1,6 @@
 """A trial: the model configs to serve, and the loads to put on them."""
 
+import enum
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, field
@@ -117,11 +118,19 @@ class Bar(Struct, frozen=True):
         return value > self.bound if self.is_max else value < self.bound
 
 
-class Trial(Struct, frozen=True):
-    """Describes one piece of work for an agent.
+class Purpose(enum.Enum):
+    """Why a trial is run, which decides how long and how carefully the agent measures."""
 
-    A trial that has no loads is an inspection. It reads the idle server, and the configs as Triton completes them.
-    """
+    INSPECT = "inspect"  # Read the idle server, and the configs as Triton completes them.
+    SEARCH = "search"  # A short reading, good enough to choose the next point by.
+    REPEAT = "repeat"  # A longer one, which keeps each request's time.
+    HOLD = "hold"  # Keep the load on for `hold_s`, and watch for what changes over time.
+    CONTROL = "control"  # Only the mean latency is wanted, to within a tenth or so.
+    CHECK = "check"  # Collect `outputs`. The loads only say what to send.
+
+
+class Trial(Struct, frozen=True):
+    """Describes one piece of work for an agent."""
 
     models: tuple[ModelSetup, ...]  # Members before the models that call them.
     loads: tuple[Load, ...] = ()
@@ -129,20 +138,14 @@ class Trial(Struct, frozen=True):
     server: Server = field(default_factory=Server)
     settings: Settings = field(default_factory=Settings)
     gpu_count: int = 0  # 0 for all of the slot's.
-    repeat: bool = False  # Load afresh, and measure long enough for the percentiles.
-    rough: bool = False  # Only the mean latency is wanted, to within a tenth or so.
-    hold_s: float = 0.0  # Keep the load on for this long.
+    purpose: Purpose = Purpose.SEARCH
+    fresh: bool = False  # Start the server anew, even if it runs this variant.
+    hold_s: float = 0.0
     draw: int = 0  # Chooses the order of the input rows. Points that are compared get the same.
     fill_batch: bool = False  # Afterwards, see whether the server lives through a batch of its largest size.
-    outputs: tuple[OutputRequest, ...] = ()  # With these, outputs are collected, and the loads only say what to send.
+    outputs: tuple[OutputRequest, ...] = ()
     beside: tuple[str, ...] = ()  # The trees of what the models use in the repository, and in each folder above it.
-    keeps_server: bool = False  # A repeat does without its fresh load, if the variant is loaded.
-    brief: bool = False  # A repeat is no longer than a first reading.
     bars: tuple[Bar, ...] = ()  # A reading whose first run misses one of these gets no second.
-
-    @property
-    def wants_long_span(self) -> bool:
-        return self.repeat and not (self.rough or self.brief)
 
 
 def flag_values(flags: Iterable[Flag], name: str) -> list[str]:

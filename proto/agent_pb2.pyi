@@ -18,6 +18,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -757,15 +762,39 @@ class Trial(_message.Message):
     KEEPS_SERVER_FIELD_NUMBER: _builtins.int
     BRIEF_FIELD_NUMBER: _builtins.int
     BARS_FIELD_NUMBER: _builtins.int
+    PURPOSE_FIELD_NUMBER: _builtins.int
+    FRESH_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
-    repeat: _builtins.bool
-    rough: _builtins.bool
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def repeat(self) -> _builtins.bool: ...
+    @repeat.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def repeat(self, value: _builtins.bool) -> None: ...
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def rough(self) -> _builtins.bool: ...
+    @rough.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def rough(self, value: _builtins.bool) -> None: ...
     hold_s: _builtins.float
     draw: _builtins.int
     fill_batch: _builtins.bool
-    keeps_server: _builtins.bool
-    brief: _builtins.bool
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def keeps_server(self) -> _builtins.bool: ...
+    @keeps_server.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def keeps_server(self, value: _builtins.bool) -> None: ...
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def brief(self) -> _builtins.bool: ...
+    @brief.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def brief(self, value: _builtins.bool) -> None: ...
+    purpose: _builtins.str
+    fresh: _builtins.bool
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSetup]: ...
     @_builtins.property
@@ -799,10 +828,12 @@ class Trial(_message.Message):
         keeps_server: _builtins.bool = ...,
         brief: _builtins.bool = ...,
         bars: _abc.Iterable[Global___Bar] | None = ...,
+        purpose: _builtins.str = ...,
+        fresh: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars", b"bars", "beside", b"beside", "brief", b"brief", "draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars", b"bars", "beside", b"beside", "brief", b"brief", "draw", b"draw", "fill_batch", b"fill_batch", "fresh", b"fresh", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "purpose", b"purpose", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1191,15 +1222,25 @@ class Failure(_message.Message):
     SERVER_DIED_FIELD_NUMBER: _builtins.int
     STAYS_BROKEN_FIELD_NUMBER: _builtins.int
     FLAG_FIELD_NUMBER: _builtins.int
-    IS_UNEXPLAINED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     message: _builtins.str
     hint: _builtins.str
     whole_variant: _builtins.bool
-    server_died: _builtins.bool
-    stays_broken: _builtins.bool
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def server_died(self) -> _builtins.bool: ...
+    @server_died.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def server_died(self, value: _builtins.bool) -> None: ...
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def stays_broken(self) -> _builtins.bool: ...
+    @stays_broken.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def stays_broken(self, value: _builtins.bool) -> None: ...
     flag: _builtins.str
-    is_unexplained: _builtins.bool
+    cause: _builtins.str
     @_builtins.property
     def log(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -1213,11 +1254,11 @@ class Failure(_message.Message):
         server_died: _builtins.bool = ...,
         stays_broken: _builtins.bool = ...,
         flag: _builtins.str = ...,
-        is_unexplained: _builtins.bool = ...,
+        cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "hint", b"hint", "is_unexplained", b"is_unexplained", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "flag", b"flag", "hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

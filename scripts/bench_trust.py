@@ -181,13 +181,14 @@ def score(cases: list[Case]) -> str:
     confirmed = [case for case in cases if case.is_confirmed]
     others = [case for case in cases if case.best and not case.is_confirmed]
     covered = [[hit for case in cases if (hit := case.covers(tag)) is not None] for tag in (THROUGHPUT, P99)]
+    served = statistics.fmean(case.truth[0] if case.best and not case.is_broken else 0 for case in cases)
     return (
         f"{len(cases):3} sweeps of {statistics.median(case.seconds for case in cases):3.0f} s; "
         f"{sum(case.is_broken for case in confirmed)} of {len(confirmed):3} confirmed winners break the budget, and "
         f"{sum(case.is_broken for case in others)} of {len(others)} unconfirmed; the truth is in "
         f"{sum(covered[0])} of {len(covered[0])} intervals of throughput, "
-        f"and {sum(covered[1])} of {len(covered[1])} of p99; a sweep's winner truly serves "
-        f"{statistics.fmean(0 if case.is_broken or not case.best else case.truth[0] for case in cases):.0f} inferences/s"
+        f"and {sum(covered[1])} of {len(covered[1])} of p99; winners truly serve "
+        f"{served:.0f} inferences/s"
     )
 
 

@@ -167,7 +167,7 @@ def replay(
 
     def answer(start: StartTrial, now: float) -> Outcome:
         before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant
-        stays = before == loaded[start.slot] and (start.savings.keeps_server or not start.fresh)
+        stays = before == loaded[start.slot] and not start.fresh
         if not stays:
             loads.append(loaded[start.slot])
             servers[start.slot] = str(len(loads))

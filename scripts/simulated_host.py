@@ -18,9 +18,9 @@ from tritune.agent.load.timeline import Timeline
 from tritune.common import model_config
 from tritune.common.answers import Answer, Answers, OutputRequest, OutputTensor
 from tritune.common.model_config import ModelConfig
-from tritune.common.outcome import CRASHED, HANGS, TIMEOUT, Conditions, Failure, Outcome, RowsSent, Slice
+from tritune.common.outcome import CRASHED, TIMEOUT, Cause, Conditions, Failure, Outcome, RowsSent, Slice
 from tritune.common.row_order import row_order
-from tritune.common.trial import Trial
+from tritune.common.trial import Purpose, Trial
 
 _ROUND_TRIP_S = 0.0004
 _CHECK_S = 0.2
@@ -75,7 +75,7 @@ class SimulatedHost:
 
     def run(self, trial: Trial, now: float) -> Outcome:
         text, load_s = trial.models[0].config, 0.0
-        if (trial.repeat and not trial.keeps_server) or text != self._loaded:
+        if trial.fresh or text != self._loaded:
             load_s, self.loads = self.model.load_s, self.loads + 1
             self._loaded, self._loaded_at, self._served = text, now + load_s, 0
             self._speed = self._chance.lognormvariate(0, self.model.load_scatter)
@@ -93,11 +93,11 @@ class SimulatedHost:
             result, now = measure(trial, model_config.parse(text), now)
         except Crash:
             self._loaded = ""
-            return Outcome(Failure(CRASHED, "The stub died.", server_died=True), seconds=now - started + 2)
+            return Outcome(Failure(CRASHED, "The stub died.", cause=Cause.DIED), seconds=now - started + 2)
         self._served += result.loads[0].requests
         if self._served > self.model.hang_after:
             self._loaded = ""
-            return Outcome(Failure(TIMEOUT, f"{HANGS}: it answered no request for 60 s."), seconds=now - started + 60)
+            return Outcome(Failure(TIMEOUT, "The model hangs.", cause=Cause.HUNG), seconds=now - started + 60)
         return replace(result, seconds=now - started)
 
     def long_run(self, config: ModelConfig, clients: int, seconds: float) -> tuple[float, float]:
@@ -116,7 +116,7 @@ class SimulatedHost:
         load, arrivals = trial.loads[0], trial.loads[0].arrivals
         lone_s = self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) + _ROUND_TRIP_S
         lone_s += config.dynamic_batching.max_queue_delay_microseconds / 1e6
-        lead_in_s, seconds = pacing.open_loop_span(arrivals.rate, lone_s, trial.repeat)
+        lead_in_s, seconds = pacing.open_loop_span(arrivals.rate, lone_s, trial.purpose is Purpose.REPEAT)
         taken = []
         while not taken or (sum(run.seconds for _, run in taken) < trial.hold_s and taken[-1][0].served_share == 1):
             if arrivals.times_s:
@@ -167,7 +167,8 @@ class SimulatedHost:
     def _measure(self, trial: Trial, config: ModelConfig, now: float) -> tuple[Outcome, float]:
         load, capacity, model = trial.loads[0], workload.capacity_of([config], 0), self.model
         latency_s = float(np.median(self._serve(config, load.concurrency, now, 2.0, 0)[0].latencies_ms)) / 1000
-        span = pacing.span_for(latency_s, load, capacity, trial.wants_long_span) / (2 if trial.rough else 1)
+        span = pacing.span_for(latency_s, load, capacity, trial.purpose is Purpose.REPEAT)
+        span /= 2 if trial.purpose is Purpose.CONTROL else 1
         start_s = capacity.start_s(load, latency_s)
         seconds = start_s + (trial.hold_s + 0.1 if trial.hold_s else span)
         window_s = seconds / 3

@@ -65,7 +65,7 @@ def sweep(
             study.subject.hash_files()
 
     def answer(start: events.StartTrial, now: float) -> Outcome:
-        trial, _ = start.study.trial(start, machine.HARDWARE)
+        trial, _ = next(one for one in studies if one.name == start.subject).trial(start, machine.HARDWARE)
         return hosts[start.slot].run(trial, now)
 
     log = machine.drive(studies, journal, answer, len(hosts), options.time_budget, surprises=surprises, watch=watch)

@@ -213,7 +213,8 @@ class PerfDriver:
             ended = diagnose(outcome.CRASHED, f"perf_analyzer gave no result: {reason}.", lines)
             holds_server = self._launcher.client is None
             is_fault = status - 128 in (signal.SIGSEGV, signal.SIGABRT)
-            return TrialFailed(replace(ended.failure, server_died=holds_server and is_fault))
+            has_died = holds_server and is_fault and ended.failure.kind == outcome.CRASHED
+            return TrialFailed(replace(ended.failure, cause=outcome.Cause.DIED)) if has_died else ended
         error = diagnose(
             outcome.BAD_LOAD, f"perf_analyzer failed{f' with exit status {status}' * bool(status)}.", lines
         )

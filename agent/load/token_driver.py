@@ -118,7 +118,11 @@ class TokenDriver:
             running.stop()
             reports = await running.reports(Report)
         if any(report.is_silent for report in reports):
-            raise failed(outcome.TIMEOUT, f"{outcome.HANGS}: it sent no token for {orders[0].silence_s:.0f} s.")
+            raise failed(
+                outcome.TIMEOUT,
+                f"The model hangs: it sent no token for {orders[0].silence_s:.0f} s.",
+                cause=outcome.Cause.HUNG,
+            )
         self._check([one for report in reports for one in report.requests], any(one.is_broken for one in reports))
         return origin, reports
 

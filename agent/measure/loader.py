@@ -57,7 +57,9 @@ class Loader:
         self._neighbours = await asyncio.to_thread(Neighbours, self._nvml, launcher.local_gpus)
         await launcher.fetch()
         seconds = trial.settings.start_timeout_s
-        await within(seconds, launcher.start(trial.models), outcome.STARTING_TRITON, "client_max_retries")
+        await within(
+            seconds, launcher.start(trial.models), "Starting Triton", "client_max_retries", outcome.Cause.SLOW_SERVER
+        )
         return launcher
 
     async def load_models(self, launcher: Launcher, trial: Trial, gpus: Sequence[Gpu]) -> Served:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tritune.agent.failures import TrialFailed, failed
 from tritune.agent.load import pacing, runs
-from tritune.agent.load.driver import Driver, Purpose
+from tritune.agent.load.driver import Driver, RunKind
 from tritune.agent.load.runs import Run
 from tritune.agent.load.traits import ModelTraits
 from tritune.agent.load.workload import Workload
@@ -19,7 +19,7 @@ from tritune.common import outcome
 from tritune.common.digest import digest
 from tritune.common.input_data import LONGEST_CYCLE_S
 from tritune.common.outcome import SETTLED_SPREAD, Event, LoadResult, Log, Phase
-from tritune.common.trial import Trial
+from tritune.common.trial import Purpose, Trial
 
 _SCATTER = 0.15  # One window in three that is off by this share moves the mean by 5%.
 _LONG_SPAN_S = 3.0
@@ -46,6 +46,7 @@ class Measurer:
         self._point = digest(trial.models, trial.server, trial.loads, trial.gpu_count, work.load.model)
         self._latency_s = traits.latencies.get(self._point) or self._guess_latency()
         self._compiling_runs = 0
+        self._is_control = trial.purpose is Purpose.CONTROL
         self._phase = Phase("holding" if trial.hold_s else "measuring")
         self._warming = warm_up.WarmUp(self.driver, work, traits)
 
@@ -53,21 +54,21 @@ class Measurer:
         trial, work, traits = self._trial, self._work, self._traits
         last = None
         # Inside perf_analyzer the model is loaded anew for each run, so no earlier run can warm it.
-        is_evidence = trial.repeat or (fresh and trial.hold_s > 0)
+        is_evidence = trial.fresh or trial.purpose is Purpose.REPEAT or (fresh and trial.hold_s > 0)
         is_warm = trial.hold_s > 0 and not fresh and self._point in traits.latencies
         if (
             self._launcher.client
             and not is_warm
             and warm_up.is_needed(work, traits, self._latency_s, fresh, is_evidence)
         ):
-            is_read = work.own_windows and not (trial.rough or trial.hold_s)
+            is_read = work.own_windows and not (self._is_control or trial.hold_s)
             last = await self._warm_up(fresh, reading_s=self._span() if is_read else 0.0)
-        if last and trial.rough:
+        if last and self._is_control:
             taken = [last]
         else:
             self._emit(self._phase)
             taken = await (self._hold() if trial.hold_s else self._read())
-        if not (trial.rough and traits.latencies):  # A control says nothing about the points around it.
+        if not (self._is_control and traits.latencies):  # A control says nothing about the points around it.
             traits.guess_factor = self._latency_s / self._guess_s
             traits.last_clients, traits.last_latency_s = work.load.concurrency, self._latency_s
         traits.latencies[self._point] = self._latency_s
@@ -109,7 +110,7 @@ class Measurer:
         taken: list[Run] = []
         last = None
         for _ in range(self._trial.settings.max_adjusts + 1):
-            if (run := await self.driver.run(span, self._latency_s, Purpose.READING)) is None:
+            if (run := await self.driver.run(span, self._latency_s, RunKind.READING)) is None:
                 span *= 3
                 continue
             last, self._latency_s = run, run.usual_latency_s
@@ -125,7 +126,13 @@ class Measurer:
             elif not (work.own_windows and await self._was_compiling(run)):
                 taken.append(run)
                 # Repeats are pooled with each other, so they need no second run.
-                if taken[1:] or overloaded or not work.own_windows or self._trial.repeat or not _is_scattered(run):
+                if (
+                    taken[1:]
+                    or overloaded
+                    or not work.own_windows
+                    or self._trial.purpose is Purpose.REPEAT
+                    or not _is_scattered(run)
+                ):
                     break
         if last is None:
             raise _no_window()
@@ -148,7 +155,7 @@ class Measurer:
         least_s, adjusts = self._span(), 0
         while (left_s := self._trial.hold_s - sum(run.seconds for run in taken)) > 0:
             most_s = pacing.hold_run_s(self._trial.hold_s, self._latency_s, self._work.load, self._work.capacity)
-            run = await self.driver.run(max(min(left_s, most_s) + 0.1, least_s), self._latency_s, Purpose.HOLD)
+            run = await self.driver.run(max(min(left_s, most_s) + 0.1, least_s), self._latency_s, RunKind.HOLD)
             if run is None:
                 adjusts += 1
                 if adjusts > self._trial.settings.max_adjusts:
@@ -168,9 +175,9 @@ class Measurer:
 
     def _span(self) -> float:
         work = self._work
-        span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.wants_long_span)
-        span /= 2 if self._trial.rough else 1
-        if work.cycle_s and not self._trial.rough:  # Each of the two windows holds the file a whole number of times.
+        span = pacing.span_for(self._latency_s, work.load, work.capacity, self._trial.purpose is Purpose.REPEAT)
+        span /= 2 if self._is_control else 1
+        if work.cycle_s and not self._is_control:  # Each of the two windows holds the file a whole number of times.
             span = 2 * min(math.ceil(span / 2 / work.cycle_s) * work.cycle_s, max(span / 2, LONGEST_CYCLE_S))
         # Without the mean latency and our own windows, throughput is a plain count of whole batches.
         return span if work.own_windows and not any(flag.name == "percentile" for flag in work.flags) else 3 * span

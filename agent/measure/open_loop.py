@@ -16,7 +16,7 @@ from tritune.agent.measure.measurer import Measured
 from tritune.agent.measure.warm_up import met_new_batch_size
 from tritune.common import tasks
 from tritune.common.outcome import Event, Phase
-from tritune.common.trial import Arrivals, Trial
+from tritune.common.trial import Arrivals, Purpose, Trial
 
 TRIES_TO_KEEP_TIME = 3  # One pause of the host is no reason to give a point up.
 _MOST_COMPILING_RUNS = 3
@@ -73,7 +73,7 @@ class OpenLoopMeasurer:
         trial, works = self._trial, [driver.work for driver in self._drivers]
         paced = [(one, _arrivals(one.work)) for one in self._drivers if not _arrivals(one.work).times_s]
         spans = [
-            pacing.open_loop_span(own.rate, one.work.lone_s, trial.repeat, one.work.seconds_for_gpus)
+            pacing.open_loop_span(own.rate, one.work.lone_s, trial.purpose is Purpose.REPEAT, one.work.seconds_for_gpus)
             for one, own in paced
         ]
         lead_in_s, seconds = max((lead for lead, _ in spans), default=0.0), max((s for _, s in spans), default=0.0)

@@ -32,7 +32,7 @@ from tritune.common import language, model_config, outcome, tasks
 from tritune.common.digest import digest
 from tritune.common.model_config import ModelConfig, batch_limit
 from tritune.common.outcome import Outcome, Phase
-from tritune.common.trial import Flag, Load, Trial, flag_values
+from tritune.common.trial import Flag, Load, Purpose, Trial, flag_values
 
 Result = TypeVar("Result")
 _MOST_BACKGROUND_ERRORS = 4
@@ -215,7 +215,8 @@ class ServedModels(Served):
         assert self._launcher.client is not None
         traits = self._traits(trial, work)
         usual_s = min(entry.probe.lone_s, traits.lone_s) if fresh else entry.probe.lone_s
-        timing = entry.probe.time_lone_request(self._launcher.client, 0.0 if trial.rough or trial.repeat else usual_s)
+        may_be_control = trial.fresh or trial.purpose in (Purpose.CONTROL, Purpose.REPEAT)
+        timing = entry.probe.time_lone_request(self._launcher.client, 0.0 if may_be_control else usual_s)
         seconds = await self._ask(trial, timing)
         traits.lone_s = min(seconds, traits.lone_s or seconds)
         return seconds

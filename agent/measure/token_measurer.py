@@ -17,7 +17,7 @@ from tritune.agent.measure.open_loop import TRIES_TO_KEEP_TIME
 from tritune.common.client_limit import FLAT_OUT, sign_of_limit
 from tritune.common.metrics import OUTPUT_TOKENS, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import LoadResult
-from tritune.common.trial import Arrivals, Load, Trial
+from tritune.common.trial import Arrivals, Load, Purpose, Trial
 
 _READING, _REPEAT = (1.0, 3), (2.5, 3)  # The least seconds and requests that count.
 _FEWEST_VARIED = 24  # Requests, where their lengths vary.
@@ -51,9 +51,9 @@ class TokenMeasurer:
 
     async def _closed_loop(self) -> Measured:
         trial, clients = self._trial, self._load.concurrency
-        seconds, fewest = _REPEAT if trial.wants_long_span else _READING
-        fewest = max(fewest, _FEWEST_VARIED * (self._lengths_vary and not trial.rough), clients)
-        fewest *= _TIMES_IN_A_REPEAT if trial.wants_long_span else 1
+        seconds, fewest = _REPEAT if trial.purpose is Purpose.REPEAT else _READING
+        fewest = max(fewest, _FEWEST_VARIED * (self._lengths_vary and trial.purpose is not Purpose.CONTROL), clients)
+        fewest *= _TIMES_IN_A_REPEAT if trial.purpose is Purpose.REPEAT else 1
         exchange = await self._driver.closed_loop(clients, max(seconds, trial.hold_s, self._gpu_lag_s()), fewest)
         timeline = exchange.timeline
         passes = [Pass(moment) for moment in np.linspace(timeline.began, timeline.ended, 4).tolist()]
@@ -93,7 +93,9 @@ class TokenMeasurer:
         seconds = max(_LATENCIES_IN_A_SPAN * latency_s, self._gpu_lag_s(), hold_s)
         if arrivals.times_s:
             return schedule.from_log(arrivals, seconds, lead_in_s)
-        _, usual_s = pacing.open_loop_span(arrivals.rate, lone_s / _LATENCIES_IN_A_SPAN, self._trial.repeat)
+        _, usual_s = pacing.open_loop_span(
+            arrivals.rate, lone_s / _LATENCIES_IN_A_SPAN, self._trial.purpose is Purpose.REPEAT
+        )
         return schedule.at_rate(arrivals, max(seconds, usual_s), lead_in_s, (self._trial.draw, number))
 
     def _finished(self, result: LoadResult, exchanges: Sequence[Exchange]) -> LoadResult:

@@ -20,7 +20,7 @@ from tritune.agent.servers.triton_client import TritonError
 from tritune.common import model_config, outcome, tasks
 from tritune.common.errors import RunError
 from tritune.common.outcome import Log, Outcome, Phase
-from tritune.common.trial import Trial
+from tritune.common.trial import Purpose, Trial
 
 _HARMLESS = (outcome.BAD_LOAD, outcome.UNSTABLE, outcome.FELL_BEHIND, outcome.RATE_LIMITED)  # To the server.
 
@@ -105,18 +105,18 @@ class TrialRunner:
                 )
         idle, served = Outcome(), self._loader.serving(trial, gpus)
         started, load_s = time.monotonic(), 0.0
-        if served is None or (trial.repeat and not trial.keeps_server) or not trial.loads:
+        if served is None or trial.fresh:
             emit(Phase("loading"))
             launcher = await self._loader.start_server(trial, gpus)
-            if not trial.loads:
+            if trial.purpose is Purpose.INSPECT:
                 idle = await self._read_idle(launcher, trial, emit)
             served = await self._loader.load_models(launcher, trial, gpus)
             load_s = time.monotonic() - started - idle.seconds
         placement = served.placement
-        if not trial.loads:
+        if trial.purpose is Purpose.INSPECT:
             configs = {name: model_config.render(config) for name, config in served.configs.items()}
             return replace(idle, placement=placement, configs=configs, load_s=load_s)
-        if trial.outputs:
+        if trial.purpose is Purpose.CHECK:
             return replace(await served.collect_outputs(trial, emit), load_s=load_s)
         result = await served.measure(trial, emit)
         return replace(result, placement=placement, load_s=load_s)

@@ -3,7 +3,7 @@
 import math
 import time
 
-from tritune.agent.load.driver import Driver, Purpose
+from tritune.agent.load.driver import Driver, RunKind
 from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.runs import Run
 from tritune.agent.load.traits import ModelTraits
@@ -48,7 +48,7 @@ class WarmUp:
             least_s = _FIRST_WATCH_S - min(reading_s, _FIRST_WATCH_S / 3)
         span = max(_SHORTEST_SPAN_S, 2 * latency_s, 0.0 if traits.watched else least_s / 1.5)
         while time.monotonic() - started < _LONGEST_WARM_UP_S:
-            if (run := await self._driver.run(span, latency_s, Purpose.WARM_UP)) is None:
+            if (run := await self._driver.run(span, latency_s, RunKind.WARM_UP)) is None:
                 span *= 3
                 continue
             self._seen += [one for one in run.windows.passes if one.throughput]

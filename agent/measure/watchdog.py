@@ -1,6 +1,7 @@
 """Notices when a trial's processes die or freeze, and finds the cause of a failure."""
 
 import asyncio
+import re
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -14,8 +15,10 @@ from tritune.agent.servers import engine_failures
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.agent.servers.triton_client import TritonError
 from tritune.common import outcome
+from tritune.common.outcome import Cause
 
 _WATCH_INTERVAL_S = 2.0
+_DEATH = re.compile(r"is not healthy|stub died|Triton ended with")  # Triton may outlive a model's process.
 
 
 async def watch(slot: Slot, loader: Loader) -> NoReturn:
@@ -45,21 +48,23 @@ async def explain(error: Exception, loader: Loader, nvml: Nvml) -> outcome.Failu
             return outcome.Failure(outcome.HOST, f"The driver has lost {lost[0]}.", hint="Reset that GPU.")
         # An engine that dies breaks its streams off, or answers with errors on its way down.
         if isinstance(launcher, OpenAiLauncher) and failure.kind == outcome.MODEL_ERROR and await launcher.has_died():
-            failure = replace(failure, kind=outcome.CRASHED, server_died=True)
+            failure = replace(failure, kind=outcome.CRASHED, cause=Cause.DIED)
         if failure.kind in (outcome.TIMEOUT, outcome.CRASHED):
             # Once the model has worked, the log's last lines are only those of its start.
             lines = telling_lines(await launcher.log(), or_last=not has_worked)
             failure = replace(failure, log=(*failure.log, *lines)[-MOST_LOG_LINES:])
-        if failure.kind == outcome.CRASHED and served:
-            failure = replace(failure, server_died=failure.server_died or await launcher.has_died())
+        if failure.kind == outcome.CRASHED and (
+            _DEATH.search(failure.explain()) or (served and await launcher.has_died())
+        ):
+            failure = replace(failure, cause=Cause.DIED)
         # An engine gets its first request before it counts as served.
-        had_requests = served or (isinstance(launcher, OpenAiLauncher) and not failure.is_slow_load)
+        had_requests = served or (isinstance(launcher, OpenAiLauncher) and failure.cause != Cause.SLOW_START)
         if had_requests and failure.kind in (outcome.MODEL_ERROR, outcome.CRASHED, outcome.TIMEOUT):
             failure = engine_failures.with_logged_errors(failure, await launcher.logged_errors())
         is_answer = failure.kind in (outcome.MODEL_ERROR, outcome.OUT_OF_MEMORY)
         if is_answer and served and await served.has_stopped_working():
             hint = "The model had worked, and now fails even a lone request. Look for a resource that runs out."
             is_explained = failure.kind == outcome.OUT_OF_MEMORY and failure.hint
-            failure = replace(failure, stays_broken=True, hint=failure.hint if is_explained else hint)
+            failure = replace(failure, cause=Cause.STAYS_BROKEN, hint=failure.hint if is_explained else hint)
     # Until one inference has worked, nothing that went wrong can be the load's doing.
     return replace(failure, whole_variant=(failure.whole_variant or not has_worked) and not failure.worth_retrying)

@@ -83,7 +83,13 @@ class DockerLauncher(TritonLauncher):
         )
         if self.client is None:
             hint = "Check triton_docker_image, triton_docker_args and triton_server_flags."
-            raise diagnose(outcome.HOST, f"Triton's container {outcome.ENDED_AT_START}.", await self.log(), hint)
+            raise diagnose(
+                outcome.HOST,
+                "Triton's container ended as it started.",
+                await self.log(),
+                hint,
+                outcome.Cause.SERVER_ENDED,
+            )
 
     async def hand_over(self) -> None:
         self.find_processes()

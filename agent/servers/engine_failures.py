@@ -110,7 +110,8 @@ def ended_at_start(server: Server, status: int, log: Sequence[str]) -> TrialFail
     message = f"{name} did not start: it ended with status {status}."
     is_unexplained = status != 0 and not any(map(_ON_PURPOSE.search, telling))
     shown = _shown(telling or log[-3:])
-    return TrialFailed(Failure(outcome.LOAD_REFUSED, message, shown, hint, is_unexplained=is_unexplained))
+    why = outcome.Cause.UNEXPLAINED if is_unexplained else outcome.Cause.NONE
+    return TrialFailed(Failure(outcome.LOAD_REFUSED, message, shown, hint, cause=why))
 
 
 def refusal(server: Server, url: str, status: int, text: str) -> Failure:
@@ -149,7 +150,7 @@ def with_logged_errors(failure: Failure, errors: Sequence[str]) -> Failure:
     errors = _to_the_point(errors)
     if lacks := [line for line in errors if re.search(_NO_MEMORY, line, re.IGNORECASE)]:
         message = f"The server ran out of memory. {failure.message}"
-        return replace(failure, kind=outcome.OUT_OF_MEMORY, message=message, log=_shown(lacks[:1]), hint=_LESS_MEMORY)
+        return Failure(outcome.OUT_OF_MEMORY, message, _shown(lacks[:1]), _LESS_MEMORY, failure.whole_variant)
     return replace(failure, log=tuple(dict.fromkeys([*_shown(errors[:_FIRST_ERRORS]), *failure.log]))[:MOST_LOG_LINES])
 
 

@@ -55,7 +55,7 @@ class LocalLauncher(TritonLauncher):
             "Check triton_server_flags and triton_server_environment: Triton reports a bad TLS file as a port in use. "
             "`tritune-agent check` tests this host."
         )
-        raise diagnose(outcome.HOST, f"Triton {outcome.ENDED_AT_START}.", log, hint)
+        raise diagnose(outcome.HOST, "Triton ended as it started.", log, hint, outcome.Cause.SERVER_ENDED)
 
     async def load(self, models: Sequence[ModelSetup]) -> dict[str, ModelConfig]:
         served = await super().load(models)

@@ -51,11 +51,11 @@ async def _until_it_stalls(seconds: float, launcher: Launcher) -> NoReturn:
         before = signs
         hint = "If it is slow rather than hung, raise model_load_timeout."
         if now - last_sign >= seconds:
-            message = f"{outcome.LOADING} did not end within {seconds:g} s of the server's last sign of progress."
-            raise failed(outcome.TIMEOUT, message, hint)
+            message = f"Loading did not end within {seconds:g} s of the server's last sign of progress."
+            raise failed(outcome.TIMEOUT, message, hint, outcome.Cause.SLOW_START)
         if now - last_data >= _TIMEOUTS_WITHOUT_DATA * seconds:
-            message = f"{outcome.LOADING} did not end: for {now - last_data:.0f} s the server ran, but loaded nothing."
-            raise failed(outcome.TIMEOUT, message, hint)
+            message = f"Loading did not end: for {now - last_data:.0f} s the server ran, but loaded nothing."
+            raise failed(outcome.TIMEOUT, message, hint, outcome.Cause.SLOW_START)
 
 
 async def _read(launcher: Launcher) -> _Signs:

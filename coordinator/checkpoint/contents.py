@@ -8,7 +8,6 @@ from tritune.common.errors import InputError
 from tritune.common.points import CRASH, Point, Proposal
 from tritune.coordinator.checkpoint import log, peer, records
 from tritune.coordinator.checkpoint.measurements import Measurements, Place
-from tritune.coordinator.checkpoint.preferred_sizes import PreferredSizes
 from tritune.coordinator.checkpoint.records import (
     Ending,
     HardwareClass,
@@ -23,6 +22,7 @@ from tritune.coordinator.checkpoint.records import (
     Sweep,
     TimeSpent,
 )
+from tritune.coordinator.checkpoint.upgrade import PreferredSizes
 from tritune.coordinator.ranking.outputs import Check, OutputFindings
 
 Warn = Callable[[str], None]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tritune.common.errors import RunError
 from tritune.common.outcome import Evidence
-from tritune.coordinator.checkpoint import records
+from tritune.coordinator.checkpoint import records, upgrade
 from tritune.coordinator.checkpoint.records import Measurement
 
 
@@ -58,7 +58,7 @@ class Measurements(Mapping[str, Measurement]):
     def _whole(self, key: str) -> Measurement:
         if isinstance(held := self._all[key], Measurement):
             return held
-        record = records.unpack(os.pread(self._descriptor, held.size, held.offset))
+        record = records.unpack(payload := os.pread(self._descriptor, held.size, held.offset))
         if not isinstance(record, Measurement) or record.key != key:
             raise RunError(f"{self._path} was overwritten while it was read. Run the same command again.")
-        return record
+        return upgrade.measurement(record, payload)

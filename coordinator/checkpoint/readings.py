@@ -16,7 +16,7 @@ from tritune.common.metrics import (
     combine,
 )
 from tritune.common.outcome import GpuReading, LoadResult, Outcome, uses_gpu
-from tritune.common.points import Demand, Point
+from tritune.common.points import Point
 from tritune.coordinator.ranking import audit
 from tritune.coordinator.ranking.goal import Goal, ModelGoal
 from tritune.coordinator.ranking.goodput import share_on_time
@@ -38,7 +38,7 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
     gpus = shown_gpus(outcome, always_gpus)
     shared = outcome.host | combine(gpu.metrics for gpu in gpus)
     results = iter(outcome.loads)
-    loads = tuple(_with_seconds(next(results), demand) if demand.batch_size else _IDLE for demand in point.demands)
+    loads = tuple(next(results) if demand.batch_size else _IDLE for demand in point.demands)
     figures = []
     for load, demand, model_goal in zip(loads, point.demands, goal.models, strict=True):
         own = load.metrics | shared if load is not _IDLE else {}
@@ -84,10 +84,3 @@ def _sustained(claimed: Outcome, audited: Outcome, point: Point) -> tuple[float,
 
 def _tolerated_errors(goal: ModelGoal) -> float:
     return next((limit.bound for limit in goal.limits if limit.tag == ERROR_RATE and limit.is_max), RARE_ERRORS)
-
-
-def _with_seconds(load: LoadResult, demand: Demand) -> LoadResult:
-    """Returns the result with its seconds filled in, as 0.1.0 gave only the number of requests."""
-    if load.seconds or not load.metrics.get(THROUGHPUT):
-        return load
-    return replace(load, seconds=load.requests * demand.batch_size / load.metrics[THROUGHPUT])

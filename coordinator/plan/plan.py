@@ -223,7 +223,7 @@ class Plan:
         fields = swept_fields(variants.config(member.default.key), variants.config(member.base_of(variant).key))
         return fields | dict(variant.settings)
 
-    def trial(self, point: Point, hardware: Hardware, repeat: bool) -> tuple[Trial, Bundle]:
+    def trial(self, point: Point, hardware: Hardware) -> tuple[Trial, Bundle]:
         """Returns the trial, and the files that it needs."""
         subject = self.subject
         loads = []
@@ -253,7 +253,7 @@ class Plan:
         kinds = [kind for load in loads for kind in flag_values(load.flags, "shared-memory")]
         server, settings = shared_memory.prepared(launches[-1].server, kinds, hardware.triton), subject.settings()
         gpu_count = gpu_count or self.space.gpus_to_give(point.variant, len(hardware.gpus))
-        parts = (tuple(models), tuple(loads), self._inputs_tree, server, settings, gpu_count, repeat)
+        parts = (tuple(models), tuple(loads), self._inputs_tree, server, settings, gpu_count)
         return Trial(*parts, beside=subject.beside.trees), bundle
 
     def _usual_goal(self) -> ModelGoal:

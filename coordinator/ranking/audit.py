@@ -90,10 +90,9 @@ def _as_completed(load: LoadResult, demand: Demand) -> LoadResult:
     An open loop claims the rate that was asked for. For a log that is its peak times the speed-up, though a large
     speed-up shrinks that peak to milliseconds.
     """
-    if not (demand.arrivals and load.requests and load.seconds):
+    if not (demand.arrivals and load.completed_rate):
         return load
-    completed = load.completed_rate or load.requests / load.seconds  # Readings of 0.2.0 have only the counts.
-    share = completed * demand.batch_size / load.metrics[THROUGHPUT]
+    share = load.completed_rate * demand.batch_size / load.metrics[THROUGHPUT]
     if share > 1 - _WINDOW_EDGE:
         return load
     rates = {tag: share * load.metrics[tag] for tag in (THROUGHPUT, TOKEN_THROUGHPUT) if tag in load.metrics}

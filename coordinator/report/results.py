@@ -17,11 +17,12 @@ from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, combine
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Evidence, Failure, GpuReading, Outcome
-from tritune.common.points import ASIDE, CRASH, REFERENCE, ModelVariant, Point, Variant
+from tritune.common.points import ASIDE, ModelVariant, Point, Variant
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint import peer
 from tritune.coordinator.checkpoint.contents import Contents
-from tritune.coordinator.checkpoint.readings import reading_of, shown_gpus
+from tritune.coordinator.checkpoint.histories import HistoryBuilder
+from tritune.coordinator.checkpoint.readings import shown_gpus
 from tritune.coordinator.checkpoint.records import (
     Ending,
     Measurement,
@@ -39,6 +40,7 @@ from tritune.coordinator.ranking.forgone import best_forgone
 from tritune.coordinator.ranking.goal import Goal, unmarked
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.hold import Hold
+from tritune.coordinator.ranking.outputs import OutputFindings
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.verdict import Verdict, judge, judge_again
 from tritune.coordinator.report import rerun
@@ -317,9 +319,8 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     if options.all_points:
         related = (one for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
         scopes = list(dict.fromkeys([*(one.scope for one in related), sweep.scope]))
-    histories: dict[str, History] = {}
+    builders: dict[str, HistoryBuilder] = {}
     default = _default_of(contents, sweep)
-    measurements: dict[str, dict[tuple[Point, int], Measurement]] = defaultdict(dict)
     variants: dict[Variant, NamedVariant] = {}
     current = (
         {one.variant for proposal, one in contents.asked(sweep.scope) if proposal.point.variant.is_default}
@@ -338,25 +339,18 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
         )
         if is_old_default or measurement.hardware not in contents.classes:
             continue
-        if measurement.hardware not in histories:
-            histories[measurement.hardware] = History(contents.output_findings(sweep, measurement.hardware, default))
-            histories[measurement.hardware].is_of_engine = sweep.is_one_engine
-        history, failure = histories[measurement.hardware], measurement.outcome.failure
-        history.outputs.name(proposal.point.variant, contents.variants[measurement.variant].output_key)
-        history.add(
-            proposal,
-            reading_of(measurement.outcome, proposal.point, options.always_report_gpu_metrics, goal),
-            measurement.key,
-        )
+        if measurement.hardware not in builders:
+            outputs = contents.output_findings(sweep, measurement.hardware, default)
+            builders[measurement.hardware] = HistoryBuilder(contents, goal, outputs, options.always_report_gpu_metrics)
+        history, failure = builders[measurement.hardware].history, measurement.outcome.failure
+        builders[measurement.hardware].add(proposal, measurement)
         if failure and failure.is_crash:
             first_crash.setdefault(measurement.hardware, words.describe_failure(failure))
         if ending and measurement.key in ending.passed_over:
             history.passed_over.add(proposal.point)
         variants[proposal.point.variant] = contents.variants[measurement.variant]
-        if proposal.role not in (REFERENCE, CRASH):
-            measurements[measurement.hardware][proposal.point, proposal.repeat] = measurement
-    for class_id, history in histories.items():
-        measurements[class_id] = _as_audited(measurements[class_id], history)
+    histories = {class_id: builder.history for class_id, builder in builders.items()}
+    measurements = {class_id: builder.measurements() for class_id, builder in builders.items()}
     failures = (one.outcome.failure for own in measurements.values() for one in own.values())
     first_failure = next(filter(None, failures), None)
     idle = {one.hardware: one.outcome for one in contents.inspections.values() if one.context == sweep.context}
@@ -403,17 +397,6 @@ def _put_cheapest_first(result: Result, options: ReportOptions) -> None:
         result.rankings.sort(key=lambda ranking: ranking is not cheapest.ranking)
 
 
-def _as_audited(
-    measurements: dict[tuple[Point, int], Measurement], history: History
-) -> dict[tuple[Point, int], Measurement]:
-    """Returns the measurements, with the failure of each that the audit has rejected."""
-    audited = dict(measurements)
-    for (point, repeat), one in measurements.items():
-        if (failure := history.records[point].readings[repeat].failure) and not one.outcome.failure:
-            audited[point, repeat] = structs.replace(one, outcome=structs.replace(one.outcome, failure=failure))
-    return audited
-
-
 def _twins_of_default(ranking: Ranking, variants: dict[Variant, NamedVariant]) -> frozenset[Variant]:
     """Returns the variants that Triton serves just as it serves the default, once it has completed both configs."""
     if (default := ranking.verdict.default) is None or default.point.variant in ranking.history.crashes:
@@ -438,17 +421,15 @@ def _capacity_of(contents: Contents, sweep: Sweep, ranking: Ranking, passed_over
     winner, goal = ranking.verdict.winner, ranking.goal.for_capacity()
     if winner is None:
         return None
-    history, measurements = History(), {}
+    builder = HistoryBuilder(contents, goal, OutputFindings(), ranking.always_gpus)
+    history = builder.history
     for proposal, one in contents.asked(sweep.capacity_scope):
         if one.hardware == ranking.hardware.class_id and proposal.point.is_served_like(winner.point, sweep.arrivals):
-            history.add(proposal, reading_of(one.outcome, proposal.point, ranking.always_gpus, goal), one.key)
+            builder.add(proposal, one)
             history.passed_over |= {proposal.point} if one.key in passed_over else set()
-            if proposal.role not in (REFERENCE, CRASH):
-                measurements[proposal.point, proposal.repeat] = one
-    if not measurements:
+    if not (measurements := builder.measurements()):
         return None
     history.take_controls(ranking.history)
-    measurements = _as_audited(measurements, history)
     return replace(
         ranking, history=history, verdict=judge(history, goal), measurements=measurements, spells=[], goal=goal
     )

@@ -14,7 +14,9 @@ from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.stalls import MEDIAN, PERCENTILES, find_stalls
 from tritune.coordinator.ranking.tails import tail_of
 
-_CRASH = Reading(failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, server_died=True))
+_CRASH = Reading(
+    failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, cause=outcome.Cause.DIED)
+)
 _FEWEST_LETDOWNS = 3
 _FALLS_SHORT = 0.92  # Of the throughput that the first reading had.
 _LETDOWN = 1.15  # Times the percentile that the first reading had.

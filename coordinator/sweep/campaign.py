@@ -9,16 +9,15 @@ from tritune.common.digest import digest
 from tritune.common.engines import TRITON
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import OUTPUT_TAGS
-from tritune.common.outcome import ENDED_AT_START, LOAD_REFUSED, Failure, Outcome
+from tritune.common.outcome import LOAD_REFUSED, Cause, Failure, Outcome
 from tritune.common.points import CRASH, REFERENCE, SEARCH, Point, Proposal, Variant
 from tritune.common.settings import Target
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.contents import Journal
-from tritune.coordinator.checkpoint.readings import reading_of
+from tritune.coordinator.checkpoint.histories import HistoryBuilder
 from tritune.coordinator.checkpoint.records import Measurement, Reuse, TakenBack, variant_id
 from tritune.coordinator.fleet.scheduler import MOST_TRIES
 from tritune.coordinator.ranking import audit
-from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.outputs import OutputFindings
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
@@ -44,7 +43,9 @@ class Campaign:
         self.proposer, self._options, self._lessons = self._new_proposer(), study.options, study.lessons
         tolerance = self._options.slow_host_tolerance / 100
         strategy = self.proposer.strategy
-        self.history = History(self._output_findings())
+        always_gpus = self._options.always_report_gpu_metrics
+        self._builder = HistoryBuilder(journal.contents, strategy.goal, self._output_findings(), always_gpus)
+        self.history = self._builder.history
         self.history.note_load(study.first_load_s)
         self.history.is_of_engine = strategy.space.is_one_engine
         has_start_left = (lambda: self.history.loads < strategy.most_slow_loads) if strategy.spares_starts else None
@@ -155,7 +156,7 @@ class Campaign:
     def interpret(self, proposal: Proposal, result: Outcome) -> Outcome:
         """An agent blames its host for a server that will not start. But a tuned flag or variable may be why."""
         failure = result.failure
-        if failure is None or ENDED_AT_START not in failure.message or not self.history.has_result:
+        if failure is None or failure.cause != Cause.SERVER_ENDED or not self.history.has_result:
             return result
         edits = (edit for own in self.study.named(proposal.point.variant).edits for edit in own)
         if not any(edit.target in (Target.ENVIRONMENT, Target.FLAG) for edit in edits):
@@ -288,20 +289,17 @@ class Campaign:
             return False
         if (failure := audit.checked(measurement.outcome, proposal.point).failure) is None:
             return True
-        had_less_time = failure.is_slow_load and measurement.outcome.seconds < self.study.load_timeout_s
+        had_less_time = failure.cause == Cause.SLOW_START and measurement.outcome.seconds < self.study.load_timeout_s
         is_final = self._trusts_failures and failure.is_lasting and not had_less_time
         return is_final or measurement.key in self.measured_by
 
     def _learn(self, proposal: Proposal, measurement: Measurement) -> Reading:
-        goal = self.proposer.strategy.goal
-        reading = reading_of(measurement.outcome, proposal.point, self._options.always_report_gpu_metrics, goal)
-        if not reading.failure and not self.history.has_result and all(reading.figures) and proposal.role != REFERENCE:
-            absent = goal.absent_objectives(reading.figures)
-            self.absent = [tag for tag in absent if tag not in OUTPUT_TAGS]  # Those come with the output check.
+        is_first = not self.history.has_result and proposal.role != REFERENCE
         self._name(proposal.point.variant)
-        self.history.add(proposal, reading, measurement.key)
-        if proposal.role not in (REFERENCE, CRASH):
-            reading = self.history.records[proposal.point].readings[proposal.repeat]  # As the audit has left it.
+        reading = self._builder.add(proposal, measurement)
+        if is_first and not reading.failure and all(reading.figures):
+            absent = self.proposer.strategy.goal.absent_objectives(reading.figures)
+            self.absent = [tag for tag in absent if tag not in OUTPUT_TAGS]  # Those come with the output check.
         is_broken = reading.failure and reading.failure.whole_variant and not reading.failure.worth_retrying
         if reading.failure and is_broken and not proposal.repeat:
             self._broken[proposal.point.variant] = reading.failure

@@ -1,15 +1,14 @@
 """What the sweep's state machine is told, and what it asks for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tritune.common.answers import OutputRequest
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Outcome
 from tritune.common.points import Proposal
+from tritune.common.trial import Bar, Purpose
 from tritune.coordinator.checkpoint.records import Record
 from tritune.coordinator.ranking.reading import Reading
-from tritune.coordinator.sweep.savings import Savings
-from tritune.coordinator.sweep.study import Study
 
 
 @dataclass(frozen=True)
@@ -48,13 +47,15 @@ class Stopped:
 class StartTrial:
     slot: str
     attempt: int
-    study: Study
+    subject: str
     proposal: Proposal | None  # None for the inspection of the idle server and the default config.
     description: str
-    fresh: bool = False
+    # These are as in a `Trial`.
+    purpose: Purpose
+    fresh: bool
     fill_batch: bool = False
-    outputs: tuple[OutputRequest, ...] = ()  # Set for an output check.
-    savings: Savings = field(default_factory=Savings)
+    outputs: tuple[OutputRequest, ...] = ()
+    bars: tuple[Bar, ...] = ()
 
 
 @dataclass(frozen=True)

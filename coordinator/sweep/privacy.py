@@ -65,11 +65,9 @@ class UsersText:
         if failure.kind in _BEFORE_ANY_REQUEST:
             return failure
         ours, colon, theirs = failure.message.partition(": ")
-        if ours != outcome.HANGS:
+        if failure.cause != outcome.Cause.HUNG:  # A server that hangs has said nothing.
             theirs = self.remove(theirs)
-        has_died = failure.server_died or (failure.kind == outcome.CRASHED and failure.is_crash)  # Its words may go.
-        log = tuple(map(self.remove, failure.log))
-        return replace(failure, message=ours + colon + theirs, log=log, server_died=has_died)
+        return replace(failure, message=ours + colon + theirs, log=tuple(map(self.remove, failure.log)))
 
     def _is_suspect(self, word: re.Match[str]) -> bool:
         return word[0].isdigit() or self._is_in_files.get(word[0].lower(), True)

@@ -100,10 +100,10 @@ class Progress:
         if trial.proposal and not trial.outputs and (phase := _PHASES.get(trial.proposal.role)):
             if trial.proposal.point.variant.is_default and trial.proposal.role in (SEARCH, CURVE):
                 phase = "Measuring the default"
-            self._phase, self._is_stale = f"{trial.study.name}: {phase}", True
-            if self._phases.get(trial.study.name) != phase and not self._live:
+            self._phase, self._is_stale = f"{trial.subject}: {phase}", True
+            if self._phases.get(trial.subject) != phase and not self._live:
                 self._unprinted.append(self._phase)
-            self._phases[trial.study.name] = phase
+            self._phases[trial.subject] = phase
 
     def watcher(self, slot: str) -> Callable[[Event], None]:
         def show(event: Event) -> None:

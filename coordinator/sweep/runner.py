@@ -15,7 +15,7 @@ from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.sweep import events, privacy
 from tritune.coordinator.sweep.progress import Progress
 from tritune.coordinator.sweep.state import SweepState
-from tritune.coordinator.sweep.study import Study, SubjectStudy
+from tritune.coordinator.sweep.study import SubjectStudy
 
 _TICK_S = 0.25
 _WAIT_AT_START_S = 25  # Longer than a dead coordinator's lease lasts.
@@ -36,11 +36,10 @@ class Runner:
         self._ever_joined = False
         self._epoch = time.time() - time.monotonic()  # Records want the date, and a budget a clock that never jumps.
         journal = Journal(checkpoint)
-        studies = [SubjectStudy(subject, journal) for subject in subjects]
-        self._studies: dict[Study, SubjectStudy] = {study: study for study in studies}
+        self._studies = {subject.name: SubjectStudy(subject, journal) for subject in subjects}
         self._users_text = {subject.name: privacy.UsersText(subject.inputs.values()) for subject in subjects}
         self._quoted: set[str] = set()
-        self.state = SweepState(studies, journal, options.time_budget, self._now())
+        self.state = SweepState(list(self._studies.values()), journal, options.time_budget, self._now())
 
     async def run(self) -> None:
         self._fleet.start()
@@ -129,7 +128,7 @@ class Runner:
                 getattr(self._progress, level)(text)
 
     async def _call(self, slot: AgentSlot, start: events.StartTrial) -> None:
-        study, started = self._studies[start.study], time.monotonic()
+        study, started = self._studies[start.subject], time.monotonic()
         try:
             trial, bundle = study.trial(start, slot.hardware)
             result = await slot.link.measure(slot.index, trial, bundle, self._progress.watcher(slot.name))
@@ -146,7 +145,7 @@ class Runner:
 
     async def _without_users_text(self, start: events.StartTrial, result: Outcome) -> Outcome:
         """Returns the outcome as it may be stored. Only the terminal gets the server's whole words."""
-        kept = await asyncio.to_thread(self._users_text[start.study.name].removed_from, result)
+        kept = await asyncio.to_thread(self._users_text[start.subject].removed_from, result)
         words = privacy.quotes(result)
         if words != privacy.quotes(kept) and words not in self._quoted and len(self._quoted) < _MOST_QUOTED:
             self._quoted.add(words)

@@ -1,10 +1,9 @@
 """The time that a trial can do without, as it would not change the answer. Pure."""
 
 import math
-from dataclasses import dataclass
 
 from tritune.common.metrics import METRICS, THROUGHPUT
-from tritune.common.points import CONFIRM, CURVE, SEARCH, Proposal
+from tritune.common.points import CURVE, SEARCH, Proposal
 from tritune.common.trial import Bar
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.proposer import Proposer
@@ -13,26 +12,16 @@ _OVER_A_LIMIT = 1.1
 _FAR_BEHIND = 0.8  # Of the best score.
 
 
-@dataclass(frozen=True)
-class Savings:
-    keeps_server: bool = False
-    brief: bool = False
-    bars: tuple[Bar, ...] = ()
+def keeps_server(proposer: Proposer, history: History, repeat: Proposal) -> bool:
+    """Returns whether a repeat does without a fresh server. Where starts are slow, only the winner is seen on two."""
+    is_early = proposer.confirmation is not None and repeat.repeat <= proposer.confirmation.repeats.rival
+    return history.has_slow_loads and (is_early or len(history.servers_of(repeat.point.variant)) > 1)
 
 
-def savings_for(proposer: Proposer, history: History, proposal: Proposal) -> Savings:
-    if proposal.role in (SEARCH, CURVE) and not proposal.repeat:
-        return Savings(bars=_bars(proposer, history))
-    if proposal.role != CONFIRM or not proposal.repeat or proposer.confirmation is None:
-        return Savings()
-    # Where loads are slow, a repeat gets a fresh one only so that the winner is seen on two.
-    is_early = proposal.repeat <= proposer.confirmation.repeats.rival
-    keeps_server = history.has_slow_loads and (is_early or len(history.servers_of(proposal.point.variant)) > 1)
-    return Savings(keeps_server, brief=_is_beaten_default(proposer, history, proposal))
-
-
-def _bars(proposer: Proposer, history: History) -> tuple[Bar, ...]:
-    """A load that the user wrote is wanted for its own figures, so only those that the search chose get bars."""
+def bars(proposer: Proposer, history: History, proposal: Proposal) -> tuple[Bar, ...]:
+    """Returns the figures at which a reading may end early. A load that the user wrote is wanted for its own sake."""
+    if proposal.role not in (SEARCH, CURVE):
+        return ()
     strategy = proposer.strategy
     if strategy.is_exhaustive or [entry.loads_written for entry in strategy.space.entries] != [False]:
         return ()
@@ -44,7 +33,7 @@ def _bars(proposer: Proposer, history: History) -> tuple[Bar, ...]:
     return tuple(bars)
 
 
-def _is_beaten_default(proposer: Proposer, history: History, proposal: Proposal) -> bool:
+def is_beaten_default(proposer: Proposer, history: History, proposal: Proposal) -> bool:
     """The default is repeated even where it cannot win, since gains are stated against it."""
     strategy, point = proposer.strategy, proposal.point
     if not point.variant.is_default or point.is_open_loop or not (first := history.first(point)):

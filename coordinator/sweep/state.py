@@ -3,7 +3,6 @@
 It reads no clock and touches no file or socket. The real run, the replays and the tests all drive this one.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -32,7 +31,6 @@ from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
 from tritune.coordinator.sweep.events import Event, Instruction, Tell
 from tritune.coordinator.sweep.job import Job
 from tritune.coordinator.sweep.output_checks import Order
-from tritune.coordinator.sweep.savings import savings_for
 from tritune.coordinator.sweep.starts import Starts
 from tritune.coordinator.sweep.study import Study
 from tritune.coordinator.sweep.time_left import USUAL_POINT_S
@@ -194,7 +192,7 @@ class SweepState:
             again = False  # The checker counts its own tries.
             if not job.proposal.point.variant.is_default:  # The default also gets requests that may not suit it.
                 job.campaign.note_try(job.proposal, result, name, self._now)
-        elif result.failure and result.failure.is_unexplained and job not in self._inspected_twice:
+        elif result.failure and result.failure.cause == outcome.Cause.UNEXPLAINED and job not in self._inspected_twice:
             again = True
             self._inspected_twice.add(job)
         if failure := result.failure:
@@ -234,28 +232,14 @@ class SweepState:
                 result = Outcome(failure) if failure else None
                 self._tell(sched.Finished(start.slot, start.attempt, False), result, start.slot)
                 return
-        trial, own = self._trial_of(job, start), self._starts[job.study, job.hardware.class_id]
+        trial, own = job.start_trial(start.slot, start.attempt), self._starts[job.study, job.hardware.class_id]
         for starts in self._starts.values():
             if starts is not own:
                 starts.forget(start.slot)
-        is_fresh = proposal is None or (trial.fresh and not trial.savings.keeps_server)
-        own.begin(start.slot, proposal.point.variant if proposal else None, is_fresh)
+        own.begin(start.slot, proposal.point.variant if proposal else None, trial.fresh)
         slot.attempt = start.attempt
         self._timesheet.begin(start.slot, job, self._now)
         self._out.append(trial)
-
-    def _trial_of(self, job: Job, start: sched.Start) -> events.StartTrial:
-        campaign, proposal = job.campaign, job.proposal
-        trial = events.StartTrial(start.slot, start.attempt, job.study, proposal, job.describe())
-        if campaign is None or proposal is None:
-            return trial
-        if job.check:
-            return dataclasses.replace(trial, fresh=job.check.needs_fresh_load, outputs=job.check.requests)
-        fresh = campaign.controls.needs_fresh_load(start.slot) if job.is_control else 0 < proposal.repeat < FIRST_HOLD
-        savings = savings_for(campaign.proposer, campaign.history, proposal)
-        if not campaign.may_start(proposal.point.variant):
-            savings = dataclasses.replace(savings, keeps_server=True)
-        return dataclasses.replace(trial, fresh=fresh, fill_batch=campaign.fills_batch(proposal), savings=savings)
 
     def _settle(self, job: Job, result: Outcome, slot: str) -> None:
         campaign, proposal = job.campaign, job.proposal

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,7 +11,7 @@ from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, Outcome
-from tritune.common.points import REFERENCE, Point, Variant
+from tritune.common.points import Point, Variant
 from tritune.common.settings import Target
 from tritune.common.traffic import Stretch
 from tritune.common.trial import ModelSetup, Trial
@@ -25,9 +24,7 @@ from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.plan import Plan, setups
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.search.proposer import Proposer
-
-if TYPE_CHECKING:
-    from tritune.coordinator.sweep.events import StartTrial
+from tritune.coordinator.sweep.events import StartTrial
 
 
 class Study(abc.ABC):
@@ -93,14 +90,15 @@ class SubjectStudy(Study):
         self.load_timeout_s = subject.settings().load_timeout_s
         self._without_room: set[str] = set()  # The hardware classes on which the default runs out of memory.
 
-    def trial(self, start: "StartTrial", hardware: Hardware) -> tuple[Trial, Bundle]:
+    def trial(self, start: StartTrial, hardware: Hardware) -> tuple[Trial, Bundle]:
         """Returns the trial, and the files that it needs. Without a proposal it is the inspection."""
         subject = self.subject
         if (proposal := start.proposal) is not None:
-            trial, bundle = self._plan.trial(proposal.point, hardware, start.fresh)
-            trial = replace(trial, rough=proposal.role == REFERENCE, hold_s=proposal.hold_s, draw=proposal.repeat)
-            trial = replace(trial, fill_batch=start.fill_batch, outputs=start.outputs)
-            return replace(trial, **vars(start.savings)), bundle
+            trial, bundle = self._plan.trial(proposal.point, hardware)
+            trial = replace(
+                trial, purpose=start.purpose, fresh=start.fresh, hold_s=proposal.hold_s, draw=proposal.repeat
+            )
+            return replace(trial, fill_batch=start.fill_batch, outputs=start.outputs, bars=start.bars), bundle
         models = setups(subject, [part.config for part in subject.parts.values()], hardware)
         if subject.is_remote:  # Its default is whatever it serves.
             models = tuple(ModelSetup(name) for name in subject.parts)
@@ -112,7 +110,7 @@ class SubjectStudy(Study):
             if not subject.is_triton
             else 0
         )
-        return replace(trial, gpu_count=gpu_count), subject.bundle
+        return replace(trial, gpu_count=gpu_count, purpose=start.purpose, fresh=start.fresh), subject.bundle
 
     @functools.cached_property
     def _first_plan(self) -> Plan:

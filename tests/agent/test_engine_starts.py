@@ -86,7 +86,7 @@ def test_a_start_goes_on_for_as_long_as_it_makes_progress(tmp_path, step, steps,
             await launcher.stop()
 
     failure = asyncio.run(start())
-    assert failure is None if words is None else failure.is_slow_load and words in failure.message
+    assert failure is None if words is None else failure.may_be_chance and words in failure.message
 
 
 @pytest.mark.parametrize(

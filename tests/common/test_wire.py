@@ -19,7 +19,8 @@ CLASSES = [
 
 @pytest.mark.parametrize("kind", CLASSES)
 def test_each_class_mirrors_its_message(kind):
-    assert set(kind.__struct_fields__) == set(getattr(pb, kind.__name__).DESCRIPTOR.fields_by_name)
+    fields = getattr(pb, kind.__name__).DESCRIPTOR.fields
+    assert set(kind.__struct_fields__) == {one.name for one in fields if not one.GetOptions().deprecated}
 
 
 def test_an_outcome_crosses_the_wire_whole():

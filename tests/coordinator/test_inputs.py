@@ -29,7 +29,7 @@ def sent(user, data, dims, document, **flags):
     if document is not None:
         (user.folder / "d").write_text(json.dumps(document))
     plan = plan_of(user.models, perf_analyzer_flags={"input-data": str(user.folder / "d"), **flags})
-    _, bundle = plan.trial(plan.space.first_point(), Hardware(), False)
+    _, bundle = plan.trial(plan.space.first_point(), Hardware())
     contents = (one if isinstance(one, bytes) else one.read_bytes() for _, one in bundle.blobs.values())
     rows = json.loads(next(one for one in contents if one.startswith(b'{"data"')))["data"]
     return [tensors.request_of(Load("m"), plan.models[0].served, row)[0][2][0].tolist() for row in rows]
@@ -157,7 +157,7 @@ def test_a_stream_has_prompts_and_tokens_only_where_it_has_text(user, given, giv
         with pytest.raises(InputError, match="Add `shape: IN:"):
             plan_of(user.models)
     plan = plan_of(user.models, perf_analyzer_flags={"shape": "IN:1"})
-    prompts = plan.trial(plan.space.first_point(), Hardware(), False)[0].loads[0].prompts
+    prompts = plan.trial(plan.space.first_point(), Hardware())[0].loads[0].prompts
     assert ((prompts.input_length, prompts.output_length), not prompts.without_tokens) == (lengths, has_tokens)
 
 

@@ -33,10 +33,3 @@ def test_any_quote_goes_and_the_cause_stays(source, quote):
         assert not [word for word in TELLING if word in text.lower()]
         assert "the maximum context length is 4096 tokens" in text and text.endswith("entirely")
     assert UsersText([Inputs()]).removed_from(result) == result
-
-
-def test_a_crash_stays_one_when_its_words_go(tmp_path):
-    (path := tmp_path / "rows").write_text("My stub died, and it is not healthy.")
-    result = Outcome(Failure(outcome.CRASHED, "The trial was cut short: a Python backend stub died."))
-    kept = UsersText([Inputs(sources={"rows": path})]).removed_from(result)
-    assert kept.failure.is_crash and "stub" not in kept.failure.message

@@ -13,7 +13,7 @@ from replay import SpaceStudy, goal_of, replay
 from tests.coordinator.test_search import SHAPES, model, space
 from tests.support.simulated import hardware_of
 from tritune.common import outcome
-from tritune.common.outcome import Failure, Outcome
+from tritune.common.outcome import Cause, Failure, Outcome
 from tritune.common.points import CURVE, SEARCH, Proposal
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.records import Measurement
@@ -24,13 +24,15 @@ from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.state import SweepState
 
 GRID = space((1, 8), SHAPES[3:6], written=True)
-SLOW_START = Failure(outcome.TIMEOUT, "Starting Triton did not end within 3 s.", whole_variant=True)
-SLOW_LOAD = Failure(outcome.TIMEOUT, "Loading did not end within 6 s.", whole_variant=True)
+SLOW_START = Failure(
+    outcome.TIMEOUT, "Starting Triton did not end within 3 s.", whole_variant=True, cause=Cause.SLOW_SERVER
+)
+SLOW_LOAD = Failure(outcome.TIMEOUT, "Loading did not end within 6 s.", whole_variant=True, cause=Cause.SLOW_START)
 FAULTS = [
     SLOW_START,
     SLOW_LOAD,
-    Failure(outcome.CRASHED, "The stub died.", server_died=True),
-    Failure(outcome.MODEL_ERROR, "All requests failed.", stays_broken=True),
+    Failure(outcome.CRASHED, "The stub died.", cause=Cause.DIED),
+    Failure(outcome.MODEL_ERROR, "All requests failed.", cause=Cause.STAYS_BROKEN),
     Failure(outcome.HOST, "The disk is full."),
     Failure(outcome.OUT_OF_MEMORY, "It does not fit.", whole_variant=True),
     Failure(outcome.UNSTABLE, "It never settled."),

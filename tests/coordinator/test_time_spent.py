@@ -9,6 +9,7 @@ import pytest
 from simulated_host import SimulatedHost, Unruly
 from simulated_sweep import sweep
 from tritune.common.points import CONFIRM, CURVE, HOLD, SEARCH
+from tritune.common.trial import Purpose
 from tritune.coordinator import words
 from tritune.coordinator.report import certainty
 from tritune.coordinator.report.timeline import timeline
@@ -66,12 +67,15 @@ def test_rivals_and_the_winner_get_more_repeats_where_readings_scatter():
 
 
 def test_only_loads_that_the_search_chose_may_be_cut_short(guided):
-    last = starts(guided, SEARCH)[-1].savings
+    last = starts(guided, SEARCH)[-1]
     assert any(bar.is_missed({"perf_latency_p99": 120}) for bar in last.bars)
     assert not any(bar.is_missed({"perf_latency_p99": 105}) for bar in last.bars)
-    assert not any(start.savings.bars for start in starts(guided, CONFIRM, HOLD))
-    assert not any(start.savings.bars for start in starts(sweep(STAGED, latency_budget=100, concurrency=[8]), SEARCH))
-    assert all(start.savings.brief == start.proposal.point.variant.is_default for start in starts(guided, CONFIRM))
+    assert not any(start.bars for start in starts(guided, CONFIRM, HOLD))
+    assert not any(start.bars for start in starts(sweep(STAGED, latency_budget=100, concurrency=[8]), SEARCH))
+    assert all(
+        (start.purpose is Purpose.SEARCH) == start.proposal.point.variant.is_default
+        for start in starts(guided, CONFIRM)
+    )
 
 
 @pytest.mark.parametrize("seed", [1, 2])

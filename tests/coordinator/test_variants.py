@@ -107,7 +107,7 @@ def test_a_written_group_changes_one_group_and_only_what_it_names(user, group, e
 
 
 def placed_gpus(plan):
-    trials = (plan.trial(plan.space.points(one, [[1]])[0], FOUR_GPUS, False)[0] for one in plan.space.variants())
+    trials = (plan.trial(plan.space.points(one, [[1]])[0], FOUR_GPUS)[0] for one in plan.space.variants())
     return {one.gpu_count: list(model_config.parse(one.models[0].config).instance_group[0].gpus) for one in trials}
 
 

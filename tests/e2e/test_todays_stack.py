@@ -64,7 +64,7 @@ def test_a_wrapper_that_always_exits_with_0_hides_no_failure_and_intervals_are_r
 @pytest.mark.parametrize(("version", "is_allowed"), [("2.68.0", False), ("2.69.0", True), ("3.0.0dev", True)])
 def test_shared_memory_gets_what_that_triton_and_docker_need(user, version, is_allowed):
     plan = plan_of(sleeper(user.models), perf_analyzer_flags={"shared-memory": "cuda"}, triton_launch_mode="docker")
-    server = plan.trial(plan.space.first_point(), Hardware(triton=version), False)[0].server
+    server = plan.trial(plan.space.first_point(), Hardware(triton=version))[0].server
     assert (Flag("allow-client-shm", "true") in server.flags) == is_allowed
     assert json.loads(server.docker.arguments_json) == {"ipc_mode": "host", "pid_mode": "host"}
 

@@ -15,7 +15,7 @@ from simulated_sweep import Swept
 from tritune.agent.measure.outputs import generated_text
 from tritune.common import outcome
 from tritune.common.answers import Answer, Answers
-from tritune.common.outcome import Conditions, Failure, LoadResult, LongestPrompt, Outcome
+from tritune.common.outcome import Cause, Conditions, Failure, LoadResult, LongestPrompt, Outcome
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.config.load import load
 from tritune.coordinator.plan.subject import subjects
@@ -46,7 +46,7 @@ class Engine:
 
     def run(self, slot, trial):
         command, load_s = trial.server.command, 0.0
-        if self._running.get(slot, [None])[0] != command or (trial.repeat and not trial.keeps_server):
+        if self._running.get(slot, [None])[0] != command or trial.fresh:
             self.starts.append(command)
             self._running[slot], load_s = (command, len(self.starts)), START_S
         self._trials += 1
@@ -66,7 +66,7 @@ class Engine:
         if given.slots > self.most_slots:
             return Outcome(Failure(outcome.OUT_OF_MEMORY, "It ran out of memory.", whole_variant=True))
         if self._trials in self.dies_at:
-            return Outcome(Failure(outcome.CRASHED, "It died.", server_died=True), seconds=1)
+            return Outcome(Failure(outcome.CRASHED, "It died.", cause=Cause.DIED), seconds=1)
         if trial.outputs:
             return Outcome(answers=(self._answers(given, trial.outputs[0]),), seconds=2)
         return self._measure(given, trial, server_id) if trial.loads else Outcome()

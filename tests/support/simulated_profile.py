@@ -15,13 +15,14 @@ def use_hosts(monkeypatch, *models, seed=0):
     hardware = {name: Hardware(cpu="simulated", cores=2 + 2 * number) for number, name in enumerate(hosts)}
     joins = [(0.0, events.SlotJoined(name, hardware[name])) for name in hosts]
 
-    def answer(start, now):
-        return hosts[start.slot].run(start.study.trial(start, hardware[start.slot])[0], now)
-
     async def measure(options, subjects, checkpoint, *_):
         journal = Journal(checkpoint)
-        studies = [SubjectStudy(subject, journal) for subject in subjects]
-        log = machine.drive(studies, journal, answer, 0, options.time_budget, surprises=joins)
+        studies = {subject.name: SubjectStudy(subject, journal) for subject in subjects}
+
+        def answer(start, now):
+            return hosts[start.slot].run(studies[start.subject].trial(start, hardware[start.slot])[0], now)
+
+        log = machine.drive(list(studies.values()), journal, answer, 0, options.time_budget, surprises=joins)
         checkpoint.write(log.saved)
         return log.state, None
 

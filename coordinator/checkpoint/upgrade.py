@@ -1,0 +1,94 @@
+"""Turns the records of earlier releases into today's as they are read, so that other code meets only one form."""
+
+import re
+from collections import defaultdict
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tritune.common import model_config
+from tritune.common.metrics import THROUGHPUT
+from tritune.common.outcome import CRASHED, TIMEOUT, Cause, Failure, LoadResult
+from tritune.common.points import Demand, ModelVariant
+from tritune.coordinator.checkpoint.records import Measurement, NamedVariant
+from tritune.coordinator.ranking.outputs import Check, batch_limits
+
+_Limits = tuple[int, ...]
+
+# Up to 0.2.0 a failure had no cause, and these words stood for it.
+_CAUSES_OF_TIMEOUTS = {"The model hangs": Cause.HUNG, "Starting Triton": Cause.SLOW_SERVER, "Loading": Cause.SLOW_START}
+_DEATH = re.compile(r"is not healthy|stub died|Triton ended with")
+
+
+class _StoredFailure(Struct):
+    cause: str | None = None
+    server_died: bool = False
+    stays_broken: bool = False
+
+
+class _StoredOutcome(Struct):
+    failure: _StoredFailure
+
+
+class _StoredMeasurement(Struct):
+    outcome: _StoredOutcome
+
+
+def measurement(record: Measurement, payload: bytes) -> Measurement:
+    """Returns a measurement with all that today's have. `payload` is the record as it was stored."""
+    outcome = record.outcome
+    if failure := outcome.failure:
+        stored = msgspec.msgpack.decode(payload, type=_StoredMeasurement).outcome.failure
+        if stored.cause is not None:
+            return record
+        return replace(record, outcome=replace(outcome, failure=replace(failure, cause=_cause(failure, stored))))
+    demands = (demand for demand in record.demands if demand.batch_size)
+    return replace(record, outcome=replace(outcome, loads=tuple(map(_load_result, outcome.loads, demands))))
+
+
+def _cause(failure: Failure, stored: _StoredFailure) -> Cause:
+    if stored.stays_broken:
+        return Cause.STAYS_BROKEN
+    if failure.kind == CRASHED and (stored.server_died or _DEATH.search(failure.explain())):
+        return Cause.DIED
+    causes = (cause for words, cause in _CAUSES_OF_TIMEOUTS.items() if failure.message.startswith(words))
+    return next(causes, Cause.NONE) if failure.kind == TIMEOUT else Cause.NONE
+
+
+def _load_result(load: LoadResult, demand: Demand) -> LoadResult:
+    """0.1.0 did not store a reading's seconds, and 0.2.0 not the rate that an open loop completed."""
+    if not load.seconds and load.metrics.get(THROUGHPUT):
+        load = replace(load, seconds=load.requests * demand.batch_size / load.metrics[THROUGHPUT])
+    if demand.arrivals and load.seconds and not load.completed_rate:
+        load = replace(load, completed_rate=load.requests / load.seconds)
+    return load
+
+
+class PreferredSizes:
+    """Gives variants their preferred batch size, which releases up to 0.2.0 stored only within the config."""
+
+    def __init__(self) -> None:
+        # From an output key and the batch limits that a check was stored under, to the limits that it stands for.
+        self._moved: dict[tuple[str, _Limits], set[_Limits]] = defaultdict(set)
+
+    def variant(self, named: NamedVariant) -> NamedVariant:
+        if not any("preferred_batch_size" in text for text in named.configs):
+            return named
+        variant = replace(named.variant, models=tuple(map(_with_size, named.variant.models, named.configs)))
+        if batch_limits(variant) != batch_limits(named.variant):
+            self._moved[named.output_key, batch_limits(named.variant)].add(batch_limits(variant))
+        return replace(named, variant=variant)
+
+    def checks(self, check: Check) -> list[Check]:
+        """Returns an output check, and a copy for each variant that was checked under another batch limit."""
+        moved = self._moved.get((check.settings, check.batch_limits), ())
+        return [check, *(replace(check, batch_limits=limits) for limits in moved)]
+
+
+def _with_size(model: ModelVariant, text: str) -> ModelVariant:
+    if model.preferred_size or "preferred_batch_size" not in text:
+        return model
+    config = model_config.parse(text)
+    config.max_batch_size = model.max_batch_size  # Triton may have filled it in.
+    return replace(model, preferred_size=model_config.preferred_size(config))
