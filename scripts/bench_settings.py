@@ -21,7 +21,6 @@ from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.guided import GuidedSearch
 from tritune.coordinator.search.proposer import Proposer
-from tritune.coordinator.search.strategy import Strategy
 
 NOISE = 0.03
 MEASUREMENTS = 40

@@ -18,7 +18,7 @@ from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.records import Model, NamedVariant, Sweep, variant_id
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.member import Member
-from tritune.coordinator.plan.strategies import proposer_of
+from tritune.coordinator.plan.stages import proposer_of
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading

@@ -37,10 +37,10 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
             first_plan.subject.hash_files()
         served = earliest_configs(first_plan.subject, contents) if is_stored else {}
         plan = Plan(first_plan.subject, served, terminal.warn) if served else first_plan
-        space, strategy = plan.space, plan.proposer.strategy
+        space, sampler = plan.space, plan.proposer.sampler
         work = holds_s = 0.0
         terminal.say(
-            f"{plan.subject.name}: {strategy.description}, over {words.plural(space.count_variants(), 'config')}"
+            f"{plan.subject.name}: {sampler.description}, over {words.plural(space.count_variants(), 'config')}"
         )
         for line in (
             *map(_describe_member, space.members),

@@ -33,7 +33,7 @@ from tritune.coordinator.plan.files import Bundle, Source
 from tritune.coordinator.plan.goal import model_goal_of
 from tritune.coordinator.plan.loads import arrivals_of, entry_of, open_entry
 from tritune.coordinator.plan.presentation import presentation_of
-from tritune.coordinator.plan.strategies import proposer_of
+from tritune.coordinator.plan.stages import proposer_of
 from tritune.coordinator.plan.streams import stream_of
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.ranking.goal import Goal, ModelGoal
@@ -157,7 +157,7 @@ class Plan:
     def sweep(self, context: str) -> Sweep:
         subject, space = self.subject, self.space
         keys = [[base.key for base in (member.default, *member.variants)] for member in space.members]
-        method = (self.proposer.strategy.stored_name, subject.lead.early_exit_enable)
+        method = (self.proposer.sampler.stored_name, subject.lead.early_exit_enable)
         searched = [context, keys, list(map(_stored_entry, space.entries)), space.gpu_counts, method]
         # A sweep without such settings keeps the scope that 0.1.0 gave it.
         overlays = [
@@ -360,7 +360,7 @@ class Plan:
             self.skipped.append((what, reason))
 
     def _check_size(self) -> None:
-        space, whole = self.space, self.proposer.strategy.is_exhaustive
+        space, whole = self.space, self.proposer.is_grid
         # An open-loop search takes a few rates for each variant, however wide their range.
         loads = (1 if entry.arrivals and not entry.loads_written else len(entry.ladder) for entry in space.entries)
         sizes = (count * len(e.batch_sizes) * len(e.lengths) for count, e in zip(loads, space.entries, strict=True))

@@ -16,6 +16,7 @@ from tritune.common.points import FIRST_HOLD, POISSON, Point, Variant
 from tritune.coordinator.ranking import averages, bounds, crashes, trends
 from tritune.coordinator.ranking.goal import Goal, Limit
 from tritune.coordinator.ranking.history import History, Record
+from tritune.coordinator.ranking.margin import keeps_margins
 from tritune.coordinator.ranking.pooling import Interval, Pool
 from tritune.coordinator.ranking.proof import LONGEST_HOLD_S, Proof, counted_tail, prove
 from tritune.coordinator.ranking.reading import RARE_ERRORS
@@ -24,7 +25,6 @@ from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.trends import Rise
 
 _LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
-_MARGIN_AFTER_REPEATS = 0.75  # Of what a first reading under Poisson arrivals must have to spare.
 _FEWEST_LETDOWNS = 6
 _FEWEST_ATTEMPTS = 100
 _LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S  # Outlasting a crash must still fit into the longest hold.
@@ -132,9 +132,7 @@ class _Judge:
         row = replace(row, sustained=tuple(map(fmean, zip(*(one.sustained for one in readings), strict=False))))
         if sum(failure.kind == FELL_BEHIND for failure in failures) > 1:  # The load generator cannot confirm this load.
             row = _doubt(row)
-        share = _MARGIN_AFTER_REPEATS if any(pools[0].readings) else 1.0
-        random = ((x, expected[i]) for i, x in goal.limits() if passes and point.demands[i].arrivals == POISSON)
-        if any(limit.spare(own[limit.tag]) < share * limit.random_margin(own) for limit, own in random):
+        if point.demands[0].arrivals == POISSON and not keeps_margins(goal, point, expected):
             row = _doubt(row)
         if any(pools[0].readings):
             return self._repeated(row, pools, record.held_s)
@@ -150,7 +148,7 @@ class _Judge:
         is_against = any(proof.is_against for proof in proofs) or any(one.overloaded for one in pools[0].counted)
         if pools[0].is_averaged:
             is_against |= any(averages.may_break(self.history, row.point, *limited) for limited in goal.limits())
-        if is_against or not goal.keeps_margins(row.expected):
+        if is_against or not keeps_margins(goal, row.point, row.expected):
             row = _doubt(row)
         rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))
         will_break = any(rise.goes_on and _bears_on(rise, limit) for _, rise in rises for _, limit in goal.limits())
@@ -199,15 +197,16 @@ class _Optimism:
             values = ((first[entry].get(limit.tag), row.figures[entry].get(limit.tag)) for first, row in pairs)
             found = [after / before for before, after in values if before and after]
             ratios[entry, limit] = (max if limit.is_max else min)(1.0, median(found or [1.0]))
-            ratios[entry, limit] *= history.host_allowance ** ((1 if limit.is_max else -1) * bool(limit.margin))
+            if METRICS[limit.tag].is_timing:
+                ratios[entry, limit] *= history.host_allowance if limit.is_max else 1 / history.host_allowance
         return cls(max(_LEAST_LUCK, median(gaps or [0.0])), ratios)
 
     def sober(self, row: Estimate, goal: Goal) -> Estimate:
-        keeps_margins = row.passes and all(
-            limit.spare(row.expected[entry][limit.tag] * self.ratios[entry, limit]) >= limit.margin
-            for entry, limit in goal.limits()
-        )
-        return replace(row if keeps_margins else _doubt(row), luck=self.score)
+        """Returns a point that was never repeated, as it is likely to turn out."""
+        likely = [dict(figures) for figures in row.expected]
+        for (entry, limit), ratio in self.ratios.items() if row.passes else ():
+            likely[entry][limit.tag] = row.expected[entry][limit.tag] * ratio
+        return replace(row if keeps_margins(goal, row.point, likely) else _doubt(row), luck=self.score)
 
 
 def steady_ceiling(history: History, rows: Iterable[Estimate], point: Point) -> float:

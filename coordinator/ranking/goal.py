@@ -7,13 +7,10 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tritune.common.metrics import (
-    AVERAGE_LATENCY,
-    FIRST_TOKEN,
     GOODPUT,
     METRICS,
     OUTPUT_AGREEMENT,
     OUTPUT_TAGS,
-    QUEUE,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
     TOKENS_PER_GPU,
@@ -25,11 +22,6 @@ Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
 MUST_BE_ADMITTED = "must_be_admitted"
 _RATES = (THROUGHPUT, TOKEN_THROUGHPUT, TOKENS_PER_GPU)
 SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
-TIMING_MARGIN = 0.03  # A long run meets slower moments than a short one, so timings keep this much in hand.
-WIDE_MARGIN = 0.05  # A percentile can seldom be proved with less to spare.
-# Under Poisson arrivals, a percentile needs more to spare the more of its tail is queueing. These make that about a
-# tenth of the rate, which is how far one minute's queues differ from the next.
-_LEAST_RANDOM_MARGIN, _MARGIN_PER_TAIL, _MOST_RANDOM_MARGIN = 0.04, 0.55, 0.3
 
 
 def unmarked(figures: Figures) -> list[dict[str, float]]:
@@ -54,25 +46,6 @@ class Limit(Struct, frozen=True):
     def is_floor_on_load(self) -> bool:
         """Returns whether more load helps to keep it. Each user's tokens come more slowly under more."""
         return not self.is_max and METRICS[self.tag].is_timing and self.tag != TOKENS_PER_USER
-
-    @property
-    def margin(self) -> float:
-        return TIMING_MARGIN if METRICS[self.tag].is_timing else 0.0
-
-    @property
-    def search_margin(self) -> float:
-        """Returns what a search should leave to spare, so that confirmation is likely to agree."""
-        return WIDE_MARGIN if METRICS[self.tag].percentile else self.margin
-
-    def random_margin(self, figures: Mapping[str, float]) -> float:
-        """Returns what a first reading under Poisson arrivals must have to spare."""
-        if not (percentile := METRICS[self.tag].percentile):
-            return self.margin
-        p90, p99 = (figures.get(f"{percentile[0]}_{name}") for name in ("p90", "p99"))
-        tail = 1 - p90 / p99 if p90 and p99 else 0.0
-        queueing = figures.get(QUEUE, 0.0) / figures.get(AVERAGE_LATENCY, math.inf)
-        queueing = 1.0 if percentile[0] == FIRST_TOKEN else queueing  # Its tail is nearly all waiting.
-        return min(max(WIDE_MARGIN, _LEAST_RANDOM_MARGIN + _MARGIN_PER_TAIL * tail * queueing), _MOST_RANDOM_MARGIN)
 
 
 class ModelGoal(Struct, frozen=True):
@@ -178,17 +151,5 @@ class Goal(Struct, frozen=True):
         broken = sum(max(0.0, margin(limit, own) - limit.spare(own[limit.tag])) for limit, own in read)
         return broken + (not self.admits_outputs(figures))  # Other outputs count as much as a limit broken twice over.
 
-    def keeps_margins(self, figures: Figures) -> bool:
-        return self.passes(figures) and all(x.spare(figures[i][x.tag]) >= x.margin for i, x in self.limits())
-
     def absent_objectives(self, figures: Figures) -> list[str]:
         return [tag for index, tag, _ in self.terms() if tag not in figures[index]]
-
-    def latency_headroom(self, figures: Figures, entry: int) -> float | None:
-        """Returns the factor by which a model's times may grow, or None where nothing limits them."""
-        ratios = [
-            limit.bound * (1 - limit.margin - limit.search_margin) / max(figures[entry][limit.tag], SMALLEST_VALUE)
-            for limit in self.models[entry].limits
-            if limit.is_max and METRICS[limit.tag].unit == "ms" and limit.tag in figures[entry]
-        ]
-        return min(ratios, default=None)

@@ -14,7 +14,14 @@ _STEP_S = (2.0, 30.0)  # Each step is saved and judged, so a hold that is going 
 _SPARE = 1.05  # A step that falls just short would need another.
 _TIMES_AS_LONG = 3  # For a hold in which something rose, to see whether it levels off.
 _MOST_STEPS_WITHOUT_GAIN = 12  # A recorded table gives an ordinary reading for each step.
-_DEAR_S = 15.0
+_MOST_HELD = 5  # Points.
+_MOST_CRASHING = 20  # Variants. Where so many crash, the next will too.
+
+
+def has_given_up(history: History) -> bool:
+    """Returns whether no further point will be held."""
+    held = sum(bool(record.hold_steps) for record in history.records.values())
+    return held >= _MOST_HELD or len(history.crashes) > _MOST_CRASHING
 
 
 @dataclass(frozen=True)
@@ -33,10 +40,6 @@ class Hold:
             least_s = max(least_s, _TIMES_AS_LONG * min(least_s, USUAL_HOLD_S))
         is_provable = row.standing == Standing.SOUND and row.held_s + row.needs_s <= max(LONGEST_HOLD_S, least_s)
         return max(0.0, least_s - row.held_s, _SPARE * row.needs_s if is_provable else 0.0)
-
-    def is_dear(self, row: Estimate) -> bool:
-        """Returns whether late requests make a point's proof much longer than it would be with more to spare."""
-        return self.seconds_left(row) > max(row.fewest_s, self.least_s - row.held_s) + _DEAR_S
 
     def next_step(self, history: History, row: Estimate, time_left_s: float = math.inf) -> list[Proposal]:
         steps = history.records[row.point].hold_steps

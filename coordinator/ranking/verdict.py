@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tritune.common.metrics import PER_GPU, THROUGHPUT
+from tritune.common.metrics import METRICS, PER_GPU, THROUGHPUT
 from tritune.common.points import Point, Variant
 from tritune.coordinator.ranking.estimates import Estimate, Standing, estimates
 from tritune.coordinator.ranking.gains import is_better
@@ -53,7 +53,7 @@ def judge_again(history: History, goal: Goal, swept: Goal) -> Verdict:
     if goal == swept or (winner := verdict.winner) is None:
         return verdict
     # Doubts that remain without the limits on timings have another cause, such as errors or crashes.
-    untimed = (replace(one, limits=tuple(limit for limit in one.limits if not limit.margin)) for one in goal.models)
+    untimed = (replace(one, limits=tuple(x for x in one.limits if not METRICS[x.tag].is_timing)) for one in goal.models)
     trusted = _points_with(Standing.SOUND, history, Goal(tuple(untimed)))
     unweighed = trusted - _points_with(Standing.DOUBTFUL, history, swept)
     doubted = (row for row in rows if row.standing == Standing.DOUBTFUL and row.point in unweighed)

@@ -12,10 +12,10 @@ from tritune.coordinator import words
 from tritune.coordinator.ranking import bounds, crashes
 from tritune.coordinator.ranking.estimates import Estimate, Standing, pools_of
 from tritune.coordinator.ranking.goal import Limit
+from tritune.coordinator.ranking.hold import has_given_up
 from tritune.coordinator.ranking.pooling import Pool
 from tritune.coordinator.ranking.proof import LONGEST_HOLD_S, counted_tail
 from tritune.coordinator.report.results import Ranking, Result
-from tritune.coordinator.search import candidate
 
 _SPARE = 1.1  # So that a hold of the length that is advised does not fall just short.
 _RUN_THE_COMMAND = "To confirm it, or to find a better one, run the command that is given, and allow it enough time."
@@ -74,7 +74,7 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
     known = [text for entry, limit in ranking.goal.limits() if (text := _what_is_known(pools[entry], limit))]
     whole_s = max(asked_s, row.held_s + row.needs_s)
     is_new_goal = result.goal != result.sweep.goal
-    if not (row.held_s or is_new_goal) and candidate.has_given_up(history):
+    if not (row.held_s or is_new_goal) and has_given_up(history):
         cause = (
             "It was not held under load, because the better choices that were tried first crashed or broke a "
             "constraint."

@@ -1,31 +1,31 @@
 """The history as a search should see it: what each first reading says about a long run."""
 
-import copy
-from statistics import fmean, median
+import math
+from statistics import fmean
 
 from msgspec.structs import replace
 
 from tritune.common import outcome
-from tritune.common.metrics import LATENCY, METRICS, OUTPUT_TAGS, P99
-from tritune.common.points import SEARCH, Point, Proposal
+from tritune.common.metrics import METRICS, OUTPUT_TAGS, P99
+from tritune.common.points import CURVE, SEARCH, Point, Proposal, Variant
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.stalls import MEDIAN, PERCENTILES, find_stalls
-from tritune.coordinator.ranking.tails import tail_of
+from tritune.coordinator.ranking.verdict import TIE
+from tritune.coordinator.search.problem import Merit, Problem
 
 _CRASH = Reading(
     failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, cause=outcome.Cause.DIED)
 )
-_FEWEST_LETDOWNS = 3
 _FALLS_SHORT = 0.92  # Of the throughput that the first reading had.
 _LETDOWN = 1.15  # Times the percentile that the first reading had.
 
 
 def as_expected(history: History, goal: Goal) -> History:
     """Each reading gets the tail that it is likely to have missed, and every point of a config that crashed fails."""
-    stalls, gaps = find_stalls(history), _missed_tails(history, goal)
-    if not (stalls.count or gaps or history.crashes or history.host_allowance > 1 or _outputs_matter(history, goal)):
+    stalls = find_stalls(history)
+    if not (stalls.count or history.crashes or history.host_allowance > 1 or _outputs_matter(history, goal)):
         return history
     limited = {limit.tag for _, limit in goal.limits() if limit.tag in PERCENTILES}
     view = History(history.outputs)
@@ -36,11 +36,6 @@ def as_expected(history: History, goal: Goal) -> History:
                 reading = _CRASH
             elif _is_adjusted(goal, point, reading):
                 figures = stalls.expected(point, reading)
-                usual_ms = figures[MEDIAN]
-                tails = {
-                    tag: max(figures[tag], min(usual_ms + gap, usual_ms * ratio)) for tag, (gap, ratio) in gaps.items()
-                }
-                figures = figures | tails
                 allowed = {tag: figures[tag] * history.host_allowance for tag in limited if tag in figures}
                 reading = replace(reading, figures=(figures | allowed,))
             reading = _with_outputs(history, point, reading)
@@ -74,17 +69,6 @@ def without_luck(history: History, point: Point, first: Reading) -> Reading:
     return repeated if has_longer_tail or repeated.throughput < _FALLS_SHORT * first.throughput else first
 
 
-def with_outputs(history: History, goal: Goal) -> History:
-    """Returns the readings as they are, but with what the output checks found."""
-    if not _outputs_matter(history, goal):
-        return history
-    view = copy.copy(history)
-    view.records = {point: copy.copy(record) for point, record in history.records.items()}
-    for point, record in view.records.items():
-        record.readings = {repeat: _with_outputs(history, point, one) for repeat, one in record.readings.items()}
-    return view
-
-
 def _is_adjusted(goal: Goal, point: Point, reading: Reading) -> bool:
     """A walk starts over with each change of the view, so it keeps its readings where it can.
 
@@ -105,24 +89,15 @@ def _with_outputs(history: History, point: Point, reading: Reading) -> Reading:
     return replace(reading, figures=history.outputs.annotate(point.variant, reading.figures))
 
 
-def _missed_tails(history: History, goal: Goal) -> dict[str, tuple[float, float]]:
-    """Returns how far tails lay above their medians, as a gap and a ratio, where several finalists broke a limit."""
-    repeated = [record for record in history.records.values() if any(record.readings) and record.first]
-    gaps = {}
-    for limit in (
-        limit for _, limit in goal.limits() if limit.tag in PERCENTILES and limit.is_max and not goal.models[1:]
-    ):
-        found = []
-        for record in repeated:
-            tail = tail_of((one.loads[0] for one in record.counted.values() if one.loads), LATENCY)
-            first_ms = record.first.figures[0].get(limit.tag) if record.first and record.first.figures else None
-            if tail and first_ms:
-                pooled_ms = tail.histogram.quantile(PERCENTILES[limit.tag])
-                if pooled_ms > _LETDOWN * first_ms and limit.spare(pooled_ms) < limit.margin:
-                    found.append((pooled_ms, tail.histogram.quantile(0.5)))
-        if len(found) >= _FEWEST_LETDOWNS:
-            gaps[limit.tag] = (
-                median(tail - usual for tail, usual in found),
-                median(tail / usual for tail, usual in found),
-            )
-    return gaps
+def leading_points(problem: Problem, history: History) -> dict[Variant, Point]:
+    """Returns each variant's best point by its first reading, best first. On a plateau that is the lightest load."""
+    readings = ((point, reading) for point, reading in history.firsts(SEARCH, CURVE) if not reading.failure)
+    ranked = sorted(((problem.merit(reading), point) for point, reading in readings), reverse=True)
+    best: dict[Variant, tuple[Merit, Point]] = {}
+    for merit, point in ranked:
+        top, chosen = best.setdefault(point.variant, (merit, point))
+        # The further the load falls, the more of a gain may be given up for the shorter wait.
+        doublings = math.log2(chosen.load / point.load) if 0 < point.load < chosen.load else 0.0
+        if doublings and merit >= (top.slack, top.score - max(1.0, doublings) * TIE / 2):
+            best[point.variant] = (top, point)
+    return {variant: point for variant, (_, point) in best.items()}

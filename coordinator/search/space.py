@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tritune.common.load_shape import LoadShape
 from tritune.common.points import Demand, ModelVariant, Point, Variant
 from tritune.coordinator.engines.member import Member
 
@@ -30,6 +31,10 @@ class Entry:
     log_rate: float = 0.0
     replay_s: float = 0.0
     share: float = 0.0  # Among models that share a GPU, the rates keep these proportions, if all have one.
+
+    @property
+    def shape(self) -> LoadShape:
+        return self.demand(1, 1).shape
 
     def demand(self, load: float, batch_size: int) -> Demand:
         concurrency, rate = (0, load) if self.is_rate else (round(load), 0)
@@ -59,6 +64,10 @@ class Space:
     @property
     def is_open_loop(self) -> bool:
         return any(entry.arrivals for entry in self.entries)
+
+    @property
+    def searches_loads(self) -> bool:
+        return not all(entry.loads_written for entry in self.entries)
 
     @property
     def is_single(self) -> bool:
@@ -148,6 +157,23 @@ class Space:
         )
         points = (Point(variant, combination) for combination in itertools.product(*demands))
         return [point for point in points if self._exists(point)]
+
+    def scaled(self, point: Point, factor: float) -> Point:
+        """Returns a point with its automatic loads multiplied by a factor. A list of the user's gets no others."""
+        pairs = zip(self.entries, point.demands, strict=True)
+        demands = (one if entry.loads_written else one.at(entry.nearest(one.load * factor)) for entry, one in pairs)
+        return Point(point.variant, tuple(demands))
+
+    def at_each_level(self, point: Point) -> list[Point]:
+        """Returns a point at each level that its loads can have. Those of several models keep their proportions."""
+        pairs = list(zip(self.entries, point.demands, strict=True))
+        if len(pairs) == 1:
+            levels: list[tuple[Demand, ...]] = [(point.demands[0].at(load),) for load in self.entries[0].loads]
+        else:
+            entry, demand = max(pairs, key=lambda pair: (len(pair[0].loads) > 1, pair[1].load))
+            factors = [load / demand.load for load in entry.loads if demand.load]
+            levels = [tuple(own.at(one.nearest(own.load * factor)) for one, own in pairs) for factor in factors]
+        return list(filter(self.allows, (Point(point.variant, demands) for demands in levels)))
 
     def with_fitting_members(self, variant: Variant) -> Variant:
         """Returns the variant with each member's max_batch_size as its callers need it."""

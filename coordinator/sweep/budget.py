@@ -7,8 +7,8 @@ from statistics import median
 from tritune.common.points import HOLD, Proposal
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.search.confirm import Clock
 from tritune.coordinator.search.proposer import Proposer
+from tritune.coordinator.search.stages.stage import Clock
 
 # Confirmation gets what it is likely to need, within these shares of a subject's time.
 _LEAST_RESERVE, _MOST_RESERVE = 0.4, 0.7
@@ -52,7 +52,7 @@ class Budget:
         repeat_s = median(self._repeats) if self._repeats else REPEAT_COST * median(self._points or [0.0])
         clock = Clock(self.is_search_over, self._deadline - now, repeat_s)
         if proposer.confirmation and not self.is_search_over and now - self._estimated_at > _ESTIMATE_EVERY_S:
-            verdict = judge(history, proposer.strategy.goal)
+            verdict = judge(history, proposer.problem.goal)
             needed_s = proposer.confirmation.reserve_s(verdict, clock) + _USUAL_REPEATS * repeat_s
             self._reserve_s = min(max(needed_s, _LEAST_RESERVE * self.share_s), _MOST_RESERVE * self.share_s)
             self._estimated_at = now

@@ -22,8 +22,8 @@ from tritune.coordinator.ranking.outputs import OutputFindings
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search import start_failures
-from tritune.coordinator.search.confirm import Clock
 from tritune.coordinator.search.proposer import Proposer
+from tritune.coordinator.search.stages.stage import Clock, Context
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.controls import Controls
 from tritune.coordinator.sweep.output_checks import OutputChecker
@@ -42,22 +42,22 @@ class Campaign:
         self.study, self.hardware, self._journal, self.budget = study, hardware, journal, budget
         self.proposer, self._options, self._lessons = self._new_proposer(), study.options, study.lessons
         tolerance = self._options.slow_host_tolerance / 100
-        strategy = self.proposer.strategy
+        problem = self.proposer.problem
         always_gpus = self._options.always_report_gpu_metrics
-        self._builder = HistoryBuilder(journal.contents, strategy.goal, self._output_findings(), always_gpus)
+        self._builder = HistoryBuilder(journal.contents, problem.goal, self._output_findings(), always_gpus)
         self.history = self._builder.history
         self.history.note_load(study.first_load_s)
-        self.history.is_of_engine = strategy.space.is_one_engine
-        has_start_left = (lambda: self.history.loads < strategy.most_slow_loads) if strategy.spares_starts else None
-        self.controls = Controls(strategy.space.control_point(), tolerance, budget, self.may_run, has_start_left)
-        self.checker = OutputChecker(study, hardware.class_id, strategy, self.history, journal)
+        self.history.is_of_engine = problem.space.is_one_engine
+        has_start_left = (lambda: self.history.loads < self.proposer.max_starts) if self.history.is_of_engine else None
+        self.controls = Controls(problem.space.control_point(), tolerance, budget, self.may_run, has_start_left)
+        self.checker = OutputChecker(study, hardware.class_id, self.proposer, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.
         self.unfair: Counter[str] = Counter()  # Stored readings that an earlier release took wrongly, by the reason.
         self._proposals: dict[str, Proposal] = {}  # Of this run, by key.
         self._broken: dict[Variant, Failure] = {}
         if failure := study.default_failures.get(hardware.class_id):  # The inspection has just spent a start on that.
-            self._broken[self.proposer.strategy.space.default] = failure
+            self._broken[self.proposer.problem.space.default] = failure
         self._crashes: Counter[Point] = Counter()
         self._given_another_start: set[Variant] = set()
         self._numbers = itertools.count()
@@ -69,7 +69,7 @@ class Campaign:
 
     @property
     def is_hopeless(self) -> bool:
-        automatic = not any(member.written for member in self.proposer.strategy.space.members)
+        automatic = not any(member.written for member in self.proposer.problem.space.members)
         barren = not self.history.has_result and len(self.history.by_variant) > _MOST_BARREN_VARIANTS and automatic
         return bool(self.absent) or (barren and not self.history.pending)
 
@@ -87,16 +87,20 @@ class Campaign:
         self.is_out_of_starts = True
         if (confirmation := self.proposer.confirmation) is None:
             return []
-        ranked = judge(self.history, self.proposer.strategy.goal).by_variant
+        ranked = judge(self.history, self.proposer.problem.goal).by_variant
         best = next((one for one in ranked if one not in self._broken and self._can_serve(one)), None)
-        return confirmation.propose(self.history.of_variant(best), clock, best) if best else []
+        return (
+            confirmation.propose(Context(self.proposer.problem, self.history.of_variant(best), best, clock))
+            if best
+            else []
+        )
 
     def may_start(self, variant: Variant) -> bool:
         """Returns whether a variant may have one of the starts that are left. The last are kept for the winner."""
         left = self.proposer.max_starts - self.starts.made
         if left > self._starts_for_winner or left <= 0:
             return left > 0
-        winner = judge(self.history, self.proposer.strategy.goal).winner
+        winner = judge(self.history, self.proposer.problem.goal).winner
         return winner is None or winner.point.variant == variant
 
     def may_run(self, slot: str, variant: Variant) -> bool:
@@ -141,7 +145,7 @@ class Campaign:
 
     def _refusal_of(self, variant: Variant) -> Failure | None:
         """An engine that has refused a flag would refuse it beside any other settings."""
-        member = self.proposer.strategy.space.members[0]
+        member = self.proposer.problem.space.members[0]
         for other, failure in self._broken.items():
             refused = start_failures.refused(member, [(other, failure)])
             if refused and refused & set(member.labels(variant.models[0]).items()):
@@ -150,7 +154,7 @@ class Campaign:
 
     def fills_batch(self, proposal: Proposal) -> bool:
         """A finalist must bear a burst. Once anything has crashed, so must every config, which finds the boundary."""
-        is_open = not all(entry.loads_written for entry in self.proposer.strategy.space.entries)
+        is_open = self.proposer.problem.space.searches_loads
         return proposal.role != REFERENCE and (bool(self.history.crashes) or (is_open and proposal.repeat == 1))
 
     def interpret(self, proposal: Proposal, result: Outcome) -> Outcome:
@@ -219,7 +223,7 @@ class Campaign:
         return self.study.proposer_on(self.hardware)
 
     def _output_findings(self) -> OutputFindings:
-        default = self.study.named(self.proposer.strategy.space.default)
+        default = self.study.named(self.proposer.problem.space.default)
         return self._journal.contents.output_findings(self.study.sweep, self.hardware.class_id, default)
 
     def _concerns(self, proposal: Proposal, measurement: Measurement) -> bool:
@@ -298,7 +302,7 @@ class Campaign:
         self._name(proposal.point.variant)
         reading = self._builder.add(proposal, measurement)
         if is_first and not reading.failure and all(reading.figures):
-            absent = self.proposer.strategy.goal.absent_objectives(reading.figures)
+            absent = self.proposer.problem.goal.absent_objectives(reading.figures)
             self.absent = [tag for tag in absent if tag not in OUTPUT_TAGS]  # Those come with the output check.
         is_broken = reading.failure and reading.failure.whole_variant and not reading.failure.worth_retrying
         if reading.failure and is_broken and not proposal.repeat:

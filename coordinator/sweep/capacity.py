@@ -15,7 +15,7 @@ from tritune.coordinator.sweep.campaign import Campaign
 
 
 def winner_to_measure(campaign: Campaign) -> Point | None:
-    winner = judge(campaign.history, campaign.proposer.strategy.goal).winner
+    winner = judge(campaign.history, campaign.proposer.problem.goal).winner
     return winner.point if winner and winner.standing != Standing.CRASHES else None
 
 

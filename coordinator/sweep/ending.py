@@ -37,10 +37,10 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
             not_measured += [(f"The rest of {campaign.subject_of_search}{where}", reason)] * wants_more
         not_measured += [(what + where, reason or TOO_FEW_STARTS) for what in _never_seen(campaign)]
         confirmation = campaign.proposer.confirmation
-        rows = confirmation.passed_over(campaign.history) if confirmation else []
+        rows = confirmation.passed_over(judge(campaign.history, campaign.proposer.problem.goal)) if confirmation else []
         passed_over += [campaign.key(Proposal(row.point, SEARCH)) for row in rows]
         campaign.history.passed_over = {row.point for row in rows}
-        if rows and (winner := judge(campaign.history, campaign.proposer.strategy.goal).winner):
+        if rows and (winner := judge(campaign.history, campaign.proposer.problem.goal).winner):
             best = max(rows, key=lambda row: row.sober_score)
             if best.sober_score > winner.score + CLEARLY_BETTER:
                 what = f"The confirmation of {words.describe_row(study.named(best.point.variant).name, best)}{where}"
@@ -52,10 +52,10 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
 
 def _never_seen(campaign: Campaign) -> Iterator[str]:
     """Yields an engine's values of which nothing is known, where their neighbours say nothing of them either."""
-    strategy, history = campaign.proposer.strategy, campaign.history
-    if not (strategy.spares_starts and history.has_result):
+    problem, history = campaign.proposer.problem, campaign.history
+    if not (problem.space.is_one_engine and not campaign.proposer.is_grid and history.has_result):
         return
-    space, member = strategy.space, strategy.space.members[0]
+    space, member = problem.space, problem.space.members[0]
     firsts = [(point.variant, reading.failure) for point, reading in history.firsts(SEARCH)]
     working = [member.labels(variant.models[0]) for variant, failure in firsts if not failure]
     failed = [member.labels(variant.models[0]) for variant, failure in firsts if failure]
@@ -71,7 +71,7 @@ def _never_seen(campaign: Campaign) -> Iterator[str]:
 
 def _too_large(campaigns: list[Campaign]) -> list[tuple[str, str]]:
     """Returns the values under `tune` that need more GPUs than any slot has."""
-    if not campaigns or not (space := campaigns[0].proposer.strategy.space).is_one_engine:
+    if not campaigns or not (space := campaigns[0].proposer.problem.space).is_one_engine:
         return []
     member, most = space.members[0], max(len(campaign.hardware.gpus) for campaign in campaigns)
     found = []

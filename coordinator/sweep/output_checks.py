@@ -35,7 +35,7 @@ from tritune.coordinator.ranking.outputs import (
 )
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.search.strategy import Strategy
+from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.sweep import stand_in
 from tritune.coordinator.sweep.reference_outputs import Reference, request_for_reference
 from tritune.coordinator.sweep.study import Study
@@ -66,10 +66,15 @@ class Order:
 
 
 class OutputChecker:
-    def __init__(self, study: Study, hardware: str, strategy: Strategy, history: History, journal: Journal) -> None:
+    def __init__(self, study: Study, hardware: str, proposer: Proposer, history: History, journal: Journal) -> None:
         self._study, self._hardware, self._journal = study, hardware, journal
-        self._space, self._goal, self._history, self._findings = strategy.space, strategy.goal, history, history.outputs
-        self._is_grid = strategy.is_exhaustive
+        self._space, self._goal, self._history, self._findings = (
+            proposer.problem.space,
+            proposer.problem.goal,
+            history,
+            history.outputs,
+        )
+        self._is_grid = proposer.is_grid
         self._references: list[Reference] = []
         self._answered_by: Variant | None = None  # The variant whose answers those are.
         # While a stand-in is the reference, a nearer one may yet be found. The others need not answer again then.

@@ -208,7 +208,7 @@ class Progress:
 
 def forecast_of(state: SweepState) -> tuple[Forecast, dict[Campaign, Verdict]]:
     """Returns the forecast, and the verdicts so far on which it rests."""
-    verdicts = {campaign: judge(campaign.history, campaign.proposer.strategy.goal) for campaign in state.unfinished}
+    verdicts = {campaign: judge(campaign.history, campaign.proposer.problem.goal) for campaign in state.unfinished}
     return forecast(state.campaigns, verdicts, state.slot_counts), verdicts
 
 
@@ -218,7 +218,7 @@ def _against_default(campaign: Campaign, winner: Estimate, default: Estimate | N
         return text
     if not default.passes:
         return f"{text}; the default has not met the goal so far"
-    entry, tag, _ = next(campaign.proposer.strategy.goal.terms())
+    entry, tag, _ = next(campaign.proposer.problem.goal.terms())
     if not (theirs := default.figures[entry].get(tag)):
         return text
     change = words.percent(winner.figures[entry][tag] / theirs - 1)

@@ -14,7 +14,7 @@ _FAR_BEHIND = 0.8  # Of the best score.
 
 def keeps_server(proposer: Proposer, history: History, repeat: Proposal) -> bool:
     """Returns whether a repeat does without a fresh server. Where starts are slow, only the winner is seen on two."""
-    is_early = proposer.confirmation is not None and repeat.repeat <= proposer.confirmation.repeats.rival
+    is_early = proposer.confirmation is not None and repeat.repeat <= proposer.confirmation.repeats
     return history.has_slow_loads and (is_early or len(history.servers_of(repeat.point.variant)) > 1)
 
 
@@ -22,23 +22,23 @@ def bars(proposer: Proposer, history: History, proposal: Proposal) -> tuple[Bar,
     """Returns the figures at which a reading may end early. A load that the user wrote is wanted for its own sake."""
     if proposal.role not in (SEARCH, CURVE):
         return ()
-    strategy = proposer.strategy
-    if strategy.is_exhaustive or [entry.loads_written for entry in strategy.space.entries] != [False]:
+    problem = proposer.problem
+    if proposer.is_grid or [entry.loads_written for entry in problem.space.entries] != [False]:
         return ()
-    limits = (limit for _, limit in strategy.goal.limits() if METRICS[limit.tag].is_timing)
+    limits = (limit for _, limit in problem.goal.limits() if METRICS[limit.tag].is_timing)
     bars = [Bar(one.tag, one.bound * _OVER_A_LIMIT ** (1 if one.is_max else -1), one.is_max) for one in limits]
-    if all(tag == THROUGHPUT for _, tag, _ in strategy.goal.terms()):
-        passing = (one.throughput for _, one in history.firsts(SEARCH) if strategy.merit(one)[0] == 0)
+    if all(tag == THROUGHPUT for _, tag, _ in problem.goal.terms()):
+        passing = (one.throughput for _, one in history.firsts(SEARCH) if problem.merit(one).passes)
         bars.append(Bar(THROUGHPUT, _FAR_BEHIND * max(passing, default=0.0), is_max=False))
     return tuple(bars)
 
 
 def is_beaten_default(proposer: Proposer, history: History, proposal: Proposal) -> bool:
     """The default is repeated even where it cannot win, since gains are stated against it."""
-    strategy, point = proposer.strategy, proposal.point
+    problem, point = proposer.problem, proposal.point
     if not point.variant.is_default or point.is_open_loop or not (first := history.first(point)):
         return False
     # Each point counts with its worst reading.
-    worst = (min(map(strategy.merit, one.readings.values())) for one in history.records.values() if one.readings)
+    worst = (min(map(problem.merit, one.readings.values())) for one in history.records.values() if one.readings)
     excess, score = max(worst)
-    return excess == 0 and strategy.merit(first)[1] < score + math.log(_FAR_BEHIND)
+    return excess == 0 and problem.merit(first)[1] < score + math.log(_FAR_BEHIND)

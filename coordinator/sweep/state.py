@@ -266,7 +266,7 @@ class SweepState:
 
     def _reconsider(self, campaign: Campaign) -> None:
         # Asking again scans the whole grid, and a fixed one has nothing new until its last point is in.
-        if not (campaign.proposer.strategy.is_fixed and campaign.history.waiting(SEARCH)):
+        if not (campaign.proposer.is_fixed and campaign.history.waiting(SEARCH)):
             self._exhausted.pop(campaign, None)
 
     def _follow(self, campaign: Campaign, found: Finding) -> None:
@@ -442,7 +442,7 @@ class SweepState:
     def _is_in_last_stage(self, campaign: Campaign) -> bool:
         if campaign.proposer.confirmation:
             return all(proposal.role == HOLD for proposal in campaign.history.pending.values())
-        return campaign.proposer.strategy.is_fixed
+        return campaign.proposer.is_fixed
 
     def _is_finished(self, campaign: Campaign) -> bool:
         if campaign not in self._exhausted or campaign.history.pending:

@@ -15,7 +15,7 @@ from tritune.coordinator.config.load import load
 from tritune.coordinator.plan import inputs
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import subjects
-from tritune.coordinator.search import running, start_bounds
+from tritune.coordinator.search.engine_model import running, start_bounds
 
 
 def plan_of(folder, section, **options):
@@ -46,7 +46,7 @@ def test_the_slots_of_llama_cpp_share_the_defaults_context(tmp_path):
 def test_a_host_without_gpus_searches_nothing_of_theirs(tmp_path):
     plan = plan_of(tmp_path, {"engine": "vllm", "model_path": "a/b"})
     for gpus, objective in ((0, "output_token_throughput"), (2, "output_token_throughput_per_gpu")):
-        strategy = plan.proposer_on(gpus).strategy
+        strategy = plan.proposer_on(gpus).problem
         searched = {setting.path for setting in strategy.space.members[0].settings}
         assert ("flag:gpu-memory-utilization" in searched) == bool(gpus) and "flag:max-num-seqs" in searched
         assert [tag for _, tag, _ in strategy.goal.terms()] == [objective]

@@ -27,7 +27,7 @@ from tritune.common.points import (
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.ranges import doubling, fine_steps
 from tritune.coordinator.engines.member import Member
-from tritune.coordinator.plan.strategies import proposer_of
+from tritune.coordinator.plan.stages import proposer_of
 from tritune.coordinator.ranking.estimates import estimates
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
 from tritune.coordinator.ranking.history import History

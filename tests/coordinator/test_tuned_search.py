@@ -15,10 +15,10 @@ from tritune.common.settings import UNSET, Choice, Setting
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
-from tritune.coordinator.search import feasibility
-from tritune.coordinator.search.columns import Columns
 from tritune.coordinator.search.guided import GuidedSearch
-from tritune.coordinator.search.surrogate import Surrogate
+from tritune.coordinator.search.surrogate import feasibility
+from tritune.coordinator.search.surrogate.columns import Columns
+from tritune.coordinator.search.surrogate.draws import Surrogate
 
 SPEEDS = {"precision": {"fp32": 1, "fp16": 1.6, "int8": 2.2}, "threads": {1: 1, 2: 1.25, 4: 0.9}, "idle": {0: 1, 1: 1}}
 REFUSED = Reading(failure=Failure(LOAD_REFUSED, "Refused.", whole_variant=True))

@@ -1,0 +1,1 @@
+"""The statistical model by which the engine sampler chooses the next config to start."""

@@ -1,0 +1,134 @@
+"""Which variant of an engine to start next: the one whose gain, times the chance that it works, is largest."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tritune.common.points import Point, Variant
+from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.search import start_failures
+from tritune.coordinator.search.engine_model import running, start_bounds, start_model
+from tritune.coordinator.search.engine_model.starts import Start
+from tritune.coordinator.search.problem import Problem
+from tritune.coordinator.search.surrogate import blas, feasibility
+from tritune.coordinator.search.surrogate.columns import Array, Columns, Indices, choice_numbers
+
+_MOST_CANDIDATES, _NEAR_SHARE = 3000, 0.6
+_HOPELESS = 0.03  # A variant that is less likely than this to work is not started.
+_LEAST_GAIN = 1e-9  # Where none gains anything, the likeliest to work is chosen.
+
+
+class NextStart:
+    def __init__(self, timings: Problem, goal: Goal) -> None:
+        """`timings` ranks by the goal without its limits on outputs."""
+        self._timings, self._goal, self._space = timings, goal, timings.space
+        self._member = self._space.members[0]
+        self._gpu_counts: dict[tuple[int, ...], int] = {}
+
+    @blas.on_one_thread()
+    def choose(self, starts: dict[Variant, Start], busy: Sequence[Variant]) -> Variant | None:
+        """Returns None if nothing is left that is likely to work. The `busy` variants have yet to show their best."""
+        if not self._member.overlays:
+            return None
+        done = [start for start in starts.values() if start.working and start.variant not in busy]
+        done.sort(key=lambda start: max(map(self._timings.merit, start.working.values())), reverse=True)
+        pending, at = self._choices(busy), self._candidates(starts, self._choices([one.variant for one in done]))
+        if not len(at):
+            return None
+        tried = self._tried(done)
+        slots = running.slots_setting(self._member.overlays, tried)
+        chance = self._chance(starts, slots, at)
+        at, chance = at[chance >= _HOPELESS], chance[chance >= _HOPELESS]
+        if not len(at):
+            return None
+        rows = np.vstack([pending, at])
+        gpus = np.array([self._gpus(row) or 1 for row in map(tuple, rows.tolist())], float)
+        if tried:
+            gain = start_model.expected_gains(self._timings, tried, slots, rows, gpus, len(pending))
+        else:
+            gain = self._unlike(at, pending)
+        return self._variant(at[int(np.argmax((gain + _LEAST_GAIN) * chance))])
+
+    def _tried(self, done: Sequence[Start]) -> list[running.Tried]:
+        prefill_ms = running.quickest_prefill_ms([pair for start in done for pair in start.working.items()])
+        tried = []
+        for start, row in zip(done, self._choices([one.variant for one in done]).tolist(), strict=True):
+            readings = [running.seen(*pair, prefill_ms) for pair in start.working.items()]
+            tried.append(running.Tried(tuple(row), self._gpus(tuple(row)) or 1, readings))
+        return tried
+
+    def _unlike(self, at: Indices, pending: Indices) -> Array:
+        """With no score yet, prefers values from the middle of their lists that no other agent is trying."""
+        middles = np.array([(len(setting.choices) - 1) / 2 for setting in self._member.overlays])
+        shared = (at[:, None] == pending[None]).sum((1, 2))
+        return np.asarray(1 / (1 + shared + np.abs(at - middles).mean(1)))
+
+    def _candidates(self, starts: dict[Variant, Start], ranked: Indices) -> Indices:
+        """Returns rows of choices that are untried, that fit the slot, and that no refusal rules out."""
+        settings = self._member.overlays
+        refused = start_failures.refused(self._member, ((start.variant, start.failure) for start in starts.values()))
+        # Where all its values are refused, a setting stays as the default has it.
+        allowed = [
+            [number for number, label in enumerate(one.labels) if (one.path, label) not in refused] or [len(one.labels)]
+            for one in settings
+        ]
+        if math.prod(map(len, allowed)) <= _MOST_CANDIDATES:
+            rows = np.array(list(itertools.product(*allowed)))
+        else:
+            chance = np.random.default_rng(len(starts))
+            rows = np.column_stack([chance.choice(numbers, _MOST_CANDIDATES) for numbers in allowed])
+            if len(ranked):  # Most differ from one of the best in a setting or two.
+                near = ranked[chance.integers(min(3, len(ranked)), size=len(rows))]
+                is_valid = np.column_stack([np.isin(near[:, place], own) for place, own in enumerate(allowed)])
+                is_kept = (chance.random(rows.shape) > 1.5 / len(settings)) & (
+                    chance.random((len(rows), 1)) < _NEAR_SHARE
+                )
+                rows = np.unique(np.where(is_kept & is_valid, near, rows), axis=0)
+        tried = set(map(tuple, self._choices(list(starts)).tolist()))
+        kept = [row for row in map(tuple, rows.tolist()) if row not in tried and self._gpus(row) <= self._space.gpus]
+        return np.array(kept, np.intp).reshape(-1, len(settings))
+
+    def _chance(self, starts: dict[Variant, Start], slots: int | None, at: Indices) -> Array:
+        """Returns the chance that each row starts, and that its outputs are allowed."""
+        settings, works = self._member.overlays, [start for start in starts.values() if start.working]
+        failed: dict[str, list[Start]] = defaultdict(list)
+        for start in starts.values():
+            if (failure := start.failure) and not failure.flag and (failure.is_lasting or failure.is_crash):
+                failed[failure.kind if failure.kind in start_bounds.KINDS else ""].append(start)
+        differs = [one for one in works if not all(self._goal.admits_outputs(x.figures) for x in one.working.values())]
+
+        def rows(side: Sequence[Start]) -> Indices:
+            return self._choices([start.variant for start in side])
+
+        def by_rules(good: Sequence[Start], bad: Sequence[Start], blame: feasibility.Blame) -> Array:
+            sides, causes = (self._columns(rows(side)) for side in (good, bad)), [feasibility.BY_SETTINGS] * len(bad)
+            return feasibility.chance_by_rules(settings, next(sides), next(sides), causes, self._columns(at), blame)
+
+        starting = by_rules(works, failed[""], feasibility.any_setting)
+        for kind in start_bounds.KINDS:
+            starting = starting * start_bounds.chance_within(kind, settings, slots, rows(works), rows(failed[kind]), at)
+        admitted = by_rules([one for one in works if one not in differs], differs, start_failures.blame_for_outputs)
+        # While nothing has worked, no failure can be told from a fault of all variants.
+        return np.asarray(np.maximum(starting, _HOPELESS * (1 + starting) * (not works)) * admitted)
+
+    def _columns(self, choices: Indices) -> Columns:
+        point = Point(self._space.default, (self._space.entries[0].demand(1, 1),))
+        return replace(Columns.of(self._space, [point]).take(np.zeros(len(choices), np.intp)), choices=choices)
+
+    def _choices(self, variants: Sequence[Variant]) -> Indices:
+        rows = [choice_numbers(self._member, variant.models[0]) for variant in variants]
+        return np.array(rows, np.intp).reshape(len(rows), len(self._member.overlays))
+
+    def _variant(self, row: Sequence[int] | Indices) -> Variant:
+        pairs = zip(self._member.overlays, row, strict=True)
+        labels = {setting.path: [*setting.labels, setting.default.label][number] for setting, number in pairs}
+        return self._space.default.with_model(0, self._member.overlay(self._member.bases[0], labels))
+
+    def _gpus(self, row: tuple[int, ...]) -> int:
+        if self._member.gpus_needed and row not in self._gpu_counts:
+            self._gpu_counts[row] = self._space.gpus_to_give(self._variant(row), self._space.gpus)
+        return self._gpu_counts.get(row, 0)

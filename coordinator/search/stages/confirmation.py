@@ -1,0 +1,191 @@
+"""Confirmation: the finalists and the default are measured again, in turns, and then the winner is held."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tritune.common.points import CONFIRM, Point, Proposal, Variant
+from tritune.coordinator.ranking.estimates import Estimate, Standing
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.ranking.hold import Hold, has_given_up
+from tritune.coordinator.ranking.verdict import CLEARLY_BETTER, TIE, Verdict
+from tritune.coordinator.search.stages import finalists
+from tritune.coordinator.search.stages.finalists import Newcomer
+from tritune.coordinator.search.stages.stage import Clock, Context, Stage
+
+_USUAL_REPEATS, _MOST_REPEATS = 2, 7  # Two give an interval, with the hold or the first reading.
+_DEVIATIONS = 2.0  # How unlucky a reading may have been.
+_MOST_LATECOMERS = 12  # Points that are tested besides the first finalists.
+_NEARLY_AS_GOOD = 0.03  # Of the score.
+
+
+@dataclass
+class Confirmation(Stage):
+    hold: Hold
+    top: int  # The number of finalists.
+    given_repeats: int | None = None  # For each finalist. Without it, repeats go where they may change the answer.
+
+    @property
+    def repeats(self) -> int:
+        return self.given_repeats or _USUAL_REPEATS
+
+    def propose(self, context: Context) -> list[Proposal]:
+        history, clock = context.history, context.clock
+        if history.outputs.running:
+            return []
+        # Where time is short, one confirmed answer is worth more than a closer comparison.
+        is_hurried = clock.seconds_left < self.reserve_s(context.verdict, clock)
+        if is_hurried and history.pending:
+            return []
+        if proposals := self._repeat_finalists(context, is_hurried):
+            return proposals[:1] if clock.has_budget else proposals  # The clock is looked at again before each.
+        if history.pending:
+            return []
+        return ([] if is_hurried else self._break_tie(context)) or self._hold_winner(context, is_hurried)
+
+    def is_waiting(self, context: Context) -> bool:
+        return bool(context.history.pending or context.history.outputs.running)
+
+    def before_stop(self, context: Context, running: Variant) -> list[Proposal]:
+        """Where starts are slow, a variant that would be a finalist if the search ended now gets its repeats now."""
+        history = context.history
+        if not history.has_slow_loads or history.outputs.running or running not in context.leaders:
+            return []
+        if any(history.knows(point, 1) for point in history.by_variant[running]):
+            return []
+        leading = (one.point.variant for one in finalists.by_first_readings(context, self.top))
+        return (
+            _repeats(history, [context.leaders[running]], self.repeats)
+            if running in leading or running.is_default
+            else []
+        )
+
+    def go_on_holding(self, context: Context) -> list[Proposal]:
+        """Returns the next step of a hold that is under way on this slot. Other work would make it start anew."""
+        history, running = context.history, context.running
+        if running is None or history.pending or history.outputs.running:
+            return []
+        if not any(history.records[point].hold_steps for point in history.by_variant.get(running, ())):
+            return []
+        row = self._to_hold(context)
+        return self._hold_winner(context, False) if row and row.held_s and row.point.variant == running else []
+
+    def reserve_s(self, verdict: Verdict, clock: Clock) -> float:
+        """Returns the time to hold the winner, and another if that one fails."""
+        return 2 * (self._hold_s(verdict.winner) + 2 * clock.repeat_s)
+
+    def confirmed(self, verdict: Verdict) -> Estimate | None:
+        """Returns the best point that has been confirmed."""
+        rows = [row for row in verdict.rows if self.hold.confirms(row)]
+        return verdict.winner if verdict.winner in rows else max(rows, key=lambda row: row.score, default=None)
+
+    def passed_over(self, verdict: Verdict) -> list[Estimate]:
+        """Returns points that would take the win from a confirmed one, but that the sweep ended without confirming."""
+        best = self.confirmed(verdict)
+        if best is None or best is verdict.winner:
+            return []
+        rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
+        return [row for row in rows if row.sober_score > best.score - TIE or row is verdict.winner]
+
+    def _repeat_finalists(self, context: Context, is_hurried: bool) -> list[Proposal]:
+        """Returns the next repeat of each point that may still win, and of the default."""
+        history, verdict = context.history, context.verdict
+        holding = [row for row in verdict.rows if row.repeats and row.standing == Standing.SOUND]
+        best = max(holding, key=lambda row: row.sober_score, default=None)
+        # An agent that has nothing else to do may as well repeat a rival.
+        is_thorough = bool(self.given_repeats or history.pending) and not is_hurried
+        luck = finalists.WITHIN_REACH if is_thorough else _DEVIATIONS * finalists.scatter(context.problem.goal, history)
+        # A rival must promise more where it would cost a slow start, another hold, or time that is short.
+        is_dear = is_hurried or history.has_slow_loads or any(row.held_s for row in holding)
+        luck, lead = (0.0, CLEARLY_BETTER) if is_dear and not self.given_repeats else (luck, TIE)
+        points = [
+            row.point for row in holding if row is best or Newcomer(row.point, row.score).may_beat(best, luck, lead)
+        ]
+        has_time = context.clock.seconds_left > self._hold_s(None) + 2 * context.clock.repeat_s
+        if has_time or best is None:
+            newcomers = [one for one in self._newcomers(context) if one.may_beat(best, luck, lead)]
+            points += [one.point for one in (newcomers if is_thorough else newcomers[:1])]
+        if not is_hurried:
+            points += self._default_to_repeat(context)
+        return _next_repeats(history, points, 1 if is_hurried else self.repeats)
+
+    def _newcomers(self, context: Context) -> list[Newcomer]:
+        """Returns the points whose repeats may begin, in the order in which they should."""
+        history, winner = context.history, context.verdict.winner
+        tested = [point for point in history.records if finalists.is_tested(history, point)]
+        if len(tested) >= self.top + _MOST_LATECOMERS or has_given_up(history):
+            return []
+        firsts = finalists.by_first_readings(context, self.top)
+        if tested:  # Their repeats may have put other first readings in doubt.
+            sound = {row.point for row in context.verdict.rows if row.standing == Standing.SOUND}
+            firsts = [one for one in firsts if one.point in sound or self.given_repeats]
+        firsts = [one for one in firsts if one.point not in tested]
+        if winner and tested and winner.point not in tested:
+            firsts.append(Newcomer(winner.point, winner.score))
+        # A step comes first where it promises more than any first reading.
+        steps = sorted(finalists.other_loads(context), key=lambda one: -one.score)
+        bar = max((one.score for one in firsts), default=-math.inf)
+        return [*(one for one in steps if one.score > bar), *firsts, *(one for one in steps if one.score <= bar)]
+
+    def _default_to_repeat(self, context: Context) -> list[Point]:
+        """Returns the default's best point. It is repeated even if it cannot win, as gains are stated against it."""
+        return [point for variant, point in context.leaders.items() if variant.is_default]
+
+    def _break_tie(self, context: Context) -> list[Proposal]:
+        """Returns more repeats, while only their scatter gives the win to the slower of two points."""
+        history, verdict = context.history, context.verdict
+        winner, rival = verdict.winner, verdict.leader
+        if history.has_slow_loads or self.given_repeats or not (winner and rival and rival.repeats) or winner.held_s:
+            return []
+        gap, done = rival.sober_score - winner.sober_score, min(winner.repeats, rival.repeats)
+        doubt = _DEVIATIONS * finalists.scatter(context.problem.goal, history) * math.sqrt(2 / _MOST_REPEATS)
+        if done >= _MOST_REPEATS or gap <= max(2 * TIE, min(doubt, CLEARLY_BETTER)):
+            return []
+        return _repeats(history, [winner.point, rival.point], done + 1)
+
+    def _hold_winner(self, context: Context, is_hurried: bool) -> list[Proposal]:
+        """Returns the last repeat or the next step of the hold, for the point that is to win."""
+        history, clock = context.history, context.clock
+        if (row := self._to_hold(context)) is None:
+            return []
+        # Where starts are slow, the repeats share one. The winner must be seen on a second.
+        repeats = 1 if is_hurried else self.repeats + history.has_slow_loads
+        if not row.held_s and (proposals := _repeats(history, [row.point], repeats)):
+            return proposals[:1]
+        return self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
+
+    def _to_hold(self, context: Context) -> Estimate | None:
+        """Returns the winner, unless a point that is nearly as good is further on, or only another fits the time."""
+        verdict, clock, winner = context.verdict, context.clock, context.verdict.winner
+        if winner is None:
+            return None
+        may_begin = not has_given_up(context.history)
+        rows = [row for row in verdict.rows if row is winner or (row.repeats and row.standing == Standing.SOUND)]
+        rows = [row for row in rows if row.point.variant.is_default or not verdict.displaced]
+        rows = [row for row in rows if row.held_s or (row.repeats and may_begin)]
+        in_time = [row for row in rows if self.hold.seconds_left(row) + clock.repeat_s / 2 <= clock.seconds_left]
+        rows = in_time or rows
+        best = winner if winner in rows else max(rows, key=lambda row: row.sober_score, default=None)
+        # Where starts are slow, the start for a point's last repeat is the one for its hold.
+        is_slow = context.history.has_slow_loads
+        begun = (row for row in rows if row.held_s or (is_slow and row.repeats > self.repeats))
+        near = (row for row in begun if best and row.sober_score > best.sober_score - _NEARLY_AS_GOOD)
+        return max(near, key=lambda row: row.sober_score, default=best)
+
+    def _hold_s(self, row: Estimate | None) -> float:
+        return self.hold.seconds_left(row) if row else self.hold.least_s
+
+
+def _repeats(history: History, points: Iterable[Point], count: int) -> list[Proposal]:
+    """Returns the repeats that the points lack, round by round, so that a slow spell falls on all alike."""
+    points = [point for point in dict.fromkeys(points) if point.variant not in history.crashes]
+    wanted = ((point, repeat) for repeat in range(1, count + 1) for point in points)
+    return [Proposal(point, CONFIRM, repeat) for point, repeat in wanted if not history.knows(point, repeat)]
+
+
+def _next_repeats(history: History, points: list[Point], count: int) -> list[Proposal]:
+    """Returns the next round of repeats. A load that is new gets a first reading, which may show that it is no use."""
+    if unread := [point for point in points if not history.knows(point)]:
+        return [Proposal(point, CONFIRM) for point in dict.fromkeys(unread)]
+    wanted = _repeats(history, [point for point in points if history.first(point)], count)
+    return [one for one in wanted if one.repeat == wanted[0].repeat]

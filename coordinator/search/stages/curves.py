@@ -1,0 +1,43 @@
+"""Points that the search did not need, but that the report's charts do."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tritune.common.points import CURVE, Point, Proposal
+from tritune.coordinator.ranking.history import History
+from tritune.coordinator.search.curves import load_curve
+from tritune.coordinator.search.problem import Problem
+from tritune.coordinator.search.stages.stage import Context, Stage
+
+
+@dataclass
+class Curves(Stage):
+    """Measures the best variants over a range of loads, or of client batch sizes."""
+
+    variants: int
+    over_batches: bool = False
+
+    def propose(self, context: Context) -> list[Proposal]:
+        problem, history = context.problem, context.history
+        if context.clock.is_search_over:
+            return []
+        best = [rows[0].point for rows in list(context.verdict.by_variant.values())[: self.variants]]
+        # A curve decides nothing, so it is not worth a slow start.
+        best = [one for one in best if one.variant == context.running or not history.has_slow_loads]
+        best = [one for one in best if one.variant not in history.crashes]
+        if self.over_batches:
+            return context.unasked((point for one in best for point in _batch_curve(problem, history, one)), CURVE)
+        return context.unasked((point for one in best for point in load_curve(problem, history, one)), CURVE)
+
+    def is_waiting(self, context: Context) -> bool:
+        return bool(context.history.waiting(CURVE))
+
+    def expected(self, history: History) -> int:
+        return self.variants * 3
+
+
+def _batch_curve(problem: Problem, history: History, best: Point) -> list[Point]:
+    sizes = problem.space.batch_sizes(best.variant, problem.space.entries[0])
+    points = (best.with_demand(0, replace(best.demands[0], batch_size=size)) for size in sizes)
+    return [point for point in points if problem.space.allows(point) and not history.knows(point)]

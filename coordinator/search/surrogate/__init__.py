@@ -1,0 +1,1 @@
+"""The statistical model by which the Bayesian sampler predicts the points that it has not measured."""
