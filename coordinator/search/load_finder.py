@@ -149,8 +149,8 @@ class LoadFinder:
 
     def _reaches_the_floor(self, one: Sighting) -> bool:
         """Returns whether the next lighter rate is sure to miss a floor, as a rate is its own throughput."""
-        lighter = [point.load for point in self._problem.space.at_each_level(one.point) if point.load < one.load]
-        return self._problem.shape.is_rate and max(lighter, default=0.0) < one.load * one.shortfall
+        lighter = self._problem.space.at_levels(one.point, one.load * one.shortfall, one.load)
+        return self._problem.shape.is_rate and not lighter
 
     def _between(self) -> float:
         low, high = self._below[-1], self._above[0]
@@ -180,11 +180,8 @@ class LoadFinder:
     def _nearest(self, wanted: float, least: float, most: float) -> Point | None:
         """Returns the point nearest to a load, among those strictly between two others."""
         start = self._below[-1] if self._below else self._above[0]
-        points = (
-            point
-            for point in self._problem.space.at_each_level(start.point)
-            if least < point.load < most and self._lightest <= point.load <= self._ceiling
-        )
+        points = self._problem.space.at_levels(start.point, least, most)
+        points = [point for point in points if self._lightest <= point.load <= self._ceiling]
         return min(points, key=lambda point: abs(math.log(point.load / wanted)), default=None)
 
 

@@ -1,5 +1,6 @@
 """What may be measured."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -41,7 +42,9 @@ class Entry:
         return Demand(batch_size, concurrency, rate, *self.lengths[-1], self.arrivals, self.log_rate, self.replay_s)
 
     def nearest(self, load: float) -> float:
-        return min(self.loads, key=lambda value: abs(math.log((value or 1) / max(load, 1e-9))))
+        place = bisect.bisect(self.loads, load)
+        around = self.loads[max(0, place - 1) : place + 1]
+        return min(around, key=lambda value: abs(math.log((value or 1) / max(load, 1e-9))))
 
 
 @dataclass(frozen=True)
@@ -164,16 +167,16 @@ class Space:
         demands = (one if entry.loads_written else one.at(entry.nearest(one.load * factor)) for entry, one in pairs)
         return Point(point.variant, tuple(demands))
 
-    def at_each_level(self, point: Point) -> list[Point]:
-        """Returns a point at each level that its loads can have. Those of several models keep their proportions."""
+    def at_levels(self, point: Point, least: float, most: float) -> list[Point]:
+        """Returns a point at each level strictly between two. The loads of several models keep their proportions."""
         pairs = list(zip(self.entries, point.demands, strict=True))
-        if len(pairs) == 1:
-            levels: list[tuple[Demand, ...]] = [(point.demands[0].at(load),) for load in self.entries[0].loads]
-        else:
-            entry, demand = max(pairs, key=lambda pair: (len(pair[0].loads) > 1, pair[1].load))
-            factors = [load / demand.load for load in entry.loads if demand.load]
-            levels = [tuple(own.at(one.nearest(own.load * factor)) for one, own in pairs) for factor in factors]
-        return list(filter(self.allows, (Point(point.variant, demands) for demands in levels)))
+        leader, led = max(pairs, key=lambda pair: (len(pair[0].loads) > 1, pair[1].load))
+        factors = (load / led.load for load in leader.loads if led.load)
+        # Rounding to each model's own steps moves the sum a little, so the bounds are checked again after it.
+        factors = (factor for factor in factors if least / 2 < factor * point.load < 2 * most)
+        levels = (tuple(one.at(entry.nearest(one.load * factor)) for entry, one in pairs) for factor in factors)
+        points = (Point(point.variant, demands) for demands in levels)
+        return [one for one in points if least < one.load < most and self.allows(one)]
 
     def with_fitting_members(self, variant: Variant) -> Variant:
         """Returns the variant with each member's max_batch_size as its callers need it."""

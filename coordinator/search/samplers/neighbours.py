@@ -28,6 +28,7 @@ class _Change(NamedTuple):
 _START_BATCH, _SMALL_BATCH = 32, 4
 _LITTLE_GAIN = 0.5  # Where each further item takes this share of a lone one's time, batches mostly make requests wait.
 _HELD_UP = 0.25  # A member with this share of the longest queue holds requests up too.
+_SATURATED = 0.85  # The share of its time for which an instance is busy.
 _OFTEN_FULL = 0.02  # The share of requests in full batches from which a larger batch may shorten the tail.
 # Queue delays, as shares of the time that a batch takes. The first is the one that goes with more instances.
 _DELAY_SHARES = (0.4, 0.1)
@@ -82,7 +83,7 @@ class Neighbours:
                 yield point.with_demand(index, replace(demand.at(load), batch_size=size))
 
     def _more_instances(self, point: Point, reading: Reading) -> Iterator[Point]:
-        for members in self._held_up(reading):
+        for members in self._held_up(point, reading):
             yield self._moved(point, reading, members, _Change(lambda count: 2 * count + 1))
             yield self._moved(point, reading, members, _Change(lambda count: count + 1))
 
@@ -94,13 +95,13 @@ class Neighbours:
                 yield point.with_demand(index, demand.at(entry.nearest(demand.load * factor)))
 
     def _delays(self, point: Point, reading: Reading) -> Iterator[Point]:
-        for members in self._held_up(reading)[:2]:
+        for members in self._held_up(point, reading)[:2]:
             changes = [_Change(delay_share=share) for share in _DELAY_SHARES]
             changes += [_Change(delay_factor=factor) for factor in (2, 0.5, 0)]
             yield from (self._moved(point, reading, members, change) for change in changes)
 
     def _larger_batches(self, point: Point, reading: Reading) -> Iterator[Point]:
-        for members in self._held_up(reading):
+        for members in self._held_up(point, reading):
             if full := [i for i in members if _is_often_full(point.variant.models[i], self._stage(reading, i))]:
                 yield self._moved(point, reading, full, _Change(batch=lambda one, _: 4 * one.batch_limit))
 
@@ -114,7 +115,7 @@ class Neighbours:
 
     def _in_pairs(self, point: Point, reading: Reading) -> Iterator[Point]:
         """Yields changes that may gain together, though each loses alone."""
-        members = self._held_up(reading)[0]
+        members = self._held_up(point, reading)[0]
         # Idle instances each take a tiny batch and crowd the device, unless a delay holds them back.
         yield self._moved(point, reading, members, _Change(lambda count: count + 1, delay_share=_DELAY_SHARES[0]))
         # A full batch leaves before its delay is over, so a larger one waits longer.
@@ -131,12 +132,20 @@ class Neighbours:
         indices = (index for index, member in enumerate(self._space.members) if member.is_automatic)
         return sorted(indices, key=lambda index: -self._stage(reading, index).queue_ms)
 
-    def _held_up(self, reading: Reading) -> list[list[int]]:
-        """Returns the sets of members to relieve: the one with the longest queue, all with a queue, and each other."""
-        order = self._tuned(reading)
-        waits = [self._stage(reading, index).queue_ms for index in order]
-        queued = [index for index, ms in zip(order, waits, strict=True) if ms >= _HELD_UP * waits[0]]
-        return [queued[:1], queued, *([index] for index in queued[1:])]
+    def _held_up(self, point: Point, reading: Reading) -> list[list[int]]:
+        """Returns the sets of members to relieve: the one with the longest queue, all that are pressed, and each other.
+
+        Requests pile up at the first narrow member, so a later one shows only by being busy all the time.
+        """
+        stages = {index: self._stage(reading, index) for index in self._tuned(reading)}
+        longest_ms = max((stage.queue_ms for stage in stages.values()), default=0.0)
+        pressed = [
+            index
+            for index, stage in stages.items()
+            if stage.queue_ms >= _HELD_UP * longest_ms
+            or stage.busy_instances >= _SATURATED * self._space.instances(point.variant, index)
+        ]
+        return [pressed[:1], pressed, *([index] for index in pressed[1:])]
 
     def _stage(self, reading: Reading, index: int) -> Stage:
         name = self._space.members[index].name
