@@ -11,10 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from tritune.agent.load import open_runs, pacing, runs, schedule, workload
-from tritune.agent.load.pacing import Windows
-from tritune.agent.load.perf_analyzer import Pass
+from tritune.agent.load import pacing, runs, schedule
+from tritune.agent.load.replayed import Replayed
 from tritune.agent.load.timeline import Timeline
+from tritune.agent.load.trend import Trend, part_of
+from tritune.agent.load.triton.work import capacity_of
+from tritune.agent.measure import pooling
 from tritune.common import model_config
 from tritune.common.answers import Answer, Answers, OutputRequest, OutputTensor
 from tritune.common.model_config import ModelConfig
@@ -118,18 +120,18 @@ class SimulatedHost:
         lone_s += config.dynamic_batching.max_queue_delay_microseconds / 1e6
         lead_in_s, seconds = pacing.open_loop_span(arrivals.rate, lone_s, trial.purpose is Purpose.REPEAT)
         taken = []
-        while not taken or (sum(run.seconds for _, run in taken) < trial.hold_s and taken[-1][0].served_share == 1):
+        while not taken or (sum(run.seconds for run in taken) < trial.hold_s and taken[-1].replayed.served_share == 1):
             if arrivals.times_s:
                 plan = schedule.from_log(arrivals, 1.5, pacing.lead_in_for(lone_s))
             else:
                 plan = schedule.at_rate(arrivals, max(seconds, trial.hold_s), lead_in_s, (trial.draw, len(taken), 0))
             answered, counts = self._answer(config, now + plan.due_s)
-            replayed = open_runs.Replayed(plan, Timeline(now, answered.max(), now + plan.due_s, answered))
+            replayed = Replayed(plan, Timeline(now, answered.max(), now + plan.due_s, answered))
             counters = ({load.model: Counter()}, {load.model: counts})
-            taken.append((replayed, open_runs.as_run(replayed, load, counters, {load.model})))
+            taken.append(runs.of_replay(replayed, load, *counters, {load.model}))
             now += min(math.ceil(answered.max() - now), plan.ends_s + 6) + 0.15
-        result = open_runs.pool(taken, load, workload.capacity_of([config], 0))
-        stages, placement = runs.stages_of([run for _, run in taken]), {load.model: model_config.placement(config, 0)}
+        result = pooling.pool(taken, load, capacity_of([config], 0))
+        stages, placement = pooling.stages_of(taken), {load.model: model_config.placement(config, 0)}
         conditions = Conditions(1000 * lone_s, server_id=f"{id(self)} {self._loaded_at}")
         loads = (replace(result, attempts=result.requests),)
         return Outcome(None, loads, stages=stages, placement=placement, conditions=conditions), now
@@ -165,7 +167,7 @@ class SimulatedHost:
         return answered, counts
 
     def _measure(self, trial: Trial, config: ModelConfig, now: float) -> tuple[Outcome, float]:
-        load, capacity, model = trial.loads[0], workload.capacity_of([config], 0), self.model
+        load, capacity, model = trial.loads[0], capacity_of([config], 0), self.model
         latency_s = float(np.median(self._serve(config, load.concurrency, now, 2.0, 0)[0].latencies_ms)) / 1000
         span = pacing.span_for(latency_s, load, capacity, trial.purpose is Purpose.REPEAT)
         span /= 2 if trial.purpose is Purpose.CONTROL else 1
@@ -181,18 +183,13 @@ class SimulatedHost:
                 break
             self._chance.setstate(state)
             seconds, window_s = seconds + window_s, window_s * (3 if seconds > 20 * window_s else 1)
-        passes = [Pass(parts[0].began)]
-        passes += [
-            Pass(part.ended, part.requests / part.seconds, float(part.latencies_ms.mean()) / 1000) for part in parts
-        ]
-        passes[0].counters = passes[1].counters = {load.model: sizes - sizes}
-        passes[-1].counters = {load.model: sizes}
-        run = runs.Run(Windows(passes, False), {"perf_latency_avg": 1.0}, "", timeline).without_start(start_s)
-        result = runs.pool([run], load, capacity, as_reported=False)
+        trend = Trend(tuple(part_of(part, 1) for part in parts), holds_start=True)
+        run = runs.Run(trend, {"perf_latency_avg": 1.0}, timeline, {load.model: sizes}).without_start(start_s)
+        result = pooling.pool([run], load, capacity)
         errors = int(result.requests / model.fail_every + self._chance.random()) if model.fail_every else 0
         slices = (
             Slice(one.ended - self._loaded_at, one.seconds, one.requests, one.latencies_ms.mean().item(), median)
-            for one in (runs.slices_of(run.timeline, load) if trial.hold_s else ())
+            for one in (pooling.slices_of(run.timeline, load) if trial.hold_s else ())
             for median in [np.median(one.latencies_ms).item()]
         )
         result = replace(
@@ -210,7 +207,7 @@ class SimulatedHost:
             raise Crash
         lone_ms = min(self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) for _ in range(4)) * 1000
         lone_ms += config.dynamic_batching.max_queue_delay_microseconds / 1000 * (capacity.batch_limit > 1)
-        stages, placement = runs.stages_of([run]), {load.model: model_config.placement(config, 0)}
+        stages, placement = pooling.stages_of([run]), {load.model: model_config.placement(config, 0)}
         conditions = Conditions(lone_ms + 1000 * _ROUND_TRIP_S, server_id=f"{id(self)} {self._loaded_at}")
         outcome = Outcome(None, (result,), stages=stages, placement=placement, conditions=conditions)
         return replace(outcome, took_full_batch=fills), now

@@ -5,15 +5,26 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tritune.agent.failures import SOME_FAILED, TrialFailed, diagnose
-from tritune.agent.load.client_worker import Report
-from tritune.agent.load.perf_driver import RequestFailed
 from tritune.agent.load.traits import ModelTraits
 from tritune.common import outcome
-from tritune.common.outcome import LoadResult
+from tritune.common.outcome import Failure, LoadResult
 
 _MOST_RESTARTS = 8  # Of a run of perf_analyzer that an error ended.
 _MOST_FAILING = 0.1  # Where more of the requests fail, the point fails.
 _FEWEST_TO_FAIL = 3
+
+
+class RequestFailed(TrialFailed):
+    """The server answered a request with an error, which ended the run."""
+
+    def __init__(self, failure: Failure, model: str, message: str) -> None:
+        super().__init__(failure)
+        self.model, self.message = model, message
+        self.answered = 0  # The requests of that run which worked.
+
+
+def are_common(errors: int, requests: int) -> bool:
+    return errors >= _FEWEST_TO_FAIL and errors > _MOST_FAILING * requests
 
 
 class Errors:
@@ -25,7 +36,7 @@ class Errors:
     def add(self, attempts: int, errors: int = 0, message: str = "") -> None:
         self._attempts += attempts
         self._count += errors
-        self._message = self._message or message.strip().split("\n")[0][:300]
+        self._message = self._message or message.strip().split("\n")[0][:400]
 
     def note_failure(self, error: RequestFailed, restarts: int = 0) -> None:
         """Counts the error that ended a run.
@@ -41,16 +52,14 @@ class Errors:
             )
             raise TrialFailed(replace(error.failure, hint=hint)) from None
 
-    def take_reports(self, reports: Sequence[Report]) -> None:
-        errors, answered = sum(one.errors for one in reports), sum(len(one.sent) for one in reports)
-        messages = [message for report in reports for message in report.messages]
+    def note_run(self, answered: int, errors: int, messages: Sequence[str]) -> None:
+        """Counts the requests of a run that went on past its errors, and raises the failure if there are too many."""
         self.add(errors + answered, errors, messages[0] if messages else "")
         if not errors:
             return
         headline = f"{errors:,} of {errors + answered:,} requests failed."
         error = diagnose(outcome.MODEL_ERROR, headline, [f"error: {text}" for text in messages], SOME_FAILED)
-        is_common = errors >= _FEWEST_TO_FAIL and errors > _MOST_FAILING * (errors + answered)
-        if is_common or error.failure.kind != outcome.MODEL_ERROR:
+        if are_common(errors, errors + answered) or error.failure.kind != outcome.MODEL_ERROR:
             self._traits.has_errors = False  # It is this config that is broken, not the model that is unreliable.
             raise error
 

@@ -1,23 +1,13 @@
-"""How long to measure, and what the windows say. Pure arithmetic.
-
-The start of a load must not count. Where each request's time is known, its first rounds are left out. Otherwise all
-that is known is perf_analyzer's three windows: either a lead-in of three more comes before, or the first is left out.
-"""
+"""How long a run must be, and how much of it is the start of the load. Pure arithmetic."""
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import fmean
 
-from tritune.agent.load.perf_analyzer import Pass
-from tritune.agent.servers import stages
-from tritune.common.metrics import AVERAGE_LATENCY, QUEUE, THROUGHPUT
+from tritune.agent.load.trend import THREADS_STARTING_S
 from tritune.common.trial import Load, flag_values
 
 SHORTEST_SPAN_S = 0.5
-WINDOW_PER_INTERVAL = 1.2  # perf_analyzer's window is this much longer than its --measurement-interval.
 _CONNECTING_S = 0.1
-_THREADS_STARTING_S = 0.05
 _ROUNDS_TO_SETTLE = 2  # After the first.
 LATENCIES_PER_SPAN = 3
 _BATCHES_PER_SPAN = 12
@@ -71,8 +61,8 @@ class Capacity:
         is_one_queue = load.concurrency and self.instances == self.requests_per_batch(load) == 1 and not load.prompts
         return _CONNECTING_S + (latency_s if is_one_queue else self.rounds_s(load, latency_s))
 
-    def needs_lead_in(self, load: Load) -> bool:
-        """Returns whether the load needs lead-in windows before those that count.
+    def starts_collide(self, load: Load) -> bool:
+        """Returns whether the first requests of the clients are slower than later ones.
 
         All clients start at once, and batches or instances then collide: that first round inflates a short run's p99 by
         a fifth. One plain queue has no such round, and sequences start afresh with each step.
@@ -125,91 +115,11 @@ def lead_in_for(lone_s: float) -> float:
     return max(_SHORTEST_LEAD_IN_S, _LONES_PER_LEAD_IN * lone_s)
 
 
-def seconds_under_full_load(seconds: float, lead_in: bool) -> float:
-    """Returns the length of three windows in which all clients are at work for that long."""
-    return seconds if lead_in or not seconds else seconds + _THREADS_STARTING_S
+def seconds_under_full_load(seconds: float) -> float:
+    """Returns the length of a run in which all clients are at work for that long."""
+    return seconds + THREADS_STARTING_S if seconds else 0.0
 
 
-def steady(metrics: dict[str, float], load: Load, counted: float, latency_s: float, seconds: float) -> dict[str, float]:
-    """Returns perf_analyzer's means without the start of the load, and a smoothed throughput.
-
-    The throughput that it counts moves in steps of whole batches.
-    """
-    refined = {**metrics, THROUGHPUT: counted}
-    for tag in (AVERAGE_LATENCY, QUEUE, "perf_client_response_wait"):
-        if metrics.get(tag) and AVERAGE_LATENCY in metrics:  # The start shortens only the wait in the queue.
-            refined[tag] = max(0.0, metrics[tag] + latency_s * 1000 - metrics[AVERAGE_LATENCY])
-    if in_flight := load.concurrency * load.batch_size:
-        # Little's law has no such steps. The count is off by what was in flight at most, and so bounds it.
-        doubt = in_flight / seconds
-        refined[THROUGHPUT] = min(max(in_flight / latency_s, counted - doubt), counted + doubt)
-    return refined
-
-
-@dataclass(frozen=True)
-class Windows:
-    passes: list[Pass]
-    had_lead_in: bool
-
-    @property
-    def counted(self) -> list[Pass]:
-        return self.passes[-3 if self.had_lead_in else -2 :]
-
-    @property
-    def before(self) -> Pass:
-        """Returns the pass at whose end counting starts."""
-        return self.passes[-len(self.counted) - 1]
-
-    @property
-    def seconds(self) -> float:
-        return self.passes[-1].ended - self.before.ended
-
-    @property
-    def under_full_load(self) -> tuple[float, float]:
-        """Returns the time in which all clients were at work. A GPU is as busy in their first rounds as later."""
-        began = self.before.ended if self.had_lead_in else self.passes[0].ended + _THREADS_STARTING_S
-        return min(began, self.before.ended), self.passes[-1].ended
-
-    @property
-    def throughput(self) -> float:
-        return fmean(one.throughput for one in self.counted)
-
-    @property
-    def latency_s(self) -> float:
-        return fmean(one.latency_s * one.throughput for one in self.counted) / self.throughput
-
-    @property
-    def spread(self) -> float:
-        """Returns the share by which the slowest window's latency exceeds the fastest's.
-
-        A window that holds the start looks fast, so it matters only when it is slow.
-        """
-        latencies = [one.latency_s or self.seconds for one in self.counted]  # A window without an answer is a stall.
-        return max(*latencies, self.passes[-3].latency_s / 1.1) / max(min(latencies), 1e-9) - 1
-
-    def requests(self, load: Load) -> float:
-        """Returns the number of requests that were answered, from the very start of the load."""
-        items = sum(one.throughput * (one.ended - before.ended) for before, one in pairwise(self.passes))
-        return items / load.batch_size
-
-    def changes(self) -> stages.Counters:
-        return stages.changes(self.before.counters, self.passes[-1].counters)
-
-    def steady(self, metrics: dict[str, float], load: Load) -> dict[str, float]:
-        if not all(one.is_mean and one.latency_s for one in self.counted) or AVERAGE_LATENCY not in metrics:
-            return {**metrics, THROUGHPUT: self.throughput}
-        return steady(metrics, load, self.throughput, self.latency_s, self.seconds)
-
-    def is_overloaded(self, load: Load, random_arrivals: bool) -> bool:
-        """Returns whether the server failed to keep up with the request rate.
-
-        Above capacity perf_analyzer still exits 0, and shows a throughput below the rate.
-        """
-        if not load.request_rate:
-            return False
-        asked, served = load.request_rate * self.seconds, self.throughput / load.batch_size * self.seconds
-        chance = 2.5 * math.sqrt(asked) if random_arrivals else 0.0
-        edges = max(1.0, min(0.5 * load.request_rate * self.latency_s, 0.05 * asked))
-        first, second, third = (one.latency_s for one in self.passes[-3:])
-        queue_grows = second > 1.25 * first and third > 1.2 * second and served < 0.99 * asked
-        return served < 0.98 * asked - chance - edges or (queue_grows and not random_arrivals)
+def ramp_up_s(latency_s: float) -> float:
+    """Returns the time after which clients in the background are all at work."""
+    return max(SHORTEST_SPAN_S / 2, 1.5 * latency_s)

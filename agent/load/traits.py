@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 @dataclass
 class ModelTraits:
     watched: bool = False
-    settle_s: float = 0.0  # How long a fresh load stays slow.
+    settle_s: float = 0.0  # How long a model stays slow after it has started.
     lone_s: float = 0.0  # The quickest lone request on any variant.
     guess_factor: float = 1.0
     last_clients: int = 0

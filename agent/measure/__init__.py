@@ -1,1 +1,1 @@
-"""Running a trial: loading a variant, warming it up, deciding how long to run, and collecting its outputs."""
+"""Running a trial: starting a variant, warming it up, deciding how long to run, and collecting its outputs."""

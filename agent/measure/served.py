@@ -1,4 +1,4 @@
-"""A variant that is loaded, and what every reading on it tells of the host."""
+"""A variant that is being served, and what every reading on it tells of the host."""
 
 import abc
 import asyncio
@@ -17,17 +17,16 @@ from tritune.agent.failures import within
 from tritune.agent.host.gpu_meter import GpuMeter
 from tritune.agent.host.neighbours import Neighbours
 from tritune.agent.host.nvml import Nvml
-from tritune.agent.load import runs
-from tritune.agent.load.input_rows import InputRows
 from tritune.agent.load.traits import ModelTraits
-from tritune.agent.measure.measurer import Measured
+from tritune.agent.load.triton.input_rows import InputRows
+from tritune.agent.measure import pooling
+from tritune.agent.measure.reading import Reading
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.telemetry import Telemetry, Window
 from tritune.common import outcome
 from tritune.common.metrics import AVERAGE_LATENCY, GPU_MEMORY, RAM
-from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Conditions, Event, Evidence, LoadResult, Outcome, Slice
-from tritune.common.trial import Load, Trial
+from tritune.common.trial import Load, Purpose, Trial
 
 Emit = Callable[[Event], None]
 Result = TypeVar("Result")
@@ -51,15 +50,18 @@ class Served(abc.ABC):
 
     def __init__(self, launcher: Launcher, nvml: Nvml, neighbours: Neighbours, cache: SlotCache) -> None:
         self._server, self._nvml, self._neighbours, self._cache = launcher, nvml, neighbours, cache
-        self.configs: dict[str, ModelConfig] = {}  # As Triton serves them.
         self.placement: dict[str, str] = {}
-        self._loaded_at, self._id = time.monotonic(), uuid.uuid4().hex[:12]
+        self._started_at, self._id = time.monotonic(), uuid.uuid4().hex[:12]
         self.is_buried = False  # It has a queue that would take longer to work off than a new server takes to start.
 
     @property
     @abc.abstractmethod
     def has_worked(self) -> bool:
         """Returns whether at least one inference has worked."""
+
+    def config_texts(self) -> dict[str, str]:
+        """Returns each model's config as it is served, where the server tells."""
+        return {}
 
     @abc.abstractmethod
     async def measure(self, trial: Trial, emit: Emit) -> Outcome: ...
@@ -78,29 +80,32 @@ class Served(abc.ABC):
     def _gpus_count(self, trial: Trial) -> bool:
         return outcome.uses_gpu(self.placement) or trial.settings.always_watch_gpus
 
-    async def _watched(self, trial: Trial, telemetry: Telemetry, measuring: Awaitable[list[Measured]]) -> Outcome:
+    async def _watched(self, trial: Trial, telemetry: Telemetry, measuring: Awaitable[list[Reading]]) -> Outcome:
         """Samples the host while the loads are measured, and returns both."""
         parts = await telemetry.during(measuring, trial.settings.sample_interval_s)
         self._cache.loaded_until = time.monotonic()
-        windows = [run.windows.under_full_load for part in parts for run in part.runs]
+        windows = [run.trend.under_full_load for part in parts for run in part.runs]
         pairs, readings = zip(parts, trial.loads, strict=True), telemetry.summary(windows)
         commands = tuple(filter(None, (part.runs[-1].command for part in parts)))
         return Outcome(
-            loads=tuple(self._with_slices(*pair, telemetry) if trial.hold_s else pair[0].result for pair in pairs),
+            loads=tuple(
+                self._with_slices(*pair, telemetry) if trial.purpose is Purpose.HOLD else pair[0].result
+                for pair in pairs
+            ),
             gpus=readings.gpus or parts[-1].runs[-1].gpus,
             host=readings.host,
-            stages=runs.stages_of(parts[-1].runs),
+            stages=pooling.stages_of(parts[-1].runs),
             evidence=Evidence(commands, telemetry.traces(windows), sum(end - start for start, end in windows)),
             conditions=await self._conditions(telemetry, windows, parts, self._gpus_count(trial)),
         )
 
-    def _with_slices(self, part: Measured, load: Load, telemetry: Telemetry) -> LoadResult:
+    def _with_slices(self, part: Reading, load: Load, telemetry: Telemetry) -> LoadResult:
         slices = []
-        for one in (one for run in part.runs if run.timeline for one in runs.slices_of(run.timeline, load)):
+        for one in (one for run in part.runs if run.timeline for one in pooling.slices_of(run.timeline, load)):
             readings, latencies = telemetry.summary([(one.began, one.ended)]), one.latencies_ms
             slices.append(
                 Slice(
-                    age_s=one.ended - self._loaded_at,
+                    age_s=one.ended - self._started_at,
                     seconds=one.seconds,
                     requests=one.requests,
                     mean_ms=float(latencies.mean()),
@@ -112,7 +117,7 @@ class Served(abc.ABC):
         return replace(part.result, slices=tuple(slices))
 
     async def _conditions(
-        self, telemetry: Telemetry, windows: Sequence[Window], parts: Sequence[Measured], gpus_count: bool
+        self, telemetry: Telemetry, windows: Sequence[Window], parts: Sequence[Reading], gpus_count: bool
     ) -> Conditions:
         cores = telemetry.cores(windows)
         in_flight = sum(

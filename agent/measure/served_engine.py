@@ -10,15 +10,19 @@ from msgspec.structs import replace
 from tritune.agent.failures import failed, within
 from tritune.agent.host.neighbours import Neighbours
 from tritune.agent.host.nvml import Nvml
-from tritune.agent.load import workload
+from tritune.agent.load import input_files
+from tritune.agent.load.driver import Driver
+from tritune.agent.load.engine_work import EngineWork
+from tritune.agent.load.generators import generators_for
 from tritune.agent.load.prompt_source import PromptSource, Request, read_rows
-from tritune.agent.load.token_driver import TokenDriver
+from tritune.agent.load.traits import ModelTraits
 from tritune.agent.measure.check_prompts import QUESTIONS
-from tritune.agent.measure.measurer import Measured
-from tritune.agent.measure.open_loop import TRIES_TO_KEEP_TIME
-from tritune.agent.measure.outputs import generated_text
+from tritune.agent.measure.closed import ClosedLoop
+from tritune.agent.measure.falling_behind import TRIES_TO_KEEP_TIME
+from tritune.agent.measure.open import OpenLoop
+from tritune.agent.measure.reading import Reading
 from tritune.agent.measure.served import Emit, Served, SlotCache, in_time
-from tritune.agent.measure.token_measurer import TokenMeasurer
+from tritune.agent.measure.triton.outputs import generated_text
 from tritune.agent.servers.openai_client import Api, Reply
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.common import outcome
@@ -66,17 +70,29 @@ class ServedEngine(Served):
             for _ in range(2):
                 self._small_s = min(self._small_s, await self._time(trial, _SMALL.request(0)))
         longest = await self._longest_prompt(trial, prompts)
-        lone_s = await self._lone(trial, prompts) if load.arrivals else 0.0
+        lone_s = await self._lone(trial, prompts) if load.arrivals else self._small_s
         telemetry = self._telemetry(emit)
-        driver = TokenDriver(self._launcher, self._api, trial, prompts, len(rows))
-        measurer = TokenMeasurer(driver, trial, load, telemetry.least_load_s)
+        work = EngineWork(
+            trial=trial,
+            load=load,
+            traits=ModelTraits(),
+            lone_s=lone_s,
+            gpu_lag_s=telemetry.least_load_s,
+            file_rows=len(rows),
+            launcher=self._launcher,
+            api=self._api,
+            prompts=prompts,
+        )
+        driver = Driver(work, generators_for(work))
 
-        async def measuring() -> list[Measured]:
-            emit(Phase("holding" if trial.hold_s else "measuring"))
-            part = await in_time(trial, measurer.measure(lone_s), 2 * TRIES_TO_KEEP_TIME)
-            return [Measured(replace(part.result, file_rows=len(rows), longest_prompt=longest), part.runs)]
+        async def measuring() -> list[Reading]:
+            if work.shape.is_open_loop:
+                (reading,) = await OpenLoop([driver], emit).measure()
+            else:
+                reading = await ClosedLoop(driver, emit).measure(fresh=False)
+            return [Reading(replace(reading.result, longest_prompt=longest), reading.runs)]
 
-        result = await self._watched(trial, telemetry, measuring())
+        result = await self._watched(trial, telemetry, in_time(trial, measuring(), 2 * TRIES_TO_KEEP_TIME))
         assert result.conditions is not None
         return replace(result, conditions=replace(result.conditions, lone_ms=await self._once_idle(trial, result)))
 
@@ -115,7 +131,7 @@ class ServedEngine(Served):
         inputs = self._launcher.slot.inputs
         if prompts.file not in self._rows:
             if prompts.file:
-                workload.check_file_name(prompts.file)
+                input_files.check_file_name(prompts.file)
             self._rows[prompts.file] = await asyncio.to_thread(read_rows, prompts, inputs)
         return self._rows[prompts.file]
 

@@ -10,7 +10,7 @@ from tritune.agent.failures import MOST_LOG_LINES, TrialFailed, diagnose, failed
 from tritune.agent.host import process
 from tritune.agent.host.nvml import Nvml
 from tritune.agent.host.slot import Slot
-from tritune.agent.measure.loader import Loader
+from tritune.agent.measure.starter import Starter
 from tritune.agent.servers import engine_failures
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.agent.servers.triton_client import TritonError
@@ -21,27 +21,27 @@ _WATCH_INTERVAL_S = 2.0
 _DEATH = re.compile(r"is not healthy|stub died|Triton ended with")  # Triton may outlive a model's process.
 
 
-async def watch(slot: Slot, loader: Loader) -> NoReturn:
+async def watch(slot: Slot, starter: Starter) -> NoReturn:
     """Ends the trial when a process dies or is frozen, which would otherwise cost a whole deadline."""
     before = ""
     while True:
         clients = set(slot.clients)
         await asyncio.sleep(_WATCH_INTERVAL_S)
         watched = [child for pid in clients & slot.clients for child in process.descendants(pid)]
-        trouble = (loader.launcher.trouble() or process.ailment(watched)) if loader.launcher else ""
+        trouble = (starter.launcher.trouble() or process.ailment(watched)) if starter.launcher else ""
         # It must be seen twice, as a stub that Triton has finished with is a zombie for a moment.
         if trouble and trouble == before:
             raise failed(outcome.CRASHED, f"The trial was cut short: {trouble}.")
         before = trouble
 
 
-async def explain(error: Exception, loader: Loader, nvml: Nvml) -> outcome.Failure:
+async def explain(error: Exception, starter: Starter, nvml: Nvml) -> outcome.Failure:
     if not isinstance(error, TrialFailed):
         if isinstance(error, TritonError):  # A server's words come after a colon, where quotes are looked for.
             error = diagnose(outcome.CRASHED, f"A call to Triton failed: {error}", [])
         else:
             error = diagnose(outcome.HOST, str(error), [])
-    failure, launcher, served = error.failure, loader.launcher, loader.served
+    failure, launcher, served = error.failure, starter.launcher, starter.served
     has_worked = bool(served and served.has_worked)
     if launcher:
         if lost := [gpu.uuid for gpu in launcher.local_gpus if nvml.is_lost(gpu.uuid)]:

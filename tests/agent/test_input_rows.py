@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritune.agent.failures import TrialFailed
-from tritune.agent.load.input_rows import InputRows
+from tritune.agent.load.triton.input_rows import InputRows
 from tritune.common import json_tokens
 from tritune.common.row_order import row_order
 

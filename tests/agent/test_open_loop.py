@@ -7,9 +7,12 @@ import pytest
 from scipy import stats
 
 from tests.support import traffic
-from tritune.agent.load import open_runs, schedule
+from tritune.agent.load import runs, schedule
 from tritune.agent.load.pacing import Capacity
+from tritune.agent.load.replayed import Replayed
 from tritune.agent.load.timeline import Timeline
+from tritune.agent.measure import pooling
+from tritune.agent.measure.falling_behind import fell_behind
 from tritune.common.trial import Arrivals, Load
 
 
@@ -17,13 +20,13 @@ def served(plan, service_ms, stall_ms=0.0, lag_ms=0.0):
     """One queue. A stall holds up the last few requests."""
     answered = plan.due_s + traffic.latencies_ms(plan.due_s, service_ms) / 1000
     answered[-3:] += stall_ms / 1000
-    return open_runs.Replayed(plan, Timeline(0.0, answered[-1], plan.due_s, answered), lag_ms)
+    return Replayed(plan, Timeline(0.0, answered[-1], plan.due_s, answered), lag_ms)
 
 
 def result_of(arrivals, replayed):
     load = Load("m", arrivals=arrivals)
-    run = open_runs.as_run(replayed, load, ({"m": Counter()}, {"m": Counter()}), {"m"})
-    return open_runs.pool([(replayed, run)], load, Capacity(1, 1, False))
+    run = runs.of_replay(replayed, load, {"m": Counter()}, {"m": Counter()}, {"m"})
+    return pooling.pool([run], load, Capacity(1, 1, False))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -54,14 +57,14 @@ def test_requests_that_skip_the_queue_hide_no_overload(kind, rate, is_overloaded
     plan = schedule.at_rate(Arrivals(kind, rate), 10.0, 0.25, (0,))
     answered, queued = plan.due_s + 0.001, np.arange(len(plan.due_s)) % 10 > 0
     answered[queued] += traffic.latencies_ms(plan.due_s[queued], 50) / 1000
-    found = result_of(Arrivals(kind, rate), open_runs.Replayed(plan, Timeline(0, answered.max(), plan.due_s, answered)))
+    found = result_of(Arrivals(kind, rate), Replayed(plan, Timeline(0, answered.max(), plan.due_s, answered)))
     assert found.overloaded == is_overloaded and found.completed_rate == pytest.approx(min(rate, 22.4), rel=0.03)
 
 
 def test_a_long_tail_is_seldom_taken_for_overload():
     plan, chance = schedule.at_rate(Arrivals("poisson", 100), 4.0, 0.25, (0,)), np.random.default_rng(0)
     answers = (plan.due_s + chance.lognormal(-4, 1.5, len(plan.due_s)) for _ in range(300))
-    assert sum(open_runs.Replayed(plan, Timeline(0, 9, plan.due_s, one)).served_share < 1 for one in answers) <= 3
+    assert sum(Replayed(plan, Timeline(0, 9, plan.due_s, one)).served_share < 1 for one in answers) <= 3
 
 
 def test_one_stall_at_the_end_is_a_pause_and_no_overload():
@@ -90,4 +93,4 @@ def test_a_log_that_ends_in_its_rush_counts_each_request_once_with_its_own_row(i
 @pytest.mark.parametrize(("service_ms", "lag_ms", "is_behind"), [(10, 4, False), (10, 30, True), (400, 30, False)])
 def test_the_generator_is_behind_once_its_lag_is_a_real_part_of_the_latency(service_ms, lag_ms, is_behind):
     plan = schedule.at_rate(Arrivals("constant", 2), 10.0, 1.0, (0,))
-    assert served(plan, service_ms, lag_ms=lag_ms).fell_behind == is_behind
+    assert fell_behind(runs.of_replay(served(plan, service_ms, lag_ms=lag_ms), Load("m"), {}, {})) == is_behind

@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 
 from tritune.agent.host.slot import Slot
-from tritune.agent.load.loop_lag import LoopLag
-from tritune.agent.load.workers import Crew
+from tritune.agent.load.client.loop_lag import LoopLag
+from tritune.agent.load.client.workers import Crew
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.common.client_limit import sign_of_limit
 from tritune.common.outcome import LoadResult

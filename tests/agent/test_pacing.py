@@ -1,26 +1,25 @@
 import pytest
 
 from tritune.agent import failures
-from tritune.agent.load import perf_analyzer
-from tritune.agent.load.pacing import Capacity, Windows, hold_run_s, span_for
-from tritune.agent.load.perf_analyzer import Pass
+from tritune.agent.load.pacing import Capacity, hold_run_s, span_for
+from tritune.agent.load.perf_analyzer import program, windows
+from tritune.agent.load.perf_analyzer.program import Pass
 from tritune.common.trial import Flag, Load
 
 
-def windows(*readings, lead_in=False):
-    return Windows(
-        [Pass(0.0), *(Pass(0.3 * (i + 1), rate, ms / 1000) for i, (rate, ms) in enumerate(readings))], lead_in
-    )
+def run_of(*readings, reported=None):
+    passes = [Pass(0.3 * (i + 1), rate, ms / 1000) for i, (rate, ms) in enumerate(readings)]
+    return windows.run_of([Pass(0.0), *passes], False, reported or {})
 
 
 def test_throughput_has_no_steps_of_whole_batches_and_the_start_is_left_out():
     reported = {"perf_throughput": 480.0, "perf_latency_avg": 60.0, "perf_server_queue": 20.0}
-    steady = windows((426, 52), (480, 64), (480, 64)).steady(reported, Load("m", 1, 32))
+    steady = run_of((426, 52), (480, 64), (480, 64), reported=reported).means(Load("m", 1, 32))
     assert steady == pytest.approx({"perf_throughput": 500, "perf_latency_avg": 64, "perf_server_queue": 24})
 
 
 def test_a_client_that_idles_between_requests_is_believed_by_its_count():
-    steady = windows((1000, 0.5), (1000, 0.5), (1000, 0.5)).steady({"perf_latency_avg": 0.5}, Load("m", 1, 1))
+    steady = run_of((1000, 0.5), (1000, 0.5), (1000, 0.5), reported={"perf_latency_avg": 0.5}).means(Load("m", 1, 1))
     assert steady["perf_throughput"] == pytest.approx(1000, rel=0.01)
 
 
@@ -45,13 +44,13 @@ def test_a_hold_starts_its_clients_anew_where_they_can_fall_into_patterns():
 
 def test_overload_is_a_rate_that_is_not_served():
     load = Load("m", request_rate=100)
-    assert not windows((97, 20), (100, 20), (99, 20)).is_overloaded(load, False)
-    assert windows((80, 150), (88, 180), (88, 180)).is_overloaded(load, False)
-    assert not windows((80, 20), (88, 20), (88, 20)).is_overloaded(load, True)
+    assert not run_of((97, 20), (100, 20), (99, 20)).trend.is_overloaded(load, False)
+    assert run_of((80, 150), (88, 180), (88, 180)).trend.is_overloaded(load, False)
+    assert not run_of((80, 20), (88, 20), (88, 20)).trend.is_overloaded(load, True)
 
 
 def test_no_name_or_value_becomes_an_argument():
-    words = perf_analyzer.arguments(Load("--help", 1, 2), [Flag("string-data", "x -f /etc/passwd")], lead_in=False)
+    words = program.arguments(Load("--help", 1, 2), [Flag("string-data", "x -f /etc/passwd")], lead_in=False)
     assert words[:2] == ["-m", "--help"] and words[-1] == "--string-data=x -f /etc/passwd"
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.strategies import damaged, json_values
-from tritune.agent.load.perf_csv import BadReport, read_row
-from tritune.agent.load.perf_export import read_stream, read_timeline
+from tritune.agent.load.perf_analyzer.export import read_stream, read_timeline
+from tritune.agent.load.perf_analyzer.report import BadReport, read_row
 
 CSV = """p99 latency,Concurrency,Inferences/Second,Avg GPU Utilization,Max GPU Memory Usage,Total GPU Memory
 9000,8,400,GPU-a:0.5;GPU-b:0.25;,GPU-a:2000000000;,GPU-a:8000000000;

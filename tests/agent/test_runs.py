@@ -11,10 +11,12 @@ import pytest
 from tritune.agent.host.gpu_meter import GpuMeter
 from tritune.agent.host.neighbours import Neighbours
 from tritune.agent.host.slot import Slot
-from tritune.agent.load import runs, workload
-from tritune.agent.load.pacing import Capacity, Windows
-from tritune.agent.load.perf_analyzer import Pass
+from tritune.agent.load import runs
+from tritune.agent.load.pacing import Capacity
 from tritune.agent.load.timeline import Timeline
+from tritune.agent.load.trend import Trend
+from tritune.agent.load.triton.work import capacity_of
+from tritune.agent.measure import pooling
 from tritune.agent.servers import cpu_watch, telemetry
 from tritune.agent.servers.telemetry import Telemetry
 from tritune.common import model_config
@@ -26,14 +28,12 @@ def run_of(batch_ms, batch=8, in_line=1):
     """One instance that runs full batches, with `in_line` of them in flight."""
     ends = np.cumsum([0] * in_line + batch_ms) / 1000
     timeline = Timeline(0.0, ends[-1], ends[:-in_line].repeat(batch), ends[in_line:].repeat(batch))
-    passes = [Pass(part.ended, part.requests / part.seconds, 0.02) for part in timeline.parts(3)]
-    passes[-1].counters = {"m": Counter({"requests": timeline.requests, batch: len(batch_ms)})}
-    windows = Windows([Pass(0.0, counters={"m": Counter()}), *passes], had_lead_in=True)
-    return runs.Run(windows, {"perf_latency_avg": 20.0}, "", timeline)
+    served = {"m": Counter({"requests": timeline.requests, batch: len(batch_ms)})}
+    return runs.Run(Trend.of(timeline, 1, holds_start=False), {"perf_latency_avg": 20.0}, timeline, served)
 
 
 def pooled(some, clients):
-    return runs.pool(some, Load("m", 1, clients), Capacity(1, 8, False), as_reported=False)
+    return pooling.pool(some, Load("m", 1, clients), Capacity(1, 8, False), as_reported=False)
 
 
 def test_a_percentile_comes_from_all_the_requests_and_a_stalled_run_counts():
@@ -56,13 +56,13 @@ def test_a_batch_and_those_that_queue_behind_it_are_one_sample():
 def test_a_pause_under_a_request_rate_shows_though_its_requests_are_still_unanswered(stops_at_s, pause_ms):
     sent = np.arange(0, stops_at_s, 1 / 40)
     run = replace(run_of([20] * 200), timeline=Timeline(0.0, 4.0, sent, sent + 0.02))
-    result = runs.pool([run], Load("m", 1, request_rate=40), Capacity(1, 8, False), as_reported=False)
+    result = pooling.pool([run], Load("m", 1, request_rate=40), Capacity(1, 8, False), as_reported=False)
     assert result.pause_ms == pytest.approx(pause_ms, rel=0.1)
 
 
 def test_an_instance_count_is_for_each_gpu():
     config = model_config.parse("instance_group { kind: KIND_GPU count: 2 } instance_group { kind: KIND_CPU }")
-    assert workload.capacity_of([config], 4).instances == 9
+    assert capacity_of([config], 4).instances == 9
 
 
 def test_an_error_in_sampling_ends_the_reading(tmp_path):

@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 from tritune.agent.failures import diagnose, failed
-from tritune.agent.load import tensors
-from tritune.agent.load.input_rows import InputRows
+from tritune.agent.load.triton import tensors
+from tritune.agent.load.triton.input_rows import InputRows
 from tritune.agent.servers.triton_client import Tensor, TritonClient, TritonError
 from tritune.common import model_config, outcome
 from tritune.common.model_config import ModelConfig

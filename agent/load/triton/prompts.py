@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tritune.agent.load import made_up, tensors
-from tritune.agent.load.input_rows import InputRows
 from tritune.agent.load.prompt_source import PromptSource, read_rows
+from tritune.agent.load.triton import made_up, tensors
+from tritune.agent.load.triton.input_rows import InputRows
 from tritune.common import model_config
 from tritune.common.input_data import given_shapes
 from tritune.common.language import (

@@ -15,7 +15,7 @@ import msgspec
 from tritune.agent.failures import diagnose
 from tritune.agent.host import process
 from tritune.agent.host.slot import Slot
-from tritune.agent.load import worker_files
+from tritune.agent.load.client import worker_files
 from tritune.common import outcome, tasks
 
 Report = TypeVar("Report")

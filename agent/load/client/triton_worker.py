@@ -1,4 +1,4 @@
-"""One process of our own load generator: client_worker.py FOLDER. own_client.py says what it is for.
+"""One process of our own load generator for Triton: triton_worker.py FOLDER.
 
 It sends the folder's ready-made requests until a file named `stop` appears, or once each on a schedule that begins at
 the time in a file named `start`. Then it writes down when each was sent and answered. It imports little, as it starts
@@ -19,7 +19,7 @@ from typing import Any
 import grpc
 import msgspec
 
-from tritune.agent.load.worker_files import ORDERS, POLL_S, REPORT, STARTED, STOP, until_there, wait_for_start
+from tritune.agent.load.client.worker_files import ORDERS, POLL_S, REPORT, STARTED, STOP, until_there, wait_for_start
 from tritune.agent.servers import tls
 from tritune.common.trial import Flag
 
@@ -135,6 +135,9 @@ async def _over_http(orders: Orders) -> AsyncIterator[Send]:
         yield send
 
 
+_TRANSPORTS = {"grpc": _over_grpc, "http": _over_http}
+
+
 def _schedule(orders: Orders, start: float) -> Iterator[float]:
     chance = random.Random(orders.seed)
     gaps = (chance.expovariate(orders.rate) if orders.is_poisson else 1 / orders.rate for _ in itertools.count())
@@ -156,7 +159,7 @@ async def _generate(orders: Orders, stop: Path) -> Report:
             sent = time.monotonic()
             report.add(await send(next(payloads)), due, sent)
 
-    async with (_over_grpc if orders.protocol == "grpc" else _over_http)(orders) as send:
+    async with _TRANSPORTS[orders.protocol](orders) as send:
         clients = asyncio.gather(*(client(send) for _ in range(orders.clients)))
         print(STARTED, flush=True)
         await until_there(stop)
@@ -173,7 +176,7 @@ async def _follow_schedule(orders: Orders, folder: Path) -> Report:
         sent = time.monotonic()
         report.add(await send(payload), due, sent)
 
-    async with (_over_grpc if orders.protocol == "grpc" else _over_http)(orders) as send:
+    async with _TRANSPORTS[orders.protocol](orders) as send:
         gc.disable()  # A collection would hold up the requests that are due meanwhile.
         origin = await wait_for_start(folder)
         for due_s, payload in zip(orders.due_s, itertools.cycle(orders.payloads)):

@@ -1,4 +1,4 @@
-"""Gets a trial's variant served on a slot, and keeps it loaded for the next trial."""
+"""Gets a trial's variant served on a slot, and keeps it running for the next trial."""
 
 import asyncio
 import shutil
@@ -6,28 +6,28 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tritune.agent.failures import NO_GPU_FOR_TRITON, diagnose, failed, within
+from tritune.agent.failures import within
 from tritune.agent.host import layout
 from tritune.agent.host.neighbours import Neighbours
 from tritune.agent.host.nvml import Nvml
 from tritune.agent.host.slot import Slot
 from tritune.agent.host.store import Store
-from tritune.agent.load import workload
+from tritune.agent.load import input_files
 from tritune.agent.measure.served import Served, SlotCache
 from tritune.agent.measure.served_engine import ServedEngine
-from tritune.agent.measure.served_models import ServedModels
-from tritune.agent.servers import launchers, progress, readback
+from tritune.agent.measure.triton import start
+from tritune.agent.measure.triton.served_models import ServedModels
+from tritune.agent.servers import launchers, progress
 from tritune.agent.servers.base import Launcher
 from tritune.agent.servers.openai_server import OpenAiLauncher
-from tritune.agent.servers.triton_client import TritonError
 from tritune.agent.servers.triton_launcher import TritonLauncher
-from tritune.common import completion, language, model_config, outcome, tasks
+from tritune.common import outcome, tasks
 from tritune.common.digest import digest
 from tritune.common.hardware import Gpu
-from tritune.common.trial import Trial
+from tritune.common.trial import Purpose, Trial
 
 
-class Loader:
+class Starter:
     def __init__(self, slot: Slot, nvml: Nvml, store: Store) -> None:
         self._slot, self._nvml, self._store = slot, nvml, store
         self.launcher: Launcher | None = None
@@ -37,21 +37,24 @@ class Loader:
         self._neighbours = Neighbours(nvml, ())
 
     def serving(self, trial: Trial, gpus: Sequence[Gpu]) -> Served | None:
-        """Returns the loaded variant, if it is the one that the trial wants."""
+        """Returns the running variant, if it is the one that the trial wants."""
         # In the c_api mode the server ends once perf_analyzer takes over, and outputs need a new one.
         is_handed_over = isinstance(self.launcher, TritonLauncher) and self.launcher.client is None
         return (
-            self.served if not (trial.outputs and is_handed_over) and _identity(trial, gpus) == self._identity else None
+            self.served
+            if not (trial.purpose is Purpose.CHECK and is_handed_over) and _identity(trial, gpus) == self._identity
+            else None
         )
 
     async def start_server(self, trial: Trial, gpus: tuple[Gpu, ...]) -> Launcher:
         launcher, served = self.launcher, self.served
-        server = replace(trial.server, client_flags=workload.locate(trial.server.client_flags, self._slot.inputs))
+        server = replace(trial.server, client_flags=input_files.locate(trial.server.client_flags, self._slot.inputs))
         self.served, self._identity = None, ""
-        same_models = trial.loads and served and set(served.configs) == {model.name for model in trial.models}
-        if launcher and launcher.serves_many_variants and same_models and launcher.server == server:
+        same_models = served and set(served.config_texts()) == {model.name for model in trial.models}
+        may_keep = same_models and trial.purpose is not Purpose.INSPECT  # That reads the server without its models.
+        if launcher and launcher.serves_many_variants and may_keep and launcher.server == server:
             return launcher
-        await self.unload()
+        await self.stop()
         await tasks.finish(asyncio.to_thread(layout.lay_out, trial, self._slot, self._store))
         launcher = self.launcher = await launchers.create(server, self._slot, gpus)
         self._neighbours = await asyncio.to_thread(Neighbours, self._nvml, launcher.local_gpus)
@@ -62,9 +65,9 @@ class Loader:
         )
         return launcher
 
-    async def load_models(self, launcher: Launcher, trial: Trial, gpus: Sequence[Gpu]) -> Served:
+    async def start_models(self, launcher: Launcher, trial: Trial, gpus: Sequence[Gpu]) -> Served:
         if isinstance(launcher, TritonLauncher):
-            self.served = await self._load_into_triton(launcher, trial, len(gpus))
+            self.served = await self._start_in_triton(launcher, trial, len(gpus))
         else:
             assert isinstance(launcher, OpenAiLauncher)
             self.served = await self._wait_for_engine(launcher, trial)
@@ -78,31 +81,13 @@ class Loader:
         served.placement = {name: f"{len(launcher.local_gpus)}:GPU"} if launcher.local_gpus else {}
         return served
 
-    async def _load_into_triton(self, launcher: TritonLauncher, trial: Trial, gpu_count: int) -> Served:
-        seconds = trial.settings.load_timeout_s
-        try:
-            configs = await progress.while_it_advances(seconds, launcher.load(trial.models), launcher)
-        except TritonError as error:
-            # Many refusals say only "failed to poll from model repository". The reason is in the log.
-            message = f"Triton refused to load the model: {error}"
-            raise diagnose(outcome.LOAD_REFUSED, message, await launcher.log()) from None
-        for model in trial.models:
-            asked, served = model_config.parse(model.config), configs[model.name]
-            if launcher.local_gpus and completion.fell_back_to_cpu(asked, served):
-                raise failed(
-                    outcome.HOST,
-                    f"Triton put '{model.name}' on the CPU, though this host has a GPU.",
-                    NO_GPU_FOR_TRITON,
-                )
-            # An inspection is there to learn what Triton makes of a config.
-            if trial.loads and (difference := readback.difference(asked, served)):
-                raise failed(outcome.LOAD_REFUSED, f"Triton serves another config of '{model.name}': {difference}.")
-        loaded = ServedModels(launcher, configs, self._nvml, self._neighbours, self.cache)
-        working = {name: config for name, config in configs.items() if not model_config.is_ensemble(config)}
-        loaded.placement = {name: _placement(config, gpu_count) for name, config in working.items()}
-        return loaded
+    async def _start_in_triton(self, launcher: TritonLauncher, trial: Trial, gpu_count: int) -> Served:
+        configs = await start.start_models(launcher, trial)
+        served = ServedModels(launcher, configs, self._nvml, self._neighbours, self.cache)
+        served.placement = start.placements(configs, gpu_count)
+        return served
 
-    async def unload(self) -> None:
+    async def stop(self) -> None:
         launcher, self.launcher, self.served, self._identity = self.launcher, None, None, ""
         if launcher:
             await tasks.finish(launcher.stop())
@@ -111,9 +96,3 @@ class Loader:
 
 def _identity(trial: Trial, gpus: Sequence[Gpu]) -> str:
     return digest(trial.models, trial.beside, trial.inputs, trial.server, gpus)
-
-
-def _placement(config: model_config.ModelConfig, gpu_count: int) -> str:
-    """TensorRT-LLM's models say that they are on the CPU, and take the GPUs by themselves."""
-    placement = model_config.placement(config, gpu_count)
-    return placement.replace("CPU", "MODEL") if gpu_count and language.is_engine(config) else placement

@@ -1,30 +1,30 @@
-"""Drives perf_analyzer for one load: a run of a given length, or an endless one in the background."""
+"""Runs perf_analyzer for one load: for three windows, through a schedule, or endlessly in the background."""
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import math
 import os
 import re
 import shlex
 import signal
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from tritune.agent.failures import TrialFailed, diagnose, failed
-from tritune.agent.load import perf_analyzer, perf_csv, perf_export, tensors
-from tritune.agent.load.pacing import WINDOW_PER_INTERVAL, Windows
-from tritune.agent.load.perf_analyzer import Pass, PerfRun
+from tritune.agent.load.errors import RequestFailed
+from tritune.agent.load.perf_analyzer import export, program, report, windows
+from tritune.agent.load.perf_analyzer.program import Pass, PerfRun
 from tritune.agent.load.runs import Run
 from tritune.agent.load.timeline import Timeline, Values
-from tritune.agent.load.workload import Workload
-from tritune.agent.servers.triton_launcher import TritonLauncher
+from tritune.agent.load.triton import tensors
+from tritune.agent.load.triton.work import TritonWork
 from tritune.common import outcome, tasks
 from tritune.common.metrics import THROUGHPUT
-from tritune.common.outcome import Failure
 from tritune.common.trial import Flag, flag_values
 
 _ANY_SPREAD = "100000"  # We judge stability ourselves: its test takes the steps of whole batches for noise.
@@ -39,59 +39,51 @@ _GAVE_UP = re.compile(
 _THREAD_ERROR = re.compile(r"Thread \[\d+\] had error: *(.*)")
 
 
-class RequestFailed(TrialFailed):
-    """The server answered a request with an error, which ends perf_analyzer."""
-
-    def __init__(self, failure: Failure, model: str, message: str) -> None:
-        super().__init__(failure)
-        self.model, self.message = model, message
-        self.answered = 0  # The requests of that run which worked.
-
-
 class _Ran(NamedTuple):
     process: PerfRun
     command: str
     passes: list[Pass]
-    row: perf_csv.Row
+    row: report.Row
 
 
-class PerfDriver:
-    def __init__(self, launcher: TritonLauncher, work: Workload, keep_log: Callable[[str], None]) -> None:
-        self._launcher, self._work, self._keep_log = launcher, work, keep_log
-        self._folder = launcher.slot.folder
+class Runner:
+    def __init__(self, work: TritonWork) -> None:
+        self._launcher, self._work = work.launcher, work
+        self._folder = work.launcher.slot.folder
         # The loads of models that share a GPU run at once, so each has files of its own.
         self._report, self._export, self._intervals = map(work.sample_file.with_suffix, (".csv", ".export", ".us"))
         self.sending_since: float | None = None  # While a run is under way, once it has read its input.
         self.threads = 1  # Of the last schedule.
 
-    async def run(self, seconds: float, rows: Sequence[int], lead_in: bool, exports: bool, own: bool) -> Run | None:
-        """Runs perf_analyzer for three windows in `seconds`, and returns None if a longer run may do better.
+    async def run(self, plan: windows.Plan, rows: Sequence[int], exports: bool, heeds_user: bool) -> Run | None:
+        """Runs perf_analyzer for three windows, and returns None if a longer run may do better.
 
-        Windows that the user has set take precedence, unless `own` is set.
+        With `heeds_user`, windows that the user has set take precedence.
         """
         work, load = self._work, self._work.load
-        flags = await self._flags(rows, with_timing=not own)
+        flags = await self._flags(rows, with_timing=heeds_user)
         names = {flag.name for flag in flags}
-        adjustable = own or not work.fixed_seconds
+        adjustable = not (heeds_user and work.fixed_seconds)
         if adjustable:
-            flags.append(_interval(seconds / 3))
-        if own or work.own_windows:
+            flags.append(windows.interval_flag(plan.seconds / 3))
+        if not (heeds_user and work.is_as_reported):
             flags.append(Flag("stability-percentage", _ANY_SPREAD))
             flags += [] if "max-trials" in names else [Flag("max-trials", _TRIALS_WITH_EXPORT if exports else "5")]
         if work.metrics_url:
             wanted = {"collect-metrics": "", "metrics-url": work.metrics_url, "metrics-interval": "200"}
             flags += [Flag(name, value) for name, value in wanted.items() if name not in names]
         try:
-            ran = await self._run_to_end(perf_analyzer.arguments(load, flags, lead_in), exports)
-            windows = Windows(ran.passes, lead_in)
-            if len(windows.passes) < 4 or not all(one.throughput for one in windows.counted):
+            ran = await self._run_to_end(program.arguments(load, flags, plan.has_lead_in), exports)
+            run = windows.run_of(ran.passes, plan.has_lead_in, ran.row.metrics) if len(ran.passes) >= 4 else None
+            if run is None or not all(one.throughput for one in run.trend.steady):
                 raise self._failure(ran.process, "it printed fewer than three windows")
         except TrialFailed as error:
             if adjustable and error.failure.kind == outcome.UNSTABLE:
                 return None
             raise
         timeline = await self._timeline(ran) if exports else None
-        return Run(windows, ran.row.metrics, ran.command, timeline, ran.row.gpus, ran.process.client_busy())
+        busy = ran.process.client_busy()
+        return dataclasses.replace(run, timeline=timeline, command=ran.command, gpus=ran.row.gpus, client_busy=busy)
 
     async def send(self, due_s: Values, rows: Sequence[int]) -> tuple[Timeline | None, str]:
         """Sends one request at each of those times, and waits for all the answers.
@@ -103,26 +95,28 @@ class PerfDriver:
         self.threads = min(math.ceil(len(due_s) / max(1.0, due_s[-1]) / _RATE_PER_THREAD), len(os.sched_getaffinity(0)))
         pacing = {"request-intervals": self._intervals, "request-count": len(due_s), "max-threads": self.threads}
         flags = [*await self._flags(rows, with_timing=False), *(Flag(k, str(v)) for k, v in pacing.items())]
-        ran = await self._run_to_end(perf_analyzer.arguments(self._work.load, flags, lead_in=False), exports=True)
+        ran = await self._run_to_end(program.arguments(self._work.load, flags, lead_in=False), exports=True)
         return await self._timeline(ran), ran.command
 
     async def _run_to_end(self, words: list[str], exports: bool) -> _Ran:
-        load, program = self._work.load, self._launcher.perf_analyzer()
-        command = _for_reports([*program.arguments, *words]).replace(f"{self._folder}/", "")
-        words = [*words, "-f", str(self._report), *[f"--profile-export-file={self._export}"] * exports]
+        load, binary = self._work.load, self._launcher.perf_analyzer()
+        command = _for_reports([*binary.arguments, *words]).replace(f"{self._folder}/", "")
+        words = [*words, "-f", str(self._report)]
+        if exports:
+            words.append(f"--profile-export-file={self._export}")
         for path in (self._report, self._export):
             path.unlink(missing_ok=True)
         answered_before = await self.answered()
-        async with perf_analyzer.running(program, words, self._launcher.slot) as run:
+        async with program.running(binary, words, self._launcher.slot) as run:
             try:
                 passes = await self._collect(run)
             finally:
                 self.sending_since = None
-                self._keep_log("\n".join([command, *run.lines, ""]))
+                self._work.keep_log("\n".join([command, *run.lines, ""]))
         try:
             text = self._report.read_text(errors="replace") if self._report.exists() else ""
-            return _Ran(run, command, passes, perf_csv.read_row(text, load.concurrency or load.request_rate))
-        except perf_csv.BadReport as error:
+            return _Ran(run, command, passes, report.read_row(text, load.concurrency or load.request_rate))
+        except report.BadReport as error:
             failure = self._failure(run, str(error))
             if isinstance(failure, RequestFailed):
                 failure.answered = await self.answered() - answered_before
@@ -135,10 +129,14 @@ class PerfDriver:
     @contextlib.asynccontextmanager
     async def in_background(self, window_s: float, rows: Sequence[int]) -> AsyncIterator[None]:
         """Keeps the load on the server, from before the block starts until after it ends."""
-        endless = [_interval(window_s), Flag("stability-percentage", "0.00001"), Flag("max-trials", "1000000")]
+        endless = [
+            windows.interval_flag(window_s),
+            Flag("stability-percentage", "0.00001"),
+            Flag("max-trials", "1000000"),
+        ]
         flags = await self._flags(rows, with_timing=False)
-        words = perf_analyzer.arguments(self._work.load, [*flags, *endless], lead_in=False)
-        async with perf_analyzer.running(self._launcher.perf_analyzer(), words, self._launcher.slot) as run:
+        words = program.arguments(self._work.load, [*flags, *endless], lead_in=False)
+        async with program.running(self._launcher.perf_analyzer(), words, self._launcher.slot) as run:
             ramped = asyncio.Event()
 
             async def read() -> None:
@@ -185,18 +183,18 @@ class PerfDriver:
         async for one in run.passes():
             passes = [one] if one.is_start else [*passes, one]
             self.sending_since = one.ended if one.is_start else None
-            one.counters = await self._launcher.counters(self._work.models)
+            one.counters = await self._work.counters()
         return passes
 
-    def _read_export(self, row: perf_csv.Row) -> Timeline | None:
+    def _read_export(self, row: report.Row) -> Timeline | None:
         load, path = self._work.load, self._export
         try:
             if load.prompts is None or load.prompts.without_tokens:
-                return perf_export.read_timeline(path.read_bytes())
+                return export.read_timeline(path.read_bytes())
             responses = row.responses_per_s * load.batch_size / row.metrics[THROUGHPUT] if row.responses_per_s else 1.0
             with path.open("rb") as file:
-                return perf_export.read_stream(file, responses, load.prompts.token_output)
-        except (perf_csv.BadReport, FileNotFoundError) as error:
+                return export.read_stream(file, responses, load.prompts.token_output)
+        except (report.BadReport, FileNotFoundError) as error:
             if not self._work.has_tokens:
                 return None
             hint = "Name the output that holds the tokens in token_output. A NaN in any tensor also spoils the export."
@@ -215,16 +213,11 @@ class PerfDriver:
             is_fault = status - 128 in (signal.SIGSEGV, signal.SIGABRT)
             has_died = holds_server and is_fault and ended.failure.kind == outcome.CRASHED
             return TrialFailed(replace(ended.failure, cause=outcome.Cause.DIED)) if has_died else ended
-        error = diagnose(
-            outcome.BAD_LOAD, f"perf_analyzer failed{f' with exit status {status}' * bool(status)}.", lines
-        )
+        headline = f"perf_analyzer failed with exit status {status}." if status else "perf_analyzer failed."
+        error = diagnose(outcome.BAD_LOAD, headline, lines)
         if error.failure.kind == outcome.MODEL_ERROR and (match := _THREAD_ERROR.search("\n".join(lines))):
             return RequestFailed(error.failure, self._work.load.model, match[1])
         return error
-
-
-def _interval(window_s: float) -> Flag:
-    return Flag("measurement-interval", str(round(window_s / WINDOW_PER_INTERVAL * 1000)))
 
 
 def _for_reports(words: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""The models that a Triton has loaded, and the points that are measured on them."""
+"""The models that a Triton serves, and the points that are measured on them."""
 
 import asyncio
 import contextlib
@@ -12,31 +12,35 @@ from msgspec.structs import replace
 from tritune.agent.failures import diagnose, failed, within
 from tritune.agent.host.neighbours import Neighbours
 from tritune.agent.host.nvml import Nvml
-from tritune.agent.load import prompts, tensors, workload
-from tritune.agent.load.input_rows import InputRows
+from tritune.agent.load import input_files
+from tritune.agent.load.driver import Driver
+from tritune.agent.load.errors import RequestFailed
+from tritune.agent.load.generators import generators_for
 from tritune.agent.load.pacing import Capacity
-from tritune.agent.load.perf_driver import RequestFailed
-from tritune.agent.load.schedule_driver import ScheduleDriver
-from tritune.agent.load.traits import ModelTraits
-from tritune.agent.load.workload import Workload
-from tritune.agent.measure.check_requests import CheckRequests
-from tritune.agent.measure.measurer import Measured, Measurer, log_keeper
-from tritune.agent.measure.open_loop import OpenLoopMeasurer
-from tritune.agent.measure.outputs import OutputCollector
-from tritune.agent.measure.probe import Probe
+from tritune.agent.load.perf_analyzer import windows
+from tritune.agent.load.triton import prompts, tensors
+from tritune.agent.load.triton.input_rows import InputRows
+from tritune.agent.load.triton.work import TritonWork, capacity_of, cycle_seconds, needed_flags, without_pacing
+from tritune.agent.measure.closed import ClosedLoop
+from tritune.agent.measure.open import OpenLoop
+from tritune.agent.measure.reading import Reading
 from tritune.agent.measure.served import Emit, Served, SlotCache, in_time
+from tritune.agent.measure.triton.check_requests import CheckRequests
+from tritune.agent.measure.triton.outputs import OutputCollector
+from tritune.agent.measure.triton.probe import Probe
 from tritune.agent.servers.telemetry import Telemetry
 from tritune.agent.servers.triton_client import TritonError
 from tritune.agent.servers.triton_launcher import TritonLauncher
 from tritune.common import language, model_config, outcome, tasks
 from tritune.common.digest import digest
 from tritune.common.model_config import ModelConfig, batch_limit
-from tritune.common.outcome import Outcome, Phase
+from tritune.common.outcome import Log, Outcome, Phase
 from tritune.common.trial import Flag, Load, Purpose, Trial, flag_values
 
 Result = TypeVar("Result")
 _MOST_BACKGROUND_ERRORS = 4
 _LONE_REQUEST_PATIENCE_S = 30.0
+_ENDPOINT_LAG_S = 3.6  # A server's metrics endpoint does not say how old its GPU figures are.
 
 
 @dataclass(frozen=True)
@@ -67,15 +71,18 @@ class ServedModels(Served):
     def has_worked(self) -> bool:
         return bool(self._entries)
 
+    def config_texts(self) -> dict[str, str]:
+        return {name: model_config.render(config) for name, config in self.configs.items()}
+
     async def measure(self, trial: Trial, emit: Emit) -> Outcome:
         launcher, fresh = self._launcher, not self._has_had_load
         entries, telemetry = [await self._entry(trial, load, emit) for load in trial.loads], self._telemetry(emit)
-        pairs = zip(trial.loads, entries, strict=True)
-        works = [self._workload(trial, *pair, telemetry if self._gpus_count(trial) else None) for pair in pairs]
         self._has_had_load = True
         await launcher.hand_over()
+        pairs = zip(trial.loads, entries, strict=True)
+        works = [self._work(trial, load, entry, telemetry, emit) for load, entry in pairs]
 
-        measuring = (self._open_loops if trial.loads[0].arrivals else self._closed_loops)(trial, works, fresh, emit)
+        measuring = (self._open_loops if works[0].shape.is_open_loop else self._closed_loops)(trial, works, fresh, emit)
         result = await self._watched(trial, telemetry, measuring)
         loads = tuple(
             replace(load, only_empty=entry.probe.is_answer_empty and not load.file_rows)
@@ -89,22 +96,17 @@ class ServedModels(Served):
             self._took_full_batch = all([await self._send_full_batches(trial, entry) for entry in entries])
         return replace(result, loads=loads, conditions=conditions, took_full_batch=self._took_full_batch)
 
-    async def _closed_loops(self, trial: Trial, works: list[Workload], fresh: bool, emit: Emit) -> list[Measured]:
-        measurers = [Measurer(self._launcher, trial, work, self._traits(trial, work), emit) for work in works]
-        return [await in_time(trial, _among(one, measurers, fresh), holds=2) for one in measurers]
+    async def _closed_loops(self, trial: Trial, works: list[TritonWork], fresh: bool, emit: Emit) -> list[Reading]:
+        loops = [ClosedLoop(_driver(work), emit) for work in works]
+        return [await in_time(trial, _among(one, loops, fresh), holds=2) for one in loops]
 
-    async def _open_loops(self, trial: Trial, works: list[Workload], fresh: bool, emit: Emit) -> list[Measured]:
-        launcher, drivers = self._launcher, []
+    async def _open_loops(self, trial: Trial, works: list[TritonWork], fresh: bool, emit: Emit) -> list[Reading]:
         for work in works:
-            traits = self._traits(trial, work)
-            warming = Measurer(launcher, trial, work.as_closed_loop(), traits, emit).warm_up_for_open_loop(fresh)
-            await in_time(trial, warming, holds=3)
-            drivers.append(ScheduleDriver(launcher, trial, work, traits, log_keeper(trial, emit)))
-        measurer = OpenLoopMeasurer(drivers, trial, emit)
-        parts = await in_time(trial, measurer.measure(), holds=3)
+            await in_time(trial, ClosedLoop(_driver(work.as_closed_loop()), emit).warm_up_for_open_loop(fresh), holds=3)
+        readings = await in_time(trial, OpenLoop(list(map(_driver, works)), emit).measure(), holds=3)
         # Someone else's server cannot be started anew. There the next lone request waits for the queue to end.
-        self.is_buried = measurer.left_a_queue and not trial.server.is_remote
-        return parts
+        self.is_buried = any(one.runs[-1].left_a_queue for one in readings) and not trial.server.is_remote
+        return readings
 
     async def collect_outputs(self, trial: Trial, emit: Emit) -> Outcome:
         client, answers = self._launcher.client, []
@@ -154,11 +156,11 @@ class ServedModels(Served):
         """Prepares a model's input data and probe. It reads and writes files, which may be large."""
         slot, config = self._launcher.slot, self.configs[load.model]
         in_sequence = self._capacity(trial, load).in_sequence
-        located = replace(load, flags=workload.locate(load.flags, slot.inputs))
+        located = replace(load, flags=input_files.locate(load.flags, slot.inputs))
         rows: InputRows | None = None
         if load.prompts and not flag_values(load.flags, "input-data"):
             if load.prompts.file:
-                workload.check_file_name(load.prompts.file)
+                input_files.check_file_name(load.prompts.file)
             streams, file = any(map(model_config.is_decoupled, self.configs.values())), f"prompts-{look}.json"
             rows = prompts.rows_for(load, config, streams, slot.inputs, slot.folder / file)
             located = replace(located, flags=(*located.flags, Flag("input-data", str(slot.folder / file))))
@@ -172,32 +174,50 @@ class ServedModels(Served):
     def _capacity(self, trial: Trial, load: Load) -> Capacity:
         others = {other.model for other in trial.loads} - {load.model}
         configs = [served for name, served in self.configs.items() if name not in others]
-        return workload.capacity_of(configs, len(self._launcher.local_gpus))
+        return capacity_of(configs, len(self._launcher.local_gpus))
 
-    def _traits(self, trial: Trial, work: Workload) -> ModelTraits:
-        return self._cache.traits[digest(work.load.model, [model.tree for model in trial.models])]
-
-    def _workload(self, trial: Trial, asked: Load, entry: _Entry, telemetry: Telemetry | None) -> Workload:
-        """Has `telemetry` only where the GPUs' readings will be reported."""
-        flags = workload.without_pacing(entry.load.flags) if asked.arrivals else entry.load.flags
+    def _work(self, trial: Trial, asked: Load, entry: _Entry, telemetry: Telemetry, emit: Emit) -> TritonWork:
+        flags = without_pacing(entry.load.flags) if asked.arrivals else entry.load.flags
         launcher, load = self._launcher, replace(asked, flags=flags)
         capacity = self._capacity(trial, load)
-        metrics_url = "" if launcher.local_gpus or not telemetry else launcher.metrics_url
-        return Workload(
+        gpus_count = self._gpus_count(trial)
+        metrics_url = launcher.metrics_url if gpus_count and not launcher.local_gpus else ""
+        rows = entry.rows if entry.rows and (entry.rows.count > 1 or entry.rows.are_fresh) else None
+
+        def gpu_lag_s() -> float:
+            if metrics_url:
+                return _ENDPOINT_LAG_S
+            return telemetry.least_load_s() if gpus_count else 0.0
+
+        def keep_log(text: str) -> None:
+            if trial.settings.send_perf_log:
+                emit(Log("perf_analyzer", text))
+
+        return TritonWork(
+            trial=trial,
+            traits=self._cache.traits[digest(load.model, [model.tree for model in trial.models])],
+            launcher=launcher,
+            keep_log=keep_log,
+            # Inside perf_analyzer the model starts anew for each run, so no earlier run can warm it.
+            gets_warm_up=launcher.client is not None,
+            fixed_seconds=windows.fixed_seconds(flags),
+            takes_one_run=bool(windows.fixed_seconds(flags)),
+            is_as_reported=windows.are_set_by_user(flags),
             load=load,
-            flags=workload.needed_flags(load, capacity),
+            flags=needed_flags(load, capacity),
             configs=self.configs,
             capacity=capacity,
-            rows=entry.rows if entry.rows and (entry.rows.count > 1 or entry.rows.are_fresh) else None,
+            rows=rows,
+            file_rows=rows.count if rows else 0,
             sample_file=launcher.slot.folder / f"sample-{trial.loads.index(asked)}.json",
             first_s=entry.probe.first_s,
             lone_s=entry.probe.lone_s,
             request=entry.probe.request,
             probe_row=entry.probe.row,
             values=entry.probe.values,
-            gpu_lag_s=telemetry.least_load_s if telemetry else lambda: 0.0,
+            gpu_lag_s=gpu_lag_s,
             metrics_url=metrics_url,
-            cycle_s=workload.cycle_seconds(load.flags),
+            cycle_s=cycle_seconds(load.flags),
             has_empty_tensors=bool(entry.rows and entry.rows.has_empty_tensors),
             may_go_unanswered=entry.probe.may_go_unanswered,
         )
@@ -210,13 +230,13 @@ class ServedModels(Served):
             message = f"One inference failed: {error}"
             raise diagnose(outcome.MODEL_ERROR, message, log, hint) from None
 
-    async def _time_lone(self, trial: Trial, entry: _Entry, work: Workload, fresh: bool) -> float:
+    async def _time_lone(self, trial: Trial, entry: _Entry, work: TritonWork, fresh: bool) -> float:
         """Controls and repeats are compared closely, so they get several lone requests whatever the first took."""
         assert self._launcher.client is not None
-        traits = self._traits(trial, work)
+        traits = work.traits
         usual_s = min(entry.probe.lone_s, traits.lone_s) if fresh else entry.probe.lone_s
-        may_be_control = trial.fresh or trial.purpose in (Purpose.CONTROL, Purpose.REPEAT)
-        timing = entry.probe.time_lone_request(self._launcher.client, 0.0 if may_be_control else usual_s)
+        is_compared_closely = trial.fresh or trial.purpose in (Purpose.CONTROL, Purpose.REPEAT)
+        timing = entry.probe.time_lone_request(self._launcher.client, 0.0 if is_compared_closely else usual_s)
         seconds = await self._ask(trial, timing)
         traits.lone_s = min(seconds, traits.lone_s or seconds)
         return seconds
@@ -243,18 +263,22 @@ def _hint_for_rejected_input(load: Load) -> str:
     return "The model rejected each row of input-data that was tried. Check the rows against its message."
 
 
-async def _among(measurer: Measurer, measurers: Sequence[Measurer], fresh: bool) -> Measured:
+def _driver(work: TritonWork) -> Driver:
+    return Driver(work, generators_for(work))
+
+
+async def _among(loop: ClosedLoop, loops: Sequence[ClosedLoop], fresh: bool) -> Reading:
     """Measures one model while the loads of the others run."""
-    others = {other.model: other for other in measurers if other is not measurer}
+    others = {other.work.load.model: other for other in loops if other is not loop}
     for tries_left in reversed(range(_MOST_BACKGROUND_ERRORS + 1)):
         try:
             async with contextlib.AsyncExitStack() as running:
                 for other in others.values():
                     await running.enter_async_context(other.in_background())
-                measured = await measurer.measure(fresh)
+                reading = await loop.measure(fresh)
             break
         except RequestFailed as error:
             if not tries_left:
                 raise
-            others[error.model].driver.errors.note_failure(error)
-    return measured
+            others[error.model].work.errors.note_failure(error)
+    return reading

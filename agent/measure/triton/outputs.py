@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritune.agent.failures import TrialFailed
-from tritune.agent.measure.check_requests import CheckRequests
-from tritune.agent.measure.probe import is_fatal, request_options
+from tritune.agent.measure.triton.check_requests import CheckRequests
+from tritune.agent.measure.triton.probe import is_fatal, request_options
 from tritune.agent.servers import stages
 from tritune.agent.servers.triton_client import Tensor, TritonClient, TritonError
 from tritune.common.answers import Answer, Answers, OutputRequest, OutputTensor

@@ -1,23 +1,15 @@
-"""From the runs of an open loop to its figures, and to whether the server kept up. Pure arithmetic."""
+"""What came of an open loop's schedule, and whether the server kept up. Pure arithmetic."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from msgspec.structs import replace
 
-from tritune.agent.load import runs
-from tritune.agent.load.pacing import Capacity
-from tritune.agent.load.perf_analyzer import Pass
 from tritune.agent.load.schedule import Schedule
 from tritune.agent.load.timeline import Timeline, Values
-from tritune.agent.servers.stages import Counters
-from tritune.common.client_limit import has_left_late
-from tritune.common.metrics import THROUGHPUT, TOKEN_THROUGHPUT
-from tritune.common.outcome import LoadResult, Stage
+from tritune.common.outcome import Stage
 from tritune.common.traffic import PEAK_WINDOW_S
-from tritune.common.trial import Load
 
 # The queue grew if the wait rose by more than this, more than this share of the time, and more than its usual length:
 # a request that just misses a batch waits twice as long as one that just makes it.
@@ -37,15 +29,16 @@ class Replayed:
     lag_ms: float = 0.0  # The p99 of how late requests left.
     served_rate: float | None = None  # Set where the run was given up, as its queue would have taken too long.
 
+    @staticmethod
+    def from_due(schedule: Schedule, timeline: Timeline, due: Values) -> "Replayed":
+        """Returns what came of requests that were due at those moments, and left when the timeline says."""
+        return Replayed(schedule, timeline.from_due(due), 1000 * float(np.quantile(timeline.sent - due, 0.99)))
+
     @cached_property
     def counted(self) -> Timeline:
         timeline, schedule = self.timeline, self.schedule
         kept = (self._due_s >= schedule.begins_s) | (self.served_rate is not None)
         return timeline.only(kept, timeline.began + schedule.begins_s, timeline.began + schedule.ends_s)
-
-    @property
-    def fell_behind(self) -> bool:
-        return has_left_late(self.lag_ms, float(np.quantile(self.counted.latencies_ms, 0.99)))
 
     @cached_property
     def served_share(self) -> float:
@@ -105,36 +98,3 @@ class Replayed:
         """Returns how long after a moment the last of the requests that were due before it was answered."""
         earlier = self.timeline.answered[self._due_s < moment_s] - self.timeline.began
         return float(earlier.max(initial=0.0)) - moment_s
-
-
-def as_run(
-    replayed: Replayed, load: Load, counters: tuple[Counters, Counters], timed_models: Collection[str]
-) -> runs.Run:
-    """Returns the part that counts, in three windows. `counters` are Triton's, from before and after the whole run."""
-    timeline = replayed.counted
-    passes = [Pass(moment) for moment in np.linspace(timeline.began, timeline.ended, 4).tolist()]
-    passes[0].counters, passes[-1].counters = counters
-    windows = runs.windows_of(passes, timeline, load, had_lead_in=True)
-    return runs.Run(windows, runs.server_times(windows, timed_models), "", timeline)
-
-
-def pool(taken: Sequence[tuple[Replayed, runs.Run]], load: Load, capacity: Capacity) -> LoadResult:
-    """Combines the runs of one load. The last decides on overload, as a hold ends with the first that shows it."""
-    assert load.arrivals is not None
-    replays, result = [one for one, _ in taken], runs.pool([run for _, run in taken], load, capacity, False)
-    # This claims the rate that was asked for. The audit holds that against the rate that was completed.
-    seconds = [one.schedule.cycle_s for one in replays]
-    shares = np.average([one.served_share for one in replays], weights=seconds)
-    whole = [one for one in replays if one.served_rate is None]
-    worked = sum(one.timeline.requests for one in whole) / sum(len(one.schedule.due_s) for one in whole) if whole else 1
-    factor = load.arrivals.rate * load.batch_size * float(shares) * worked / result.metrics[THROUGHPUT]
-    rates = {tag: result.metrics[tag] * factor for tag in (THROUGHPUT, TOKEN_THROUGHPUT) if tag in result.metrics}
-    return replace(
-        result,
-        metrics=result.metrics | rates,
-        overloaded=replays[-1].served_share < 1,
-        stalls=0,  # Queues come and go by themselves here, and make a tail without any stall.
-        pause_ms=0.0 if load.prompts else max(one.pause_ms(runs.stages_of([run])) for one, run in taken),
-        lag_ms=max(one.lag_ms for one in replays),
-        completed_rate=float(np.average([one.completed_rate for one in replays], weights=seconds)),
-    )

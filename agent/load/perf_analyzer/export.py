@@ -10,9 +10,9 @@ import ijson
 import msgspec
 import numpy as np
 
-from tritune.agent.load.perf_csv import BadReport
-from tritune.agent.load.prompts import asked_length
+from tritune.agent.load.perf_analyzer.report import BadReport
 from tritune.agent.load.timeline import Timeline, Tokens
+from tritune.agent.load.triton.prompts import asked_length
 from tritune.common.language import INPUT_COUNT, OUTPUT_COUNT, TOKEN_OUTPUTS
 
 # Raw model output is not always UTF-8, and only its length matters here.

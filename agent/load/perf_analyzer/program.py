@@ -1,4 +1,4 @@
-"""One run of perf_analyzer: its command line, and its output as it comes."""
+"""The process of perf_analyzer: its command line, and its output as it comes."""
 
 import contextlib
 import re

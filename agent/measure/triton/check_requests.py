@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritune.agent.load import tensors
-from tritune.agent.load.input_rows import InputRows
+from tritune.agent.load.triton import tensors
+from tritune.agent.load.triton.input_rows import InputRows
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common.model_config import ModelConfig
 from tritune.common.row_order import row_order

@@ -1,4 +1,4 @@
-"""One process of the load generator for servers with OpenAI's API: token_worker.py FOLDER.
+"""One process of the load generator for servers with OpenAI's API: openai_worker.py FOLDER.
 
 A request's tokens come more slowly the more others are running. So the load is on before the first request that
 counts, and stays on until the last has ended. It imports little, as it starts for every run.
@@ -14,9 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from tritune.agent.load.loop_lag import LoopLag
+from tritune.agent.load.client.loop_lag import LoopLag
+from tritune.agent.load.client.worker_files import DONE, ORDERS, POLL_S, REPORT, STOP, until_there, wait_for_start
 from tritune.agent.load.prompt_source import PromptSource, read_rows
-from tritune.agent.load.worker_files import DONE, ORDERS, POLL_S, REPORT, STOP, until_there, wait_for_start
 from tritune.agent.servers.openai_client import Api, OpenAiClient, Reply
 from tritune.common import tasks
 from tritune.common.trial import Prompts

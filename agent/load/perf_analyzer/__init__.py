@@ -1,0 +1,1 @@
+"""perf_analyzer as a load generator. Nothing outside this package knows of its windows."""

@@ -1,0 +1,1 @@
+"""Starting, probing and checking the models of a Triton."""
