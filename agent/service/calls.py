@@ -118,7 +118,7 @@ class AgentService:
     async def Offer(self, request: pb.OfferRequest, context: Context) -> pb.Wanted:
         await self._admit(context)
         async with self._working(request.session, context), self._claim(request.slot) as runner:
-            await runner.unload()  # Or its links would keep evicted files on the disk.
+            await runner.stop_server()  # Or its links would keep evicted files on the disk.
             sizes = {blob.sha256: blob.size for blob in request.blobs}
             offsets = self._host.store.reserve(request.slot, sizes)
         return pb.Wanted(blobs=[pb.Blob(sha256=name, size=sizes[name], offset=at) for name, at in offsets.items()])

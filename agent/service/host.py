@@ -17,7 +17,7 @@ from tritune.agent.host.nvml import Nvml
 from tritune.agent.host.plain_path import plain_path
 from tritune.agent.host.slot import Slot
 from tritune.agent.host.store import Store
-from tritune.agent.load import workload
+from tritune.agent.load import input_files
 from tritune.agent.measure.trial_runner import TrialRunner
 from tritune.agent.servers import launchers
 from tritune.common import tasks
@@ -79,11 +79,11 @@ class Host:
                 raise InputError(f"The agent was not given any of the GPUs {', '.join(server.gpus)}. Mend --gpus.")
         first = next(iter(usable))
         slot = self.slots[first]
-        await self.runners[first].unload()
+        await self.runners[first].stop_server()
         if inputs:
             await tasks.finish(asyncio.to_thread(self.store.lay_out, inputs, slot.inputs, set()))
         try:
-            located = replace(server, client_flags=workload.locate(server.client_flags, slot.inputs))
+            located = replace(server, client_flags=input_files.locate(server.client_flags, slot.inputs))
             launcher = await launchers.create(located, slot, usable[first])
             await launcher.fetch()
             identifying = launcher.identify(self.hardware(slot, usable[first]))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.models import sleeper, streamer, write_model
 from tests.support.plans import plan_of
 from tests.support.strategies import json_values
-from tritune.agent.load import tensors
+from tritune.agent.load.triton import tensors
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.trial import Load

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tritune.agent.measure.outputs import summarise
+from tritune.agent.measure.triton.outputs import summarise
 from tritune.common.answers import Answer
 from tritune.common.points import ModelVariant, Variant
 from tritune.coordinator.ranking.differences import compare

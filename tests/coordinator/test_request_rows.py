@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tests.support import traffic
 from tests.support.models import sleeper, streamer, write_model
 from tests.support.plans import plan_of
-from tritune.agent.load import prompts
 from tritune.agent.load.prompt_source import PromptSource
+from tritune.agent.load.triton import prompts
 from tritune.common.errors import InputError
 from tritune.common.points import Demand
 from tritune.common.trial import Prompts

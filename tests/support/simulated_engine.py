@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import machine
 from simulated_sweep import Swept
-from tritune.agent.measure.outputs import generated_text
+from tritune.agent.measure.triton.outputs import generated_text
 from tritune.common import outcome
 from tritune.common.answers import Answer, Answers
 from tritune.common.outcome import Cause, Conditions, Failure, LoadResult, LongestPrompt, Outcome
