@@ -1,13 +1,16 @@
 """Whether the token figures are true. The target is 5%.
 
-python scripts/bench_tokens.py [sleeping|client|aiperf]...
+python scripts/bench_tokens.py [sleeping|client|chunks|aiperf]...
 
 sleeping  A server with known timings, which joins tokens and caches prefixes.
 client    A server without a limit, at ever more streams. A reading must be true, or else be rejected.
+chunks    The chunks of streams that our client reads in a second of CPU time. The target is 60,000.
 aiperf    A real llama-server, measured at once by tritune and by AIPerf, which gets a virtual environment of its own.
 """
 
 import argparse
+import asyncio
+import gc
 import json
 import signal
 import subprocess
@@ -22,6 +25,7 @@ import harness
 import tritune
 from examples import llama_cpp
 from tests.support import engines
+from tritune.agent.servers.openai_client import Api, OpenAiClient, Reply
 from tritune.common.about import cache_dir
 from tritune.coordinator.checkpoint import contents
 
@@ -81,6 +85,32 @@ def client(folder: Path) -> None:
             print(f"{row['concurrency']} streams: {rate / truth:.3f} of the true tokens/s, first token {first:.1f} ms")
 
 
+def chunks(_: Path) -> None:
+    """Other programs hardly change CPU time. But a client that waits for a core gets chunks joined, which is cheaper."""
+    streams, turns, tokens, next_ms = 256, 4, 64, 25
+    command = [sys.executable, harness.ROOT / "tests/support/tireless_engine.py", "{port}", 20, next_ms]
+
+    async def read(url: str) -> None:
+        async with OpenAiClient("") as reader:
+
+            async def ask(number: int) -> list[Reply]:
+                await asyncio.sleep(number * next_ms / 1000 / streams)
+                return [await reader.generate(Api(f"{url}/v1", ""), "Go on.", tokens) for _ in range(turns)]
+
+            gc.freeze()  # As a worker does.
+            before = time.process_time()
+            replies = await asyncio.gather(*map(ask, range(streams)))
+            used_s = time.process_time() - before
+        moments = [reply.generated.moments for own in replies for reply in own]
+        count, reads = sum(map(len, moments)), sum(len(set(own)) for own in moments)
+        if count != streams * turns * tokens:
+            sys.exit(f"error: only {count:,} of {streams * turns * tokens:,} chunks were read.")
+        print(f"{count / used_s:,.0f} chunks a second on one core, with {count / reads:.2f} to a read")
+
+    with engines.running(command) as url:
+        asyncio.run(read(url))
+
+
 def aiperf_command(url: str, folder: Path) -> list[str | Path]:
     home = cache_dir() / "aiperf"
     if not (home / "bin/aiperf").exists():
@@ -134,7 +164,7 @@ def aiperf(folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["sleeping", "client", "aiperf"])
+    parser.add_argument("parts", nargs="*", default=["sleeping", "client", "chunks", "aiperf"])
     for part in parser.parse_args().parts:
         with tempfile.TemporaryDirectory() as scratch:
-            {"sleeping": sleeping, "client": client, "aiperf": aiperf}[part](Path(scratch))
+            {"sleeping": sleeping, "client": client, "chunks": chunks, "aiperf": aiperf}[part](Path(scratch))

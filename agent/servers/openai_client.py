@@ -3,16 +3,14 @@
 import os
 import time
 from types import SimpleNamespace, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from tritune.agent.servers import token_stream
+from tritune.agent.servers.stamped_body import Receiver
 from tritune.agent.servers.token_stream import Generated, Piece
-
-if TYPE_CHECKING:
-    from aiohttp import ClientResponse
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
 NO_ANSWER = 0  # In place of an HTTP status.
@@ -86,7 +84,7 @@ class OpenAiClient:
             trace_configs=[tracing],
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECTING_S),
         )
-        self.heard_at = time.monotonic()  # When any request last got anything.
+        self.receiver = Receiver()
 
     async def __aenter__(self) -> "OpenAiClient":
         return self
@@ -101,7 +99,7 @@ class OpenAiClient:
         """Returns the status and the text, or NO_ANSWER and the reason."""
         try:
             async with self._session.get(url, allow_redirects=False) as response:
-                return response.status, self._clean(_text_of(await self._receive(response, _LONGEST_PAGE)))
+                return response.status, self._clean(_text_of(await self.receiver.receive(response, _LONGEST_PAGE)))
         except self._errors as error:
             return NO_ANSWER, self._clean(str(error) or type(error).__name__)
 
@@ -111,7 +109,7 @@ class OpenAiClient:
         moments, most_bytes = [time.monotonic()], _MOST_BYTES + _MOST_BYTES_PER_TOKEN * tokens + 2 * len(body)
         try:
             async with self._session.post(url, data=body, allow_redirects=False, trace_request_ctx=moments) as response:
-                pieces = await self._receive(response, most_bytes)
+                pieces = await self.receiver.receive(response, most_bytes)
         except self._errors as error:
             return self._failed(NO_ANSWER, moments, str(error) or type(error).__name__)
         if response.status != 200:
@@ -123,14 +121,6 @@ class OpenAiClient:
         if generated.error:
             return self._failed(200, moments, generated.error)
         return Reply(200, moments[0], moments[-1], ended, generated)
-
-    async def _receive(self, response: "ClientResponse", most_bytes: int) -> list[Piece]:
-        """Returns a response's body in the pieces in which it came. It stops once it has more than `most_bytes`."""
-        pieces, size = [], 0
-        while size <= most_bytes and (data := await response.content.readany()):
-            self.heard_at, size = time.monotonic(), size + len(data)
-            pieces.append((self.heard_at, data))
-        return pieces
 
     def _failed(self, status: int, moments: list[float], text: str) -> Reply:
         generated = Generated(error=self._clean(text)[:_LONGEST_ERROR])

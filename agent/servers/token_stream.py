@@ -72,48 +72,49 @@ class _Chunk(Struct, gc=False):
     object: Any = None  # "error" in a chunk that is an error as a whole.
     message: Any = None
 
-    @property
-    def text(self) -> str:
-        choice = self.choices[0] if self.choices else _Choice()
-        delta = choice.delta or _Delta()
-        return (delta.reasoning_content or delta.reasoning or "") + _joined(delta.content or choice.text)
-
-    @property
-    def tokens_so_far(self) -> int:
-        return (self.usage and self.usage.completion_tokens) or 0
-
 
 _DECODER = msgspec.json.Decoder(_Chunk)
 
 
 def read(pieces: Sequence[Piece], asked_tokens: int) -> Generated:
     """Returns what a stream held, or an error if it is not a whole answer to a request for that many tokens."""
-    chunks, is_whole = [], False
+    # This loop runs for every token, so it takes all that is needed from a chunk at once.
+    moments, texts, so_far, reasons = list[float](), list[str](), [0], list[str]()
+    usage, is_whole = _Usage(), False
     try:
         for moment, data in _events(pieces):
             if is_whole := data == b"[DONE]":
                 break
-            chunk = _DECODER.decode(data.decode(errors="replace"))
+            chunk = _DECODER.decode(data.decode("utf-8", "replace"))
             if chunk.error or chunk.object == "error":
                 return Generated(error=message_of(chunk.error or chunk.message))
-            chunks.append((moment, chunk))
-        texts = [chunk.text for _, chunk in chunks]
+            usage = chunk.usage or usage
+            text, counted = "", so_far[-1]
+            if chunk.choices:
+                text = _text_of(chunk.choices[0])
+                if chunk.usage:
+                    counted = max(counted, chunk.usage.completion_tokens or 0)
+                for choice in chunk.choices:
+                    if choice.finish_reason:
+                        reasons.append(choice.finish_reason)
+            moments.append(moment)
+            texts.append(text)
+            so_far.append(counted)
     except msgspec.DecodeError as error:
         return Generated(error=f"a chunk of the stream cannot be read: {error}")
     except RecursionError:
         return Generated(error="a chunk of the stream nests too deeply")
-    reasons = [choice.finish_reason for _, chunk in chunks for choice in chunk.choices or () if choice.finish_reason]
     if not (is_whole or reasons):
-        return Generated(error="the stream broke off before its end" if chunks else "the answer is not a stream")
+        return Generated(error="the stream broke off before its end" if moments else "the answer is not a stream")
     if not (reasons or any(texts)):
         return Generated(error="the stream ended with no token and no finish_reason")
     if reason := next((reason for reason in reasons if not _PROPER_END.search(reason)), None):
         return Generated(error=f"the server gave the answer up, with the finish_reason '{reason}'")
-    usage, text = next((chunk.usage for _, chunk in reversed(chunks) if chunk.usage), _Usage()), "".join(texts)
+    text = "".join(texts)
     # A token may have no text, and a server may give more than it was asked for. But not both.
     if (total := usage.completion_tokens or 0) > max(asked_tokens + 1, len(text.encode())):
         return Generated(error=f"the server counts {total:,} tokens in an answer of {len(text):,} characters")
-    moments, counts = _tokens(chunks, texts, total)
+    moments, counts = _tokens(moments, texts, so_far, total)
     return Generated(
         text=text,
         moments=moments,
@@ -132,27 +133,35 @@ def message_of(error: Any) -> str:
     return str(error)
 
 
+def _text_of(choice: _Choice) -> str:
+    delta = choice.delta
+    if delta is None:
+        return choice.text or ""
+    return (delta.reasoning_content or delta.reasoning or "") + _joined(delta.content or choice.text)
+
+
 def _events(pieces: Sequence[Piece]) -> Iterator[Piece]:
     """Yields the data of each server-sent event. One piece may hold several events, or a part of one."""
     unfinished: list[bytes] = []
     for moment, data in (*pieces, *((moment, b"\n") for moment, _ in pieces[-1:])):
-        unfinished.append(data)
         if b"\n" not in data:
+            unfinished.append(data)
             continue
-        *lines, rest = b"".join(unfinished).split(b"\n")
-        unfinished = [rest]
-        for line in lines:
+        lines = (b"".join([*unfinished, data]) if unfinished else data).split(b"\n")
+        unfinished = [rest] if (rest := lines.pop()) else []
+        for line in filter(None, lines):
             if line.startswith(b"data:") and (value := line[5:].strip()):
                 yield moment, value
             elif line.startswith(b"error:"):  # Older releases of llama.cpp send this.
                 yield moment, b'{"error":' + line[6:] + b"}"
 
 
-def _tokens(chunks: Sequence[tuple[float, _Chunk]], texts: Sequence[str], total: int) -> tuple[list[float], list[int]]:
-    """Returns the moment and the number of tokens of each chunk that has any."""
-    so_far = [0, *itertools.accumulate((chunk.tokens_so_far if chunk.choices else 0 for _, chunk in chunks), max)]
+def _tokens(moments: list[float], texts: list[str], so_far: list[int], total: int) -> tuple[list[float], list[int]]:
+    """Returns the moment and the number of tokens of each chunk that has any.
+
+    `so_far` is the server's count of tokens before the first chunk, and after each.
+    """
     counts = [now - before for before, now in itertools.pairwise(so_far)]
-    moments = [moment for moment, _ in chunks]
     # vLLM and SGLang can count in every chunk. That also tells of tokens which have no text.
     if not (so_far[-1] == total > 0 and all(itertools.compress(counts, texts))):
         moments, texts = list(itertools.compress(moments, texts)), list(filter(None, texts))

@@ -95,8 +95,8 @@ class _Generator:
             if not is_sending and not self._unanswered:
                 return
             if not self._in_flight:
-                self._client.heard_at = now
-            report.is_silent = now - self._client.heard_at > orders.silence_s
+                self._client.receiver.heard_at = now
+            report.is_silent = now - self._client.receiver.heard_at > orders.silence_s
             report.gave_up = not orders.clients and now > self._origin + orders.gives_up_s
 
     def _is_open(self, now: float) -> bool:
