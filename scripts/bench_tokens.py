@@ -86,8 +86,8 @@ def client(folder: Path) -> None:
 
 
 def chunks(_: Path) -> None:
-    """Other programs hardly change CPU time. But a client that waits for a core gets chunks joined, which is cheaper."""
-    streams, turns, tokens, next_ms = 256, 4, 64, 25
+    """A client that waits for a core gets several chunks in one read, which flatters it. So that is shown too."""
+    streams, turns, tokens, next_ms = 768, 2, 64, 25
     command = [sys.executable, harness.ROOT / "tests/support/tireless_engine.py", "{port}", 20, next_ms]
 
     async def read(url: str) -> None:

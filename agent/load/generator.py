@@ -38,7 +38,7 @@ class Replay:
 
 
 class TakeAgain(Exception):
-    """A run is lost, and its generator has learnt that it does not suit such runs."""
+    """A run is lost through its generator's fault. The next try goes to whichever generator suits it then."""
 
 
 class LoadGenerator(abc.ABC, Generic[SupportedWork]):

@@ -13,6 +13,8 @@ from tritune.common.load_shape import LoadShape
 from tritune.common.trial import Arrivals, Load, Purpose, Trial
 
 _SLOW_FIRST_S = 0.1
+# Of the limits on an export and on a sample. A search has many short runs, and what each costs besides matters more.
+_SEARCH_SHARE = 0.25
 _SHORTEST_REPLAY_S = 1.5
 # A hold is several runs, so that none piles up too many requests in the load generator's memory.
 _SHORTEST_OPEN_HOLD_RUN_S = 4.0
@@ -42,6 +44,15 @@ class Work:
         return self.trial.purpose
 
     @property
+    def is_evidence(self) -> bool:
+        return self.purpose in (Purpose.REPEAT, Purpose.HOLD)
+
+    @property
+    def effort(self) -> float:
+        """Returns the share that a run gets of the limits on input data and on exports."""
+        return 1.0 if self.is_evidence else _SEARCH_SHARE
+
+    @property
     def shape(self) -> LoadShape:
         if self.load.arrivals:
             return LoadShape(self.load.arrivals.kind)
@@ -59,6 +70,9 @@ class Work:
 
     def guess_latency_s(self) -> float:
         return self.capacity.guess_latency(self.load, self.lone_s)
+
+    def expected_rate(self, latency_s: float) -> float:
+        return self.load.request_rate or max(1, self.load.concurrency) / latency_s
 
     def closed_span_s(self, latency_s: float) -> float:
         """Returns the seconds of a closed loop's run that must count."""

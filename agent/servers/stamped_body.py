@@ -29,8 +29,11 @@ class Receiver:
         if transport and not transport.is_closing() and not body.is_over:
             transport.set_protocol(tap := _Tap(body, transport.get_protocol(), self._buffer))
             await tap.is_done.wait()
-        while not body.is_over:  # This also raises the error of a body that broke off.
-            body.add(await body.content.readany())
+        try:
+            while not body.is_over:  # This also raises the error of a body that broke off.
+                body.add(await body.content.readany())
+        except RuntimeError:  # aiohttp closes a connection whose framing is broken, and leaves no error of its own.
+            raise ConnectionError("the response is not valid HTTP") from None
         return body.pieces
 
 

@@ -1,4 +1,4 @@
-"""A load generator that sends nothing and takes no time: it works out what one queue would do, on a clock of its own."""
+"""A load generator that sends nothing and takes no time: it works out what one queue would do, on its own clock."""
 
 import asyncio
 from dataclasses import replace

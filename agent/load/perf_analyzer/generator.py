@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import itertools
 import math
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class PerfAnalyzer(TritonGenerator):
     def __init__(self, work: TritonWork, is_alone: bool) -> None:
         super().__init__(work, is_alone)
         self._runner = Runner(work)
+        self._wakings = 0  # The tries in a row in which a thread slept.
         if work.has_empty_tensors and is_alone:
             raise failed(
                 outcome.BAD_LOAD,
@@ -86,17 +87,14 @@ class PerfAnalyzer(TritonGenerator):
         return run
 
     async def _send_schedule(self, schedule: Schedule, rows: list[int]) -> tuple[Replayed, str]:
-        work = self.work
-        for wakings in itertools.count():
-            # Without Triton's statistics a sleeping thread cannot be told.
-            may_sleep = wakings < _MOST_WAKINGS and await work.counters()
-            watches = [self._never_woke(schedule)] if may_sleep else []
-            if sent := await tasks.race(self._replay(schedule, rows), *watches):
-                break
-        assert sent is not None
+        # Without Triton's statistics a sleeping thread cannot be told.
+        may_sleep = self._wakings < _MOST_WAKINGS and await self.work.counters()
+        watches = [self._until_asleep(schedule)] if may_sleep else []
+        sent = await tasks.race(self._replay(schedule, rows), *watches)
+        self._wakings = 0
         return sent
 
-    async def _replay(self, schedule: Schedule, rows: list[int]) -> tuple[Replayed, str] | None:
+    async def _replay(self, schedule: Schedule, rows: list[int]) -> tuple[Replayed, str]:
         """Replays the schedule as request intervals. The export tells when each request left."""
         due_s = schedule.due_s
         exported, command = await self._runner.send(due_s, rows)
@@ -114,8 +112,8 @@ class PerfAnalyzer(TritonGenerator):
         origin = float((timeline.sent - own_due_s).min())  # No request leaves early, and some leave on time.
         return Replayed.from_due(schedule, replace(timeline, began=origin), origin + own_due_s), command
 
-    async def _never_woke(self, schedule: Schedule) -> None:
-        """Returns if a thread of perf_analyzer seems to have missed its start, as about one in a hundred does.
+    async def _until_asleep(self, schedule: Schedule) -> NoReturn:
+        """Ends the run if a thread of perf_analyzer seems to have missed its start, as about one in a hundred does.
 
         It would wait for ever, and the model would be taken to hang. One that does hang is still found, a little later.
         """
@@ -129,7 +127,8 @@ class PerfAnalyzer(TritonGenerator):
             if (count := await self._runner.answered()) != last:
                 last, changed_at = count, now
             if now - max(changed_at, since + (schedule.ends_s if last > before else 0.0)) > patience_s:
-                return
+                self._wakings += 1
+                raise TakeAgain
 
     def _exportable_seconds(self, order: Clients) -> float:
         work = self.work

@@ -1,7 +1,6 @@
 """Chooses the input rows of each run of one load. A run that gets through its rows starts them again."""
 
 import asyncio
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,11 +8,10 @@ from tritune.agent.load import pacing
 from tritune.agent.load.generator import Clients, RunKind
 from tritune.agent.load.runs import Run
 from tritune.agent.load.schedule import Schedule
+from tritune.agent.load.triton.input_rows import InputRows
+from tritune.agent.load.work import Work
 from tritune.common.outcome import RowsSent
 from tritune.common.trial import Purpose
-
-if TYPE_CHECKING:
-    from tritune.agent.load.triton.work import TritonWork
 
 _SAMPLE_BYTES = 64e6  # The most input data for one run.
 _FEWEST_ROWS, _MOST_ROWS = 256, 20_000
@@ -22,9 +20,10 @@ _ROWS_TIMES_THREADS = 250_000  # perf_analyzer readies each row for each thread,
 
 
 class RowSampler:
-    def __init__(self, work: "TritonWork") -> None:
+    def __init__(self, work: Work, rows: InputRows | None, probe_row: int, shares_memory: bool) -> None:
         self._work, self._draw = work, work.trial.draw
-        self._most_rows = _MOST_SHARED_ROWS if work.shares_memory else _MOST_ROWS
+        self._rows, self._probe_row = rows, probe_row
+        self._most_rows = _MOST_SHARED_ROWS if shares_memory else _MOST_ROWS
         self._next = 0
         self.given = 0  # The rows of the last run of clients.
 
@@ -39,13 +38,13 @@ class RowSampler:
 
     async def for_schedule(self, schedule: Schedule) -> tuple[list[int], RowsSent | None]:
         work, first = self._work, self._next
-        if work.rows is None:
+        if self._rows is None:
             return [], None
         wanted = min(len(schedule.due_s) * work.load.batch_size, self._most_rows)
         if schedule.rows is not None:
-            rows = schedule.rows.repeat(work.load.batch_size)[: min(wanted, work.rows.count_within(_SAMPLE_BYTES))]
+            rows = schedule.rows.repeat(work.load.batch_size)[: min(wanted, self._rows.count_within(_SAMPLE_BYTES))]
             return list(rows.tolist()), RowsSent(0, 0, len(np.unique(rows)))
-        chosen = await asyncio.to_thread(work.rows.choose, self._draw, first, wanted, _SAMPLE_BYTES)
+        chosen = await asyncio.to_thread(self._rows.choose, self._draw, first, wanted, _SAMPLE_BYTES)
         self._next += len(chosen)
         return chosen, RowsSent(self._draw, first, len(chosen))
 
@@ -59,14 +58,14 @@ class RowSampler:
 
     async def _choose(self, requests: float, first: int) -> list[int]:
         work = self._work
-        if work.rows is None:
+        if self._rows is None:
             return []
         # Twice what is expected, so that few runs get through their rows.
         wanted = min(max(_FEWEST_ROWS, round(2 * requests * work.load.batch_size)), self._most_rows)
-        if work.rows.are_fresh:  # Streams take only a few threads.
-            return await asyncio.to_thread(work.rows.choose, self._draw, first, wanted, round(_SAMPLE_BYTES))
+        if self._rows.are_fresh:  # Streams take only a few threads.
+            return await asyncio.to_thread(self._rows.choose, self._draw, first, wanted, round(_SAMPLE_BYTES))
         if work.purpose is Purpose.CONTROL:  # A control must cost the same each time.
-            return [work.probe_row]
+            return [self._probe_row]
         threads = work.capacity.in_flight(work.load)
         wanted = min(wanted, max(_FEWEST_ROWS // 2, round(work.effort * _ROWS_TIMES_THREADS / threads)))
-        return await asyncio.to_thread(work.rows.choose, self._draw, first, wanted, round(work.effort * _SAMPLE_BYTES))
+        return await asyncio.to_thread(self._rows.choose, self._draw, first, wanted, round(work.effort * _SAMPLE_BYTES))

@@ -24,8 +24,6 @@ from tritune.common.input_data import LONGEST_CYCLE_S
 from tritune.common.model_config import ModelConfig
 from tritune.common.trial import Flag, Load, Purpose, flag_values
 
-# Of the limits on an export and on a sample. A search has many short runs, and what each costs besides matters more.
-_SEARCH_SHARE = 0.25
 # These say when requests are sent, or how they are timed. In an open loop its schedule says that.
 _PACING_FLAGS = (
     *("sync", "async", "max-threads", "max-trials", "measurement-", "stability-", "percentile"),
@@ -56,16 +54,7 @@ class TritonWork(Work):
 
     @cached_property
     def sampler(self) -> RowSampler:
-        return RowSampler(self)
-
-    @property
-    def is_evidence(self) -> bool:
-        return self.purpose in (Purpose.REPEAT, Purpose.HOLD)
-
-    @property
-    def effort(self) -> float:
-        """Returns the share that a run gets of the limits on input data and on exports."""
-        return 1.0 if self.is_evidence else _SEARCH_SHARE
+        return RowSampler(self, self.rows, self.probe_row, self.shares_memory)
 
     @property
     def timed_models(self) -> set[str]:
@@ -97,9 +86,6 @@ class TritonWork(Work):
 
     async def counters(self) -> Counters:
         return await self.launcher.counters(self.configs)
-
-    def expected_rate(self, latency_s: float) -> float:
-        return self.load.request_rate or max(1, self.load.concurrency) / latency_s
 
     def closed_span_s(self, latency_s: float) -> float:
         span_s = super().closed_span_s(latency_s)
