@@ -87,7 +87,7 @@ def client(folder: Path) -> None:
 
 def chunks(_: Path) -> None:
     """A client that waits for a core gets several chunks in one read, which flatters it. So that is shown too."""
-    streams, turns, tokens, next_ms = 768, 2, 64, 25
+    streams, turns, tokens, next_ms = 512, 2, 64, 25
     command = [sys.executable, harness.ROOT / "tests/support/tireless_engine.py", "{port}", 20, next_ms]
 
     async def read(url: str) -> None:
