@@ -31,6 +31,7 @@ class Merit(NamedTuple):
 class Problem:
     space: Space
     goal: Goal
+    caution: float = 0.0  # A further share of each limit to leave to spare, once holds have failed.
 
     @functools.cached_property
     def shape(self) -> LoadShape:
@@ -39,7 +40,7 @@ class Problem:
     def margin(self, limit: Limit, figures: Mapping[str, float]) -> float:
         """Returns the share of a limit that the search leaves to spare."""
         needed = margin(limit, self.shape, figures)
-        return needed + _FOR_LUCK if needed else 0.0
+        return needed + _FOR_LUCK + self.caution if needed else 0.0
 
     def merit(self, reading: Reading) -> Merit:
         if reading.failure:

@@ -11,6 +11,8 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import psutil
+
 SOURCE = Path(__file__).with_name("sleeping_engine.py")
 COMMAND = [sys.executable, str(SOURCE), "--port", "{port}"]
 
@@ -51,7 +53,8 @@ def running(command, variables=None):
                 time.sleep(0.05)
             yield f"http://127.0.0.1:{port}"
         finally:
-            server.kill()
+            for process in [*psutil.Process(server.pid).children(recursive=True), server] if server.poll() is None else ():
+                process.kill()
 
 
 def _is_ready(port):

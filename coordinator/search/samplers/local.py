@@ -130,7 +130,8 @@ class _Walk:
         if not (self._works(own) and self._works(neighbour)):
             return self._works(neighbour)
         if before.overloaded or after.overloaded:
-            return before.overloaded and after.throughput > before.throughput * (1 + 2 * _CLEAR_GAIN)
+            serves_more = after.throughput > before.throughput * (1 + 2 * _CLEAR_GAIN)
+            return before.overloaded and (serves_more or problem.holds(after))
         if not problem.holds(before):
             return problem.strain(after.figures) < _CLEARLY_LESS * problem.strain(before.figures)
         old, new = problem.merit(before), problem.merit(after)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tritune.common.points import CONFIRM, Point, Proposal, Variant
 from tritune.coordinator.ranking.estimates import Estimate, Standing
@@ -16,6 +16,7 @@ from tritune.coordinator.search.stages.stage import Clock, Context, Stage
 _USUAL_REPEATS, _MOST_REPEATS = 2, 7  # Two give an interval, with the hold or the first reading.
 _DEVIATIONS = 2.0  # How unlucky a reading may have been.
 _MOST_LATECOMERS = 12  # Points that are tested besides the first finalists.
+_CAUTION = 0.04  # Of each limit.
 _NEARLY_AS_GOOD = 0.03  # Of the score.
 
 
@@ -33,6 +34,7 @@ class Confirmation(Stage):
         history, clock = context.history, context.clock
         if history.outputs.running:
             return []
+        context = self._with_caution(context)
         # Where time is short, one confirmed answer is worth more than a closer comparison.
         is_hurried = clock.seconds_left < self.reserve_s(context.verdict, clock)
         if is_hurried and history.pending:
@@ -87,10 +89,19 @@ class Confirmation(Stage):
         rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
         return [row for row in rows if row.sober_score > best.score - TIE or row is verdict.winner]
 
+    def _with_caution(self, context: Context) -> Context:
+        """Returns the context with wider margins for each hold that has failed, as the next might fail as narrowly."""
+        verdict, clock = context.verdict, context.clock
+        failed = sum(row.held_s > 0 and row.standing in (Standing.FAILS, Standing.DOUBTFUL) for row in verdict.rows)
+        is_last_chance = clock.seconds_left < 2 * (self._hold_s(None) + clock.repeat_s) and not self.confirmed(verdict)
+        if not (caution := _CAUTION * (failed + 2 * is_last_chance)):
+            return context
+        return replace(context, problem=replace(context.problem, caution=caution))
+
     def _repeat_finalists(self, context: Context, is_hurried: bool) -> list[Proposal]:
         """Returns the next repeat of each point that may still win, and of the default."""
         history, verdict = context.history, context.verdict
-        holding = [row for row in verdict.rows if row.repeats and row.standing == Standing.SOUND]
+        holding = [row for row in verdict.rows if row.repeats and finalists.is_holding(context, row)]
         best = max(holding, key=lambda row: row.sober_score, default=None)
         # An agent that has nothing else to do may as well repeat a rival.
         is_thorough = bool(self.given_repeats or history.pending) and not is_hurried
@@ -103,13 +114,13 @@ class Confirmation(Stage):
         ]
         has_time = context.clock.seconds_left > self._hold_s(None) + 2 * context.clock.repeat_s
         if has_time or best is None:
-            newcomers = [one for one in self._newcomers(context) if one.may_beat(best, luck, lead)]
+            newcomers = [one for one in self._newcomers(context, best) if one.may_beat(best, luck, lead)]
             points += [one.point for one in (newcomers if is_thorough else newcomers[:1])]
         if not is_hurried:
             points += self._default_to_repeat(context)
         return _next_repeats(history, points, 1 if is_hurried else self.repeats)
 
-    def _newcomers(self, context: Context) -> list[Newcomer]:
+    def _newcomers(self, context: Context, best: Estimate | None) -> list[Newcomer]:
         """Returns the points whose repeats may begin, in the order in which they should."""
         history, winner = context.history, context.verdict.winner
         tested = [point for point in history.records if finalists.is_tested(history, point)]
@@ -120,16 +131,20 @@ class Confirmation(Stage):
             sound = {row.point for row in context.verdict.rows if row.standing == Standing.SOUND}
             firsts = [one for one in firsts if one.point in sound or self.given_repeats]
         firsts = [one for one in firsts if one.point not in tested]
-        if winner and tested and winner.point not in tested:
+        if winner and tested and winner.point not in tested and not context.problem.caution:
             firsts.append(Newcomer(winner.point, winner.score))
         # A step comes first where it promises more than any first reading.
         steps = sorted(finalists.other_loads(context), key=lambda one: -one.score)
         bar = max((one.score for one in firsts), default=-math.inf)
-        return [*(one for one in steps if one.score > bar), *firsts, *(one for one in steps if one.score <= bar)]
+        ordered = [*(one for one in steps if one.score > bar), *firsts, *(one for one in steps if one.score <= bar)]
+        return [*ordered, *finalists.safest_of_the_doubted(context, best)]
 
     def _default_to_repeat(self, context: Context) -> list[Point]:
         """Returns the default's best point. It is repeated even if it cannot win, as gains are stated against it."""
-        return [point for variant, point in context.leaders.items() if variant.is_default]
+        history = context.history
+        best = [point for variant, point in context.leaders.items() if variant.is_default]
+        begun = [point for one in best for point in history.by_variant[one.variant] if history.knows(point, 1)]
+        return begun[:1] or best
 
     def _break_tie(self, context: Context) -> list[Proposal]:
         """Returns more repeats, while only their scatter gives the win to the slower of two points."""
@@ -160,8 +175,8 @@ class Confirmation(Stage):
         if winner is None:
             return None
         may_begin = not has_given_up(context.history)
-        rows = [row for row in verdict.rows if row is winner or (row.repeats and row.standing == Standing.SOUND)]
-        rows = [row for row in rows if row.point.variant.is_default or not verdict.displaced]
+        rows = [row for row in verdict.rows if row.repeats and finalists.is_holding(context, row)]
+        rows = [row for row in rows if row.point.variant.is_default or not verdict.displaced] or [winner]
         rows = [row for row in rows if row.held_s or (row.repeats and may_begin)]
         in_time = [row for row in rows if self.hold.seconds_left(row) + clock.repeat_s / 2 <= clock.seconds_left]
         rows = in_time or rows

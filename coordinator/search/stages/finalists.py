@@ -16,6 +16,7 @@ from tritune.coordinator.search.load_finder import LoadFinder, Sighting
 from tritune.coordinator.search.stages.stage import Context
 
 WITHIN_REACH = 0.1  # Of the score. A first reading that is further behind the best is no finalist.
+_FAR_BETTER = 0.2
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,31 @@ def other_loads(context: Context) -> list[Newcomer]:
     return steps
 
 
+def safest_of_the_doubted(context: Context, best: Estimate | None) -> list[Newcomer]:
+    """Returns the point with most to spare, among the untested that look far better than the best that has held.
+
+    One finalist's letdown casts doubt on all first readings, which must not hand the win to a much slower point.
+    """
+    suspects, bar = crashes.suspects(context.history), best.score + _FAR_BETTER if best else -math.inf
+    rows = [
+        row
+        for row in context.verdict.rows
+        if row.standing >= Standing.DOUBTFUL and row.score > bar and row.point.variant not in suspects
+        if not is_tested(context.history, row.point) and is_holding(context, row)
+    ]
+    rows.sort(key=lambda row: context.problem.strain(row.expected))
+    return [Newcomer(row.point, row.score) for row in rows[:1]]
+
+
+def is_holding(context: Context, row: Estimate) -> bool:
+    """Returns whether a point may yet be confirmed at its load."""
+    problem = context.problem
+    if not row.repeats:  # Other points' letdowns may have put it in doubt, but only its own readings can refute it.
+        return row.passes and not row.broke and problem.strain(row.expected) <= 1
+    is_cautious_enough = bool(row.held_s) or not problem.caution or problem.strain(row.expected) <= 1
+    return row.standing == Standing.SOUND and is_cautious_enough
+
+
 def is_tested(history: History, point: Point) -> bool:
     """Returns whether confirmation has asked for a point."""
     return history.knows(point, 1) or history.asked(point, CONFIRM)
@@ -71,7 +97,7 @@ def _other_load(context: Context, variant: Variant, top: Estimate, tested: list[
     problem, history = context.problem, context.history
     line = [point for point in history.by_variant[variant] if point.line == top.point.line]
     tested = [row for row in tested if row.point in line]
-    sound = [row for row in tested if row.standing == Standing.SOUND]
+    sound = [row for row in tested if is_holding(context, row)]
     if waiting := [row for row in sound if not history.knows(row.point, 1)]:
         return [Newcomer(row.point, row.score, is_step=True) for row in waiting]
     if any(point in line for point, _ in history.pending) or any(row.broke for row in tested):
@@ -82,7 +108,7 @@ def _other_load(context: Context, variant: Variant, top: Estimate, tested: list[
     firsts = ((point, history.first(point)) for point in line if not any(row.point == point for row in tested))
     sightings = [Sighting.of(problem, point, one) for point, one in firsts if one and (one.overloaded or one.failure)]
     heaviest_sound = max(sound, key=lambda row: row.point.load, default=None)
-    for row in (row for row in tested if row.standing != Standing.SOUND or row is heaviest_sound):
+    for row in (row for row in tested if row not in sound or row is heaviest_sound):
         kept_up = fmean(one.kept_up for one in history.records[row.point].counted.values())
         pooled = Sighting.of(problem, row.point, Reading(row.expected, row.overloaded, kept_up=kept_up))
         sightings.append(replace(pooled, holds=row is heaviest_sound))
