@@ -63,7 +63,7 @@ class _Walk:
     def __init__(self, problem: Problem, history: History, most_variants: int) -> None:
         self._problem, self._history, self._most_variants = problem, history, most_variants
         self._lone = first_loads.lone_reading(problem, history)
-        self._neighbours = Neighbours(problem, self._lone)
+        self._neighbours = Neighbours(problem)
         self._tried: set[tuple[Point, tuple[float, ...]]] = set()
 
     def run(self) -> None:

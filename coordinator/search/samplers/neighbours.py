@@ -25,8 +25,7 @@ class _Change(NamedTuple):
     delay_share: float = 0.0  # Of the time that a batch takes. It applies where there is no delay yet.
 
 
-_START_BATCH, _SMALL_BATCH = 32, 4
-_LITTLE_GAIN = 0.5  # Where each further item takes this share of a lone one's time, batches mostly make requests wait.
+_START_BATCH = 32
 _HELD_UP = 0.25  # A member with this share of the longest queue holds requests up too.
 _SATURATED = 0.85  # The share of its time for which an instance is busy.
 _OFTEN_FULL = 0.02  # The share of requests in full batches from which a larger batch may shorten the tail.
@@ -37,9 +36,8 @@ _MOST_VALUES_TRIED = 8  # Of one setting. A longer list is a range, of which a f
 
 
 class Neighbours:
-    def __init__(self, problem: Problem, lone: Reading) -> None:
-        """`lone` is the default's reading under one client."""
-        self._problem, self._space, self._lone, goal = problem, problem.space, lone, problem.goal
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._space, goal = problem, problem.space, problem.goal
         bounds = (limit.bound for _, limit in goal.limits() if limit.is_max and METRICS[limit.tag].unit == "ms")
         self._longest_delay_us = 1000 * _LONGEST_DELAY_SHARE * min(bounds, default=math.inf)
 
@@ -110,8 +108,7 @@ class Neighbours:
         for index in self._tuned(reading):
             yield self._moved(point, reading, [index], _Change(batch=_smaller_batch))
             yield self._moved(point, reading, [index], _Change(lambda count: count - 1))
-            if _gains_little(self._stage(self._lone, index), self._stage(reading, index)):
-                yield self._moved(point, reading, [index], _Change(batch=lambda *_: _SMALL_BATCH))
+            yield self._moved(point, reading, [index], _Change(batch=lambda one, _: one.batch_limit / 4))
 
     def _in_pairs(self, point: Point, reading: Reading) -> Iterator[Point]:
         """Yields changes that may gain together, though each loses alone."""
@@ -182,13 +179,6 @@ def values_to_try(setting: Setting) -> list[str]:
 def _smaller_batch(model: ModelVariant, stage: Stage) -> float:
     """Returns half the maximum, or less where no batch came near it."""
     return min(model.batch_limit / 2, max(stage.batch_sizes, default=model.batch_limit))
-
-
-def _gains_little(lone: Stage, loaded: Stage) -> bool:
-    further = loaded.batch_of_a_request - lone.batch_of_a_request
-    return further > 0 and loaded.compute_ms - lone.compute_ms > _LITTLE_GAIN * further * lone.compute_ms / max(
-        1.0, lone.mean_batch
-    )
 
 
 def _is_often_full(model: ModelVariant, stage: Stage) -> bool:
