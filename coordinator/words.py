@@ -54,7 +54,7 @@ def percent(change: float) -> str:
 
 
 def capitalised(text: str) -> str:
-    """Leaves names such as p99 as they are."""
+    """Starts a text with a capital letter, unless it starts with a name such as p99."""
     return text if re.match(r"p\d", text) else text[:1].upper() + text[1:]
 
 
@@ -69,7 +69,8 @@ def listing(items: Sequence[str]) -> str:
 
 def in_a_sentence(names: Sequence[str]) -> str:
     """Joins short names as a sentence does: a, b and c."""
-    names = [*names[:_MOST_NAMED], *[f"{len(names) - _MOST_NAMED:,} more"] * (len(names) > _MOST_NAMED)]
+    if len(names) > _MOST_NAMED:
+        names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED:,} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
@@ -123,7 +124,7 @@ def bound(limit: Limit) -> str:
 
 
 def _with_unit(tag: str, text: str) -> str:
-    """The unit comes before a range: 12 ms (10 to 15)."""
+    """Adds a metric's unit to a figure, before any range: 12 ms (10 to 15)."""
     value, bracket, ends = text.partition(" (")
     spelt = "" if tag in (OUTPUT_COSINE, OUTPUT_ERROR) else unit(tag) if unit(tag) == "%" else f" {unit(tag)}"
     return f"{value}{spelt}{bracket}{ends}"
@@ -156,7 +157,7 @@ def describe_load(demands: Sequence[Demand]) -> str:
         load = f"concurrency {demand.concurrency}" if demand.concurrency else f"{rate(demand.request_rate)} requests/s"
         if demand.log_rate:
             load = f"{demand.traffic_scale:g} times the log"
-        elif demand.arrivals:
+        elif demand.shape.is_open_loop:
             load += f" ({ARRIVALS[demand.arrivals].split()[0]})"
         parts = [
             load if demand.load else "the given request intervals",
@@ -175,10 +176,10 @@ def load_in_words(demands: Sequence[Demand]) -> str:
     def one(demand: Demand) -> str:
         load = f"{rate(demand.request_rate)} requests/s" if demand.load else "the given request intervals"
         if demand.concurrency:
-            load = plural(demand.concurrency, "client") + " at once" * (demand.concurrency > 1)
+            load = f"{demand.concurrency:,} clients at once" if demand.concurrency > 1 else "1 client"
         elif demand.log_rate:
             load = f"{demand.traffic_scale:g} times the recorded traffic"
-        return load + f", in batches of {demand.batch_size}" * (demand.batch_size > 1)
+        return f"{load}, in batches of {demand.batch_size}" if demand.batch_size > 1 else load
 
     if demands[1:] and len(set(demands)) == 1:
         return f"{one(demands[0])} for each model"

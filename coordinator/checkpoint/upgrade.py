@@ -2,16 +2,21 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tritune.common import model_config
+from tritune.common.engines import TRITON
+from tritune.common.input_data import given_shapes
 from tritune.common.metrics import THROUGHPUT
 from tritune.common.outcome import CRASHED, TIMEOUT, Cause, Failure, LoadResult
-from tritune.common.points import Demand, ModelVariant
-from tritune.coordinator.checkpoint.records import Measurement, NamedVariant
+from tritune.common.points import Demand, ModelVariant, Point
+from tritune.common.trial import Flag
+from tritune.coordinator.checkpoint import peer
+from tritune.coordinator.checkpoint.records import Ending, Measurement, NamedVariant, SentInputs, Sweep
 from tritune.coordinator.ranking.outputs import Check, batch_limits
 
 _Limits = tuple[int, ...]
@@ -57,12 +62,58 @@ def _cause(failure: Failure, stored: _StoredFailure) -> Cause:
 
 
 def _load_result(load: LoadResult, demand: Demand) -> LoadResult:
-    """0.1.0 did not store a reading's seconds, and 0.2.0 not the rate that an open loop completed."""
+    """Fills in a reading's seconds, not stored by 0.1.0, and an open loop's completed rate, not by 0.2.0."""
     if not load.seconds and load.metrics.get(THROUGHPUT):
         load = replace(load, seconds=load.requests * demand.batch_size / load.metrics[THROUGHPUT])
     if demand.arrivals and load.seconds and not load.completed_rate:
         load = replace(load, completed_rate=load.requests / load.seconds)
     return load
+
+
+def sweep(record: Sweep) -> Sweep:
+    """Returns a sweep with its server's flags and variables, which 0.1.0 stored only as a text for people to read."""
+    if record.server_flags is not None or not record.server:
+        return record
+    words = re.split(r" (?=--|\$)", record.server)
+    flags = (word[2:].partition("=") for word in words if word.startswith("--"))
+    return replace(
+        record,
+        server_flags=tuple(Flag(name, value) for name, _, value in flags),
+        server_variables=tuple(word[1:] for word in words if word.startswith("$")),
+    )
+
+
+# The next two take records that follow a sweep's own, so they cannot be applied while that is read.
+
+
+def confirms(record: Sweep, ending: Ending | None, has_repeats: bool) -> bool:
+    """Returns whether a sweep was to confirm its winner, which releases up to 0.2.0 did not store.
+
+    A sweep of theirs that came to its end without any repeat had --confirm 0.
+    """
+    if record.confirms is not None:
+        return record.confirms
+    was_cut_short = bool(ending.not_measured) if ending else record.hold_s is not None
+    return record.launch_mode == peer.LAUNCH_MODE or was_cut_short or has_repeats
+
+
+def sent_inputs(record: Sweep, entry: int, measured: Iterable[Point]) -> SentInputs | None:
+    """Returns what one of a sweep's models was sent, or None if that is not known.
+
+    Earlier releases stored only perf_analyzer's flags, in which the user's files have other names.
+    """
+    if record.inputs:
+        return record.inputs[entry]
+    if record.launch_mode == peer.LAUNCH_MODE or not record.version or record.engine != TRITON:
+        return None
+    log = record.traffic[entry] if record.traffic else None
+    if f"--input-data={entry}/" in record.client or (log and log.has_inputs):
+        return SentInputs(("a file",))
+    demands = (point.demands[entry] for point in measured)
+    if any(demand.output_length and not demand.input_length for demand in demands):  # It may have had prompts.
+        return None
+    shapes = re.findall(r"--shape=(\S+:[\d,]+)", record.client)
+    return SentInputs.of((), given_shapes(Flag("shape", text) for text in shapes))
 
 
 class PreferredSizes:

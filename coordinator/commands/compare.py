@@ -10,7 +10,8 @@ from tritune.coordinator import words
 from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.config.kinds import read_number
 from tritune.coordinator.config.nodes import Node
-from tritune.coordinator.report.comparison import Change, compare
+from tritune.coordinator.ranking.regressions import Change
+from tritune.coordinator.report.analysis.comparison import compare
 from tritune.coordinator.terminal import Terminal
 
 _HEADER = ("Point", "Metric", "Old", "New", "Change", "Noise", "Verdict")
@@ -84,14 +85,6 @@ def _read(folder: Path, terminal: Terminal) -> checkpoint.Contents:
     return checkpoint.read(inner if inner.is_dir() else folder, terminal.warn)
 
 
-def _verdict(change: Change, threshold: float) -> str:
-    better = -change.worse > max(threshold, change.noise)
-    verdict = "better" if better else "ok"
-    if change.worse > threshold:
-        verdict = "noise" if change.worse <= change.noise else "lone blip"
-    return "REGRESSION" if change.regressed else "inconclusive" if change.is_unclear else verdict
-
-
 def _as_json(change: Change, threshold: float) -> dict[str, object]:
     return {
         "point": change.label,
@@ -100,7 +93,7 @@ def _as_json(change: Change, threshold: float) -> dict[str, object]:
         "new": change.new,
         "change": change.new / change.old - 1,
         "noise": change.noise if math.isfinite(change.noise) else None,
-        "verdict": _verdict(change, threshold).lower().replace(" ", "_"),
+        "verdict": change.verdict(threshold).lower().replace(" ", "_"),
     }
 
 
@@ -111,7 +104,7 @@ def _row(change: Change, threshold: float) -> tuple[str, ...]:
         f"{round(change.new / change.old - 1, 3) + 0.0:+.1%}",
         f"{change.noise:.1%}",
     )
-    return (change.label, words.heading(change.tag), *figures, _verdict(change, threshold))
+    return (change.label, words.heading(change.tag), *figures, change.verdict(threshold))
 
 
 def _escape(text: str) -> str:

@@ -8,7 +8,8 @@ from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.commands.options import read_options
 from tritune.coordinator.config import output_paths
 from tritune.coordinator.config.options.declaration import REPORT
-from tritune.coordinator.report import decision, export, repositories, stored
+from tritune.coordinator.report.analysis import decision, stored
+from tritune.coordinator.report.export import files, repositories
 
 
 def run(given: argparse.Namespace) -> int:
@@ -25,12 +26,12 @@ def run(given: argparse.Namespace) -> int:
     if options.report_model_configs:
         known = {named.name for result in results for named in result.variants.values()}
         is_known = known.issuperset(options.report_model_configs)  # If not, an earlier sweep may have measured it.
-        export.write_detailed(
+        files.write_detailed(
             results if is_known else stored.with_all_points(contents, results, options), options, terminal
         )
     else:
         repositories.check_output_repository(options, [model.name for one in results for model in one.sweep.models])
-        export.write_all(found, options, terminal, None)
+        files.write_all(found, options, terminal, None)
     if options.require_winner:
         decision.require_winners(results)
     return 0

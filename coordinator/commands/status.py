@@ -11,8 +11,11 @@ from tritune.coordinator.checkpoint import contents as checkpoint
 from tritune.coordinator.checkpoint import log
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.plan.presentation import with_presentation
-from tritune.coordinator.report import decision, summary_json
-from tritune.coordinator.report.results import Ranking, Result, gather
+from tritune.coordinator.report.analysis.answer import Analysis
+from tritune.coordinator.report.analysis.gather import gather
+from tritune.coordinator.report.analysis.ranking import Ranking
+from tritune.coordinator.report.analysis.result import Result
+from tritune.coordinator.report.render import json
 from tritune.coordinator.terminal import Terminal
 
 _MOST_AGENTS = 12
@@ -49,7 +52,7 @@ def _as_lines(result: Result, options: ReportOptions) -> Iterator[str]:
     if failure := not result.rankings and result.first_failure:
         yield f"  Every point has failed so far: {failure.message}"
     if result.rankings:
-        yield f"  {decision.of_subject(result, options).headline}"
+        yield f"  {Analysis(result, options).answer.decision.headline}"
     for ranking in result.rankings:
         yield (
             f"  {ranking.name}: {words.plural(len(ranking.rows), 'point')} of "
@@ -64,17 +67,18 @@ def _as_lines(result: Result, options: ReportOptions) -> Iterator[str]:
 
 
 def _as_json(result: Result, options: ReportOptions) -> dict[str, Any]:
+    answers = Analysis(result, options).answers if result.rankings else []
     classes = {
-        ranking.name: {
-            "points": len(ranking.rows),
-            "variants": len(ranking.verdict.by_variant),
-            "failed": len(ranking.failures),
-            "by_agent": _by_agent(ranking),
-            "best": summary_json.point(result, ranking, ranking.featured) if ranking.verdict.winner else None,
+        answer.ranking.name: {
+            "points": len(answer.ranking.rows),
+            "variants": len(answer.ranking.verdict.by_variant),
+            "failed": len(answer.ranking.failures),
+            "by_agent": _by_agent(answer.ranking),
+            "best": json.point(answer.best) if answer.best.is_winner else None,
         }
-        for ranking in result.rankings
+        for answer in answers
     }
-    decided = decision.of_subject(result, options) if result.rankings else None
+    decided = answers[0].decision if answers else None
     return {
         "goal": words.describe_goal(result.goal, result.sweep.entries),
         "decision": decided.kind if decided else None,
@@ -82,7 +86,7 @@ def _as_json(result: Result, options: ReportOptions) -> dict[str, Any]:
         "best": next((one["best"] for one in classes.values()), None),
         "hardware": classes,
         "failure": result.first_failure.message if result.first_failure and not classes else None,
-        "slow_hosts": summary_json.slow_hosts(result),
+        "slow_hosts": json.slow_hosts(result),
     }
 
 

@@ -1,1 +1,1 @@
-"""Tables, JSON, PDFs and the closing lines, from the checkpoint alone."""
+"""Everything that is written out: `analysis` finds, `compose` lays out, `render` formats, and `export` writes."""

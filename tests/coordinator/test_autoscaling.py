@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from tritune.coordinator.report import autoscaling
+from tritune.coordinator.report.analysis import autoscaling
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import sleeper
-from tritune.coordinator.report import output
-from tritune.coordinator.report.tables import as_csv
+from tritune.coordinator.report.export import output
+from tritune.coordinator.report.render.csv import as_csv
 
 RELEASE = Path(__file__).parents[1] / "data/format-1"
 REPORT = ("report", "-s", RELEASE, "-m", RELEASE / "models", "--skip-detailed-reports")

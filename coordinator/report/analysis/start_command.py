@@ -1,0 +1,114 @@
+"""The command that starts a winner, with the environment and the flags that it was measured with."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from tritune.common.errors import printable
+from tritune.common.points import Variant
+from tritune.common.secrets import MARK, Secrets
+from tritune.common.settings import Target
+from tritune.common.trial import Server
+from tritune.coordinator.config.output_paths import BEST
+from tritune.coordinator.engines.registry import ENGINES
+from tritune.coordinator.plan import shared_memory
+from tritune.coordinator.report.analysis.result import Result
+from tritune.coordinator.report.analysis.settings import labels_of
+
+# The checkpoint does not hold the values under triton_server_environment, as they may be secrets.
+_FROM_THE_SHELL = "\0"
+_REPOSITORY = "\1"
+_PAGE_WIDTH = 90
+
+
+def one_line(result: Result, variant: Variant) -> str:
+    """Returns the command as it is typed in the export folder. A server that was already running has none."""
+    return " ".join(_words(result, variant, {}, BEST))
+
+
+def printed_lines(result: Result, variant: Variant) -> list[str]:
+    return in_lines(_words(result, variant, {}, BEST))
+
+
+def in_lines(words: Sequence[str]) -> list[str]:
+    """Returns a command in lines that fit a page, and that a shell joins again."""
+    lines: list[str] = []
+    for part in _with_values(words):
+        if lines and len(lines[-1]) + len(part) < _PAGE_WIDTH:
+            lines[-1] += f" {part}"
+        else:
+            lines.append(part)
+    return [f"{line} \\" for line in lines[:-1]] + lines[-1:]
+
+
+def _with_values(words: Sequence[str]) -> list[str]:
+    """Joins each flag to the value after it."""
+    parts: list[str] = []
+    for word in words:
+        if parts and re.fullmatch(r"--[\w.-]+", parts[-1]) and not word.startswith("--"):
+            parts[-1] += f" {word}"
+        else:
+            parts.append(word)
+    return parts
+
+
+def script(result: Result, variant: Variant, values: Mapping[str, str], only: Sequence[str]) -> bytes:
+    """Returns a shell script that starts a config.
+
+    `values` are those of the user's variables, where they are known. With `only`, no other models are started.
+    """
+    words = _words(result, variant, values, f'"$(dirname "$0")/../{BEST}"')
+    words += ["--model-control-mode=explicit", *(shlex.quote(f"--load-model={name}") for name in only)] if only else []
+    about = " ".join(printable(result.describe(variant)).split())
+    where = "where tritonserver is on PATH"
+    if result.sweep.launch_mode == "docker":
+        where = "inside the image that was measured"
+    elif not result.is_triton:
+        where = "on a host like the agents that measured it. Further arguments go to the server"
+    command = " \\\n    ".join([*_with_values(words), '"$@"'])
+    checks = "".join(
+        f'test -n "${{{name}+set}}" || {{ echo "Set {name} first: tritune does not store its value." >&2; exit 2; }}\n'
+        for name in dict.fromkeys(re.findall(r'"\$\{(\w+)\?\}"', command))
+    )
+    return f"#!/bin/sh\n# Written by tritune. It serves {about}.\n# Run it {where}.\n{checks}exec {command}\n".encode()
+
+
+def _words(result: Result, variant: Variant, values: Mapping[str, str], repository: str) -> list[str]:
+    flags, names = result.sweep.server_flags or (), result.sweep.server_variables
+    if re.search(r"--shared-memory=(?!none)", result.sweep.client):
+        flags = shared_memory.server_flags(flags, result.rankings[0].hardware.triton)
+    server = Server(
+        flags=flags,
+        environment={name: values.get(name, _FROM_THE_SHELL) for name in names},
+        command=result.sweep.command,
+        model_path=result.sweep.model_path,
+    )
+    hidden = Secrets().hide_server(server, os.environ)  # A checkpoint of an earlier release may hold secrets too.
+    variables_kept = {name: _FROM_THE_SHELL if MARK.search(one) else one for name, one in hidden.environment.items()}
+    server = replace(hidden, environment=variables_kept)
+    edits = [edit for own in result.variants[variant].edits for edit in own]
+    # A tuned variable is given its value even where that is the default's, as the shell may have another.
+    for model, own in zip(result.sweep.models, variant.models, strict=True):
+        choices = (setting.choice(labels_of(model, own)[setting.path]) for setting in model.settings)
+        edits = [one for choice in choices for one in choice.changes if one.target == Target.ENVIRONMENT] + edits
+    unset = dict.fromkeys(
+        f"-u {one.keys[0]}" for one in edits if one.target == Target.ENVIRONMENT and one.value is None
+    )
+    environment, words = ENGINES[result.sweep.engine].command(server, edits, _REPOSITORY)
+    variables = [
+        shlex.quote(f"{name}={value}") if value != _FROM_THE_SHELL else f'{name}="${{{name}?}}"'
+        for name, value in environment.items()
+        if value != _FROM_THE_SHELL or (name.isascii() and name.isidentifier())
+    ]
+    quoted = [word.replace(_REPOSITORY, repository) if word.endswith(_REPOSITORY) else _quoted(word) for word in words]
+    return [*(["env", *unset, *variables] if variables or unset else []), *quoted]
+
+
+def _quoted(word: str) -> str:
+    """Returns a word as a shell takes it, with each secret read from its variable."""
+    parts = MARK.split(word)  # Text, a variable's name, text, and so on.
+    quoted = (f'"${{{part}?}}"' if place % 2 else shlex.quote(part) for place, part in enumerate(parts) if part)
+    return "".join(quoted) or "''"

@@ -1,0 +1,1 @@
+"""Writes the export tree: reports, tables, and the files that serve the winner."""
