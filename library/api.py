@@ -15,8 +15,10 @@ from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.load import load_values
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE, REPORT
-from tritune.coordinator.report import decision, measurements, stored, summary_json
-from tritune.coordinator.report.summary_json import Tally
+from tritune.coordinator.report.analysis import decision, stored
+from tritune.coordinator.report.analysis.answer import Analysis
+from tritune.coordinator.report.compose import measurements
+from tritune.coordinator.report.render.json import Tally, as_values
 from tritune.coordinator.terminal import Terminal
 
 _OF_FILES = {"checkpoint_directory", "export_path", "output_model_repository_path", "report_model_configs"}
@@ -51,7 +53,7 @@ class Results:
         results = stored.rankable(found, asked)
         if asked.require_winner:
             decision.require_winners(results)
-        return summary_json.document(results, asked, self._tally)
+        return as_values([Analysis(result, asked) for result in results], self._tally)
 
     def rows(self, **options: Any) -> list[dict[str, Any]]:
         """Returns a flat dict for each reading, as results/measurements.csv has them.

@@ -19,7 +19,7 @@ from tritune.common.errors import RunError
 from tritune.common.grpc_environment import grpc_environment
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.report.summary_json import Tally
+from tritune.coordinator.report.render.json import Tally
 from tritune.coordinator.terminal import Terminal
 
 Finished = tuple[list[Sweep], Tally] | None  # None after a dry run.

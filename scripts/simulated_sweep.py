@@ -17,8 +17,10 @@ from tritune.coordinator.config.load import load
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.plan.subject import subjects
-from tritune.coordinator.report import summary_json
-from tritune.coordinator.report.results import Result, gather
+from tritune.coordinator.report.analysis.answer import Analysis
+from tritune.coordinator.report.analysis.gather import gather
+from tritune.coordinator.report.analysis.result import Result
+from tritune.coordinator.report.render.json import Tally, as_values
 from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.study import SubjectStudy
 
@@ -34,12 +36,12 @@ class Swept:
     @property
     def summary(self) -> dict[str, Any]:
         """The first model's part of summary.json."""
-        document = summary_json.document(self.results[:1], self.options, summary_json.Tally())
+        document = as_values([Analysis(self.results[0], self.options)], Tally())
         return document["models"][self.results[0].sweep.subject]
 
     @property
     def winning_config(self) -> ModelConfig:
-        return self.results[0].configs(self.results[0].rankings[0].featured.point.variant)[0]
+        return self.results[0].configs.of(self.results[0].rankings[0].featured.point.variant)[0]
 
 
 def sweep(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tritune.common.errors import InputError
 from tritune.common.points import CRASH, Point, Proposal
-from tritune.coordinator.checkpoint import log, peer, records
+from tritune.coordinator.checkpoint import log, peer, records, upgrade
 from tritune.coordinator.checkpoint.measurements import Measurements, Place
 from tritune.coordinator.checkpoint.records import (
     Ending,
@@ -64,7 +64,7 @@ class Contents:
         elif isinstance(record, NamedVariant):
             self.variants[record.id] = self._upgrades.variant(record)
         elif isinstance(record, Sweep):
-            self.sweeps.append(record)
+            self.sweeps.append(upgrade.sweep(record))
             self.endings.pop(record.subject, None)
         elif isinstance(record, Ending):
             self.endings[record.subject] = record

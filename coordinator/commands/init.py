@@ -23,7 +23,7 @@ from tritune.coordinator.plan.plan import Plan, without_repeats
 from tritune.coordinator.plan.repository import Repository
 from tritune.coordinator.plan.streams import stream_of
 from tritune.coordinator.plan.subject import Subject, subjects
-from tritune.coordinator.report.output import safe_name
+from tritune.coordinator.report.export.output import safe_name
 from tritune.coordinator.terminal import Terminal
 
 _MOST_SAMPLE_VALUES = 2_000_000

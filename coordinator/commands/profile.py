@@ -20,9 +20,12 @@ from tritune.coordinator.fleet.fleet import read_key
 from tritune.coordinator.plan import installed_backends, server_writes
 from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import Subject, subjects
-from tritune.coordinator.report import decision, export, repositories
-from tritune.coordinator.report.results import Result, gather
-from tritune.coordinator.report.summary_json import Tally
+from tritune.coordinator.report.analysis import decision
+from tritune.coordinator.report.analysis.gather import gather
+from tritune.coordinator.report.analysis.result import Result
+from tritune.coordinator.report.export import files, repositories
+from tritune.coordinator.report.render.formats import load_renderers
+from tritune.coordinator.report.render.json import Tally
 from tritune.coordinator.sweep.capacity import CapacityCampaign
 from tritune.coordinator.sweep.progress import Progress
 from tritune.coordinator.sweep.runner import Runner
@@ -86,7 +89,7 @@ def _finish(
 ) -> None:
     if not isinstance(error, InputError):
         try:
-            export.write_all(results, options, terminal, tally)
+            files.write_all(results, options, terminal, tally)
         except KeyboardInterrupt as interrupt:
             error = interrupt
         except OSError:
@@ -109,7 +112,7 @@ async def _measure(
     running = asyncio.create_task(runner.run())
     loop = asyncio.get_running_loop()
     if not (options.skip_summary_reports and options.skip_detailed_reports):
-        loop.run_in_executor(None, export.load_renderer)  # While the agents start.
+        loop.run_in_executor(None, load_renderers)  # While the agents start.
     with signals.handling(lambda: loop.call_soon_threadsafe(running.cancel)), progress.showing():
         while not (stop.is_set() or running.done()):
             await asyncio.wait([running], timeout=_STOP_CHECK_S)

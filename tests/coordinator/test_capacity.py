@@ -10,7 +10,8 @@ import yaml
 import simulated_sweep
 from simulated_host import SimulatedHost, Unruly
 from tests.support import traffic
-from tritune.coordinator.report import autoscaling, economics
+from tritune.coordinator.report.analysis import economics
+from tritune.coordinator.report.export import keda
 from tritune.coordinator.sweep import events
 
 ONE_QUEUE = Unruly(own_ms=10, own_ms_per_item=0, device_ms=0, device_ms_per_item=0)
@@ -94,7 +95,7 @@ def test_a_burst_that_no_autoscaler_would_see_keeps_its_replicas_running(tmp_pat
     log = traffic.write_log(tmp_path / "log", [*range(3000), *(1500 + number / 300 for number in range(900))])
     swept = simulated_sweep.sweep(ONE_QUEUE, traffic=str(log), latency_budget=200, confirm=0, **SEARCH_OFF)
     (result,), capacity = swept.results, swept.summary["best"]["capacity"]
-    spec = yaml.safe_load(autoscaling.manifest(result, economics.offers(result, swept.options)[0]))["spec"]
+    spec = yaml.safe_load(keda.manifest(result, economics.offers(result, swept.options)[0]))["spec"]
     assert 0.3 < capacity["traffic_scale"] < 0.345 and spec["minReplicaCount"] == capacity["replicas"] == 4
     assert len(swept.log.shown) < 14 and spec["triggers"][0]["metadata"]["ignoreNullValues"] == "false"
 

@@ -25,8 +25,8 @@ from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.tails import Tail
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.report import certainty
-from tritune.coordinator.report.answer import describe_gain
+from tritune.coordinator.report.analysis import certainty
+from tritune.coordinator.report.analysis.against_default import describe_gain
 from tritune.coordinator.search.candidate import Candidates
 
 TIMINGS = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=60)

@@ -19,7 +19,7 @@ from tritune.coordinator.checkpoint.records import SentInputs
 from tritune.coordinator.config.kinds import LogColumns
 from tritune.coordinator.plan.prompt_rows import RowReader
 from tritune.coordinator.plan.prompt_sets import read_prompts
-from tritune.coordinator.report import provenance
+from tritune.coordinator.report.analysis import provenance
 from tritune.coordinator.traffic.row_fields import fields_of
 
 ENGINE = {"engine": "command", "command": ["server", "{port}"]}

@@ -11,8 +11,8 @@ from simulated_sweep import sweep
 from tritune.common.points import CONFIRM, CURVE, HOLD, SEARCH
 from tritune.common.trial import Purpose
 from tritune.coordinator import words
-from tritune.coordinator.report import certainty
-from tritune.coordinator.report.timeline import timeline
+from tritune.coordinator.report.analysis import certainty
+from tritune.coordinator.report.analysis.timeline import timeline
 
 STAGED = Unruly(own_ms=8, own_ms_per_item=0.5, device_ms=8, device_ms_per_item=1)
 GRID = {"run_config_search_mode": "brute", "run_config_search_max_instance_count": 2, "concurrency": [1, 8, 32]}

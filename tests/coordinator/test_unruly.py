@@ -8,7 +8,7 @@ from replay import goal_of
 from simulated_host import SimulatedHost, Unruly
 from simulated_sweep import sweep
 from tritune.common.points import HOLD, REFERENCE
-from tritune.coordinator.report.results import gather
+from tritune.coordinator.report.analysis.gather import gather
 from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.host_watch import HostWatch
 

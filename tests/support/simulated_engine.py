@@ -19,7 +19,7 @@ from tritune.common.outcome import Cause, Conditions, Failure, LoadResult, Longe
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.config.load import load
 from tritune.coordinator.plan.subject import subjects
-from tritune.coordinator.report.results import gather
+from tritune.coordinator.report.analysis.gather import gather
 from tritune.coordinator.sweep.study import SubjectStudy
 
 START_S, QUESTIONS = 3.0, 16
