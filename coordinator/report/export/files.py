@@ -31,7 +31,7 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
         withdraw(Path(options.export_path), renewed)
         return
     classes = {ranking.name for result in results for ranking in result.rankings}
-    for name in options.prices_per_hour.keys() - classes:
+    for name in sorted(options.prices_per_hour.keys() - classes):
         terminal.warn(
             f"The price of '{name}' has no effect here: no hardware class has that name. {suggest(name, classes)}"
         )
