@@ -1,17 +1,21 @@
-"""The engines that can serve a model, by the names that options and checkpoints give them."""
+"""The words in which the coordinator tells an agent about an engine."""
 
 TRITON = "triton"
-VLLM, SGLANG, LLAMACPP = "vllm", "sglang", "llamacpp"
-COMMAND = "command"  # Any server with OpenAI's API that an agent starts.
+# These two engines are also the launch modes of all but Triton.
+COMMAND = "command"  # A server with OpenAI's API that an agent starts.
 OPENAI = "openai"  # One that is already running.
-ENGINE_NAMES = (TRITON, VLLM, SGLANG, LLAMACPP, COMMAND, OPENAI)
 
-# These stand in a command for what only the agent knows.
-PORT, MODEL_PATH = "{port}", "{model_path}"
+# These stand in a command for what only the agent knows. The scratch folder is removed when the server has ended.
+PORT, MODEL_PATH, SCRATCH = "{port}", "{model_path}", "{scratch}"
 
-TITLES = {TRITON: "Triton", VLLM: "vLLM", SGLANG: "SGLang", LLAMACPP: "llama.cpp"}
-
-
-def title(engine: str) -> str:
-    """Returns what to call an engine's server within a sentence."""
-    return TITLES.get(engine, "the server")
+# What a line of a server's log, or of an error that it answers with, may mean.
+SMALL_CACHE = "small_cache"  # Too little memory is left for the KV cache.
+SHARE_NOT_FREE = "share_not_free"  # Less of a GPU's memory is free than it was told to take.
+NO_MEMORY = "no_memory"
+SHORT_CONTEXT = "short_context"
+CUT_PROMPT = "cut_prompt"  # It read only a part of a prompt, and answered as if all were well.
+NO_PROGRAM = "no_program"
+UNREADABLE_MODEL = "unreadable_model"
+MISSING_MODEL = "missing_model"
+OWN_ERROR = "own_error"  # It failed by itself, and was not killed.
+HARMLESS = "harmless"  # Text that only looks like an error.

@@ -23,6 +23,20 @@ class Docker(Struct, frozen=True):
     arguments_json: str = "{}"
 
 
+class EngineTraits(Struct, frozen=True):
+    """Holds all that an agent must know of an engine with OpenAI's API. None of it goes into a measurement's key."""
+
+    title: str = ""  # Empty where the engine is unknown.
+    environment: dict[str, str] = field(default_factory=dict)  # Variables that it gets unless the user sets them.
+    version_command: tuple[str, ...] = ()
+    version_pattern: str = ""  # Its last group that matches is the version.
+    ready_path: str = ""  # It answers 200 here once it is ready. If empty: anything but 503, at /health or /v1/models.
+    model_name: str = ""  # The model to ask for, where the server may have others too.
+    ends_answers_freely: bool = False  # No field of a request holds an answer to its length.
+    errors: dict[str, str] = field(default_factory=dict)  # By cause: a pattern of the engine's own words for it.
+    hints: dict[str, str] = field(default_factory=dict)  # By cause: advice in place of the usual.
+
+
 class Server(Struct, frozen=True):
     """Says how to get a server, and how to speak to it. Paths are the agent's."""
 
@@ -47,6 +61,7 @@ class Server(Struct, frozen=True):
     command: tuple[str, ...] = ()
     model_path: str = ""  # Within the model's files, where those were sent.
     key_variable: str = ""  # The agent's environment variable that holds an API key.
+    traits: EngineTraits = field(default_factory=EngineTraits)
 
     @property
     def is_remote(self) -> bool:

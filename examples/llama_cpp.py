@@ -1,4 +1,4 @@
-"""Fetches llama.cpp, and SmolLM2-135M in the format that it reads."""
+"""Fetches llama.cpp or Ollama, and SmolLM2-135M in the format that they read."""
 
 import asyncio
 import json
@@ -19,16 +19,11 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def server() -> Path:
-    """Returns the llama-server on PATH. Without one, it installs conda-forge's build for the CPU into the cache."""
-    if found := shutil.which("llama-server"):
-        return Path(found)
-    folder = _folder() / "llama.cpp"
-    with FileLock(f"{folder}.lock"):
-        if not (folder / "complete").exists():
-            print(f"Installing llama.cpp into {folder}", file=sys.stderr)
-            asyncio.run(_install(folder))
-            (folder / "complete").touch()
-    return folder / "bin/llama-server"
+    return _program("llama-server", "llama.cpp")
+
+
+def ollama() -> Path:
+    return _program("ollama", "ollama")
 
 
 def model(layers: int = 30) -> Path:
@@ -41,14 +36,27 @@ def model(layers: int = 30) -> Path:
     return path
 
 
+def _program(name: str, package: str) -> Path:
+    """Returns the program on PATH. Without one, it installs conda-forge's build for the CPU into the cache."""
+    if found := shutil.which(name):
+        return Path(found)
+    folder = _folder() / package
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "complete").exists():
+            print(f"Installing {package} into {folder}", file=sys.stderr)
+            asyncio.run(_install(package, folder))
+            (folder / "complete").touch()
+    return folder / "bin" / name
+
+
 def _folder() -> Path:
     (folder := (cache_dir() / "runtime").resolve()).mkdir(parents=True, exist_ok=True)
     return folder
 
 
-async def _install(folder: Path) -> None:
+async def _install(package: str, folder: Path) -> None:
     here = rattler.VirtualPackage.detect()
-    packages = await rattler.solve(["conda-forge"], ["llama.cpp * cpu*"], virtual_packages=here)
+    packages = await rattler.solve(["conda-forge"], [f"{package} * cpu*"], virtual_packages=here)
     await rattler.install(packages, folder, show_progress=False)
 
 

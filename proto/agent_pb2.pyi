@@ -454,6 +454,113 @@ class Docker(_message.Message):
 Global___Docker: _TypeAlias = Docker  # noqa: Y015
 
 @_typing.final
+class EngineTraits(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvironmentEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ErrorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class HintsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TITLE_FIELD_NUMBER: _builtins.int
+    ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    VERSION_COMMAND_FIELD_NUMBER: _builtins.int
+    VERSION_PATTERN_FIELD_NUMBER: _builtins.int
+    READY_PATH_FIELD_NUMBER: _builtins.int
+    MODEL_NAME_FIELD_NUMBER: _builtins.int
+    ENDS_ANSWERS_FREELY_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    HINTS_FIELD_NUMBER: _builtins.int
+    title: _builtins.str
+    version_pattern: _builtins.str
+    ready_path: _builtins.str
+    model_name: _builtins.str
+    ends_answers_freely: _builtins.bool
+    @_builtins.property
+    def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def version_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def errors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def hints(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        title: _builtins.str = ...,
+        environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        version_command: _abc.Iterable[_builtins.str] | None = ...,
+        version_pattern: _builtins.str = ...,
+        ready_path: _builtins.str = ...,
+        model_name: _builtins.str = ...,
+        ends_answers_freely: _builtins.bool = ...,
+        errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        hints: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends_answers_freely", b"ends_answers_freely", "environment", b"environment", "errors", b"errors", "hints", b"hints", "model_name", b"model_name", "ready_path", b"ready_path", "title", b"title", "version_command", b"version_command", "version_pattern", b"version_pattern"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EngineTraits: _TypeAlias = EngineTraits  # noqa: Y015
+
+@_typing.final
 class Server(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -496,6 +603,7 @@ class Server(_message.Message):
     COMMAND_FIELD_NUMBER: _builtins.int
     MODEL_PATH_FIELD_NUMBER: _builtins.int
     KEY_VARIABLE_FIELD_NUMBER: _builtins.int
+    TRAITS_FIELD_NUMBER: _builtins.int
     launch_mode: _builtins.str
     protocol: _builtins.str
     triton_path: _builtins.str
@@ -521,6 +629,8 @@ class Server(_message.Message):
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def traits(self) -> Global___EngineTraits: ...
     def __init__(
         self,
         *,
@@ -543,10 +653,11 @@ class Server(_message.Message):
         command: _abc.Iterable[_builtins.str] | None = ...,
         model_path: _builtins.str = ...,
         key_variable: _builtins.str = ...,
+        traits: Global___EngineTraits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["docker", b"docker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["docker", b"docker", "traits", b"traits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "command", b"command", "docker", b"docker", "endpoint", b"endpoint", "engine", b"engine", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "key_variable", b"key_variable", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "model_path", b"model_path", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "triton_path", b"triton_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "command", b"command", "docker", b"docker", "endpoint", b"endpoint", "engine", b"engine", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "key_variable", b"key_variable", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "model_path", b"model_path", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "traits", b"traits", "triton_path", b"triton_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

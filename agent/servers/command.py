@@ -6,12 +6,12 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
 
+from tritune.agent.failures import TrialFailed
 from tritune.agent.host import process
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import engine_failures
@@ -28,9 +28,6 @@ from tritune.common.trial import ModelSetup, Server
 _POLL_S = 0.05
 _VERSION_S = 60.0  # vLLM imports PyTorch before it says anything.
 _DYING_S = 1.0  # A server that has dropped its connections may take a moment to end.
-# As in "0.11.0", "sglang version: 0.5.9" and "version: 0.4.1-dev (build 11026, commit b49650adb)".
-_VERSION = re.compile(r"^(?:(?:sglang )?version: )?(\d[\w.+-]*(?: \([\w ,]+\))?)$", re.MULTILINE)
-_ASKS_FOR_VERSION = {"vllm": "--version", "llama-server": "--version", "sglang": "version"}
 
 
 class CommandLauncher(OpenAiLauncher):
@@ -45,11 +42,10 @@ class CommandLauncher(OpenAiLauncher):
         self._command = [program, *server.command[1:]]
         self._child: process.Process | None = None
         self._processes: list[psutil.Process] = []
-        self._log = ServerLog()
+        self._log = ServerLog(watched=server.traits.errors.get(engines.CUT_PROMPT, ""))
 
     async def identify(self, host: Hardware) -> Hardware:
-        name = engines.TITLES.get(self.server.engine, "")
-        return replace(host, engine=f"{name} {await self._version()}".strip())
+        return replace(host, engine=f"{self.server.traits.title} {await self._version()}".strip())
 
     async def start(self, models: Sequence[ModelSetup]) -> None:
         server, (port,) = self.server, free_ports(1)
@@ -57,8 +53,13 @@ class CommandLauncher(OpenAiLauncher):
         path = str(sent[0]) if sent else server.model_path
         words = map(self._sent_or_same, self._command)
         command = [word.replace(engines.PORT, str(port)).replace(engines.MODEL_PATH, path) for word in words]
+        if any(engines.SCRATCH in word for word in command):
+            (scratch := self.slot.folder / "scratch").mkdir(exist_ok=True)
+            command = [word.replace(engines.SCRATCH, str(scratch)) for word in command]
         # A Python server's log would otherwise wait in a buffer.
-        environment = {"PYTHONUNBUFFERED": "1"} | server.environment | self.gpu_environment()
+        environment = (
+            {"PYTHONUNBUFFERED": "1"} | server.traits.environment | server.environment | self.gpu_environment()
+        )
         folder, output = Path(server.local_folder or self.slot.folder), self._log.open()
         try:
             self._child = await process.spawn(command, environment, folder, self.slot.cores, output)
@@ -78,6 +79,10 @@ class CommandLauncher(OpenAiLauncher):
         api = await super().connect(name)
         self._processes = self.find_processes()
         return api
+
+    async def check_prompts_were_whole(self) -> None:
+        if line := self._log.first_watched_line():
+            raise TrialFailed(engine_failures.cut_prompt(self.server, line))
 
     async def stop(self) -> None:
         child, self._child, self._processes = self._child, None, []
@@ -120,13 +125,16 @@ class CommandLauncher(OpenAiLauncher):
 
     async def _is_ready(self) -> bool:
         """Engines listen before their model is loaded, and until then answer 503."""
+        if path := self.server.traits.ready_path:
+            return (await self.client.get(self.endpoint + path))[0] == 200
         status, _ = await self.client.get(f"{self.endpoint}/health")
         if status == 404:
             status, _ = await self.client.get(f"{self.endpoint}/v1/models")
         return status not in (NO_ANSWER, 503)
 
     async def _version(self) -> str:
-        if not (command := _version_command(self._command)):
+        traits = self.server.traits
+        if not (command := list(map(os.path.expanduser, traits.version_command))):
             return ""
         child = await process.spawn(command, self.server.environment, Path(self.server.local_folder or Path.home()))
         try:
@@ -135,19 +143,5 @@ class CommandLauncher(OpenAiLauncher):
             return ""
         finally:
             await process.end(child)
-        return match[1] if (match := _VERSION.search(output.decode(errors="replace"))) else ""
-
-
-def _version_command(words: Sequence[str]) -> list[str]:
-    """Returns the command that prints the engine's version, behind any wrapper such as `env` or `uv run`.
-
-    Only a program that is known to tell is asked. Someone's script might start a server instead.
-    """
-    for place, (word, following) in enumerate(pairwise([*words, ""])):
-        if word == "-m" and (package := following.partition(".")[0]) in ("vllm", "sglang"):
-            return [*words[:place], "-c", f"import importlib.metadata as m; print(m.version('{package}'))"]
-        name = Path(word).name
-        is_program = place == 0 or following == "serve" or name == "llama-server"  # And not an argument of that name.
-        if name in _ASKS_FOR_VERSION and is_program:
-            return [*words[: place + 1], _ASKS_FOR_VERSION[name]]
-    return []
+        match = re.search(traits.version_pattern, output.decode(errors="replace"), re.MULTILINE)
+        return match[match.lastindex or 0] if match else ""

@@ -16,12 +16,13 @@ from tritune.agent.servers.openai_client import (
     COMPLETIONS,
     LENGTH_FIELDS,
     NO_ANSWER,
+    ONLY_USAGE,
     PLAIN,
     Api,
     OpenAiClient,
     Reply,
 )
-from tritune.common import outcome
+from tritune.common import engines, outcome
 from tritune.common.errors import InputError
 from tritune.common.hardware import Gpu, Hardware
 from tritune.common.trial import ModelSetup, Server
@@ -92,6 +93,8 @@ class OpenAiLauncher(Launcher):
                 api = replace(api, length_field=others[0], dialect=others[1])
             else:
                 raise first_error or error
+        if self.server.traits.ends_answers_freely:
+            return replace(api, dialect=max(api.dialect, ONLY_USAGE))
         return await self._holding_lengths(api, sum(reply.generated.counts))
 
     async def _holding_lengths(self, api: Api, greeted_tokens: int) -> Api:
@@ -108,6 +111,9 @@ class OpenAiLauncher(Launcher):
             if await holds(one, _SHORT_QUESTION, _PROBED_TOKENS):
                 return one
         return api
+
+    async def check_prompts_were_whole(self) -> None:
+        """Raises TrialFailed if the server has logged that it cut a prompt short. Only our own server's log is seen."""
 
     def error_of(self, api: Api, reply: Reply) -> TrialFailed:
         return TrialFailed(engine_failures.refusal(self.server, api.base + api.path, reply.status, reply.error))
@@ -129,6 +135,14 @@ class OpenAiLauncher(Launcher):
             return []
 
     def _choose(self, name: str, listed: list[str]) -> str:
+        if required := self.server.traits.model_name:
+            if required.lower() in map(str.lower, listed):
+                return required
+            has = ", ".join(listed[:_MOST_NAMED]) or "none"
+            hint = self.server.traits.hints.get(engines.MISSING_MODEL, "")
+            raise failed(
+                outcome.UNKNOWN_MODEL, f"{self.server.traits.title} has no model '{required}'. It has {has}.", hint
+            )
         path, is_ours = self.server.model_path, not self.server.is_remote
         if (wanted := path or name) in listed or not listed:
             return wanted

@@ -26,7 +26,9 @@ def errors_in(text: str) -> list[str]:
 
 
 class ServerLog:
-    def __init__(self) -> None:
+    def __init__(self, watched: str = "") -> None:
+        """`watched` is a pattern of lines that must not be missed, however much follows them."""
+        self._watched, self._watched_line = watched, ""
         self._pipe: int | None = None
         self._reader: asyncio.Task[None] | None = None
         self._tail = b""
@@ -61,6 +63,10 @@ class ServerLog:
         errors, self._errors = self._errors, []
         return errors
 
+    def first_watched_line(self) -> str:
+        self._read()
+        return self._watched_line
+
     def take_unread(self) -> str:
         self._read()
         gap = f"[tritune left out {self._dropped_bytes:,} bytes of this log]\n" if self._dropped_bytes else ""
@@ -79,9 +85,12 @@ class ServerLog:
         except BlockingIOError:
             return 0
         if data:
+            begun_line = self._tail.rpartition(b"\n")[2][-_LONGEST_ERROR:]
+            text = (begun_line + data).decode(errors="replace")
             if len(self._errors) < _MOST_ERRORS:
-                begun_line = self._tail.rpartition(b"\n")[2][-_LONGEST_ERROR:]
-                self._errors += errors_in((begun_line + data).decode(errors="replace"))[:_MOST_ERRORS]
+                self._errors += errors_in(text)[:_MOST_ERRORS]
+            if self._watched and not self._watched_line and (match := re.search(f"(?:{self._watched}).*", text)):
+                self._watched_line = match[0]
             self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             self._unread.append(data)
             self._unread_bytes += len(data)

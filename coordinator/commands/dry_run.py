@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tritune.common import model_config
 from tritune.common.points import CRASH, HOLD, REFERENCE, Point
 from tritune.common.settings import Setting
 from tritune.coordinator import words
@@ -17,6 +16,7 @@ from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines import parallelism
 from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan.plan import Plan
+from tritune.coordinator.plan.subjects import plan_for
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.space import Entry
 from tritune.coordinator.sweep.budget import REPEAT_COST
@@ -36,7 +36,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         if is_stored:  # Only then is it worth reading gigabytes of weights.
             first_plan.subject.hash_files()
         served = earliest_configs(first_plan.subject, contents) if is_stored else {}
-        plan = Plan(first_plan.subject, served, terminal.warn) if served else first_plan
+        plan = plan_for(first_plan.subject, served, terminal.warn) if served else first_plan
         space, strategy = plan.space, plan.proposer.strategy
         work = holds_s = 0.0
         terminal.say(
@@ -59,7 +59,7 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
         terminal.say(f"  Goal: {words.describe_goal(plan.goal, list(plan.subject.entries))}")
         if command := plan.subject.server_without_secrets().command:
             terminal.say(f"  The default starts with: {shlex.join(command)}")
-        if plan.subject.is_triton and not served and not all(part.config.input for part in plan.subject.parts.values()):
+        if plan.is_provisional:
             terminal.say("  Triton has yet to complete a config, so the real plan may have other configs.")
         for what, reason in plan.skipped:
             terminal.say(f"  Skipped: {what}: {reason}")
@@ -97,7 +97,7 @@ def _stored(plan: Plan, contents: Contents) -> set[tuple[Point, int]]:
         for scope in related
         for proposal, one in contents.asked(scope)
         if proposal.role not in (REFERENCE, CRASH, HOLD) and (scope == sweep.scope or is_in_space(proposal.point))
-        if plan.subject.is_triton or one.counts_aborts
+        if plan.subject.engine.uses_perf_analyzer or one.counts_aborts
     }
 
 
@@ -105,10 +105,8 @@ def _suggestions(plans: list[Plan]) -> Iterator[str]:
     """Yields YAML in the form of a config file."""
     sections: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for plan in plans:
-        is_ensemble = any(model_config.is_ensemble(model.served) for model in plan.models)
-        members = "ensemble_composing_models" if is_ensemble else "bls_composing_models"
         for name, lines in plan.suggestions().items():
-            sections["profile_models" if name in plan.subject.entries else members][name] = lines
+            sections[plan.section_of(name)][name] = lines
     if sections:
         yield from ("", "# Settings that are worth trying. Paste those that you want into the model's own section.")
     for section, by_model in sections.items():

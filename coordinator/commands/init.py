@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritune.common import language, model_config
+from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
 from tritune.common.model_config import ModelConfig
 from tritune.coordinator import words
@@ -17,12 +18,12 @@ from tritune.coordinator.config.load import load_values
 from tritune.coordinator.config.nodes import quoted
 from tritune.coordinator.config.options.declaration import REPORT
 from tritune.coordinator.config.output_paths import is_model
-from tritune.coordinator.plan import installed_backends
-from tritune.coordinator.plan.checks import guessed_shape
-from tritune.coordinator.plan.plan import Plan, without_repeats
-from tritune.coordinator.plan.repository import Repository
-from tritune.coordinator.plan.streams import stream_of
-from tritune.coordinator.plan.subject import Subject, subjects
+from tritune.coordinator.engines.registry import ENGINES
+from tritune.coordinator.plan.triton.checks import guessed_shape
+from tritune.coordinator.plan.triton.plan import TritonPlan, without_repeats
+from tritune.coordinator.plan.triton.repository import Repository
+from tritune.coordinator.plan.triton.streams import stream_of
+from tritune.coordinator.plan.triton.subject import TritonSubject, triton_subjects
 from tritune.coordinator.report.output import safe_name
 from tritune.coordinator.terminal import Terminal
 
@@ -45,7 +46,7 @@ class _Draft:
     """Holds what the config will say of one model that takes requests."""
 
     name: str
-    plan: Plan
+    plan: TritonPlan
     shapes: list[str]  # Guesses for the inputs with a size of -1, as perf_analyzer's `shape` takes them.
     takes_prompts: bool
 
@@ -76,7 +77,7 @@ def run(given: argparse.Namespace) -> int:
     for draft in (draft for draft in drafts if draft.shapes):
         terminal.warn(f"The shapes for '{draft.name}' are a guess: {' '.join(draft.shapes)}. Correct them in {path}.")
     for draft in drafts:  # Only now, as the config is still of use with another Triton.
-        installed_backends.check(draft.plan.subject)
+        draft.plan.subject.check_installed()
     terminal.say(f"Next: tritune profile -f {shlex.quote(str(path))}")
     return 0
 
@@ -101,10 +102,11 @@ def _drafts(folder: Path, terminal: Terminal) -> list[_Draft]:
 
 
 def _draft(folder: Path, name: str) -> _Draft:
-    def subject_with(shapes: list[str]) -> Subject:
+    def subject_with(shapes: list[str]) -> TritonSubject:
         section = {"perf_analyzer_flags": {"shape": shapes} if shapes else None}
         config = {"model_repository": folder, "profile_models": {name: section}}
-        return subjects(load_values(REPORT, config, {}, _ignore), _ignore)[0]
+        options = load_values(REPORT, config, {}, _ignore)
+        return triton_subjects(ENGINES[TRITON], options, [options.profile_models], {}, _ignore)[0]
 
     subject = subject_with([])
     configs = {part.name: part.config for part in subject.parts.values()}
@@ -116,7 +118,7 @@ def _draft(folder: Path, name: str) -> _Draft:
         for spec in unsized
         if language.is_signal(spec) or not takes_prompts
     ]
-    return _Draft(name, Plan(subject_with(shapes) if shapes else subject, None, _ignore), shapes, takes_prompts)
+    return _Draft(name, TritonPlan(subject_with(shapes) if shapes else subject, None, _ignore), shapes, takes_prompts)
 
 
 def _ignore(_: str) -> None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from statistics import median
 
-from tritune.common.engines import OPENAI
 from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.config.options.models import USUAL_OUTPUT_LENGTH
 from tritune.coordinator.plan.plan import Plan
@@ -41,7 +40,7 @@ def pace_of(plan: Plan, contents: Contents) -> Pace:
     tokens = plan.space.entries[0].lengths[-1][1] or USUAL_OUTPUT_LENGTH
     point_s = median([one.seconds - one.load_s for one in timed] or [_ANSWERS_IN_A_POINT * tokens * _TOKEN_S])
     start_s = median([one.load_s for one in timed if one.load_s] or [_START_S])
-    return Pace(point_s, 0.0 if plan.subject.lead.engine == OPENAI else start_s, bool(timed))
+    return Pace(point_s, start_s if plan.subject.engine.is_started else 0.0, bool(timed))
 
 
 def starts_left(plan: Plan, started: int) -> float:

@@ -17,9 +17,9 @@ from tritune.coordinator.commands.options import read_options
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.fleet.fleet import read_key
-from tritune.coordinator.plan import installed_backends, server_writes
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import Subject, subjects
+from tritune.coordinator.plan import server_writes
+from tritune.coordinator.plan.subject import Subject
+from tritune.coordinator.plan.subjects import plan_for, subjects
 from tritune.coordinator.report import decision, export, repositories
 from tritune.coordinator.report.results import Result, gather
 from tritune.coordinator.report.summary_json import Tally
@@ -53,12 +53,12 @@ def prepare(options: Options, terminal: Terminal) -> list[Subject]:
     read_key(options)
     found = subjects(options, terminal.warn)
     # The sweep makes its own plans, once Triton has completed the configs.
-    plans = [Plan(subject, None, terminal.warn) for subject in found]
-    repositories.check_output_repository(options, [name for subject in found for name in subject.parts])
+    plans = [plan_for(subject, None, terminal.warn) for subject in found]
+    repositories.check_output_repository(options, [name for subject in found for name in subject.models])
     if options.dry_run:
         show_plan(options, plans, terminal)
         for subject in found:
-            installed_backends.check(subject)
+            subject.check_installed()
     else:
         for subject in found:
             subject.hash_files()

@@ -15,6 +15,13 @@ Changes = dict[str, Any]  # Part of a model config, in protobuf's JSON form.
 NOT_SWEPT = ("name", "ensemble_scheduling")
 
 
+def is_field(name: str) -> bool:
+    """Returns whether config.pbtxt has a field of that name."""
+    from tritune.common import model_config
+
+    return name in model_config.parse().DESCRIPTOR.fields_by_name
+
+
 def _read(node: Node, _: Warn) -> tuple[Changes, ...]:
     from tritune.common import model_config
 

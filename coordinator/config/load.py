@@ -10,7 +10,7 @@ from msgspec import structs
 
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.text import read_text
-from tritune.coordinator.config import invocation, kinds, limits, model_lists, nodes, output_paths, rules
+from tritune.coordinator.config import config_sweep, invocation, kinds, limits, model_lists, nodes, output_paths, rules
 from tritune.coordinator.config.goals import Bounds
 from tritune.coordinator.config.invocation import Invocation
 from tritune.coordinator.config.model_lists import ANALYSED, PROFILED
@@ -208,9 +208,7 @@ def _model_section(model: str, node: Node, warn: Warn) -> dict[str, Node]:
 
 
 def _mend(name: str, model: str, own: list[str]) -> str:
-    from tritune.common import model_config
-
-    if name in model_config.parse().DESCRIPTOR.fields_by_name:
+    if config_sweep.is_field(name):
         return "It is a field of config.pbtxt: indent it under tune, or under model_config_parameters."
     if nearest(name, own):
         return suggest(name, own)

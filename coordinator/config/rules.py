@@ -3,10 +3,9 @@
 import importlib.util
 import re
 
-from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
 from tritune.common.hardware import VISIBLE_GPUS
-from tritune.coordinator.config import engine_rules, output_paths
+from tritune.coordinator.config import output_paths
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import DECLARED, Options
 from tritune.coordinator.config.options.models import USUAL_INPUT_LENGTH
@@ -19,10 +18,6 @@ _OPTUNA_OPTIONS = re.compile(r"optuna_.*|.*_of_search_space|use_concurrency_form
 def check(options: Options, warn: Warn) -> None:
     if not options.profile_models:
         raise InputError("No model is named. Add --profile-models NAME, or profile_models in the config file.")
-    engine_rules.check(options)
-    is_triton = next(iter(options.profile_models.values())).engine == TRITON
-    if is_triton and not options.model_repository and options.triton_launch_mode != "remote":
-        raise InputError("No model repository is named. Add -m PATH, or model_repository in the config file.")
     output_paths.check(options, options.model_repository, warn, is_sweep=True)
     _check_fleet(options, warn)
     _check_visible_gpus(options)
@@ -142,10 +137,6 @@ def _why_unused(name: str, model: Options) -> str:
     declared = DECLARED[name]
     if declared.unused:
         return declared.unused
-    if reason := engine_rules.why_unused(name, model):
-        return reason
-    if declared.modes and model.engine == TRITON and model.triton_launch_mode not in declared.modes:
-        return f"it is for triton_launch_mode {' or '.join(declared.modes)}"
     if name in ("traffic_unit", "traffic_resolution", "traffic_columns") and not model.traffic:
         return "no request log is given as traffic"
     if name == "run_config_search_mode" and model.run_config_search_mode == "optuna" and model.is_open_loop:

@@ -1,71 +1,68 @@
-"""What an engine is: it owns a model's settings, and how a variant is rendered and exported."""
+"""What the rest of tritune may ask of any engine."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import abc
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
-from tritune.common.model_config import ModelConfig
-from tritune.common.settings import Change, Setting
+from tritune.common.errors import InputError
+from tritune.common.hardware import Hardware
+from tritune.common.settings import Change
 from tritune.common.trial import Server
-from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.engines.member import Member
+from tritune.coordinator.ranking.goal import ModelGoal
 
 
-@dataclass(frozen=True)
-class Model:
-    """One model, as an engine is given it."""
+class Engine(abc.ABC):
+    """A kind of server that runs models. `TritonEngine` is one, and all others derive from `ServerEngine`."""
 
-    name: str
-    options: Options
-    config: ModelConfig  # As the user wrote it.
-    served: ModelConfig  # As the server completes it.
-    server: Server  # How its default is started.
-    folder: Path | None  # None where its files are not at hand.
-    caller_batches: tuple[int, ...] = ()  # Ascending: the max_batch_size of each variant of a model that calls it.
-    batch_limit: int = 0  # The largest batch that it takes, once a refusal has told that.
-    is_guided: bool = True  # A guided search can afford settings that would make a grid too large.
+    title = "the server"  # What to call it within a sentence.
+    is_started = True  # An agent starts it, and nobody has to have it running.
+    uses_perf_analyzer = False  # Or else only our own clients send it requests.
+    counts_tokens = False  # Its users count tokens, and not requests.
+    exports_repository = False  # A winner is a model repository, and not only a command.
+    config_columns: tuple[str, ...] = ()  # The columns of the tables that describe a config, besides its settings.
+    request_counter = ""  # The Prometheus counter of its successful requests, if it has one.
+    model_label = ""  # The label of that counter which names the model.
+    least_replay_s: float  # The shortest stretch of a request log that can overload it.
 
-    @property
-    def least_batch(self) -> int:
-        """Returns the max_batch_size below which no variant of its callers could be served."""
-        return min(self.caller_batches, default=0)
+    def __init__(self, name: str) -> None:
+        self.name = name  # As options and checkpoints give it.
 
+    @abc.abstractmethod
+    def check_options(self, name: str, model: Options, sweep: Options) -> None:
+        """Raises InputError if a model's options, or those of the whole sweep, lack something or do not fit."""
 
-@dataclass
-class Variants:
-    """A model's base variants, over which all further settings are laid."""
+    @abc.abstractmethod
+    def why_unused(self, option: str, model: Options) -> str:
+        """Returns why an option has no effect with this engine, or "" if it has one."""
 
-    member: Member
-    config: Callable[[str], ModelConfig]  # From the key of a base variant.
-    skipped: list[tuple[str, str]] = field(default_factory=list)  # What, and why.
+    @abc.abstractmethod
+    def default_goal(self, chooses_gpus: bool) -> ModelGoal:
+        """Returns the goal of a user who gives none. `chooses_gpus` is whether settings decide the number of GPUs."""
 
+    @abc.abstractmethod
+    def command(self, server: Server, changes: Sequence[Change], repository: str) -> tuple[dict[str, str], list[str]]:
+        """Returns the environment and the words with which a user starts a config."""
 
-@dataclass(frozen=True)
-class Launch:
-    """All that it takes to serve one model's variant."""
+    @abc.abstractmethod
+    def where_it_runs(self, launch_mode: str) -> str:
+        """Returns the end of the sentence "Run it ...", for the script that starts a winner."""
 
-    config: ModelConfig
-    server: Server
-    files: Mapping[str, bytes]  # Those that take the place of the model's own.
-
-
-class Engine(Protocol):
-    def settings(self, model: Model, warn: Warn) -> Sequence[Setting]:
-        """Returns the automatic settings and those under `tune`. Raises InputError for any that cannot be applied."""
-
-    def variants(self, model: Model, settings: Sequence[Setting]) -> Variants: ...
-
-    def render(self, model: Model, base: ModelConfig, changes: Sequence[Change], server: Server) -> Launch: ...
+    @abc.abstractmethod
+    def versions(self, hardware: Hardware) -> list[str]:
+        """Returns the name and version of each program that took part in measuring."""
 
     def export(
-        self, folder: Path | None, config_file: str, config: ModelConfig, changes: Sequence[Change]
+        self, folder: Path | None, config_file: str, config: str, changes: Sequence[Change]
     ) -> Mapping[str, bytes]:
-        """Returns the files that a winner needs in place of the model's own, with the user's comments kept."""
+        """Returns the files that a winner needs in place of the model's own. `config` is its stored text."""
+        return {}
 
-    def command(self, server: Server, changes: Sequence[Change], repository: str) -> tuple[dict[str, str], list[str]]:
-        """Returns the environment and the words that start the server on an exported repository."""
+    def column_name(self, path: str) -> str:
+        """Returns what a table calls a setting."""
+        return path
 
-    def suggest(self, model: Model) -> list[str]:
-        """Returns lines of YAML to paste under `tune`."""
+    def _refuse(self, model: Options, mend: str, **given: object) -> None:
+        for name, value in given.items():
+            if value:
+                raise InputError(f"{model.given[name]}: the engine {self.name} takes no {name}. {mend}")

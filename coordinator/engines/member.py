@@ -34,6 +34,8 @@ class Member:
     keeps_size: bool = False  # Its max_batch_size is not searched, and rises only where its ensemble's does.
     is_engine: bool = False  # It serves a language model, batches by itself, and is dear to start.
     gpus_needed: Callable[[ModelVariant], int] | None = None  # Set where its settings say how many GPUs it takes.
+    # Whether the engine takes a variant's settings together. It never rules out the default.
+    allows: Callable[[ModelVariant], bool] = lambda variant: True
     # Variants with a smaller max_batch_size than the default's. They refuse requests that it takes, so they are bases
     # only on hardware that has no room for the default.
     shrunk: tuple[ModelVariant, ...] = ()

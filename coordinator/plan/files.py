@@ -12,7 +12,6 @@ import msgspec
 from tritune.common.about import cache_dir
 from tritune.common.digest import digest, file_sha256
 from tritune.common.errors import InputError
-from tritune.common.model_config import CONFIG_FILE
 from tritune.common.tree import File, Tree
 
 Source = Path | bytes
@@ -48,13 +47,14 @@ class Bundle:
         return sha256, size
 
 
-def model_files(folder: Path, config_file: str) -> dict[str, Source | None]:
-    """Returns a model's files without its config.
+@dataclass(frozen=True)
+class Beside:
+    """Describes what a subject uses from outside its models' folders."""
 
-    The config is part of the variant, and a new comment in it must not cost a sweep. Where a named config
-    is missing, Triton reads config.pbtxt, so that is where an agent puts any variant.
-    """
-    return {path: source for path, source in walk(folder) if path not in (CONFIG_FILE, config_file)}
+    paths: tuple[str, ...] = ()  # From the repository.
+    hashes: tuple[str, ...] = ()  # Of all that is used, so that an edit is measured again. The repository's come first.
+    trees: tuple[str, ...] = ()  # What travels to agents: for the repository, and for each folder above it.
+    unnamed: tuple[str, ...] | None = None  # Set where a model may use more: what else lies in the repository.
 
 
 def walk(

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tritune.common import model_config
-from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
 from tritune.common.input_data import LONGEST_CYCLE_S
 from tritune.common.points import CONSTANT, LOG, POISSON
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.ranges import RATES_PER_DOUBLING, doubling, fine_steps, rate_steps, search_range
-from tritune.coordinator.engines.engine import Model
 from tritune.coordinator.engines.member import Member
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.plan.inputs import Inputs
 from tritune.coordinator.plan.streams import Stream
 from tritune.coordinator.search.space import Entry
@@ -21,35 +19,41 @@ Skip = Callable[[str, str], None]  # Takes what is left out, and why.
 # An open-loop search goes only as far as its readings lead, so its range can be wide enough for any model.
 _RATES, _SCALES = (2**-4, 2**17), (2**-12, 2**14)
 # The seconds of a log's hardest stretch that a reading replays. The fewer the points, the more each can take.
-_SEARCHED_REPLAY_S, _COMPARED_REPLAY_S, _LONE_REPLAY_S = 4.0, 10.0, 30.0
+_COMPARED_REPLAY_S, _LONE_REPLAY_S = 10.0, 30.0
 
 
 def entry_of(
-    index: int, model: Model, member: Member, inputs: Inputs, stream: Stream | None, knows_size: bool, skip: Skip
+    index: int,
+    member: Member,
+    options: Options,
+    inputs: Inputs,
+    stream: Stream | None,
+    skip: Skip,
+    knows_size: bool = True,
+    in_sequence: bool = False,
+    is_guided: bool = True,
 ) -> Entry:
     """`index` is the model's among the members. Unless it `knows_size`, Triton may yet change max_batch_size."""
-    options = model.options
     is_rate = bool(options.request_rate) or options.request_rate_search_enable
     is_rate |= not options.concurrency and any(key.endswith("_request_rate") for key in options.given)
     written = options.request_rate or options.concurrency
     if inputs.cycle_s:
         written, is_rate = (0,), False  # The file is the load.
     if inputs.cycle_s > LONGEST_CYCLE_S:
-        what = f"some request-intervals of {model.name} after their first {LONGEST_CYCLE_S:g} s"
+        what = f"some request-intervals of {member.name} after their first {LONGEST_CYCLE_S:g} s"
         skip(what, "a reading is too short for them")
     low, high = search_range(options, "request_rate" if is_rate else "concurrency")
     if options.run_config_search_disable:
         written = written or ((low,) if is_rate else (1,))
 
-    in_sequence = model_config.is_sequence(model.served)
     largest = 1 if in_sequence else max(1, *(one.max_batch_size for one in (member.default, *member.variants)))
     if inputs.unequal_shapes and (max(options.batch_sizes, default=1) > 1 or options.mode == "offline"):
         reason = f"a client's batch needs rows of one shape, but {inputs.unequal_shapes}"
         if min(options.batch_sizes, default=1) > 1:
             raise InputError(f"{options.given['batch_sizes']}: {reason}. Pad the rows, or use a batch size of 1.")
-        skip(f"{model.name} at batch sizes above 1", reason)
+        skip(f"{member.name} at batch sizes above 1", reason)
         options = replace(options, batch_sizes=(1,))
-    sweeps_batches = model.is_guided and options.mode == "offline" and not options.batch_sizes and not in_sequence
+    sweeps_batches = is_guided and options.mode == "offline" and not options.batch_sizes and not in_sequence
     sizes = doubling(1, largest) if sweeps_batches and not options.run_config_search_disable else ()
     asked = _fitting_batches(member, options, largest, skip) if knows_size else options.batch_sizes or (1,)
     entry = Entry(
@@ -64,7 +68,7 @@ def entry_of(
         streams=bool(stream),
     )
     # Only perf_analyzer has clients that both wait and keep a rate.
-    if not options.is_open_loop and not (is_rate and options.engine != TRITON):
+    if not options.is_open_loop and (not is_rate or ENGINES[options.engine].uses_perf_analyzer):
         return entry
     has_choice = bool(member.variants or member.settings)
     return open_entry(entry, options, inputs, is_searched=False, has_choice=has_choice)
@@ -79,8 +83,7 @@ def open_entry(entry: Entry, options: Options, inputs: Inputs, is_searched: bool
     high = options.run_config_search_max_request_rate if "run_config_search_max_request_rate" in options.given else high
     steps = written or rate_steps(low / (log_rate or 1), max(low, high) / (log_rate or 1))
     loads = tuple(float(f"{step * log_rate:.10g}") for step in steps) if log_rate else steps
-    # An engine's answers take seconds, so it rides out bursts that are shorter.
-    searched_s = _SEARCHED_REPLAY_S if options.engine == TRITON else _COMPARED_REPLAY_S
+    searched_s = ENGINES[options.engine].least_replay_s
     return replace(
         entry,
         loads=loads,

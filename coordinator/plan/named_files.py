@@ -21,9 +21,7 @@ from tritune.common.settings import Choice, Setting
 from tritune.common.text import read_text
 from tritune.coordinator.config import nodes
 from tritune.coordinator.config.nodes import Node
-from tritune.coordinator.engines.triton.whole_engines import SPACES
 from tritune.coordinator.plan import files
-from tritune.coordinator.plan.parts import Part
 from tritune.coordinator.plan.server_writes import ServerWrites
 
 Named = tuple[str, str]  # A value, after the name of its flag, variable or key.
@@ -70,26 +68,6 @@ def in_file(path: Path) -> Iterator[Named]:
     with contextlib.suppress(InputError, OSError):
         if path.suffix.lower() in (".json", ".yaml", ".yml") and path.stat().st_size < _MOST_SETTINGS_BYTES:
             yield from in_section("", nodes.parse(read_text(path, 1), str(path), lambda _: None))
-
-
-def in_model(part: Part) -> Iterator[Named]:
-    """Yields a Triton model's parameters, and the values in the files of settings that an engine or `tune` reads."""
-    yield from sorted((name, value.string_value) for name, value in part.config.parameters.items())
-    yield from in_section("", part.options.model_config_parameters)
-    if part.folder:
-        tuned = {part.folder / name.strip() for name in _tuned_files(part.options.tune)}
-        for path in sorted({*tuned, *(path for name in SPACES for path in part.folder.glob(f"[0-9]*/{name}"))}):
-            yield from in_file(path)
-
-
-def _tuned_files(section: Node | None) -> Iterator[str]:
-    """Yields the PATH of each `file:PATH:KEY`."""
-    for path, child in section.value.items() if section and isinstance(section.value, dict) else ():
-        if path.startswith("file:"):
-            yield path.split(":")[1]
-        elif path == "file" and isinstance(child.value, dict):
-            yield from (name.partition(":")[0] for name in child.value)
-        yield from _tuned_files(child)
 
 
 class NamedFiles:

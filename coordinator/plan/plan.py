@@ -1,114 +1,108 @@
 """A subject's search space, proposer and trials, once its configs are known."""
 
+import abc
 import math
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import structs
 
-from tritune.common import model_config
 from tritune.common.about import version
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
-from tritune.common.input_data import given_shapes
-from tritune.common.metrics import OUTPUT_TAGS, TOKEN_THROUGHPUT, TOKENS_PER_GPU
-from tritune.common.model_config import ModelConfig
+from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.outcome import Failure
-from tritune.common.points import Demand, ModelVariant, Point, Variant
+from tritune.common.points import Demand, Point, Variant
 from tritune.common.secrets import Secrets
-from tritune.common.settings import Role
-from tritune.common.trial import Arrivals, Flag, Load, ModelSetup, Prompts, Trial, flag_values
+from tritune.common.settings import Change, Target
+from tritune.common.trial import Arrivals, Flag, Load, Prompts, Trial
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.engines import parallelism
-from tritune.coordinator.engines.engine import Launch, Model, Variants
 from tritune.coordinator.engines.member import Member, choice_key
-from tritune.coordinator.engines.registry import ENGINES
-from tritune.coordinator.engines.triton import backends, batch_ties
-from tritune.coordinator.engines.triton.configs import for_host, swept_fields
-from tritune.coordinator.plan import checks, engine_server, shared_memory
-from tritune.coordinator.plan.files import Bundle, Source
+from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.goal import model_goal_of
-from tritune.coordinator.plan.loads import arrivals_of, entry_of, open_entry
+from tritune.coordinator.plan.inputs import warn_of_overruled_lengths
+from tritune.coordinator.plan.loads import arrivals_of, open_entry
 from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.strategies import proposer_of
-from tritune.coordinator.plan.streams import stream_of
+from tritune.coordinator.plan.streams import Stream
 from tritune.coordinator.plan.subject import Subject
-from tritune.coordinator.ranking.goal import Goal, ModelGoal
+from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Entry, Space
 from tritune.coordinator.traffic.request_log import Replay
 
 MOST_POINTS = 100_000
 
-BatchBounds = dict[str, tuple[int, int]]  # By model: the least and the most max_batch_size that it takes.
+
+class Description(NamedTuple):
+    """Holds what a checkpoint stores of a variant. Each list has an item for each model."""
+
+    configs: list[str]
+    differences: list[dict[str, str]]  # From the default: fields of its config, and settings as `tune` names them.
+    edits: list[tuple[Change, ...]]  # The changes that its config does not hold.
+    output_key: str  # Stands for all that could change the answer to a request that is sent alone.
 
 
-class Plan:
+class Plan(abc.ABC):
+    """Holds what is the same for all engines. A subclass finds the space, and says how a variant is served."""
+
     def __init__(
-        self, subject: Subject, served: dict[str, ModelConfig] | None, warn: Warn, bounds: BatchBounds | None = None
+        self,
+        subject: Subject,
+        space: Space,
+        streams: dict[str, Stream | None],
+        skipped: list[tuple[str, str]],
+        warn: Warn,
     ) -> None:
-        """Plans a subject's sweep.
-
-        `served` has the configs as Triton completes them, and without it the plan rests on the files alone.
-        """
-        self.subject, self._inspected, self.bounds = subject, served, bounds or {}
-        self._served = served or {name: part.config for name, part in subject.parts.items()}
-        # Only of these is it known already what Triton will serve.
-        self._known = {name for name, part in subject.parts.items() if served or part.is_whole}
-        self._streams = {
-            name: stream_of(name, self._served, options, subject.inputs[name])
-            for name, options in subject.entries.items()
-        }
+        self.subject, self.space, self._streams = subject, space, streams
+        self.skipped = list(dict.fromkeys(skipped))  # What, and why.
         for name, options in subject.entries.items():
-            details = (subject.inputs[name], self._streams[name], name in self._known)
-            checks.check_entry(name, self._served[name], options, *details, warn)
-        self._bundle, self._inputs_tree = self._encode_inputs()
-        guided = subject.lead.run_config_search_mode != "brute"
-        self.engine = ENGINES[subject.lead.engine]
-        self.models: list[Model] = []
-        self._variants: list[Variants] = []
-        for name in reversed(subject.parts):  # Callers first, as their largest batches are their members' smallest.
-            model = self._model(name, guided)
-            settings = subject.with_file_hashes(self.engine.settings(model, warn))
-            self._variants.insert(0, self.engine.variants(model, settings))
-            self.models.insert(0, model)
-        checks.check_shared_settings([one.member for one in self._variants], [one.options for one in self.models])
-        self.skipped = [skip for one in self._variants for skip in one.skipped]
-        entries = tuple(map(self._entry, subject.entries))
-        names = list(subject.parts)
-        steps = ((name, step) for name in names for step in model_config.steps(self._served[name]))
-        self.space = Space(
-            tuple(one.member for one in self._variants),
-            entries,
-            self._gpu_counts(),
-            steps=tuple((names.index(name), names.index(step)) for name, step in steps),
-            calls=tuple((names.index(caller), names.index(called)) for caller, called in self._calls()),
-            batch_bounds={names.index(name): ends for name, ends in self.bounds.items()},
-        )
-        self.goal = Goal(tuple(model_goal_of(one, self._usual_goal()) for one in subject.entries.values()))
+            warn_of_overruled_lengths(name, options, subject.inputs[name], warn)
+        usual = subject.engine.default_goal(chooses_gpus=space.members[0].gpus_needed is not None)
+        self.goal = Goal(tuple(model_goal_of(one, usual) for one in subject.entries.values()))
         self.proposer = proposer_of(self.space, self.goal, subject.lead)
         self._check_size()
         self._checks_outputs()
 
+    @property
+    def is_provisional(self) -> bool:
+        """Returns whether an inspection may yet give it other configs."""
+        return False
+
     def taught_by(self, variant: Variant, failure: Failure) -> "Plan":
-        """Returns the plan within the batch sizes that a refusal has named, or this plan if it names none."""
-        pairs = list(zip(self.space.members, variant.models, strict=True))
-        found = batch_ties.bounds_from(failure, {member.name: own.max_batch_size for member, own in pairs})
-        # What is written is tried whatever comes.
-        searched = [one.name for one, _ in pairs if one.is_automatic and batch_ties.has_one_limit(one.settings)]
-        if found is None or found[0] not in searched:
-            return self
-        name, (least, most) = found
-        earlier_least, earlier_most = self.bounds.get(name, found[1])
-        bounds = self.bounds | {name: (max(least, earlier_least), min(most, earlier_most))}
-        return self if bounds == self.bounds else Plan(self.subject, self._inspected, lambda _: None, bounds)
+        """Returns the plan without what a failure has ruled out, or this plan if that is nothing."""
+        return self
 
     def suggestions(self) -> dict[str, list[str]]:
         """Returns lines of YAML for `tune`, for each model that has settings which are worth trying."""
-        return without_repeats({model.name: self.engine.suggest(model) for model in self.models})
+        return {}
+
+    def section_of(self, name: str) -> str:
+        """Returns the option under which a model has its section in a config file."""
+        return "profile_models"
+
+    @abc.abstractmethod
+    def _served_trial(self, variant: Variant, loads: tuple[Load, ...], hardware: Hardware) -> tuple[Trial, Bundle]:
+        """Returns a trial with its models, server, loads and inputs, and the files that it needs."""
+
+    @abc.abstractmethod
+    def _stored_model(self, member: Member) -> records.Model: ...
+
+    @abc.abstractmethod
+    def _configs(self, variant: Variant) -> tuple[list[str], list[dict[str, str]], object]:
+        """Returns the text of each model's config, the fields in which it differs, and all that decides outputs."""
+
+    def describe(self, variant: Variant) -> Description:
+        configs, fields, deciding = self._configs(variant)
+        pairs = zip(self.space.members, variant.models, strict=True)
+        edits = [tuple(one for one in member.changes(own) if one.target != Target.CONFIG) for member, own in pairs]
+        spelt = [[(one.target.value, one.file, one.keys, one.value) for one in own] for own in edits]
+        differences = [changed | dict(own.settings) for changed, own in zip(fields, variant.models, strict=True)]
+        return Description(configs, differences, edits, digest(deciding, spelt, variant.gpu_count))
 
     def proposer_on(self, gpus: int, has_room: bool = True) -> Proposer:
         """Returns a proposer for slots with that many GPUs, each of which gets a config's count of instances."""
@@ -172,7 +166,6 @@ class Plan:
             models=tuple(map(self._stored_model, space.members)),
             entries=tuple(subject.entries),
             goal=self.goal,
-            repository=subject.options.model_repository if subject.is_triton else "",
             launch_mode=server.launch_mode,
             server=" ".join([*_spelt(server.flags), *(f"${name}" for name in server.environment)]),
             client=" ".join(_spelt(client_flags)),
@@ -185,18 +178,12 @@ class Plan:
             invocation=subject.lead.invocation,
             engine=subject.lead.engine,
             command=server.command,
-            model_path=str(engine_server.local_model(subject.lead) or server.model_path),
             url=subject.lead.url,
             shared_prefix=subject.lead.shared_prefix_length,
             checks_outputs=self._checks_outputs(),
             compares_parts=True,
             server_flags=server.flags,
             server_variables=tuple(server.environment),
-            made_up_integers=tuple(
-                tensor
-                for name, inputs in subject.inputs.items()
-                for tensor in checks.guessed_inputs(self._served[name], inputs, self._streams[name])
-            ),
             beside=subject.beside.paths,
             unnamed_files=subject.beside.unnamed,
             beside_tree=subject.beside.hashes[0] if subject.beside.paths else "",
@@ -207,21 +194,6 @@ class Plan:
                 for name, stream in self._streams.items()
             ),
         )
-
-    def render(self, variant: Variant) -> list[Launch]:
-        """Returns each model's launch. They share a server, so the last has the changes of all."""
-        launches, server = [], self.subject.server(any(self._streams.values()))
-        for model, variants, own in zip(self.models, self._variants, variant.models, strict=True):
-            base = variants.config(variants.member.base_of(own).key)
-            launches.append(self.engine.render(model, base, variants.member.changes(own), server))
-            server = launches[-1].server
-        return launches
-
-    def differences(self, member: Member, variant: ModelVariant) -> dict[str, str]:
-        """Returns what one model's variant changes: the fields of its base, and its settings as `tune` names them."""
-        variants = self._variants[self.space.members.index(member)]
-        fields = swept_fields(variants.config(member.default.key), variants.config(member.base_of(variant).key))
-        return fields | dict(variant.settings)
 
     def trial(self, point: Point, hardware: Hardware) -> tuple[Trial, Bundle]:
         """Returns the trial, and the files that it needs."""
@@ -243,74 +215,11 @@ class Plan:
                 loads.append(structs.replace(load, arrivals=Arrivals(demand.arrivals, demand.request_rate, *stretch)))
             elif demand.batch_size:
                 loads.append(structs.replace(load, request_rate=demand.request_rate))
-        launches, gpu_count = self.render(point.variant), point.variant.gpu_count
-        bundle = Bundle(subject.bundle.blobs | self._bundle.blobs)
-        models = list(setups(subject, [launch.config for launch in launches], hardware, gpu_count))
-        for index, launch in enumerate(launches):
-            if launch.files:
-                bundle, tree = bundle.with_files(models[index].tree, launch.files)
-                models[index] = ModelSetup(models[index].name, models[index].config, tree)
-        kinds = [kind for load in loads for kind in flag_values(load.flags, "shared-memory")]
-        server, settings = shared_memory.prepared(launches[-1].server, kinds, hardware.triton), subject.settings()
-        gpu_count = gpu_count or self.space.gpus_to_give(point.variant, len(hardware.gpus))
-        parts = (tuple(models), tuple(loads), self._inputs_tree, server, settings, gpu_count)
-        return Trial(*parts, beside=subject.beside.trees), bundle
-
-    def _usual_goal(self) -> ModelGoal:
-        """An engine is asked for tokens, and for each GPU's where it may take several, or the most GPUs would win."""
-        if self.subject.is_triton:
-            return ModelGoal()
-        return ModelGoal(((TOKENS_PER_GPU if self.space.members[0].gpus_needed else TOKEN_THROUGHPUT, 1.0),))
-
-    def _encode_inputs(self) -> tuple[Bundle, str]:
-        bundle, sources = Bundle(), dict[str, Source | None]()
-        for name, inputs in self.subject.inputs.items():
-            config, shapes = self._served[name], given_shapes(inputs.flags)
-            sources |= inputs.other_sources
-            for path, file in inputs.data.items() if config.input else ():
-                sources[path] = file.encoded(name, config, shapes, is_whole=name in self._known)
-        return bundle, bundle.add_tree(sources) if sources else ""
-
-    def _model(self, name: str, guided: bool) -> Model:
-        part, served = self.subject.parts[name], self._served[name]
-        config = model_config.copy(part.config)
-        if config.max_batch_size:  # A Python model may overwrite it, and then that is what its default has.
-            config.max_batch_size = served.max_batch_size
-        sizes = (self._caller_batches(name), self.bounds.get(name, (0, 0))[1])
-        return Model(name, part.options, config, served, self.subject.server(), part.folder, *sizes, guided)
-
-    def _gpu_counts(self) -> tuple[int, ...]:
-        """Leaves out the counts that lack a GPU which every variant of a model names."""
-        options, counts = self.subject.lead, self.subject.lead.gpu_counts
-        for variants in self._variants if counts else ():
-            name, configs = variants.member.name, (variants.config(base.key) for base in variants.member.bases)
-            needed = min(map(model_config.gpus_needed, configs))
-            reason = f"an instance group of '{name}' names GPU {needed - 1}, which takes {needed} GPUs"
-            if counts[-1] < needed:
-                raise InputError(f"{options.given['gpu_counts']}: {reason}. Raise gpu_counts, or remove its `gpus`.")
-            for count in (count for count in counts if count < needed):
-                self._skip(f"a gpu_count of {count}", reason)
-            counts = tuple(count for count in counts if count >= needed)
-        return counts or (0,)
-
-    def _stored_model(self, member: Member) -> records.Model:
-        served, tuned_roles = self._served[member.name], {setting.role for setting in member.settings}
-
-        def automatic_range(role: Role, values: list[int]) -> tuple[int, int]:
-            return (min(values), max(values)) if member.is_automatic and role not in tuned_roles else (0, 0)
-
-        return records.Model(
-            member.name,
-            self.subject.parts[member.name].tree,
-            served.platform or served.backend if self.subject.is_triton else self.subject.lead.engine,
-            model_config.is_ensemble(served),
-            automatic_range(Role.INSTANCES, [base.instances for base in member.bases]),
-            automatic_range(Role.BATCH, [size for base in member.bases for size in base.sizes]),
-            member.settings,
-            member.written,
-            self.subject.parts[member.name].config_file,
-            member.is_engine,
-        )
+        trial, bundle = self._served_trial(point.variant, tuple(loads), hardware)
+        gpu_count = point.variant.gpu_count or self.space.gpus_to_give(point.variant, len(hardware.gpus))
+        return structs.replace(
+            trial, settings=subject.settings(), gpu_count=gpu_count, beside=subject.beside.trees
+        ), bundle
 
     def _checks_outputs(self) -> bool:
         """Returns whether the sweep checks outputs.
@@ -325,39 +234,6 @@ class Plan:
                 f"{options.given['skip_output_check']}: '{asked}' needs the output check. Remove one of the two."
             )
         return not options.skip_output_check and (bool(asked) or self.space.count_variants() > 1)
-
-    def _caller_batches(self, name: str) -> tuple[int, ...]:
-        """Returns the sizes that a model's callers need it to have, under one of their variants or another."""
-        callers = [one.member for one in self._variants if name in model_config.steps(self._served[one.member.name])]
-        if not callers and name not in self.subject.entries:  # A BLS model passes its requests' batches on.
-            return (max(max(options.batch_sizes, default=1) for options in self.subject.entries.values()),)
-        sizes = [{base.max_batch_size for base in (member.default, *member.bases)} for member in callers]
-        least = max(map(min, sizes), default=0)
-        return tuple(sorted({size for own in sizes for size in own if size >= least}))
-
-    def _calls(self) -> Iterator[tuple[str, str]]:
-        """Yields each BLS model with each member to which it may hand a whole batch."""
-        members, subject = {one.member.name: one.member for one in self._variants}, self.subject
-        for name, part in subject.parts.items():
-            called = set(part.mentions.texts) if part.mentions.calls_models else set()
-            if name in subject.entries:
-                called |= set(part.options.bls_composing_models or subject.options.bls_composing_models)
-            for other in sorted((called & set(members)) - {name}):
-                if members[name].may_outgrow(members[other]):
-                    yield name, other
-
-    def _entry(self, name: str) -> Entry:
-        index = list(self.subject.parts).index(name)
-        model, member = self.models[index], self._variants[index].member
-        # Only a Python model can overwrite a size that is written.
-        knows_size = name in self._known or bool(
-            model.config.max_batch_size and not backends.backend_of(model).is_python
-        )
-        return entry_of(index, model, member, self.subject.inputs[name], self._streams[name], knows_size, self._skip)
-
-    def _skip(self, what: str, reason: str) -> None:
-        if (what, reason) not in self.skipped:
-            self.skipped.append((what, reason))
 
     def _check_size(self) -> None:
         space, whole = self.space, self.proposer.strategy.is_exhaustive
@@ -392,28 +268,3 @@ def _stored_entry(entry: Entry) -> tuple[object, ...]:
 def _spelt(flags: tuple[Flag, ...]) -> list[str]:
     """Returns the flags as command-line words. Headers are left out, as they may hold secrets."""
     return [f"--{flag.name}={flag.value}".removesuffix("=") for flag in flags if flag.name != "http-header"]
-
-
-def setups(
-    subject: Subject, configs: list[ModelConfig], hardware: Hardware, gpu_count: int = 0
-) -> tuple[ModelSetup, ...]:
-    has_gpu = bool(hardware.gpus) or subject.is_remote
-    return tuple(
-        ModelSetup(
-            part.name,
-            model_config.render(for_host(config, has_gpu, gpu_count)) if subject.is_triton else "",
-            part.tree if subject.sends_files else "",
-        )
-        for part, config in zip(subject.parts.values(), configs, strict=True)
-    )
-
-
-def without_repeats(suggestions: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Models that run in one server share its variables and flags, so each of those is left to the first model."""
-    owners: dict[str, str] = {}
-
-    def is_own(name: str, line: str) -> bool:
-        return not line.startswith(("env:", "flag:")) or owners.setdefault(line.split()[0], name) == name
-
-    kept = {name: [line for line in lines if is_own(name, line)] for name, lines in suggestions.items()}
-    return {name: lines for name, lines in kept.items() if lines}

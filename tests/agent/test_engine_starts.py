@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.plans import server_of
 from tritune.agent.failures import TrialFailed
 from tritune.agent.host.slot import Slot
 from tritune.agent.measure import watchdog
@@ -13,14 +14,13 @@ from tritune.agent.servers import engine_failures, progress
 from tritune.agent.servers.command import CommandLauncher
 from tritune.common import outcome
 from tritune.common.hardware import Hardware
-from tritune.common.trial import Server
 
 HARMLESS = "[2026-02-12 17:24:21] Ignore import error when loading sglang.srt.models.x: No module named 'y'"
 DIED = "RuntimeError: Rank 0 scheduler died (exit code: {}). If exit code is -9 (SIGKILL), it may be the OOM killer"
 
 
-def launcher_of(folder, *command, engine="command"):
-    return CommandLauncher(Server("command", engine=engine, command=tuple(map(str, command))), Slot(folder), ())
+def launcher_of(folder, *command):
+    return CommandLauncher(server_of("command", *map(str, command)), Slot(folder), ())
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def launcher_of(folder, *command, engine="command"):
     ],
 )
 def test_status_137_means_no_memory_only_where_the_log_has_no_other_cause(log, kind):
-    failure = engine_failures.ended_at_start(Server(engine="sglang"), 137, log).failure
+    failure = engine_failures.ended_at_start(server_of("sglang"), 137, log).failure
     assert failure.kind == kind and HARMLESS not in failure.log
 
 

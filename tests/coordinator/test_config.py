@@ -19,8 +19,7 @@ from tritune.coordinator.cli import build_parser
 from tritune.coordinator.config.load import load
 from tritune.coordinator.config.options import DECLARED
 from tritune.coordinator.config.options.declaration import MODEL, flag_of
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.plan.subjects import plan_for, subjects
 
 ROOT = Path(__file__).parents[2]
 HEAD = "model_repository: models\n"
@@ -86,7 +85,7 @@ def read(user, monkeypatch):
 def plan(read):
     def run(text, **flags):
         options = read(text, **flags)
-        return Plan(subjects(options, read.warnings.append)[0], None, read.warnings.append)
+        return plan_for(subjects(options, read.warnings.append)[0], None, read.warnings.append)
 
     return run
 
@@ -116,8 +115,8 @@ def test_no_option_is_silently_ignored():
         assert declared.unused or name in source or name.startswith(built_from_parts), name
 
 
-def test_an_option_without_effect_gets_one_line(read):
-    read(HEAD + "profile_models: a, b\ndcgm_disable: true\ntriton_http_endpoint: x:1\nperf_analyzer_flags: {url: x}")
+def test_an_option_without_effect_gets_one_line(read, plan):
+    plan(HEAD + "profile_models: a, b\ndcgm_disable: true\ntriton_http_endpoint: x:1\nperf_analyzer_flags: {url: x}")
     assert len({warning for warning in read.warnings if "has no effect here" in warning}) == 3
 
 

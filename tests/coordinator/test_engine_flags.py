@@ -9,10 +9,14 @@ import pytest
 from examples import llama_cpp
 from tests.coordinator.test_engines import commands, plan_of
 from tritune.common.errors import InputError
+from tritune.common.points import Variant
+from tritune.coordinator.engines import ollama
 
 VLLM = {"engine": "vllm", "model_path": "a/b"}
 SGLANG = VLLM | {"engine": "sglang"}
 LLAMA = VLLM | {"engine": "llamacpp"}
+TRTLLM = VLLM | {"engine": "trtllm"}
+OLLAMA = VLLM | {"engine": "ollama"}
 ONLY_TUNED = {"run_config_search_disable": True}
 
 
@@ -39,6 +43,10 @@ def gpu_counts(plan):
         (VLLM, "no-enable-prefix-caching", False, "--enable-prefix-caching"),
         (VLLM, "disable-log-stats", False, ""),
         (SGLANG, "disable_radix_cache", False, ""),
+        (TRTLLM, "max-seq-len", 9, "--max_seq_len 9"),
+        (TRTLLM, "tensor_parallel_size", 2, "--tp_size 2"),
+        (TRTLLM, "generation_config", "auto", "--generation-config auto"),
+        (TRTLLM, "telemetry", False, "--no-telemetry"),
         (LLAMA, "-ngl", 9, "--n-gpu-layers 9"),
         (LLAMA, "ngl", 9, "--n-gpu-layers 9"),
         (LLAMA, "-sps", 0.5, "-sps 0.5"),
@@ -154,3 +162,75 @@ def test_a_config_file_that_cannot_be_followed_is_refused(tmp_path, text, sectio
 def test_an_abbreviated_flag_is_the_users_where_the_engine_takes_it(tmp_path, engine, command, theirs):
     usual = searched(plan_of(tmp_path, engine))
     assert usual - searched(plan_of(tmp_path, engine | {"command": command.split()})) == theirs
+
+
+@pytest.mark.parametrize("own", [[], ["--max-num-seqs", "2048"]])
+def test_vllm_allows_no_more_sequences_than_batched_tokens(tmp_path, own):
+    plan = plan_of(tmp_path, VLLM | {"command": own})
+    (member,) = plan.space.members
+    for variant in member.all_variants():
+        words = " ".join(plan.server(Variant((variant,))).command)
+        assert member.allows(variant) != ("-seqs 2048" in words and "-tokens 1024" in words)
+    assert not all(map(member.allows, member.all_variants()))
+
+
+def test_what_the_options_file_of_trtllm_sets_is_the_users(tmp_path):
+    def budgets(plan):
+        return next(one.labels for one in plan.space.members[0].settings if one.path == "flag:max-num-tokens")
+
+    assert budgets(plan_of(tmp_path, TRTLLM)) == ["8192", "16384"]
+    options = {"tensor_parallel_size": 2, "context_parallel_size": 2, "enable_chunked_prefill": True}
+    (tmp_path / "llm.yaml").write_text(json.dumps(options | {"kv_cache_config": {"dtype": "fp8"}}))
+    section = TRTLLM | {"command": ["--extra_llm_api_options", "llm.yaml"]}
+    plan = plan_of(tmp_path, section)
+    assert searched(plan) == {"max-batch-size", "max-num-tokens"} and gpu_counts(plan) == {4}
+    assert budgets(plan)[0] == "1024"
+    with pytest.raises(InputError, match="may overrule --tp_size"):
+        plan_of(tmp_path, section | {"tune": {"flag:tp_size": [1, 4]}})
+
+
+def test_a_variable_that_the_user_gives_ollama_is_not_searched(tmp_path):
+    assert searched(plan_of(tmp_path, OLLAMA)) == {"env:OLLAMA_NUM_PARALLEL", "attention"}
+    own = {"triton_server_environment": {"OLLAMA_KV_CACHE_TYPE": "q4_0"}}
+    assert searched(plan_of(tmp_path, OLLAMA | own)) == {"env:OLLAMA_NUM_PARALLEL"}
+
+
+def test_ollama_finds_a_model_that_only_its_service_has(tmp_path, monkeypatch):
+    monkeypatch.setattr(ollama, "_SERVICES_STORE", str(tmp_path / "service"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    for store, is_named in (("service", True), (".ollama/models", False)):
+        (folder := tmp_path / store / "manifests/registry.ollama.ai/a/b").mkdir(parents=True)
+        (folder / "latest").touch()
+        assert (f"OLLAMA_MODELS={tmp_path}/service" in commands(plan_of(tmp_path, OLLAMA))[0]) == is_named
+
+
+def test_of_ollamas_store_only_the_models_own_manifest_decides_a_measurement(tmp_path):
+    def context():
+        subject = plan_of(tmp_path, OLLAMA | {"triton_server_environment": {"OLLAMA_MODELS": "store"}}).subject
+        subject.hash_files()
+        return subject.context()
+
+    (folder := tmp_path / "store/manifests/registry.ollama.ai/a/b").mkdir(parents=True)
+    (folder / "latest").write_text("one")
+    first = context()
+    (folder / "other").write_text("another model")
+    assert context() == first
+    (folder / "latest").write_text("pulled again")
+    assert context() != first
+
+
+@pytest.mark.parametrize(
+    ("section", "words"),
+    [
+        (OLLAMA | {"command": ["--verbose"]}, "takes no flags"),
+        (OLLAMA | {"tune": {"flag:parallel": [1, 2]}}, "has no flags"),
+        (OLLAMA | {"tune": {"env:OLLAMA_HOST": ["a", "b"]}}, "an agent sets its address"),
+        (OLLAMA | {"triton_server_environment": {"OLLAMA_HOST": "a"}}, "Take OLLAMA_HOST out"),
+        (OLLAMA | {"model_path": "."}, "one whole GGUF file"),
+        (TRTLLM | {"command": ["--set", "max_batch_size=8"]}, "would overrule"),
+    ],
+)
+def test_what_an_engine_would_pass_over_is_refused(tmp_path, section, words):
+    with pytest.raises(InputError, match=words):
+        plan_of(tmp_path, section)

@@ -13,18 +13,17 @@ from tritune.common.outcome import SHORT_CONTEXT
 from tritune.common.points import SEARCH, Point, Proposal
 from tritune.coordinator.config.load import load
 from tritune.coordinator.plan import inputs
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.plan.subjects import plan_for, subjects
 from tritune.coordinator.search import running, start_bounds
 
 
 def plan_of(folder, section, **options):
     (path := folder / "config.yaml").write_text(json.dumps({"profile_models": {"m": section}} | options))
-    return Plan(subjects(load("profile", {"config_file": str(path)}, print), print)[0], None, print)
+    return plan_for(subjects(load("profile", {"config_file": str(path)}, print), print)[0], None, print)
 
 
 def commands(plan):
-    return [" ".join(plan.render(variant)[0].server.command) for variant in plan.space.variants()]
+    return [" ".join(plan.server(variant).command) for variant in plan.space.variants()]
 
 
 def test_a_flag_in_the_command_is_not_searched_and_tune_adds_to_the_rest(tmp_path):

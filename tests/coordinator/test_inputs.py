@@ -16,7 +16,7 @@ from tritune.agent.load import tensors
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.trial import Load
-from tritune.coordinator.plan import input_encoding, inputs, tensor_values
+from tritune.coordinator.plan.triton import input_encoding, inputs, tensor_values
 
 
 def b64(raw):

@@ -10,8 +10,7 @@ import pytest
 from tests.support.models import sleeper
 from tritune.coordinator.config.load import load
 from tritune.coordinator.plan import server_writes
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.plan.subjects import plan_for, subjects
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +35,7 @@ def hashed(section, **options):
 def keys(section, **options):
     """Returns what each config's measurements are stored under."""
     subject = hashed(section, **options)
-    return {(subject.context(), one.models[0].key) for one in Plan(subject, None, print).space.variants()}
+    return {(subject.context(), one.models[0].key) for one in plan_for(subject, None, print).space.variants()}
 
 
 def own(*words, **section):

@@ -14,8 +14,8 @@ from tritune.common.points import Variant
 from tritune.common.trial import Flag
 from tritune.coordinator.config.load import load
 from tritune.coordinator.engines.triton.config_text import edited
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.engines.triton.settings import suggest
+from tritune.coordinator.plan.subjects import plan_for, subjects
 
 ENGINE = {"max_num_seqs": 64, "share": 1, "eager": False, "dtype": "auto", "cache": {"blocks": [4, 8]}}
 
@@ -31,7 +31,7 @@ def plan(user):
         (user.folder / "c.yaml").write_text(text)
         make.warnings = []
         options = load("profile", {"config_file": str(user.folder / "c.yaml")}, make.warnings.append)
-        return Plan(subjects(options, print)[0], None, make.warnings.append)
+        return plan_for(subjects(options, print)[0], None, make.warnings.append)
 
     return make
 
@@ -192,7 +192,7 @@ def test_every_suggestion_is_a_setting_that_can_be_tuned(plan, user, backend):
     for name in ("a.onnx", "b.onnx"):
         (user.models / "b/1" / name).write_text("{}")
     bare = plan("", model="b")
-    lines = "\n".join(bare.engine.suggest(bare.models[0]))
+    lines = "\n".join(suggest(bare.models[0]))
     tuned = plan(lines, model="b")
     assert [one.path for one in tuned.space.members[0].settings] == list(yaml.safe_load(lines)) and not plan.warnings
     assert ("default_model_filename" in lines) == (backend == "onnxruntime") and not tuned.engine.suggest(

@@ -90,7 +90,11 @@ def test_a_value_that_no_start_was_left_for_is_named(user):
 
 @pytest.mark.parametrize(
     ("engine", "flag"),
-    [("vllm", "--tensor-parallel-size"), pytest.param("sglang", "--tp-size", marks=pytest.mark.long)],
+    [
+        ("vllm", "--tensor-parallel-size"),
+        pytest.param("sglang", "--tp-size", marks=pytest.mark.long),
+        pytest.param("trtllm", "--tp_size", marks=pytest.mark.long),
+    ],
 )
 def test_a_model_that_needs_two_gpus_gets_them(user, gpus, engine, flag):
     gpus.add(), gpus.add()
@@ -105,6 +109,16 @@ def test_a_model_that_needs_two_gpus_gets_them(user, gpus, engine, flag):
     assert best["metrics"]["prefix_cache_hit_rate"] == 0 and best["metrics"]["gpu_used_memory"] > 0
     (hardware,) = user.summary()["models"]["m"]["hardware"].values()
     assert hardware["cost_per_million_tokens"] == pytest.approx(1000 / tokens)
+
+
+def test_trtllm_is_tuned_beside_its_options_file_and_a_small_token_budget_is_a_short_context(user):
+    (user.folder / "llm.yaml").write_text("max_batch_size: 4")
+    section = {"engine": "trtllm", "model_path": "some/model", "command": ["--config=llm.yaml"]}
+    section["tune"] = {"flag:max_num_tokens": [32, 8192]}
+    sweep(user, section, knobs={"like": "trtllm"}, concurrency=1)
+    summary = user.summary()["models"]["m"]
+    assert [one["kind"] for one in summary["failed"]] == ["context_too_small"]
+    assert "TensorRT-LLM 1.2.1" in json.dumps(user.summary()) and "--extra_llm_api_options" in user.best()["command"]
 
 
 def test_a_running_server_gets_its_capacity_and_the_key_is_kept_nowhere(user):

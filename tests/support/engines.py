@@ -16,12 +16,13 @@ COMMAND = [sys.executable, str(SOURCE), "--port", "{port}"]
 
 
 def environment(folder, **knobs):
-    """Returns the variables under which it has these knobs, and is what `vllm` and `sglang` start."""
+    """Returns the variables under which it has these knobs, and is what `vllm`, `sglang` and `trtllm-serve` start."""
     programs = folder / "programs"
     (programs / "sglang").mkdir(parents=True, exist_ok=True)
     (programs / "sglang/launch_server.py").write_text(SOURCE.read_text())
-    (programs / "vllm").write_text(f"#!{sys.executable}\n{SOURCE.read_text()}")
-    (programs / "vllm").chmod(0o755)
+    for name in ("vllm", "trtllm-serve"):
+        (programs / name).write_text(f"#!{sys.executable}\n{SOURCE.read_text()}")
+        (programs / name).chmod(0o755)
     return {
         "SLEEPING_ENGINE": json.dumps({"journal": str(folder / "journal")} | knobs),
         "PATH": os.pathsep.join([str(programs), str(Path(sys.executable).parent), os.environ["PATH"]]),
@@ -39,24 +40,24 @@ def free_port():
 
 
 @contextlib.contextmanager
-def running(command, variables=None):
+def running(command, variables=None, ready_path="/health"):
     """Starts a server on a free port, and yields its URL once it is ready."""
     port = free_port()
     words = [str(word).replace("{port}", str(port)) for word in command]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(words, env=os.environ | (variables or {}), **quiet) as server:
         try:
-            while not _is_ready(port):
+            while not _is_ready(f"http://127.0.0.1:{port}{ready_path}"):
                 assert server.poll() is None, f"{words} ended with status {server.returncode}"
                 time.sleep(0.05)
             yield f"http://127.0.0.1:{port}"
         finally:
-            server.kill()
+            server.terminate()
 
 
-def _is_ready(port):
+def _is_ready(url):
     try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/health").close()
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).close()
     except (urllib.error.URLError, ConnectionError):
         return False
     return True

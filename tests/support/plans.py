@@ -2,9 +2,11 @@
 
 import json
 
+from tritune.common import model_config
 from tritune.coordinator.config.load import load
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.registry import ENGINES
+from tritune.coordinator.plan.subjects import plan_for, subjects
 
 
 def plan_of(repository, section=None, served=None, name="m", **options):
@@ -13,7 +15,12 @@ def plan_of(repository, section=None, served=None, name="m", **options):
     path.write_text(json.dumps(config | {"profile_models": {name: section}}))
     subject = subjects(load("profile", {"config_file": str(path)}, print), print)[0]
     subject.hash_files()
-    return Plan(subject, served, print)
+    return plan_for(subject, served and {name: model_config.render(one) for name, one in served.items()}, print)
+
+
+def server_of(engine, *command):
+    """Returns what an agent is told of an engine."""
+    return ENGINES[engine].server(Options(engine=engine, command=command))
 
 
 def configs_of(plan):

@@ -1,7 +1,7 @@
 """A server with OpenAI's API whose timings are known. A token is a word.
 
-It stands in for vLLM and SGLang too, with their flags, readiness, streams and errors as their source has them. What is
-no flag of theirs comes from the JSON in the variable SLEEPING_ENGINE; see `Knobs`.
+It stands in for vLLM, SGLang and trtllm-serve too, with their flags, readiness, streams and errors as their source has
+them. What is no flag of theirs comes from the JSON in the variable SLEEPING_ENGINE; see `Knobs`.
 """
 
 import argparse
@@ -67,6 +67,15 @@ def flags(like):
         add("--kv-cache-dtype", dest="precision", choices=["auto", "fp8_e4m3"])
         add("--tp-size", "--tensor-parallel-size", dest="gpus", type=int)
         add("--enable-cache-report", dest="tells_hits", action="store_true")
+    elif like == "trtllm":
+        add("verb", choices=["serve"])
+        add("model")
+        add("--max_batch_size", dest="slots", type=int, default=16)
+        add("--max_num_tokens", type=int, default=8192)
+        add("--free_gpu_memory_fraction", "--kv_cache_free_gpu_memory_fraction", type=float)
+        add("--tensor_parallel_size", "--tp_size", dest="gpus", type=int)
+        add("--config", "--extra_llm_api_options", type=open)
+        parser.set_defaults(context=10**6, tells_hits=True)
     else:
         add("--slots", type=int, default=2)
         add("--context", type=int, default=4096)
@@ -129,6 +138,8 @@ class Engine:
             return refuse(400, f"Unrecognized request argument supplied: {min(unknown)}")
         if len(words) + body["max_tokens"] > self.given.context:
             return refuse(400, f"This model's maximum context length is {self.given.context} tokens.")
+        if knobs.like == "trtllm" and len(words) > (most := self.given.max_num_tokens):
+            return refuse(400, f"The prompt length ({len(words)}) should not exceed max_num_tokens ({most})")
         words, count = words[: self.given.reads], min(count, self.given.cap or count)
         self.die_if_due()
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -201,6 +212,8 @@ def main():
         print("0.11.0")
         return
     knobs = Knobs(**json.loads(os.environ.get("SLEEPING_ENGINE", "{}")))
+    if knobs.like == "trtllm":
+        print("[TensorRT-LLM] TensorRT LLM version: 1.2.1", flush=True)
     asyncio.run(serve(knobs, flags(knobs.like)))
 
 

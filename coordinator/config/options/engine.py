@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from tritune.common.engines import ENGINE_NAMES, TRITON
+from tritune.common.engines import TRITON
 from tritune.coordinator.config.engine_kinds import COMMAND_LINE, MODEL_PATH, URL, VARIABLE
+from tritune.coordinator.config.engine_list import ENGINE_CLASSES
 from tritune.coordinator.config.kinds import choice, number
 from tritune.coordinator.config.options.declaration import IN_PROFILE_AND_MODEL, OptionGroup, option
 
@@ -11,7 +12,7 @@ from tritune.coordinator.config.options.declaration import IN_PROFILE_AND_MODEL,
 @dataclass(frozen=True)
 class EngineOptions(OptionGroup):
     engine: str = option(
-        choice(*ENGINE_NAMES),
+        choice(*ENGINE_CLASSES),
         TRITON,
         "The server that runs the model. `command` is any server with OpenAI's API that the agents start, and "
         "`openai` is one that is already running. See [Language models](language-models.md).",
@@ -20,8 +21,8 @@ class EngineOptions(OptionGroup):
     command: tuple[str, ...] = option(
         COMMAND_LINE,
         (),
-        "The command that starts the server, with `{port}` in place of its port. For vllm, sglang and llamacpp, extra "
-        "arguments alone are enough.",
+        "The command that starts the server, with `{port}` in place of its port. For a named engine, its "
+        "path or extra arguments alone are enough.",
         IN_PROFILE_AND_MODEL,
     )
     model_path: str = option(
@@ -40,8 +41,8 @@ class EngineOptions(OptionGroup):
     api_key_variable: str = option(
         VARIABLE,
         "",
-        "The environment variable on the agent that holds the server's API key. If not given: VLLM_API_KEY, "
-        "LLAMA_API_KEY or OPENAI_API_KEY, depending on the engine.",
+        "The environment variable on the agent that holds the server's API key. If not given: the engine's own, "
+        "such as VLLM_API_KEY, or else OPENAI_API_KEY.",
         IN_PROFILE_AND_MODEL,
     )
     max_starts: int = option(

@@ -45,3 +45,8 @@ class FleetOptions(OptionGroup):
         "How many points the local agent measures at once, each on its own share of the GPUs and cores.",
         modes="local docker c_api",
     )
+
+    @property
+    def has_own_agent(self) -> bool:
+        """Returns whether the coordinator starts its own agent, which shares its disk."""
+        return not (self.agent or self.discover or self.ray)

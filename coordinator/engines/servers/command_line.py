@@ -9,22 +9,22 @@ from tritune.common.errors import InputError
 from tritune.common.settings import Change, Target
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.servers import config_file
-from tritune.coordinator.engines.servers.programs import PROGRAMS, Program, opposite_of
+from tritune.coordinator.engines.servers.program import Program, opposite_of
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _ON_A_HUB = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")  # OWNER/MODEL, perhaps with a quantization.
 
 
-def default_command(options: Options) -> tuple[str, ...]:
+def default_command(program: Program, options: Options) -> tuple[str, ...]:
     """Returns the command of the default config. A named engine gets what the user has left out."""
-    program, words = PROGRAMS[options.engine], options.command
+    words = options.command
     if not program.words:
         return words
     if not words or words[0].startswith("-"):
         words = (*program.words, *words)
-    elif _names_only_the_program(words):
-        verb = ["serve"] if os.path.basename(words[0]) == "sglang" else program.words[1:]
-        words = (words[0], *verb, *words[1:])
+    elif _names_only_the_program(program, words):
+        start = program.other_words if os.path.basename(words[0]) in program.other_words[:1] else program.words
+        words = (words[0], *start[1:], *words[1:])
     words = _with_config_apart(program, words)
     given = values_in(program, words)
     if "port" in given and given["port"] != PORT:
@@ -34,19 +34,20 @@ def default_command(options: Options) -> tuple[str, ...]:
     if options.model_path and not any(MODEL_PATH in word for word in words):
         is_on_a_hub = _ON_A_HUB.fullmatch(options.model_path) and not os.path.exists(options.model_path)
         model_words = program.hub_words if is_on_a_hub and program.hub_words else program.model_words
-        # vLLM takes its model before any flag.
+        # A model that has no flag of its own must come before any flag.
         place = words.index("serve") + 1 if "serve" in words else len(words)
         words = (*words[:place], *model_words, *words[place:])
     ours = [("--host", "127.0.0.1"), ("--port", PORT), *((switch,) for switch in program.fixed)]
     return (*words, *(word for flag in ours if program.name_of(flag[0]) not in given for word in flag))
 
 
-def _names_only_the_program(words: Sequence[str]) -> bool:
+def _names_only_the_program(program: Program, words: Sequence[str]) -> bool:
     """Returns whether a command says where the engine is, and at most adds flags. A wrapper's flags are its own."""
     if len(words) == 1:
         return True
-    is_engine = re.fullmatch(r"vllm|sglang|python[\d.]*", os.path.basename(words[0]))
-    return bool(is_engine) and words[1].startswith("--") and not {"serve", "-m"} & set(words)
+    name = re.sub(r"^python[\d.]*$", "python3", os.path.basename(words[0]))
+    is_engine = name in (program.words[0], *program.other_words[:1])
+    return is_engine and words[1].startswith("--") and not {"serve", "-m"} & set(words)
 
 
 def values_in(program: Program, words: Sequence[str]) -> dict[str, str]:
@@ -88,7 +89,7 @@ def _with_config_apart(program: Program, words: tuple[str, ...]) -> tuple[str, .
         if name == config_file.FLAG and program.reads_config and value:
             path = os.path.expanduser(value)
             path = os.path.abspath(path) if os.path.exists(path) else value
-            return (*words[: places.start], "--config", path, *words[places.stop :])
+            return (*words[: places.start], program.flag_of(name), path, *words[places.stop :])
     return words
 
 

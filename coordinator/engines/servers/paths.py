@@ -8,7 +8,7 @@ from tritune.common.trial import Server
 from tritune.coordinator.config.nodes import Node
 from tritune.coordinator.engines.paths import SettingPath, Variable, label_of, typed
 from tritune.coordinator.engines.servers import command_line
-from tritune.coordinator.engines.servers.programs import Program, opposite_of
+from tritune.coordinator.engines.servers.program import Program, opposite_of
 
 _OURS = ("port", "host")
 
@@ -43,7 +43,7 @@ class ProgramFlag(SettingPath):
             raise node.error(f"an agent sets the {name}, so it cannot be tuned. Remove it.")
         is_short_form = written[0] == "-" != written[1] and name == written[1:]  # One whose long form we do not know.
         if program.words and not is_short_form:
-            self._flag = f"--{name}"
+            self._flag = program.flag_of(name)
         else:  # As are all flags of someone's own program, it is passed on as it is written.
             self._flag = written if written.startswith("-") else f"--{written}"
         values = command_line.all_values(program, server.command)
@@ -55,7 +55,10 @@ class ProgramFlag(SettingPath):
             )
         self._program, self._value = program, values.get(name, program.defaults.get(name))
         self._is_turned_off = opposite_of(name) in values
-        self._is_in_config = name in command_line.values_in_config(program, server.command)
+        in_config = command_line.values_in_config(program, server.command)
+        self._is_in_config = name in in_config
+        if program.config_wins and (self._is_in_config or opposite_of(name) in in_config):
+            raise node.error(f"the engine's config file may overrule {self._flag}. Take it out of there.")
 
     def current(self) -> Choice:
         if self._is_turned_off and not self._is_left_out(False):

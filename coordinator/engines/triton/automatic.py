@@ -7,7 +7,7 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.settings import UNSET, Choice, Role, Setting
 from tritune.coordinator.config.config_sweep import Changes
 from tritune.coordinator.config.ranges import doubling, search_range
-from tritune.coordinator.engines.engine import Model
+from tritune.coordinator.engines.triton.model import Model
 
 _SHORT_DELAY_DIVISOR = 8  # Between no delay and the longest, this tries one that is short but not nothing.
 # Clients that wait fill batches by themselves. Real arrivals do not, so an open loop has more and longer delays.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tritune.common.model_config import ModelConfig
-from tritune.coordinator.engines.engine import Model
+from tritune.coordinator.engines.triton.model import Model
 
 _NUMBER, _TEXT = True, False
 

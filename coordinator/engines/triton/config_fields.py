@@ -10,11 +10,11 @@ from tritune.common.errors import nearest, suggest
 from tritune.common.settings import Change, Choice, Role, Target
 from tritune.coordinator.config.config_sweep import NOT_SWEPT, read_field
 from tritune.coordinator.config.nodes import Node, Warn
-from tritune.coordinator.engines.engine import Model
-from tritune.coordinator.engines.model_files import MISSPELT
 from tritune.coordinator.engines.paths import SettingPath, as_number, label_of, put, split_keys, text_choice
 from tritune.coordinator.engines.triton import backends
 from tritune.coordinator.engines.triton.configs import as_plain, from_plain
+from tritune.coordinator.engines.triton.model import Model
+from tritune.coordinator.engines.triton.model_files import MISSPELT
 
 Keys = tuple[str | int, ...]
 

@@ -7,10 +7,8 @@ from typing import Any
 from google.protobuf import json_format
 
 from tritune.common import model_config
-from tritune.common.digest import digest
 from tritune.common.model_config import KIND_CPU, ModelConfig
 from tritune.common.points import DEFAULT_KEY, ModelVariant
-from tritune.common.settings import Change
 
 
 def default_config(config: ModelConfig, cpu_only: bool) -> ModelConfig:
@@ -90,8 +88,8 @@ def for_host(config: ModelConfig, has_gpu: bool, gpu_count: int) -> ModelConfig:
     return placed
 
 
-def output_key(configs: Sequence[ModelConfig], edits: Sequence[Sequence[Change]], gpu_count: int) -> str:
-    """Stands for all that could change the answer to a request that is sent alone."""
+def deciding_outputs(configs: Sequence[ModelConfig]) -> object:
+    """Returns all of the configs that could change the answer to a request that is sent alone."""
     kept = []
     for config in configs:
         plain = {
@@ -99,8 +97,7 @@ def output_key(configs: Sequence[ModelConfig], edits: Sequence[Sequence[Change]]
         }
         groups = plain.pop("instance_group", None) or [{}]
         kept.append((plain, [{key: value for key, value in group.items() if key != "count"} for group in groups]))
-    changes = [[(one.target.value, one.file, one.keys, one.value) for one in own] for own in edits]
-    return digest(kept, changes, gpu_count)
+    return kept
 
 
 def swept_fields(base: ModelConfig, config: ModelConfig) -> dict[str, str]:

@@ -15,10 +15,10 @@ from tritune.common import completion, model_config
 from tritune.common.model_config import ModelConfig
 from tritune.common.settings import Change, Target
 from tritune.coordinator.config.config_sweep import Changes
-from tritune.coordinator.engines.engine import Model
 from tritune.coordinator.engines.paths import put
 from tritune.coordinator.engines.triton import batch_ties
 from tritune.coordinator.engines.triton.configs import as_plain, default_config, from_plain, merged, placement_of
+from tritune.coordinator.engines.triton.model import Model
 
 _GROUPS = ("instance_group",)
 _SCHEDULERS = ("dynamic_batching", "sequence_batching", "ensemble_scheduling")

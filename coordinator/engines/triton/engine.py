@@ -1,49 +1,59 @@
-"""Triton's side of the `Engine` protocol."""
+"""Triton as an `Engine`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
+from tritune.common import model_config
 from tritune.common.errors import InputError
-from tritune.common.model_config import CONFIG_FILE, ModelConfig
-from tritune.common.settings import Change, Setting, Target
+from tritune.common.hardware import Hardware
+from tritune.common.model_config import CONFIG_FILE
+from tritune.common.settings import Change
 from tritune.common.trial import Server
-from tritune.coordinator.config.nodes import Warn
-from tritune.coordinator.engines import tune
-from tritune.coordinator.engines.engine import Launch, Model, Variants
-from tritune.coordinator.engines.model_files import edited_files
-from tritune.coordinator.engines.paths import split_keys
-from tritune.coordinator.engines.triton import automatic, config_text, editing, suggestions, variants, whole_engines
-from tritune.coordinator.engines.triton.configs import flatten_plain
-from tritune.coordinator.engines.triton.paths import TritonPaths, changed_server
+from tritune.coordinator.config.options import DECLARED, Options
+from tritune.coordinator.engines.engine import Engine
+from tritune.coordinator.engines.triton import config_text
+from tritune.coordinator.engines.triton.model_files import edited_files
+from tritune.coordinator.engines.triton.paths import changed_server
+from tritune.coordinator.ranking.goal import ModelGoal
 
 
-class TritonEngine:
-    def settings(self, model: Model, warn: Warn) -> Sequence[Setting]:
-        tuned = tune.read_settings(model.options.tune, TritonPaths(model, warn))
-        _refuse_written_twice(model, tuned)
-        if whole_engines.is_whole_engine(model):
-            return [*whole_engines.automatic_settings(model, TritonPaths(model, lambda _: None), tuned), *tuned]
-        return [*automatic.automatic_settings(model), *tuned]
+class TritonEngine(Engine):
+    title = "Triton"
+    uses_perf_analyzer = True
+    exports_repository = True
+    config_columns = ("instance_group", "max_batch_size", "batch_limit", "dynamic_batching")
+    request_counter, model_label = "nv_inference_request_success", "model"
+    least_replay_s = 4.0
 
-    def variants(self, model: Model, settings: Sequence[Setting]) -> Variants:
-        found = variants.variants_of(model, settings)
-        if whole_engines.is_whole_engine(model):
-            needed = None if model.options.gpu_counts else whole_engines.gpus_needed(model, found.member)
-            found.member = replace(found.member, is_engine=True, gpus_needed=needed)
-        return found
+    def check_options(self, name: str, model: Options, sweep: Options) -> None:
+        self._refuse(model, "Add `engine: openai`.", url=model.url)
+        self._refuse(model, "Add `engine: command`.", command=model.command)
+        self._refuse(model, "Name its engine, such as `engine: vllm`.", model_path=model.model_path)
+        if not sweep.model_repository and sweep.triton_launch_mode != "remote":
+            raise InputError("No model repository is named. Add -m PATH, or model_repository in the config file.")
 
-    def render(self, model: Model, base: ModelConfig, changes: Sequence[Change], server: Server) -> Launch:
-        # A base variant has its instances and batching already, fitted to the model and to cpu_only.
-        further = [change for change in changes if change.keys[0] not in variants.BATCHING_FIELDS]
-        files = edited_files(model.folder, changes) if model.folder else {}
-        return Launch(editing.with_changes(base, further), changed_server(server, changes), files)
+    def why_unused(self, option: str, model: Options) -> str:
+        if option == "api_key_variable":
+            return "it is for engines other than Triton"
+        if (modes := DECLARED[option].modes) and model.triton_launch_mode not in modes:
+            return f"it is for triton_launch_mode {' or '.join(modes)}"
+        return ""
+
+    def default_goal(self, chooses_gpus: bool) -> ModelGoal:
+        return ModelGoal()
+
+    def where_it_runs(self, launch_mode: str) -> str:
+        return "inside the image that was measured" if launch_mode == "docker" else "where tritonserver is on PATH"
+
+    def versions(self, hardware: Hardware) -> list[str]:
+        found = {"Triton": hardware.triton, "perf_analyzer": hardware.perf_analyzer}
+        return [f"{name} {version}" for name, version in found.items() if version]
 
     def export(
-        self, folder: Path | None, config_file: str, config: ModelConfig, changes: Sequence[Change]
+        self, folder: Path | None, config_file: str, config: str, changes: Sequence[Change]
     ) -> Mapping[str, bytes]:
         files = edited_files(folder, changes) if folder else {}
-        text = config_text.rewritten(folder / config_file if folder else None, config).encode()
+        text = config_text.rewritten(folder / config_file if folder else None, model_config.parse(config)).encode()
         # The winner is then served with `model-config-name`, and without it.
         return files | dict.fromkeys((CONFIG_FILE, config_file), text)
 
@@ -51,18 +61,3 @@ class TritonEngine:
         server = changed_server(server, changes)
         flags = [f"--{flag.name}={flag.value}" if flag.value else f"--{flag.name}" for flag in server.flags]
         return server.environment, ["tritonserver", f"--model-repository={repository}", *flags]
-
-    def suggest(self, model: Model) -> list[str]:
-        return [] if whole_engines.is_whole_engine(model) else suggestions.suggest(model)
-
-
-def _refuse_written_twice(model: Model, settings: Sequence[Setting]) -> None:
-    paths = {path for changes in model.options.model_config_parameters for path, _ in flatten_plain(changes, "")}
-    written = [tuple(int(key) if key.isdecimal() else key for key in split_keys(path)) for path in paths]
-    for setting in settings if written else ():
-        changes = (change for choice in setting.choices for change in choice.changes)
-        if any(change.overlaps(Change(Target.CONFIG, keys, None)) for change in changes for keys in written):
-            raise InputError(
-                f"{model.options.given['tune']}: '{setting.path}' changes what model_config_parameters changes too. "
-                "Keep it in one of the two."
-            )

@@ -11,11 +11,11 @@ from tritune.common.settings import UNSET, Change, Choice, Target
 from tritune.common.trial import Flag, Server, flag_values
 from tritune.coordinator.config import kinds, tool_flags
 from tritune.coordinator.config.nodes import Node, Warn
-from tritune.coordinator.engines.engine import Model
-from tritune.coordinator.engines.model_files import FileKey
 from tritune.coordinator.engines.paths import SettingPath, Variable, changed_environment, split_keys, typed
 from tritune.coordinator.engines.triton import backends
 from tritune.coordinator.engines.triton.config_fields import config_path
+from tritune.coordinator.engines.triton.model import Model
+from tritune.coordinator.engines.triton.model_files import FileKey
 from tritune.coordinator.engines.triton.whole_engines import SPACES, is_whole_engine
 
 # The launch modes that can apply each kind of path.

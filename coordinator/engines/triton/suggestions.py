@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.coordinator.config.nodes import Node
-from tritune.coordinator.engines.engine import Model
 from tritune.coordinator.engines.triton.backends import Suggestion, backend_of
+from tritune.coordinator.engines.triton.model import Model
 from tritune.coordinator.engines.triton.paths import TritonPaths
 
 

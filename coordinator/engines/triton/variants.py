@@ -15,7 +15,6 @@ from tritune.common.model_config import ModelConfig
 from tritune.common.points import ModelVariant
 from tritune.common.settings import Choice, Role, Setting, Target
 from tritune.coordinator.config.config_sweep import MOST_VARIANTS, Changes
-from tritune.coordinator.engines.engine import Model, Variants
 from tritune.coordinator.engines.member import Member, choice_key
 from tritune.coordinator.engines.triton import automatic, batch_ties
 from tritune.coordinator.engines.triton.configs import (
@@ -26,6 +25,7 @@ from tritune.coordinator.engines.triton.configs import (
     placement_of,
 )
 from tritune.coordinator.engines.triton.editing import Edited, Editor
+from tritune.coordinator.engines.triton.model import Model, Variants
 
 BATCHING_FIELDS = ("instance_group", "max_batch_size", "dynamic_batching", "sequence_batching")
 

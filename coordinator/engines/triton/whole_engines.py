@@ -1,25 +1,25 @@
 """Models of Triton's vLLM and TensorRT-LLM backends. An instance is a whole engine, whose settings are in a file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tritune.common import language
-from tritune.common.engines import VLLM
 from tritune.common.points import ModelVariant
 from tritune.common.settings import Setting, Target
 from tritune.coordinator.config.nodes import Node
-from tritune.coordinator.engines import parallelism, tune
-from tritune.coordinator.engines.engine import Model
+from tritune.coordinator.engines import parallelism, trtllm, tune, vllm
 from tritune.coordinator.engines.member import Member
-from tritune.coordinator.engines.model_files import content_of
-from tritune.coordinator.engines.servers.programs import PROGRAMS, SEQUENCES, TOKENS
+from tritune.coordinator.engines.servers.engine import SEQUENCES, TOKENS
+from tritune.coordinator.engines.triton.model import Model
+from tritune.coordinator.engines.triton.model_files import content_of
 
 # By the name of the file that a backend reads.
 SPACES = {
     "model.json": {
         flag.replace("-", "_"): ", ".join(values)
-        for flag, values in PROGRAMS[VLLM].space.items()
+        for flag, values in vllm.Vllm.program.space.items()
         if not parallelism.is_parallelism(flag)
     },
     "model.yaml": {
@@ -28,7 +28,6 @@ SPACES = {
         "kv_cache_config.free_gpu_memory_fraction": "0.8, 0.9, 0.95",
     },
 }
-_USUAL_MAX_NUM_TOKENS = 8192  # TensorRT-LLM's, where the file gives none.
 # A TensorRT-LLM engine that was built beforehand has these in its config.pbtxt, and its sizes are fixed.
 _PARAMETERS = {
     "kv_cache_free_gpu_mem_fraction": "0.8, 0.9, 0.95",
@@ -55,28 +54,33 @@ def automatic_settings(model: Model, paths: tune.Paths, tuned: Sequence[Setting]
 
 
 def _space(model: Model, file: Path) -> dict[str, str]:
-    """Unless it reads prompts in chunks, TensorRT-LLM refuses one above max_num_tokens. So that may only rise."""
     space = dict(SPACES[file.name])
     if "max_num_tokens" not in space or model.folder is None:
         return space
     written = content_of(model.folder / file)
-    if written.get("enable_chunked_prefill") is not True:
-        own = written.get("max_num_tokens")
-        least = own if isinstance(own, int) else _USUAL_MAX_NUM_TOKENS
-        space["max_num_tokens"] = ", ".join([str(least), *(one for one in TOKENS if int(one) > least)])
-    return space
+    own, reads_in_chunks = written.get("max_num_tokens"), written.get("enable_chunked_prefill") is True
+    budgets = trtllm.token_budgets(own if isinstance(own, int) else trtllm.USUAL_MAX_NUM_TOKENS, reads_in_chunks)
+    return space | {"max_num_tokens": ", ".join(budgets)}
 
 
-def gpus_needed(model: Model, member: Member) -> Callable[[ModelVariant], int] | None:
+def with_its_rules(model: Model, member: Member) -> Member:
+    """Returns the member as an engine, whose file decides how many GPUs it takes and which settings go together."""
+    engine = replace(member, is_engine=True)
     if model.folder is None or (file := _settings_file(model)) is None or model.served.backend == "tensorrtllm":
-        return None
+        return engine
     written: dict[str, Any] = dict(content_of(model.folder / file))
 
-    def needed(variant: ModelVariant) -> int:
+    def values(variant: ModelVariant) -> dict[str, Any]:
         changes = (change for change in member.changes(variant) if change.target == Target.FILE)
-        return parallelism.gpus_for(written | {str(change.keys[0]): change.value for change in changes})
+        return written | {str(change.keys[0]): change.value for change in changes}
 
-    return needed
+    def allows(variant: ModelVariant) -> bool:
+        flags = {str(name).replace("_", "-"): str(value) for name, value in values(variant).items()}
+        return variant == member.default or vllm.fits_its_batch(flags)
+
+    if model.options.gpu_counts:
+        return replace(engine, allows=allows)
+    return replace(engine, allows=allows, gpus_needed=lambda variant: parallelism.gpus_for(values(variant)))
 
 
 def _settings_file(model: Model) -> Path | None:

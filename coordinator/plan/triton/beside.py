@@ -5,28 +5,19 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from tritune.common import model_config
 from tritune.common.tree import LEVELS_ABOVE
 from tritune.common.trial import Server
 from tritune.coordinator.config.output_paths import is_model
-from tritune.coordinator.plan.files import Bundle, Source, walk
-from tritune.coordinator.plan.mentions import Mentions
-from tritune.coordinator.plan.parts import Part
-from tritune.coordinator.plan.repository import Repository
+from tritune.coordinator.plan.files import Beside, Bundle, Source, walk
+from tritune.coordinator.plan.triton.mentions import Mentions
+from tritune.coordinator.plan.triton.parts import Part
+from tritune.coordinator.plan.triton.repository import Repository
 
 _FROM_THE_MODEL = re.compile(r"""\$\$TRITON_MODEL_DIRECTORY(/[^\s"']*)""")
 _NO_MODELS_FILES = (".md", ".log", "__pycache__")
-
-
-@dataclass(frozen=True)
-class Beside:
-    paths: tuple[str, ...] = ()  # From the repository.
-    hashes: tuple[str, ...] = ()  # Of all that is used, so that an edit is measured again. The repository's come first.
-    trees: tuple[str, ...] = ()  # What travels to agents: for the repository, and for each folder above it.
-    unnamed: tuple[str, ...] | None = None  # Set where a model may use more: what else lies in the repository.
 
 
 def find(parts: Sequence[Part], repository: Repository, server: Server, bundle: Bundle) -> Beside:

@@ -18,9 +18,9 @@ from tritune.common import model_config
 from tritune.common.errors import InputError, suggest
 from tritune.common.json_tokens import MOST_DEPTH, TooDeep, tokens
 from tritune.common.model_config import ModelConfig
-from tritune.coordinator.plan import tensor_values
 from tritune.coordinator.plan.files import Source
-from tritune.coordinator.plan.tensor_values import Misfit
+from tritune.coordinator.plan.triton import tensor_values
+from tritune.coordinator.plan.triton.tensor_values import Misfit
 
 _DATA, _EXPECTED = "data", "validation_data"
 _IGNORED_KEY = "model"  # perf_analyzer allows it in any row.

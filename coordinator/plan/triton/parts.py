@@ -12,8 +12,8 @@ from tritune.coordinator.config.output_paths import is_model
 from tritune.coordinator.engines.triton import backends
 from tritune.coordinator.engines.triton.configs import default_config
 from tritune.coordinator.plan import files
-from tritune.coordinator.plan.mentions import Mentions
-from tritune.coordinator.plan.repository import Repository
+from tritune.coordinator.plan.triton.mentions import Mentions
+from tritune.coordinator.plan.triton.repository import Repository
 
 
 @dataclass
@@ -28,7 +28,6 @@ class Part:
     is_whole: bool = False  # Triton will add no tensor or batch size to its config.
     mentions: Mentions = field(default_factory=Mentions)
     is_guessed: bool = False  # Only the code of a model that calls it names it.
-    tree: str = ""
 
 
 @dataclass

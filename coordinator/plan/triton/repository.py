@@ -11,6 +11,7 @@ from tritune.common.errors import InputError, suggest
 from tritune.common.model_config import CONFIG_FILE, MOST_CONFIG_MB, ModelConfig
 from tritune.common.text import read_text
 from tritune.common.tree import is_plain_name
+from tritune.coordinator.plan.files import Source, walk
 
 
 class Repository:
@@ -66,3 +67,12 @@ class Repository:
 def _field_names(message: ModelConfig) -> set[str]:
     nested = (_field_names(field.message_type) for field in message.fields if field.message_type)
     return set(message.fields_by_name).union(*nested)
+
+
+def model_files(folder: Path, config_file: str) -> dict[str, Source | None]:
+    """Returns a model's files without its config.
+
+    The config is part of the variant, and a new comment in it must not cost a sweep. Where a named config
+    is missing, Triton reads config.pbtxt, so that is where an agent puts any variant.
+    """
+    return {path: source for path, source in walk(folder) if path not in (CONFIG_FILE, config_file)}

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from tritune.common import language, model_config
-from tritune.common.engines import TRITON
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.input_data import given_shapes
 from tritune.common.metrics import METRICS
@@ -14,8 +13,9 @@ from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.member import Member
 from tritune.coordinator.plan import request_keys
-from tritune.coordinator.plan.inputs import Inputs
-from tritune.coordinator.plan.streams import Stream, token_metric
+from tritune.coordinator.plan.streams import Stream
+from tritune.coordinator.plan.triton.inputs import TritonInputs
+from tritune.coordinator.plan.triton.streams import token_metric
 from tritune.coordinator.traffic.row_fields import listed, to_ignore
 
 _GUESSED_SIZE = 16
@@ -31,12 +31,15 @@ _STREAMING_OPTIONS = (
 
 
 def check_entry(
-    name: str, config: ModelConfig, options: Options, inputs: Inputs, stream: Stream | None, is_whole: bool, warn: Warn
+    name: str,
+    config: ModelConfig,
+    options: Options,
+    inputs: TritonInputs,
+    stream: Stream | None,
+    is_whole: bool,
+    warn: Warn,
 ) -> None:
     """Unless the config `is_whole`, Triton may yet add tensors to it, or make it stream."""
-    _warn_of_overruled_lengths(name, options, inputs, warn)
-    if options.engine != TRITON:
-        return
     if is_whole:
         _refuse_unused_keys(name, options, inputs, stream)
     if stream is None:
@@ -86,7 +89,7 @@ def check_shared_settings(members: Sequence[Member], options: Sequence[Options])
                     )
 
 
-def guessed_inputs(config: ModelConfig, inputs: Inputs, stream: Stream | None) -> list[str]:
+def guessed_inputs(config: ModelConfig, inputs: TritonInputs, stream: Stream | None) -> list[str]:
     """Returns the inputs that get made-up integers."""
     if inputs.data or Flag("input-data", "zero") in inputs.flags or (stream and stream.has_prompt):
         return []
@@ -100,7 +103,7 @@ def guessed_shape(spec: ModelConfig) -> list[int]:
     return [size if size > 0 else _GUESSED_SIZE for size in spec.dims]
 
 
-def _refuse_unused_keys(name: str, options: Options, inputs: Inputs, stream: Stream | None) -> None:
+def _refuse_unused_keys(name: str, options: Options, inputs: TritonInputs, stream: Stream | None) -> None:
     """Refuses prompts and lengths that the model cannot be sent, as the figures would be those of other work."""
     found = inputs.prompt_set
     if stream and stream.has_prompt:
@@ -120,17 +123,7 @@ def _refuse_unused_keys(name: str, options: Options, inputs: Inputs, stream: Str
         raise InputError(f"{options.prompts_file}: {listed(unused)} cannot be used for '{name}': {reason}. Remove it.")
 
 
-def _warn_of_overruled_lengths(name: str, options: Options, inputs: Inputs, warn: Warn) -> None:
-    rows = inputs.prompts
-    for option, is_overruled in (
-        ("input_length", all(row.text or row.input_length for row in rows)),
-        ("output_length", all(row.output_length for row in rows)),
-    ):
-        if rows and is_overruled and option in options.given:
-            warn(f"'{option}' has no effect on '{name}': each of its requests has a length of its own.")
-
-
-def _warn_of_unused_lengths(name: str, options: Options, inputs: Inputs, stream: Stream, warn: Warn) -> None:
+def _warn_of_unused_lengths(name: str, options: Options, inputs: TritonInputs, stream: Stream, warn: Warn) -> None:
     for option, is_used, lack in (
         ("prompts_file", stream.has_prompt, "a prompt"),
         ("input_length", stream.has_prompt, "a prompt"),
@@ -142,7 +135,7 @@ def _warn_of_unused_lengths(name: str, options: Options, inputs: Inputs, stream:
 
 
 def _check_given_shapes(
-    name: str, config: ModelConfig, options: Options, inputs: Inputs, is_whole: bool, warn: Warn
+    name: str, config: ModelConfig, options: Options, inputs: TritonInputs, is_whole: bool, warn: Warn
 ) -> None:
     shapes, specs = given_shapes(inputs.flags), {spec.name: spec for spec in config.input if spec.dims}
     where = next((flag.where for flag in options.perf_analyzer_flags if flag.name == "shape"), options.where)
@@ -162,7 +155,7 @@ def _check_given_shapes(
 
 
 def _check_open_shapes(
-    name: str, config: ModelConfig, options: Options, inputs: Inputs, stream: Stream | None, warn: Warn
+    name: str, config: ModelConfig, options: Options, inputs: TritonInputs, stream: Stream | None, warn: Warn
 ) -> None:
     shapes, is_written = given_shapes(inputs.flags), not any(flag.name == "input-data" for flag in inputs.flags)
     for spec in config.input:

@@ -2,15 +2,14 @@
 
 import os
 import shutil
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tritune.common import model_config
 from tritune.common.errors import InputError
 from tritune.common.trial import Server, flag_values
 from tritune.coordinator.engines.triton import backends
-from tritune.coordinator.plan.engine_server import has_own_agent
-from tritune.coordinator.plan.parts import Part
-from tritune.coordinator.plan.subject import Subject
+from tritune.coordinator.plan.triton.parts import Part
 
 _USUAL_FOLDER = Path("/opt/tritonserver/backends")  # Triton looks here, wherever its program is.
 _MEND = (
@@ -19,17 +18,16 @@ _MEND = (
 )
 
 
-def check(subject: Subject) -> None:
+def check(server: Server, parts: Iterable[Part], entries: Collection[str]) -> None:
     """Raises InputError for a model, or a member of a pipeline, whose backend that Triton lacks."""
-    server = subject.server()
-    if server.launch_mode not in ("local", "c_api") or not has_own_agent(subject.options):
+    if server.launch_mode not in ("local", "c_api"):
         return
     if (found := _installed(server)) is None:
         return
-    triton, installed = found
-    for part in subject.parts.values():
+    (triton, installed), subject = found, ",".join(entries)
+    for part in parts:
         if (backend := _needed_by(part)) and backend not in installed:
-            member = "" if part.name in subject.entries else f", a member of '{subject.name}',"
+            member = "" if part.name in entries else f", a member of '{subject}',"
             raise InputError(
                 f"'{part.name}'{member} needs the {backend} backend, which {triton} lacks: it has "
                 f"{'only ' + ', '.join(sorted(installed)) if installed else 'none'}. {_MEND}"

@@ -1,0 +1,72 @@
+"""vLLM."""
+
+from collections.abc import Mapping, Sequence
+
+from tritune.common import engines
+from tritune.coordinator.engines.servers import versions
+from tritune.coordinator.engines.servers.engine import GPUS, SEQUENCES, TOKENS, ServerEngine
+from tritune.coordinator.engines.servers.program import Program, Values, aliases
+
+_SEQUENCES, _TOKENS = "max-num-seqs", "max-num-batched-tokens"
+
+
+def fits_its_batch(values: Mapping[str, str]) -> bool:
+    """Returns whether a batch has a token for each sequence, without which vLLM refuses to start."""
+    sequences, tokens = values.get(_SEQUENCES, ""), values.get(_TOKENS, "")
+    return not (sequences.isdecimal() and tokens.isdecimal()) or int(sequences) <= int(tokens)
+
+
+class Vllm(ServerEngine):
+    title = "vLLM"
+    key_variable = "VLLM_API_KEY"
+    request_counter, model_label = "vllm:request_success_total", "model_name"
+    takes_one_gpu = True
+    program = Program(
+        words=("vllm", "serve"),
+        model_words=(engines.MODEL_PATH,),
+        fixed=("--enable-prompt-tokens-details",),
+        space={
+            _SEQUENCES: SEQUENCES,
+            _TOKENS: TOKENS,
+            "gpu-memory-utilization": ("0.85", "0.9", "0.95"),
+            "kv-cache-dtype": ("auto", "fp8"),
+            "tensor-parallel-size": GPUS,
+        },
+        defaults={"kv-cache-dtype": "auto", "tensor-parallel-size": "1"},
+        aliases=aliases(
+            tensor_parallel_size="tp t",
+            pipeline_parallel_size="pp",
+            data_parallel_size="dp",
+            prefill_context_parallel_size="pcp",
+            decode_context_parallel_size="dcp",
+            enable_expert_parallel="ep",
+            api_server_count="asc",
+            quantization="q",
+            optimization_level="O",
+            attention_config="ac",
+            compilation_config="cc",
+            speculative_config="sc",
+        ),
+        reads_config=True,
+        negatable=r"(?!(disable-log-stats|aggregate-engine-logging|headless|grpc|.*-multi-port-external-lb)$).+",
+        spelt_out=r".+\..+",
+        abbreviates=True,
+    )
+    errors = {
+        engines.SMALL_CACHE: r"larger than the available KV cache|can be stored in KV cache"
+        r"|No available memory for the cache|exceeds available \w+ cache blocks",
+        engines.SHARE_NOT_FREE: "less than desired GPU memory utilization",
+        engines.SHORT_CONTEXT: "longer than the maximum model length|is smaller than max_model_len",
+    }
+
+    def version_command(self, words: Sequence[str]) -> Sequence[str]:
+        return versions.of_module(words, "vllm") or versions.of_program(words, "vllm", "--version")
+
+    def allows(self, values: Mapping[str, str]) -> bool:
+        return fits_its_batch(values)
+
+    def narrowed(self, space: dict[str, Values], values: Mapping[str, str]) -> dict[str, Values]:
+        if _SEQUENCES not in space:
+            return space
+        fitting = (one for one in space[_SEQUENCES] if fits_its_batch({**values, _SEQUENCES: one}))
+        return space | {_SEQUENCES: tuple(fitting)}

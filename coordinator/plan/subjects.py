@@ -1,0 +1,50 @@
+"""Makes the subjects of a sweep, and their plans. This is the one place that tells Triton from the other engines."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+from tritune.coordinator.config.nodes import Warn
+from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.registry import checked_engine
+from tritune.coordinator.engines.servers.engine import ServerEngine
+from tritune.coordinator.plan.plan import Plan
+from tritune.coordinator.plan.server_plan import ServerPlan
+from tritune.coordinator.plan.server_subject import ServerSubject
+from tritune.coordinator.plan.subject import Subject
+from tritune.coordinator.plan.triton.plan import TritonPlan
+from tritune.coordinator.plan.triton.subject import TritonSubject, triton_subjects
+from tritune.coordinator.traffic.request_log import RequestLog, read_log
+
+
+def subjects(options: Options, warn: Warn) -> list[Subject]:
+    """Returns the subjects to tune, checked as far as they can be without a server.
+
+    Files are not hashed yet, so that bad input ends quickly.
+    """
+    engine, models = checked_engine(options, warn), options.profile_models
+    groups = [models] if options.run_config_profile_models_concurrently_enable else [{k: v} for k, v in models.items()]
+    logs = _read_logs(models, warn)
+    if isinstance(engine, ServerEngine):
+        return [ServerSubject(engine, options, group, logs, warn) for group in groups]
+    return [*triton_subjects(engine, options, groups, logs, warn)]
+
+
+def plan_for(subject: Subject, served: Mapping[str, str] | None, warn: Warn) -> Plan:
+    """Plans a subject's sweep. `served` has the configs that an inspection gave, if there has been one."""
+    if isinstance(subject, TritonSubject):
+        return TritonPlan(subject, served, warn)
+    assert isinstance(subject, ServerSubject)
+    return ServerPlan(subject, warn)
+
+
+def _read_logs(models: Mapping[str, Options], warn: Warn) -> dict[str, RequestLog]:
+    logs, read_once = {}, functools.cache(read_log)  # Several models may have one log.
+    for name, model in models.items():
+        if model.traffic:
+            logs[name] = read_once(
+                Path(model.traffic), model.traffic_unit, model.traffic_resolution, model.traffic_columns
+            )
+            for doubt in logs[name].about.doubts:
+                warn(f"{model.traffic}: {doubt}")
+    return logs
