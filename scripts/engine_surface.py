@@ -13,8 +13,7 @@ from tritune.common.hardware import Gpu, Hardware
 from tritune.common.outcome import Failure
 from tritune.common.points import Point, Proposal, Variant
 from tritune.coordinator.config.load import load
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.plan.subjects import plan_for, subjects
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
 from tritune.coordinator.ranking.reading import Reading
 
@@ -35,7 +34,7 @@ class EngineSurface:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "config.yaml")).write_text(json.dumps({"profile_models": {"m": self.section}}))
             self.options = load("profile", {"config_file": str(path)}, print)
-            self.plan = Plan(subjects(self.options, print)[0], None, print)
+            self.plan = plan_for(subjects(self.options, print)[0], None, print)
         self.space, self.member = self.plan.space, self.plan.space.members[0]
         self.hardware = Hardware(gpus=tuple(Gpu(f"GPU-{one}", "Made-up", 80_000) for one in range(self.gpus)), cores=2)
         fitting = (one for one in self.space.variants() if self.space.gpus_to_give(one, self.gpus) <= self.gpus)

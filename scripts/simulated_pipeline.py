@@ -18,8 +18,7 @@ from replay import Run, replay
 from tritune.common.outcome import Stage
 from tritune.common.points import Demand, ModelVariant, Point, Proposal
 from tritune.coordinator.config.load import PROFILE, load
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.plan.subjects import plan_for, subjects
 from tritune.coordinator.ranking.reading import Reading
 
 Timing = tuple[float, float, float, float]  # own_ms, own_ms_per_item, device_ms and device_ms_per_item.
@@ -44,7 +43,7 @@ class Pipeline:
             config |= {"run_config_profile_models_concurrently_enable": shared} | given
             Path(folder, "config.yaml").write_text(json.dumps(config))
             (subject,) = subjects(load(PROFILE, {"config_file": f"{folder}/config.yaml"}, print), print)
-            self.plan, self._options = Plan(subject, None, print), subject.lead
+            self.plan, self._options = plan_for(subject, None, print), subject.lead
         self.seconds = 0.0  # That its sweep took.
 
     def sweep(self, agents: int = 1) -> Run:

@@ -16,7 +16,7 @@ from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.config.load import load
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.plan.subjects import subjects
 from tritune.coordinator.report import summary_json
 from tritune.coordinator.report.results import Result, gather
 from tritune.coordinator.sweep import events

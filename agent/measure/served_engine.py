@@ -77,6 +77,7 @@ class ServedEngine(Served):
             return [Measured(replace(part.result, file_rows=len(rows), longest_prompt=longest), part.runs)]
 
         result = await self._watched(trial, telemetry, measuring())
+        await self._launcher.check_prompts_were_whole()
         assert result.conditions is not None
         return replace(result, conditions=replace(result.conditions, lone_ms=await self._once_idle(trial, result)))
 

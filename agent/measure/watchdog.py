@@ -60,7 +60,7 @@ async def explain(error: Exception, loader: Loader, nvml: Nvml) -> outcome.Failu
         # An engine gets its first request before it counts as served.
         had_requests = served or (isinstance(launcher, OpenAiLauncher) and failure.cause != Cause.SLOW_START)
         if had_requests and failure.kind in (outcome.MODEL_ERROR, outcome.CRASHED, outcome.TIMEOUT):
-            failure = engine_failures.with_logged_errors(failure, await launcher.logged_errors())
+            failure = engine_failures.with_logged_errors(launcher.server, failure, await launcher.logged_errors())
         is_answer = failure.kind in (outcome.MODEL_ERROR, outcome.OUT_OF_MEMORY)
         if is_answer and served and await served.has_stopped_working():
             hint = "The model had worked, and now fails even a lone request. Look for a resource that runs out."

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tritune.common import model_config
-from tritune.common.engines import title
 from tritune.common.metrics import (
     AVERAGE_LATENCY,
     GPU_MEMORY,
@@ -21,6 +20,7 @@ from tritune.common.metrics import (
 from tritune.common.settings import Target
 from tritune.coordinator import words
 from tritune.coordinator.engines.paths import label_of
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.gains import BETTER, NO_DIFFERENCE, Gain, gain_of
 from tritune.coordinator.ranking.goal import Limit
@@ -244,7 +244,7 @@ def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
     count = variant.gpu_count if result.is_triton else ranking.gpus_taken(row.point)
     gpus = f", on {words.plural(count, 'GPU')}" * bool(count)
     if result.is_one_engine or not result.is_triton:
-        engine = "its engine" if result.is_triton else title(result.sweep.engine)
+        engine = "its engine" if result.is_triton else ENGINES[result.sweep.engine].title
         return (f"these settings of {engine}: {settings}" if settings else f"no setting of {engine} changed") + gpus
     parts = (
         _describe_model(result, ranking, row, index)

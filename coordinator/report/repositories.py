@@ -12,8 +12,9 @@ from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, COMMANDS
 from tritune.coordinator.engines.registry import ENGINES
-from tritune.coordinator.plan import beside
-from tritune.coordinator.plan.files import Bundle, model_files
+from tritune.coordinator.plan.files import Bundle
+from tritune.coordinator.plan.triton import beside
+from tritune.coordinator.plan.triton.repository import model_files
 from tritune.coordinator.report import start_command
 from tritune.coordinator.report.output import Link, Output, safe_name
 from tritune.coordinator.report.results import Result
@@ -72,7 +73,9 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
         configs, all_edits = result.served_configs(variant, ranking), result.variants[variant].edits
         for model, config, edits in zip(result.sweep.models, configs, all_edits or [()] * len(configs), strict=True):
             own_folder = None if lack else Path(source, safe_name(model.name))
-            changed = dict(ENGINES[result.sweep.engine].export(own_folder, model.config_file, config, edits))
+            changed = dict(
+                ENGINES[result.sweep.engine].export(own_folder, model.config_file, model_config.render(config), edits)
+            )
             for name in {CONFIG_FILE, model.config_file}:
                 changed[name] = _SIGNATURE + changed[name].removeprefix(_SIGNATURE)
             earlier, kept = written.setdefault(model.name, (subject, changed))

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from tritune.common import model_config
-from tritune.common.engines import TRITON, title
+from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import METRICS, combine
@@ -34,6 +34,7 @@ from tritune.coordinator.checkpoint.records import (
     TimeSpent,
 )
 from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.engines.triton.configs import flatten, for_host
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.forgone import best_forgone
@@ -195,7 +196,7 @@ class Result:
 
     @property
     def where_to_look(self) -> str:
-        return f"the log of {title(self.sweep.engine)} (--triton-output-path)"
+        return f"the log of {ENGINES[self.sweep.engine].title} (--triton-output-path)"
 
     @property
     def working(self) -> list[int]:

@@ -15,7 +15,7 @@ from tritune.common.trial import Flag, Server
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.output_paths import BEST
 from tritune.coordinator.engines.registry import ENGINES
-from tritune.coordinator.plan import shared_memory
+from tritune.coordinator.plan.triton import shared_memory
 from tritune.coordinator.report.results import Result, labels_of
 
 # The checkpoint does not hold the values under triton_server_environment, as they may be secrets.
@@ -60,11 +60,7 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
     words = _words(result, variant, values, f'"$(dirname "$0")/../{BEST}"')
     words += ["--model-control-mode=explicit", *(shlex.quote(f"--load-model={name}") for name in only)] if only else []
     about = " ".join(printable(result.describe(variant)).split())
-    where = "where tritonserver is on PATH"
-    if result.sweep.launch_mode == "docker":
-        where = "inside the image that was measured"
-    elif not result.is_triton:
-        where = "on a host like the agents that measured it. Further arguments go to the server"
+    where = ENGINES[result.sweep.engine].where_it_runs(result.sweep.launch_mode)
     command = " \\\n    ".join([*_with_values(words), '"$@"'])
     checks = "".join(
         f'test -n "${{{name}+set}}" || {{ echo "Set {name} first: tritune does not store its value." >&2; exit 2; }}\n'

@@ -5,24 +5,22 @@ import functools
 
 from msgspec.structs import replace
 
-from tritune.common import completion, model_config, outcome
+from tritune.common import outcome
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
-from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Failure, Outcome
 from tritune.common.points import Point, Variant
-from tritune.common.settings import Target
 from tritune.common.traffic import Stretch
-from tritune.common.trial import ModelSetup, Trial
+from tritune.common.trial import Trial
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.checkpoint.names import VariantNames
 from tritune.coordinator.checkpoint.records import Inspection, NamedVariant, Sweep, variant_id
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.engines.triton.configs import output_key
 from tritune.coordinator.plan.files import Bundle
-from tritune.coordinator.plan.plan import Plan, setups
+from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import Subject
+from tritune.coordinator.plan.subjects import plan_for
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.sweep.events import StartTrial
 
@@ -99,15 +97,13 @@ class SubjectStudy(Study):
                 trial, purpose=start.purpose, fresh=start.fresh, hold_s=proposal.hold_s, draw=proposal.repeat
             )
             return replace(trial, fill_batch=start.fill_batch, outputs=start.outputs, bars=start.bars), bundle
-        models = setups(subject, [part.config for part in subject.parts.values()], hardware)
-        if subject.is_remote:  # Its default is whatever it serves.
-            models = tuple(ModelSetup(name) for name in subject.parts)
+        models = subject.default_setups(hardware)
         trial = Trial(
             models, (), subject.inputs_tree, subject.server(), subject.settings(), beside=subject.beside.trees
         )
         gpu_count = (
             self._first_plan.space.gpus_to_give(self._first_plan.space.default, len(hardware.gpus))
-            if not subject.is_triton
+            if not subject.learns_from_inspection
             else 0
         )
         return replace(trial, gpu_count=gpu_count, purpose=start.purpose, fresh=start.fresh), subject.bundle
@@ -115,25 +111,22 @@ class SubjectStudy(Study):
     @functools.cached_property
     def _first_plan(self) -> Plan:
         """An engine's plan needs nothing that an inspection tells."""
-        return Plan(self.subject, None, lambda _: None)
+        return plan_for(self.subject, None, lambda _: None)
 
     def read_files_for(self, inspected: Outcome) -> None:
         """Only a remote server can tell which models a subject has. This reads files, so the state machine cannot."""
-        if self.subject.is_remote and not inspected.failure:
-            self.subject.find_parts(_configs(inspected))
-            self.subject.hash_files()
+        if not inspected.failure:
+            self.subject.take_served(inspected.configs)
 
     def recall_inspection(self, hardware: Hardware) -> bool:
         stored = {} if self.subject.server().is_remote else self._journal.contents.inspections
         known = stored.get(inspection_key(self.subject, hardware))
-        if known is None or (hardware.gpus and self._fell_back_to_cpu(known.outcome)):  # 0.1.0 let that pass.
+        if known is None or (
+            hardware.gpus and self.subject.fell_back_to_cpu(known.outcome.configs)
+        ):  # 0.1.0 let that pass.
             return False
         self._make_plan(known.outcome)
         return True
-
-    def _fell_back_to_cpu(self, inspected: Outcome) -> bool:
-        served = ((part.config, inspected.configs.get(name, "")) for name, part in self.subject.parts.items())
-        return any(completion.fell_back_to_cpu(config, model_config.parse(text)) for config, text in served)
 
     def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
         subject = self.subject
@@ -146,7 +139,7 @@ class SubjectStudy(Study):
                 return False
             if failure.kind == outcome.OUT_OF_MEMORY:
                 self._without_room.add(hardware.class_id)
-            if not subject.is_triton:
+            if not subject.learns_from_inspection:
                 self.default_failures[hardware.class_id] = failure
         self._make_plan(result)
         if not result.failure:
@@ -156,13 +149,13 @@ class SubjectStudy(Study):
 
     def _others_may_start(self, failure: Failure) -> bool:
         """Returns whether other variants are worth a try where the default does not load."""
-        subject, parts = self.subject, self.subject.parts.values()
+        subject, models = self.subject, self.subject.models.values()
         is_hopeful = failure.kind in (outcome.OUT_OF_MEMORY, outcome.SHORT_CONTEXT) or (
-            failure.whole_variant and any(part.options.model_config_parameters or part.options.tune for part in parts)
+            failure.whole_variant and any(model.model_config_parameters or model.tune for model in models)
         )
-        if not subject.is_triton:
+        if not subject.learns_from_inspection:
             return is_hopeful and self._first_plan.space.is_tuned
-        return is_hopeful and not subject.is_remote and all(part.config.input for part in parts)  # Files must say all.
+        return is_hopeful and subject.is_known_from_files
 
     def proposer_on(self, hardware: Hardware) -> Proposer:
         return self._plan.proposer_on(len(hardware.gpus), has_room=hardware.class_id not in self._without_room)
@@ -181,14 +174,9 @@ class SubjectStudy(Study):
     def named(self, variant: Variant) -> NamedVariant:
         known = self._journal.contents.variants.get(variant_id(self.name, variant))
         if known is None or not known.output_key:  # 0.1.0 gave none.
-            plan = self._plan
-            configs = [launch.config for launch in plan.render(variant)]
-            changes, edits = [], []
-            for member, own in zip(plan.space.members, variant.models, strict=True):
-                changes.append(plan.differences(member, own))
-                edits.append(tuple(one for one in member.changes(own) if one.target != Target.CONFIG))
-            known = known or self._names.name(variant, list(map(model_config.render, configs)), changes)
-            known = replace(known, edits=tuple(edits), output_key=output_key(configs, edits, variant.gpu_count))
+            found = self._plan.describe(variant)
+            known = known or self._names.name(variant, found.configs, found.differences)
+            known = replace(known, edits=tuple(found.edits), output_key=found.output_key)
             self._journal.save([known])
         return known
 
@@ -197,14 +185,14 @@ class SubjectStudy(Study):
             return
         subject, contents = self.subject, self._journal.contents
         self.first_load_s = 0.0 if inspected.failure else inspected.load_s
-        served = earliest_configs(subject, contents) or _configs(inspected)
-        plan = self._plan = Plan(subject, served or None, self._warnings.append)
+        served = earliest_configs(subject, contents) or inspected.configs
+        plan = self._plan = plan_for(subject, served or None, self._warnings.append)
         self.sweep, self.wants_capacity = plan.sweep(subject.context()), plan.wants_capacity
         self.writes_prompts = plan.writes_prompts
         last = next((one for one in reversed(contents.sweeps) if one.subject == subject.name), None)
         self._journal.save([self.sweep] if self.sweep != last else [])
         entries = [entry.member for entry in plan.space.entries]
-        self._names = VariantNames(contents, subject.name, list(subject.parts), entries)
+        self._names = VariantNames(contents, subject.name, list(subject.models), entries)
         self._warnings += [f"Skipped {what}: {reason}." for what, reason in plan.skipped]
         self.named(plan.space.default)
         for proposal, measurement in contents.asked(self.sweep.scope):
@@ -213,17 +201,10 @@ class SubjectStudy(Study):
 
 
 def inspection_key(subject: Subject, hardware: Hardware) -> str:
-    configs = [model_config.render(part.config) for part in subject.parts.values()]
-    return f"{digest(subject.context(), configs)}-{hardware.class_id}"
+    return f"{digest(subject.context(), subject.default_configs())}-{hardware.class_id}"
 
 
-def earliest_configs(subject: Subject, contents: Contents) -> dict[str, ModelConfig]:
+def earliest_configs(subject: Subject, contents: Contents) -> dict[str, str]:
     """A plan rests on the earliest inspection, so that the space is the same whichever hardware class answers first."""
     prefix = inspection_key(subject, Hardware()).partition("-")[0]
-    return _configs(
-        next((one.outcome for key, one in contents.inspections.items() if key.startswith(prefix)), Outcome())
-    )
-
-
-def _configs(inspected: Outcome) -> dict[str, ModelConfig]:
-    return {name: model_config.parse(text) for name, text in inspected.configs.items()}
+    return next((one.outcome.configs for key, one in contents.inspections.items() if key.startswith(prefix)), {})

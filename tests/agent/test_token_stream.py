@@ -4,10 +4,11 @@ import json
 
 import pytest
 
+from tests.support.plans import server_of
 from tritune.agent.load.prompt_source import PromptSource
 from tritune.agent.servers import engine_failures, token_stream
 from tritune.common.language import PromptRow
-from tritune.common.trial import Prompts, Server
+from tritune.common.trial import Prompts
 
 
 def event(content=None, tokens=None, finish=None, has_choice=True):
@@ -75,7 +76,7 @@ def test_an_answer_that_is_not_whole_is_an_error(pieces, words):
 )
 def test_failures_at_start_are_told_apart(line, kind, flag):
     log = ["usage: server [--swap-space if out of memory]", "INFO Loading", line]
-    failure = engine_failures.ended_at_start(Server(engine="vllm"), 1, [log[0], *log[1:2] * 3, line]).failure
+    failure = engine_failures.ended_at_start(server_of("command"), 1, [log[0], *log[1:2] * 3, line]).failure
     assert (failure.kind, failure.flag) == (kind, flag) and line in failure.log
 
 

@@ -18,7 +18,7 @@ from tritune.common.answers import Answer, Answers
 from tritune.common.outcome import Cause, Conditions, Failure, LoadResult, LongestPrompt, Outcome
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.config.load import load
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.plan.subjects import subjects
 from tritune.coordinator.report.results import gather
 from tritune.coordinator.sweep.study import SubjectStudy
 
