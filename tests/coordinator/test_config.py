@@ -116,7 +116,7 @@ def test_no_option_is_silently_ignored():
 
 
 def test_an_option_without_effect_gets_one_line(read, plan):
-    plan(HEAD + "profile_models: a, b\ndcgm_disable: true\ntriton_http_endpoint: x:1\nperf_analyzer_flags: {url: x}")
+    plan(HEAD + "profile_models: m\ndcgm_disable: true\ntriton_http_endpoint: x:1\nperf_analyzer_flags: {url: x}")
     assert len({warning for warning in read.warnings if "has no effect here" in warning}) == 3
 
 

@@ -195,9 +195,7 @@ def test_every_suggestion_is_a_setting_that_can_be_tuned(plan, user, backend):
     lines = "\n".join(suggest(bare.models[0]))
     tuned = plan(lines, model="b")
     assert [one.path for one in tuned.space.members[0].settings] == list(yaml.safe_load(lines)) and not plan.warnings
-    assert ("default_model_filename" in lines) == (backend == "onnxruntime") and not tuned.engine.suggest(
-        tuned.models[0]
-    )
+    assert ("default_model_filename" in lines) == (backend == "onnxruntime") and not suggest(tuned.models[0])
 
 
 WRITTEN = """# Top.
