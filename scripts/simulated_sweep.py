@@ -16,7 +16,7 @@ from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.config.load import load
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE
-from tritune.coordinator.plan.subject import subjects
+from tritune.coordinator.plan.subjects import subjects
 from tritune.coordinator.report.analysis.answer import Analysis
 from tritune.coordinator.report.analysis.gather import gather
 from tritune.coordinator.report.analysis.result import Result

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from tritune.common.engines import title
 from tritune.common.settings import Target
 from tritune.coordinator import words
 from tritune.coordinator.engines.paths import label_of
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.ranking.estimates import Estimate
 from tritune.coordinator.report.analysis import start_command
 from tritune.coordinator.report.analysis.ranking import Ranking
@@ -22,7 +22,7 @@ def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
     count = variant.gpu_count if result.is_triton else ranking.gpus_taken(row.point)
     gpus = f", on {words.plural(count, 'GPU')}" if count else ""
     if result.is_one_engine or not result.is_triton:
-        engine = "its engine" if result.is_triton else title(result.sweep.engine)
+        engine = "its engine" if result.is_triton else ENGINES[result.sweep.engine].title
         return (f"these settings of {engine}: {settings}" if settings else f"no setting of {engine} changed") + gpus
     parts = []
     for index in result.working:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tritune.common.engines import TRITON, title
+from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
 from tritune.common.metrics import METRICS
 from tritune.common.outcome import Evidence, Failure
@@ -19,6 +19,7 @@ from tritune.coordinator.checkpoint.records import (
     Sweep,
     TimeSpent,
 )
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.hold import Hold
@@ -64,7 +65,7 @@ class Result:
 
     @property
     def where_to_look(self) -> str:
-        return f"the log of {title(self.sweep.engine)} (--triton-output-path)"
+        return f"the log of {ENGINES[self.sweep.engine].title} (--triton-output-path)"
 
     @property
     def working(self) -> list[int]:

@@ -14,7 +14,7 @@ from tritune.common.settings import Target
 from tritune.common.trial import Server
 from tritune.coordinator.config.output_paths import BEST
 from tritune.coordinator.engines.registry import ENGINES
-from tritune.coordinator.plan import shared_memory
+from tritune.coordinator.plan.triton import shared_memory
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.analysis.settings import labels_of
 
@@ -63,11 +63,7 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
     words = _words(result, variant, values, f'"$(dirname "$0")/../{BEST}"')
     words += ["--model-control-mode=explicit", *(shlex.quote(f"--load-model={name}") for name in only)] if only else []
     about = " ".join(printable(result.describe(variant)).split())
-    where = "where tritonserver is on PATH"
-    if result.sweep.launch_mode == "docker":
-        where = "inside the image that was measured"
-    elif not result.is_triton:
-        where = "on a host like the agents that measured it. Further arguments go to the server"
+    where = ENGINES[result.sweep.engine].where_it_runs(result.sweep.launch_mode)
     command = " \\\n    ".join([*_with_values(words), '"$@"'])
     checks = "".join(
         f'test -n "${{{name}+set}}" || {{ echo "Set {name} first: tritune does not store its value." >&2; exit 2; }}\n'
