@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tritune.common.metrics import METRICS, OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_TAGS, P99, THROUGHPUT, TOKEN_THROUGHPUT
 from tritune.common.outcome import Failure
@@ -205,13 +205,18 @@ def describe_figures(
     return " and ".join(parts) + (" (overloaded)" if overloaded else "")
 
 
-def describe_settings(named: NamedVariant, shown_apart: re.Pattern[str] = _BATCHING_PATHS) -> str:
+def describe_settings(
+    named: NamedVariant,
+    is_shown_apart: Callable[[str], object] = _BATCHING_PATHS.fullmatch,
+    name_of: Callable[[str], str] = str,
+) -> str:
     """Returns where a variant differs from the default, but for instances and batching, which reports show apart."""
     parts = []
     for label, model, changes in zip(named.labels, named.variant.models, named.changes, strict=True):
         whose = f"{label.rpartition('_config_')[0]}: " if named.labels[1:] else ""
-        written = {path: value for path, value in changes.items() if not shown_apart.fullmatch(path)}
-        own = [f"{path}={_shortened(value or 'unset')}" for path, value in (written | dict(model.settings)).items()]
+        written = {path: value for path, value in changes.items() if not is_shown_apart(path)}
+        values = written | dict(model.settings)
+        own = [f"{name_of(path)}={_shortened(value or 'unset')}" for path, value in values.items()]
         parts += [whose + ", ".join(own)] if own else []
     return "; ".join(parts)
 

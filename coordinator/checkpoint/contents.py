@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tritune.common.errors import InputError
 from tritune.common.points import CRASH, Point, Proposal
-from tritune.coordinator.checkpoint import log, peer, records, upgrade
+from tritune.coordinator.checkpoint import log, records, upgrade
 from tritune.coordinator.checkpoint.measurements import Measurements, Place
+from tritune.coordinator.checkpoint.model_analyzer import reader
 from tritune.coordinator.checkpoint.records import (
     Ending,
     HardwareClass,
@@ -144,16 +145,16 @@ def read(folder: Path, warn: Warn) -> Contents:
     if path.is_file():
         if (found := contents.load(path)).damaged_bytes:
             warn(log.describe_damage(path, found))
-        imported = {sweep.scope for sweep in contents.sweeps if sweep.launch_mode == "imported"}
+        imported = {sweep.scope for sweep in contents.sweeps if sweep.launch_mode == records.IMPORTED}
         rows = (contents.measurements.get(key) for scope in imported for key in contents.roles.get(scope, ()))
-        if hidden := peer.hidden_rows(filter(None, rows)):
+        if hidden := reader.hidden_rows(filter(None, rows)):
             warn(
                 f"An earlier tritune imported different rows into {folder} as one point, which hides {hidden} of them "
                 f"and may misname others. Run `tritune import` on the same file again, with -s {folder}."
             )
-    elif theirs := peer.latest_in(folder):
+    elif theirs := reader.latest_in(folder):
         warn(f"Reading Model Analyzer's {theirs}. `tritune import` would keep its results beside new ones.")
-        translation = peer.translate(theirs)
+        translation = reader.translate(theirs)
         for record in translation.records:
             contents.add(record)
         for warning in translation.warnings:

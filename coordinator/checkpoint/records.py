@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct, field
 
 from tritune.common.digest import digest
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.hardware import Hardware
-from tritune.common.model_config import CONFIG_FILE
 from tritune.common.outcome import Evidence, Failure, Outcome
 from tritune.common.points import Demand, Variant
 from tritune.common.settings import Change, Setting
@@ -19,6 +19,8 @@ from tritune.common.trial import Flag
 from tritune.coordinator.config.invocation import Invocation
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.outputs import Check
+
+IMPORTED = "imported"  # The launch mode of a sweep that Model Analyzer measured.
 
 
 class _Record(Struct, frozen=True, tag_field="type", gc=False):

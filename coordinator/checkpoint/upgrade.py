@@ -8,15 +8,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tritune.common import model_config
 from tritune.common.engines import TRITON
 from tritune.common.input_data import given_shapes
 from tritune.common.metrics import THROUGHPUT
 from tritune.common.outcome import CRASHED, TIMEOUT, Cause, Failure, LoadResult
-from tritune.common.points import Demand, ModelVariant, Point
+from tritune.common.points import Demand, Point
 from tritune.common.trial import Flag
-from tritune.coordinator.checkpoint import peer
-from tritune.coordinator.checkpoint.records import Ending, Measurement, NamedVariant, SentInputs, Sweep
+from tritune.coordinator.checkpoint.records import IMPORTED, Ending, Measurement, NamedVariant, SentInputs, Sweep
+from tritune.coordinator.engines.triton.configs import with_preferred_size
 from tritune.coordinator.ranking.outputs import Check, batch_limits
 
 _Limits = tuple[int, ...]
@@ -94,7 +93,7 @@ def confirms(record: Sweep, ending: Ending | None, has_repeats: bool) -> bool:
     if record.confirms is not None:
         return record.confirms
     was_cut_short = bool(ending.not_measured) if ending else record.hold_s is not None
-    return record.launch_mode == peer.LAUNCH_MODE or was_cut_short or has_repeats
+    return record.launch_mode == IMPORTED or was_cut_short or has_repeats
 
 
 def sent_inputs(record: Sweep, entry: int, measured: Iterable[Point]) -> SentInputs | None:
@@ -104,7 +103,7 @@ def sent_inputs(record: Sweep, entry: int, measured: Iterable[Point]) -> SentInp
     """
     if record.inputs:
         return record.inputs[entry]
-    if record.launch_mode == peer.LAUNCH_MODE or not record.version or record.engine != TRITON:
+    if record.launch_mode == IMPORTED or not record.version or record.engine != TRITON:
         return None
     log = record.traffic[entry] if record.traffic else None
     if f"--input-data={entry}/" in record.client or (log and log.has_inputs):
@@ -126,7 +125,7 @@ class PreferredSizes:
     def variant(self, named: NamedVariant) -> NamedVariant:
         if not any("preferred_batch_size" in text for text in named.configs):
             return named
-        variant = replace(named.variant, models=tuple(map(_with_size, named.variant.models, named.configs)))
+        variant = replace(named.variant, models=tuple(map(with_preferred_size, named.variant.models, named.configs)))
         if batch_limits(variant) != batch_limits(named.variant):
             self._moved[named.output_key, batch_limits(named.variant)].add(batch_limits(variant))
         return replace(named, variant=variant)
@@ -135,11 +134,3 @@ class PreferredSizes:
         """Returns an output check, and a copy for each variant that was checked under another batch limit."""
         moved = self._moved.get((check.settings, check.batch_limits), ())
         return [check, *(replace(check, batch_limits=limits) for limits in moved)]
-
-
-def _with_size(model: ModelVariant, text: str) -> ModelVariant:
-    if model.preferred_size or "preferred_batch_size" not in text:
-        return model
-    config = model_config.parse(text)
-    config.max_batch_size = model.max_batch_size  # Triton may have filled it in.
-    return replace(model, preferred_size=model_config.preferred_size(config))

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from tritune.coordinator import words
-from tritune.coordinator.checkpoint import log, peer
+from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Checkpoint, Contents
+from tritune.coordinator.checkpoint.model_analyzer import reader
 from tritune.coordinator.checkpoint.names import name_class
 from tritune.coordinator.checkpoint.records import (
     HardwareClass,
@@ -24,8 +25,8 @@ from tritune.coordinator.terminal import Terminal
 
 def run(given: argparse.Namespace) -> int:
     terminal, folder = Terminal(), given.checkpoint_directory
-    path = (given.file.is_dir() and peer.latest_in(given.file)) or given.file
-    found = peer.translate(path)  # Before the folder is touched, so that a bad file changes nothing.
+    path = (given.file.is_dir() and reader.latest_in(given.file)) or given.file
+    found = reader.translate(path)  # Before the folder is touched, so that a bad file changes nothing.
     sweeps = [record for record in found.records if isinstance(record, Sweep)]
     keys = {one.key for one in found.measurements}
     with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritune.common import language, model_config
-from tritune.common.engines import TRITON
+from tritune.common.engines import CONFIG_FILE, TRITON
 from tritune.common.errors import InputError
 from tritune.common.model_config import ModelConfig
 from tritune.coordinator import words
@@ -84,7 +84,7 @@ def run(given: argparse.Namespace) -> int:
 
 def _drafts(folder: Path, terminal: Terminal) -> list[_Draft]:
     """Returns the models that no other one calls. One that could not be tuned is left out, with the reason."""
-    if (folder / model_config.CONFIG_FILE).exists():
+    if (folder / CONFIG_FILE).exists():
         raise InputError(f"{folder} is a model's own folder. Give the repository, {folder.absolute().parent}.")
     drafts = []
     for name in sorted(name for name in Repository(str(folder), "tritune init", ()).names if is_model(folder / name)):

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from tritune.common import signals
 from tritune.common.errors import InputError, RunError
-from tritune.coordinator.checkpoint import log, peer
+from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Checkpoint
+from tritune.coordinator.checkpoint.model_analyzer import reader
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.commands.dry_run import show_plan
 from tritune.coordinator.commands.options import read_options
@@ -73,7 +74,7 @@ def sweep(
 ) -> tuple[list[Sweep], Tally]:
     """Measures until all is done or `stop` is set, and writes the results. It then raises what cut it short."""
     folder = Path(options.checkpoint_directory)
-    if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
+    if not (folder / log.FILE_NAME).exists() and (theirs := reader.latest_in(folder)):
         terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
     with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
         with server_writes.watching([subject.server_writes for subject in found]):

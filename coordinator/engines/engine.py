@@ -7,8 +7,9 @@ from pathlib import Path
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.settings import Change
-from tritune.common.trial import Server
+from tritune.common.trial import Flag, Server
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.engines.stored_config import StoredConfig
 from tritune.coordinator.ranking.goal import ModelGoal
 
 
@@ -20,9 +21,12 @@ class Engine(abc.ABC):
     uses_perf_analyzer = False  # Or else only our own clients send it requests.
     counts_tokens = False  # Its users count tokens, and not requests.
     exports_repository = False  # A winner is a model repository, and not only a command.
+    leaves_spare_gpus = False  # A server gets only the GPUs that it needs, and not its whole slot.
+    config_type: type[StoredConfig] = StoredConfig  # Reads a model's config file.
     config_columns: tuple[str, ...] = ()  # The columns of the tables that describe a config, besides its settings.
-    request_counter = ""  # The Prometheus counter of its successful requests, if it has one.
+    request_counter = ""  # The Prometheus counter of the requests that it has answered, if it has one.
     model_label = ""  # The label of that counter which names the model.
+    metrics_port = 0  # Where it always serves that counter. With one, a plan comes with an autoscaling manifest.
     least_replay_s: float  # The shortest stretch of a request log that can overload it.
 
     def __init__(self, name: str) -> None:
@@ -45,6 +49,10 @@ class Engine(abc.ABC):
         """Returns the environment and the words with which a user starts a config."""
 
     @abc.abstractmethod
+    def name_in_metrics(self, model: str, server: Server, changes: Sequence[Change]) -> str:
+        """Returns the value of `model_label` where `command` has started a model, or "" if that is not known."""
+
+    @abc.abstractmethod
     def where_it_runs(self, launch_mode: str) -> str:
         """Returns the end of the sentence "Run it ...", for the script that starts a winner."""
 
@@ -58,9 +66,30 @@ class Engine(abc.ABC):
         """Returns the files that a winner needs in place of the model's own. `config` is its stored text."""
         return {}
 
+    def flags_as_measured(self, flags: tuple[Flag, ...], client: str, hardware: Hardware) -> tuple[Flag, ...]:
+        """Returns the user's flags and those that tritune added. `client` is the text of perf_analyzer's flags."""
+        return flags
+
+    def flags_to_serve_only(self, models: Sequence[str]) -> list[str]:
+        """Returns the flags with which a server starts no other models of its repository."""
+        return []
+
+    @property
+    def batcher_title(self) -> str:
+        """Returns what to call the owner of the settings, for a model that batches by itself."""
+        return self.title
+
     def column_name(self, path: str) -> str:
-        """Returns what a table calls a setting."""
+        """Returns what a table of configs calls a setting."""
         return path
+
+    def has_column(self, path: str) -> bool:
+        """Returns whether `config_columns` show that field of a config file."""
+        return False
+
+    def is_described(self, path: str) -> bool:
+        """Returns whether `StoredConfig.describe` puts that field into words."""
+        return False
 
     def _refuse(self, model: Options, mend: str, **given: object) -> None:
         for name, value in given.items():

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import yaml
 
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.report.analysis import autoscaling
 
 
@@ -13,12 +14,16 @@ from tritune.coordinator.report.analysis import autoscaling
 @pytest.mark.parametrize("scrape_s", [15, 60])
 def test_the_query_counts_the_live_replicas_of_one_namespace_at_any_usual_scrape(tmp_path, scrape_s):
     def replica(namespace, pod, seconds):
-        name = f'{autoscaling.METRIC}{{namespace="{namespace}",pod="{pod}",model="m",version="1"}}'
+        name = f'nv_inference_request_success{{namespace="{namespace}",pod="{pod}",model="m",version="1"}}'
         return {"series": name, "values": f"0+{10 * scrape_s}x{seconds // scrape_s} stale"}
 
     series = [replica("default", "a", 900), replica("default", "b", 900)]
     series += [replica("default", "gone", 480), replica("staging", "a", 900)]
-    asked = {"expr": autoscaling.query("m"), "eval_time": "610s", "exp_samples": [{"labels": "{}", "value": 20}]}
+    asked = {
+        "expr": autoscaling.query(ENGINES["triton"], "m"),
+        "eval_time": "610s",
+        "exp_samples": [{"labels": "{}", "value": 20}],
+    }
     case = {"interval": f"{scrape_s}s", "input_series": series, "promql_expr_test": [asked]}
     (tmp_path / "case.yaml").write_text(yaml.safe_dump({"tests": [case]}))
     done = subprocess.run(["promtool", "test", "rules", tmp_path / "case.yaml"], capture_output=True, text=True)

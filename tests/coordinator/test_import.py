@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from tests.support.strategies import damaged, json_values
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
-from tritune.coordinator.checkpoint import peer
 from tritune.coordinator.checkpoint.contents import Checkpoint
+from tritune.coordinator.checkpoint.model_analyzer import reader
 from tritune.coordinator.checkpoint.records import Measurement, NamedVariant
 
 NO_PDFS = ("--skip-summary-reports", "--skip-detailed-reports")
@@ -243,7 +243,7 @@ def test_a_rate_that_only_the_key_holds_comes_through(user, tritune):
 
 def test_importing_again_repairs_what_an_earlier_release_imported(user, tritune):
     path = bls().save(user)
-    records = peer.translate(path).records
+    records = reader.translate(path).records
     first = next(one.id for one in records if isinstance(one, NamedVariant) and one.name == "bls_config_0")
     with contextlib.closing(Checkpoint(user.folder / "kept", pytest.fail)) as old:
         for record in records:  # They put every row under the members of its variant's first.
@@ -285,7 +285,7 @@ def test_a_bad_file_changes_nothing(user, tritune, data, message):
 
 def test_a_file_past_the_limit_is_refused_unread(user, tritune):
     with (user.folder / "0.ckpt").open("wb") as file:
-        file.truncate((peer.MOST_MB + 1) << 20)
+        file.truncate((reader.MOST_MB + 1) << 20)
     assert "limit of 500 MB" in tritune("import", "0.ckpt", status=2)
 
 
@@ -296,6 +296,6 @@ def test_a_file_past_the_limit_is_refused_unread(user, tritune):
 def test_any_file_gives_records_or_a_clear_error(tmp_path, data):
     (tmp_path / "0.ckpt").write_bytes(data)
     try:
-        assert peer.translate(tmp_path / "0.ckpt").measurements
+        assert reader.translate(tmp_path / "0.ckpt").measurements
     except InputError as error:
         assert "0.ckpt" in str(error)

@@ -52,6 +52,7 @@ class ServerEngine(Engine):
     hints: Mapping[str, str] = {}  # Likewise: what its user can do, where the usual advice does not fit.
 
     counts_tokens = True
+    leaves_spare_gpus = True
     least_replay_s = 10.0  # Its answers take seconds, so it rides out bursts that are shorter.
 
     def version_command(self, words: Sequence[str]) -> Sequence[str]:
@@ -202,6 +203,17 @@ class ServerEngine(Engine):
         words = (word.replace(engines.PORT, USUAL_PORT) for word in server.command)
         environment = {**self.environment, **server.environment}
         return environment, [word.replace(engines.MODEL_PATH, server.model_path) for word in words]
+
+    def name_in_metrics(self, model: str, server: Server, changes: Sequence[Change]) -> str:
+        """Returns the --served-model-name, or else the model's path, as vLLM and SGLang do."""
+        words = self.changed(server, changes).command
+        values = command_line.values_in(self.program, words)
+        if command_line.config_of(self.program, words):  # That file may give a name, and reports do not read it.
+            return ""
+        paths = {values[flag] for flag in ("model", "model-path") if flag in values}
+        has_our_path = paths == {engines.MODEL_PATH} if paths else engines.MODEL_PATH in words
+        name = values.get("served-model-name") or (engines.MODEL_PATH if has_our_path else "")
+        return name.replace(engines.MODEL_PATH, server.model_path)
 
     def where_it_runs(self, launch_mode: str) -> str:
         return "on a host like the agents that measured it. Further arguments go to the server"

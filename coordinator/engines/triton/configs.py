@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf import json_format
+from msgspec.structs import replace
 
 from tritune.common import model_config
 from tritune.common.model_config import KIND_CPU, ModelConfig
@@ -60,6 +61,15 @@ def model_variant_of(config: ModelConfig, key: str, is_default: bool) -> ModelVa
     key = f"{DEFAULT_KEY}-{key}" if is_default else key
     preferred = model_config.preferred_size(config)
     return ModelVariant(instances, config.max_batch_size, batching, delay, key, preferred_size=preferred)
+
+
+def with_preferred_size(model: ModelVariant, text: str) -> ModelVariant:
+    """Returns a variant with the preferred batch size that the text of its config gives, if it has none yet."""
+    if model.preferred_size or "preferred_batch_size" not in text:
+        return model
+    config = model_config.parse(text)
+    config.max_batch_size = model.max_batch_size  # Triton may have filled it in.
+    return replace(model, preferred_size=model_config.preferred_size(config))
 
 
 def placement_of(config: ModelConfig) -> tuple[int, int] | None:

@@ -1,28 +1,35 @@
 """Triton as an `Engine`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tritune.common import model_config
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
-from tritune.common.model_config import CONFIG_FILE
 from tritune.common.settings import Change
-from tritune.common.trial import Server
+from tritune.common.trial import Flag, Server
 from tritune.coordinator.config.options import DECLARED, Options
 from tritune.coordinator.engines.engine import Engine
-from tritune.coordinator.engines.triton import config_text
+from tritune.coordinator.engines.triton import config_text, shared_memory
 from tritune.coordinator.engines.triton.model_files import edited_files
 from tritune.coordinator.engines.triton.paths import changed_server
+from tritune.coordinator.engines.triton.stored_config import TritonConfig
 from tritune.coordinator.ranking.goal import ModelGoal
+
+_IN_COLUMNS = re.compile(r"max_batch_size|dynamic_batching|instance_group(\[\d+\](\.(count|kind|name))?)?")
+_QUEUE_DELAY = "dynamic_batching.max_queue_delay_microseconds"
 
 
 class TritonEngine(Engine):
     title = "Triton"
     uses_perf_analyzer = True
     exports_repository = True
+    config_type = TritonConfig
     config_columns = ("instance_group", "max_batch_size", "batch_limit", "dynamic_batching")
-    request_counter, model_label = "nv_inference_request_success", "model"
+    request_counter, model_label = "nv_inference_request_success", "model"  # It also counts a whole ensemble.
+    metrics_port = 8002
     least_replay_s = 4.0
 
     def check_options(self, name: str, model: Options, sweep: Options) -> None:
@@ -61,3 +68,23 @@ class TritonEngine(Engine):
         server = changed_server(server, changes)
         flags = [f"--{flag.name}={flag.value}" if flag.value else f"--{flag.name}" for flag in server.flags]
         return server.environment, ["tritonserver", f"--model-repository={repository}", *flags]
+
+    def flags_as_measured(self, flags: tuple[Flag, ...], client: str, hardware: Hardware) -> tuple[Flag, ...]:
+        uses_shared_memory = re.search(r"--shared-memory=(?!none)", client)
+        return shared_memory.server_flags(flags, hardware.triton) if uses_shared_memory else flags
+
+    def flags_to_serve_only(self, models: Sequence[str]) -> list[str]:
+        return ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
+
+    def name_in_metrics(self, model: str, server: Server, changes: Sequence[Change]) -> str:
+        return model
+
+    @property
+    def batcher_title(self) -> str:
+        return "its engine"
+
+    def has_column(self, path: str) -> bool:
+        return bool(_IN_COLUMNS.fullmatch(path))
+
+    def is_described(self, path: str) -> bool:
+        return self.has_column(path) or path == _QUEUE_DELAY

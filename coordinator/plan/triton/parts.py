@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tritune.common import completion, model_config
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.errors import InputError
-from tritune.common.model_config import CONFIG_FILE, ModelConfig
+from tritune.common.model_config import ModelConfig
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.output_paths import is_model
 from tritune.coordinator.engines.triton import backends

@@ -16,14 +16,14 @@ from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.engines.member import Member
-from tritune.coordinator.engines.triton import backends, batch_ties
+from tritune.coordinator.engines.triton import backends, batch_ties, shared_memory
 from tritune.coordinator.engines.triton.configs import deciding_outputs, swept_fields
 from tritune.coordinator.engines.triton.model import Launch, Model, Variants
 from tritune.coordinator.engines.triton.settings import render, settings_of, suggest, variants_of
 from tritune.coordinator.plan.files import Bundle, Source
 from tritune.coordinator.plan.loads import entry_of
 from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.triton import checks, shared_memory
+from tritune.coordinator.plan.triton import checks
 from tritune.coordinator.plan.triton.streams import stream_of
 from tritune.coordinator.plan.triton.subject import TritonSubject
 from tritune.coordinator.search.space import Entry, Space

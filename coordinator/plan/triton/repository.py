@@ -7,8 +7,9 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from tritune.common import model_config
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.errors import InputError, suggest
-from tritune.common.model_config import CONFIG_FILE, MOST_CONFIG_MB, ModelConfig
+from tritune.common.model_config import MOST_CONFIG_MB, ModelConfig
 from tritune.common.text import read_text
 from tritune.common.tree import is_plain_name
 from tritune.coordinator.plan.files import Source, walk

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tritune.common import completion, model_config
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.errors import suggest
 from tritune.common.hardware import Hardware
-from tritune.common.model_config import CONFIG_FILE, ModelConfig
+from tritune.common.model_config import ModelConfig
 from tritune.common.trial import Docker, Flag, ModelSetup, Server, flag_values
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import Options

@@ -36,7 +36,7 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     if where and offer is economics.cheapest(offers) and sum(one.cost_per_million is not None for one in offers) > 1:
         where += ", the cheapest hardware"
     name = result.in_prose(ranking, row)
-    if result.is_running_server:
+    if not result.engine.is_started:
         headline = f"The server does best with {words.load_in_words(row.point.demands)}{_giving(result, row)}"
     elif ranking.has_repeats and not result.is_confirmed(row):
         headline = f"No config is confirmed yet. The best so far{where} is {name}"
@@ -52,7 +52,7 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
         headline = f"Deploy {name}{where}{reason}"
     if cost := deployment.short_cost(offer):
         headline += f". {cost}"
-    if not result.is_confirmed(row) and (result.is_running_server or not ranking.has_repeats):
+    if not result.is_confirmed(row) and (not result.engine.is_started or not ranking.has_repeats):
         headline += " (not confirmed)"
     return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline)
 

@@ -43,10 +43,11 @@ def sentences(result: Result, offer: Offer) -> Iterator[str]:
         f"{autoscaling.threshold(rate):g} a second" + (f" of {name}" if result.is_shared else "")
         for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
     )
-    counter = f"Triton's {autoscaling.METRIC}" if result.is_triton else "the count of requests"
+    engine = result.engine
+    counter = f"{engine.title}'s {engine.request_counter}" if engine.request_counter else "the count of requests"
     yield f"Add replicas when {counter} rises by more than {rates} for each replica."
     if plan.is_too_sudden:
-        mend = "the autoscaling manifest keeps" if result.is_triton else "keep"
+        mend = "the autoscaling manifest keeps" if engine.metrics_port else "keep"
         yield f"The log's peak is over before an autoscaler would see it, so {mend} those replicas running."
 
 

@@ -65,7 +65,7 @@ def _offer(result: Result, ranking: Ranking, options: ReportOptions) -> Offer:
     capacity, price = capacity_of(ranking), options.prices_per_hour.get(ranking.name)
     if capacity is None:
         return Offer(ranking, None, None, None, None, None, (), price)
-    if price is not None and not result.is_triton and (taken := ranking.gpus_taken(ranking.featured.point)):
+    if price is not None and result.engine.leaves_spare_gpus and (taken := ranking.gpus_taken(ranking.featured.point)):
         price *= taken / max(taken, len(ranking.hardware.gpus))  # Further replicas take the slot's other GPUs.
     figures, demands = totals(ranking.featured), capacity.row.point.demands
     sizes = (demand.batch_size for demand in demands)

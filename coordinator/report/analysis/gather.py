@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from tritune.common.errors import InputError
 from tritune.common.outcome import Outcome
 from tritune.common.points import Proposal, Variant
 from tritune.coordinator import words
@@ -13,6 +14,8 @@ from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.histories import HistoryBuilder
 from tritune.coordinator.checkpoint.records import Measurement, NamedVariant, Sweep
 from tritune.coordinator.config.options.report import ReportOptions
+from tritune.coordinator.engines.engine import Engine
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.outputs import OutputFindings
@@ -20,11 +23,12 @@ from tritune.coordinator.ranking.verdict import judge, judge_again
 from tritune.coordinator.report.analysis import economics, rerun
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
-from tritune.coordinator.report.analysis.triton_config import USUAL_PATHS
 
 
 def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal | None = None) -> Result:
     """Returns a sweep's results, ranked under its own goal unless another is given."""
+    if (engine := ENGINES.get(sweep.engine)) is None:
+        raise InputError(f"'{sweep.subject}' was measured on {sweep.engine}, which only a later tritune knows.")
     goal = goal or sweep.goal
     classes = {one.hardware for _, one in contents.asked(sweep.scope)} & contents.classes.keys()
     if not any(contents.classes[class_id].hardware.gpus for class_id in classes):
@@ -69,13 +73,14 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
             first_crash=first_crash.get(class_id, ""),
             goal=goal,
         )
-        ranking.twins = _twins_of_default(ranking, variants)
+        ranking.twins = _twins_of_default(engine, ranking, variants)
         ranking.capacity = _capacity_of(contents, sweep, ranking, passed_over)
         rankings.append(ranking)
 
     failures = (one.outcome.failure for own in measurements.values() for one in own.values())
     result = Result(
         sweep=sweep,
+        engine=engine,
         goal=goal,
         variants=variants,
         rankings=sorted(rankings, key=_merit, reverse=True),
@@ -116,8 +121,8 @@ def _merit(ranking: Ranking) -> tuple[Standing, float, float]:
     return min(best.standing, Standing.DOUBTFUL), -ranking.goal.excess(best.figures), best.score
 
 
-def _twins_of_default(ranking: Ranking, variants: dict[Variant, NamedVariant]) -> frozenset[Variant]:
-    """Returns the variants that Triton serves just as it serves the default, once it has completed both configs."""
+def _twins_of_default(engine: Engine, ranking: Ranking, variants: dict[Variant, NamedVariant]) -> frozenset[Variant]:
+    """Returns the variants that are served just as the default is, once the server has completed both configs."""
     if (default := ranking.verdict.default) is None or default.point.variant in ranking.history.crashes:
         return frozenset()
 
@@ -129,7 +134,7 @@ def _twins_of_default(ranking: Ranking, variants: dict[Variant, NamedVariant]) -
     def is_twin(row: Estimate) -> bool:
         variant = row.point.variant
         paths = (path for changes in variants[variant].changes for path in changes)
-        is_alike = all(map(USUAL_PATHS.fullmatch, paths)) and as_served(row) == as_served(default)
+        is_alike = all(map(engine.has_column, paths)) and as_served(row) == as_served(default)
         return not variant.is_default and (is_alike or variant.configs == default.point.variant.configs)
 
     return frozenset(variant for variant, rows in ranking.verdict.by_variant.items() if is_twin(rows[0]))

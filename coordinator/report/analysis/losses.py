@@ -7,6 +7,7 @@ from tritune.common.outcome import FELL_BEHIND
 from tritune.common.points import Point
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Contents
+from tritune.coordinator.checkpoint.records import IMPORTED
 from tritune.coordinator.ranking.regressions import risen_error_rate
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
@@ -24,7 +25,7 @@ def lost_model(name: str, new: Contents, result: Result | None) -> str:
         return f"{name} could not be measured: {failure.message}"
     if ending or result:
         return f"{name} has no results: its sweep ended before the first."
-    if any(sweep.hold_s is None and sweep.launch_mode != "imported" for sweep in new.latest_sweeps().values()):
+    if any(sweep.hold_s is None and sweep.launch_mode != IMPORTED for sweep in new.latest_sweeps().values()):
         return f"{name} has no results, and a checkpoint of 0.1.0 does not say whether it failed to load."
     return ""
 

@@ -104,9 +104,8 @@ def _versions(result: Result, ranking: Ranking) -> str:
     if result.is_imported:
         return "Triton Model Analyzer measured this, and records no versions."
     found = ranking.hardware
-    versions = {"Triton": found.triton, "perf_analyzer": found.perf_analyzer} if result.is_triton else {}
-    versions |= {"": found.engine, "NVIDIA driver": found.driver, "tritune": result.sweep.version}
-    known = [f"{name} {version}".strip() for name, version in versions.items() if version]
+    others = {"NVIDIA driver": found.driver, "tritune": result.sweep.version}
+    known = [*result.engine.versions(found), *(f"{name} {version}" for name, version in others.items() if version)]
     return f"{', '.join(known)}." if known else "They were not recorded."
 
 
@@ -123,10 +122,10 @@ def _inputs_of(result: Result, ranking: Ranking, entry: int) -> str:
         source = "It was not recorded whether they were real or made up."
     else:
         source = "They are made up, not real requests."
-    if not result.is_triton or (sent and sent.are_prompts):
+    if sent and sent.are_prompts:
         return source
     index = [model.name for model in sweep.models].index(sweep.entries[entry])
-    if not (tensors := result.configs.describe_inputs(ranking, index, sent)):
+    if not (tensors := result.configs.completed(ranking, index).describe_inputs(sent.sizes if sent else {})):
         return source
     batch = f"a batch of {demand.batch_size}, and each item has " if demand.batch_size > 1 else ""
     return f"{source} Each request has {batch}{words.in_a_sentence(tensors)}."

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tritune.common.engines import TRITON
 from tritune.common.errors import InputError
 from tritune.common.metrics import METRICS
 from tritune.common.outcome import Evidence, Failure
 from tritune.common.points import Variant
 from tritune.coordinator import words
-from tritune.coordinator.checkpoint import peer, upgrade
+from tritune.coordinator.checkpoint import upgrade
 from tritune.coordinator.checkpoint.records import (
+    IMPORTED,
     Ending,
     Measurement,
     NamedVariant,
@@ -19,17 +19,18 @@ from tritune.coordinator.checkpoint.records import (
     Sweep,
     TimeSpent,
 )
-from tritune.coordinator.engines.registry import ENGINES
+from tritune.coordinator.engines.engine import Engine
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.hold import Hold
+from tritune.coordinator.report.analysis.configs import Configs
 from tritune.coordinator.report.analysis.ranking import Ranking
-from tritune.coordinator.report.analysis.triton_config import TritonConfigs
 
 
 @dataclass
 class Result:
     sweep: Sweep
+    engine: Engine
     goal: Goal
     variants: dict[Variant, NamedVariant]
     rankings: list[Ranking]  # The first is the answer: the cheapest class where prices were given, or else the best.
@@ -47,17 +48,8 @@ class Result:
         return len(self.sweep.entries) > 1
 
     @property
-    def is_triton(self) -> bool:
-        return self.sweep.engine == TRITON
-
-    @property
-    def is_running_server(self) -> bool:
-        """Returns whether an engine was measured as it ran, so that there is no config to choose, only a load."""
-        return not (self.is_triton or self.sweep.command)
-
-    @property
     def is_imported(self) -> bool:
-        return self.sweep.launch_mode == peer.LAUNCH_MODE
+        return self.sweep.launch_mode == IMPORTED
 
     @property
     def is_one_engine(self) -> bool:
@@ -65,7 +57,7 @@ class Result:
 
     @property
     def where_to_look(self) -> str:
-        return f"the log of {ENGINES[self.sweep.engine].title} (--triton-output-path)"
+        return f"the log of {self.engine.title} (--triton-output-path)"
 
     @property
     def working(self) -> list[int]:
@@ -96,6 +88,10 @@ class Result:
         is_known = ranking.hardware.gpus or ranking.hardware.cores
         return f"{self.sweep.subject} on {ranking.name}" if is_known else self.sweep.subject
 
+    def gpu_count(self, ranking: Ranking, row: Estimate) -> int:
+        """Returns the number of GPUs that a config takes, or 0 if it takes whatever its slot has."""
+        return ranking.gpus_taken(row.point) if self.engine.leaves_spare_gpus else row.point.variant.gpu_count
+
     def name_of(self, row: Estimate) -> str:
         return self.variants[row.point.variant].name
 
@@ -112,8 +108,8 @@ class Result:
         return f" for {self.sweep.entries[entry]}" if is_own else ""
 
     @functools.cached_property
-    def configs(self) -> TritonConfigs:
-        return TritonConfigs(self.sweep, self.variants, self.default)
+    def configs(self) -> Configs:
+        return Configs(self.engine, self.sweep, self.variants, self.default)
 
     def unrankable(self) -> InputError | None:
         """Returns an error if an objective was read nowhere, which would make every config a tie."""

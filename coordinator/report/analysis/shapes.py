@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tritune.common.outcome import Stage
 from tritune.common.points import ModelVariant
+from tritune.coordinator.engines.stored_config import StoredConfig
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
 
@@ -29,7 +30,7 @@ def findings(result: Result, ranking: Ranking) -> list[Finding]:
     rankings = [one for one in (ranking, ranking.capacity) if one]
     for index in (index for index in result.working if not result.sweep.models[index].is_engine):
         name = result.sweep.models[index].name
-        inputs = " and ".join(f"'{one}'" for one in result.configs.inputs_of_any_shape(ranking, index))
+        inputs = " and ".join(f"'{one}'" for one in result.configs.completed(ranking, index).inputs_of_any_shape())
         if not inputs:
             continue
         telling = [
@@ -38,7 +39,7 @@ def findings(result: Result, ranking: Ranking) -> list[Finding]:
             for (point, _), measurement in one.measurements.items()
             for stage in measurement.outcome.stages
             if stage.model == name
-            and _is_held_apart(stage, point.variant.models[index], result.configs.largest_batch(point.variant, index))
+            and _is_held_apart(stage, point.variant.models[index], result.configs.of(point.variant)[index])
         ]
         if telling:
             stage, variant = max(telling, key=lambda pair: pair[0].requests)
@@ -55,8 +56,9 @@ def findings(result: Result, ranking: Ranking) -> list[Finding]:
     return found
 
 
-def _is_held_apart(stage: Stage, variant: ModelVariant, largest_batch: int) -> bool:
+def _is_held_apart(stage: Stage, variant: ModelVariant, config: StoredConfig) -> bool:
     """Returns whether requests waited for several executions, and batches stayed small all the same."""
+    largest_batch = config.largest_batch(variant)
     if not (stage.requests >= _FEWEST_REQUESTS and stage.mean_batch and stage.compute_ms and variant.batch_limit > 1):
         return False
     has_waited = stage.queue_ms - variant.delay_us / 1000 > _EXECUTIONS_WAITED * stage.compute_ms

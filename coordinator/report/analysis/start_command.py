@@ -10,11 +10,9 @@ from msgspec.structs import replace
 from tritune.common.errors import printable
 from tritune.common.points import Variant
 from tritune.common.secrets import MARK, Secrets
-from tritune.common.settings import Target
+from tritune.common.settings import Change, Target
 from tritune.common.trial import Server
 from tritune.coordinator.config.output_paths import BEST
-from tritune.coordinator.engines.registry import ENGINES
-from tritune.coordinator.plan.triton import shared_memory
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.analysis.settings import labels_of
 
@@ -61,9 +59,10 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
     `values` are those of the user's variables, where they are known. With `only`, no other models are started.
     """
     words = _words(result, variant, values, f'"$(dirname "$0")/../{BEST}"')
-    words += ["--model-control-mode=explicit", *(shlex.quote(f"--load-model={name}") for name in only)] if only else []
+    if only:
+        words += map(shlex.quote, result.engine.flags_to_serve_only(only))
     about = " ".join(printable(result.describe(variant)).split())
-    where = ENGINES[result.sweep.engine].where_it_runs(result.sweep.launch_mode)
+    where = result.engine.where_it_runs(result.sweep.launch_mode)
     command = " \\\n    ".join([*_with_values(words), '"$@"'])
     checks = "".join(
         f'test -n "${{{name}+set}}" || {{ echo "Set {name} first: tritune does not store its value." >&2; exit 2; }}\n'
@@ -72,28 +71,39 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
     return f"#!/bin/sh\n# Written by tritune. It serves {about}.\n# Run it {where}.\n{checks}exec {command}\n".encode()
 
 
-def _words(result: Result, variant: Variant, values: Mapping[str, str], repository: str) -> list[str]:
-    flags, names = result.sweep.server_flags or (), result.sweep.server_variables
-    if re.search(r"--shared-memory=(?!none)", result.sweep.client):
-        flags = shared_memory.server_flags(flags, result.rankings[0].hardware.triton)
+def name_in_metrics(result: Result, variant: Variant, model: str) -> str:
+    """Returns what a model is called in the metrics of the server that the command starts, or "" if that is unknown."""
+    name = result.engine.name_in_metrics(model, *_server(result, variant, {}))
+    return "" if MARK.search(name) else name
+
+
+def _server(result: Result, variant: Variant, values: Mapping[str, str]) -> tuple[Server, list[Change]]:
+    """Returns the default's server without its secrets, and what the variant changes of it."""
+    sweep, names = result.sweep, result.sweep.server_variables
+    flags = result.engine.flags_as_measured(sweep.server_flags or (), sweep.client, result.rankings[0].hardware)
     server = Server(
         flags=flags,
         environment={name: values.get(name, _FROM_THE_SHELL) for name in names},
-        command=result.sweep.command,
-        model_path=result.sweep.model_path,
+        command=sweep.command,
+        model_path=sweep.model_path,
     )
     hidden = Secrets().hide_server(server, os.environ)  # A checkpoint of an earlier release may hold secrets too.
     variables_kept = {name: _FROM_THE_SHELL if MARK.search(one) else one for name, one in hidden.environment.items()}
     server = replace(hidden, environment=variables_kept)
     edits = [edit for own in result.variants[variant].edits for edit in own]
     # A tuned variable is given its value even where that is the default's, as the shell may have another.
-    for model, own in zip(result.sweep.models, variant.models, strict=True):
+    for model, own in zip(sweep.models, variant.models, strict=True):
         choices = (setting.choice(labels_of(model, own)[setting.path]) for setting in model.settings)
         edits = [one for choice in choices for one in choice.changes if one.target == Target.ENVIRONMENT] + edits
+    return server, edits
+
+
+def _words(result: Result, variant: Variant, values: Mapping[str, str], repository: str) -> list[str]:
+    server, edits = _server(result, variant, values)
     unset = dict.fromkeys(
         f"-u {one.keys[0]}" for one in edits if one.target == Target.ENVIRONMENT and one.value is None
     )
-    environment, words = ENGINES[result.sweep.engine].command(server, edits, _REPOSITORY)
+    environment, words = result.engine.command(server, edits, _REPOSITORY)
     variables = [
         shlex.quote(f"{name}={value}") if value != _FROM_THE_SHELL else f'{name}="${{{name}?}}"'
         for name, value in environment.items()

@@ -73,7 +73,7 @@ def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
         else [GPU_MEMORY if GPU_MEMORY in figures else RAM]
     )
     tags += [PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []
-    if not result.is_triton:  # Its users count tokens, not requests.
+    if result.engine.counts_tokens:
         tags = [tag for tag in tags if tag not in (THROUGHPUT, P99)] + [words.BETWEEN_TOKENS, TOKENS_PER_USER]
         tags = [*(tag for _, tag, _ in result.goal.terms()), *(one.tag for _, one in result.goal.limits()), *tags]
     return [tag for tag in dict.fromkeys(tags) if tag in figures][:5]

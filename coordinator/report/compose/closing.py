@@ -30,7 +30,7 @@ def _on_one_class(answer: Answer) -> Iterator[Block]:
 
 def _config(answer: Answer) -> Iterator[Block]:
     result, best = answer.result, answer.best
-    if not result.is_running_server:
+    if result.engine.is_started:
         yield Text(f"{result.variants[answer.ranking.variant_of(best.row)].name} has {best.description}.")
     for model, lines in answer.config_changes.items():
         yield Code([f"{model}: {line}" for line in lines] if len(result.sweep.models) > 1 else lines)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.metrics import (
     AVERAGE_LATENCY,
     GPU_MEMORY,
@@ -152,35 +153,40 @@ def _name_of_reading(repeat: int, is_counted: bool) -> str:
 
 
 def _reproduce(assessed: Assessment) -> Iterator[Block]:
-    result, ranking, row = assessed.result, assessed.ranking, assessed.row
-    hardware = ranking.hardware
-    if not result.is_triton:
-        if lines := start_command.printed_lines(result, row.point.variant):
-            yield Heading("The command that starts it")
-            yield Code(lines)
-        return
+    result, variant = assessed.result, assessed.row.point.variant
+    if result.engine.uses_perf_analyzer:
+        yield from _by_hand(result, assessed.ranking, assessed.row)
+    if result.engine.exports_repository:
+        yield Heading("The full config")
+        for model, lines in result.configs.lines(variant, assessed.ranking).items():
+            yield Code([f"# {model}/{CONFIG_FILE}", *lines])
+        if assessed.other_changes:
+            yield Code(assessed.other_changes)
+    elif lines := start_command.printed_lines(result, variant):
+        yield Heading("The command that starts it")
+        yield Code(lines)
+
+
+def _by_hand(result: Result, ranking: Ranking, row: Estimate) -> Iterator[Block]:
+    """Yields the commands of perf_analyzer that repeat a measurement."""
     # Our own client has no command to give, and a hold's is for a part of it.
     readings = (one for one in reversed(ranking.behind(row.point)) if one.repeat < FIRST_HOLD)
-    if commands := next(filter(None, (result.evidence(one).commands for one in readings)), ()):
-        yield Heading("To measure it again by hand")
-        driver = f", driver {hardware.driver}" if hardware.driver else ""
-        server = f" Triton also had: {result.sweep.server}" if result.sweep.server else ""
-        how = (
-            "The intervals are the microseconds between requests."
-            if row.point.is_open_loop
-            else "Of two concurrencies, the first is only a lead-in."
-            if re.search(r"--concurrency-range=\d+:", " ".join(commands))
-            else "tritune leaves the start of the load out. Raise the measurement interval to make it count for little."
-        )
-        yield Text(
-            f"Triton {hardware.triton}, perf_analyzer {hardware.perf_analyzer}, tritune "
-            f"{result.sweep.version}{driver}; launch mode "
-            f"{result.sweep.launch_mode}. Serve the config below, and put in your own address and input files. "
-            f"{how}{server}"
-        )
-        yield Code(commands)
-    yield Heading("The full config")
-    for model, lines in result.configs.lines(row.point.variant, ranking).items():
-        yield Code([f"# {model}/config.pbtxt", *lines])
-    if assessed.other_changes:
-        yield Code(assessed.other_changes)
+    if not (commands := next(filter(None, (result.evidence(one).commands for one in readings)), ())):
+        return
+    yield Heading("To measure it again by hand")
+    versions = [*result.engine.versions(ranking.hardware), f"tritune {result.sweep.version}"]
+    if ranking.hardware.driver:
+        versions.append(f"driver {ranking.hardware.driver}")
+    server = f" {result.engine.title} also had: {result.sweep.server}" if result.sweep.server else ""
+    how = (
+        "The intervals are the microseconds between requests."
+        if row.point.is_open_loop
+        else "Of two concurrencies, the first is only a lead-in."
+        if re.search(r"--concurrency-range=\d+:", " ".join(commands))
+        else "tritune leaves the start of the load out. Raise the measurement interval to make it count for little."
+    )
+    yield Text(
+        f"{', '.join(versions)}; launch mode {result.sweep.launch_mode}. Serve the config below, and put in your own "
+        f"address and input files. {how}{server}"
+    )
+    yield Code(commands)

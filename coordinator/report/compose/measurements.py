@@ -13,7 +13,6 @@ from tritune.coordinator.checkpoint.records import Measurement
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.analysis.settings import settings_of
-from tritune.coordinator.report.analysis.triton_config import QUEUE_DELAY_PATH
 
 FILE_NAME = "measurements.csv"
 Row = dict[str, Any]
@@ -36,7 +35,7 @@ def _parts(result: Result) -> Iterator[tuple[Row, Row, Row, Row]]:
     readings = {
         one.key: (ranking, point, one) for ranking in sources for (point, _), one in ranking.measurements.items()
     }
-    written = [path for path in result.configs.other_swept_paths() if result.is_triton and path != QUEUE_DELAY_PATH]
+    written = [path for path in result.configs.other_swept_paths() if not result.engine.is_described(path)]
     variants = {point.variant for _, point, _ in readings.values()}
     settings = {variant: _settings(result, variant, written) for variant in variants}
     for number, (ranking, point, one) in enumerate(sorted(readings.values(), key=lambda found: found[2].time), 1):

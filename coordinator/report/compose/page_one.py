@@ -55,7 +55,7 @@ def _decision(answer: Answer) -> Iterator[Block]:
 
 def _what_it_is(answer: Answer) -> Iterator[str]:
     result, best = answer.result, answer.best
-    if result.is_running_server:
+    if not result.engine.is_started:
         yield f"The server at {result.sweep.url} was measured as it was running, so only its load was searched."
         return
     if answer.decision.kind == KEEP_DEFAULT and (best.is_confirmed or not answer.ranking.has_repeats):
@@ -104,7 +104,7 @@ def _gains(answer: Answer) -> Iterator[Block]:
 
 
 def _gives(result: Result, ranking: Ranking, row: Estimate) -> str:
-    name = "the server" if result.is_running_server else result.in_prose(ranking, row)
+    name = result.in_prose(ranking, row) if result.engine.is_started else "the server"
     return f"With {words.load_in_words(row.point.demands)}, {name} {_serves(result, row)}."
 
 
@@ -181,7 +181,7 @@ def _what_was_measured(analysis: Analysis, answer: Answer) -> Iterator[Block]:
 
 def _terms(result: Result, ranking: Ranking) -> Iterator[str]:
     yield "A config is one set of serving settings."
-    if result.is_triton and not result.is_one_engine:
+    if not result.is_one_engine:
         yield (
             "An instance is one loaded copy of the model. Dynamic batching lets the server join requests into batches."
         )

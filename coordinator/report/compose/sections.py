@@ -47,8 +47,8 @@ def config_table(configs: Sequence[Assessment]) -> Table:
         result, ranking, row = assessed.result, assessed.ranking, assessed.row
         variant, placement = row.point.variant, ranking.behind(row.point)[-1].outcome.placement
         model_variants = [variant.models[index] for index in result.working]
-        in_sequence = [result.configs.is_sequence(variant, index) for index in result.working]
-        tuned = words.describe_settings(result.variants[variant]).replace(", ", "\n").replace("; ", "\n")
+        in_sequence = [result.configs.of(variant)[index].is_sequence() for index in result.working]
+        tuned = words.describe_settings(result.variants[variant], name_of=result.engine.column_name)
         batching = [
             "\n".join(result.sweep.models[index].name for index in result.working) if result.working[1:] else "",
             "\n".join(
@@ -59,7 +59,7 @@ def config_table(configs: Sequence[Assessment]) -> Table:
         ]
         lines.append([
             result.name_of(row).replace(",", ",\n") if result.is_shared else result.name_of(row),
-            tuned if result.is_triton else tuned.replace("flag:", ""),
+            tuned.replace(", ", "\n").replace("; ", "\n"),
             *([""] * len(batching) if result.is_one_engine else batching),
             cells.load_cell(row),
             *(cells.figure(row, tag).replace(" (", "\n(") for tag in tags),  # So that names need not break.

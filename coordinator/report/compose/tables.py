@@ -33,6 +33,7 @@ from tritune.coordinator.report.document import Table
 _GPU_TAGS = (GPU_MEMORY, GPU_UTILIZATION, GPU_POWER)
 _TOKEN_TAGS = ("inter_token_latency_p99", "time_to_first_token_p99", TOKEN_THROUGHPUT)
 _ENGINE_TAGS = (TOKENS_PER_GPU, TOKENS_PER_USER, INPUT_TOKENS, OUTPUT_TOKENS, CACHE_HITS)
+_CONFIG_FIELDS = ("instance_group", "max_batch_size", "batch_limit", "dynamic_batching")  # Not every engine has them.
 _SWEPT = "swept/"
 
 
@@ -83,13 +84,14 @@ def tables(results: list[Result], options: ReportOptions, warn: Callable[[str], 
         ),
         *dict.fromkeys(_SWEPT + path for result in results for path in result.configs.other_swept_paths()),
     ]
-    is_triton = any(result.is_triton for result in results)
-    variant = ["batch_size", *loads, "model_config_path", *(["instance_group"] if is_triton else [])]
+    offered = {column for result in results for column in result.engine.config_columns}
+    instances, batch = ([column] if column in offered else [] for column in ("instance_group", "max_batch_size"))
+    variant = ["batch_size", *loads, "model_config_path", *instances]
     for name, given, usual, content in (
         (
             options.filename_model_inference,
             options.inference_output_fields,
-            [*variant, *(["max_batch_size"] if is_triton else []), "satisfies_constraints", THROUGHPUT, P99, *extras],
+            [*variant, *batch, "satisfies_constraints", THROUGHPUT, P99, *extras],
             lines,
         ),
         (
@@ -157,7 +159,7 @@ def _cell(line: _Line, field: str) -> str:
             label for label, model in zip(named.labels, models, strict=True) if model.name not in result.sweep.entries
         ]
         return f"{named.name}: {', '.join(members)}" if members else named.name
-    if field in ("instance_group", "max_batch_size", "batch_limit", "dynamic_batching") and not result.is_triton:
+    if field in _CONFIG_FIELDS and field not in result.engine.config_columns:
         return ""
     if field == "instance_group":
         placement = line.ranking.behind(row.point)[-1].outcome.placement

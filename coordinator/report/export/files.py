@@ -115,7 +115,7 @@ def _write_tables(results: list[Result], options: ReportOptions, output: Output,
 def _for_serving(analyses: list[Analysis], root: Path) -> Iterator[tuple[str, Path]]:
     """Yields a label and a path for the model repository and the scripts that serve the winners."""
     winners = [one.result for one in analyses if one.answer.best.is_winner]
-    if any(result.is_triton for result in winners) and (root / BEST).is_dir():
+    if any(result.engine.exports_repository for result in winners) and (root / BEST).is_dir():
         yield "Serve", root / BEST
     scripts = (root / COMMANDS / safe_name(f"{result.sweep.subject}.sh") for result in winners)
     yield from (("Start", script) for script in scripts if script.is_file())

@@ -8,30 +8,31 @@ from tritune.coordinator.report.analysis.autoscaling import NAMESPACE, query, th
 from tritune.coordinator.report.analysis.capacity import UPPER
 from tritune.coordinator.report.analysis.economics import Offer
 from tritune.coordinator.report.analysis.result import Result
+from tritune.coordinator.report.analysis.start_command import name_in_metrics
 
 _PROMETHEUS = "http://prometheus-operated.monitoring.svc:9090"
 _LONGEST_NAME = 54  # KEDA puts "keda-hpa-" before it, and a name may have 63 characters.
 _FEWEST_REPLICAS = 2  # So that one may be lost.
-_HEADER = """# Written by tritune. Before you apply it, set scaleTargetRef.name to your Triton's Deployment,
+_HEADER = """# Written by tritune. Before you apply it, set scaleTargetRef.name to your {title}'s Deployment,
 # the namespace (in metadata and in each query) to that Deployment's, and serverAddress to the Prometheus that scrapes
-# its port 8002 at least once a minute.
+# its port {port} at least once a minute.
 """
 _ONLY_A_BOUND = "# The threshold rests on a bound, and not on a measured capacity: it may be too low.\n"
 
 
 def manifest(result: Result, offer: Offer) -> bytes | None:
-    """Returns the manifest for a Triton. There is none without a target, or where the plan may be too small."""
-    plan, capacity = offer.deployment, offer.capacity
-    if not (plan and capacity) or capacity.bound == UPPER or not result.is_triton:
+    """Returns the manifest, if the engine has a port for metrics and there is a plan that cannot be too small."""
+    engine, plan, capacity = result.engine, offer.deployment, offer.capacity
+    if not (plan and capacity) or capacity.bound == UPPER or not engine.metrics_port:
         return None
-    name = re.sub(r"[^a-z0-9]+", "-", result.sweep.subject.lower())[:_LONGEST_NAME].strip("-") or "triton"
+    name = re.sub(r"[^a-z0-9]+", "-", result.sweep.subject.lower())[:_LONGEST_NAME].strip("-") or engine.name
     triggers = [
         {
             "type": "prometheus",
             "metricType": "AverageValue",  # The sum is divided among the replicas.
             "metadata": {
                 "serverAddress": _PROMETHEUS,
-                "query": query(model),
+                "query": query(engine, name_in_metrics(result, offer.ranking.featured.point.variant, model)),
                 "threshold": f"{threshold(rate):.10g}",
                 "ignoreNullValues": "false",  # Or KEDA takes an empty result for no traffic, and scales in.
             },
@@ -49,5 +50,7 @@ def manifest(result: Result, offer: Offer) -> bytes | None:
             "triggers": triggers,
         },
     }
-    header = _HEADER + _ONLY_A_BOUND if capacity.bound else _HEADER
+    header = _HEADER.format(title=engine.title, port=engine.metrics_port)
+    if capacity.bound:
+        header += _ONLY_A_BOUND
     return (header + yaml.safe_dump(document, sort_keys=False, width=1000)).encode()

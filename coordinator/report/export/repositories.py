@@ -5,13 +5,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from tritune.common import model_config
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.errors import InputError
-from tritune.common.model_config import CONFIG_FILE, ModelConfig
 from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, COMMANDS
-from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.triton import beside
 from tritune.coordinator.plan.triton.repository import model_files
@@ -37,7 +35,7 @@ def check_output_repository(options: ReportOptions, models: Iterable[str]) -> No
 
 def write_variants(results: list[Result], options: ReportOptions, output: Output) -> None:
     current = {}
-    results = [result for result in results if result.is_triton]
+    results = [result for result in results if result.engine.exports_repository]
     for result in results:
         for variant, named in result.variants.items():
             ranking = next((one for one in result.rankings if variant in one.history.by_variant), result.rankings[0])
@@ -47,7 +45,7 @@ def write_variants(results: list[Result], options: ReportOptions, output: Output
         if path not in current and _is_ours(path):
             output.write_elsewhere(path, None)
     for path, config in current.items():
-        output.write_elsewhere(path, _text(config))
+        output.write_elsewhere(path, _SIGNATURE + config.text.encode())
 
 
 def write_best(results: list[Result], options: ReportOptions, output: Output) -> list[str]:
@@ -57,7 +55,7 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
     for result in results:
         if result.sweep.command and (variant := result.rankings[0].to_serve):
             _write_script(result, variant, options, [], output)
-    results = [result for result in results if result.is_triton]
+    results = [result for result in results if result.engine.exports_repository]
     winners = {model.name for one in results if one.rankings[0].to_serve for model in one.sweep.models}
     for result in results:
         ranking, subject = result.rankings[0], result.sweep.subject
@@ -73,9 +71,7 @@ def write_best(results: list[Result], options: ReportOptions, output: Output) ->
         configs, all_edits = result.configs.served(variant, ranking), result.variants[variant].edits
         for model, config, edits in zip(result.sweep.models, configs, all_edits or [()] * len(configs), strict=True):
             own_folder = None if lack else Path(source, safe_name(model.name))
-            changed = dict(
-                ENGINES[result.sweep.engine].export(own_folder, model.config_file, model_config.render(config), edits)
-            )
+            changed = dict(result.engine.export(own_folder, model.config_file, config.text, edits))
             for name in {CONFIG_FILE, model.config_file}:
                 changed[name] = _SIGNATURE + changed[name].removeprefix(_SIGNATURE)
             earlier, kept = written.setdefault(model.name, (subject, changed))
@@ -145,7 +141,3 @@ def _variant_configs(options: ReportOptions, models: Iterable[str]) -> list[Path
 def _is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(len(_SIGNATURE)) == _SIGNATURE
-
-
-def _text(config: ModelConfig) -> bytes:
-    return _SIGNATURE + model_config.render(config).encode()

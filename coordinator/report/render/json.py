@@ -154,7 +154,7 @@ def point(assessed: Assessment) -> Json:
             for path, value in member["settings"].items()
         },
         "instances": sum(model_variant.instances for model_variant in variant.models),
-        "gpu_count": (variant.gpu_count if result.is_triton else ranking.gpus_taken(row.point)) or None,
+        "gpu_count": result.gpu_count(ranking, row) or None,
         "hardware": ranking.name,
         "load": _load(row.as_sent.demands),
         "arrivals": row.point.demands[0].arrivals or None,
@@ -192,6 +192,17 @@ def _load(demands: tuple[Demand, ...]) -> dict[str, float]:
     return {name: value for name, value in load.items() if value}
 
 
+def _scale_out(answer: Answer, model: str, rate: float) -> Json:
+    engine = answer.result.engine
+    name = start_command.name_in_metrics(answer.result, answer.ranking.variant_of(answer.best.row), model)
+    return {
+        "model": model,
+        "metric": engine.request_counter or None,
+        "query": autoscaling.query(engine, name) if engine.request_counter and name else None,
+        "threshold": autoscaling.threshold(rate),
+    }
+
+
 def _capacity(answer: Answer) -> Json | None:
     result, offer = answer.result, answer.offer
     if (capacity := offer.capacity) is None:
@@ -206,10 +217,7 @@ def _capacity(answer: Answer) -> Json | None:
         "confirmed": capacity.is_open_loop and result.is_confirmed(capacity.row),
         "fails_at": capacity.fails_at,
         "scale_out": [
-            {"model": name, "metric": autoscaling.METRIC, "query": autoscaling.query(name)}
-            | ({} if result.is_triton else {"metric": None, "query": None})
-            | {"threshold": autoscaling.threshold(rate)}
-            for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
+            _scale_out(answer, name, rate) for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
         ],
         "curve": [
             {"request_rate": row.as_sent.load, "overloaded": row.overloaded, "metrics": totals(row)}

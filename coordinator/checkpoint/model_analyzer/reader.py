@@ -19,9 +19,10 @@ from tritune.common.metrics import BYTES_PER_MB, METRICS, THROUGHPUT
 from tritune.common.outcome import LoadResult, Outcome
 from tritune.common.points import SEARCH, Demand, Variant
 from tritune.common.text import read_text
-from tritune.coordinator.checkpoint import peer_keys
-from tritune.coordinator.checkpoint.peer_rows import RESULTS, Row, gpu_readings, rows_by_subject, whole
+from tritune.coordinator.checkpoint.model_analyzer import keys
+from tritune.coordinator.checkpoint.model_analyzer.rows import RESULTS, Row, gpu_readings, rows_by_subject, whole
 from tritune.coordinator.checkpoint.records import (
+    IMPORTED,
     HardwareClass,
     Inspection,
     Measurement,
@@ -35,7 +36,6 @@ from tritune.coordinator.engines.triton.configs import model_variant_of, swept_f
 from tritune.coordinator.ranking.goal import Goal, ModelGoal
 
 MOST_MB = 500
-LAUNCH_MODE = "imported"
 _AGENT = "Model Analyzer"
 
 
@@ -155,10 +155,10 @@ class _Translator:
         shown = {"always_report_gpu_metrics": not all(base.served[entry].cpu_only for entry in base.entries)}
         goal = Goal((ModelGoal(),) * len(base.entries))
         self._found.scopes.add(scope)
-        sweep = Sweep(scope, scope, subject, models, base.entries, goal, launch_mode=LAUNCH_MODE, presentation=shown)
+        sweep = Sweep(scope, scope, subject, models, base.entries, goal, launch_mode=IMPORTED, presentation=shown)
         records = self._found.records
         records += [
-            replace(sweep, inputs=tuple(map(peer_keys.sent_inputs, base.flags))),
+            replace(sweep, inputs=tuple(map(keys.sent_inputs, base.flags))),
             Inspection(scope, scope, class_id, Outcome(gpus=self._idle)),
         ]
         if example := _shared_name(rows):
@@ -220,9 +220,7 @@ def _describe_groups(names: list[str], groups: list[list[Row]]) -> str:
     lines = [f"The rows of {names[0]} differ in perf_analyzer's flags or in their members, so they are ranked apart:"]
     for name, group, own in zip(names, groups, each, strict=True):
         # A header may hold a secret.
-        special = [
-            "-H ..." if peer_keys.name_of(one) == "-H" else one for one in own if not all(one in o for o in each)
-        ]
+        special = ["-H ..." if keys.name_of(one) == "-H" else one for one in own if not all(one in o for o in each)]
         lines.append(f"{name} ({len(group)} of them) has {', '.join(special) or 'none of these'}.")
     return "\n  ".join(lines)
 

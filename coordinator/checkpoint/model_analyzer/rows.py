@@ -12,7 +12,7 @@ from tritune.common.metrics import METRICS, OLD_TAGS, THROUGHPUT
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import GpuReading
 from tritune.common.points import Demand
-from tritune.coordinator.checkpoint import peer_keys
+from tritune.coordinator.checkpoint.model_analyzer import keys
 
 RESULTS = "ResultManager.results"
 _NAMES = "ModelManager.model_variant_name_manager"
@@ -88,11 +88,11 @@ def _rows(run: list[dict[str, Any]], measurements: dict[str, Any], catalogue: _C
     members = list(map(_members, run))
     stored = {one.label: one for own in members for one in own}
     names = [(one.config.name, one.label) for one in callers], [[one.label for one in own] for own in members]
-    keys = {key: peer_keys.split(key, *names) for key in measurements}
+    split_keys = {key: keys.split(key, *names) for key in measurements}
     # Releases whose keys name no members gave each set of members a variant of its own.
-    keys_name_members = any(part.members for parts in keys.values() for part in parts)
+    keys_name_members = any(part.members for parts in split_keys.values() for part in parts)
     for key, measured in measurements.items():
-        labels = [label for part in keys[key] for label in part.members] if keys_name_members else list(stored)
+        labels = [label for part in split_keys[key] for label in part.members] if keys_name_members else list(stored)
         found = {label: stored.get(label) or catalogue.find(label) for label in labels}
         parts = measured["_model_config_measurements"]
         if not 0 < len(parts) == len(entries):
@@ -100,7 +100,7 @@ def _rows(run: list[dict[str, Any]], measurements: dict[str, Any], catalogue: _C
         figures = tuple(_metrics(part["_non_gpu_data"]) for part in parts)
         loads = [
             {"request-rate-range": told.request_rate, **part["_model_specific_pa_params"]}
-            for part, told in zip(parts, keys[key], strict=True)
+            for part, told in zip(parts, split_keys[key], strict=True)
         ]
         demands = tuple(demand for demand in map(_demand, loads) if demand)
         fault = ""
@@ -117,7 +117,7 @@ def _rows(run: list[dict[str, Any]], measurements: dict[str, Any], catalogue: _C
             fault,
             entries,
             {one.config.name: one for one in (*found.values(), *callers) if one},
-            tuple(part.flags for part in keys[key]),
+            tuple(part.flags for part in split_keys[key]),
             demands,
             figures,
             gpu_readings(measured.get("_gpu_data") or {}),
