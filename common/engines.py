@@ -5,6 +5,8 @@ TRITON = "triton"
 COMMAND = "command"  # A server with OpenAI's API that an agent starts.
 OPENAI = "openai"  # One that is already running.
 
+CONFIG_FILE = "config.pbtxt"  # Of a model in a repository.
+
 # These stand in a command for what only the agent knows. The scratch folder is removed when the server has ended.
 PORT, MODEL_PATH, SCRATCH = "{port}", "{model_path}", "{scratch}"
 

@@ -7,7 +7,6 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 ModelConfig: TypeAlias = Any  # tritonclient's generated class has no type information.
-CONFIG_FILE = "config.pbtxt"
 MOST_CONFIG_MB = 4
 KIND_AUTO, KIND_GPU, KIND_CPU, KIND_MODEL = (
     model_config_pb2.ModelInstanceGroup.Kind.Value(f"KIND_{name}") for name in ("AUTO", "GPU", "CPU", "MODEL")

@@ -10,6 +10,7 @@ from typing import Any
 import harness
 import machine
 from simulated_host import SimulatedHost, Unruly
+from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Outcome
 from tritune.coordinator.checkpoint.contents import Contents, Journal
@@ -41,7 +42,8 @@ class Swept:
 
     @property
     def winning_config(self) -> ModelConfig:
-        return self.results[0].configs.of(self.results[0].rankings[0].featured.point.variant)[0]
+        result = self.results[0]
+        return model_config.parse(result.configs.of(result.rankings[0].featured.point.variant)[0].text)
 
 
 def sweep(

@@ -8,7 +8,7 @@ from tritune.agent.failures import failed
 from tritune.agent.host.slot import Slot
 from tritune.agent.host.store import Store
 from tritune.common import model_config, outcome
-from tritune.common.model_config import CONFIG_FILE
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.tree import is_plain_name
 from tritune.common.trial import ModelSetup, Trial
 
