@@ -17,14 +17,13 @@ from tritune.coordinator import words
 from tritune.coordinator.config.load import load_values
 from tritune.coordinator.config.nodes import quoted
 from tritune.coordinator.config.options.declaration import REPORT
-from tritune.coordinator.config.output_paths import is_model
+from tritune.coordinator.config.output_paths import is_model, safe_name
 from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.plan.triton.checks import guessed_shape
 from tritune.coordinator.plan.triton.plan import TritonPlan, without_repeats
 from tritune.coordinator.plan.triton.repository import Repository
 from tritune.coordinator.plan.triton.streams import stream_of
 from tritune.coordinator.plan.triton.subject import TritonSubject, triton_subjects
-from tritune.coordinator.report.export.output import safe_name
 from tritune.coordinator.terminal import Terminal
 
 _MOST_SAMPLE_VALUES = 2_000_000

@@ -1,8 +1,10 @@
 """The paths that a command writes, and the check that it can, before any time is spent."""
 
+import re
 import tempfile
 from pathlib import Path
 
+from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
@@ -13,6 +15,20 @@ BEST, BEST_CONFIGS, COMMANDS = "best_model_repository", "best_model_config", "be
 AUTOSCALING = "autoscaling"
 _EXPORTED = ("results", "reports", "plots", BEST, BEST_CONFIGS, COMMANDS, AUTOSCALING)
 _FILE_OPTIONS = ("perf_output_path", "triton_output_path")
+_LONGEST_NAME = 200
+
+
+def safe_name(name: str) -> str:
+    """Returns a user's name as one part of a path."""
+    safe = re.sub(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]|^\.(?=\.?$)", "_", name) or "_"
+    if safe == name and len(safe.encode()) <= _LONGEST_NAME:
+        return safe
+    return f"{safe.encode()[:_LONGEST_NAME].decode(errors='ignore')}-{digest(ascii(name))[:8]}"
+
+
+def start_script(subject: str) -> tuple[str, str]:
+    """Returns the folder within the export path, and the name, of the script that starts a subject's winner."""
+    return COMMANDS, safe_name(f"{subject}.sh")
 
 
 def written_paths(options: Options) -> list[tuple[Path, str]]:

@@ -59,5 +59,5 @@ def other_changes(result: Result, row: Estimate) -> list[str]:
         ]
     has_flags = result.sweep.server or any(edit.target != Target.FILE for edits in named.edits for edit in edits)
     if result.engine.is_started and (result.sweep.command or has_flags):
-        lines.append(start_command.one_line(result, row.point.variant))
+        lines.append(" ".join(start_command.readable_words(result, row.point.variant)))
     return lines

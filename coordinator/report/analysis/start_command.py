@@ -12,7 +12,7 @@ from tritune.common.points import Variant
 from tritune.common.secrets import MARK, Secrets
 from tritune.common.settings import Change, Target
 from tritune.common.trial import Server
-from tritune.coordinator.config.output_paths import BEST
+from tritune.coordinator.config.output_paths import BEST, start_script
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.analysis.settings import labels_of
 
@@ -20,11 +20,21 @@ from tritune.coordinator.report.analysis.settings import labels_of
 _FROM_THE_SHELL = "\0"
 _REPOSITORY = "\1"
 _PAGE_WIDTH = 90
+_LONGEST_WORD = 2 * _PAGE_WIDTH  # A longer one is a whole program, such as the shell script that starts Ollama.
 
 
 def one_line(result: Result, variant: Variant) -> str:
     """Returns the command as it is typed in the export folder. A server that was already running has none."""
     return " ".join(_words(result, variant, {}, BEST))
+
+
+def readable_words(result: Result, variant: Variant) -> list[str]:
+    """Returns the command's words, or the path of the exported script that runs it if one is too long to read."""
+    words = _words(result, variant, {}, BEST)
+    has_script = result.sweep.command and variant == result.rankings[0].to_serve
+    if has_script and any(len(word) > _LONGEST_WORD for word in words):
+        return [shlex.quote("/".join(start_script(result.sweep.subject)))]
+    return words
 
 
 def printed_lines(result: Result, variant: Variant) -> list[str]:

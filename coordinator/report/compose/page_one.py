@@ -90,7 +90,8 @@ def _command(answer: Answer) -> Iterator[Block]:
     is_deployed = answer.decision.kind == DEPLOY
     if answer.result.sweep.command:
         yield Text(f"This command starts {'it' if is_deployed else 'the default'}:", Style.LEAD_IN)
-        yield Code(start_command.printed_lines(answer.result, answer.ranking.variant_of(answer.best.row)))
+        command = start_command.readable_words(answer.result, answer.ranking.variant_of(answer.best.row))
+        yield Code(start_command.in_lines(command))
     elif is_deployed and answer.best.other_changes:
         yield Text("It also needs this:", Style.LEAD_IN)
         yield Code(answer.best.other_changes)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tritune.common.errors import InputError, suggest
 from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
-from tritune.coordinator.config.output_paths import AUTOSCALING, BEST, COMMANDS
+from tritune.coordinator.config.output_paths import AUTOSCALING, BEST, start_script
 from tritune.coordinator.report.analysis.answer import Analysis
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.compose import measurements
@@ -16,7 +16,7 @@ from tritune.coordinator.report.compose.summary import ACROSS_MODELS, across_mod
 from tritune.coordinator.report.compose.tables import tables
 from tritune.coordinator.report.document import Document
 from tritune.coordinator.report.export import keda, repositories
-from tritune.coordinator.report.export.output import Output, safe_name, withdraw, writing
+from tritune.coordinator.report.export.output import Output, withdraw, writing
 from tritune.coordinator.report.render import csv, json
 from tritune.coordinator.report.render.formats import load_renderers
 from tritune.coordinator.report.render.json import Tally
@@ -117,7 +117,7 @@ def _for_serving(analyses: list[Analysis], root: Path) -> Iterator[tuple[str, Pa
     winners = [one.result for one in analyses if one.answer.best.is_winner]
     if any(result.engine.exports_repository for result in winners) and (root / BEST).is_dir():
         yield "Serve", root / BEST
-    scripts = (root / COMMANDS / safe_name(f"{result.sweep.subject}.sh") for result in winners)
+    scripts = (root.joinpath(*start_script(result.sweep.subject)) for result in winners)
     yield from (("Start", script) for script in scripts if script.is_file())
 
 

@@ -7,7 +7,6 @@ import contextlib
 import errno
 import json
 import os
-import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,14 +15,12 @@ from pathlib import Path
 import psutil
 
 from tritune.common import signals
-from tritune.common.digest import digest
 from tritune.common.tree import is_plain_path
-from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS
+from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, safe_name
 
 _MANIFEST = ".tritune-written.json"
 _ASIDE = ".tritune-partial-"
 _REPOSITORIES = (BEST, BEST_CONFIGS)  # Each moves as one folder, so that not even a kill leaves a part of it.
-_LONGEST_NAME = 200
 _EXECUTABLE = 0o755
 
 
@@ -33,14 +30,6 @@ class Link:
 
 
 Content = bytes | Path | Link | None  # A path is copied, and None makes a folder.
-
-
-def safe_name(name: str) -> str:
-    """Returns a user's name as one part of a path."""
-    safe = re.sub(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]|^\.(?=\.?$)", "_", name) or "_"
-    if safe == name and len(safe.encode()) <= _LONGEST_NAME:
-        return safe
-    return f"{safe.encode()[:_LONGEST_NAME].decode(errors='ignore')}-{digest(ascii(name))[:8]}"
 
 
 @contextlib.contextmanager

@@ -9,13 +9,13 @@ from tritune.common.engines import CONFIG_FILE
 from tritune.common.errors import InputError
 from tritune.common.points import Variant
 from tritune.coordinator.config.options.report import ReportOptions
-from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, COMMANDS
+from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, safe_name, start_script
 from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.triton import beside
 from tritune.coordinator.plan.triton.repository import model_files
 from tritune.coordinator.report.analysis import start_command
 from tritune.coordinator.report.analysis.result import Result
-from tritune.coordinator.report.export.output import Link, Output, safe_name
+from tritune.coordinator.report.export.output import Link, Output
 
 _SIGNATURE = b"# Written by tritune.\n"
 
@@ -94,7 +94,7 @@ def _write_script(result: Result, variant: Variant, options: ReportOptions, only
     if "PYTHONPATH" in values:  # The script may be run in any folder.
         values["PYTHONPATH"] = ":".join(map(os.path.abspath, filter(None, values["PYTHONPATH"].split(":"))))
     script = start_command.script(result, variant, values, only)
-    output.write(result.sweep.subject, (COMMANDS, f"{result.sweep.subject}.sh"), script, is_program=True)
+    output.write(result.sweep.subject, start_script(result.sweep.subject), script, is_program=True)
 
 
 def _write_beside(result: Result, repository: Path, winners: set[str], output: Output) -> list[str]:
