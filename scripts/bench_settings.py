@@ -8,27 +8,31 @@ import functools
 import random
 import time
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median, quantiles
 
 from bench_surfaces import goals, share
 from composed_surface import ComposedSurface
-from replay import SpaceStudy, replay
-from tritune.common.hardware import Hardware
+from replay import replay
 from tritune.common.points import SEARCH, Point, Variant
 from tritune.coordinator.config.options import Options
+from tritune.coordinator.plan.stages import SAMPLERS
 from tritune.coordinator.ranking.history import History
-from tritune.coordinator.search.guided import GuidedSearch
-from tritune.coordinator.search.proposer import Proposer
+from tritune.coordinator.search.samplers.bayes import BayesSampler
+from tritune.coordinator.search.samplers.sampler import Sampler
 
 NOISE = 0.03
 MEASUREMENTS = 40
 proposal_seconds: list[float] = []
 
 
-class RandomSearch(Strategy):
-    def propose(self, history: History, loaded: Variant | None) -> list[Point]:
+class RandomSampler(Sampler):
+    stored_name, description = "Random", "a random search"
+
+    def expected(self, history: History) -> int:
+        return MEASUREMENTS
+
+    def propose(self, history: History, running: Variant | None) -> list[Point]:
         asked = sum(1 for _ in history.firsts(SEARCH))
         chance, member = random.Random(f"{self.goal} {asked}"), self.space.members[0]
         while asked < MEASUREMENTS:
@@ -41,37 +45,23 @@ class RandomSearch(Strategy):
         return []
 
 
-class TimedSearch(GuidedSearch):
-    def propose(self, history: History, loaded: Variant | None) -> list[Point]:
+class TimedSampler(BayesSampler):
+    def propose(self, history: History, running: Variant | None) -> list[Point]:
         started = time.perf_counter()
-        points = super().propose(history, loaded)
+        points = super().propose(history, running)
         proposal_seconds.append(time.perf_counter() - started)
         return points
 
 
-def study_with(strategy_class: type[Strategy]) -> type[SpaceStudy]:
-    """Every search gets the same curves and confirmation afterwards."""
-
-    class Swapped(SpaceStudy):
-        def proposer_on(self, hardware: Hardware) -> Proposer:
-            usual = super().proposer_on(hardware)
-            strategy = strategy_class(usual.strategy.space, usual.strategy.goal, usual.strategy.careful)
-            return replace(usual, strategy=strategy, confirmation=replace(usual.confirmation, strategy=strategy))
-
-    return Swapped
-
-
+SAMPLERS["quick"] = lambda problem, _: TimedSampler(problem)
+SAMPLERS["random"] = lambda problem, _: RandomSampler(problem)
 _TPE = Options(
     run_config_search_mode="optuna",
     optuna_min_trials=MEASUREMENTS,
     optuna_max_trials=MEASUREMENTS,
     given={"optuna_min_trials": "", "optuna_max_trials": ""},
 )
-SEARCHES = {
-    "guided": (study_with(TimedSearch), None),
-    "TPE": (SpaceStudy, _TPE),
-    "random": (study_with(RandomSearch), None),
-}
+SEARCHES = {"guided": None, "TPE": _TPE, "random": Options(run_config_search_mode="random")}
 
 
 def cell(results: list[tuple[float, int, int, bool]]) -> str:
@@ -99,7 +89,7 @@ def main() -> None:
             read = functools.partial(surface.read, noise=NOISE, seed=seed)
             for goal in goals(surface):
                 for name in names:
-                    run = replay(surface.space, goal, read, options=SEARCHES[name][1], study_class=SEARCHES[name][0])
+                    run = replay(surface.space, goal, read, options=SEARCHES[name])
                     broke = run.pick is not None and not goal.passes([surface.rows[run.pick]])
                     results[name].append(
                         (share(surface, goal, run.pick), len(run.searched), len(run.history.records), broke)

@@ -150,7 +150,6 @@ def replay(
     seconds: Callable[[Proposal, Variant | None], float] = lambda proposal, loaded: 1.0,
     options: Options | None = None,
     hardware: Hardware = machine.HARDWARE,
-    study_class: type[SpaceStudy] = SpaceStudy,
     load_s: float = 0.0,
 ) -> Run:
     """`read` answers a proposal, and `seconds` says how long that takes.
@@ -158,7 +157,7 @@ def replay(
     A table has no host to watch. An engine's is watched all the same, as that may cost starts.
     """
     journal, loaded, options = Journal(Contents()), {}, options or Options()
-    study = study_class(
+    study = SpaceStudy(
         space, goal, options if space.is_one_engine else replace(options, slow_host_tolerance=0), journal
     )
 

@@ -93,6 +93,7 @@ class ServedEngine(Served):
             return [Reading(replace(reading.result, longest_prompt=longest), reading.runs)]
 
         result = await self._watched(trial, telemetry, in_time(trial, measuring(), 2 * TRIES_TO_KEEP_TIME))
+        await self._launcher.check_prompts_were_whole()
         assert result.conditions is not None
         return replace(result, conditions=replace(result.conditions, lone_ms=await self._once_idle(trial, result)))
 

@@ -210,6 +210,8 @@ class Space:
         models = point.variant.models
         if not all(self._fits_callers(point.variant, member) for member in self._called):
             return False
+        if not all(member.allows(model) for member, model in zip(self.members, models, strict=True)):
+            return False
         if self.is_one_engine and self.gpus_to_give(point.variant, self.gpus) > self.gpus:
             return False
         for index, (least, most) in self.batch_bounds.items():

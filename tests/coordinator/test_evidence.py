@@ -3,7 +3,6 @@
 import math
 import random
 from statistics import fmean
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 import simulated_sweep
 from replay import goal_of
 from simulated_host import Unruly
-from tests.coordinator.test_search import history_of
+from tests.coordinator.test_search import history_of, space
 from tritune.common.histogram import Histogram
 from tritune.common.metrics import P99
 from tritune.common.outcome import Conditions, Distribution, LoadResult
@@ -21,13 +20,14 @@ from tritune.common.points import FIRST_HOLD, HOLD, SEARCH, Demand, ModelVariant
 from tritune.coordinator.ranking.estimates import estimates
 from tritune.coordinator.ranking.gains import Gain
 from tritune.coordinator.ranking.history import History
-from tritune.coordinator.ranking.hold import Hold
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.tails import Tail
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.report import certainty
-from tritune.coordinator.report.answer import describe_gain
-from tritune.coordinator.search.candidate import Candidates
+from tritune.coordinator.report.analysis import certainty
+from tritune.coordinator.report.analysis.against_default import describe_gain
+from tritune.coordinator.search.problem import Problem
+from tritune.coordinator.search.stages.finalists import safest_of_the_doubted
+from tritune.coordinator.search.stages.stage import Context
 
 TIMINGS = st.lists(st.floats(0.01, 1e6), min_size=1, max_size=60)
 
@@ -91,8 +91,8 @@ def test_after_a_letdown_the_safest_of_the_far_faster_points_gets_a_chance(safe_
     goal = goal_of(latency_budget=100)
     verdict = judge(history, goal)
     assert verdict.winner.point.load == 1
-    candidates = Candidates(SimpleNamespace(goal=goal), Hold(10), history, verdict, 2)
-    assert [row.point.load for row in candidates.most_promising_doubted()] == loads
+    context = Context(Problem(space(), goal), history)
+    assert [one.point.load for one in safest_of_the_doubted(context, verdict.winner)] == loads
 
 
 @pytest.mark.parametrize(("p99s", "winning_load"), [((78, 82), 16), ((65, 99), 8)])

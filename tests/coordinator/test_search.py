@@ -11,6 +11,7 @@ import pytest
 
 import bench_surfaces
 from replay import Surface, goal_of, replay
+from tritune.common.metrics import METRICS
 from tritune.common.outcome import Failure
 from tritune.common.points import (
     CONFIRM,
@@ -87,7 +88,9 @@ def best_score(searched, goal, read=model):
     return max(
         goal.score(one.figures)
         for one in readings
-        if one.figures and not one.overloaded and not goal.excess(one.figures, lambda limit, _: limit.search_margin)
+        if one.figures
+        and not one.overloaded
+        and not goal.excess(one.figures, lambda limit, _: 0.05 * METRICS[limit.tag].is_timing)
     )
 
 

@@ -15,7 +15,8 @@ from tritune.common.settings import UNSET, Choice, Setting
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
-from tritune.coordinator.search.guided import GuidedSearch
+from tritune.coordinator.search.problem import Problem
+from tritune.coordinator.search.samplers.bayes import BayesSampler
 from tritune.coordinator.search.surrogate import feasibility
 from tritune.coordinator.search.surrogate.columns import Columns
 from tritune.coordinator.search.surrogate.draws import Surrogate
@@ -124,7 +125,7 @@ def test_failures_are_blamed_on_a_value_or_on_its_size():
 
 def test_dear_loads_keep_the_search_on_the_loaded_variant():
     def loads_taken(load_s):
-        search, history, loaded, count = GuidedSearch(tuned(), goal_of(latency_budget=40), True), History(), None, 0
+        search, history, loaded, count = BayesSampler(Problem(tuned(), goal_of(latency_budget=40))), History(), None, 0
         points = [search.space.first_point()]
         for _ in range(14):
             is_new, loaded = points[0].variant != loaded, points[0].variant
@@ -142,7 +143,7 @@ def test_the_search_does_its_algebra_on_one_thread_and_leaves_the_setting_as_it_
 
     seen, fit = set(), Surrogate._fit
     monkeypatch.setattr(Surrogate, "_fit", lambda self: (seen.update(threads()), fit(self)))
-    search, history = GuidedSearch(tuned(), goal_of(), True), History()
+    search, history = BayesSampler(Problem(tuned(), goal_of())), History()
     first = Proposal(search.space.first_point(), SEARCH)
     history.add(first, read(first))
     importlib.import_module("scipy.linalg")

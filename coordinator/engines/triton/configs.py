@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf import json_format
+from msgspec.structs import replace
 
 from tritune.common import model_config
-from tritune.common.digest import digest
 from tritune.common.model_config import KIND_CPU, ModelConfig
 from tritune.common.points import DEFAULT_KEY, ModelVariant
-from tritune.common.settings import Change
 
 
 def default_config(config: ModelConfig, cpu_only: bool) -> ModelConfig:
@@ -64,6 +63,15 @@ def model_variant_of(config: ModelConfig, key: str, is_default: bool) -> ModelVa
     return ModelVariant(instances, config.max_batch_size, batching, delay, key, preferred_size=preferred)
 
 
+def with_preferred_size(model: ModelVariant, text: str) -> ModelVariant:
+    """Returns a variant with the preferred batch size that the text of its config gives, if it has none yet."""
+    if model.preferred_size or "preferred_batch_size" not in text:
+        return model
+    config = model_config.parse(text)
+    config.max_batch_size = model.max_batch_size  # Triton may have filled it in.
+    return replace(model, preferred_size=model_config.preferred_size(config))
+
+
 def placement_of(config: ModelConfig) -> tuple[int, int] | None:
     """The instances that do not depend on the number of GPUs, and those that each GPU adds. None without a group."""
     if not config.instance_group:
@@ -90,8 +98,8 @@ def for_host(config: ModelConfig, has_gpu: bool, gpu_count: int) -> ModelConfig:
     return placed
 
 
-def output_key(configs: Sequence[ModelConfig], edits: Sequence[Sequence[Change]], gpu_count: int) -> str:
-    """Stands for all that could change the answer to a request that is sent alone."""
+def deciding_outputs(configs: Sequence[ModelConfig]) -> object:
+    """Returns all of the configs that could change the answer to a request that is sent alone."""
     kept = []
     for config in configs:
         plain = {
@@ -99,8 +107,7 @@ def output_key(configs: Sequence[ModelConfig], edits: Sequence[Sequence[Change]]
         }
         groups = plain.pop("instance_group", None) or [{}]
         kept.append((plain, [{key: value for key, value in group.items() if key != "count"} for group in groups]))
-    changes = [[(one.target.value, one.file, one.keys, one.value) for one in own] for own in edits]
-    return digest(kept, changes, gpu_count)
+    return kept
 
 
 def swept_fields(base: ModelConfig, config: ModelConfig) -> dict[str, str]:

@@ -90,6 +90,7 @@ class NextStart:
                 rows = np.unique(np.where(is_kept & is_valid, near, rows), axis=0)
         tried = set(map(tuple, self._choices(list(starts)).tolist()))
         kept = [row for row in map(tuple, rows.tolist()) if row not in tried and self._gpus(row) <= self._space.gpus]
+        kept = [row for row in kept if self._member.allows(self._variant(row).models[0])]
         return np.array(kept, np.intp).reshape(-1, len(settings))
 
     def _chance(self, starts: dict[Variant, Start], slots: int | None, at: Indices) -> Array:
