@@ -15,8 +15,8 @@ from tritune.coordinator.search.stages.stage import Clock, Context, Stage
 
 _USUAL_REPEATS, _MOST_REPEATS = 2, 7  # Two give an interval, with the hold or the first reading.
 _DEVIATIONS = 2.0  # How unlucky a reading may have been.
-_MOST_LATECOMERS = 12  # Points that are tested besides the first finalists.
-_CAUTION = 0.04  # Of each limit.
+_MOST_LATECOMERS = 12  # Points that are repeated besides the first finalists.
+_FIRST_CAUTION, _MOST_CAUTION = 0.04, 0.25  # Of each limit.
 _NEARLY_AS_GOOD = 0.03  # Of the score.
 
 
@@ -94,8 +94,9 @@ class Confirmation(Stage):
         verdict, clock = context.verdict, context.clock
         failed = sum(row.held_s > 0 and row.standing in (Standing.FAILS, Standing.DOUBTFUL) for row in verdict.rows)
         is_last_chance = clock.seconds_left < 2 * (self._hold_s(None) + clock.repeat_s) and not self.confirmed(verdict)
-        if not (caution := _CAUTION * (failed + 2 * is_last_chance)):
+        if not (doublings := failed + 2 * is_last_chance):
             return context
+        caution = min(_FIRST_CAUTION * 2 ** (doublings - 1), _MOST_CAUTION)
         return replace(context, problem=replace(context.problem, caution=caution))
 
     def _repeat_finalists(self, context: Context, is_hurried: bool) -> list[Proposal]:
@@ -124,7 +125,7 @@ class Confirmation(Stage):
         """Returns the points whose repeats may begin, in the order in which they should."""
         history, winner = context.history, context.verdict.winner
         tested = [point for point in history.records if finalists.is_tested(history, point)]
-        if len(tested) >= self.top + _MOST_LATECOMERS or has_given_up(history):
+        if sum(history.knows(point, 1) for point in tested) >= self.top + _MOST_LATECOMERS or has_given_up(history):
             return []
         firsts = finalists.by_first_readings(context, self.top)
         if tested:  # Their repeats may have put other first readings in doubt.
