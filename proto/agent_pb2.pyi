@@ -1541,6 +1541,7 @@ class LoadResult(_message.Message):
     REQUEST_DELAY_MS_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_DELAY_MS_FIELD_NUMBER: _builtins.int
     LONGEST_ANSWER_FIELD_NUMBER: _builtins.int
+    RUN_LATENCIES_MS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1576,6 +1577,8 @@ class LoadResult(_message.Message):
     def rows_sent(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowsSent]: ...
     @_builtins.property
     def longest_prompt(self) -> Global___LongestPrompt: ...
+    @_builtins.property
+    def run_latencies_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
@@ -1609,10 +1612,11 @@ class LoadResult(_message.Message):
         request_delay_ms: _builtins.float = ...,
         first_token_delay_ms: _builtins.float = ...,
         longest_answer: _builtins.int = ...,
+        run_latencies_ms: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["longest_prompt", b"longest_prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "completed_rate", b"completed_rate", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "first_token_delay_ms", b"first_token_delay_ms", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "longest_answer", b"longest_answer", "longest_prompt", b"longest_prompt", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "prompt_words", b"prompt_words", "request_delay_ms", b"request_delay_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls", "worker_busy", b"worker_busy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "completed_rate", b"completed_rate", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "first_token_delay_ms", b"first_token_delay_ms", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "longest_answer", b"longest_answer", "longest_prompt", b"longest_prompt", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "prompt_words", b"prompt_words", "request_delay_ms", b"request_delay_ms", "requests", b"requests", "rows_sent", b"rows_sent", "run_latencies_ms", b"run_latencies_ms", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls", "worker_busy", b"worker_busy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,7 +14,7 @@ _BATCHES_PER_SPAN = 12
 _REPEAT_REQUESTS = 160  # For a p99 that is more than the largest value.
 _REPEAT_SPAN_S = (1.2, 8.0)
 LATENCIES_PER_RUN, LONGEST_RUN_S = 20, 30.0
-_STARTS_IN_A_HOLD, _SHORTEST_HOLD_RUN_S = 4, 2.5
+_STARTS_IN_A_HOLD, _SHORTEST_HOLD_RUN_S, _LATENCIES_FOR_A_PATTERN = 6, 1.6, 12
 _BATCH_GROWTH = 0.1  # A first guess at the cost of one more item in a batch, as a share of a lone request's.
 # An open loop's span: the requests that it should hold, and its least and most seconds for that.
 _OPEN_READING, _OPEN_REPEAT = (120, 1.4, 3.4), (250, 2.4, 6.4)
@@ -31,6 +31,7 @@ class Capacity:
     lanes: int = 1  # The instances of the member that has the fewest.
     sequence_slots: int = 0  # The sequences that may be open at once. Any more would wait for one of them to end.
     members: int = 1  # The models that do the work, which is 1 unless it is a pipeline.
+    has_delay: bool = False  # A batcher waits for further requests.
 
     def in_flight(self, load: Load) -> int:
         """Returns the most requests that can be in flight at once.
@@ -71,6 +72,14 @@ class Capacity:
         has_own = bool(flag_values(load.flags, "warmup-request-count"))  # perf_analyzer refuses both together.
         return load.concurrency > 1 and collides and not (self.in_sequence or load.prompts or has_own)
 
+    def may_lock_step(self, load: Load) -> bool:
+        """Returns whether clients that start together could stay together, in batches that never wait for each other.
+
+        A queue delay keeps them so, and the server then seems up to a quarter faster. That ends for good when one
+        client is ever late. So generators start one client late, and measure the state that lasts.
+        """
+        return self.has_delay and self.requests_per_batch(load) > 1 and self.starts_collide(load)
+
 
 def span_for(latency_s: float, load: Load, capacity: Capacity, repeat: bool) -> float:
     """Returns the seconds that must count."""
@@ -94,7 +103,7 @@ def hold_run_s(hold_s: float, latency_s: float, load: Load, capacity: Capacity) 
     clients fall into one of several patterns and keep it. Each start draws anew.
     """
     has_patterns = load.concurrency > 1 and capacity.instances > 1 and capacity.requests_per_batch(load) > 1
-    starts = min(_STARTS_IN_A_HOLD, int(hold_s / (LATENCIES_PER_RUN * latency_s))) if has_patterns else 1
+    starts = min(_STARTS_IN_A_HOLD, int(hold_s / (_LATENCIES_FOR_A_PATTERN * latency_s))) if has_patterns else 1
     longest_s = max(LONGEST_RUN_S, LATENCIES_PER_RUN * latency_s)
     return min(max(hold_s / max(1, starts), _SHORTEST_HOLD_RUN_S), longest_s)
 

@@ -83,6 +83,7 @@ def _pool_requests(runs: Sequence[Run], load: Load, capacity: Capacity, as_repor
         stalled_above_ms=stalled_above_ms,
         pause_ms=_pause_ms(timelines, load, is_poisson),
         cached=stages.cached_share(stages.total(run.served for run in runs)),
+        run_latencies_ms=tuple(1000 * run.usual_latency_s for run in runs),
         rows_sent=tuple(run.rows for run in runs if run.rows),
         worker_busy=float(np.average([run.worker_busy for run in runs], weights=seconds)),
         asked_tokens=_asked_tokens(tokens, load),

@@ -25,6 +25,7 @@ from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.trends import Rise
 
 _LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
+_REPEATABLE = 0.05  # A point whose runs may differ by more is ranked by its worse ones.
 _FEWEST_LETDOWNS = 6
 _FEWEST_ATTEMPTS = 100
 _LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S  # Outlasting a crash must still fit into the longest hold.
@@ -42,14 +43,13 @@ class Estimate(Struct, frozen=True, gc=False):
     point: Point
     figures: tuple[dict[str, float], ...]
     intervals: tuple[dict[str, Interval], ...]  # Where a later run's figures are likely to lie.
-    own_intervals: tuple[dict[str, Interval], ...]  # The doubt of these readings alone.
     score: float = 0.0
     overloaded: bool = False
     passes: bool = False  # The figures keep the limits, also with the stalls that a long run would meet.
     standing: Standing = Standing.FAILS
     expected: tuple[dict[str, float], ...] = ()  # The figures with those stalls.
     score_error: float = 0.0
-    luck: float = 0.0  # What is taken off the score of a reading that was never repeated.
+    luck: float = 0.0  # What is taken off the score of a point whose figures a later run may not repeat.
     repeats: int = 0
     broke: bool = False  # A repeat or the hold failed, other than by a crash.
     held_s: float = 0.0  # On one server.
@@ -128,7 +128,7 @@ class _Judge:
         if any(point.variant.configs == crashed.configs for crashed in self.history.crashes):
             standing = min(standing, Standing.CRASHES)
         empty: tuple[dict[str, Interval], ...] = ({},) * len(pools)
-        row = Estimate(point, figures, empty, empty, score, overloaded, passes, standing, expected, broke=broke)
+        row = Estimate(point, figures, empty, score, overloaded, passes, standing, expected, broke=broke)
         row = replace(row, sustained=tuple(map(fmean, zip(*(one.sustained for one in readings), strict=False))))
         if sum(failure.kind == FELL_BEHIND for failure in failures) > 1:  # The load generator cannot confirm this load.
             row = _doubt(row)
@@ -155,18 +155,16 @@ class _Judge:
         throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
         outlast_s = min(self.items_to_outlast / max(throughput, _LEAST_THROUGHPUT), _LONGEST_OUTLASTING_S) - held_s
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
+        pattern_error = max(pool.pattern_error for pool in pools)
         given = [THROUGHPUT] * (row.point.is_open_loop and not row.overloaded)  # It is the rate that was sent.
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
-        own_intervals = tuple(
+        intervals = tuple(
             {tag: one for tag in pool.figures if tag not in given and (one := pool.interval(tag))} for pool in pools
         )
         return replace(
             row,
-            intervals=tuple(
-                {tag: pool.for_a_later_run(tag, one) for tag, one in own.items()}
-                for pool, own in zip(pools, own_intervals, strict=True)
-            ),
-            own_intervals=own_intervals,
+            intervals=intervals,
+            luck=pattern_error if pattern_error > _REPEATABLE else 0.0,
             score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
             held_s=held_s,

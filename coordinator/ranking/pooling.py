@@ -19,8 +19,6 @@ Interval = tuple[float, float]
 # Runs of a few seconds and a run of minutes differ by about this much, however well each repeats itself.
 _METHOD_ERROR = 0.015
 _TAIL_ERROR = 0.04  # A tail also moves with the host's hiccups, which come and go over minutes.
-# How far a later run of batched clients may differ besides, and its tail. Live runs of bench_trust.py gave these.
-_LATER_RUN_ERROR, _LATER_TAIL_ERROR = 0.025, 0.07
 _LOAD_SCATTER = 0.02  # From one load of a model to the next. It is assumed where too few loads have shown it.
 _BLOCKS = 6  # A hold is cut into this many, each long enough to be nearly independent of the next.
 _FEWEST_RUNS = 3  # Two give an interval so wide that it says nothing.
@@ -84,18 +82,17 @@ class Pool:
         factor = math.exp(min(self._half_width(tag), bounds.WIDEST_HALF_WIDTH))
         return value / factor, min(value * factor, 100.0) if metric.unit == "%" else value * factor
 
-    def for_a_later_run(self, tag: str, interval: Interval) -> Interval:
-        """Returns a figure's interval as users are given it.
+    @cached_property
+    def pattern_error(self) -> float:
+        """Returns how far a later run's timings may differ by its pattern of batches alone, as a logarithm.
 
-        Under a concurrency, clients settle into a pattern of batches, which a small change in the host's speed can tip.
-        A confirmation is too short to meet every such pattern.
+        Clients that wait for their answers fall into groups, which stay as they are for a whole run. Each start of the
+        clients draws other groups, so this is the scatter of the runs, and it does not shrink as they get more.
         """
-        metric = METRICS[tag]
-        is_batched = self.closed_loop and any(load.requests > _BATCHED * load.batches > 0 for load in self.loads)
-        if not (interval[0] > 0 and metric.is_timing and is_batched) or self.is_averaged:
-            return interval
-        further = _LATER_TAIL_ERROR if metric.is_tail else _LATER_RUN_ERROR
-        return bounds.widened(self.figures[tag], interval, further)
+        is_batched = any(load.requests > _BATCHED * load.batches > 0 for load in self.loads)
+        evidence = (one.loads[self.entry] for repeat, one in self.readings.items() if repeat and one.loads)
+        logs = [math.log(ms) for load in evidence for ms in load.run_latencies_ms if ms > 0]
+        return _NORMAL * math.sqrt(variance(logs)) if self.closed_loop and is_batched and len(logs) > 1 else 0.0
 
     def spread(self, tag: str) -> float:
         """Returns how far the timings behind a percentile may all be off together, as a logarithm."""
@@ -135,7 +132,9 @@ class Pool:
         return self.stalled_share > 0 and self.stall_ms > _NOTABLE_STALL * median_ms
 
     def _lasting_error(self, of_method: float) -> float:
-        return 0.0 if self.is_averaged else math.hypot(of_method, _NORMAL * self.host_scatter, self._unseen_load_error)
+        if self.is_averaged:
+            return 0.0
+        return math.hypot(of_method, _NORMAL * self.host_scatter, self._unseen_load_error, self.pattern_error)
 
     @cached_property
     def _unseen_load_error(self) -> float:

@@ -65,7 +65,7 @@ def change_between(before: Side, after: Side, label: str, tag: str, entry: int) 
     # The end of each interval that faces the other. A lone reading's doubt is how far its own windows differed.
     ends = (1, 0) if new[tag] > old[tag] else (0, 1)
     doubts = [
-        abs(side.row.own_intervals[entry][tag][end] / side.row.figures[entry][tag] - 1) if is_repeated else side.spread
+        abs(side.row.intervals[entry][tag][end] / side.row.figures[entry][tag] - 1) if is_repeated else side.spread
         for side, end in zip((before, after), ends, strict=True)
     ]
     worse = (new[tag] / old[tag] - 1) * (-1 if METRICS[tag].higher_is_better else 1)

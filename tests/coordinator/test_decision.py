@@ -101,7 +101,7 @@ def test_an_unconfirmed_tie_gives_the_default_its_own_figure(user, tritune, chec
 
 def test_a_figure_without_an_interval_is_no_surer_than_the_one_with_it():
     def row(value, intervals):
-        return Estimate(None, ({"perf_throughput": value},), (intervals,), (intervals,))
+        return Estimate(None, ({"perf_throughput": value},), (intervals,))
 
     def verdict(low, high):
         return gain_of(row(110, {"perf_throughput": (low, high)}), row(82, {}), 0, "perf_throughput").verdict

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
+from table_readings import outcome_of
 
 import simulated_sweep
 from replay import goal_of
@@ -16,14 +18,14 @@ from tests.coordinator.test_search import history_of, space
 from tritune.common.histogram import Histogram
 from tritune.common.metrics import P99
 from tritune.common.outcome import Conditions, Distribution, LoadResult
-from tritune.common.points import FIRST_HOLD, HOLD, SEARCH, Demand, ModelVariant, Point, Proposal, Variant
+from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, SEARCH, Demand, ModelVariant, Point, Proposal, Variant
+from tritune.coordinator.checkpoint.readings import reading_of
 from tritune.coordinator.ranking.estimates import estimates
 from tritune.coordinator.ranking.gains import Gain
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.tails import Tail
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.report.analysis import certainty
 from tritune.coordinator.report.analysis.against_default import describe_gain
 from tritune.coordinator.search.problem import Problem
 from tritune.coordinator.search.stages.finalists import safest_of_the_doubted
@@ -69,19 +71,27 @@ def test_a_noisy_finalist_among_calm_ones_gets_its_own_interval_which_stays_abov
     assert fmean(covered) > 0.93
 
 
-def test_only_batched_clients_get_an_allowance_for_a_later_run_and_a_close_limit_is_told():
-    def swept(**options):
-        result = simulated_sweep.sweep(Unruly(own_ms=12, own_ms_per_item=0.5, jitter=0.002), **options).results[0]
-        return result.rankings[0].featured, " ".join(certainty.facts(result, result.rankings[0]).values())
+def test_a_point_whose_runs_differ_gets_a_wide_interval_and_loses_to_one_that_repeats():
+    def add(history, instances, throughput, run_latencies_ms):
+        point = Point(Variant((ModelVariant(instances, 32, True, 0, str(instances)),)), (Demand(1, 64),))
+        reading = Reading(({"perf_throughput": throughput, P99: 90.0},))
+        for proposal in (Proposal(point, SEARCH), *(Proposal(point, CONFIRM, repeat) for repeat in (1, 2))):
+            result = outcome_of(reading, proposal, 1, str(proposal.repeat))
+            loads = (replace(result.loads[0], run_latencies_ms=run_latencies_ms),)
+            history.add(proposal, reading_of(replace(result, loads=loads), point, False, goal_of()))
 
-    row, text = swept(concurrency=32, latency_budget=100)
-    p99, (low, high) = row.figures[0][P99], row.intervals[0][P99]
-    assert low < p99 / 1.08 and 1.08 * p99 < high and row.own_intervals[0][P99][1] < 1.06 * p99
-    assert "little to spare" not in text
-    _, text = swept(concurrency=32, latency_budget=1.07 * p99)
-    assert text.startswith("Confirmed") and "a later run may miss the goal of a p99" in text
-    row, _ = swept(concurrency=1)
-    assert row.intervals == row.own_intervals and row.intervals[0]
+    add(history := History(), 2, 760, (79, 79, 79, 100))
+    add(history, 3, 700, (91, 92, 91, 92))
+    verdict = judge(history, goal_of())
+    intervals = {row.figures[0]["perf_throughput"] // 10: row.intervals[0]["perf_throughput"] for row in verdict.rows}
+    assert verdict.winner.point.variant.models[0].instances == 3
+    assert intervals[76][0] < 64 / 0.100 and intervals[70][0] > 680
+
+
+def test_a_confirmed_winners_interval_stays_within_its_limit():
+    for seed, budget_ms in enumerate((60, 75, 90)):
+        best = simulated_sweep.sweep(Unruly(load_scatter=0.02), seed, latency_budget=budget_ms).summary["best"]
+        assert best["confirmed"] and best["intervals"][P99][1] <= budget_ms
 
 
 @pytest.mark.parametrize(("safe_throughput", "loads"), [(100, [8]), (215, [])])

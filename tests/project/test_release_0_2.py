@@ -26,7 +26,7 @@ def restore(user, kind):
 def facts(value):
     """Leaves out the sentences for people, the scaling query, which was mended, and what each run works out anew."""
     if isinstance(value, dict):
-        dropped = ("text", "headline", "query", "run", "timeline")
+        dropped = ("text", "headline", "query", "run", "timeline", "intervals")
         return {key: facts(own) for key, own in value.items() if key not in dropped}
     return list(map(facts, value)) if isinstance(value, list) else value
 

@@ -137,6 +137,7 @@ class TritonClients(TritonGenerator):
                 seed=number,
                 streams=load.prompts is not None,
                 due_s=due_s[number::count],
+                has_latecomer=number == 0 and work.capacity.may_lock_step(load),
             )
             for number in range(count)
         ]

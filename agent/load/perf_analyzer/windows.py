@@ -35,14 +35,17 @@ class Plan:
 def plan(work: TritonWork, order: Clients, exportable_s: float) -> Plan:
     """Returns the windows for a run, of which perf_analyzer can export `exportable_s` at a fair cost."""
     timed_s = work.run_seconds(order)
+    needs_latecomer = work.capacity.may_lock_step(work.load)  # The last client joins after a lead-in.
     if order.kind is RunKind.HOLD:
+        exportable_s /= 2 if needs_latecomer else 1
         is_worth_exporting = exportable_s > max(_SHORTEST_HOLD_RUN_S, pacing.LATENCIES_PER_RUN * order.latency_s)
-        return Plan(min(timed_s, exportable_s) if is_worth_exporting else timed_s)
+        return Plan(min(timed_s, exportable_s) if is_worth_exporting else timed_s, needs_latecomer)
     if order.kind is RunKind.WARM_UP or work.fixed_seconds:
         return Plan(timed_s)
     collides = not work.is_as_reported and work.capacity.starts_collide(work.load)
     # A lead-in also meets the batch sizes that a model has yet to compile for.
-    if timed_s <= exportable_s and not (work.is_as_reported or work.cycle_s or (collides and work.may_compile)):
+    needs_lead_in = needs_latecomer or (collides and work.may_compile)
+    if timed_s <= exportable_s and not (work.is_as_reported or work.cycle_s or needs_lead_in):
         return Plan(timed_s)
     is_control = work.purpose is Purpose.CONTROL
     for_gpus_s = 0.0 if is_control else work.gpu_lag_s()

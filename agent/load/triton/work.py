@@ -134,7 +134,10 @@ def capacity_of(configs: Sequence[ModelConfig], gpu_count: int) -> Capacity:
         for config, count in pairs
         if model_config.is_sequence(config)
     ]
-    return Capacity(max(instances), batch_limit, in_sequence, min(instances), min(slots, default=0), len(working))
+    has_delay = any(config.dynamic_batching.max_queue_delay_microseconds for config in working)
+    return Capacity(
+        max(instances), batch_limit, in_sequence, min(instances), min(slots, default=0), len(working), has_delay
+    )
 
 
 def needed_flags(load: Load, capacity: Capacity) -> tuple[Flag, ...]:

@@ -70,7 +70,7 @@ class Ranking:
         """Returns the points that are shown but not ranked."""
         readings = ((point, record.first) for point, record in self.history.records.items() if record.roles == (ASIDE,))
         return [
-            Estimate(point, one.figures, ({},) * len(one.figures), ({},) * len(one.figures), overloaded=one.overloaded)
+            Estimate(point, one.figures, ({},) * len(one.figures), overloaded=one.overloaded)
             for point, one in sorted(readings, key=lambda pair: pair[0])
             if one and not one.failure
         ]
