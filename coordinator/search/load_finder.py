@@ -69,7 +69,7 @@ class LoadFinder:
     @property
     def best(self) -> Sighting | None:
         """Returns the best of the sightings that hold."""
-        if not self._problem.wants_load and self._above and self._above[0].holds:
+        if not self._problem.wants_load and self._above and self._above[0].holds and self._above[0].shortfall <= 1:
             return self._above[0]
         return self._below[-1] if self._below else None
 
@@ -103,18 +103,21 @@ class LoadFinder:
         own = self._seen[place]
         if not own.holds or own.load > self._ceiling:
             return True
-        if own.shortfall > 1:
-            return False
-        if not self._problem.wants_load:
+        if own.shortfall <= 1 and not self._problem.wants_load:
             return True
-        lighter = (one for one in self._seen[:place] if one.shortfall <= 1)
-        return not self._problem.shape.is_rate and any(
-            own.score < one.score + _GAIN_FOR_A_DOUBLING * math.log2(own.load / one.load) for one in lighter
-        )
+        if self._problem.shape.is_rate:
+            return False
+
+        def gain_on(lighter: Sighting) -> float:
+            if lighter.shortfall > 1:  # Until the floors are kept, only the throughput counts.
+                return math.inf if own.shortfall <= 1 else math.log(lighter.shortfall / own.shortfall)
+            return own.score - lighter.score
+
+        return any(gain_on(one) < _GAIN_FOR_A_DOUBLING * math.log2(own.load / one.load) for one in self._seen[:place])
 
     def _may_gain(self, closely: float) -> bool:
         low, high = self._below[-1], self._above[0]
-        if low.shortfall > 1:
+        if low.shortfall > 1 >= high.shortfall:
             return high.load > (1 + closely) * low.load
         if high.holds and high.load <= self._ceiling:  # The throughput has levelled off.
             return False

@@ -53,7 +53,7 @@ def by_first_readings(context: Context, count: int) -> list[Newcomer]:
 
 
 def other_loads(context: Context) -> list[Newcomer]:
-    """Returns a lighter load for each variant whose finalist fell short, and a higher rate for one that has room."""
+    """Returns another load for each variant whose finalist fell short, and a higher rate for one that has room."""
     suspects, goal = crashes.suspects(context.history), context.problem.goal
     steps = []
     for variant, rows in context.verdict.by_variant.items():
@@ -100,6 +100,8 @@ def _other_load(context: Context, variant: Variant, top: Estimate, tested: list[
     sound = [row for row in tested if is_holding(context, row)]
     if waiting := [row for row in sound if not history.knows(row.point, 1)]:
         return [Newcomer(row.point, row.score, is_step=True) for row in waiting]
+    if variant.is_default and not any(_passed_at_first(context, row.point) for row in tested):
+        return []  # It was repeated only for comparison.
     if any(point in line for point, _ in history.pending) or any(row.broke for row in tested):
         return []
     if len(sound) == len(tested) and not (problem.shape.is_rate and problem.goal.wants_most_requests):
@@ -111,7 +113,13 @@ def _other_load(context: Context, variant: Variant, top: Estimate, tested: list[
     for row in (row for row in tested if row not in sound or row is heaviest_sound):
         kept_up = fmean(one.kept_up for one in history.records[row.point].counted.values())
         pooled = Sighting.of(problem, row.point, Reading(row.expected, row.overloaded, kept_up=kept_up))
-        sightings.append(replace(pooled, holds=row is heaviest_sound))
+        if row is heaviest_sound:
+            pooled = replace(pooled, holds=True, shortfall=min(pooled.shortfall, 1.0))
+        elif pooled.shortfall > pooled.strain and not row.overloaded:  # It is nearer to a floor than to a ceiling.
+            pooled = replace(pooled, holds=True, shortfall=max(pooled.shortfall, 1 + TIE))
+        else:
+            pooled = replace(pooled, holds=False)
+        sightings.append(pooled)
     lightest = first_loads.lightest(problem, first_loads.lone_reading(problem, history))
     point = LoadFinder(problem, sightings, lightest).next_point(CLEARLY_BETTER)
     if point is None or is_tested(history, point):
@@ -119,6 +127,11 @@ def _other_load(context: Context, variant: Variant, top: Estimate, tested: list[
     # Fewer clients may serve as much. A rate is its own throughput.
     change = math.log(point.load / top.point.load) if problem.shape.is_rate and problem.goal.wants_most_requests else 0
     return [Newcomer(point, top.score + change, is_step=True)]
+
+
+def _passed_at_first(context: Context, point: Point) -> bool:
+    first = context.history.first(point)
+    return bool(first and not first.failure and context.problem.goal.passes(first.figures))
 
 
 def scatter(goal: Goal, history: History) -> float:
