@@ -25,7 +25,7 @@ from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.trends import Rise
 
 _LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
-_REPEATABLE = 0.05  # A point whose runs may differ by more is ranked by its worse ones.
+_REPEATABLE = 0.05  # A point whose runs may differ by more is ranked by its worst one.
 _FEWEST_LETDOWNS = 6
 _FEWEST_ATTEMPTS = 100
 _LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S  # Outlasting a crash must still fit into the longest hold.
@@ -155,7 +155,6 @@ class _Judge:
         throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
         outlast_s = min(self.items_to_outlast / max(throughput, _LEAST_THROUGHPUT), _LONGEST_OUTLASTING_S) - held_s
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
-        pattern_error = max(pool.pattern_error for pool in pools)
         given = [THROUGHPUT] * (row.point.is_open_loop and not row.overloaded)  # It is the rate that was sent.
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
         intervals = tuple(
@@ -164,7 +163,7 @@ class _Judge:
         return replace(
             row,
             intervals=intervals,
-            luck=pattern_error if pattern_error > _REPEATABLE else 0.0,
+            luck=max((pool.worst_pattern for pool in pools if pool.pattern_error > _REPEATABLE), default=0.0),
             score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
             held_s=held_s,

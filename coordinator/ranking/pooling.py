@@ -89,10 +89,20 @@ class Pool:
         Clients that wait for their answers fall into groups, which stay as they are for a whole run. Each start of the
         clients draws other groups, so this is the scatter of the runs, and it does not shrink as they get more.
         """
+        return _NORMAL * math.sqrt(variance(self._run_logs)) if self._run_logs[1:] else 0.0
+
+    @property
+    def worst_pattern(self) -> float:
+        """Returns how much slower the slowest run was than the usual one, as a logarithm."""
+        return max(self._run_logs) - fmean(self._run_logs) if self._run_logs else 0.0
+
+    @cached_property
+    def _run_logs(self) -> list[float]:
+        """Returns the logarithm of the latency in each run of the repeats and the hold, if clients were batched."""
         is_batched = any(load.requests > _BATCHED * load.batches > 0 for load in self.loads)
         evidence = (one.loads[self.entry] for repeat, one in self.readings.items() if repeat and one.loads)
-        logs = [math.log(ms) for load in evidence for ms in load.run_latencies_ms if ms > 0]
-        return _NORMAL * math.sqrt(variance(logs)) if self.closed_loop and is_batched and len(logs) > 1 else 0.0
+        latencies = (ms for load in evidence for ms in load.run_latencies_ms if ms > 0)
+        return list(map(math.log, latencies)) if self.closed_loop and is_batched else []
 
     def spread(self, tag: str) -> float:
         """Returns how far the timings behind a percentile may all be off together, as a logarithm."""

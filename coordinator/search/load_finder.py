@@ -5,6 +5,7 @@ The finder first looks for such a pair, and then narrows the gap by interpolatio
 baseline and confirmation can each call it with the readings that they trust.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class LoadFinder:
         self._ceiling = math.inf
         if self._saturated:
             self._ceiling = saturation.ceiling(problem.goal, self._seen[0].point, self._saturated)
-        edge = next((place for place in range(len(self._seen)) if self._is_too_heavy(place)), len(self._seen))
+        edge = self._edge()
         self._below, self._above = self._seen[:edge], self._seen[edge:]
 
     @property
@@ -81,7 +82,7 @@ class LoadFinder:
     def next_point(self, closely: float = 0.0) -> Point | None:
         """Returns the point to read next, or None if no other load could gain more than the share `closely`."""
         failures = [one.reading.failure for one in self._seen if one.reading.failure]
-        is_broken = len(failures) >= _MOST_FAILURES or any(failure.whole_variant for failure in failures)
+        is_broken = len(failures) == len(self._seen) >= _MOST_FAILURES or any(failure.whole_variant for failure in failures)
         if is_broken or len(self._seen) >= _MOST_READINGS:
             return None
         least = self._below[-1].load if self._below else 0.0
@@ -99,21 +100,20 @@ class LoadFinder:
             return None
         return self._nearest(wanted, least, most) if wanted else None
 
-    def _is_too_heavy(self, place: int) -> bool:
-        own = self._seen[place]
-        if not own.holds or own.load > self._ceiling:
-            return True
-        if own.shortfall <= 1 and not self._problem.wants_load:
-            return True
-        if self._problem.shape.is_rate:
-            return False
+    def _edge(self) -> int:
+        """Returns the number of sightings, from the lightest on, that are not too heavy."""
+        holding = list(itertools.takewhile(lambda one: one.holds and one.load <= self._ceiling, self._seen))
+        enough = [one for one in holding if one.shortfall <= 1]
+        if enough and not self._problem.wants_load:
+            return holding.index(enough[0])
+        if self._problem.shape.is_rate or not holding:
+            return len(holding)
 
-        def gain_on(lighter: Sighting) -> float:
-            if lighter.shortfall > 1:  # Until the floors are kept, only the throughput counts.
-                return math.inf if own.shortfall <= 1 else math.log(lighter.shortfall / own.shortfall)
-            return own.score - lighter.score
+        def worth(one: Sighting) -> float:
+            """Until the floors are kept, only the throughput counts."""
+            return (one.score if enough else -math.log(one.shortfall)) - _GAIN_FOR_A_DOUBLING * math.log2(one.load or 1)
 
-        return any(gain_on(one) < _GAIN_FOR_A_DOUBLING * math.log2(own.load / one.load) for one in self._seen[:place])
+        return holding.index(max(enough or holding, key=worth)) + 1
 
     def _may_gain(self, closely: float) -> bool:
         low, high = self._below[-1], self._above[0]

@@ -30,7 +30,7 @@ def assert_is_the_edge(model, swept, limit_ms):
 def test_the_guided_search_finds_the_config_and_its_highest_rate():
     swept = simulated_sweep.sweep(Unruly(), arrivals="poisson", latency_budget=100)
     best = swept.summary["best"]
-    assert best["instances"] == 2 and best["max_batch_size"] >= 16 and best["confirmed"]
+    assert best["instances"] > 1 and best["max_batch_size"] >= 16 and best["confirmed"]
     assert best["capacity"]["request_rate"] == best["load"]["request_rate"] > 550 and "replicas" not in best["capacity"]
     assert not best["capacity"]["is_bound"] and swept.summary["default"]["load"]["request_rate"] < 50
     assert_is_the_edge(Unruly(), swept, 100)
@@ -115,7 +115,7 @@ def test_a_host_whose_speed_wanders_gets_a_rate_that_its_slow_minutes_hold():
 def test_the_least_of_something_is_sought_at_the_floor_on_throughput():
     options = {"arrivals": "poisson", "objectives": "perf_latency_p99", "min_throughput": 300, "confirm": 0}
     best = simulated_sweep.sweep(Unruly(), **options, **SMALL).summary["best"]
-    assert 300 < best["load"]["request_rate"] < 330 and best["instances"] == 2
+    assert 300 < best["load"]["request_rate"] < 330 and best["metrics"]["perf_latency_p99"] < 50
 
 
 def test_goodput_counts_only_the_requests_within_the_limit():

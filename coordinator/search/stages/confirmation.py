@@ -165,7 +165,9 @@ class Confirmation(Stage):
         if (row := self._to_hold(context)) is None:
             return []
         # Where starts are slow, the repeats share one. The winner must be seen on a second.
-        repeats = 1 if is_hurried else self.repeats + history.has_slow_loads
+        # Where readings scatter, a third makes the winner's intervals far narrower.
+        scatters = not self.given_repeats and finalists.scatter(context.problem.goal, history) > TIE
+        repeats = 1 if is_hurried else self.repeats + (history.has_slow_loads or scatters)
         if not row.held_s and (proposals := _repeats(history, [row.point], repeats)):
             return proposals[:1]
         return self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
