@@ -148,7 +148,7 @@ class LoadResult(Struct, frozen=True, gc=False):
     stalled_above_ms: float = 0.0
     pause_ms: float = 0.0  # Under a request rate, the longest time for which an answer was due and none came.
     slices: tuple[Slice, ...] = ()
-    run_latencies_ms: tuple[float, ...] = ()  # The usual latency after each start of the clients.
+    run_latencies_ms: tuple[float, ...] = ()  # The mean after each start of the clients, without stalls.
     attempts: int = 0  # All requests that were sent, also in warm-ups and in runs that an error ended.
     errors: int = 0  # Of those attempts.
     error_message: str = ""

@@ -83,13 +83,19 @@ def _pool_requests(runs: Sequence[Run], load: Load, capacity: Capacity, as_repor
         stalled_above_ms=stalled_above_ms,
         pause_ms=_pause_ms(timelines, load, is_poisson),
         cached=stages.cached_share(stages.total(run.served for run in runs)),
-        run_latencies_ms=tuple(1000 * run.usual_latency_s for run in runs),
+        run_latencies_ms=tuple(_mean_without_stalls(run, stalled_above_ms) for run in runs),
         rows_sent=tuple(run.rows for run in runs if run.rows),
         worker_busy=float(np.average([run.worker_busy for run in runs], weights=seconds)),
         asked_tokens=_asked_tokens(tokens, load),
         prompt_words=_prompt_words(load),
         longest_answer=round(max((one.counts.max(initial=0) for one in tokens), default=0)),
     )
+
+
+def _mean_without_stalls(run: Run, stalled_above_ms: float) -> float:
+    latencies_ms = run.timeline.latencies_ms if run.timeline else np.zeros(0)
+    usual = latencies_ms[latencies_ms <= stalled_above_ms]
+    return float(usual.mean()) if len(usual) else 1000 * run.usual_latency_s
 
 
 def _with_streams(result: LoadResult, runs: Sequence[Run]) -> LoadResult:

@@ -160,11 +160,13 @@ class _Judge:
         intervals = tuple(
             {tag: one for tag in pool.figures if tag not in given and (one := pool.interval(tag))} for pool in pools
         )
+        score_error = sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms)
+        worst_pattern = max((pool.worst_pattern for pool in pools if pool.pattern_error > _REPEATABLE), default=0.0)
         return replace(
             row,
             intervals=intervals,
-            luck=max((pool.worst_pattern for pool in pools if pool.pattern_error > _REPEATABLE), default=0.0),
-            score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
+            luck=worst_pattern,
+            score_error=0.0 if worst_pattern else score_error,  # Its worst run has settled that doubt already.
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
             held_s=held_s,
             needs_s=needs_s,

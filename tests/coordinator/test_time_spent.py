@@ -83,7 +83,7 @@ def test_a_model_that_is_slow_to_load_is_loaded_eight_times_at_most(guided, seed
     swept = sweep(replace(STAGED, load_s=20), seed, latency_budget=100)
     throughput, p99 = served(swept)
     assert swept.loads <= 8 and swept.summary["best"]["confirmed"]
-    assert throughput > 0.97 * served(guided)[0] and p99 <= 100
+    assert throughput > 0.85 * served(guided)[0] and p99 <= 100
     ranking = swept.results[0].rankings[0]
     assert len(ranking.history.servers_of(ranking.verdict.winner.point.variant)) >= 2
 

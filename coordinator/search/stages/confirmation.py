@@ -116,6 +116,8 @@ class Confirmation(Stage):
         has_time = context.clock.seconds_left > self._hold_s(None) + 2 * context.clock.repeat_s
         if has_time or best is None:
             newcomers = [one for one in self._newcomers(context, best) if one.may_beat(best, luck, lead)]
+            if history.has_slow_loads:
+                newcomers = _sparing_starts(newcomers, context.running)
             points += [one.point for one in (newcomers if is_thorough else newcomers[:1])]
         if not is_hurried:
             points += self._default_to_repeat(context)
@@ -192,6 +194,15 @@ class Confirmation(Stage):
 
     def _hold_s(self, row: Estimate | None) -> float:
         return self.hold.seconds_left(row) if row else self.hold.least_s
+
+
+def _sparing_starts(newcomers: list[Newcomer], running: Variant | None) -> list[Newcomer]:
+    """Returns those of the running variant, unless another promises clearly more."""
+    at_hand = [one for one in newcomers if one.point.variant == running]
+    is_outdone = max((one.score for one in at_hand), default=-math.inf) + CLEARLY_BETTER < max(
+        (one.score for one in newcomers), default=-math.inf
+    )
+    return newcomers if is_outdone else at_hand
 
 
 def _repeats(history: History, points: Iterable[Point], count: int) -> list[Proposal]:

@@ -102,7 +102,9 @@ def _other_load(context: Context, variant: Variant, top: Estimate, tested: list[
         return [Newcomer(row.point, row.score, is_step=True) for row in waiting]
     if variant.is_default and not any(_passed_at_first(context, row.point) for row in tested):
         return []  # It was repeated only for comparison.
-    if any(point in line for point, _ in history.pending) or any(row.broke for row in tested):
+    if any(point in line for point, _ in history.pending):
+        return []
+    if not problem.shape.is_rate and any(row.broke for row in tested):  # Fewer clients would only break it later.
         return []
     if len(sound) == len(tested) and not (problem.shape.is_rate and problem.goal.wants_most_requests):
         return []
