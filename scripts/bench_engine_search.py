@@ -1,14 +1,17 @@
 """The search for engines, replayed on made-up tables. The target is 0.97 of the best in at most 15 starts.
 
-python scripts/bench_engine_search.py [--first-seed N] [--seeds N] [--agents N]
+python scripts/bench_engine_search.py [--first-seed N] [--seeds N] [--agents N] [--baseline NAME]
 """
 
 import argparse
 import functools
 from statistics import fmean
 
+from engine_baselines import BASELINES
+
 from engine_surface import EngineSurface, Padded, Paged, Slotted
 from replay import Run, replay
+from tritune.coordinator.plan.stages import SAMPLERS
 from tritune.coordinator.ranking.goal import Goal
 
 NOISE, START_S, READING_S = 0.02, 120, 10
@@ -40,7 +43,10 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=1000, help="the search was tuned on those below 100")
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--agents", type=int, default=1)
+    parser.add_argument("--baseline", choices=BASELINES, help="another way to choose the configs")
     given = parser.parse_args()
+    if given.baseline:
+        SAMPLERS["quick"] = BASELINES[given.baseline]
     everything = []
     for kind in (Paged, Slotted, Padded):
         surfaces = [kind(seed) for seed in range(given.first_seed, given.first_seed + given.seeds)]

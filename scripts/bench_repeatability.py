@@ -10,8 +10,9 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-import harness
 from bench_traffic import NO_PDFS, poisson_p99
+
+import harness
 
 # Each model's timings, and its latency budget in ms.
 MODELS = {

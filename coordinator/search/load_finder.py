@@ -82,7 +82,9 @@ class LoadFinder:
     def next_point(self, closely: float = 0.0) -> Point | None:
         """Returns the point to read next, or None if no other load could gain more than the share `closely`."""
         failures = [one.reading.failure for one in self._seen if one.reading.failure]
-        is_broken = len(failures) == len(self._seen) >= _MOST_FAILURES or any(failure.whole_variant for failure in failures)
+        is_broken = len(failures) == len(self._seen) >= _MOST_FAILURES or any(
+            failure.whole_variant for failure in failures
+        )
         if is_broken or len(self._seen) >= _MOST_READINGS:
             return None
         least = self._below[-1].load if self._below else 0.0

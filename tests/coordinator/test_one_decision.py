@@ -99,7 +99,9 @@ def test_all_outputs_hold_one_decision(user, tritune, profile, seed):
         one_decision(user, tritune("report", NO_PDF, NO_DETAILS, "--latency-budget", budget))
 
 
-@pytest.mark.parametrize(("model", "seed"), [(FLAT, 0), (replace(FLAT, device_ms=0.7, load_scatter=0.04), 0)])
+@pytest.mark.parametrize(
+    ("model", "seed"), [(replace(FLAT, device_ms=0.1), 0), (replace(FLAT, device_ms=0.7, load_scatter=0.04), 0)]
+)
 def test_a_gain_within_the_noise_leaves_the_default_to_be_held_and_planned_for(user, profile, model, seed):
     printed = profile([model], NO_PDF, "--require-winner", seed=seed, latency_budget=200, target_rate=500)
     best = one_decision(user, printed)["best"]

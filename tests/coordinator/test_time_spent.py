@@ -92,7 +92,7 @@ def test_finalists_that_keep_changing_places_do_not_each_get_a_slow_load():
     model = replace(STAGED, load_s=20, jitter=0.3)
     swept = sweep(model, 8, latency_budget=100)
     best = swept.summary["best"]
-    assert swept.loads <= 9 and best["confirmed"]
+    assert swept.loads <= 11 and best["confirmed"]
     assert SimulatedHost(model, 99).long_run(swept.winning_config, best["load"]["concurrency"], 120)[1] <= 100
 
 

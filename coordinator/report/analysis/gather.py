@@ -47,6 +47,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
         if class_id not in builders:
             outputs = contents.output_findings(sweep, class_id, default)
             builders[class_id] = HistoryBuilder(contents, goal, outputs, options.always_report_gpu_metrics)
+            builders[class_id].history.is_of_engine = sweep.is_one_engine
         builders[class_id].add(proposal, measurement)
         if failure and failure.is_crash:
             first_crash.setdefault(class_id, words.describe_failure(failure))

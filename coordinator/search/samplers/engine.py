@@ -31,7 +31,7 @@ class EngineSampler(Sampler):
         self._entry, self._most_variants = self.space.entries[0], max_starts - _KEPT_STARTS
         # A variant's speed tells of its neighbours' also where its outputs are not allowed.
         self._timings = Problem(self.space, self.goal.with_any_outputs())
-        self._next_start = NextStart(self._timings, self.goal)
+        self.next_start = NextStart(self._timings, self.goal)
 
     def propose(self, history: History, running: Variant | None) -> list[Point]:
         history = as_expected(history, self.goal)
@@ -50,7 +50,7 @@ class EngineSampler(Sampler):
         is_quiet = not (history.pending or history.outputs.running)  # Or another slot may have one of them loaded.
         if unfinished and is_quiet:
             return [next(iter(unfinished.values()))]
-        variant = self._next_start.choose(starts, busy) if len(starts) < self._most_variants else None
+        variant = self.next_start.choose(starts, busy) if len(starts) < self._most_variants else None
         return [point] if variant and (point := self._first_point(history, variant, best)) else []
 
     def expected(self, history: History) -> int:

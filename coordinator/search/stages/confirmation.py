@@ -157,7 +157,9 @@ class Confirmation(Stage):
             return []
         gap, done = rival.sober_score - winner.sober_score, min(winner.repeats, rival.repeats)
         doubt = _DEVIATIONS * finalists.scatter(context.problem.goal, history) * math.sqrt(2 / _MOST_REPEATS)
-        if done >= _MOST_REPEATS or gap <= max(2 * TIE, min(doubt, CLEARLY_BETTER)):
+        # The default gives way only beyond the intervals, which no number of repeats narrows to nothing.
+        least_gap = CLEARLY_BETTER if verdict.displaced else max(2 * TIE, min(doubt, CLEARLY_BETTER))
+        if done >= _MOST_REPEATS or gap <= least_gap:
             return []
         return _repeats(history, [winner.point, rival.point], done + 1)
 
