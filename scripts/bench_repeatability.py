@@ -1,7 +1,7 @@
 """Whether one command gives the same answer twice: python scripts/bench_repeatability.py [closed|open]...
 
-closed  Sweeps of three staged models, again and again. Each winner is then served by a plain Triton, in separate runs of
-        perf_analyzer. The best is the highest throughput of any of that model's winners that keeps the budget.
+closed  Sweeps of three staged models, again and again. Each winner is then served by a plain Triton, in separate runs
+        of perf_analyzer. The best is the highest throughput of any of that model's winners that keeps the budget.
 open    Sweeps under Poisson arrivals with a time budget, each checked by a minute of perf_analyzer's own arrivals.
 """
 

@@ -13,6 +13,7 @@ from tritune.coordinator.search.samplers.engine import EngineSampler
 from tritune.coordinator.search.samplers.sampler import Sampler
 
 _TRIES, _RANDOM_STARTS = 50, 4
+_PENALTY = 2  # Off the score, for each share of a limit by which it is broken.
 
 
 class AtRandom:
@@ -31,7 +32,7 @@ class AtRandom:
 
 
 class ByOptunasGaussianProcess(AtRandom):
-    """It learns each config's best score. One that fails or breaks a limit counts as the worst. It needs PyTorch."""
+    """It learns each config's best score. One that fails counts as the worst. It needs PyTorch."""
 
     def choose(self, starts: dict[Variant, Start], busy: Sequence[Variant]) -> Variant | None:
         import optuna
@@ -47,7 +48,7 @@ class ByOptunasGaussianProcess(AtRandom):
         merits = {
             variant: max(map(self.problem.merit, one.working.values()), default=None) for variant, one in starts.items()
         }
-        scores = {variant: merit.score for variant, merit in merits.items() if merit and merit.passes}
+        scores = {variant: merit.score + _PENALTY * merit.slack for variant, merit in merits.items() if merit}
         worst = min(filter(math.isfinite, scores.values()), default=0.0) - 0.1
         sampler = optuna.samplers.GPSampler(seed=len(starts), n_startup_trials=_RANDOM_STARTS)
         study = optuna.create_study(direction="maximize", sampler=sampler)
