@@ -11,6 +11,8 @@ import pytest
 
 import bench_surfaces
 from replay import Surface, goal_of, replay
+from tritune.coordinator.search.samplers.sampler import Sampler
+from tritune.coordinator.plan.stages import SAMPLERS
 from tritune.common.metrics import METRICS
 from tritune.common.outcome import Failure
 from tritune.common.points import (
@@ -299,3 +301,14 @@ def test_weights_of_objectives_and_of_models_are_normalised():
         (latency, throughput)
     ).score([base, base])
     assert gain == pytest.approx(0.0075, abs=1e-4)
+
+
+def test_the_sampler_in_the_manual_works_as_it_is_printed(monkeypatch):
+    text = (SCRIPTS.parent / "docs/contributing.md").read_text()
+    names = {"Sampler": Sampler, "SEARCH": SEARCH}
+    exec(text[text.index("class AtSixteen") :].partition("```")[0], names)
+    monkeypatch.setitem(SAMPLERS, "sixteen", lambda problem, options: names["AtSixteen"](problem))
+    goal = goal_of(latency_budget=77)
+    run = replay(space(), goal, model, options=Options(run_config_search_mode="sixteen"))
+    assert {point.load for point in searched_points(run)} == {1, 16} and run.pick.load > 16
+    assert goal.passes(model(Proposal(run.pick, SEARCH)).figures)
