@@ -59,7 +59,7 @@ def compared(own: Readings, of_reference: Readings) -> dict[tuple[Point, int], R
         sheds_load = _sheds_load(list(by_point[point].values()), lighter)
         for repeat, reading in by_point[point].items():
             if failure := _did_less(reading, standard, lighter):
-                reading = Reading(failure=failure, load_s=reading.load_s)
+                reading = Reading(failure=failure, start_s=reading.start_s)
             audited[point, repeat] = replace(reading, overloaded=True) if sheds_load else reading
     return audited
 

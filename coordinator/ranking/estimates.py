@@ -24,9 +24,9 @@ from tritune.coordinator.ranking.saturation import ceiling, saturation, served
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.trends import Rise
 
-_LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
+_LEAST_DISCOUNT = 0.05  # What one reading must have over a repeated figure to count as better.
 _REPEATABLE = 0.05  # A point whose runs may differ by more is ranked by its worst one.
-_FEWEST_LETDOWNS = 6
+_FEWEST_FALSE_PASSES = 6
 _FEWEST_ATTEMPTS = 100
 _LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S  # Outlasting a crash must still fit into the longest hold.
 _LEAST_THROUGHPUT = 1e-9  # Keeps a point without throughput from dividing by zero.
@@ -49,7 +49,7 @@ class Estimate(Struct, frozen=True, gc=False):
     standing: Standing = Standing.FAILS
     expected: tuple[dict[str, float], ...] = ()  # The figures with those stalls.
     score_error: float = 0.0
-    luck: float = 0.0  # What is taken off the score of a point whose figures a later run may not repeat.
+    discount: float = 0.0  # What is taken off the score of a point whose figures a later run may not repeat.
     repeats: int = 0
     broke: bool = False  # A repeat or the hold failed, other than by a crash.
     held_s: float = 0.0  # On one server.
@@ -65,8 +65,8 @@ class Estimate(Struct, frozen=True, gc=False):
         return self.point.sustained(self.sustained)
 
     @property
-    def sober_score(self) -> float:
-        return self.score - self.luck
+    def adjusted_score(self) -> float:
+        return self.score - self.discount
 
 
 def estimates(history: History, goal: Goal) -> list[Estimate]:
@@ -78,12 +78,12 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
         if record.is_ranked and any(not reading.failure for reading in record.readings.values())
     )
     rows = [judge.estimate(point, record) for point, record in measured]
-    if judge.stalls.per_batch and _has_only_letdowns(history, goal, rows):
+    if judge.stalls.per_batch and _has_only_false_passes(history, goal, rows):
         judge.wary = True
         rows = [row if row.held_s else judge.estimate(row.point, history.records[row.point]) for row in rows]
     if any(row.repeats for row in rows):
         optimism = _Optimism.of(history, goal, rows)
-        rows = [row if row.repeats else optimism.sober(row, goal) for row in rows]
+        rows = [row if row.repeats else optimism.discounted(row, goal) for row in rows]
     suspect = crashes.suspects(history) | _unreliable(history, goal)
     if any(limit.is_max or limit.bound > 0 for _, limit in goal.output_limits()):
         suspect |= set(filter(history.outputs.is_provisional, history.by_variant))
@@ -151,7 +151,7 @@ class _Judge:
         if is_against or not keeps_margins(goal, row.point, row.expected):
             row = _doubt(row)
         rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))
-        will_break = any(rise.goes_on and _bears_on(rise, limit) for _, rise in rises for _, limit in goal.limits())
+        will_break = any(rise.goes_on and _affects(rise, limit) for _, rise in rises for _, limit in goal.limits())
         throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
         outlast_s = min(self.items_to_outlast / max(throughput, _LEAST_THROUGHPUT), _LONGEST_OUTLASTING_S) - held_s
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
@@ -165,7 +165,7 @@ class _Judge:
         return replace(
             row,
             intervals=intervals,
-            luck=worst_pattern,
+            discount=worst_pattern,
             score_error=0.0 if worst_pattern else score_error,  # Its worst run has settled that doubt already.
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
             held_s=held_s,
@@ -198,14 +198,14 @@ class _Optimism:
             ratios[entry, limit] = (max if limit.is_max else min)(1.0, median(found or [1.0]))
             if METRICS[limit.tag].is_timing:
                 ratios[entry, limit] *= history.host_allowance if limit.is_max else 1 / history.host_allowance
-        return cls(max(_LEAST_LUCK, median(gaps or [0.0])), ratios)
+        return cls(max(_LEAST_DISCOUNT, median(gaps or [0.0])), ratios)
 
-    def sober(self, row: Estimate, goal: Goal) -> Estimate:
+    def discounted(self, row: Estimate, goal: Goal) -> Estimate:
         """Returns a point that was never repeated, as it is likely to turn out."""
         likely = [dict(figures) for figures in row.expected]
         for (entry, limit), ratio in self.ratios.items() if row.passes else ():
             likely[entry][limit.tag] = row.expected[entry][limit.tag] * ratio
-        return replace(row if keeps_margins(goal, row.point, likely) else _doubt(row), luck=self.score)
+        return replace(row if keeps_margins(goal, row.point, likely) else _doubt(row), discount=self.score)
 
 
 def steady_ceiling(history: History, rows: Iterable[Estimate], point: Point) -> float:
@@ -233,19 +233,21 @@ def _is_too_fast(history: History, goal: Goal, rows: list[Estimate], point: Poin
     return saturated is not None and point.load > ceiling(goal, point, saturated)
 
 
-def _has_only_letdowns(history: History, goal: Goal, rows: list[Estimate]) -> bool:
+def _has_only_false_passes(history: History, goal: Goal, rows: list[Estimate]) -> bool:
     """Returns whether no hold has gone well, and many points broke a limit that their first readings had kept."""
     held = [row for row in rows if row.held_s]
     firsts = (history.first(row.point) for row in rows if row.repeats and not row.passes)
-    letdowns = sum(bool(first and first.figures and goal.passes(first.figures)) for first in firsts)
-    return bool(held) and letdowns >= _FEWEST_LETDOWNS and not any(row.standing == Standing.SOUND for row in held)
+    false_passes = sum(bool(first and first.figures and goal.passes(first.figures)) for first in firsts)
+    return (
+        bool(held) and false_passes >= _FEWEST_FALSE_PASSES and not any(row.standing == Standing.SOUND for row in held)
+    )
 
 
 def _doubt(row: Estimate) -> Estimate:
     return replace(row, standing=min(row.standing, Standing.DOUBTFUL), is_settled=False)
 
 
-def _bears_on(rise: Rise, limit: Limit) -> bool:
+def _affects(rise: Rise, limit: Limit) -> bool:
     risen, limited = METRICS[rise.tag], METRICS[limit.tag]
     return limited.is_timing if risen.is_timing else (limited.source, limited.unit) == (risen.source, risen.unit)
 

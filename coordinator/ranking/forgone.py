@@ -17,6 +17,10 @@ def best_forgone(history: History, goal: Goal) -> Estimate | None:
     def rank(row: Estimate) -> tuple[float, ...]:
         """A gain that the user might accept says more than a larger one with NaNs."""
         finding = history.outputs.finding(row.point.variant)
-        return bool(finding and finding.is_plausible) and row.score > best_admitted + TIE, row.standing, row.sober_score
+        return (
+            bool(finding and finding.is_plausible) and row.score > best_admitted + TIE,
+            row.standing,
+            row.adjusted_score,
+        )
 
     return max((row for row in rows if not goal.admits_outputs(row.figures)), key=rank, default=None)

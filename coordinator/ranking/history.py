@@ -14,7 +14,7 @@ from tritune.coordinator.ranking.reading import Reading
 
 JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
 _NORMAL = 1.96
-_SLOW_LOAD_S = 5.0  # From here on, loads take most of a sweep's time unless they are spared.
+_SLOW_START_S = 5.0  # From here on, loads take most of a sweep's time unless they are spared.
 _NOTABLE_SCATTER = 0.015  # Less is within the margin that every limit has.
 _MOST_SCATTER = 0.12  # A host that moves more has had a slow spell, which is reported as one.
 
@@ -71,7 +71,7 @@ class History:
         self.crashes: dict[Variant, list[Point]] = {}
         self.controls: dict[object, float] = {}  # The times of a lone request on the default config, freshly loaded.
         self.passed_over: set[Point] = set()  # The sweep ended without confirming them, and confirmed another.
-        self.load_times_s: list[float] = []  # Sorted.
+        self.start_times_s: list[float] = []  # Sorted.
         self.is_of_engine = False  # Its starts are spared, however quick they are on this host.
         self.has_result = False
         self._scatter: float | None = None
@@ -79,17 +79,17 @@ class History:
         self._comparable: set[Variant] = set()
 
     @property
-    def load_s(self) -> float:
+    def start_s(self) -> float:
         """Returns what it usually takes to load a variant."""
-        return self.load_times_s[(len(self.load_times_s) - 1) // 2] if self.load_times_s else 0.0
+        return self.start_times_s[(len(self.start_times_s) - 1) // 2] if self.start_times_s else 0.0
 
     @property
-    def has_slow_loads(self) -> bool:
-        return self.is_of_engine or self.load_s >= _SLOW_LOAD_S
+    def has_slow_starts(self) -> bool:
+        return self.is_of_engine or self.start_s >= _SLOW_START_S
 
     @property
-    def loads(self) -> int:
-        return len(self.load_times_s)
+    def start_count(self) -> int:
+        return len(self.start_times_s)
 
     def of_variant(self, variant: Variant) -> "History":
         """Returns a view in which no other variant was measured."""
@@ -98,9 +98,9 @@ class History:
         view.records = {point: self.records[point] for point in self.by_variant[variant]}
         return view
 
-    def note_load(self, seconds: float) -> None:
+    def note_start(self, seconds: float) -> None:
         if seconds:
-            bisect.insort(self.load_times_s, seconds)
+            bisect.insort(self.start_times_s, seconds)
 
     def servers_of(self, variant: Variant) -> set[str]:
         """Returns the separate loads of a variant on which it has been measured."""
@@ -129,7 +129,7 @@ class History:
         """Adds a proposal's reading. `key` tells one control from another, as they all have the same point."""
         point = proposal.point
         if self.is_of_engine or not reading.failure:  # An engine's starts are counted, however they end.
-            self.note_load(reading.load_s)
+            self.note_start(reading.start_s)
         if reading.failure and reading.failure.is_crash and point not in self.crashes.setdefault(point.variant, []):
             self.crashes[point.variant].append(point)
         is_fresh = (

@@ -19,7 +19,7 @@ Interval = tuple[float, float]
 # Runs of a few seconds and a run of minutes differ by about this much, however well each repeats itself.
 _METHOD_ERROR = 0.015
 _TAIL_ERROR = 0.04  # A tail also moves with the host's hiccups, which come and go over minutes.
-_LOAD_SCATTER = 0.02  # From one load of a model to the next. It is assumed where too few loads have shown it.
+_START_SCATTER = 0.02  # From one load of a model to the next. It is assumed where too few loads have shown it.
 _BLOCKS = 6  # A hold is cut into this many, each long enough to be nearly independent of the next.
 _FEWEST_RUNS = 3  # Two give an interval so wide that it says nothing.
 _NOTABLE_STALL = 0.1  # Of the median latency.
@@ -144,14 +144,14 @@ class Pool:
     def _lasting_error(self, of_method: float) -> float:
         if self.is_averaged:
             return 0.0
-        return math.hypot(of_method, _NORMAL * self.host_scatter, self._unseen_load_error, self.pattern_error)
+        return math.hypot(of_method, _NORMAL * self.host_scatter, self._unseen_start_error, self.pattern_error)
 
     @cached_property
-    def _unseen_load_error(self) -> float:
+    def _unseen_start_error(self) -> float:
         """Repeats that share a load of the model cannot show how far another load would differ."""
         ids = {repeat: one.conditions.server_id for repeat, one in self.readings.items() if one.conditions}
         repeats = [server for repeat, server in ids.items() if 0 < repeat < FIRST_HOLD and server]
-        return _NORMAL * _LOAD_SCATTER / math.sqrt(len(set(ids.values()))) if len(set(repeats)) < len(repeats) else 0.0
+        return _NORMAL * _START_SCATTER / math.sqrt(len(set(ids.values()))) if len(set(repeats)) < len(repeats) else 0.0
 
     def _figure(self, tag: str) -> float:
         if found := self.tail(tag):

@@ -17,7 +17,7 @@ class Reading(Struct, frozen=True, gc=False):
     conditions: Conditions | None = None
     took_full_batch: bool = False
     failed_after_s: float = 0.0
-    load_s: float = 0.0  # What it took to load the variant for this reading; 0 if it was loaded already.
+    start_s: float = 0.0  # What it took to load the variant for this reading; 0 if it was loaded already.
     measuring_s: float = 0.0
     kept_up: float = 1.0  # The share of a request rate that the server kept up with.
     sustained: tuple[float, ...] = ()  # For each entry: the share of its claimed rate that the audit let stand.

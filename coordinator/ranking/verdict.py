@@ -57,8 +57,8 @@ def judge_again(history: History, goal: Goal, swept: Goal) -> Verdict:
     trusted = _points_with(Standing.SOUND, history, Goal(tuple(untimed)))
     unweighed = trusted - _points_with(Standing.DOUBTFUL, history, swept)
     doubted = (row for row in rows if row.standing == Standing.DOUBTFUL and row.point in unweighed)
-    leads = [row for row in doubted if row.sober_score > winner.sober_score + CLEARLY_BETTER]
-    best = max(leads, key=lambda row: row.sober_score, default=None)
+    leads = [row for row in doubted if row.adjusted_score > winner.adjusted_score + CLEARLY_BETTER]
+    best = max(leads, key=lambda row: row.adjusted_score, default=None)
     # A rate becomes a number of replicas, so the same config stays at its safe one.
     if best is None or (best.point.is_open_loop and best.point.variant == winner.point.variant):
         return verdict
@@ -77,7 +77,7 @@ def _verdict(history: History, rows: list[Estimate], goal: Goal, leads: Collecti
 
     def rank(row: Estimate) -> tuple[float, ...]:
         if row.standing != Standing.FAILS:
-            return (standing(row), row.sober_score)
+            return (standing(row), row.adjusted_score)
         unread = sum(limit.tag not in row.figures[index] for index, limit in goal.limits())
         # A reading that fails only by the stalls that it missed would look as if it passed.
         shows_it = not goal.passes(row.figures) or row.broke
@@ -140,7 +140,7 @@ def is_tie(first: Estimate, second: Estimate, goal: Goal) -> bool:
     if same_rates and all(tag == THROUGHPUT for _, tag, _ in goal.terms()):
         return True  # Both keep up, so their throughput is the rate that was sent.
     doubt = max(TIE, _STANDARD_ERRORS * math.hypot(first.score_error, second.score_error))
-    return abs(first.sober_score - second.sober_score) <= doubt
+    return abs(first.adjusted_score - second.adjusted_score) <= doubt
 
 
 def _preference(row: Estimate) -> tuple[float, ...]:

@@ -19,7 +19,7 @@ _CRASH = Reading(
     failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, cause=outcome.Cause.DIED)
 )
 _FALLS_SHORT = 0.92  # Of the throughput that the first reading had.
-_LETDOWN = 1.15  # Times the percentile that the first reading had.
+_LONGER_TAIL = 1.15  # Times the percentile that the first reading had.
 
 
 def as_expected(history: History, goal: Goal) -> History:
@@ -46,7 +46,7 @@ def as_expected(history: History, goal: Goal) -> History:
     for proposal in history.pending.values():
         for role in (proposal.role, *history.records[proposal.point].roles):
             view.begin(replace(proposal, role=role))
-    view.load_times_s, view.is_of_engine = history.load_times_s, history.is_of_engine
+    view.start_times_s, view.is_of_engine = history.start_times_s, history.is_of_engine
     return view
 
 
@@ -61,11 +61,11 @@ def with_repeats(history: History, point: Point, first: Reading) -> Reading:
     return replace(first, figures=(figures,))
 
 
-def without_luck(history: History, point: Point, first: Reading) -> Reading:
+def corrected_by_repeats(history: History, point: Point, first: Reading) -> Reading:
     """Returns a first reading, or its repeats' figures if they fell far short. A lucky one would hide better points."""
     if (repeated := with_repeats(history, point, first)) is first:
         return first
-    has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LETDOWN * first.figures[0].get(P99, 0.0)
+    has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LONGER_TAIL * first.figures[0].get(P99, 0.0)
     return repeated if has_longer_tail or repeated.throughput < _FALLS_SHORT * first.throughput else first
 
 

@@ -12,7 +12,9 @@ from tritune.coordinator.ranking.margin import margin
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.space import Space
 
-_FOR_LUCK = 0.02  # The best of many short readings flatters its point, so a search leaves this much more to spare.
+_FOR_SELECTION_BIAS = (
+    0.02  # The best of many short readings flatters its point, so a search leaves this much more to spare.
+)
 _OF_A_FAILURE = -1e9
 
 
@@ -40,7 +42,7 @@ class Problem:
     def margin(self, limit: Limit, figures: Mapping[str, float]) -> float:
         """Returns the share of a limit that the search leaves to spare."""
         needed = margin(limit, self.shape, figures)
-        return needed + _FOR_LUCK + self.caution if needed else 0.0
+        return needed + _FOR_SELECTION_BIAS + self.caution if needed else 0.0
 
     def merit(self, reading: Reading) -> Merit:
         if reading.failure:

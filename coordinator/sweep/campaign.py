@@ -30,7 +30,7 @@ from tritune.coordinator.sweep.output_checks import OutputChecker
 from tritune.coordinator.sweep.starts import Starts
 from tritune.coordinator.sweep.study import Study
 
-_MOST_BARREN_VARIANTS = 8
+_MOST_FAILED_VARIANTS = 8
 
 
 class Campaign:
@@ -46,9 +46,11 @@ class Campaign:
         always_gpus = self._options.always_report_gpu_metrics
         self._builder = HistoryBuilder(journal.contents, problem.goal, self._output_findings(), always_gpus)
         self.history = self._builder.history
-        self.history.note_load(study.first_load_s)
+        self.history.note_start(study.first_start_s)
         self.history.is_of_engine = problem.space.is_one_engine
-        has_start_left = (lambda: self.history.loads < self.proposer.max_starts) if self.history.is_of_engine else None
+        has_start_left = (
+            (lambda: self.history.start_count < self.proposer.max_starts) if self.history.is_of_engine else None
+        )
         self.controls = Controls(problem.space.control_point(), tolerance, budget, self.may_run, has_start_left)
         self.checker = OutputChecker(study, hardware.class_id, self.proposer, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
@@ -70,17 +72,17 @@ class Campaign:
     @property
     def is_hopeless(self) -> bool:
         automatic = not any(member.written for member in self.proposer.problem.space.members)
-        barren = not self.history.has_result and len(self.history.by_variant) > _MOST_BARREN_VARIANTS and automatic
-        return bool(self.absent) or (barren and not self.history.pending)
+        all_failed = not self.history.has_result and len(self.history.by_variant) > _MOST_FAILED_VARIANTS and automatic
+        return bool(self.absent) or (all_failed and not self.history.pending)
 
     def key(self, proposal: Proposal) -> str:
         point, context = proposal.point, self.study.sweep.context
         variant = variant_id(self.study.name, point.variant)
         return records.measurement_key(context, variant, point.demands, self.hardware.class_id, proposal.repeat)
 
-    def propose(self, loaded: Variant | None, clock: Clock) -> list[Proposal]:
+    def propose(self, running: Variant | None, clock: Clock) -> list[Proposal]:
         """Returns what the search wants next, as far as the starts that are left allow it."""
-        wanted = self.proposer.propose(self.history, loaded, clock)
+        wanted = self.proposer.propose(self.history, running, clock)
         allowed = [one for one in wanted if self._can_serve(one.point.variant) or self._is_stored(one)]
         if allowed or not wanted or self.history.pending or self.history.outputs.running:
             return allowed
@@ -293,7 +295,7 @@ class Campaign:
             return False
         if (failure := audit.checked(measurement.outcome, proposal.point).failure) is None:
             return True
-        had_less_time = failure.cause == Cause.SLOW_START and measurement.outcome.seconds < self.study.load_timeout_s
+        had_less_time = failure.cause == Cause.SLOW_START and measurement.outcome.seconds < self.study.start_timeout_s
         is_final = self._trusts_failures and failure.is_lasting and not had_less_time
         return is_final or measurement.key in self.measured_by
 

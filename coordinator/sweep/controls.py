@@ -132,7 +132,7 @@ class Controls:
         return self._can_measure(host, now) and self._watch.is_urgent(host, now)
 
     def is_due(
-        self, host: str, present: Collection[str], now: float, is_last_chance: bool, load_s: float = 0.0
+        self, host: str, present: Collection[str], now: float, is_last_chance: bool, start_s: float = 0.0
     ) -> bool:
         if not self._can_measure(host, now):
             return False
@@ -144,11 +144,11 @@ class Controls:
         # Where hosts are ranked together, each shows its speed before it gets any work.
         is_newcomer = not controls and len(present) > 1 and not is_last_chance
         if self._has_start_left:
-            load_s = max(load_s, _ENGINE_START_S)
-            return is_newcomer or (self._has_start_left() and self._watch.is_due(host, now, is_last_chance, load_s))
-        return is_newcomer or self._watch.is_due(host, now, is_last_chance, load_s)
+            start_s = max(start_s, _ENGINE_START_S)
+            return is_newcomer or (self._has_start_left() and self._watch.is_due(host, now, is_last_chance, start_s))
+        return is_newcomer or self._watch.is_due(host, now, is_last_chance, start_s)
 
-    def needs_fresh_load(self, host: str) -> bool:
+    def needs_fresh_start(self, host: str) -> bool:
         """Returns whether the host's next control needs a freshly loaded model.
 
         A server that has grown slow with use must not be taken for a slow host.

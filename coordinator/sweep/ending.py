@@ -41,8 +41,8 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
         passed_over += [campaign.key(Proposal(row.point, SEARCH)) for row in rows]
         campaign.history.passed_over = {row.point for row in rows}
         if rows and (winner := judge(campaign.history, campaign.proposer.problem.goal).winner):
-            best = max(rows, key=lambda row: row.sober_score)
-            if best.sober_score > winner.score + CLEARLY_BETTER:
+            best = max(rows, key=lambda row: row.adjusted_score)
+            if best.adjusted_score > winner.score + CLEARLY_BETTER:
                 what = f"The confirmation of {words.describe_row(study.named(best.point.variant).name, best)}{where}"
                 not_measured.append((what, reason or "too many others had been tried"))
     not_measured += _too_large(campaigns)

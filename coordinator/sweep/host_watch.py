@@ -14,7 +14,7 @@ from statistics import median_low
 
 from tritune.coordinator.ranking.history import JITTER_MS
 
-_INTERVAL_S, _LOADS_PER_INTERVAL = 120.0, 30  # A control costs up to two loads: its own, and the next point's.
+_INTERVAL_S, _STARTS_PER_INTERVAL = 120.0, 30  # A control costs up to two loads: its own, and the next point's.
 # A real model's lone requests scatter by themselves. Only what is this many of their usual steps apart is a change.
 _STEPS_OF_NOISE = 6
 _SPOILT_BY_FEWEST_CORES = 0.25  # Less is the coordinator and the system.
@@ -108,14 +108,14 @@ class HostWatch:
         is_unsure = slow[-1:] == [True] and slow != [True, True]  # One slow control may be chance.
         return is_unsure or (host.is_suspect and now >= host.quiet_until)
 
-    def is_due(self, name: str, now: float, is_last_chance: bool, load_s: float = 0.0) -> bool:
+    def is_due(self, name: str, now: float, is_last_chance: bool, start_s: float = 0.0) -> bool:
         host = self._hosts[name]
         if not host.signals or host.signals[-1].is_control:
             return False
         if not host.controls:
             return True
         if not is_last_chance:
-            return now - host.controls[-1].ended > max(_INTERVAL_S, _LOADS_PER_INTERVAL * load_s)
+            return now - host.controls[-1].ended > max(_INTERVAL_S, _STARTS_PER_INTERVAL * start_s)
         # The last lone request is as good as a closing control, where it took as long as the control does.
         is_calm = self._are_alike(host.signals[-1].lone_ms, self._lone_ms) and not self._is_slow(host.controls[-1])
         # One host's second control is enough to say how steady the sweep was, and the first to be through gives it.

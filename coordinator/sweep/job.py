@@ -37,11 +37,11 @@ class Job:
         if campaign is None or proposal is None:
             return start(Purpose.INSPECT, fresh=True)
         if self.check:
-            return start(Purpose.CHECK, self.check.needs_fresh_load, outputs=self.check.requests)
+            return start(Purpose.CHECK, self.check.needs_fresh_start, outputs=self.check.requests)
         proposer, history = campaign.proposer, campaign.history
         may_start, fill_batch = campaign.may_start(proposal.point.variant), campaign.fills_batch(proposal)
         if self.is_control:
-            return start(Purpose.CONTROL, may_start and campaign.controls.needs_fresh_load(slot))
+            return start(Purpose.CONTROL, may_start and campaign.controls.needs_fresh_start(slot))
         if proposal.role == HOLD:
             return start(Purpose.HOLD, False, fill_batch)
         if not proposal.repeat:

@@ -61,7 +61,7 @@ class Order:
     is_thorough: bool = False
 
     @property
-    def needs_fresh_load(self) -> bool:
+    def needs_fresh_start(self) -> bool:
         return self.purpose == _SECOND_LOOK
 
 

@@ -15,7 +15,7 @@ _FAR_BEHIND = 0.8  # Of the best score.
 def keeps_server(proposer: Proposer, history: History, repeat: Proposal) -> bool:
     """Returns whether a repeat does without a fresh server. Where starts are slow, only the winner is seen on two."""
     is_early = proposer.confirmation is not None and repeat.repeat <= proposer.confirmation.repeats
-    return history.has_slow_loads and (is_early or len(history.servers_of(repeat.point.variant)) > 1)
+    return history.has_slow_starts and (is_early or len(history.servers_of(repeat.point.variant)) > 1)
 
 
 def bars(proposer: Proposer, history: History, proposal: Proposal) -> tuple[Bar, ...]:

@@ -46,7 +46,7 @@ class _Slot:
     hardware: Hardware
     last: Job | None = None
     attempt: int | None = None  # Of the trial that it runs.
-    reading: Job | None = None  # The last job that put a load on the variant which it has loaded.
+    reading: Job | None = None  # The last job that put a load on the variant which it has running.
     faults: int = 0
     rests_until: float = 0.0
 
@@ -315,15 +315,15 @@ class SweepState:
         idle = [name for name in self._scheduler.idle() if self._slots[name].rests_until <= self._now]
         for name in self._slots if idle else ():
             self._scheduler.handle(sched.Barred(name, self._is_barred(name)))
-        idle = [name for name in idle if not self._checks_what_it_has_loaded(name)]
+        idle = [name for name in idle if not self._checks_running_variant(name)]
         for name in idle:
             # A failure that is known beforehand ends at once, and leaves the slot free.
             while self._slots[name].attempt is None and self._offer_work(name):
                 pass
         for name in (name for name in idle if self._slots[name].attempt is None):
-            load_s = max((campaign.history.load_s for campaign in self._campaigns_of(name)), default=0.0)
+            start_s = max((campaign.history.start_s for campaign in self._campaigns_of(name)), default=0.0)
             # Another slot's points are left to it if it would be through with them before a load ends.
-            self._tell(sched.Ready(name, fewest_to_split=math.ceil(load_s / USUAL_POINT_S)))
+            self._tell(sched.Ready(name, fewest_to_split=math.ceil(start_s / USUAL_POINT_S)))
             if self._slots[name].attempt is None and self._order_control(name, is_spare=True):
                 self._tell(sched.Ready(name))
 
@@ -340,15 +340,15 @@ class SweepState:
         self._tell(sched.Ready(name))
         return self._slots[name].last is not before
 
-    def _checks_what_it_has_loaded(self, name: str) -> bool:
-        """Returns whether the slot is now busy with an output check, or keeps its variant loaded for one."""
+    def _checks_running_variant(self, name: str) -> bool:
+        """Returns whether the slot is now busy with an output check, or keeps its variant running for one."""
         job = self._slots[name].reading
         if job is None or job.campaign is None or job.proposal is None:
             return False
         checker = job.campaign.checker
         if order := checker.after_reading(job.proposal, functools.partial(job.campaign.may_run, name)):
-            is_loaded = order.point.variant == job.proposal.point.variant
-            self._submit_check(job.campaign, order, name, job.task.group if is_loaded else None)
+            is_running = order.point.variant == job.proposal.point.variant
+            self._submit_check(job.campaign, order, name, job.task.group if is_running else None)
             self._tell(sched.Ready(name))
             return True
         return checker.must_wait(job.proposal)
@@ -398,20 +398,20 @@ class SweepState:
         return any(proposal.point.variant == variant for proposal in pending.values())
 
     def _propose(self, name: str) -> None:
-        """Queues work from the subject that the slot has loaded, or else from the first that wants anything."""
+        """Queues work from the subject that the slot has running, or else from the first that wants anything."""
         last = self._slots[name].last
         for campaign in sorted(self._campaigns_of(name), key=lambda one: last is None or one is not last.campaign):
-            loaded = last.proposal.point.variant if last and last.proposal and last.campaign is campaign else None
-            if proposals := self._proposals(campaign, loaded):
+            running = last.proposal.point.variant if last and last.proposal and last.campaign is campaign else None
+            if proposals := self._proposals(campaign, running):
                 for proposal in proposals:
                     self._submit(self._job(campaign, proposal))
                 return
 
-    def _proposals(self, campaign: Campaign, loaded: Variant | None) -> list[Proposal]:
+    def _proposals(self, campaign: Campaign, running: Variant | None) -> list[Proposal]:
         clock = campaign.budget.clock(campaign.proposer, campaign.history, self._now)
         while self._exhausted.get(campaign) != clock.is_search_over:
             is_open = clock.seconds_left > 0 and not campaign.is_hopeless
-            wanted, is_news = campaign.admit(campaign.propose(loaded, clock) if is_open else [])
+            wanted, is_news = campaign.admit(campaign.propose(running, clock) if is_open else [])
             if wanted:
                 self._exhausted.pop(campaign, None)
                 return wanted
@@ -429,7 +429,7 @@ class SweepState:
             is_active = is_last_chance or (history.pending and not is_holding) or self._is_barred(name)
             present = self._present[campaign.hardware.class_id]
             is_wanted = is_active and not self._is_finished(campaign)
-            if is_wanted and campaign.controls.is_due(name, present, self._now, is_last_chance, history.load_s):
+            if is_wanted and campaign.controls.is_due(name, present, self._now, is_last_chance, history.start_s):
                 self._submit_control(campaign, name)
                 return True
         return False
@@ -496,8 +496,8 @@ class SweepState:
             if proposal.role == HOLD
             else []
         )
-        load = 0 if campaign.history.has_slow_loads else max(repeats, default=proposal.repeat)
-        group = (campaign.study, proposal.point.variant, load)
+        start_number = 0 if campaign.history.has_slow_starts else max(repeats, default=proposal.repeat)
+        group = (campaign.study, proposal.point.variant, start_number)
         if not pinned and not campaign.may_start(proposal.point.variant):
             pinned = next(iter(campaign.starts.slots_with(proposal.point.variant)), "")
         return Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, proposal)

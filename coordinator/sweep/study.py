@@ -38,8 +38,8 @@ class Study(abc.ABC):
         self.writes_prompts = False
         self.has_made_up_inputs = False
         self.wants_capacity = False
-        self.load_timeout_s = 0.0
-        self.first_load_s = 0.0  # Of the default config, when it was inspected.
+        self.start_timeout_s = 0.0
+        self.first_start_s = 0.0  # Of the default config, when it was inspected.
         self.lessons = 0  # How often a failure has changed its space.
         self._warnings: list[str] = []
 
@@ -85,7 +85,7 @@ class SubjectStudy(Study):
         self.subject, self._journal = subject, journal
         self.has_many_rows = any(inputs.has_many_rows for inputs in subject.inputs.values())
         self.has_made_up_inputs = not any(inputs.sources for inputs in subject.inputs.values())
-        self.load_timeout_s = subject.settings().load_timeout_s
+        self.start_timeout_s = subject.settings().load_timeout_s
         self._without_room: set[str] = set()  # The hardware classes on which the default runs out of memory.
 
     def trial(self, start: StartTrial, hardware: Hardware) -> tuple[Trial, Bundle]:
@@ -184,7 +184,7 @@ class SubjectStudy(Study):
         if self.is_planned:
             return
         subject, contents = self.subject, self._journal.contents
-        self.first_load_s = 0.0 if inspected.failure else inspected.load_s
+        self.first_start_s = 0.0 if inspected.failure else inspected.load_s
         served = earliest_configs(subject, contents) or inspected.configs
         plan = self._plan = plan_for(subject, served or None, self._warnings.append)
         self.sweep, self.wants_capacity = plan.sweep(subject.context()), plan.wants_capacity

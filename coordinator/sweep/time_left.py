@@ -20,7 +20,7 @@ _RECENT_POINTS = 30  # Costs change as the search moves on, so only the latest t
 _LONGER_WINDOWS = 1.7  # A repeat's measuring, against a first reading's.
 _WITH_CHECKS = 1.1  # Output checks and control points come on top.
 _POINTS_AFTER_HOLD = 2  # The winner's curve.
-_POINTS_ON_A_SLOW_LOAD = 4
+_POINTS_ON_A_SLOW_START = 4
 _MOST_CONFIRMING_SLOTS = 2  # Few repeats are open at once.
 
 
@@ -62,7 +62,7 @@ def _measurements_left(campaign: Campaign, verdict: Verdict) -> tuple[int, int]:
     repeats -= sum(0 < repeat < FIRST_HOLD for _, repeat in taken)
     held = {point for point, repeat in begun if repeat >= FIRST_HOLD}
     is_holding = verdict.winner is not None and verdict.winner.point in held
-    is_confirming = any(repeat for _, repeat in begun) and not history.has_slow_loads  # Those repeat as they go.
+    is_confirming = any(repeat for _, repeat in begun) and not history.has_slow_starts  # Those repeat as they go.
     if is_holding or is_confirming or campaign.budget.is_search_over:
         points, repeats = min(points, _POINTS_AFTER_HOLD), repeats * (not is_holding)
     if repeats <= 0 and campaign.proposer.confirmation and not (is_holding or campaign.budget.is_search_over):
@@ -78,10 +78,13 @@ def _costs_s(history: History) -> tuple[float, float]:
     firsts = [one for repeat, one in readings if not repeat][-_RECENT_POINTS:]
     measuring_s = fmean([one.measuring_s for one in firsts if one.measuring_s] or [USUAL_POINT_S])
     # Until there are readings to tell, a load is taken to serve a few of them.
-    loads_s = [*(one.load_s for one in firsts), *[history.load_s / _POINTS_ON_A_SLOW_LOAD] * _POINTS_ON_A_SLOW_LOAD]
+    starts_s = [
+        *(one.start_s for one in firsts),
+        *[history.start_s / _POINTS_ON_A_SLOW_START] * _POINTS_ON_A_SLOW_START,
+    ]
     repeats_s = [one.measuring_s for repeat, one in readings if 0 < repeat < FIRST_HOLD and one.measuring_s]
-    loading_s = history.load_s / _POINTS_ON_A_SLOW_LOAD if history.has_slow_loads else history.load_s
-    return measuring_s + fmean(loads_s), fmean(repeats_s or [_LONGER_WINDOWS * measuring_s]) + loading_s
+    starting_s = history.start_s / _POINTS_ON_A_SLOW_START if history.has_slow_starts else history.start_s
+    return measuring_s + fmean(starts_s), fmean(repeats_s or [_LONGER_WINDOWS * measuring_s]) + starting_s
 
 
 def _hold_left_s(campaign: Campaign, verdict: Verdict) -> float:

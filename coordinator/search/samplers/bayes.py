@@ -7,7 +7,7 @@ import numpy as np
 from tritune.common.points import SEARCH, Point, Variant
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.curves import load_curve
-from tritune.coordinator.search.expectation import as_expected, without_luck
+from tritune.coordinator.search.expectation import as_expected, corrected_by_repeats
 from tritune.coordinator.search.samplers.sampler import Sampler, count_asked
 from tritune.coordinator.search.surrogate.columns import Array
 from tritune.coordinator.search.surrogate.forecast import Forecast, Results, forecast
@@ -25,12 +25,12 @@ _COST_EXPONENT = 0.4  # A point's time counts, but less than in proportion: a lo
 _NEARLY_AS_USEFUL = 0.8  # Where no load has been timed, a point on the loaded variant wins if it is worth this share.
 _MOST_FAILURES_AT_START = 8
 # Where loads are slow, the search counts them and not points.
-_MOST_SLOW_LOADS, _MORE_FOR_AN_AGENT = 8, 2  # The default, six variants and the winner again make eight.
+_MOST_SLOW_STARTS, _MORE_FOR_AN_AGENT = 8, 2  # The default, six variants and the winner again make eight.
 _WORTH_A_FURTHER_VARIANT = 0.02  # Of the score. The last one must promise this.
 _MORE_WHILE_NONE_PASSES = 5
 _POINTS_FOR_A_VARIANT = 1.5  # As many as that count towards the bar.
 _SEEN_BEFORE = 0.5  # What is left of a variant's promise once it has been loaded.
-_POINTS_ON_ONE_LOAD = (3, 7)  # The fewest and the most.
+_POINTS_ON_ONE_START = (3, 7)  # The fewest and the most.
 _WORTH_STAYING = 0.002
 _MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
 _START_INSTANCES, _START_BATCH_DOUBLINGS = (1, 4.5), (2, 6)
@@ -51,7 +51,7 @@ class BayesSampler(Sampler):
         history = as_expected(history, self.goal)
         results, pending = _results(history), sorted(history.waiting(SEARCH))
         room, spent = self._room(history, results, pending)
-        may_stay = history.has_slow_loads and running is not None
+        may_stay = history.has_slow_starts and running is not None
         if (room <= 0 and not may_stay) or len(history.crashes) >= _MOST_CRASHING:
             return []
         if all(reading.failure for _, reading in results):
@@ -63,7 +63,7 @@ class BayesSampler(Sampler):
         )
         ranked = [point for point, _ in working]
         untried = self._untried_values(history, ranked[0])
-        must_try = room <= (len(untried) if history.has_slow_loads else self._allowance(len(untried)))
+        must_try = room <= (len(untried) if history.has_slow_starts else self._allowance(len(untried)))
         if must_try and not may_stay:
             return untried[:1]
         shortlist = self._candidates.shortlist(history, ranked, running, self._without_good_value(results))
@@ -81,7 +81,7 @@ class BayesSampler(Sampler):
         gain = None if wants_differing and room <= _POINTS_FOR_DIFFERING else self._gain(expected, spent)
         if gain is None and wants_differing and not untried:
             gain = expected.forgone_gain()
-        elif gain is not None and history.has_slow_loads and not self.space.is_tuned:
+        elif gain is not None and history.has_slow_starts and not self.space.is_tuned:
             gain = self._on_best_variant(gain, expected, shortlist, is_further=room <= 1)
         if gain is None:
             return untried[:1]
@@ -120,37 +120,37 @@ class BayesSampler(Sampler):
 
     def _room(self, history: History, results: Results, pending: list[Point]) -> tuple[int, float]:
         """Returns how many more choices the search may make, and what it has spent, in points."""
-        if not history.has_slow_loads:
+        if not history.has_slow_starts:
             return self._allowance(self._most_points) - len(results) - len(pending), len(results)
         variants = {point.variant for point in (*(point for point, _ in results), *pending)} - {self.space.default}
         if self.space.is_tuned:
             room = self._most_points - len(variants)
         else:
-            room = self._loads_left(history, results, variants, len(pending))
+            room = self._starts_left(history, results, variants, len(pending))
         most_variants = _MOST_POINTS + self._further_values
         return min(room, most_variants - len(variants)), self._allowance(len(variants)) * _POINTS_FOR_A_VARIANT
 
-    def _loads_left(self, history: History, results: Results, variants: set[Variant], in_flight: int) -> int:
+    def _starts_left(self, history: History, results: Results, variants: set[Variant], in_flight: int) -> int:
         """Returns the slow loads that the search may still spend. A variant that fails does not count."""
         broken = {point.variant for point, one in results if one.failure}
-        most = _MOST_SLOW_LOADS - 2 + _MORE_FOR_AN_AGENT * in_flight
+        most = _MOST_SLOW_STARTS - 2 + _MORE_FOR_AN_AGENT * in_flight
         if not any(self.problem.merit(one)[0] == 0 for _, one in results if not one.failure):
             most += _MORE_WHILE_NONE_PASSES
         # Going back to a variant costs a load too. On a fleet, that is seldom why one is loaded twice.
-        return most - max(len(variants - broken), 0 if in_flight else history.loads - 1 - len(broken))
+        return most - max(len(variants - broken), 0 if in_flight else history.start_count - 1 - len(broken))
 
     def _stay(
         self, history: History, expected: Forecast, shortlist: Shortlist, ranked: list[Point], running: Variant
     ) -> list[Point]:
         """Returns another point on the loaded variant. It costs little, and tells which is worth the next load."""
         own = [point for point in ranked if point.variant == running]
-        if not own or len(own) >= self._allowance(_POINTS_ON_ONE_LOAD[1]):
+        if not own or len(own) >= self._allowance(_POINTS_ON_ONE_START[1]):
             return []
         gain = expected.gain(with_pending=True) * self._candidates.are_of(shortlist, running)
         if gain.max() > _WORTH_STAYING and not (running.is_default and len(ranked) == len(own) > 1):
             return [self._candidates.point(shortlist, int(np.argmax(gain)))]
         wanted = reversed(load_curve(self.problem, history, own[0]))
-        is_short = len(own) < _POINTS_ON_ONE_LOAD[0] and not running.is_default
+        is_short = len(own) < _POINTS_ON_ONE_START[0] and not running.is_default
         return [point for point in wanted if is_short and not history.asked(point, SEARCH)][:1]
 
     def _on_best_variant(self, gain: Array, expected: Forecast, shortlist: Shortlist, is_further: bool) -> Array | None:
@@ -178,10 +178,10 @@ class BayesSampler(Sampler):
     def _cost(self, expected: Forecast, shortlist: Shortlist, running: Variant | None) -> Array:
         """A heavy load on a slow variant needs long windows, and another variant needs a load of its own."""
         seconds = expected.seconds[: len(shortlist)]
-        is_loaded = self._candidates.are_of(shortlist, running) if running else np.zeros(len(shortlist), bool)
-        if expected.load_s is None:
-            return np.asarray(seconds**_COST_EXPONENT * np.where(is_loaded, _NEARLY_AS_USEFUL, 1.0))
-        return np.asarray((seconds + expected.load_s[: len(shortlist)] * ~is_loaded) ** _COST_EXPONENT)
+        is_running = self._candidates.are_of(shortlist, running) if running else np.zeros(len(shortlist), bool)
+        if expected.start_s is None:
+            return np.asarray(seconds**_COST_EXPONENT * np.where(is_running, _NEARLY_AS_USEFUL, 1.0))
+        return np.asarray((seconds + expected.start_s[: len(shortlist)] * ~is_running) ** _COST_EXPONENT)
 
     def _untried_values(self, history: History, best: Point) -> list[Point]:
         """Every value that the user listed gets at least one point, whatever the forecast thinks of it."""
@@ -228,4 +228,4 @@ class BayesSampler(Sampler):
 
 def _results(history: History) -> Results:
     firsts = sorted(history.firsts(SEARCH), key=lambda pair: pair[0])
-    return [(point, without_luck(history, point, first)) for point, first in firsts]
+    return [(point, corrected_by_repeats(history, point, first)) for point, first in firsts]

@@ -51,7 +51,7 @@ class Confirmation(Stage):
     def before_stop(self, context: Context, running: Variant) -> list[Proposal]:
         """Where starts are slow, a variant that would be a finalist if the search ended now gets its repeats now."""
         history = context.history
-        if not history.has_slow_loads or history.outputs.running or running not in context.leaders:
+        if not history.has_slow_starts or history.outputs.running or running not in context.leaders:
             return []
         if any(history.knows(point, 1) for point in history.by_variant[running]):
             return []
@@ -87,7 +87,7 @@ class Confirmation(Stage):
         if best is None or best is verdict.winner:
             return []
         rows = (row for row in verdict.rows if row.standing == Standing.SOUND and not self.hold.confirms(row))
-        return [row for row in rows if row.sober_score > best.score - TIE or row is verdict.winner]
+        return [row for row in rows if row.adjusted_score > best.score - TIE or row is verdict.winner]
 
     def _with_caution(self, context: Context) -> Context:
         """Returns the context with wider margins for each hold that has failed, as the next might fail as narrowly."""
@@ -103,12 +103,12 @@ class Confirmation(Stage):
         """Returns the next repeat of each point that may still win, and of the default."""
         history, verdict = context.history, context.verdict
         holding = [row for row in verdict.rows if row.repeats and finalists.is_holding(context, row)]
-        best = max(holding, key=lambda row: row.sober_score, default=None)
+        best = max(holding, key=lambda row: row.adjusted_score, default=None)
         # An agent that has nothing else to do may as well repeat a rival.
         is_thorough = bool(self.given_repeats or history.pending) and not is_hurried
         luck = finalists.WITHIN_REACH if is_thorough else _DEVIATIONS * finalists.scatter(context.problem.goal, history)
         # A rival must promise more where it would cost a slow start, another hold, or time that is short.
-        is_dear = is_hurried or history.has_slow_loads or any(row.held_s for row in holding)
+        is_dear = is_hurried or history.has_slow_starts or any(row.held_s for row in holding)
         luck, lead = (0.0, CLEARLY_BETTER) if is_dear and not self.given_repeats else (luck, TIE)
         points = [
             row.point for row in holding if row is best or Newcomer(row.point, row.score).may_beat(best, luck, lead)
@@ -116,7 +116,7 @@ class Confirmation(Stage):
         has_time = context.clock.seconds_left > self._hold_s(None) + 2 * context.clock.repeat_s
         if has_time or best is None:
             newcomers = [one for one in self._newcomers(context, best) if one.may_beat(best, luck, lead)]
-            if history.has_slow_loads:
+            if history.has_slow_starts:
                 newcomers = _sparing_starts(newcomers, context.running)
             points += [one.point for one in (newcomers if is_thorough else newcomers[:1])]
         if not is_hurried:
@@ -153,9 +153,9 @@ class Confirmation(Stage):
         """Returns more repeats, while only their scatter gives the win to the slower of two points."""
         history, verdict = context.history, context.verdict
         winner, rival = verdict.winner, verdict.leader
-        if history.has_slow_loads or self.given_repeats or not (winner and rival and rival.repeats) or winner.held_s:
+        if history.has_slow_starts or self.given_repeats or not (winner and rival and rival.repeats) or winner.held_s:
             return []
-        gap, done = rival.sober_score - winner.sober_score, min(winner.repeats, rival.repeats)
+        gap, done = rival.adjusted_score - winner.adjusted_score, min(winner.repeats, rival.repeats)
         doubt = _DEVIATIONS * finalists.scatter(context.problem.goal, history) * math.sqrt(2 / _MOST_REPEATS)
         # The default gives way only beyond the intervals, which no number of repeats narrows to nothing.
         least_gap = CLEARLY_BETTER if verdict.displaced else max(2 * TIE, min(doubt, CLEARLY_BETTER))
@@ -171,7 +171,7 @@ class Confirmation(Stage):
         # Where starts are slow, the repeats share one. The winner must be seen on a second.
         # Where readings scatter, a third makes the winner's intervals far narrower.
         scatters = not self.given_repeats and finalists.scatter(context.problem.goal, history) > TIE
-        repeats = 1 if is_hurried else self.repeats + (history.has_slow_loads or scatters)
+        repeats = 1 if is_hurried else self.repeats + (history.has_slow_starts or scatters)
         if not row.held_s and (proposals := _repeats(history, [row.point], repeats)):
             return proposals[:1]
         return self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)
@@ -187,12 +187,12 @@ class Confirmation(Stage):
         rows = [row for row in rows if row.held_s or (row.repeats and may_begin)]
         in_time = [row for row in rows if self.hold.seconds_left(row) + clock.repeat_s / 2 <= clock.seconds_left]
         rows = in_time or rows
-        best = winner if winner in rows else max(rows, key=lambda row: row.sober_score, default=None)
+        best = winner if winner in rows else max(rows, key=lambda row: row.adjusted_score, default=None)
         # Where starts are slow, the start for a point's last repeat is the one for its hold.
-        is_slow = context.history.has_slow_loads
+        is_slow = context.history.has_slow_starts
         begun = (row for row in rows if row.held_s or (is_slow and row.repeats > self.repeats))
-        near = (row for row in begun if best and row.sober_score > best.sober_score - _NEARLY_AS_GOOD)
-        return max(near, key=lambda row: row.sober_score, default=best)
+        near = (row for row in begun if best and row.adjusted_score > best.adjusted_score - _NEARLY_AS_GOOD)
+        return max(near, key=lambda row: row.adjusted_score, default=best)
 
     def _hold_s(self, row: Estimate | None) -> float:
         return self.hold.seconds_left(row) if row else self.hold.least_s

@@ -24,7 +24,7 @@ class Curves(Stage):
             return []
         best = [rows[0].point for rows in list(context.verdict.by_variant.values())[: self.variants]]
         # A curve decides nothing, so it is not worth a slow start.
-        best = [one for one in best if one.variant == context.running or not history.has_slow_loads]
+        best = [one for one in best if one.variant == context.running or not history.has_slow_starts]
         best = [one for one in best if one.variant not in history.crashes]
         if self.over_batches:
             return context.unasked((point for one in best for point in _batch_curve(problem, history, one)), CURVE)

@@ -32,11 +32,11 @@ class Newcomer:
         if best is None:
             return True
         if self.is_step:  # Its score is no reading's. A variant that holds is moved only for a clear gain.
-            return self.score > best.sober_score + (
+            return self.score > best.adjusted_score + (
                 CLEARLY_BETTER if self.point.variant == best.point.variant else lead
             )
         has_only_to_tie = lead <= TIE and self.point.needs < best.point.needs
-        return self.score + luck > best.sober_score + (-TIE if has_only_to_tie else lead)
+        return self.score + luck > best.adjusted_score + (-TIE if has_only_to_tie else lead)
 
 
 def by_first_readings(context: Context, count: int) -> list[Newcomer]:

@@ -29,7 +29,7 @@ _SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
 _WILD_DRAWS = 2
 _MOST_READINGS = 100
 _SHORTEST_POINT_S, _LATENCIES_IN_A_POINT = 1.0, 3
-_LOAD_SHRINKAGE = 0.5  # In readings. It keeps one slow load from being blamed on every setting that it had.
+_START_SHRINKAGE = 0.5  # In readings. It keeps one slow load from being blamed on every setting that it had.
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Forecast:
     works: Array
     admitted: Array  # The chance that the goal admits its outputs.
     seconds: Array
-    load_s: Array | None  # None until a load has been timed.
+    start_s: Array | None  # None until a load has been timed.
     wild_draws: int
 
     def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
@@ -98,17 +98,17 @@ def forecast(
         proven = crashes.proven(history)
         safe = [point for point in measured if point.variant in proven]
         crashed = [(points[0], feasibility.BY_CRASH) for points in history.crashes.values()]
-        bears = _chance(problem, safe, crashed, at, saturated=True)
-        works = works * bears
+        survives = _chance(problem, safe, crashed, at, saturated=True)
+        works = works * survives
         for column, point in enumerate(measured, count):
-            if point.variant not in proven and bears[column] < 0.5:
+            if point.variant not in proven and survives[column] < 0.5:
                 utility[:, column] = 0.0
 
     seconds = np.maximum(_SHORTEST_POINT_S, _LATENCIES_IN_A_POINT * np.exp(surrogate.log_latency.mean(0)) / 1000)
-    if (load_s := _load_seconds(problem, seen, at)) is not None:
+    if (start_s := _start_seconds(problem, seen, at)) is not None:
         seconds = np.maximum(seconds, median(reading.measuring_s for _, reading in seen))
     admitted, wild_draws = _admitted(problem, history, seen, at, count), 0 if space.is_tuned else _WILD_DRAWS
-    return Forecast(count, measured, utility, works, admitted, seconds, load_s, wild_draws)
+    return Forecast(count, measured, utility, works, admitted, seconds, start_s, wild_draws)
 
 
 def _utility(problem: Problem, surrogate: Surrogate, seen: Results, at: Columns) -> Array:
@@ -168,9 +168,9 @@ def _admitted(problem: Problem, history: History, seen: Results, at: Columns, co
     return admitted
 
 
-def _load_seconds(problem: Problem, seen: Results, at: Columns) -> Array | None:
+def _start_seconds(problem: Problem, seen: Results, at: Columns) -> Array | None:
     """Some values make a load far longer, as when an engine is built. A ridge regression finds them."""
-    timed = [(point, reading.load_s) for point, reading in seen if reading.load_s]
+    timed = [(point, reading.start_s) for point, reading in seen if reading.start_s]
     if not timed:
         return None
     settings, logs = problem.space.members[0].settings, np.log([seconds for _, seconds in timed])
@@ -181,5 +181,5 @@ def _load_seconds(problem: Problem, seen: Results, at: Columns) -> Array | None:
 
     known = features(Columns.of(problem.space, [point for point, _ in timed]))
     centre, known = known.mean(0), known - known.mean(0)
-    slopes = np.linalg.solve(known.T @ known + _LOAD_SHRINKAGE * np.eye(len(centre)), known.T @ (logs - logs.mean()))
+    slopes = np.linalg.solve(known.T @ known + _START_SHRINKAGE * np.eye(len(centre)), known.T @ (logs - logs.mean()))
     return np.asarray(np.exp(logs.mean() + (features(at) - centre) @ slopes))

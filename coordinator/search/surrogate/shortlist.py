@@ -88,7 +88,7 @@ class Candidates:
         return self._open(self._with_overlays(bases, np.tile(np.array(choices, np.intp), (len(bases), 1))), history)
 
     def shortlist(
-        self, history: History, ranked: Sequence[Point], loaded: Variant | None, unlisted: Sequence[int]
+        self, history: History, ranked: Sequence[Point], running: Variant | None, unlisted: Sequence[int]
     ) -> Shortlist:
         """`ranked` are the points that worked, best first. The `unlisted` overlays may keep the default's value."""
         chance = np.random.default_rng(len(ranked))
@@ -101,7 +101,7 @@ class Candidates:
             counts = [len(setting.choices) for setting in self._member.overlays]
             bases, *choices = np.indices([len(self._points), *counts]).reshape(len(counts) + 1, -1)
             return self._open(self._with_overlays(bases, np.array(choices).T), history)
-        return self._open(self._drawn(ranked, loaded, unlisted, chance), history)
+        return self._open(self._drawn(ranked, running, unlisted, chance), history)
 
     @functools.cached_property
     def _points(self) -> list[Point]:
@@ -154,7 +154,7 @@ class Candidates:
         return np.sort(bases[np.argsort(order)[:_MOST_CANDIDATES]])
 
     def _drawn(
-        self, ranked: Sequence[Point], loaded: Variant | None, unlisted: Sequence[int], chance: np.random.Generator
+        self, ranked: Sequence[Point], running: Variant | None, unlisted: Sequence[int], chance: np.random.Generator
     ) -> Shortlist:
         anchors, count = Columns.of(self._space, ranked[: len(_ANCHOR_CHANCES)]), _MOST_CANDIDATES
         chances = np.array(_ANCHOR_CHANCES[: len(anchors)])
@@ -178,9 +178,9 @@ class Candidates:
         rows = np.column_stack([bases, overlays])
         if self._space.entries[0].is_rate:
             rows = self._on_few_curves(rows, float(anchors.load[0]), chance)
-        if loaded is not None:  # Its other loads need no reload.
-            own_bases = np.flatnonzero(self._variant_numbers == self._numbers.get(self._space.base_of(loaded), -1))
-            own_overlays = np.array(choice_numbers(self._member, loaded.models[0])[self._first_overlay :])
+        if running is not None:  # Its other loads need no reload.
+            own_bases = np.flatnonzero(self._variant_numbers == self._numbers.get(self._space.base_of(running), -1))
+            own_overlays = np.array(choice_numbers(self._member, running.models[0])[self._first_overlay :])
             if (own_overlays < counts).all():
                 rows = np.vstack([rows, np.column_stack([own_bases, np.tile(own_overlays, (len(own_bases), 1))])])
         rows = np.unique(rows, axis=0)
