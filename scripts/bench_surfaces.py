@@ -71,8 +71,8 @@ def quality(surfaces: dict[str, Surface], seeds: int) -> None:
 def more_agents(surfaces: dict[str, Surface]) -> None:
     """On a simulated clock: 1 to 2 s a point, and half a second more for a load."""
 
-    def seconds(proposal: Proposal, loaded: Variant | None) -> float:
-        return random.Random(str(proposal)).uniform(1, 2) + 0.5 * (proposal.point.variant != loaded)
+    def seconds(proposal: Proposal, running: Variant | None) -> float:
+        return random.Random(str(proposal)).uniform(1, 2) + 0.5 * (proposal.point.variant != running)
 
     for agents in (1, 4, 8):
         reached, ended, counts = [], [], []

@@ -147,7 +147,7 @@ def replay(
     goal: Goal,
     read: Callable[[Proposal], Reading],
     agents: int = 1,
-    seconds: Callable[[Proposal, Variant | None], float] = lambda proposal, loaded: 1.0,
+    seconds: Callable[[Proposal, Variant | None], float] = lambda proposal, running: 1.0,
     options: Options | None = None,
     hardware: Hardware = machine.HARDWARE,
     load_s: float = 0.0,
@@ -156,23 +156,23 @@ def replay(
 
     A table has no host to watch. An engine's is watched all the same, as that may cost starts.
     """
-    journal, loaded, options = Journal(Contents()), {}, options or Options()
+    journal, running, options = Journal(Contents()), {}, options or Options()
     study = SpaceStudy(
         space, goal, options if space.is_one_engine else replace(options, slow_host_tolerance=0), journal
     )
 
-    study.first_load_s, loads, servers = load_s, [space.default], {}
-    loaded |= {"agent-0": space.default} if load_s else {}  # From the inspection.
+    study.first_start_s, loads, servers = load_s, [space.default], {}
+    running |= {"agent-0": space.default} if load_s else {}  # From the inspection.
 
     def answer(start: StartTrial, now: float) -> Outcome:
-        before, loaded[start.slot] = loaded.get(start.slot), start.proposal.point.variant
-        stays = before == loaded[start.slot] and not start.fresh
+        before, running[start.slot] = running.get(start.slot), start.proposal.point.variant
+        stays = before == running[start.slot] and not start.fresh
         if not stays:
-            loads.append(loaded[start.slot])
+            loads.append(running[start.slot])
             servers[start.slot] = str(len(loads))
         reading = read(start.proposal)
         result = outcome_of(reading, start.proposal, seconds(start.proposal, before), servers.get(start.slot, "0"))
-        if taken := hardware.gpus[: space.gpus_to_give(loaded[start.slot], len(hardware.gpus))]:
+        if taken := hardware.gpus[: space.gpus_to_give(running[start.slot], len(hardware.gpus))]:
             readings = tuple(GpuReading(gpu.uuid, {}) for gpu in taken)
             result = structs.replace(result, gpus=readings, placement={"model": "1:GPU"})
         return result if stays else structs.replace(result, seconds=result.seconds + load_s, load_s=load_s)

@@ -34,7 +34,7 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
     """Returns the audited figures of an outcome."""
     claimed, outcome = outcome, audit.checked(outcome, point)
     if outcome.failure:
-        return Reading(failure=outcome.failure, failed_after_s=outcome.seconds, load_s=outcome.load_s)
+        return Reading(failure=outcome.failure, failed_after_s=outcome.seconds, start_s=outcome.load_s)
     gpus = shown_gpus(outcome, always_gpus)
     shared = outcome.host | combine(gpu.metrics for gpu in gpus)
     results = iter(outcome.loads)
@@ -61,7 +61,7 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
     )
     return replace(
         reading,
-        load_s=outcome.load_s,
+        start_s=outcome.load_s,
         measuring_s=outcome.seconds - outcome.load_s,
         kept_up=_kept_up(claimed, point),
         sustained=_sustained(claimed, outcome, point),

@@ -82,7 +82,7 @@ def test_the_other_modes_take_settings_too(mode):
 def test_under_a_time_budget_the_settings_are_weighed_before_confirmation_uses_it_up(time_budget):
     taken = []
 
-    def seconds(proposal, loaded):
+    def seconds(proposal, running):
         taken.append(proposal.role)
         return 3.0 + proposal.hold_s
 
@@ -124,17 +124,17 @@ def test_failures_are_blamed_on_a_value_or_on_its_size():
 
 
 def test_dear_loads_keep_the_search_on_the_loaded_variant():
-    def loads_taken(load_s):
-        search, history, loaded, count = BayesSampler(Problem(tuned(), goal_of(latency_budget=40))), History(), None, 0
+    def starts_taken(start_s):
+        search, history, running, count = BayesSampler(Problem(tuned(), goal_of(latency_budget=40))), History(), None, 0
         points = [search.space.first_point()]
         for _ in range(14):
-            is_new, loaded = points[0].variant != loaded, points[0].variant
+            is_new, running = points[0].variant != running, points[0].variant
             proposal, count = Proposal(points[0], SEARCH), count + is_new
-            history.add(proposal, changed(read(proposal), load_s=load_s * is_new, measuring_s=1.0))
-            points = search.propose(history, loaded)
+            history.add(proposal, changed(read(proposal), start_s=start_s * is_new, measuring_s=1.0))
+            points = search.propose(history, running)
         return count
 
-    assert loads_taken(600.0) < loads_taken(0.01) - 2
+    assert starts_taken(600.0) < starts_taken(0.01) - 2
 
 
 def test_the_search_does_its_algebra_on_one_thread_and_leaves_the_setting_as_it_was(monkeypatch):

@@ -211,9 +211,9 @@ def test_a_last_control_that_asks_for_more_proof_gets_it(monkeypatch):
     """A control that differs from the others widens the margin that the winner must keep."""
     is_due = HostWatch.is_due
 
-    def always_at_the_end(watch, name, now, is_last_chance, load_s=0.0):
+    def always_at_the_end(watch, name, now, is_last_chance, start_s=0.0):
         has_measured_since = watch.controls_of(name) and watch.controls_of(name)[-1].ended < now - 5
-        return (is_last_chance and has_measured_since) or is_due(watch, name, now, is_last_chance, load_s)
+        return (is_last_chance and has_measured_since) or is_due(watch, name, now, is_last_chance, start_s)
 
     monkeypatch.setattr(HostWatch, "is_due", always_at_the_end)
     model, options = Unruly(), SMALL | {"latency_budget": 80}
