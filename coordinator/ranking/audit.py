@@ -1,8 +1,9 @@
-"""The audit: holds what each reading claims against what really happened. What fails it cannot win, or be a capacity.
+"""The audit: checks what each reading claims against what really happened.
 
-Every reading passes through here, whatever the engine and the kind of load: `checked` as it is read, and `compared`
-as it joins a history. The outputs have a check of their own in outputs.py, as it needs requests of its own. And a
-reading of other files is never found, as the hashes of the files are a part of its key.
+A reading that fails it cannot win, or be a capacity. Every reading passes through here, whatever the engine and the
+kind of load: `checked` as it is read, and `compared` as it joins a history. The outputs have a check of their own in
+outputs.py, as it needs requests of its own. And a reading of other files is never found, as the hashes of the files are
+a part of its key.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Repeats that hold only averages, as those of 0.1.0 do. They prove no limit, but they can speak against one."""
+"""Judges limits on repeats that hold only averages, as those of 0.1.0 do. They prove none, but can put one in doubt."""
 
 import math
 from statistics import fmean, variance

@@ -32,7 +32,7 @@ ERROR = "an error"
 
 
 class Difference(Struct, frozen=True):
-    """One output over the requests of one check. Checkpoints store this, and never an output itself."""
+    """How one output differed over the requests of one check. Checkpoints store this, never an output itself."""
 
     output: str
     numbers: tuple[int, ...]  # Of the requests.
@@ -50,7 +50,10 @@ class Difference(Struct, frozen=True):
 
 
 def compare(reference: Mapping[int, Answer], answers: Iterable[Answer], errors_count: bool) -> tuple[Difference, ...]:
-    """A request that fails counts only with `errors_count`. In a burst, that is a matter for the error rate."""
+    """Returns how the answers differ from the reference's, for each output.
+
+    A request that fails counts only with `errors_count`. In a burst, that is a matter for the error rate.
+    """
     pairs = [(reference[one.number], one) for one in answers if one.number in reference]
     pairs = [(theirs, ours) for theirs, ours in pairs if errors_count or not ours.error]
     names = sorted({tensor.name for pair in pairs for answer in pair for tensor in answer.tensors})
@@ -58,7 +61,10 @@ def compare(reference: Mapping[int, Answer], answers: Iterable[Answer], errors_c
 
 
 def stands_out(difference: Difference, noise: Sequence[Difference]) -> bool:
-    """`noise` is how the default's answers differed from its own, for the same output."""
+    """Returns whether a difference is more than rounding and the default's own noise explain.
+
+    `noise` is how the default's answers differed from its own, for the same output.
+    """
     worst = max(difference.distances, default=0.0)
     if worst <= ROUNDING:
         return False
@@ -167,7 +173,10 @@ def _fault(theirs: OutputTensor | None, ours: OutputTensor | None) -> str:
 
 
 def _finite(values: bytes) -> Values:
-    """NaNs that stand in the same places on both sides are no difference, so they count as zeros."""
+    """Decodes a tensor's values, with zeros for NaN and infinity.
+
+    Those are no difference where they stand in the same places on both sides.
+    """
     return np.nan_to_num(np.frombuffer(values, "<f4").astype(np.float64), nan=0.0, posinf=0.0, neginf=0.0)
 
 

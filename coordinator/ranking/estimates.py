@@ -33,6 +33,8 @@ _LEAST_THROUGHPUT = 1e-9  # Keeps a point without throughput from dividing by ze
 
 
 class Standing(enum.IntEnum):
+    """How far a point can be relied on. A higher standing ranks first, whatever the scores."""
+
     FAILS = 0  # It breaks a limit, is overloaded, or failed when it was repeated.
     CRASHES = 1
     DOUBTFUL = 2  # It passes, but without the margin, or with evidence against it.
@@ -40,6 +42,8 @@ class Standing(enum.IntEnum):
 
 
 class Estimate(Struct, frozen=True, gc=False):
+    """One point's figures from all its readings, with their intervals and its standing under a goal."""
+
     point: Point
     figures: tuple[dict[str, float], ...]
     intervals: tuple[dict[str, Interval], ...]  # Where a later run's figures are likely to lie.
@@ -66,6 +70,7 @@ class Estimate(Struct, frozen=True, gc=False):
 
     @property
     def adjusted_score(self) -> float:
+        """Returns the score by which points are ranked: less what a later run may not repeat."""
         return self.score - self.discount
 
 
@@ -95,6 +100,7 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
 
 
 def pools_of(history: History, point: Point, stalls: Stalls) -> list[Pool]:
+    """Returns a point's pooled readings, one pool for each model that takes requests."""
     good = history.records[point].counted
     loads = [one.loads[0] for one in good.values() if one.loads]
     of_stalls = (stalls.extra_ms, stalls.late_share(point, loads), stalls.reach(point, loads), stalls.pause_ms(point))
@@ -106,6 +112,8 @@ def pools_of(history: History, point: Point, stalls: Stalls) -> list[Pool]:
 
 @dataclass
 class _Judge:
+    """Makes the estimate of a point from its record."""
+
     history: History
     goal: Goal
     stalls: Stalls

@@ -15,6 +15,8 @@ BETTER, WORSE, NO_DIFFERENCE = "better", "worse", "no difference"
 
 @dataclass(frozen=True)
 class Gain:
+    """The relative change in one metric of one model, from one point to another."""
+
     entry: int
     tag: str
     change: float  # As a share of the default's figure.
@@ -28,6 +30,7 @@ class Gain:
 
     @property
     def verdict(self) -> str:
+        """Returns whether the change is better, worse or no difference, given its noise."""
         if self.noise[0] <= 0 <= self.noise[1] or abs(self.change) <= _NO_CHANGE:
             return NO_DIFFERENCE
         return BETTER if (self.change > 0) == METRICS[self.tag].higher_is_better else WORSE

@@ -30,6 +30,8 @@ def unmarked(figures: Figures) -> list[dict[str, float]]:
 
 
 class Limit(Struct, frozen=True):
+    """An upper or lower bound on one metric."""
+
     tag: str
     bound: float
     is_max: bool
@@ -57,6 +59,8 @@ class ModelGoal(Struct, frozen=True):
 
 
 class Goal(Struct, frozen=True):
+    """The objectives and limits of each model that takes requests."""
+
     models: tuple[ModelGoal, ...] = field(name="aims")  # Checkpoints store it under that name.
 
     def terms(self) -> Iterator[tuple[int, str, float]]:
@@ -72,6 +76,7 @@ class Goal(Struct, frozen=True):
                 )
 
     def limits(self) -> Iterator[tuple[int, Limit]]:
+        """Yields each limit with the index of its model."""
         return ((index, limit) for index, model_goal in enumerate(self.models) for limit in model_goal.limits)
 
     def output_limits(self) -> Iterator[tuple[int, Limit]]:
@@ -152,4 +157,5 @@ class Goal(Struct, frozen=True):
         return broken + (not self.admits_outputs(figures))  # Other outputs count as much as a limit broken twice over.
 
     def absent_objectives(self, figures: Figures) -> list[str]:
+        """Returns the tags of the objectives that the figures lack."""
         return [tag for index, tag, _ in self.terms() if tag not in figures[index]]

@@ -14,7 +14,7 @@ from tritune.coordinator.ranking.reading import Reading
 
 JITTER_MS = 0.5  # Scheduling alone moves a latency by this much.
 _NORMAL = 1.96
-_SLOW_START_S = 5.0  # From here on, loads take most of a sweep's time unless they are spared.
+_SLOW_START_S = 5.0  # From here on, starts take most of a sweep's time unless they are spared.
 _NOTABLE_SCATTER = 0.015  # Less is within the margin that every limit has.
 _MOST_SCATTER = 0.12  # A host that moves more has had a slow spell, which is reported as one.
 
@@ -36,7 +36,7 @@ class Record:
     def counted(self) -> dict[int, Reading]:
         """Returns the readings behind the point's figures.
 
-        A first reading of 0.1.0 gives way to repeats, as its luck cannot be weighed.
+        A first reading of 0.1.0 gives way to repeats, as it holds too little to be pooled with them.
         """
         good = {repeat: reading for repeat, reading in sorted(self.readings.items()) if not reading.failure}
         return {repeat: one for repeat, one in good.items() if repeat or not one.is_averaged or not any(good)}
@@ -49,7 +49,7 @@ class Record:
     def held_s(self) -> float:
         """Returns the longest time that the point was held on one server.
 
-        What goes wrong with age starts anew with each load of the model.
+        What goes wrong with age starts anew with each start of the model.
         """
         seconds: dict[str, float] = defaultdict(float)
         for one in (one for one in self.hold_steps.values() if one.loads):
@@ -59,17 +59,20 @@ class Record:
 
     @property
     def is_ranked(self) -> bool:
+        """Returns whether the point may win, and was not measured only for the report or as a lone request."""
         return self.roles not in ((ASIDE,), (LONE,))
 
 
 class History:
+    """Holds every point's readings, the pending proposals, the crashes and the controls."""
+
     def __init__(self, outputs: OutputFindings | None = None) -> None:
         self.outputs = outputs or OutputFindings()
         self.records: dict[Point, Record] = {}
         self.by_variant: dict[Variant, list[Point]] = defaultdict(list)
         self.pending: dict[tuple[Point, int], Proposal] = {}
         self.crashes: dict[Variant, list[Point]] = {}
-        self.controls: dict[object, float] = {}  # The times of a lone request on the default config, freshly loaded.
+        self.controls: dict[object, float] = {}  # The times of a lone request on the default config, freshly started.
         self.passed_over: set[Point] = set()  # The sweep ended without confirming them, and confirmed another.
         self.start_times_s: list[float] = []  # Sorted.
         self.is_of_engine = False  # Its starts are spared, however quick they are on this host.
@@ -80,11 +83,12 @@ class History:
 
     @property
     def start_s(self) -> float:
-        """Returns what it usually takes to load a variant."""
+        """Returns the median time that it takes to start a variant."""
         return self.start_times_s[(len(self.start_times_s) - 1) // 2] if self.start_times_s else 0.0
 
     @property
     def has_slow_starts(self) -> bool:
+        """Returns whether starts cost so much that the sweep should make as few as it can."""
         return self.is_of_engine or self.start_s >= _SLOW_START_S
 
     @property
@@ -103,7 +107,7 @@ class History:
             bisect.insort(self.start_times_s, seconds)
 
     def servers_of(self, variant: Variant) -> set[str]:
-        """Returns the separate loads of a variant on which it has been measured."""
+        """Returns the ids of the separate starts of a variant on which it has been measured."""
         readings = (one for point in self.by_variant.get(variant, ()) for one in self.records[point].readings.values())
         return {one.conditions.server_id for one in readings if one.conditions}
 
@@ -122,6 +126,7 @@ class History:
         return math.exp(_NORMAL * self.host_scatter) if self.host_scatter > _NOTABLE_SCATTER else 1.0
 
     def begin(self, proposal: Proposal) -> None:
+        """Marks a proposal as pending."""
         self._record(proposal)
         self.pending.setdefault((proposal.point, proposal.repeat), proposal)
 
@@ -170,6 +175,7 @@ class History:
         self.controls, self._scatter = other.controls | self.controls, None
 
     def take_back(self, proposal: Proposal, key: str) -> None:
+        """Removes a proposal's reading, as if it had never been measured."""
         self.controls.pop(key if proposal.role == REFERENCE else (proposal.point, proposal.repeat), None)
         self._scatter = None
         if proposal.role != REFERENCE:
@@ -182,17 +188,20 @@ class History:
         return (point, repeat) in self.pending or (point in self.records and repeat in self.records[point].readings)
 
     def asked(self, point: Point, role: str) -> bool:
+        """Returns whether a point's first reading, measured or pending, was asked for in that role."""
         return self.knows(point) and role in self.records[point].roles
 
     def first(self, point: Point) -> Reading | None:
         return self.records[point].first if point in self.records else None
 
     def firsts(self, *roles: str) -> Iterator[tuple[Point, Reading]]:
+        """Yields each point that was asked for in one of the roles, with its first reading."""
         for point, record in self.records.items():
             if record.first is not None and any(role in record.roles for role in roles):
                 yield point, record.first
 
     def waiting(self, role: str) -> list[Point]:
+        """Returns the points of that role whose first readings are pending."""
         return [point for point, repeat in self.pending if not repeat and role in self.records[point].roles]
 
     def _record(self, proposal: Proposal) -> Record:

@@ -26,9 +26,12 @@ def has_given_up(history: History) -> bool:
 
 @dataclass(frozen=True)
 class Hold:
+    """Plans the steps of a hold that lasts at least `least_s` seconds."""
+
     least_s: float = USUAL_HOLD_S
 
     def confirms(self, row: Estimate) -> bool:
+        """Returns whether a point is settled, and has been held for long enough."""
         return row.is_settled and row.held_s > 0 and row.held_s >= self.least_s
 
     def seconds_left(self, row: Estimate) -> float:
@@ -42,6 +45,7 @@ class Hold:
         return max(0.0, least_s - row.held_s, _SPARE * row.needs_s if is_provable else 0.0)
 
     def next_step(self, history: History, row: Estimate, time_left_s: float = math.inf) -> list[Proposal]:
+        """Returns the next step of a point's hold, or nothing if the hold is over or cannot go on."""
         steps = history.records[row.point].hold_steps
         failures = [one.failure.kind for one in steps.values() if one.failure]
         is_stuck = failures not in ([], [FELL_BEHIND]) or (

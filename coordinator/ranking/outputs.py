@@ -39,7 +39,7 @@ class StandIn(Struct, frozen=True):
 
 
 class Check(Struct, frozen=True):
-    """Checkpoints store this class."""
+    """The result of one output check. Checkpoints store this class."""
 
     kind: str
     settings: str = ""  # The output key of the variants that it speaks for.
@@ -73,6 +73,8 @@ class Finding:
 
 
 class OutputFindings:
+    """Collects the output checks, and works out from them whether each variant's outputs differ."""
+
     def __init__(self, is_on: bool = False) -> None:
         self.is_on = is_on
         self.keys: dict[Variant, str] = {}  # The output key of each variant.
@@ -93,6 +95,7 @@ class OutputFindings:
         return self.stand_in.variant if self.stand_in else self.default
 
     def name(self, variant: Variant, key: str) -> None:
+        """Registers a variant's output key. Variants with one key differ only in instances and batching."""
         self.keys[variant] = key
         self.default = self.default or (variant if variant.is_default else None)
 
@@ -108,6 +111,7 @@ class OutputFindings:
         self.any_differs = any(any(found.differs) for pair in batched if (found := self._finding(*pair)))
 
     def of(self, kind: str, variant: Variant) -> list[Check]:
+        """Returns the checks of one kind that apply to a variant."""
         limits = batch_limits(variant) if kind in (TOGETHER, NO_START) else ()
         return self.checks.get((kind, self.keys.get(variant, ""), limits), [])
 
@@ -116,7 +120,7 @@ class OutputFindings:
         return self.reference is not None and self.keys.get(variant) != self.keys.get(self.reference)
 
     def finding(self, variant: Variant) -> Finding | None:
-        """Returns None for a variant that has not been checked."""
+        """Returns what is known of a variant's outputs, or None if it has not been checked."""
         return self._finding(self.keys[variant], batch_limits(variant)) if variant in self.keys else None
 
     def annotate(self, variant: Variant, figures: Figures, is_final: bool = False) -> tuple[dict[str, float], ...]:
@@ -179,7 +183,10 @@ def batch_limits(variant: Variant) -> tuple[int, ...]:
 
 
 def figures_of(differences: Sequence[Difference]) -> dict[str, float]:
-    """A request agrees only if every one of its outputs did, each time that it was sent."""
+    """Returns the output metrics that sum up some differences.
+
+    A request agrees only if every one of its outputs did, each time that it was sent.
+    """
     numbers = {number for one in differences for number in one.numbers}
     disagreeing = {number for one in differences for number in one.disagreeing}
     return {
@@ -190,6 +197,7 @@ def figures_of(differences: Sequence[Difference]) -> dict[str, float]:
 
 
 def is_noisy(checks: Sequence[Check]) -> bool:
+    """Returns whether any answer in the checks differed by more than rounding."""
     every = (one for check in checks for entry in check.differences for one in entry)
     return any(distance > ROUNDING for one in every for distance in one.distances)
 
@@ -199,7 +207,10 @@ def _of_entry(checks: Iterable[Check], entry: int) -> list[Difference]:
 
 
 def _any_stands_out(differences: list[Difference], *baselines: list[Difference]) -> bool:
-    """Each output is held against its own noise, so that a time stamp among the outputs hides nothing."""
+    """Returns whether any output differs by more than it does in each of the baselines.
+
+    Each output is compared with its own noise, so that a time stamp among the outputs hides nothing.
+    """
     return any(
         all(stands_out(one, [own for own in baseline if own.output == one.output]) for baseline in baselines)
         for one in differences

@@ -19,7 +19,7 @@ Interval = tuple[float, float]
 # Runs of a few seconds and a run of minutes differ by about this much, however well each repeats itself.
 _METHOD_ERROR = 0.015
 _TAIL_ERROR = 0.04  # A tail also moves with the host's hiccups, which come and go over minutes.
-_START_SCATTER = 0.02  # From one load of a model to the next. It is assumed where too few loads have shown it.
+_START_SCATTER = 0.02  # From one start of a model to the next. It is assumed where too few starts have shown it.
 _BLOCKS = 6  # A hold is cut into this many, each long enough to be nearly independent of the next.
 _FEWEST_RUNS = 3  # Two give an interval so wide that it says nothing.
 _NOTABLE_STALL = 0.1  # Of the median latency.
@@ -29,6 +29,8 @@ _NORMAL = 1.96
 
 @dataclass
 class Pool:
+    """Combines one model's readings at one point into figures and intervals."""
+
     readings: dict[int, Reading]  # By repeat.
     entry: int
     closed_loop: bool
@@ -69,6 +71,7 @@ class Pool:
         return (tail, percentile[1]) if tail else None
 
     def interval(self, tag: str) -> Interval | None:
+        """Returns a metric's 95% interval, or None if the readings are too few to give one."""
         value, metric = self.figures[tag], METRICS[tag]
         if tag == ERROR_RATE:
             return bounds.share_interval(value * self.error_samples, self.error_samples)
@@ -148,7 +151,7 @@ class Pool:
 
     @cached_property
     def _unseen_start_error(self) -> float:
-        """Repeats that share a load of the model cannot show how far another load would differ."""
+        """Returns the error to assume between starts, where repeats shared a start and so cannot show it."""
         ids = {repeat: one.conditions.server_id for repeat, one in self.readings.items() if one.conditions}
         repeats = [server for repeat, server in ids.items() if 0 < repeat < FIRST_HOLD and server]
         return _NORMAL * _START_SCATTER / math.sqrt(len(set(ids.values()))) if len(set(repeats)) < len(repeats) else 0.0
@@ -179,7 +182,7 @@ class Pool:
         return (float(np.average(values, weights=np.multiply(seconds, rates))), sum(seconds)) if having else (0.0, 0.0)
 
     def _runs(self, tag: str) -> list[tuple[float, float]]:
-        """Returns a figure and its seconds for each load of the model. The steps of a hold are one run."""
+        """Returns a figure and its seconds for each separate run: each repeat, and the whole hold."""
         groups = [[one] for repeat, one in self.readings.items() if 0 < repeat < FIRST_HOLD]
         groups += filter(None, [[one for repeat, one in self.readings.items() if repeat >= FIRST_HOLD]])
         first = self.readings.get(0)
@@ -198,7 +201,7 @@ class Pool:
     def _standard_errors(self, tag: str) -> tuple[float, int, float]:
         """Returns the standard errors of a figure's logarithm.
 
-        They are the error from load to load, its degrees of freedom, and the error from second to second.
+        They are the error from run to run, its degrees of freedom, and the error from second to second.
         """
         runs = [(math.log(figure), seconds) for figure, seconds in self._runs(tag) if figure > 0]
         if len(runs) < 2:
@@ -206,7 +209,7 @@ class Pool:
         follows_latency = tag == AVERAGE_LATENCY or (self.closed_loop and METRICS[tag].higher_is_better)
         each_second = self._variance_of_a_second if follows_latency and METRICS[tag].is_timing else 0.0
         total_s = sum(seconds for _, seconds in runs)
-        # Short runs scatter more than long ones. Only what is left over is a difference between loads.
+        # Short runs scatter more than long ones. Only what is left over is a difference between runs.
         left = variance(log for log, _ in runs) - fmean(each_second / seconds for _, seconds in runs)
         between = max(0.0, left) * sum((seconds / total_s) ** 2 for _, seconds in runs)
         return math.sqrt(between), len(runs) - 1, math.sqrt(each_second / total_s)

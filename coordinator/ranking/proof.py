@@ -14,12 +14,15 @@ LONGEST_HOLD_S = 300.0  # Unless --min-duration asks for more.
 
 @dataclass(frozen=True)
 class Proof:
+    """How much more measuring it takes to prove one limit."""
+
     needs_s: float = 0.0  # 0 when it is proved, and infinite when it cannot be.
     fewest_s: float = 0.0  # What it would still need if no request were ever late.
     is_against: bool = False  # The readings are why it cannot be proved, and not a lack of time or of timings.
 
 
 def prove(pool: Pool, limit: Limit, is_held: bool) -> Proof:
+    """Returns how far a pool's readings are from proving that a limit is kept."""
     value, seconds = pool.figures[limit.tag], sum(load.seconds for load in pool.loads)
     if limit.is_max and (found := counted_tail(pool, limit)):
         tail, share = found

@@ -9,6 +9,8 @@ RARE_ERRORS = 0.01  # Without a limit on the error rate, this share of requests 
 
 
 class Reading(Struct, frozen=True, gc=False):
+    """The figures of one measurement, or its failure."""
+
     figures: tuple[dict[str, float], ...] = ()  # For each entry: its own metrics, and those of the host and GPUs.
     overloaded: bool = False
     failure: Failure | None = None
@@ -17,7 +19,7 @@ class Reading(Struct, frozen=True, gc=False):
     conditions: Conditions | None = None
     took_full_batch: bool = False
     failed_after_s: float = 0.0
-    start_s: float = 0.0  # What it took to load the variant for this reading; 0 if it was loaded already.
+    start_s: float = 0.0  # What it took to start the variant for this reading; 0 if it was running already.
     measuring_s: float = 0.0
     kept_up: float = 1.0  # The share of a request rate that the server kept up with.
     sustained: tuple[float, ...] = ()  # For each entry: the share of its claimed rate that the audit let stand.

@@ -20,6 +20,8 @@ _RARE_ROWS = 0.01  # A sample should be large enough to meet rows that are this 
 
 @dataclass(frozen=True)
 class SampleSize:
+    """The amount of measuring behind one point's figures."""
+
     requests: int
     seconds: float
     input_rows: int | None  # Different ones. None where 0.1.0 measured, which did not count them.
@@ -29,6 +31,7 @@ class SampleSize:
 
     @property
     def may_miss_rare_rows(self) -> bool:
+        """Returns whether too few of the input file's rows were sent to be sure of meeting its rare ones."""
         if not (self.input_rows and self.file_rows):
             return False
         return self.input_rows < min(bounds.fewest_samples(_RARE_ROWS, 0.05), 0.95 * self.file_rows)

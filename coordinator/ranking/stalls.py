@@ -43,6 +43,8 @@ class _Seen:
 
 @dataclass(frozen=True)
 class Stalls:
+    """How often a model's batches stall, for how long, and in which variants."""
+
     count: int = 0
     per_batch: float = 0.0  # 0 where too few were seen to tell.
     extra_ms: float = 0.0
@@ -85,7 +87,7 @@ class Stalls:
         if not self.per_batch or self.per_batch * sum(load.batches for load in loads) >= _EXPECTED_TO_TRUST:
             return figures
         # This overrules what was measured, so the rate is taken to be one deviation lower than it seems; unless
-        # point after point has let us down, which turns the burden of proof.
+        # many points have passed at first and failed when repeated, which turns the burden of proof.
         late = self.late_share(point, loads) * (1 + (1 if wary else -1) / math.sqrt(self.count))
         reached = (tag for tag, share in PERCENTILES.items() if tag in figures and late > 1 - share)
         return figures | {tag: max(figures[tag], figures.get(MEDIAN, 0.0) + self.extra_ms) for tag in reached}
@@ -106,6 +108,7 @@ class Stalls:
 
 
 def find_stalls(history: History) -> Stalls:
+    """Returns what all the readings together show of stalls and pauses."""
     pauses_ms: dict[int, float] = {}
     for point, record in history.records.items():
         for load in (load for reading in record.readings.values() for load in reading.loads if load.pause_ms):
@@ -146,7 +149,7 @@ def _of_closed_loops(history: History) -> Stalls:
         expected = own_batches * (stalls.total() - own_stalls) / others if others else 0.0
         return expected >= _EXPECTED_TO_SPARE and own_stalls < _FAR_FEWER * expected
 
-    # Only large batches may stall, or look as if they did. Variants with smaller ones then bear witness together.
+    # Only large batches may stall, or look as if they did. Variants with smaller ones are then judged together.
     stalled = frozenset(seen.variant for seen in readings if seen.load.stalls)
     smallest_stalling = min(map(_batch_limit, stalled))
     smaller = [one for one in batches if _batch_limit(one) < smallest_stalling]

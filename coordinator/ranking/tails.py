@@ -15,6 +15,8 @@ _CALM_SAMPLES_PER_S = 10.0
 
 @dataclass(frozen=True)
 class Tail:
+    """The pooled timings of one kind, with the number of independent samples among them."""
+
     histogram: Histogram
     samples: float  # Independent ones: the requests of one batch, and those that queue behind it, are one.
     seconds: float
@@ -22,7 +24,7 @@ class Tail:
     def interval(self, share: float, spread: float) -> tuple[float, float] | None:
         """Returns a percentile's 95% interval, or None if the samples are too few to bound it from above.
 
-        `spread` is how far all timings may be off together, as a logarithm: another load of the model, another minute.
+        `spread` is how far all timings may be off together, as a logarithm: another start, another minute.
         """
         late = 1 - share
         if self.samples < bounds.fewest_samples(late, bounds.OUTSIDE):

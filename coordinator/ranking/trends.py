@@ -24,6 +24,8 @@ _WATCHED = {
 
 
 class Rise(Struct, frozen=True):
+    """A metric's growth during a hold."""
+
     tag: str
     before: float
     after: float
@@ -34,7 +36,7 @@ class Rise(Struct, frozen=True):
 def rises(slices: Sequence[Slice]) -> list[Rise]:
     """Returns the watched metrics that rose during a hold.
 
-    Slices are ordered by the age of the server, since a leak starts anew with each load.
+    Slices are ordered by the age of the server, since a leak begins anew with each start.
     """
     ordered = sorted(slices, key=lambda one: one.age_s)
     third = len(ordered) // 3

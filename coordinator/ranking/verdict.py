@@ -22,6 +22,8 @@ _LOWEST_SCORE = -1e3  # An objective that was not read scores minus infinity, wh
 
 @dataclass(frozen=True)
 class Verdict:
+    """The ranked points of one history under one goal, and the winner among them."""
+
     by_variant: dict[Variant, list[Estimate]]  # Best first, and within each the passing rows first.
     winner: Estimate | None  # What to serve. Never a config that crashed, and the default unless a change is worth it.
     leader: Estimate | None  # The best score, where a tie gave the win to one that needs less.
@@ -39,6 +41,7 @@ class Verdict:
 
 
 def judge(history: History, goal: Goal) -> Verdict:
+    """Ranks a history's points under a goal, and picks the winner."""
     return _verdict(history, estimates(history, goal), goal)
 
 
@@ -70,7 +73,7 @@ def _points_with(standing: Standing, history: History, goal: Goal) -> set[Point]
 
 
 def _verdict(history: History, rows: list[Estimate], goal: Goal, leads: Collection[Point] = ()) -> Verdict:
-    """The `leads` are ranked as if they were sound."""
+    """Ranks the rows and picks the winner. The `leads` are ranked as if they were sound."""
 
     def standing(row: Estimate) -> Standing:
         return Standing.SOUND if row.point in leads else row.standing
@@ -123,7 +126,7 @@ def _is_worth_a_change(row: Estimate, default: Estimate, goal: Goal) -> bool:
 
 def takes_fewer_gpus(row: Estimate, other: Estimate) -> bool:
     def gpus(one: Estimate) -> int:
-        """The default takes all that there are, which only its readings tell."""
+        """Returns the GPUs that a point used, by its figures, as the default takes all that there are."""
         figures = one.figures[0]
         return round(figures[THROUGHPUT] / figures[PER_GPU]) if figures.get(PER_GPU) else 0
 
@@ -136,6 +139,7 @@ def takes_fewer_instances(row: Estimate, other: Estimate) -> bool:
 
 
 def is_tie(first: Estimate, second: Estimate, goal: Goal) -> bool:
+    """Returns whether two points' scores differ by too little to matter, or by no more than their errors."""
     same_rates = first.point.demands == second.point.demands and all(d.request_rate for d in first.point.demands)
     if same_rates and all(tag == THROUGHPUT for _, tag, _ in goal.terms()):
         return True  # Both keep up, so their throughput is the rate that was sent.

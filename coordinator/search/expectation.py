@@ -23,7 +23,10 @@ _LONGER_TAIL = 1.15  # Times the percentile that the first reading had.
 
 
 def as_expected(history: History, goal: Goal) -> History:
-    """Each reading gets the tail that it is likely to have missed, and every point of a config that crashed fails."""
+    """Returns the history with each reading corrected to what a long run would show.
+
+    A reading gets the tail that it is likely to have missed, and every point of a config that crashed fails.
+    """
     stalls = find_stalls(history)
     if not (stalls.count or history.crashes or history.host_allowance > 1 or _outputs_matter(history, goal)):
         return history
@@ -62,7 +65,10 @@ def with_repeats(history: History, point: Point, first: Reading) -> Reading:
 
 
 def corrected_by_repeats(history: History, point: Point, first: Reading) -> Reading:
-    """Returns a first reading, or its repeats' figures if they fell far short. A lucky one would hide better points."""
+    """Returns a first reading, or its repeats' figures if they fell far short of it.
+
+    A reading that was good by chance would hide better points.
+    """
     if (repeated := with_repeats(history, point, first)) is first:
         return first
     has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LONGER_TAIL * first.figures[0].get(P99, 0.0)
@@ -70,9 +76,10 @@ def corrected_by_repeats(history: History, point: Point, first: Reading) -> Read
 
 
 def _is_adjusted(goal: Goal, point: Point, reading: Reading) -> bool:
-    """A walk starts over with each change of the view, so it keeps its readings where it can.
+    """Returns whether a reading's figures are corrected for stalls and an unsteady host.
 
-    An open loop's finalists step back instead. And a pipeline's long tail is its nature, and does not cost throughput.
+    The local search starts over with each change of the figures, so they stay where they can. An open loop's finalists
+    step back instead. And a pipeline's long tail is its nature, and does not cost throughput.
     """
     is_kept = point.is_open_loop or (len(point.variant.models) > 1 and goal.wants_only_capacity)
     return len(reading.loads) == 1 and MEDIAN in reading.figures[0] and not is_kept

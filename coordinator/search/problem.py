@@ -31,6 +31,8 @@ class Merit(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
+    """A space of points to search, and the goal by which their readings are judged."""
+
     space: Space
     goal: Goal
     caution: float = 0.0  # A further share of each limit to leave to spare, once holds have failed.
@@ -45,6 +47,7 @@ class Problem:
         return needed + _FOR_SELECTION_BIAS + self.caution if needed else 0.0
 
     def merit(self, reading: Reading) -> Merit:
+        """Returns the key by which a search orders readings."""
         if reading.failure:
             return Merit(_OF_A_FAILURE, 0.0)
         excess = self.goal.excess(reading.figures, self.margin) + reading.overloaded
@@ -78,7 +81,7 @@ class Problem:
         return max(factors, default=0.0)
 
     def holds(self, reading: Reading) -> bool:
-        """Returns whether the server bore a reading's load: it kept up, and kept the limits that load strains."""
+        """Returns whether the server sustained a reading's load: it kept up, and its strain is at most 1."""
         return not reading.failure and not reading.overloaded and self.strain(reading.figures) <= 1
 
     @functools.cached_property

@@ -17,6 +17,8 @@ _NO_HURRY = Clock()
 
 @dataclass
 class Proposer:
+    """Runs a sampler and the other stages of a sweep, in their order."""
+
     problem: Problem
     sampler: Sampler
     stages: Sequence[Stage]

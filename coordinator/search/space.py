@@ -1,4 +1,4 @@
-"""What may be measured."""
+"""The search space: the variants, loads and batch sizes that may be measured."""
 
 import bisect
 import functools
@@ -42,6 +42,7 @@ class Entry:
         return Demand(batch_size, concurrency, rate, *self.lengths[-1], self.arrivals, self.log_rate, self.replay_s)
 
     def nearest(self, load: float) -> float:
+        """Returns the allowed load that is nearest to a given one, by ratio."""
         place = bisect.bisect(self.loads, load)
         around = self.loads[max(0, place - 1) : place + 1]
         return min(around, key=lambda value: abs(math.log((value or 1) / max(load, 1e-9))))
@@ -49,6 +50,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Space:
+    """All the points of one subject: each variant of its members, at each load of its entries."""
+
     members: tuple[Member, ...]
     entries: tuple[Entry, ...]
     gpu_counts: tuple[int, ...] = (0,)
@@ -95,14 +98,18 @@ class Space:
         return is_small and all(entry.loads_written and entry.batches_written for entry in self.entries)
 
     def without_room(self) -> "Space":
-        """Returns the space for hardware that cannot load the default. That takes no request, so sizes may fall."""
+        """Returns the space for hardware on which the default runs out of memory.
+
+        The default then takes no request, so sizes may fall below its own.
+        """
         return replace(self, members=tuple(member.without_room() for member in self.members))
 
     def variants(self) -> Iterator[Variant]:
-        """Yields all of them, the default first. There may be far too many to hold."""
+        """Yields all variants, the default first. There may be far too many to hold."""
         return self._combined([member.all_variants() for member in self.members])
 
     def base_variants(self) -> Iterator[Variant]:
+        """Yields the variants without their overlay settings, the default first."""
         return self._combined([member.bases for member in self.members])
 
     def _combined(self, choices: Sequence[Iterable[ModelVariant]]) -> Iterator[Variant]:
@@ -148,6 +155,7 @@ class Space:
         return [size for size in entry.batch_sizes if size <= max(1, variant.models[entry.member].max_batch_size)]
 
     def allows(self, point: Point) -> bool:
+        """Returns whether a point is in the space, and its requests fit its max_batch_size."""
         pairs = zip(self.entries, point.demands, strict=True)
         fits = all(demand.batch_size <= max(1, point.variant.models[e.member].max_batch_size) for e, demand in pairs)
         return fits and self._exists(point)
@@ -197,7 +205,10 @@ class Space:
         return {member for _, member in (*self.steps, *self.calls)}
 
     def _fits_callers(self, variant: Variant, index: int) -> bool:
-        """A member with too small a max_batch_size refuses a BLS model's batch, and makes Triton unload an ensemble."""
+        """Returns whether a member's max_batch_size suits the models that call it.
+
+        A member with too small a max_batch_size refuses a BLS model's batch, and makes Triton unload an ensemble.
+        """
         member, models, size = self.members[index], variant.models, variant.models[index].max_batch_size
         if not size:
             return True

@@ -10,7 +10,7 @@ from tritune.coordinator.engines.member import Member
 
 
 def blame_for_outputs(setting: Setting) -> float:
-    """Sizes seldom change what a model says, and precisions do."""
+    """Returns how likely a setting is to have changed the outputs. Sizes seldom do, and precisions often."""
     return 0.1 if setting.is_ordered else 3.0
 
 

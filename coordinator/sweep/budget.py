@@ -14,7 +14,7 @@ from tritune.coordinator.search.stages.stage import Clock
 _LEAST_RESERVE, _MOST_RESERVE = 0.4, 0.7
 _NEVER_WAITED = 0.15  # The last share, in which a hold on a slow host is better than none.
 _USUAL_REPEATS = 6
-REPEAT_COST = 2.0  # In ordinary points: a fresh load, and longer windows.
+REPEAT_COST = 2.0  # In ordinary points: a fresh start, and longer windows.
 _ESTIMATE_EVERY_S = 2.0
 _RECENT_POINTS, _RECENT_REPEATS = 12, 6  # Costs change as the search moves on, so only the latest tell the next.
 
@@ -31,6 +31,7 @@ class Budget:
         self.is_search_over = False
 
     def note(self, proposal: Proposal, seconds: float) -> None:
+        """Records how long a first reading or a repeat took, to estimate the next."""
         if seconds and proposal.role != HOLD:
             (self._repeats if proposal.repeat else self._points).append(seconds)
 
@@ -40,6 +41,7 @@ class Budget:
         return left_s / 2 if self.is_search_over else left_s - self._reserve_s
 
     def may_wait(self, now: float) -> bool:
+        """Returns whether enough time is left to wait for a slow host to recover."""
         return math.isinf(self._deadline) or self._deadline - now > _NEVER_WAITED * self.share_s
 
     def clock(self, proposer: Proposer, history: History, now: float) -> Clock:

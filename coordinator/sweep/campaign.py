@@ -34,6 +34,8 @@ _MOST_FAILED_VARIANTS = 8
 
 
 class Campaign:
+    """Runs the search for one subject on one hardware class, and keeps its history and the checkpoint in step."""
+
     subject_of_search = "the search"
 
     def __init__(self, study: Study, hardware: Hardware, journal: Journal, budget: Budget, starts: Starts) -> None:
@@ -71,11 +73,13 @@ class Campaign:
 
     @property
     def is_hopeless(self) -> bool:
+        """Returns whether to give up: an objective cannot be measured, or many automatic variants all failed."""
         automatic = not any(member.written for member in self.proposer.problem.space.members)
         all_failed = not self.history.has_result and len(self.history.by_variant) > _MOST_FAILED_VARIANTS and automatic
         return bool(self.absent) or (all_failed and not self.history.pending)
 
     def key(self, proposal: Proposal) -> str:
+        """Returns the key under which the checkpoint stores a proposal's measurement."""
         point, context = proposal.point, self.study.sweep.context
         variant = variant_id(self.study.name, point.variant)
         return records.measurement_key(context, variant, point.demands, self.hardware.class_id, proposal.repeat)
@@ -121,7 +125,10 @@ class Campaign:
         return known is not None and self._is_usable(proposal, known)
 
     def admit(self, proposals: list[Proposal]) -> tuple[list[Proposal], bool]:
-        """Returns those that must really be measured, and whether the history has changed at all."""
+        """Answers proposals from the checkpoint where it can, and marks the others as pending.
+
+        Returns those that must be measured, and whether the history has changed at all.
+        """
         wanted, is_news = [], False
         for proposal in proposals:
             self._name(proposal.point.variant)
@@ -140,13 +147,16 @@ class Campaign:
         return wanted, is_news
 
     def known_failure(self, proposal: Proposal) -> Failure | None:
-        """A variant that would not load is not loaded again for each of its points."""
+        """Returns the failure that a proposal is sure to meet, so that a broken variant is not started again."""
         if proposal.repeat or proposal.role == REFERENCE:
             return None
         return self._broken.get(proposal.point.variant) or self._refusal_of(proposal.point.variant)
 
     def _refusal_of(self, variant: Variant) -> Failure | None:
-        """An engine that has refused a flag would refuse it beside any other settings."""
+        """Returns the failure of another variant, if the engine refused a value that this one has too.
+
+        An engine that has refused a flag would refuse it beside any other settings.
+        """
         member = self.proposer.problem.space.members[0]
         for other, failure in self._broken.items():
             refused = start_failures.refused(member, [(other, failure)])
@@ -155,12 +165,19 @@ class Campaign:
         return None
 
     def fills_batch(self, proposal: Proposal) -> bool:
-        """A finalist must bear a burst. Once anything has crashed, so must every config, which finds the boundary."""
+        """Returns whether to send a full batch as a crash test.
+
+        A finalist gets one on its first repeat, unless the user wrote the loads. After any crash, every trial but a
+        control does, which finds the batch size at which crashes begin.
+        """
         is_open = self.proposer.problem.space.searches_loads
         return proposal.role != REFERENCE and (bool(self.history.crashes) or (is_open and proposal.repeat == 1))
 
     def interpret(self, proposal: Proposal, result: Outcome) -> Outcome:
-        """An agent blames its host for a server that will not start. But a tuned flag or variable may be why."""
+        """Returns the outcome, with a server's failure to start blamed on the variant if it tunes flags or variables.
+
+        The agent blames its host, as it cannot know that other variants have started.
+        """
         failure = result.failure
         if failure is None or failure.cause != Cause.SERVER_ENDED or not self.history.has_result:
             return result
@@ -188,6 +205,7 @@ class Campaign:
         return failure.worth_retrying and not is_known_fault and not proposal.repeat
 
     def record(self, proposal: Proposal, result: Outcome, agent: str, now: float) -> Reading:
+        """Saves a trial's final outcome, adds it to the history, and returns it as a reading."""
         key = self._unique_key(agent, now) if proposal.role == REFERENCE else self.key(proposal)
         self.checker.note_reading()
         self.controls.add(agent, proposal, result, key, now)
@@ -207,7 +225,10 @@ class Campaign:
         return self._learn(proposal, measurement)
 
     def take_back(self, keys: list[str]) -> list[Proposal]:
-        """Returns those that are to be measured again. Confirmation asks anew for the repeats that it still needs."""
+        """Discards the measurements with these keys, and returns the proposals to measure again.
+
+        Repeats are not among them: confirmation asks anew for those that it still needs.
+        """
         proposals = {key: self._proposals.pop(key) for key in keys if key in self._proposals}
         for key, proposal in proposals.items():
             self.history.take_back(proposal, key)
@@ -218,6 +239,7 @@ class Campaign:
         )[0]
 
     def drop(self, proposal: Proposal) -> None:
+        """Forgets a pending proposal that will not be measured."""
         if proposal.role != REFERENCE:
             self.history.pending.pop((proposal.point, proposal.repeat), None)
 
@@ -232,6 +254,7 @@ class Campaign:
         return measurement.hardware == self.hardware.class_id
 
     def _recall(self) -> None:
+        """Fills the history with the usable measurements of earlier runs, and discards the outdated ones."""
         contents = self._journal.contents
         stored = [pair for pair in contents.asked(self._scope) if self._concerns(*pair) and pair[0].role != CRASH]
         crashes = [pair for pair in contents.crashes(self.study.sweep) if self._concerns(*pair)]

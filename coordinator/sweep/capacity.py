@@ -15,11 +15,14 @@ from tritune.coordinator.sweep.campaign import Campaign
 
 
 def winner_to_measure(campaign: Campaign) -> Point | None:
+    """Returns the point whose capacity is to be measured, or None if the campaign has no winner."""
     winner = judge(campaign.history, campaign.proposer.problem.goal).winner
     return winner.point if winner and winner.standing != Standing.CRASHES else None
 
 
 class CapacityCampaign(Campaign):
+    """Searches for the highest request rate that the winner of the `main` campaign sustains."""
+
     subject_of_search = "the search for what one replica holds"
 
     def __init__(self, main: Campaign, winner: Point, journal: Journal, budget: Budget) -> None:

@@ -45,6 +45,11 @@ class _Trouble:
 
 
 class Controls:
+    """Decides when each host measures the control, and what to do about the slow spells that this shows.
+
+    The control is one fixed point, usually the default at its lightest load. A change in its timings is the host's.
+    """
+
     def __init__(
         self,
         point: Point | None,
@@ -69,10 +74,12 @@ class Controls:
         self._waited_s = 0.0
 
     def recall(self, stored: list[tuple[Proposal, Outcome]]) -> None:
+        """Takes in the controls among the stored measurements of earlier runs."""
         signals = (self._signal(proposal, result, "", 0.0) for proposal, result in stored)
         self._watch.recall([signal for signal in signals if signal and signal.is_control])
 
     def add(self, host: str, proposal: Proposal, result: Outcome, key: str, now: float) -> None:
+        """Takes in what a trial shows of its host's speed."""
         if not self._tolerance:
             return
         if result.failure and proposal.point == self.point and proposal.role in (SEARCH, REFERENCE):
@@ -109,6 +116,7 @@ class Controls:
         return found
 
     def is_barred(self, host: str, present: Collection[str], now: float) -> bool:
+        """Returns whether a host gets no work for now: it is slow, and others take over or the campaign waits."""
         return self._ongoing(host) is not None and (self._has_relief(host, present) or self.is_waiting(host, now))
 
     def is_awaited(self, host: str, present: Collection[str], now: float) -> bool:
@@ -129,11 +137,13 @@ class Controls:
         return now - trouble.found_at < min(self._patience_s, _TOTAL_PATIENCE * self._patience_s - self._waited_s)
 
     def is_urgent(self, host: str, now: float) -> bool:
+        """Returns whether a host must measure the control before any other work."""
         return self._can_measure(host, now) and self._watch.is_urgent(host, now)
 
     def is_due(
         self, host: str, present: Collection[str], now: float, is_last_chance: bool, start_s: float = 0.0
     ) -> bool:
+        """Returns whether it is time for a host's next routine control, or for another look at a slow host."""
         if not self._can_measure(host, now):
             return False
         controls, trouble = self._watch.controls_of(host), self._ongoing(host)
@@ -149,7 +159,7 @@ class Controls:
         return is_newcomer or self._watch.is_due(host, now, is_last_chance, start_s)
 
     def needs_fresh_start(self, host: str) -> bool:
-        """Returns whether the host's next control needs a freshly loaded model.
+        """Returns whether the host's next control needs a freshly started model.
 
         A server that has grown slow with use must not be taken for a slow host.
         """
@@ -182,6 +192,7 @@ class Controls:
         return next((one for one in self._troubles.get(host, {}).values() if not one.spell.is_over), None)
 
     def _has_relief(self, host: str, present: Collection[str]) -> bool:
+        """Returns whether another host that is not slow can take over this one's work."""
         return any(other != host and self._ongoing(other) is None for other in present)
 
     def _signal(self, proposal: Proposal, result: Outcome, key: str, now: float) -> HostSignal | None:

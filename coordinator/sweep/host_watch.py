@@ -1,8 +1,8 @@
 """Finds the spells in which a host was slow, and the readings that they spoilt. Pure.
 
 Nothing here looks at a reading's own figures. The signs are a control point, which is the default config at its
-lightest load; a lone request after each reading, which costs nothing and says when a control is worth a reload; and
-the time for which other programs kept the server off its cores.
+lightest load; a lone request after each reading, which costs nothing and says when a control is worth a restart;
+and the time for which other programs kept the server off its cores.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from statistics import median_low
 
 from tritune.coordinator.ranking.history import JITTER_MS
 
-_INTERVAL_S, _STARTS_PER_INTERVAL = 120.0, 30  # A control costs up to two loads: its own, and the next point's.
+_INTERVAL_S, _STARTS_PER_INTERVAL = 120.0, 30  # A control costs up to two starts: its own, and the next point's.
 # A real model's lone requests scatter by themselves. Only what is this many of their usual steps apart is a change.
 _STEPS_OF_NOISE = 6
 _SPOILT_BY_FEWEST_CORES = 0.25  # Less is the coordinator and the system.
@@ -42,6 +42,8 @@ class HostSignal:
 
 @dataclass(frozen=True)
 class Spell:
+    """A stretch of time in which one host was slow, with the trials that it spoilt."""
+
     began: float
     ended: float
     is_over: bool
@@ -63,6 +65,8 @@ class _Host:
 
 
 class HostWatch:
+    """Collects each host's signals, and finds its slow spells by comparing them with the best that any host did."""
+
     def __init__(self, tolerance: float) -> None:
         self._tolerance = tolerance
         self._hosts: dict[str, _Host] = defaultdict(_Host)
@@ -109,6 +113,7 @@ class HostWatch:
         return is_unsure or (host.is_suspect and now >= host.quiet_until)
 
     def is_due(self, name: str, now: float, is_last_chance: bool, start_s: float = 0.0) -> bool:
+        """Returns whether a routine control is due. `is_last_chance` says that the campaign is about to end."""
         host = self._hosts[name]
         if not host.signals or host.signals[-1].is_control:
             return False
@@ -125,6 +130,7 @@ class HostWatch:
         return self._hosts[name].controls
 
     def is_suspect(self, name: str) -> bool:
+        """Returns whether a lone request since the host's last control suggests that its speed has changed."""
         return self._hosts[name].is_suspect
 
     def spells(self, name: str) -> list[Spell]:

@@ -19,6 +19,8 @@ _REASONS = {REFERENCE: "control", HOLD: "held", ABLATION: "one setting changed"}
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One trial that is queued or running: an inspection, a measurement or an output check."""
+
     task: Task
     study: Study
     hardware: Hardware

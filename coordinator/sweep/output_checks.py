@@ -1,7 +1,7 @@
 """A campaign's output checks: which are due, what they send, and what is learnt from their answers. Pure.
 
-A variant is checked just after its first reading, on the slot that still has it loaded. Only one that was measured in
-an earlier run, or before the reference had answered, costs a load of its own. The reference is the default, or
+A variant is checked just after its first reading, on the slot that still runs it. Only one that was measured in
+an earlier run, or before the reference had answered, costs a start of its own. The reference is the default, or
 the variant that stands in for it.
 """
 
@@ -54,6 +54,8 @@ MayRun = Callable[[Variant], bool]  # Says whether a slot has a variant running,
 
 @dataclass(frozen=True)
 class Order:
+    """One output check to run: the variant to ask, and the requests to send it."""
+
     purpose: str
     point: Point  # Its loads say how requests are made, and are not run.
     requests: tuple[OutputRequest, ...]
@@ -66,6 +68,8 @@ class Order:
 
 
 class OutputChecker:
+    """Orders a campaign's output checks, and compares their answers with the reference's."""
+
     def __init__(self, study: Study, hardware: str, proposer: Proposer, history: History, journal: Journal) -> None:
         self._study, self._hardware, self._journal = study, hardware, journal
         self._space, self._goal, self._history, self._findings = (
@@ -86,15 +90,16 @@ class OutputChecker:
         self._is_done = False  # Nothing was overdue at the end, and nothing has happened since.
 
     def note_reading(self) -> None:
+        """Notes that a new reading may have made another check due."""
         self._is_done = False
 
     def must_wait(self, proposal: Proposal) -> bool:
-        """Returns whether a slot should keep its variant loaded for the reference's answers, which are on their way."""
+        """Returns whether a slot should keep its variant running until the reference's answers arrive."""
         is_coming = not self._references and any(identity[0] == _REFERENCE for identity in self._running)
         return is_coming and self._lacks(proposal.point.variant, is_thorough=False)
 
     def after_reading(self, proposal: Proposal, may_run: MayRun) -> Order | None:
-        """Returns what a slot can check without a load, now that it has measured that point."""
+        """Returns the check for a slot that has just measured a point: of that variant, or first of the reference."""
         point = proposal.point
         if not self._can_check() or not all(demand.batch_size for demand in point.demands):
             return None
@@ -110,7 +115,7 @@ class OutputChecker:
         return self._reference_order(reference)
 
     def overdue(self, is_ending: bool, may_run: MayRun) -> Order | None:
-        """Returns a check that is worth a load of its own."""
+        """Returns a check that is worth a start of its own."""
         if not self._can_check() or self._running or not self._history.has_result:
             return None
         orders = self._overdue(is_ending)
@@ -125,6 +130,7 @@ class OutputChecker:
         self._findings.running, self._is_stale, self._is_done = len(self._running), True, False
 
     def record(self, order: Order, result: Outcome) -> None:
+        """Takes in a check's answers, and saves what they show."""
         was_stale = self._is_stale
         self.drop(order)
         self._tries[order.identity] += 1
@@ -201,7 +207,10 @@ class OutputChecker:
         return any(self._history.records[point].counted for point in self._history.by_variant.get(variant, ()))
 
     def _leads_on_a_quick_check(self, point: Point) -> bool:
-        """A search must not settle on outputs that only a handful of requests have admitted."""
+        """Returns whether a point is near the best, while only a quick check says how far its outputs differ.
+
+        A search must not settle on outputs that only a handful of requests have admitted.
+        """
         if not self._findings.is_provisional(point.variant) or (own := self._history.first(point)) is None:
             return False
 
@@ -255,13 +264,16 @@ class OutputChecker:
         point, identity = self._point_of(variant), (_REFERENCE, variant)
         has_settings = self._space.is_tuned or any(member.written for member in self._space.members)
         is_thorough = has_settings or any(self._goal.output_limits())
-        # Derived requests may be what the model could not bear, so a second try has none.
+        # Derived requests may be what the model failed on, so a second try has none.
         may_vary = not self._tries[identity]
         requests = tuple(request_for_reference(name, is_thorough, may_vary) for name in self._study.sweep.entries)
         return self._if_new(Order(_REFERENCE, point, requests, identity))
 
     def _second_look(self, variant: Variant) -> Order | None:
-        """Before a variant is blamed, the reference is loaded afresh, as it may differ from load to load too."""
+        """Returns the order to restart the reference and ask it again.
+
+        Its own answers may differ from start to start, and no variant should be blamed for that.
+        """
         checks = [check for same in self._findings.checks.values() for check in same if check.kind in (ALONE, TOGETHER)]
         requests = []
         for entry, reference in enumerate(self._references):
@@ -283,7 +295,10 @@ class OutputChecker:
         return self._if_new(Order(_VARIANT, point, requests, identity, is_thorough))
 
     def _bursts(self, variant: Variant, is_thorough: bool) -> list[int]:
-        """No burst is much larger than the loads that the user allows, which may be all that the model bears."""
+        """Returns how many requests to send at once to each model.
+
+        No burst is much larger than the loads that the user allows, which may be all that the model can take.
+        """
         instances = max(self._space.instances(variant, index) for index in range(len(variant.models)))
         bursts = []
         for reference, entry in zip(self._references, self._space.entries, strict=True):

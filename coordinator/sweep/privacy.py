@@ -36,19 +36,21 @@ _MOST_COMMON_IN_A_ROW = 6
 
 
 class UsersText:
-    """Knows the files that requests are made from."""
+    """Removes from a server's messages the words that occur in the user's input files."""
 
     def __init__(self, inputs: Iterable[Inputs]) -> None:
         self._sources = [source for own in inputs for source in own.sources.values() if source is not None]
         self._is_in_files: dict[str, bool] = {}
 
     def removed_from(self, result: Outcome) -> Outcome:
+        """Returns an outcome with the user's text taken out of all its messages."""
         if not self._sources:
             return result
         cleaned = rewritten(replace(result, failure=None, evidence=None), self.remove)
         return replace(cleaned, failure=result.failure and self._clean(result.failure), evidence=result.evidence)
 
     def remove(self, text: str) -> str:
+        """Returns a text with `LEFT_OUT` in place of each run of words that may be the user's."""
         words = list(_WORD.finditer(text))
         self._look_up({word[0].lower() for word in words})
         parts, done = [], 0
@@ -76,7 +78,10 @@ class UsersText:
         return bool(_COMMON.fullmatch(word.lower())) or not self._is_in_files.get(word.lower(), True)
 
     def _look_up(self, words: set[str]) -> None:
-        """Escapes and words that are not ASCII have many spellings, so they are not looked up, and always go."""
+        """Finds out which of the words occur in the user's files, and remembers that.
+
+        Escapes and words that are not ASCII have many spellings, so they are not looked up, and always go.
+        """
         plain = (word for word in words if word.isascii() and word.isalnum() and len(word) <= _LONGEST_WORD)
         new = {word for word in plain if word not in self._is_in_files}
         absent = set(new)

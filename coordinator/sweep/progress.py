@@ -51,6 +51,8 @@ class _Row:
 
 
 class Progress:
+    """Shows what each slot is doing, the results, the best config so far and the time left."""
+
     def __init__(self, options: Options, terminal: Terminal) -> None:
         self._options, self._terminal = options, terminal
         self.warn = terminal.warn
@@ -79,7 +81,7 @@ class Progress:
             self._flush()
 
     def note(self, text: str) -> None:
-        """Each event is one line, also one that quotes a server's log."""
+        """Prints a text as one line, also if it quotes a server's log."""
         self._terminal.note(" ".join(filter(None, map(str.strip, text.splitlines()))))
 
     def detail(self, text: str) -> None:
@@ -106,6 +108,8 @@ class Progress:
             self._phases[trial.subject] = phase
 
     def watcher(self, slot: str) -> Callable[[Event], None]:
+        """Returns the callback that takes a slot's events during a trial."""
+
         def show(event: Event) -> None:
             row = self._rows[slot]
             if isinstance(event, Phase):
@@ -132,6 +136,7 @@ class Progress:
             self._unprinted.append(f"{point}{where}: {words.describe_figures(reading.figures, reading.overloaded)}")
 
     def tick(self, state: SweepState) -> None:
+        """Updates the forecast and the live view if that is due, and prints the lines that wait."""
         now = time.monotonic()
         if self._options.quiet:
             self._unprinted.clear()
@@ -226,7 +231,7 @@ def _against_default(campaign: Campaign, winner: Estimate, default: Estimate | N
 
 
 def _roughly(seconds: float) -> str:
-    """A forecast is not good to the second."""
+    """Returns a duration in words, rounded because a forecast is not good to the second."""
     return words.duration(seconds if seconds < 20 else float(f"{seconds:.1g}") if seconds < 300 else seconds)
 
 

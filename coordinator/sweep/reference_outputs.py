@@ -19,6 +19,7 @@ _FEWEST_ROWS = 4
 
 
 def request_for_reference(model: str, is_thorough: bool, may_vary: bool) -> OutputRequest:
+    """Returns the request that collects one model's reference answers."""
     seconds, fewest, most = (
         (_THOROUGH_S, _FEWEST_THOROUGH, _MOST_THOROUGH) if is_thorough else (_QUICK_S, _FEWEST_QUICK + 1, _MOST_QUICK)
     )
@@ -26,7 +27,7 @@ def request_for_reference(model: str, is_thorough: bool, may_vary: bool) -> Outp
 
 
 class Reference:
-    """One model's part."""
+    """Holds one model's reference answers, and makes the requests that check other variants against them."""
 
     def __init__(self, answers: Answers, may_vary: bool) -> None:
         self._answers, self._may_vary = answers, may_vary
@@ -37,6 +38,7 @@ class Reference:
 
     @property
     def noise(self) -> tuple[Difference, ...]:
+        """Returns how the reference's answers differed when it was asked again."""
         return compare(self.by_number, self._answers.again, errors_count=False)
 
     def weaknesses(self, is_made_up: bool) -> list[str]:
@@ -58,12 +60,16 @@ class Reference:
         return len(self._quick) < len(self.by_number)
 
     def request(self, alone: bool, is_thorough: bool, burst: int) -> OutputRequest:
+        """Returns the request that checks a variant: inputs sent singly if `alone`, and `burst` sent at once."""
         numbers = (tuple(self.by_number) if is_thorough else self._quick) if alone else ()
         together = tuple(itertools.islice(itertools.cycle(self._for_batches), burst))
         return OutputRequest(self._answers.model, numbers, together, may_vary=self._may_vary)
 
     def second_look(self, suspects: list[int]) -> OutputRequest:
-        """The requests on which variants differed come first, in case the default wavers on just those."""
+        """Returns the request that asks the reference again.
+
+        The `suspects`, on which variants differed, come first, in case the reference varies on just those.
+        """
         numbers = dict.fromkeys([*(one for one in suspects if one in self.by_number), *self._quick])
         chosen = tuple(numbers)[: 2 * len(self._quick)]
         return OutputRequest(self._answers.model, chosen, again_s=_THOROUGH_S / 2, may_vary=self._may_vary)
@@ -83,7 +89,7 @@ class Reference:
 
     @cached_property
     def _for_batches(self) -> list[int]:
-        """Only requests of equal shapes share a batch, so those of the commonest shapes come first."""
+        """Returns the requests' numbers, the commonest shapes first, as only equal shapes share a batch."""
         by_shapes = defaultdict(list)
         for number, answer in self.by_number.items():
             by_shapes[answer.input_shapes].append(number)

@@ -25,6 +25,8 @@ _News = SlotUp | SlotDown | tuple[AgentSlot, events.TrialEnded] | Exception
 
 
 class Runner:
+    """Feeds the agents' news to the state machine, and carries out its instructions."""
+
     def __init__(self, options: Options, subjects: list[Subject], checkpoint: Checkpoint, progress: Progress) -> None:
         self._options, self._checkpoint, self._progress = options, checkpoint, progress
         self._news: asyncio.Queue[_News] = asyncio.Queue()

@@ -1,4 +1,4 @@
-"""The time that a trial can do without, as it would not change the answer. Pure."""
+"""Shortcuts that save a trial time without changing the answer. Pure."""
 
 import math
 
@@ -34,7 +34,10 @@ def bars(proposer: Proposer, history: History, proposal: Proposal) -> tuple[Bar,
 
 
 def is_beaten_default(proposer: Proposer, history: History, proposal: Proposal) -> bool:
-    """The default is repeated even where it cannot win, since gains are stated against it."""
+    """Returns whether a proposal is of the default, and far behind a point that passes.
+
+    The default is repeated even where it cannot win, since gains are stated against it.
+    """
     problem, point = proposer.problem, proposal.point
     if not point.variant.is_default or point.is_open_loop or not (first := history.first(point)):
         return False

@@ -5,6 +5,8 @@ from tritune.common.points import Variant
 
 
 class Starts:
+    """Counts a server's starts, and tracks the variant that each slot is running."""
+
     def __init__(self) -> None:
         self.made = 0
         self._running: dict[str, Variant | None] = {}  # By slot. None is the default, which an inspection starts.

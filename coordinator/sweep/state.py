@@ -52,6 +52,8 @@ class _Slot:
 
 
 class SweepState:
+    """Hands the campaigns' work to the slots, takes in their results, and decides when the sweep ends."""
+
     def __init__(self, studies: Sequence[Study], journal: Journal, time_budget: float | None, now: float) -> None:
         self.studies, self._journal, self._time_budget = studies, journal, time_budget
         self.campaigns: list[Campaign] = []
@@ -92,6 +94,7 @@ class SweepState:
         return not self._present or (bool(wanted) and not any(self._present[class_id] for class_id in wanted))
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
+        """Applies one event, and returns the instructions that follow from it."""
         self._now = now
         match event:
             case _ if self.is_over:
@@ -112,7 +115,7 @@ class SweepState:
         return [events.Save(saved), *out] if saved else out
 
     def _join(self, name: str, slot: _Slot) -> None:
-        """The first slot of a hardware class opens that class's campaigns."""
+        """Adds a slot. The first of a hardware class opens that class's campaigns."""
         hardware = slot.hardware
         is_first = hardware.class_id not in self._present
         self._slots[name] = slot
@@ -162,7 +165,7 @@ class SweepState:
         return Budget(deadline - last_s, share_s - last_s) if study.wants_capacity else Budget(deadline, share_s)
 
     def _open_capacity_campaigns(self) -> None:
-        """Once a campaign has its winner, another finds what one replica of it holds."""
+        """Opens a capacity campaign for each finished campaign whose winner's capacity is wanted."""
         for main in [
             one for one in self.campaigns if one.study.wants_capacity and not isinstance(one, CapacityCampaign)
         ]:
@@ -242,6 +245,7 @@ class SweepState:
         self._out.append(trial)
 
     def _settle(self, job: Job, result: Outcome, slot: str) -> None:
+        """Passes a job's final outcome to its study or campaign."""
         campaign, proposal = job.campaign, job.proposal
         if campaign is None or proposal is None:
             if job.study.take_inspection(result, job.hardware):
@@ -265,11 +269,13 @@ class SweepState:
             self._follow(campaign, finding)
 
     def _reconsider(self, campaign: Campaign) -> None:
+        """Has a campaign asked for proposals again, as its history has changed."""
         # Asking again scans the whole grid, and a fixed one has nothing new until its last point is in.
         if not (campaign.proposer.is_fixed and campaign.history.waiting(SEARCH)):
             self._exhausted.pop(campaign, None)
 
     def _follow(self, campaign: Campaign, found: Finding) -> None:
+        """Queues again the measurements that a slow spell spoilt, and reports the spell."""
         spell, scope = found.spell, campaign.study.sweep.scope
         for proposal in campaign.take_back(found.retaken):
             self._submit(self._job(campaign, proposal))
@@ -311,7 +317,7 @@ class SweepState:
             self._end("")
 
     def _dispatch(self) -> None:
-        """Each idle slot takes its own variant, or a new one, or else splits another slot's."""
+        """Gives each idle slot work: on its running variant, on a new one, or else a share of another slot's."""
         idle = [name for name in self._scheduler.idle() if self._slots[name].rests_until <= self._now]
         for name in self._slots if idle else ():
             self._scheduler.handle(sched.Barred(name, self._is_barred(name)))
@@ -322,13 +328,13 @@ class SweepState:
                 pass
         for name in (name for name in idle if self._slots[name].attempt is None):
             start_s = max((campaign.history.start_s for campaign in self._campaigns_of(name)), default=0.0)
-            # Another slot's points are left to it if it would be through with them before a load ends.
+            # Another slot's points are left to it if it would be through with them before a start ends.
             self._tell(sched.Ready(name, fewest_to_split=math.ceil(start_s / USUAL_POINT_S)))
             if self._slots[name].attempt is None and self._order_control(name, is_spare=True):
                 self._tell(sched.Ready(name))
 
     def _offer_work(self, name: str) -> bool:
-        """Returns whether the slot took any."""
+        """Queues a control or other work for a slot, and returns whether the slot took any."""
         before = self._slots[name].last
         urgent = (one for one in self._campaigns_of(name) if one.controls.is_urgent(name, self._now))
         if (campaign := next(urgent, None)) and not (self._goes_on_holding(name) or self._keeps_its_engine(name)):
@@ -368,13 +374,19 @@ class SweepState:
         return False
 
     def _submit_check(self, campaign: Campaign, order: Order, name: str, group: Hashable = None) -> None:
-        """With the group of the slot's last reading, that variant's other points stay the slot's own."""
+        """Queues an output check on one slot.
+
+        With the group of the slot's last reading, that variant's other points stay the slot's own.
+        """
         campaign.checker.begin(order)
         task = self._task(campaign.hardware, group or (campaign.study, order.point.variant, 0), pinned=name)
         self._submit(Job(task, campaign.study, campaign.hardware, campaign, Proposal(order.point, OUTPUT_CHECK), order))
 
     def _goes_on_holding(self, name: str) -> bool:
-        """A control loads another server, after which a hold starts anew. So only its first step may be checked."""
+        """Returns whether a slot is in the middle of a hold, which a control must not interrupt.
+
+        A control starts another server, after which the hold begins anew. So one may only follow its first step.
+        """
         last = self._slots[name].last
         if not (last and last.campaign and last.proposal and last.proposal.role == HOLD) or self._is_barred(name):
             return False
@@ -386,7 +398,7 @@ class SweepState:
         return any(proposal.role == HOLD and proposal.point == point for proposal in history.pending.values())
 
     def _keeps_its_engine(self, name: str) -> bool:
-        """An engine's variant is finished before a control, or it would have to be started again."""
+        """Returns whether a slot's engine has points left, which come before a control to save a start."""
         last = self._slots[name].last
         if not (last and last.campaign and last.proposal and last.campaign.history.is_of_engine):
             return False
@@ -420,7 +432,11 @@ class SweepState:
         return []
 
     def _order_control(self, name: str, is_spare: bool) -> bool:
-        """A spare slot has found nothing to do. In the last stage its closing control need not wait for the others."""
+        """Queues a control on a slot if one is due, and returns whether it was.
+
+        `is_spare` says that the slot has found nothing to do. In the last stage, its closing control then need not wait
+        for the other slots.
+        """
         last = self._slots[name].last
         for campaign in self._campaigns_of(name):
             history, is_exhausted = campaign.history, campaign in self._exhausted
@@ -451,7 +467,10 @@ class SweepState:
         return not any(controls.is_awaited(name, present, self._now) for name in present)
 
     def _is_barred(self, name: str) -> bool:
-        """A host that was slow for one subject is judged afresh for the next."""
+        """Returns whether an unfinished campaign keeps work from a slot because its host is slow.
+
+        So a host that was slow for one subject is judged afresh for the next.
+        """
         present = self._present[self._slots[name].hardware.class_id]
         barring = (one for one in self._campaigns_of(name) if one.controls.is_barred(name, present, self._now))
         return not all(map(self._is_finished, barring))

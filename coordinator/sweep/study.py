@@ -53,7 +53,7 @@ class Study(abc.ABC):
 
     @abc.abstractmethod
     def take_inspection(self, result: Outcome, hardware: Hardware) -> bool:
-        """Returns whether it can be measured on that hardware."""
+        """Takes in the inspection's outcome, and returns whether the subject can be measured on that hardware."""
 
     @abc.abstractmethod
     def proposer_on(self, hardware: Hardware) -> Proposer: ...
@@ -62,7 +62,7 @@ class Study(abc.ABC):
     def named(self, variant: Variant) -> NamedVariant: ...
 
     def capacity_proposer_on(self, hardware: Hardware, winner: Point) -> Proposer:
-        """Only a study that `wants_capacity` is asked for one."""
+        """Returns the proposer that searches for the winner's capacity. Only needed if `wants_capacity`."""
         raise NotImplementedError
 
     def stretches(self, point: Point) -> tuple[tuple[Stretch, ...], ...]:
@@ -70,14 +70,17 @@ class Study(abc.ABC):
         return ()
 
     def learn(self, variant: Variant, failure: Failure) -> None:  # noqa: B027
-        """Takes from a failure whatever rules out other variants too."""
+        """Narrows the space, if a variant's failure rules out other variants too."""
 
     def take_warnings(self) -> list[str]:
+        """Returns the warnings that have not been shown yet, and forgets them."""
         warnings, self._warnings = self._warnings, []
         return warnings
 
 
 class SubjectStudy(Study):
+    """The study of a real subject, planned from the user's models and options."""
+
     _plan: Plan  # Set once it is planned.
 
     def __init__(self, subject: Subject, journal: Journal) -> None:
@@ -110,11 +113,15 @@ class SubjectStudy(Study):
 
     @functools.cached_property
     def _first_plan(self) -> Plan:
-        """An engine's plan needs nothing that an inspection tells."""
+        """Returns a plan made before any inspection, which is all that an engine needs."""
         return plan_for(self.subject, None, lambda _: None)
 
     def read_files_for(self, inspected: Outcome) -> None:
-        """Only a remote server can tell which models a subject has. This reads files, so the state machine cannot."""
+        """Reads the files of the models that an inspection found.
+
+        Only a remote server can tell which models a subject has. The runner calls this, as the state machine does no
+        I/O.
+        """
         if not inspected.failure:
             self.subject.take_served(inspected.configs)
 
@@ -148,7 +155,7 @@ class SubjectStudy(Study):
         return True
 
     def _others_may_start(self, failure: Failure) -> bool:
-        """Returns whether other variants are worth a try where the default does not load."""
+        """Returns whether other variants are worth a try where the default does not start."""
         subject, models = self.subject, self.subject.models.values()
         is_hopeful = failure.kind in (outcome.OUT_OF_MEMORY, outcome.SHORT_CONTEXT) or (
             failure.whole_variant and any(model.model_config_parameters or model.tune for model in models)
@@ -201,10 +208,14 @@ class SubjectStudy(Study):
 
 
 def inspection_key(subject: Subject, hardware: Hardware) -> str:
+    """Returns the key under which the checkpoint stores a subject's inspection on a hardware class."""
     return f"{digest(subject.context(), subject.default_configs())}-{hardware.class_id}"
 
 
 def earliest_configs(subject: Subject, contents: Contents) -> dict[str, str]:
-    """A plan rests on the earliest inspection, so that the space is the same whichever hardware class answers first."""
+    """Returns the configs that the subject's earliest stored inspection found, on any hardware.
+
+    A plan rests on those, so that the space is the same whichever hardware class answers first.
+    """
     prefix = inspection_key(subject, Hardware()).partition("-")[0]
     return next((one.outcome.configs for key, one in contents.inspections.items() if key.startswith(prefix)), {})

@@ -26,13 +26,18 @@ _MOST_CONFIRMING_SLOTS = 2  # Few repeats are open at once.
 
 @dataclass(frozen=True)
 class Forecast:
+    """The measurements done and expected in all, and the seconds left."""
+
     done: int
     total: int
     seconds: float
 
 
 def forecast(campaigns: Sequence[Campaign], verdicts: Mapping[Campaign, Verdict], slots: Mapping[str, int]) -> Forecast:
-    """`verdicts` are those of the campaigns that go on, and `slots` counts each hardware class's."""
+    """Returns how much of a sweep is done, and how much is likely to be left.
+
+    `verdicts` are those of the campaigns that go on, and `slots` counts each hardware class's.
+    """
     done = sum(len(record.readings) for campaign in campaigns for record in campaign.history.records.values())
     followed = {campaign.main for campaign in campaigns if isinstance(campaign, CapacityCampaign)}
     left, seconds = 0, defaultdict[str, float](float)
@@ -73,11 +78,11 @@ def _measurements_left(campaign: Campaign, verdict: Verdict) -> tuple[int, int]:
 
 
 def _costs_s(history: History) -> tuple[float, float]:
-    """Returns what a first reading and a repeat take, each with its share of loading the model."""
+    """Returns what a first reading and a repeat take, each with its share of starting the model."""
     readings = [pair for record in history.records.values() for pair in record.readings.items()]
     firsts = [one for repeat, one in readings if not repeat][-_RECENT_POINTS:]
     measuring_s = fmean([one.measuring_s for one in firsts if one.measuring_s] or [USUAL_POINT_S])
-    # Until there are readings to tell, a load is taken to serve a few of them.
+    # Until there are readings to tell, a start is taken to serve a few of them.
     starts_s = [
         *(one.start_s for one in firsts),
         *[history.start_s / _POINTS_ON_A_SLOW_START] * _POINTS_ON_A_SLOW_START,

@@ -10,6 +10,8 @@ _SAVE_INTERVAL_S = 60.0  # A run that is killed loses no more of its record than
 
 
 class Timesheet:
+    """Adds up each slot's seconds by activity."""
+
     def __init__(self, now: float) -> None:
         self._began = self._saved_at = now
         self._spent: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))

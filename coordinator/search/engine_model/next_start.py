@@ -23,6 +23,8 @@ _LEAST_GAIN = 1e-9  # Where none gains anything, the likeliest to work is chosen
 
 
 class NextStart:
+    """Chooses the next variant of an engine to start."""
+
     def __init__(self, timings: Problem, goal: Goal) -> None:
         """`timings` ranks by the goal without its limits on outputs."""
         self._timings, self._goal, self._space = timings, goal, timings.space
@@ -31,7 +33,10 @@ class NextStart:
 
     @blas.on_one_thread()
     def choose(self, starts: dict[Variant, Start], busy: Sequence[Variant]) -> Variant | None:
-        """Returns None if nothing is left that is likely to work. The `busy` variants have yet to show their best."""
+        """Returns the untried variant that promises most, or None if none is likely to work.
+
+        The `busy` variants have yet to show their best.
+        """
         if not self._member.overlays:
             return None
         done = [start for start in starts.values() if start.working and start.variant not in busy]
@@ -62,7 +67,7 @@ class NextStart:
         return tried
 
     def _unlike(self, at: Indices, pending: Indices) -> Array:
-        """With no score yet, prefers values from the middle of their lists that no other agent is trying."""
+        """Returns a gain for each row while there is no score: most for middle values that no other agent tries."""
         middles = np.array([(len(setting.choices) - 1) / 2 for setting in self._member.overlays])
         shared = (at[:, None] == pending[None]).sum((1, 2))
         return np.asarray(1 / (1 + shared + np.abs(at - middles).mean(1)))

@@ -27,6 +27,7 @@ class Seen(NamedTuple):
     is_open_loop: bool
 
     def is_near(self, cap: float) -> bool:
+        """Returns whether the running requests came near a cap, or passed it."""
         return self.running * (_NEAR_BY_CHANCE if self.is_open_loop else _NEAR) > cap
 
 
@@ -45,7 +46,10 @@ class Tried(NamedTuple):
 
 
 def quickest_prefill_ms(readings: Sequence[tuple[Point, Reading]]) -> float:
-    """Every request but a lone client's may have waited. So without one, most of a request is taken to be decoding."""
+    """Returns an estimate of the time to a first token for a request that does not wait.
+
+    Every request but a lone client's may have waited. So without one, most of a request is taken to be decoding.
+    """
     times = [one.figures[0].get(_FIRST_TOKEN, math.inf) for _, one in readings]
     if all(point.demands[0].concurrency > 1 for point, _ in readings):
         times += [_USUAL_PREFILL * _decoding_ms(one.figures[0]) for _, one in readings]
@@ -53,7 +57,10 @@ def quickest_prefill_ms(readings: Sequence[tuple[Point, Reading]]) -> float:
 
 
 def seen(point: Point, reading: Reading, prefill_ms: float) -> Seen:
-    """By Little's law, the requests that run at once are their rate times the time of one that does not wait."""
+    """Returns how many requests ran at once in a reading, and its figures without the waiting.
+
+    By Little's law, the requests that run at once are their rate times the time of one that does not wait.
+    """
     figures, clients = dict(reading.figures[0]), point.demands[0].concurrency
     in_flight = clients or figures[THROUGHPUT] * figures.get(AVERAGE_LATENCY, 1000) / 1000
     running = figures[THROUGHPUT] * (prefill_ms + _decoding_ms(figures)) / 1000
@@ -66,6 +73,7 @@ def seen(point: Point, reading: Reading, prefill_ms: float) -> Seen:
 
 
 def includes_waiting(tag: str) -> bool:
+    """Returns whether a metric includes the time that a request spends in the queue."""
     return tag.startswith((FIRST_TOKEN, LATENCY))
 
 

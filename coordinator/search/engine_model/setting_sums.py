@@ -21,7 +21,10 @@ _LEAST_JOINT = 0.01
 
 
 class SettingSums:
-    """An effect may change with the load. `terms` have a column for each way in which it can, the first all ones."""
+    """A Bayesian additive model of how settings affect a figure.
+
+    An effect may change with the load. `terms` have a column for each way in which it can, the first all ones.
+    """
 
     def __init__(self, settings: Sequence[Setting], slight: Array, shares: Array, shared: Array, noise: float) -> None:
         """`slight` marks settings that seldom matter. `shares` and `shared` are deviations, one for each term."""

@@ -62,6 +62,8 @@ def expected_gains(
 
 
 class _Worlds:
+    """Draws from the posterior: each says how fast every combination of settings is, and how much fits it."""
+
     def __init__(self, problem: Problem, tried: Sequence[Tried], place: int | None, rows: Indices, gpus: Array) -> None:
         self._problem, self._tried, self._rows, self._gpus = problem, tried, rows, np.log(gpus, dtype=np.float32)
         self._settings: Sequence[Setting] = problem.space.members[0].overlays
@@ -114,7 +116,10 @@ class _Worlds:
         return np.where(excess > 0, -_BROKEN - excess, score)
 
     def _figure(self, tag: str) -> Curve:
-        """A rate follows from the time of a request, so its curve is only the factor to its unit."""
+        """Returns a metric's curve over the running requests.
+
+        A rate follows from the time of a request, so its curve is only the factor to its unit.
+        """
         if tag in _RATES:
             of_rate = TOKEN_THROUGHPUT if tag in (TOKEN_THROUGHPUT, TOKENS_PER_GPU) else THROUGHPUT
             figures = self._tried[0].readings[0].figures

@@ -23,6 +23,7 @@ class Start:
 
     @property
     def working(self) -> dict[Point, Reading]:
+        """Returns the readings that succeeded, or none if the variant failed as a whole."""
         failures = (one.failure for one in self.readings.values() if one.failure)
         is_broken = any(failure.whole_variant for failure in failures)
         return {} if is_broken else {point: one for point, one in self.readings.items() if not one.failure}
@@ -33,6 +34,7 @@ class Start:
 
 
 def starts_in(history: History) -> dict[Variant, Start]:
+    """Returns the search's points and readings, grouped by variant."""
     starts: dict[Variant, Start] = {}
     for point, record in history.records.items():
         if history.asked(point, SEARCH):

@@ -22,14 +22,14 @@ _EARLY_SLACK = 0.15
 _TIE_BREAKER = 1e-3
 _MOST_POINTS = 48
 _COST_EXPONENT = 0.4  # A point's time counts, but less than in proportion: a long one also tells more.
-_NEARLY_AS_USEFUL = 0.8  # Where no load has been timed, a point on the loaded variant wins if it is worth this share.
+_NEARLY_AS_USEFUL = 0.8  # Where no start was timed, a point on the running variant wins if it is worth this share.
 _MOST_FAILURES_AT_START = 8
-# Where loads are slow, the search counts them and not points.
+# Where starts are slow, the search counts them and not points.
 _MOST_SLOW_STARTS, _MORE_FOR_AN_AGENT = 8, 2  # The default, six variants and the winner again make eight.
 _WORTH_A_FURTHER_VARIANT = 0.02  # Of the score. The last one must promise this.
 _MORE_WHILE_NONE_PASSES = 5
 _POINTS_FOR_A_VARIANT = 1.5  # As many as that count towards the bar.
-_SEEN_BEFORE = 0.5  # What is left of a variant's promise once it has been loaded.
+_SEEN_BEFORE = 0.5  # What is left of a variant's promise once it has been started.
 _POINTS_ON_ONE_START = (3, 7)  # The fewest and the most.
 _WORTH_STAYING = 0.002
 _MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
@@ -44,6 +44,8 @@ _MOST_DIFFERING, _POINTS_FOR_DIFFERING, _WORTH_TELLING = 8, 3, 0.03
 
 
 class BayesSampler(Sampler):
+    """Bayesian optimisation: proposes the point with the most expected improvement for its cost."""
+
     stored_name = "Guided"
     description = "a model-guided search"
 
@@ -110,7 +112,10 @@ class BayesSampler(Sampler):
         return _MOST_TUNED_POINTS + _POINTS_FOR_A_FURTHER_VALUE * max(0, self._further_values - _VALUES_WITHIN_MOST)
 
     def _allowance(self, points: int) -> int:
-        """Written lists are measured whole on each variant, which multiplies the points but not the choices."""
+        """Returns a number of points, scaled up for the loads and batch sizes that the user listed.
+
+        Written lists are measured whole on each variant, which multiplies the points but not the choices.
+        """
         entry = self.space.entries[0]
         loads, sizes = (
             len(entry.loads) if entry.loads_written else 1,
@@ -131,18 +136,18 @@ class BayesSampler(Sampler):
         return min(room, most_variants - len(variants)), self._allowance(len(variants)) * _POINTS_FOR_A_VARIANT
 
     def _starts_left(self, history: History, results: Results, variants: set[Variant], in_flight: int) -> int:
-        """Returns the slow loads that the search may still spend. A variant that fails does not count."""
+        """Returns the slow starts that the search may still spend. A variant that fails does not count."""
         broken = {point.variant for point, one in results if one.failure}
         most = _MOST_SLOW_STARTS - 2 + _MORE_FOR_AN_AGENT * in_flight
         if not any(self.problem.merit(one)[0] == 0 for _, one in results if not one.failure):
             most += _MORE_WHILE_NONE_PASSES
-        # Going back to a variant costs a load too. On a fleet, that is seldom why one is loaded twice.
+        # Going back to a variant costs a start too. On a fleet, that is seldom why one is started twice.
         return most - max(len(variants - broken), 0 if in_flight else history.start_count - 1 - len(broken))
 
     def _stay(
         self, history: History, expected: Forecast, shortlist: Shortlist, ranked: list[Point], running: Variant
     ) -> list[Point]:
-        """Returns another point on the loaded variant. It costs little, and tells which is worth the next load."""
+        """Returns another point on the running variant. It costs little, and tells which is worth the next start."""
         own = [point for point in ranked if point.variant == running]
         if not own or len(own) >= self._allowance(_POINTS_ON_ONE_START[1]):
             return []
@@ -154,7 +159,7 @@ class BayesSampler(Sampler):
         return [point for point in wanted if is_short and not history.asked(point, SEARCH)][:1]
 
     def _on_best_variant(self, gain: Array, expected: Forecast, shortlist: Shortlist, is_further: bool) -> Array | None:
-        """Keeps the gains of the variant that promises most, as a slow load buys all its points and not just one."""
+        """Keeps the gains of the variant that promises most, as a slow start buys all its points and not just one."""
         variants = self._candidates.variants(shortlist)
         promise = expected.gain_by_variant(variants)
         for variant in {point.variant for point in expected.measured}:
@@ -176,7 +181,10 @@ class BayesSampler(Sampler):
         return expected.gain(slack, with_pending=True) + _TIE_BREAKER * expected.gain(_EARLY_SLACK, with_pending=True)
 
     def _cost(self, expected: Forecast, shortlist: Shortlist, running: Variant | None) -> Array:
-        """A heavy load on a slow variant needs long windows, and another variant needs a load of its own."""
+        """Returns the relative cost of measuring each candidate.
+
+        A heavy load on a slow variant needs long windows, and another variant needs a start of its own.
+        """
         seconds = expected.seconds[: len(shortlist)]
         is_running = self._candidates.are_of(shortlist, running) if running else np.zeros(len(shortlist), bool)
         if expected.start_s is None:
@@ -184,7 +192,10 @@ class BayesSampler(Sampler):
         return np.asarray((seconds + expected.start_s[: len(shortlist)] * ~is_running) ** _COST_EXPONENT)
 
     def _untried_values(self, history: History, best: Point) -> list[Point]:
-        """Every value that the user listed gets at least one point, whatever the forecast thinks of it."""
+        """Returns the best point with one setting changed, for each listed value that has not been tried.
+
+        Every value that the user listed gets at least one point, whatever the forecast thinks of it.
+        """
         member, own, points = self.space.members[0], best.variant.models[0], []
         asked = [member.labels(point.variant.models[0]) for point in history.records if history.asked(point, SEARCH)]
         listed = {one.path: one.labels[0] for one in member.settings if member.labels(own)[one.path] not in one.labels}

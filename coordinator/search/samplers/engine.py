@@ -23,6 +23,8 @@ _FIRST_RATE = 1.5  # Times what one client gets through, as an engine batches.
 
 
 class EngineSampler(Sampler):
+    """Finds the best load of each variant that it starts, and lets `NextStart` choose the next."""
+
     stored_name = "Engine"
     description = "a search that spares starts"
 
@@ -47,7 +49,7 @@ class EngineSampler(Sampler):
         if self.space.default not in starts and (point := self._first_point(history, self.space.default, None)):
             return [point]
         busy = [variant for variant, start in starts.items() if start.is_waiting or variant in unfinished]
-        is_quiet = not (history.pending or history.outputs.running)  # Or another slot may have one of them loaded.
+        is_quiet = not (history.pending or history.outputs.running)  # Or another slot may have one of them running.
         if unfinished and is_quiet:
             return [next(iter(unfinished.values()))]
         variant = self.next_start.choose(starts, busy) if len(starts) < self._most_variants else None
@@ -63,7 +65,7 @@ class EngineSampler(Sampler):
         return max(pairs, key=lambda pair: self.problem.merit(pair[1]), default=None)
 
     def _first_point(self, history: History, variant: Variant, best: tuple[Point, Reading] | None) -> Point | None:
-        """A variant begins where the best one is at its best, with as much more load as it has more GPUs."""
+        """Returns a variant at its first load: the best variant's best one, scaled by their numbers of GPUs."""
         load, lone = self._entry.loads[0], first_loads.lone_reading(self.problem, history)
         if self.space.is_open_loop:
             load = _FIRST_RATE * (lone.throughput or 1.0)

@@ -17,6 +17,8 @@ _USUAL_LOADS = 7
 
 
 class GridSampler(Sampler):
+    """Proposes every point of the grid. Unless it is fixed, a sweep over loads stops at a plateau."""
+
     stored_name = "Brute"
     description = "every point"
 
@@ -56,7 +58,7 @@ class GridSampler(Sampler):
         return sum(len(line) for variant in self._variants for line in self._lines(variant))
 
     def _lines(self, variant: Variant) -> list[list[Point]]:
-        """Each line is a sweep over one model's load, with all else fixed."""
+        """Returns a variant's points in lines. Each is a sweep over one model's load, with all else fixed."""
         entries = self.space.entries
         swept = max(range(len(entries)), key=lambda index: (not entries[index].loads_written, index))
         lines: dict[Point, list[Point]] = {}
@@ -84,7 +86,7 @@ class GridSampler(Sampler):
         return line[: max(at_once, len(readings) + 1)]
 
     def _is_pointless(self, variant: Variant, history: History) -> bool:
-        """With early exit, a larger max batch size is skipped once a larger one has brought nothing."""
+        """Returns whether early exit skips a variant, as the last rise in max batch size brought nothing."""
         if not self.early_exit or not self.space.is_single or variant.is_default or variant in history.by_variant:
             return False
         model_variant = variant.models[0]

@@ -36,6 +36,8 @@ _MOST_VALUES_TRIED = 8  # Of one setting. A longer list is a range, of which a f
 
 
 class Neighbours:
+    """Makes the points next to a given one, for the local search to try."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem, self._space, goal = problem, problem.space, problem.goal
         bounds = (limit.bound for _, limit in goal.limits() if limit.is_max and METRICS[limit.tag].unit == "ms")
@@ -51,9 +53,10 @@ class Neighbours:
         return [*groups, self._other_shares, self._less]
 
     def starts(self, default: Point) -> Iterator[Point]:
-        """A batcher takes what is waiting, so it seldom hurts: the walk starts with one everywhere.
+        """Yields the points at which the local search may begin: the default, with every model batching.
 
-        Some models have no room for a larger size than their own, so that is the second try.
+        A batcher takes what is waiting, so it seldom hurts. Some models have no room for a larger size than their own,
+        so that is the second try.
         """
         everyone = range(len(self._space.members))
         yield self._moved(

@@ -21,6 +21,8 @@ _PENALTY = 5  # A score is a logarithm, so no gain makes up for this, and a poin
 
 
 class OptunaSampler(Sampler):
+    """Proposes points by Optuna's TPE sampler, until `patience` of them in a row bring no gain."""
+
     stored_name = "OptunaSearch"
     description = "Optuna's search"
 

@@ -1,4 +1,4 @@
-"""What the user wrote is measured whole, whatever a guided search would prefer."""
+"""Makes sure that all that the user listed is measured, whatever a guided search would prefer."""
 
 import itertools
 from collections.abc import Collection, Iterable

@@ -1,4 +1,7 @@
-"""The search's matrices are small, so more threads only spin, on cores that a measurement may need."""
+"""Keeps BLAS on one thread.
+
+The search's matrices are small, so more threads only spin, on cores that a measurement may need.
+"""
 
 import contextlib
 import functools

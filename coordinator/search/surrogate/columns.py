@@ -20,11 +20,11 @@ _IDENTITIES = 16_777_213  # The largest prime that a float32 holds exactly.
 
 @dataclass(frozen=True)
 class Columns:
-    """One array for each coordinate."""
+    """Holds many points, as one array for each coordinate."""
 
     instances: Array
     devices: Array
-    max_batch: Array  # The config's max_batch_size, which decides what it loads and how large a request it takes.
+    max_batch: Array  # The config's max_batch_size, which decides what it allocates and how large a request it takes.
     gather: Array  # The most requests in one batch.
     client_batch: Array
     delay_ms: Array
@@ -77,6 +77,9 @@ class Columns:
 
 
 def choice_numbers(member: Member, model: ModelVariant) -> tuple[int, ...]:
-    """A default value that the user did not list has the number after the last choice."""
+    """Returns the number of a variant's choice for each setting.
+
+    A default value that the user did not list has the number after the last choice.
+    """
     labels = member.labels(model)
     return tuple([*setting.labels, labels[setting.path]].index(labels[setting.path]) for setting in member.settings)

@@ -31,7 +31,10 @@ _LEAST_RISE = 1e-4
 
 
 class Surrogate:
-    """`draws[tag]` holds the logarithm of a metric: a row for each draw, a column for each point of `at`."""
+    """Predicts the metrics at the points of `at`, as draws from a posterior.
+
+    `draws[tag]` holds the logarithm of a metric: a row for each draw, a column for each point of `at`.
+    """
 
     def __init__(
         self, space: Space, seen: Sequence[tuple[Point, Reading]], pending: Sequence[Point], at: Columns

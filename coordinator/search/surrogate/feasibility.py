@@ -34,20 +34,24 @@ BY_CRASH: Causes = {"": 0.5, "batch_limit": 1.0, "both": 0.3}
 
 
 def causes_of(failure: Failure) -> Causes:
+    """Returns the likely causes of a failure of this kind."""
     if not failure.whole_variant:
         return _BY_LOAD
     return BY_CRASH if failure.is_crash else _BY_MEMORY if failure.kind == outcome.OUT_OF_MEMORY else _BY_REFUSAL
 
 
 def chance_within_bounds(working: Columns, failed: Columns, at: Columns) -> Array:
-    """Without tuned settings, failures lie past some bound on instances, batch and load. This weighs such bounds."""
+    """Returns the chance that each point of `at` works, where no settings are tuned.
+
+    Failures then lie past some bound on instances, batch and load. This draws such bounds, and weighs them.
+    """
     if not len(failed):
         return at.ones()
     chance, shape = np.random.default_rng(0), (_BOUNDS, len(_IN_A_BOUND))
     slopes = (chance.random(shape) * (chance.random(shape) < _IN_A_BOUND)).astype(np.float32)
 
     def sizes(side: Columns) -> Array:
-        # What a model sets aside as it loads goes by its max_batch_size, and what a burst does goes by its full batch.
+        # What a model sets aside as it starts goes by its max_batch_size, and what a burst does goes by its full batch.
         by_size, by_batch = (
             np.log2([side.instances, largest, side.fill() * side.client_batch, side.load])
             for largest in (side.max_batch, side.largest_batch)
@@ -63,6 +67,7 @@ def chance_within_bounds(working: Columns, failed: Columns, at: Columns) -> Arra
 
 
 def any_setting(_: Setting) -> float:
+    """Blames all settings equally."""
     return 1.0
 
 
@@ -74,7 +79,9 @@ def chance_by_rules(
     at: Columns,
     blame: Blame = any_setting,
 ) -> Array:
-    """Explains each failure by rules such as "int8 with CUDA graphs" or "fp32 above this size".
+    """Returns the chance that each point of `at` works, where settings are tuned.
+
+    It explains each failure by rules such as "int8 with CUDA graphs" or "fp32 above this size".
 
     A rule that a working point contradicts is out. The others are weighed by how simple they are, and by how many
     failures they explain.

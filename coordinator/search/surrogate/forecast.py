@@ -29,12 +29,15 @@ _SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
 _WILD_DRAWS = 2
 _MOST_READINGS = 100
 _SHORTEST_POINT_S, _LATENCIES_IN_A_POINT = 1.0, 3
-_START_SHRINKAGE = 0.5  # In readings. It keeps one slow load from being blamed on every setting that it had.
+_START_SHRINKAGE = 0.5  # In readings. It keeps one slow start from being blamed on every setting that it had.
 
 
 @dataclass
 class Forecast:
-    """Columns run over the candidates, then the measured points, then those in flight."""
+    """The predicted utility, chance of working and cost of many points.
+
+    Columns run over the candidates, then the measured points, then those in flight.
+    """
 
     count: int  # Of the candidates.
     measured: list[Point]
@@ -42,7 +45,7 @@ class Forecast:
     works: Array
     admitted: Array  # The chance that the goal admits its outputs.
     seconds: Array
-    start_s: Array | None  # None until a load has been timed.
+    start_s: Array | None  # None until a start has been timed.
     wild_draws: int
 
     def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
@@ -57,7 +60,7 @@ class Forecast:
         return self._mean(np.column_stack([gains[:, variants == number].max(1) for number in numbers]))[places]
 
     def forgone_gain(self) -> Array:
-        """Returns the same for the candidates whose outputs are likely to differ, as if that did not matter."""
+        """Returns the expected improvement of the candidates whose outputs are likely to differ, were that allowed."""
         gains = self._expected_over(self.utility[:, self.count :].max(1, keepdims=True))
         return gains * (self.admitted[: self.count] < 0.5)
 
@@ -81,6 +84,7 @@ class Forecast:
 def forecast(
     problem: Problem, history: History, results: Results, pending: list[Point], candidates: Columns
 ) -> Forecast:
+    """Fits the surrogate to the results, and returns its forecast for the candidates."""
     space, count = problem.space, len(candidates)
     seen = [(point, reading) for point, reading in results if not reading.failure]
     if len(seen) > _MOST_READINGS:
@@ -94,7 +98,7 @@ def forecast(
     failed = [(point, one.failure) for point, one in results if one.failure and not one.failure.worth_retrying]
     works = _chance(problem, measured, [(point, feasibility.causes_of(failure)) for point, failure in failed], at)
     if history.crashes:
-        # A config must bear the fullest batch that it allows, whatever the load at which it is measured.
+        # A config must survive the fullest batch that it allows, whatever the load at which it is measured.
         proven = crashes.proven(history)
         safe = [point for point in measured if point.variant in proven]
         crashed = [(points[0], feasibility.BY_CRASH) for points in history.crashes.values()]
@@ -169,7 +173,10 @@ def _admitted(problem: Problem, history: History, seen: Results, at: Columns, co
 
 
 def _start_seconds(problem: Problem, seen: Results, at: Columns) -> Array | None:
-    """Some values make a load far longer, as when an engine is built. A ridge regression finds them."""
+    """Returns the predicted time to start each point's variant, or None if no start has been timed.
+
+    Some values make a start far longer, as when an engine is built. A ridge regression finds them.
+    """
     timed = [(point, reading.start_s) for point, reading in seen if reading.start_s]
     if not timed:
         return None

@@ -26,6 +26,8 @@ class Hypothesis(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
+    """A covariance function: a Matern part, a linear part, and the effects of tuned settings."""
+
     smooth: Callable[[Columns], Sequence[Array]]  # Features, each divided by its length scale.
     linear: Callable[[Columns], Sequence[Array]]  # Features, each multiplied by the deviation of its slope.
     hypotheses: tuple[Hypothesis, ...]  # They are weighed by their evidence.
@@ -51,7 +53,10 @@ class Kernel:
         return np.asarray((np.array(self.linear(at), np.float64) ** 2).sum(0) + self.own**2)
 
     def learn_effects(self, seen: Columns, residuals: Array, chance: np.random.Generator) -> "Kernel":
-        """Draws one hypothesis for each row of residuals, by Gibbs sampling: which settings matter, and how."""
+        """Returns the kernel with a hypothesis for each row of residuals: which settings matter, and how.
+
+        The hypotheses are drawn by Gibbs sampling.
+        """
         covariance, chains = self.between(seen, seen), [self.hypotheses[0]] * len(residuals)
 
         def draw(rivals: list[list[Hypothesis]], log_chances: Array | float) -> list[Hypothesis]:
@@ -100,13 +105,15 @@ def _solve_lower(roots: Array, rows: Array) -> Array:
 
 
 class GaussianProcess:
+    """A Gaussian process on the points that were seen, under each of its kernel's hypotheses."""
+
     def __init__(self, kernel: Kernel, seen: Columns) -> None:
         self._kernel, self._seen = kernel, seen
         self._whiteners = self._whiten(seen)
         self._log_scales = np.array([np.log(whitener.diagonal()).sum() for whitener in self._whiteners])
 
     def weigh_equally(self, residuals: Array) -> None:
-        """For hypotheses that were drawn by their evidence already, which must not count twice."""
+        """Gives all hypotheses the same weight, for those that were drawn by their evidence already."""
         self._log_scales = self._log_scales - np.logaddexp.reduce(self.evidence(residuals), axis=0)
 
     def evidence(self, residuals: Array) -> Array:

@@ -23,7 +23,10 @@ _UNEVEN_SLOPE, _MEMORY_SLOPE, _OTHER_SLOPE = 0.2, 0.3, 0.6
 
 
 def uneven(at: Columns) -> Array:
-    """Is near 1 where batches form but are not held to their maximum. Their sizes then vary, and the tail is long."""
+    """Returns how uneven each point's batches are, from 0 to 1.
+
+    It is near 1 where batches form but are not held to their maximum. Their sizes then vary, and the tail is long.
+    """
     is_batched = np.clip(np.log2(at.fill()) / _UNEVEN_FROM_DOUBLINGS, 0, 1)
     return np.asarray(is_batched * np.clip((_EVEN_FROM_PRESSURE - _pressure(at)) / _EVENING_DOUBLINGS, 0, 1))
 
@@ -58,7 +61,10 @@ def _tail_features(at: Columns) -> list[Array]:
 
 
 def _footprint(at: Columns) -> list[Array]:
-    """Memory is a sum: the server, each instance's weights, and each instance's room for a batch."""
+    """Returns the features in which memory is linear.
+
+    Memory is a sum: the server, each instance's weights, and each instance's room for a batch.
+    """
     sizes = (at.ones(), at.max_batch / _LARGE_BATCH, at.fill() * at.client_batch / _LARGE_BATCH)
     return [
         at.ones(),

@@ -12,7 +12,10 @@ from tritune.coordinator.search.surrogate.columns import Array, Columns
 
 
 class _Theories(NamedTuple):
-    """Each field lies between 0 and 1, where every value is equally likely. The ranges below give it its meaning."""
+    """The parameters of many queueing models.
+
+    Each field lies between 0 and 1, where every value is equally likely. The ranges below give it its meaning.
+    """
 
     host_share: Array
     device_growth: Array
@@ -54,7 +57,7 @@ _LEAST_EXPONENT = -30  # Beyond it, single precision gets slow.
 
 
 def log_throughput(theories: Array, at: Columns, lone_ms: float, streams: bool) -> Array:
-    """Returns a row for each theory and a column for each point, up to a constant."""
+    """Returns the logarithm of the throughput, up to a constant: a row for each theory, a column for each point."""
     theory = _Theories(*theories.T[:, :, None])
     host = np.clip(_linear(theory.host_share, _HOST_SHARE), _PUREST, 1 - _PUREST)
     device_growth = _geometric(theory.device_growth, _GROWTH)

@@ -27,6 +27,8 @@ _ORDERED_REACH = 0.6  # Of the whole list.
 
 
 class SettingEffects:
+    """Knows how alike the choices of each tuned setting are."""
+
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._likeness = list(map(likeness_of, settings))
 
@@ -40,7 +42,10 @@ class SettingEffects:
 
 
 def covariance(kinds: Indices, likeness: Array, smooth: Array) -> Array:
-    """Returns a matrix for each row of `kinds`. `smooth` says how alike the points' instances and loads are."""
+    """Returns the covariance that settings add, as a matrix for each row of `kinds`.
+
+    `smooth` says how alike the points' instances and loads are.
+    """
     own, varying, flat = _KINDS[kinds, 0], _KINDS[kinds, 1], likeness.reshape(len(likeness), -1)
     pairs = ((own @ flat) ** 2 - own**2 @ flat**2) / 2
     total = own**2 @ flat + smooth.ravel() * (varying**2 @ flat) + _PAIR_SHARE**2 * pairs
@@ -48,6 +53,7 @@ def covariance(kinds: Indices, likeness: Array, smooth: Array) -> Array:
 
 
 def variance(kinds: Indices) -> float:
+    """Returns the prior variance that settings with these kinds of effect add at any point."""
     return float(covariance(kinds[None], np.ones((len(kinds), 1, 1)), np.ones((1, 1))).item())
 
 

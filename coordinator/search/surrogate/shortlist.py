@@ -36,6 +36,8 @@ _OTHER_DELAY = 1.5  # In the same measure, how far another queue delay is.
 
 @dataclass(frozen=True)
 class Shortlist:
+    """The candidates for one proposal."""
+
     bases: Indices  # Each point's place among the base points.
     columns: Columns
 
@@ -44,6 +46,8 @@ class Shortlist:
 
 
 class Candidates:
+    """Lists a space's base points, and picks shortlists from them."""
+
     def __init__(self, space: Space) -> None:
         self._space, self._member, entry = space, space.members[0], space.entries[0]
         # The default's own instances and batching carry settings only where nothing else is searched.
@@ -63,6 +67,7 @@ class Candidates:
         return min(most, len(list(itertools.islice(points, most))) * self._member.count // len(self._member.bases))
 
     def point(self, shortlist: Shortlist, index: int) -> Point:
+        """Returns the point at one place of a shortlist."""
         base, member = self._points[shortlist.bases[index]], self._member
         numbers = shortlist.columns.choices[index, self._first_overlay :]
         pairs = zip(member.overlays, numbers, strict=True)
@@ -70,6 +75,7 @@ class Candidates:
         return Point(base.variant.with_model(0, member.overlay(base.variant.models[0], labels)), base.demands)
 
     def are_of(self, shortlist: Shortlist, variant: Variant) -> NDArray[np.bool_]:
+        """Returns which points of a shortlist belong to a variant."""
         number = self._numbers.get(self._space.base_of(variant), -1)
         same_settings = (shortlist.columns.choices == choice_numbers(self._member, variant.models[0])).all(1)
         return np.asarray((self.variants(shortlist) == number) & same_settings)
@@ -90,7 +96,10 @@ class Candidates:
     def shortlist(
         self, history: History, ranked: Sequence[Point], running: Variant | None, unlisted: Sequence[int]
     ) -> Shortlist:
-        """`ranked` are the points that worked, best first. The `unlisted` overlays may keep the default's value."""
+        """Returns the points to weigh next, none of which has been asked for.
+
+        `ranked` are the points that worked, best first. The `unlisted` overlays may keep the default's value.
+        """
         chance = np.random.default_rng(len(ranked))
         if not self._member.overlays:
             found = self._open(self._listed(np.arange(len(self._points))), history)
@@ -178,7 +187,7 @@ class Candidates:
         rows = np.column_stack([bases, overlays])
         if self._space.entries[0].is_rate:
             rows = self._on_few_curves(rows, float(anchors.load[0]), chance)
-        if running is not None:  # Its other loads need no reload.
+        if running is not None:  # Its other loads need no restart.
             own_bases = np.flatnonzero(self._variant_numbers == self._numbers.get(self._space.base_of(running), -1))
             own_overlays = np.array(choice_numbers(self._member, running.models[0])[self._first_overlay :])
             if (own_overlays < counts).all():
