@@ -51,6 +51,7 @@ def _batches_run(history: History) -> set[tuple[int, Variant]]:
     for point, record in history.records.items():
         for reading in record.readings.values():
             sizes = [size for stage in reading.stages for size in stage.batch_sizes]
-            sizes += [_batch_limit(point.variant)] * reading.took_full_batch
+            if reading.took_full_batch:
+                sizes.append(_batch_limit(point.variant))
             found.add((max(sizes, default=1), point.variant))
     return found

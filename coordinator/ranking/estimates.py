@@ -163,7 +163,8 @@ class _Judge:
         throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
         outlast_s = min(self.items_to_outlast / max(throughput, _LEAST_THROUGHPUT), _LONGEST_OUTLASTING_S) - held_s
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
-        given = [THROUGHPUT] * (row.point.is_open_loop and not row.overloaded)  # It is the rate that was sent.
+        # An open loop's throughput is the rate that was sent, so it has no interval.
+        given = [THROUGHPUT] if row.point.is_open_loop and not row.overloaded else []
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
         intervals = tuple(
             {tag: one for tag in pool.figures if tag not in given and (one := pool.interval(tag))} for pool in pools

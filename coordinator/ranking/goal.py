@@ -154,7 +154,8 @@ class Goal(Struct, frozen=True):
         """Returns by how much the limits that were read are broken, in shares of their bounds."""
         read = ((limit, figures[index]) for index, limit in self.limits() if limit.tag in figures[index])
         broken = sum(max(0.0, margin(limit, own) - limit.spare(own[limit.tag])) for limit, own in read)
-        return broken + (not self.admits_outputs(figures))  # Other outputs count as much as a limit broken twice over.
+        # Other outputs count as much as a limit broken twice over.
+        return broken if self.admits_outputs(figures) else broken + 1
 
     def absent_objectives(self, figures: Figures) -> list[str]:
         """Returns the tags of the objectives that the figures lack."""

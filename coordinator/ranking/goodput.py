@@ -35,5 +35,10 @@ def _late_share(load: LoadResult, name: str, bound_ms: float) -> float | None:
         return histogram.split(bound_ms)[1].total / histogram.total
     # Without each request's time, all that is known is the highest percentile within the bound.
     percentiles = ((METRICS[tag].percentile, value) for tag, value in load.metrics.items() if tag in METRICS)
-    on_time = [found[1] * (value <= bound_ms) for found, value in percentiles if found and found[0] == name]
+    on_time = []
+    for percentile, value in percentiles:
+        if percentile:
+            timing, share = percentile
+            if timing == name:
+                on_time.append(share if value <= bound_ms else 0.0)
     return 1 - max(on_time) if on_time else None

@@ -100,10 +100,11 @@ class Stalls:
             return figures
         seen = _seen_in(point, load)
         # Stalls too short to stand out here are still among its usual requests.
-        mean_ms = seen.usual.mean + late * self.extra_ms * _would_show(seen, self.extra_ms)
+        mean_ms = seen.usual.mean + (late * self.extra_ms if _would_show(seen, self.extra_ms) else 0.0)
         expected = {THROUGHPUT: figures[THROUGHPUT] * figures[AVERAGE_LATENCY] / mean_ms, AVERAGE_LATENCY: mean_ms}
         for tag, share in PERCENTILES.items():
-            expected[tag] = max(seen.usual.quantile(share), (seen.median_ms + self.extra_ms) * (late > 1 - share))
+            stalled_ms = seen.median_ms + self.extra_ms if late > 1 - share else 0.0
+            expected[tag] = max(seen.usual.quantile(share), stalled_ms)
         return figures | expected
 
 

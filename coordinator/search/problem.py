@@ -50,7 +50,9 @@ class Problem:
         """Returns the key by which a search orders readings."""
         if reading.failure:
             return Merit(_OF_A_FAILURE, 0.0)
-        excess = self.goal.excess(reading.figures, self.margin) + reading.overloaded
+        excess = self.goal.excess(reading.figures, self.margin)
+        if reading.overloaded:
+            excess += 1
         return Merit(-excess, self.goal.score(reading.figures))
 
     def strain(self, figures: Figures) -> float:

@@ -137,7 +137,8 @@ class Space:
             member.default in member.bases and all(setting.default in setting.choices for setting in member.overlays)
             for member in self.members
         )
-        return len(self.gpu_counts) * math.prod(member.count for member in self.members) + (not has_default)
+        count = len(self.gpu_counts) * math.prod(member.count for member in self.members)
+        return count if has_default else count + 1
 
     def instances(self, variant: Variant, member: int = 0) -> int:
         """Returns a model's instances over all GPUs. A config's own count is for each of them."""

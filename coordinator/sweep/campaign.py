@@ -115,7 +115,8 @@ class Campaign:
 
     @property
     def _starts_for_winner(self) -> int:
-        return bool(self.proposer.confirmation) + self.study.wants_capacity
+        for_confirmation = 1 if self.proposer.confirmation else 0
+        return for_confirmation + 1 if self.study.wants_capacity else for_confirmation
 
     def _can_serve(self, variant: Variant) -> bool:
         return self.may_start(variant) or bool(self.starts.slots_with(variant)) or variant in self._broken

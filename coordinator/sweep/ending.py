@@ -34,7 +34,8 @@ def ending_of(study: Study, campaigns: list[Campaign], unfinished: dict[Campaign
             points, wants_more = campaign.proposer.left_out(campaign.history)
             is_short |= bool(points)
             not_measured += [(what + where, reason) for what in _describe(study, points)]
-            not_measured += [(f"The rest of {campaign.subject_of_search}{where}", reason)] * wants_more
+            if wants_more:
+                not_measured.append((f"The rest of {campaign.subject_of_search}{where}", reason))
         not_measured += [(what + where, reason or TOO_FEW_STARTS) for what in _never_seen(campaign)]
         confirmation = campaign.proposer.confirmation
         rows = confirmation.passed_over(judge(campaign.history, campaign.proposer.problem.goal)) if confirmation else []
@@ -100,4 +101,6 @@ def _describe(study: Study, points: list[Point]) -> list[str]:
         loads = "; ".join(words.describe_load(point.demands) for point in own[:_MOST_LOADS_LISTED] if point.demands)
         loads += f"; and {len(own) - _MOST_LOADS_LISTED} more loads" if own[_MOST_LOADS_LISTED:] else ""
         lines.append(named.name + (f" ({changes})" if changes else "") + (f" at {loads}" if loads else ""))
-    return lines + [f"{len(by_variant) - _MOST_LISTED:,} more configs"] * (len(by_variant) > _MOST_LISTED)
+    if len(by_variant) > _MOST_LISTED:
+        lines.append(f"{len(by_variant) - _MOST_LISTED:,} more configs")
+    return lines

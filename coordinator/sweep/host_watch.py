@@ -108,8 +108,9 @@ class HostWatch:
     def is_urgent(self, name: str, now: float) -> bool:
         """Returns whether a control must come before any other work."""
         host = self._hosts[name]
-        slow = [self._is_slow(control) for control in host.controls[-2:]]
-        is_unsure = slow[-1:] == [True] and slow != [True, True]  # One slow control may be chance.
+        is_slow = bool(host.controls) and self._is_slow(host.controls[-1])
+        was_slow = len(host.controls) > 1 and self._is_slow(host.controls[-2])
+        is_unsure = is_slow and not was_slow  # One slow control may be chance.
         return is_unsure or (host.is_suspect and now >= host.quiet_until)
 
     def is_due(self, name: str, now: float, is_last_chance: bool, start_s: float = 0.0) -> bool:

@@ -288,7 +288,7 @@ class OutputChecker:
         together = self._lacks_kind(TOGETHER, variant, is_thorough)
         bursts = self._bursts(variant, is_thorough)
         requests = tuple(
-            reference.request(alone, is_thorough, burst * together)
+            reference.request(alone, is_thorough, burst if together else 0)
             for reference, burst in zip(self._references, bursts, strict=True)
         )
         identity = (self._answered_by, findings.keys[variant], batch_limits(variant), is_thorough)

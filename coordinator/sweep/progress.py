@@ -170,7 +170,7 @@ class Progress:
         for campaign, verdict in verdicts.items():
             winner = verdict.winner
             if winner and winner.standing != Standing.CRASHES and not isinstance(campaign, CapacityCampaign):
-                where = f" on {campaign.hardware.short_name}" * (len(state.slot_counts) > 1)
+                where = f" on {campaign.hardware.short_name}" if len(state.slot_counts) > 1 else ""
                 text = f"Best so far{where}: {_against_default(campaign, winner, verdict.default)}"
                 if self._winners.get(campaign) != winner.point and not self._live:
                     self._unprinted.append(text)

@@ -48,7 +48,7 @@ class Reference:
         if is_made_up and not self._wants_all:
             found.append("the inputs are made up, and real ones may take other paths through the model")
         elif self._answers.rows < _FEWEST_ROWS:
-            rows = f"{self._answers.rows} row{'s' * (self._answers.rows != 1)}"
+            rows = "1 row" if self._answers.rows == 1 else f"{self._answers.rows} rows"
             found.append(f"the input data has only {rows}, from which the other requests were derived")
         if all(0 in tensor.shape for tensors in outputs for tensor in tensors):
             found.append("the default's outputs were all empty")

@@ -43,5 +43,5 @@ def is_beaten_default(proposer: Proposer, history: History, proposal: Proposal) 
         return False
     # Each point counts with its worst reading.
     worst = (min(map(problem.merit, one.readings.values())) for one in history.records.values() if one.readings)
-    excess, score = max(worst)
-    return excess == 0 and problem.merit(first)[1] < score + math.log(_FAR_BEHIND)
+    best = max(worst)
+    return best.passes and problem.merit(first).score < best.score + math.log(_FAR_BEHIND)

@@ -21,7 +21,10 @@ def distance(study: Study, space: Space, variant: Variant) -> tuple[float, ...]:
     names = numbers = steps = 0.0
     for member, model, changes in zip(space.members, variant.models, named.changes, strict=True):
         for setting, label in _changed(member, model):
-            names, numbers = names + (not setting.is_ordered), numbers + setting.is_ordered
+            if setting.is_ordered:
+                numbers += 1
+            else:
+                names += 1
             steps += _by_nearness(setting).index(label)
         if member.written and (base := member.base_of(model)) in member.variants:
             names += len(changes.keys() - dict(model.settings).keys())

@@ -52,7 +52,7 @@ def forecast(campaigns: Sequence[Campaign], verdicts: Mapping[Campaign, Verdict]
         at_once = max(1, slots.get(class_id, 0))
         searching_s = points * point_s / min(at_once, max(1, points))
         confirming_s = repeats * repeat_s / min(at_once, _MOST_CONFIRMING_SLOTS * len(verdicts))
-        left += points + repeats + bool(hold_s)
+        left += points + repeats + (1 if hold_s else 0)
         seconds[class_id] += _WITH_CHECKS * (searching_s + confirming_s) + hold_s / min(at_once, len(verdicts))
     return Forecast(done, done + left, max(seconds.values(), default=0.0))  # The classes work side by side.
 
@@ -69,7 +69,9 @@ def _measurements_left(campaign: Campaign, verdict: Verdict) -> tuple[int, int]:
     is_holding = verdict.winner is not None and verdict.winner.point in held
     is_confirming = any(repeat for _, repeat in begun) and not history.has_slow_starts  # Those repeat as they go.
     if is_holding or is_confirming or campaign.budget.is_search_over:
-        points, repeats = min(points, _POINTS_AFTER_HOLD), repeats * (not is_holding)
+        points = min(points, _POINTS_AFTER_HOLD)
+    if is_holding:
+        repeats = 0
     if repeats <= 0 and campaign.proposer.confirmation and not (is_holding or campaign.budget.is_search_over):
         # Finalists have failed their repeats. The longer that has gone on, the longer it is likely to go on.
         points, repeats = max(points, -repeats // 2), 2 - repeats // 2

@@ -119,7 +119,8 @@ class NextStart:
             starting = starting * start_bounds.chance_within(kind, settings, slots, rows(works), rows(failed[kind]), at)
         admitted = by_rules([one for one in works if one not in differs], differs, start_failures.blame_for_outputs)
         # While nothing has worked, no failure can be told from a fault of all variants.
-        return np.asarray(np.maximum(starting, _HOPELESS * (1 + starting) * (not works)) * admitted)
+        least = np.zeros_like(starting) if works else _HOPELESS * (1 + starting)
+        return np.asarray(np.maximum(starting, least) * admitted)
 
     def _columns(self, choices: Indices) -> Columns:
         point = Point(self._space.default, (self._space.entries[0].demand(1, 1),))

@@ -86,15 +86,18 @@ def slots_setting(settings: Sequence[Setting], tried: Sequence[Tried]) -> int | 
     """Returns the place of the setting that caps the running requests. Its name is a hint, and readings are proof."""
 
     def support(place: int) -> float:
-        total, listed = 0.5 * bool(_SLOTS.search(settings[place].path.lower())), slots_of(settings[place])[:-1]
+        total = 0.5 if _SLOTS.search(settings[place].path.lower()) else 0.0
+        listed = slots_of(settings[place])[:-1]
         for one in tried:
             slots, most = slots_of(settings[place])[one.choices[place]], one.fullest
             if most.running > _NEAR * slots + 0.5:
                 return 0.0
-            total += most.is_full and most.is_near(slots)
+            if most.is_full and most.is_near(slots):
+                total += 1
             # A default that is not listed is likely to lie among the values that are.
-            if most.is_full and one.choices[place] == len(listed):
-                total += 0.25 * (min(listed) <= _NEAR * most.running < max(listed) < math.inf)
+            is_unlisted = one.choices[place] == len(listed)
+            if most.is_full and is_unlisted and min(listed) <= _NEAR * most.running < max(listed) < math.inf:
+                total += 0.25
         return total
 
     best = max((place for place, one in enumerate(settings) if one.is_ordered), key=support, default=None)

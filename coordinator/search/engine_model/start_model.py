@@ -124,7 +124,8 @@ class _Worlds:
             of_rate = TOKEN_THROUGHPUT if tag in (TOKEN_THROUGHPUT, TOKENS_PER_GPU) else THROUGHPUT
             figures = self._tried[0].readings[0].figures
             unit = math.log(figures.get(of_rate, 1) / figures[THROUGHPUT])
-            return lambda _: unit - self._gpus * (tag in (TOKENS_PER_GPU, PER_GPU))
+            log_gpus = self._gpus if tag in (TOKENS_PER_GPU, PER_GPU) else np.zeros_like(self._gpus)
+            return lambda _: unit - log_gpus
         metric = METRICS[tag]
         sign = -1 if metric.higher_is_better else 1
         is_clean = not all(one.is_full for start in self._tried for one in start.readings)
@@ -134,7 +135,7 @@ class _Worlds:
                 return None
             return float(max(one.figures[tag], SMALLEST_VALUE) ** sign)
 
-        curve = self._curve(value, _TAIL_NOISE if metric.is_tail else _NOISE, -_GPU_POWER * metric.is_timing)
+        curve = self._curve(value, _TAIL_NOISE if metric.is_tail else _NOISE, -_GPU_POWER if metric.is_timing else 0.0)
         return lambda at_once: sign * curve(at_once)
 
     def _curve(self, value: Callable[[Seen], float | None], noise: float, gpu_power: float) -> Curve:

@@ -30,7 +30,7 @@ _WORTH_A_FURTHER_VARIANT = 0.02  # Of the score. The last one must promise this.
 _MORE_WHILE_NONE_PASSES = 5
 _POINTS_FOR_A_VARIANT = 1.5  # As many as that count towards the bar.
 _SEEN_BEFORE = 0.5  # What is left of a variant's promise once it has been started.
-_POINTS_ON_ONE_START = (3, 7)  # The fewest and the most.
+_FEWEST_POINTS_ON_A_START, _MOST_POINTS_ON_A_START = 3, 7
 _WORTH_STAYING = 0.002
 _MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
 _START_INSTANCES, _START_BATCH_DOUBLINGS = (1, 4.5), (2, 6)
@@ -75,7 +75,7 @@ class BayesSampler(Sampler):
         if may_stay and running and (points := self._stay(history, expected, shortlist, ranked, running)):
             return points
         if must_try:
-            return untried[: room > 0]
+            return untried[:1] if room > 0 else []
         differing = sum(not self.goal.admits_outputs(reading.figures) for _, reading in working)
         wants_differing = (
             0 < differing < self._allowance(_MOST_DIFFERING) and expected.forgone_gain().max() > _WORTH_TELLING
@@ -93,9 +93,8 @@ class BayesSampler(Sampler):
         asked = count_asked(history)
         member = self.space.members[0]
         usual = min(self._most_points, round(_USUAL_POINTS + _POINTS_FOR_A_VALUE * self._further_values))
-        return self._candidates.count_up_to(
-            max(self._allowance(usual), member.written * len(member.variants), asked + 2)
-        )
+        written = len(member.variants) if member.written else 0
+        return self._candidates.count_up_to(max(self._allowance(usual), written, asked + 2))
 
     @functools.cached_property
     def _candidates(self) -> Candidates:
@@ -139,7 +138,7 @@ class BayesSampler(Sampler):
         """Returns the slow starts that the search may still spend. A variant that fails does not count."""
         broken = {point.variant for point, one in results if one.failure}
         most = _MOST_SLOW_STARTS - 2 + _MORE_FOR_AN_AGENT * in_flight
-        if not any(self.problem.merit(one)[0] == 0 for _, one in results if not one.failure):
+        if not any(self.problem.merit(one).passes for _, one in results if not one.failure):
             most += _MORE_WHILE_NONE_PASSES
         # Going back to a variant costs a start too. On a fleet, that is seldom why one is started twice.
         return most - max(len(variants - broken), 0 if in_flight else history.start_count - 1 - len(broken))
@@ -149,13 +148,13 @@ class BayesSampler(Sampler):
     ) -> list[Point]:
         """Returns another point on the running variant. It costs little, and tells which is worth the next start."""
         own = [point for point in ranked if point.variant == running]
-        if not own or len(own) >= self._allowance(_POINTS_ON_ONE_START[1]):
+        if not own or len(own) >= self._allowance(_MOST_POINTS_ON_A_START):
             return []
         gain = expected.gain(with_pending=True) * self._candidates.are_of(shortlist, running)
         if gain.max() > _WORTH_STAYING and not (running.is_default and len(ranked) == len(own) > 1):
             return [self._candidates.point(shortlist, int(np.argmax(gain)))]
         wanted = reversed(load_curve(self.problem, history, own[0]))
-        is_short = len(own) < _POINTS_ON_ONE_START[0] and not running.is_default
+        is_short = len(own) < _FEWEST_POINTS_ON_A_START and not running.is_default
         return [point for point in wanted if is_short and not history.asked(point, SEARCH)][:1]
 
     def _on_best_variant(self, gain: Array, expected: Forecast, shortlist: Shortlist, is_further: bool) -> Array | None:

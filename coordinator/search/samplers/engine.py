@@ -70,8 +70,9 @@ class EngineSampler(Sampler):
         if self.space.is_open_loop:
             load = _FIRST_RATE * (lone.throughput or 1.0)
         if best:
-            ours, theirs = (self.space.gpus_to_give(one, self.space.gpus) or 1 for one in (variant, best[0].variant))
-            load = best[0].load * ours / theirs
+            leader, _ = best
+            ours, theirs = (self.space.gpus_to_give(one, self.space.gpus) or 1 for one in (variant, leader.variant))
+            load = leader.load * ours / theirs
         return next(iter(self.space.points(variant, [[self._entry.nearest(load)]])), None)
 
     def _next_load(self, history: History, start: Start, best: tuple[Point, Reading] | None) -> Point | None:
@@ -86,7 +87,11 @@ class EngineSampler(Sampler):
 
     def _behind(self, start: Start, best: tuple[Point, Reading] | None) -> float:
         """Returns how far a variant's score must at least stay behind. A load that was too much bounds it."""
-        if not best or self.problem.merit(best[1])[0] < 0 or start.variant == self.space.default:
+        if not best or start.variant == self.space.default:
+            return 0.0
+        _, best_reading = best
+        best_merit = self.problem.merit(best_reading)
+        if best_merit.slack < 0:
             return 0.0
         too_much = [point for point, one in start.working.items() if not self._timings.holds(one)]
         if not (too_much and self.goal.wants_most_requests):
@@ -96,4 +101,4 @@ class EngineSampler(Sampler):
         bounds = (
             {**one.figures[0], GOODPUT: one.throughput} for point, one in start.working.items() if point.load <= edge
         )
-        return self.problem.merit(best[1])[1] - max(self.goal.score([figures]) for figures in bounds)
+        return best_merit.score - max(self.goal.score([figures]) for figures in bounds)

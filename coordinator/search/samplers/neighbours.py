@@ -71,9 +71,8 @@ class Neighbours:
             variant = self._moved(point, reading, range(len(space.members)), _Change()).variant
         variants = [Variant(variant.models, count) for count in space.gpu_counts]
         for index, (member, own) in enumerate(zip(space.members, variant.models, strict=True)):
-            models: list[ModelVariant | None] = [
-                member.overlay(base, member.labels(own)) for base in member.variants * member.written
-            ]
+            written = member.variants if member.written else ()
+            models: list[ModelVariant | None] = [member.overlay(base, member.labels(own)) for base in written]
             for setting in member.settings:
                 models += [member.with_labels(own, {setting.path: label}) for label in values_to_try(setting)]
             variants += [variant.with_model(index, model) for model in models if model]

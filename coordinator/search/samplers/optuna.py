@@ -51,10 +51,10 @@ class OptunaSampler(Sampler):
         axes = self._axes()
         ranges: dict[str, Any] = {name: self._distribution(name, len(values)) for name, values in axes.items()}
         study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=asked))
-        for point, (excess, score) in results:
+        for point, (slack, score) in results:
             if (coordinates := self._coordinates(point, axes)) is not None:
-                penalty = _PENALTY * (bool(excess) - math.tanh(excess))
-                value = _FAILED if excess < _FAILED or math.isinf(score) else score - penalty
+                penalty = _PENALTY * (1 - math.tanh(slack)) if slack else 0.0
+                value = _FAILED if slack < _FAILED or math.isinf(score) else score - penalty
                 study.add_trial(optuna.trial.create_trial(params=coordinates, distributions=ranges, value=value))
         for attempt in range(_TRIES):
             if attempt == _SAMPLER_TRIES:  # The sampler keeps naming what is known.

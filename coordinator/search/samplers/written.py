@@ -52,7 +52,7 @@ def _lists_at(space: Space, history: History, point: Point) -> list[Point]:
 
     def written_part(some: Point) -> tuple[tuple[float, int], ...]:
         both = zip(space.entries, some.demands, strict=True)
-        return tuple((d.load * e.loads_written, d.batch_size * e.batches_written) for e, d in both)
+        return tuple((d.load if e.loads_written else 0, d.batch_size if e.batches_written else 0) for e, d in both)
 
     had = {written_part(p) for p in history.by_variant.get(point.variant, ()) if history.asked(p, SEARCH)}
     wanted = space.points(point.variant, (entry.loads if entry.loads_written else [d.load] for entry, d in pairs))
@@ -89,7 +89,7 @@ def _untried(space: Space, beside: Variant, tried: Collection[Variant]) -> list[
     variants = []
     for index, member in ((index, member) for index, member in enumerate(space.members) if member.written):
         labels = member.labels(beside.models[index])
-        had = {(member.base_of(variant.models[index]), variant.gpu_count * space.is_single) for variant in tried}
+        had = {(member.base_of(one.models[index]), one.gpu_count if space.is_single else 0) for one in tried}
         for count, base in itertools.product(space.gpu_counts if space.is_single else [0], member.variants):
             if (base, count) not in had:
                 models = beside.with_model(index, member.overlay(base, labels)).models

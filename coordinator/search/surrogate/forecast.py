@@ -119,9 +119,8 @@ def _utility(problem: Problem, surrogate: Surrogate, seen: Results, at: Columns)
     score, excess = np.zeros(surrogate.overloaded.shape, np.float32), surrogate.overloaded.astype(np.float32)
     score -= np.float32(_DELAY_COST) * (at.delay_ms > 0)
     if problem.goal.wants_only_capacity and not problem.space.entries[0].is_rate:
-        score -= _LOAD_COST * np.log2(
-            at.load / max(seen, key=lambda pair: problem.merit(pair[1]))[0].load, dtype=np.float32
-        )
+        best_point, _ = max(seen, key=lambda pair: problem.merit(pair[1]))
+        score -= _LOAD_COST * np.log2(at.load / best_point.load, dtype=np.float32)
     member = problem.space.members[0]
     score -= np.float32(_CHANGE_COST) * (at.choices != choice_numbers(member, member.default)).sum(1, dtype=np.float32)
     for _, tag, share in problem.goal.terms():
@@ -132,7 +131,7 @@ def _utility(problem: Problem, surrogate: Surrogate, seen: Results, at: Columns)
             margin = problem.margin(limit, {})
             bound = np.log(max(limit.bound * (1 - margin if limit.is_max else 1 + margin), SMALLEST_VALUE))
             excess += np.maximum((draws - np.float32(bound)) * (1 if limit.is_max else -1), 0)
-    reference = max(problem.merit(reading) for _, reading in seen)[1]
+    reference = max(problem.merit(reading) for _, reading in seen).score
     gain = score - np.float32(reference if np.isfinite(reference) else 0.0)
     return np.where(excess > 0, -_EXCESS_COST * excess, np.exp(np.clip(gain, *_SCORE_RANGE)))
 
