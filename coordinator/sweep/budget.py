@@ -2,6 +2,8 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
 
 from tritune.common.points import HOLD, Proposal
@@ -9,7 +11,9 @@ from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.stages.stage import Clock
+from tritune.coordinator.sweep.study import Study
 
+_CAPACITY_SHARE = 0.4  # Of a subject's part of a time budget.
 # Confirmation gets what it is likely to need, within these shares of a subject's time.
 _LEAST_RESERVE, _MOST_RESERVE = 0.4, 0.7
 _NEVER_WAITED = 0.15  # The last share, in which a hold on a slow host is better than none.
@@ -60,3 +64,35 @@ class Budget:
             self._estimated_at = now
         self.is_search_over |= clock.seconds_left <= self._reserve_s
         return Clock(self.is_search_over, clock.seconds_left, repeat_s)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Gives each subject an equal share of a time budget, one after the other.
+
+    The last part of a share is for measuring capacity, where that is wanted.
+    """
+
+    studies: Sequence[Study]
+    total_s: float | None  # None without a time budget.
+    started: float
+
+    def for_search(self, study: Study) -> Budget:
+        """Returns the budget of a subject's main campaign."""
+        if self.total_s is None:
+            return Budget()
+        deadline, share_s = self._share_of(study, self.total_s)
+        kept_s = _CAPACITY_SHARE * share_s if study.wants_capacity else 0.0
+        return Budget(deadline - kept_s, share_s - kept_s)
+
+    def for_capacity(self, study: Study, now: float) -> Budget:
+        """Returns the budget of a capacity campaign that begins now, with any time that the search left over."""
+        if self.total_s is None:
+            return Budget()
+        deadline, share_s = self._share_of(study, self.total_s)
+        return Budget(deadline, max(_CAPACITY_SHARE * share_s, deadline - now))
+
+    def _share_of(self, study: Study, total_s: float) -> tuple[float, float]:
+        """Returns the time at which a subject's share ends, and its length."""
+        share_s = total_s / len(self.studies)
+        return self.started + share_s * (self.studies.index(study) + 1), share_s

@@ -20,13 +20,12 @@ from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, LONE, OUTPUT_CHECK,
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.names import name_class
-from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
 from tritune.coordinator.fleet import scheduler as sched
-from tritune.coordinator.sweep import events
-from tritune.coordinator.sweep.budget import Budget
+from tritune.coordinator.sweep import events, slow_spells
+from tritune.coordinator.sweep.budget import Shares
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.capacity import CapacityCampaign, winner_to_measure
-from tritune.coordinator.sweep.controls import BRIEF_S, Finding
+from tritune.coordinator.sweep.controls import Finding
 from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
 from tritune.coordinator.sweep.events import Event, Instruction, Tell
 from tritune.coordinator.sweep.job import Job
@@ -38,7 +37,6 @@ from tritune.coordinator.sweep.timesheet import Timesheet
 
 # A slot rests after a fault, twice as long each time.
 _FIRST_REST_S, _LONGEST_REST_S, _MOST_DOUBLINGS = 0.1, 8.0, 10
-_CAPACITY_SHARE = 0.4  # Of a subject's part of a time budget.
 
 
 @dataclass
@@ -70,6 +68,7 @@ class SweepState:
         self._numbers = itertools.count()
         self._out: list[Instruction] = []
         self._started = self._now = now
+        self._shares = Shares(studies, time_budget, now)
         self._has_measured = False
         self._timesheet = Timesheet(now)
 
@@ -143,7 +142,7 @@ class SweepState:
             self._tell(sched.Left(name, blame), Outcome(lost), name)
 
     def _open(self, study: Study, hardware: Hardware) -> None:
-        budget, starts = self._budget(study, is_for_capacity=False), self._starts[study, hardware.class_id]
+        budget, starts = self._shares.for_search(study), self._starts[study, hardware.class_id]
         campaign = Campaign(study, hardware, self._journal, budget, starts)
         self.campaigns.append(campaign)
         self._out += [Tell(text, "warn") for text in study.take_warnings()]
@@ -153,16 +152,6 @@ class SweepState:
         if study.sweep.engine == OPENAI and campaign.history.has_result:
             text = f"The checkpoint has readings of {study.sweep.url}, which are used as they are."
             self._out.append(Tell(f"{text} If that server has changed, give another --checkpoint-directory.", "warn"))
-
-    def _budget(self, study: Study, is_for_capacity: bool) -> Budget:
-        """Subjects get equal shares, one after the other. The last part of a share is for measuring capacity."""
-        if self._time_budget is None:
-            return Budget()
-        share_s = self._time_budget / len(self.studies)
-        deadline, last_s = self._started + share_s * (self.studies.index(study) + 1), _CAPACITY_SHARE * share_s
-        if is_for_capacity:
-            return Budget(deadline, max(last_s, deadline - self._now))
-        return Budget(deadline - last_s, share_s - last_s) if study.wants_capacity else Budget(deadline, share_s)
 
     def _open_capacity_campaigns(self) -> None:
         """Opens a capacity campaign for each finished campaign whose winner's capacity is wanted."""
@@ -176,7 +165,7 @@ class SweepState:
                 continue
             self._followed[main] = len(main.history.crashes)
             if winner := winner_to_measure(main):
-                budget = self._budget(main.study, is_for_capacity=True)
+                budget = self._shares.for_capacity(main.study, self._now)
                 self.campaigns.append(CapacityCampaign(main, winner, self._journal, budget))
                 self._out.append(Tell(f"Measuring what one replica of {main.study.named(winner.variant).name} holds."))
 
@@ -276,32 +265,12 @@ class SweepState:
 
     def _follow(self, campaign: Campaign, found: Finding) -> None:
         """Queues again the measurements that a slow spell spoilt, and reports the spell."""
-        spell, scope = found.spell, campaign.study.sweep.scope
         for proposal in campaign.take_back(found.retaken):
             self._submit(self._job(campaign, proposal))
         if found.retaken:
             self._exhausted.pop(campaign, None)
-        is_slow_host = found.is_outlier and not spell.other_cores
-        if is_slow_host and found.is_new:
-            self._journal.save([SlowHost(scope, found.host, spell.slowdown, ())])
-            text = (
-                f"{found.host} is slower than its class: the control point takes {spell.slowdown:.2f} times as long "
-                f"there. It is kept out of the ranking, and {found.retaken_in_all} of its measurements are taken back."
-            )
-            self._out.append(Tell(text, "warn"))
-        record = SlowSpell(
-            scope, campaign.hardware.class_id, found.host, spell.began, spell.ended, spell.slowdown, spell.other_cores,
-            found.retaken_in_all, found.kept,
-        )  # fmt: skip
-        if found.kept or spell.ended - spell.began > BRIEF_S or not spell.other_cores:
-            self._journal.save([record])
-        if found.is_new and not found.is_outlier and campaign.controls.is_waiting(found.host, self._now):
-            self._out.append(
-                Tell(f"{found.host} {words.describe_trouble(record, 'is')}. Waiting a while for that to pass.")
-            )
-        elif found.retaken and found.retaken_in_all and spell.is_over:
-            count = words.plural(found.retaken_in_all, "reading")
-            self._out.append(Tell(f"{found.host} {words.describe_trouble(record)}. Measuring {count} again."))
+        self._journal.save(slow_spells.records_of(campaign, found))
+        self._out += slow_spells.messages_of(campaign, found, self._now)
 
     def _tick(self) -> None:
         if self.seconds_left is not None and self.seconds_left <= 0 and self._has_measured:
