@@ -9,13 +9,14 @@ from tritune.coordinator.ranking.verdict import TIE, judge
 
 
 def best_forgone(history: History, goal: Goal) -> Estimate | None:
+    """Returns the best point whose outputs the goal does not admit, or None if there is none."""
     if not history.outputs.any_differs and not any(goal.output_limits()):
         return None
     rows = [row for row in judge(history, goal.with_any_outputs()).rows if row.standing > Standing.CRASHES]
     best_admitted = max((row.score for row in rows if goal.admits_outputs(row.figures)), default=-math.inf)
 
     def rank(row: Estimate) -> tuple[float, ...]:
-        """A gain that the user might accept says more than a larger one with NaNs."""
+        """Returns a key that prefers a gain which the user might accept to a larger one with NaNs."""
         finding = history.outputs.finding(row.point.variant)
         return (
             bool(finding and finding.is_plausible) and row.score > best_admitted + TIE,

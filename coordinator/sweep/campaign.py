@@ -168,8 +168,8 @@ class Campaign:
     def fills_batch(self, proposal: Proposal) -> bool:
         """Returns whether to send a full batch as a crash test.
 
-        A finalist gets one on its first repeat, unless the user wrote the loads. After any crash, every trial but a
-        control does, which finds the batch size at which crashes begin.
+        A finalist gets one on its first repeat, unless the user wrote the loads. After any crash, every measurement but
+        a control does, which finds the batch size at which crashes begin.
         """
         is_open = self.proposer.problem.space.searches_loads
         return proposal.role != REFERENCE and (bool(self.history.crashes) or (is_open and proposal.repeat == 1))

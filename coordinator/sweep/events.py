@@ -45,6 +45,8 @@ class Stopped:
 
 @dataclass(frozen=True)
 class StartTrial:
+    """Asks for a trial to be run on a slot."""
+
     slot: str
     attempt: int
     subject: str
@@ -75,6 +77,8 @@ class ShowReading:
 
 @dataclass(frozen=True)
 class Tell:
+    """Asks for a message to be shown to the user."""
+
     text: str
     level: str = "note"  # Or "warn", or "detail".
 

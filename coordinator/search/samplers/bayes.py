@@ -220,7 +220,7 @@ class BayesSampler(Sampler):
         ]
 
     def _scatter(self, history: History, results: Results) -> list[Point]:
-        """With nothing to learn from yet, proposes scattered moderate points; after failures, the smallest."""
+        """Returns a random moderate point while there is no result, or the smallest if all so far have failed."""
         shortlist = self._candidates.at_start(history, np.random.default_rng(len(history.records)))
         if len(results) >= _MOST_FAILURES_AT_START or not len(shortlist):
             return []
