@@ -1,8 +1,9 @@
-"""The audit: holds what each reading claims against what really happened. What fails it cannot win, or be a capacity.
+"""The audit: checks what each reading claims against what really happened.
 
-Every reading passes through here, whatever the engine and the kind of load: `checked` as it is read, and `compared`
-as it joins a history. The outputs have a check of their own in outputs.py, as it needs requests of its own. And a
-reading of other files is never found, as the hashes of the files are a part of its key.
+A reading that fails it cannot win, or be a capacity. Every reading passes through here, whatever the engine and the
+kind of load: `checked` as it is read, and `compared` as it joins a history. The outputs have a check of their own in
+outputs.py, as it needs requests of its own. And a reading of other files is never found, as the hashes of the files are
+a part of its key.
 """
 
 import math
@@ -59,7 +60,7 @@ def compared(own: Readings, of_reference: Readings) -> dict[tuple[Point, int], R
         sheds_load = _sheds_load(list(by_point[point].values()), lighter)
         for repeat, reading in by_point[point].items():
             if failure := _did_less(reading, standard, lighter):
-                reading = Reading(failure=failure, load_s=reading.load_s)
+                reading = Reading(failure=failure, start_s=reading.start_s)
             audited[point, repeat] = replace(reading, overloaded=True) if sheds_load else reading
     return audited
 

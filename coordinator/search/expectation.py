@@ -19,11 +19,14 @@ _CRASH = Reading(
     failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, cause=outcome.Cause.DIED)
 )
 _FALLS_SHORT = 0.92  # Of the throughput that the first reading had.
-_LETDOWN = 1.15  # Times the percentile that the first reading had.
+_LONGER_TAIL = 1.15  # Times the percentile that the first reading had.
 
 
 def as_expected(history: History, goal: Goal) -> History:
-    """Each reading gets the tail that it is likely to have missed, and every point of a config that crashed fails."""
+    """Returns the history with each reading corrected to what a long run would show.
+
+    A reading gets the tail that it is likely to have missed, and every point of a config that crashed fails.
+    """
     stalls = find_stalls(history)
     if not (stalls.count or history.crashes or history.host_allowance > 1 or _outputs_matter(history, goal)):
         return history
@@ -46,7 +49,7 @@ def as_expected(history: History, goal: Goal) -> History:
     for proposal in history.pending.values():
         for role in (proposal.role, *history.records[proposal.point].roles):
             view.begin(replace(proposal, role=role))
-    view.load_times_s, view.is_of_engine = history.load_times_s, history.is_of_engine
+    view.start_times_s, view.is_of_engine = history.start_times_s, history.is_of_engine
     return view
 
 
@@ -61,18 +64,22 @@ def with_repeats(history: History, point: Point, first: Reading) -> Reading:
     return replace(first, figures=(figures,))
 
 
-def without_luck(history: History, point: Point, first: Reading) -> Reading:
-    """Returns a first reading, or its repeats' figures if they fell far short. A lucky one would hide better points."""
+def corrected_by_repeats(history: History, point: Point, first: Reading) -> Reading:
+    """Returns a first reading, or its repeats' figures if they fell far short of it.
+
+    A reading that was good by chance would hide better points.
+    """
     if (repeated := with_repeats(history, point, first)) is first:
         return first
-    has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LETDOWN * first.figures[0].get(P99, 0.0)
+    has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LONGER_TAIL * first.figures[0].get(P99, 0.0)
     return repeated if has_longer_tail or repeated.throughput < _FALLS_SHORT * first.throughput else first
 
 
 def _is_adjusted(goal: Goal, point: Point, reading: Reading) -> bool:
-    """A walk starts over with each change of the view, so it keeps its readings where it can.
+    """Returns whether a reading's figures are corrected for stalls and an unsteady host.
 
-    An open loop's finalists step back instead. And a pipeline's long tail is its nature, and does not cost throughput.
+    The local search starts over with each change of the figures, so they stay where they can. An open loop's finalists
+    step back instead. And a pipeline's long tail is its nature, and does not cost throughput.
     """
     is_kept = point.is_open_loop or (len(point.variant.models) > 1 and goal.wants_only_capacity)
     return len(reading.loads) == 1 and MEDIAN in reading.figures[0] and not is_kept

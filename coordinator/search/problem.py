@@ -12,7 +12,9 @@ from tritune.coordinator.ranking.margin import margin
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.space import Space
 
-_FOR_LUCK = 0.02  # The best of many short readings flatters its point, so a search leaves this much more to spare.
+_FOR_SELECTION_BIAS = (
+    0.02  # The best of many short readings flatters its point, so a search leaves this much more to spare.
+)
 _OF_A_FAILURE = -1e9
 
 
@@ -29,6 +31,8 @@ class Merit(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
+    """A space of points to search, and the goal by which their readings are judged."""
+
     space: Space
     goal: Goal
     caution: float = 0.0  # A further share of each limit to leave to spare, once holds have failed.
@@ -40,12 +44,15 @@ class Problem:
     def margin(self, limit: Limit, figures: Mapping[str, float]) -> float:
         """Returns the share of a limit that the search leaves to spare."""
         needed = margin(limit, self.shape, figures)
-        return needed + _FOR_LUCK + self.caution if needed else 0.0
+        return needed + _FOR_SELECTION_BIAS + self.caution if needed else 0.0
 
     def merit(self, reading: Reading) -> Merit:
+        """Returns the key by which a search orders readings."""
         if reading.failure:
             return Merit(_OF_A_FAILURE, 0.0)
-        excess = self.goal.excess(reading.figures, self.margin) + reading.overloaded
+        excess = self.goal.excess(reading.figures, self.margin)
+        if reading.overloaded:
+            excess += 1
         return Merit(-excess, self.goal.score(reading.figures))
 
     def strain(self, figures: Figures) -> float:
@@ -76,7 +83,7 @@ class Problem:
         return max(factors, default=0.0)
 
     def holds(self, reading: Reading) -> bool:
-        """Returns whether the server bore a reading's load: it kept up, and kept the limits that load strains."""
+        """Returns whether the server sustained a reading's load: it kept up, and its strain is at most 1."""
         return not reading.failure and not reading.overloaded and self.strain(reading.figures) <= 1
 
     @functools.cached_property

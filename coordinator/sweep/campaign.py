@@ -30,10 +30,12 @@ from tritune.coordinator.sweep.output_checks import OutputChecker
 from tritune.coordinator.sweep.starts import Starts
 from tritune.coordinator.sweep.study import Study
 
-_MOST_BARREN_VARIANTS = 8
+_MOST_FAILED_VARIANTS = 8
 
 
 class Campaign:
+    """Runs the search for one subject on one hardware class, and keeps its history and the checkpoint in step."""
+
     subject_of_search = "the search"
 
     def __init__(self, study: Study, hardware: Hardware, journal: Journal, budget: Budget, starts: Starts) -> None:
@@ -46,9 +48,11 @@ class Campaign:
         always_gpus = self._options.always_report_gpu_metrics
         self._builder = HistoryBuilder(journal.contents, problem.goal, self._output_findings(), always_gpus)
         self.history = self._builder.history
-        self.history.note_load(study.first_load_s)
+        self.history.note_start(study.first_start_s)
         self.history.is_of_engine = problem.space.is_one_engine
-        has_start_left = (lambda: self.history.loads < self.proposer.max_starts) if self.history.is_of_engine else None
+        has_start_left = (
+            (lambda: self.history.start_count < self.proposer.max_starts) if self.history.is_of_engine else None
+        )
         self.controls = Controls(problem.space.control_point(), tolerance, budget, self.may_run, has_start_left)
         self.checker = OutputChecker(study, hardware.class_id, self.proposer, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
@@ -69,18 +73,20 @@ class Campaign:
 
     @property
     def is_hopeless(self) -> bool:
+        """Returns whether to give up: an objective cannot be measured, or many automatic variants all failed."""
         automatic = not any(member.written for member in self.proposer.problem.space.members)
-        barren = not self.history.has_result and len(self.history.by_variant) > _MOST_BARREN_VARIANTS and automatic
-        return bool(self.absent) or (barren and not self.history.pending)
+        all_failed = not self.history.has_result and len(self.history.by_variant) > _MOST_FAILED_VARIANTS and automatic
+        return bool(self.absent) or (all_failed and not self.history.pending)
 
     def key(self, proposal: Proposal) -> str:
+        """Returns the key under which the checkpoint stores a proposal's measurement."""
         point, context = proposal.point, self.study.sweep.context
         variant = variant_id(self.study.name, point.variant)
         return records.measurement_key(context, variant, point.demands, self.hardware.class_id, proposal.repeat)
 
-    def propose(self, loaded: Variant | None, clock: Clock) -> list[Proposal]:
+    def propose(self, running: Variant | None, clock: Clock) -> list[Proposal]:
         """Returns what the search wants next, as far as the starts that are left allow it."""
-        wanted = self.proposer.propose(self.history, loaded, clock)
+        wanted = self.proposer.propose(self.history, running, clock)
         allowed = [one for one in wanted if self._can_serve(one.point.variant) or self._is_stored(one)]
         if allowed or not wanted or self.history.pending or self.history.outputs.running:
             return allowed
@@ -109,7 +115,8 @@ class Campaign:
 
     @property
     def _starts_for_winner(self) -> int:
-        return bool(self.proposer.confirmation) + self.study.wants_capacity
+        for_confirmation = 1 if self.proposer.confirmation else 0
+        return for_confirmation + 1 if self.study.wants_capacity else for_confirmation
 
     def _can_serve(self, variant: Variant) -> bool:
         return self.may_start(variant) or bool(self.starts.slots_with(variant)) or variant in self._broken
@@ -119,7 +126,10 @@ class Campaign:
         return known is not None and self._is_usable(proposal, known)
 
     def admit(self, proposals: list[Proposal]) -> tuple[list[Proposal], bool]:
-        """Returns those that must really be measured, and whether the history has changed at all."""
+        """Answers proposals from the checkpoint where it can, and marks the others as pending.
+
+        Returns those that must be measured, and whether the history has changed at all.
+        """
         wanted, is_news = [], False
         for proposal in proposals:
             self._name(proposal.point.variant)
@@ -138,13 +148,16 @@ class Campaign:
         return wanted, is_news
 
     def known_failure(self, proposal: Proposal) -> Failure | None:
-        """A variant that would not load is not loaded again for each of its points."""
+        """Returns the failure that a proposal is sure to meet, so that a broken variant is not started again."""
         if proposal.repeat or proposal.role == REFERENCE:
             return None
         return self._broken.get(proposal.point.variant) or self._refusal_of(proposal.point.variant)
 
     def _refusal_of(self, variant: Variant) -> Failure | None:
-        """An engine that has refused a flag would refuse it beside any other settings."""
+        """Returns the failure of another variant, if the engine refused a value that this one has too.
+
+        An engine that has refused a flag would refuse it beside any other settings.
+        """
         member = self.proposer.problem.space.members[0]
         for other, failure in self._broken.items():
             refused = start_failures.refused(member, [(other, failure)])
@@ -153,12 +166,19 @@ class Campaign:
         return None
 
     def fills_batch(self, proposal: Proposal) -> bool:
-        """A finalist must bear a burst. Once anything has crashed, so must every config, which finds the boundary."""
+        """Returns whether to send a full batch as a crash test.
+
+        A finalist gets one on its first repeat, unless the user wrote the loads. After any crash, every measurement but
+        a control does, which finds the batch size at which crashes begin.
+        """
         is_open = self.proposer.problem.space.searches_loads
         return proposal.role != REFERENCE and (bool(self.history.crashes) or (is_open and proposal.repeat == 1))
 
     def interpret(self, proposal: Proposal, result: Outcome) -> Outcome:
-        """An agent blames its host for a server that will not start. But a tuned flag or variable may be why."""
+        """Returns the outcome, with a server's failure to start blamed on the variant if it tunes flags or variables.
+
+        The agent blames its host, as it cannot know that other variants have started.
+        """
         failure = result.failure
         if failure is None or failure.cause != Cause.SERVER_ENDED or not self.history.has_result:
             return result
@@ -186,6 +206,7 @@ class Campaign:
         return failure.worth_retrying and not is_known_fault and not proposal.repeat
 
     def record(self, proposal: Proposal, result: Outcome, agent: str, now: float) -> Reading:
+        """Saves a trial's final outcome, adds it to the history, and returns it as a reading."""
         key = self._unique_key(agent, now) if proposal.role == REFERENCE else self.key(proposal)
         self.checker.note_reading()
         self.controls.add(agent, proposal, result, key, now)
@@ -205,7 +226,10 @@ class Campaign:
         return self._learn(proposal, measurement)
 
     def take_back(self, keys: list[str]) -> list[Proposal]:
-        """Returns those that are to be measured again. Confirmation asks anew for the repeats that it still needs."""
+        """Discards the measurements with these keys, and returns the proposals to measure again.
+
+        Repeats are not among them: confirmation asks anew for those that it still needs.
+        """
         proposals = {key: self._proposals.pop(key) for key in keys if key in self._proposals}
         for key, proposal in proposals.items():
             self.history.take_back(proposal, key)
@@ -216,6 +240,7 @@ class Campaign:
         )[0]
 
     def drop(self, proposal: Proposal) -> None:
+        """Forgets a pending proposal that will not be measured."""
         if proposal.role != REFERENCE:
             self.history.pending.pop((proposal.point, proposal.repeat), None)
 
@@ -230,6 +255,7 @@ class Campaign:
         return measurement.hardware == self.hardware.class_id
 
     def _recall(self) -> None:
+        """Fills the history with the usable measurements of earlier runs, and discards the outdated ones."""
         contents = self._journal.contents
         stored = [pair for pair in contents.asked(self._scope) if self._concerns(*pair) and pair[0].role != CRASH]
         crashes = [pair for pair in contents.crashes(self.study.sweep) if self._concerns(*pair)]
@@ -293,7 +319,7 @@ class Campaign:
             return False
         if (failure := audit.checked(measurement.outcome, proposal.point).failure) is None:
             return True
-        had_less_time = failure.cause == Cause.SLOW_START and measurement.outcome.seconds < self.study.load_timeout_s
+        had_less_time = failure.cause == Cause.SLOW_START and measurement.outcome.seconds < self.study.start_timeout_s
         is_final = self._trusts_failures and failure.is_lasting and not had_less_time
         return is_final or measurement.key in self.measured_by
 

@@ -1,4 +1,4 @@
-"""The time that a trial can do without, as it would not change the answer. Pure."""
+"""Shortcuts that save a trial time without changing the answer. Pure."""
 
 import math
 
@@ -15,7 +15,7 @@ _FAR_BEHIND = 0.8  # Of the best score.
 def keeps_server(proposer: Proposer, history: History, repeat: Proposal) -> bool:
     """Returns whether a repeat does without a fresh server. Where starts are slow, only the winner is seen on two."""
     is_early = proposer.confirmation is not None and repeat.repeat <= proposer.confirmation.repeats
-    return history.has_slow_loads and (is_early or len(history.servers_of(repeat.point.variant)) > 1)
+    return history.has_slow_starts and (is_early or len(history.servers_of(repeat.point.variant)) > 1)
 
 
 def bars(proposer: Proposer, history: History, proposal: Proposal) -> tuple[Bar, ...]:
@@ -34,11 +34,14 @@ def bars(proposer: Proposer, history: History, proposal: Proposal) -> tuple[Bar,
 
 
 def is_beaten_default(proposer: Proposer, history: History, proposal: Proposal) -> bool:
-    """The default is repeated even where it cannot win, since gains are stated against it."""
+    """Returns whether a proposal is of the default, and far behind a point that passes.
+
+    The default is repeated even where it cannot win, since gains are stated against it.
+    """
     problem, point = proposer.problem, proposal.point
     if not point.variant.is_default or point.is_open_loop or not (first := history.first(point)):
         return False
     # Each point counts with its worst reading.
     worst = (min(map(problem.merit, one.readings.values())) for one in history.records.values() if one.readings)
-    excess, score = max(worst)
-    return excess == 0 and problem.merit(first)[1] < score + math.log(_FAR_BEHIND)
+    best = max(worst)
+    return best.passes and problem.merit(first).score < best.score + math.log(_FAR_BEHIND)

@@ -20,13 +20,12 @@ from tritune.common.points import CONFIRM, FIRST_HOLD, HOLD, LONE, OUTPUT_CHECK,
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.names import name_class
-from tritune.coordinator.checkpoint.records import SlowHost, SlowSpell
 from tritune.coordinator.fleet import scheduler as sched
-from tritune.coordinator.sweep import events
-from tritune.coordinator.sweep.budget import Budget
+from tritune.coordinator.sweep import events, slow_spells
+from tritune.coordinator.sweep.budget import Shares
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.capacity import CapacityCampaign, winner_to_measure
-from tritune.coordinator.sweep.controls import BRIEF_S, Finding
+from tritune.coordinator.sweep.controls import Finding
 from tritune.coordinator.sweep.ending import OUT_OF_TIME, ending_of
 from tritune.coordinator.sweep.events import Event, Instruction, Tell
 from tritune.coordinator.sweep.job import Job
@@ -38,7 +37,6 @@ from tritune.coordinator.sweep.timesheet import Timesheet
 
 # A slot rests after a fault, twice as long each time.
 _FIRST_REST_S, _LONGEST_REST_S, _MOST_DOUBLINGS = 0.1, 8.0, 10
-_CAPACITY_SHARE = 0.4  # Of a subject's part of a time budget.
 
 
 @dataclass
@@ -46,12 +44,14 @@ class _Slot:
     hardware: Hardware
     last: Job | None = None
     attempt: int | None = None  # Of the trial that it runs.
-    reading: Job | None = None  # The last job that put a load on the variant which it has loaded.
+    reading: Job | None = None  # The last job that put a load on the variant which it has running.
     faults: int = 0
     rests_until: float = 0.0
 
 
 class SweepState:
+    """Hands the campaigns' work to the slots, takes in their results, and decides when the sweep ends."""
+
     def __init__(self, studies: Sequence[Study], journal: Journal, time_budget: float | None, now: float) -> None:
         self.studies, self._journal, self._time_budget = studies, journal, time_budget
         self.campaigns: list[Campaign] = []
@@ -68,6 +68,7 @@ class SweepState:
         self._numbers = itertools.count()
         self._out: list[Instruction] = []
         self._started = self._now = now
+        self._shares = Shares(studies, time_budget, now)
         self._has_measured = False
         self._timesheet = Timesheet(now)
 
@@ -92,6 +93,7 @@ class SweepState:
         return not self._present or (bool(wanted) and not any(self._present[class_id] for class_id in wanted))
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
+        """Applies one event, and returns the instructions that follow from it."""
         self._now = now
         match event:
             case _ if self.is_over:
@@ -112,7 +114,7 @@ class SweepState:
         return [events.Save(saved), *out] if saved else out
 
     def _join(self, name: str, slot: _Slot) -> None:
-        """The first slot of a hardware class opens that class's campaigns."""
+        """Adds a slot. The first of a hardware class opens that class's campaigns."""
         hardware = slot.hardware
         is_first = hardware.class_id not in self._present
         self._slots[name] = slot
@@ -140,7 +142,7 @@ class SweepState:
             self._tell(sched.Left(name, blame), Outcome(lost), name)
 
     def _open(self, study: Study, hardware: Hardware) -> None:
-        budget, starts = self._budget(study, is_for_capacity=False), self._starts[study, hardware.class_id]
+        budget, starts = self._shares.for_search(study), self._starts[study, hardware.class_id]
         campaign = Campaign(study, hardware, self._journal, budget, starts)
         self.campaigns.append(campaign)
         self._out += [Tell(text, "warn") for text in study.take_warnings()]
@@ -151,18 +153,8 @@ class SweepState:
             text = f"The checkpoint has readings of {study.sweep.url}, which are used as they are."
             self._out.append(Tell(f"{text} If that server has changed, give another --checkpoint-directory.", "warn"))
 
-    def _budget(self, study: Study, is_for_capacity: bool) -> Budget:
-        """Subjects get equal shares, one after the other. The last part of a share is for measuring capacity."""
-        if self._time_budget is None:
-            return Budget()
-        share_s = self._time_budget / len(self.studies)
-        deadline, last_s = self._started + share_s * (self.studies.index(study) + 1), _CAPACITY_SHARE * share_s
-        if is_for_capacity:
-            return Budget(deadline, max(last_s, deadline - self._now))
-        return Budget(deadline - last_s, share_s - last_s) if study.wants_capacity else Budget(deadline, share_s)
-
     def _open_capacity_campaigns(self) -> None:
-        """Once a campaign has its winner, another finds what one replica of it holds."""
+        """Opens a capacity campaign for each finished campaign whose winner's capacity is wanted."""
         for main in [
             one for one in self.campaigns if one.study.wants_capacity and not isinstance(one, CapacityCampaign)
         ]:
@@ -173,7 +165,7 @@ class SweepState:
                 continue
             self._followed[main] = len(main.history.crashes)
             if winner := winner_to_measure(main):
-                budget = self._budget(main.study, is_for_capacity=True)
+                budget = self._shares.for_capacity(main.study, self._now)
                 self.campaigns.append(CapacityCampaign(main, winner, self._journal, budget))
                 self._out.append(Tell(f"Measuring what one replica of {main.study.named(winner.variant).name} holds."))
 
@@ -242,6 +234,7 @@ class SweepState:
         self._out.append(trial)
 
     def _settle(self, job: Job, result: Outcome, slot: str) -> None:
+        """Passes a job's final outcome to its study or campaign."""
         campaign, proposal = job.campaign, job.proposal
         if campaign is None or proposal is None:
             if job.study.take_inspection(result, job.hardware):
@@ -265,37 +258,19 @@ class SweepState:
             self._follow(campaign, finding)
 
     def _reconsider(self, campaign: Campaign) -> None:
+        """Has a campaign asked for proposals again, as its history has changed."""
         # Asking again scans the whole grid, and a fixed one has nothing new until its last point is in.
         if not (campaign.proposer.is_fixed and campaign.history.waiting(SEARCH)):
             self._exhausted.pop(campaign, None)
 
     def _follow(self, campaign: Campaign, found: Finding) -> None:
-        spell, scope = found.spell, campaign.study.sweep.scope
+        """Queues again the measurements that a slow spell spoilt, and reports the spell."""
         for proposal in campaign.take_back(found.retaken):
             self._submit(self._job(campaign, proposal))
         if found.retaken:
             self._exhausted.pop(campaign, None)
-        is_slow_host = found.is_outlier and not spell.other_cores
-        if is_slow_host and found.is_new:
-            self._journal.save([SlowHost(scope, found.host, spell.slowdown, ())])
-            text = (
-                f"{found.host} is slower than its class: the control point takes {spell.slowdown:.2f} times as long "
-                f"there. It is kept out of the ranking, and {found.retaken_in_all} of its measurements are taken back."
-            )
-            self._out.append(Tell(text, "warn"))
-        record = SlowSpell(
-            scope, campaign.hardware.class_id, found.host, spell.began, spell.ended, spell.slowdown, spell.other_cores,
-            found.retaken_in_all, found.kept,
-        )  # fmt: skip
-        if found.kept or spell.ended - spell.began > BRIEF_S or not spell.other_cores:
-            self._journal.save([record])
-        if found.is_new and not found.is_outlier and campaign.controls.is_waiting(found.host, self._now):
-            self._out.append(
-                Tell(f"{found.host} {words.describe_trouble(record, 'is')}. Waiting a while for that to pass.")
-            )
-        elif found.retaken and found.retaken_in_all and spell.is_over:
-            count = words.plural(found.retaken_in_all, "reading")
-            self._out.append(Tell(f"{found.host} {words.describe_trouble(record)}. Measuring {count} again."))
+        self._journal.save(slow_spells.records_of(campaign, found))
+        self._out += slow_spells.messages_of(campaign, found, self._now)
 
     def _tick(self) -> None:
         if self.seconds_left is not None and self.seconds_left <= 0 and self._has_measured:
@@ -311,24 +286,24 @@ class SweepState:
             self._end("")
 
     def _dispatch(self) -> None:
-        """Each idle slot takes its own variant, or a new one, or else splits another slot's."""
+        """Gives each idle slot work: on its running variant, on a new one, or else a share of another slot's."""
         idle = [name for name in self._scheduler.idle() if self._slots[name].rests_until <= self._now]
         for name in self._slots if idle else ():
             self._scheduler.handle(sched.Barred(name, self._is_barred(name)))
-        idle = [name for name in idle if not self._checks_what_it_has_loaded(name)]
+        idle = [name for name in idle if not self._checks_running_variant(name)]
         for name in idle:
             # A failure that is known beforehand ends at once, and leaves the slot free.
             while self._slots[name].attempt is None and self._offer_work(name):
                 pass
         for name in (name for name in idle if self._slots[name].attempt is None):
-            load_s = max((campaign.history.load_s for campaign in self._campaigns_of(name)), default=0.0)
-            # Another slot's points are left to it if it would be through with them before a load ends.
-            self._tell(sched.Ready(name, fewest_to_split=math.ceil(load_s / USUAL_POINT_S)))
+            start_s = max((campaign.history.start_s for campaign in self._campaigns_of(name)), default=0.0)
+            # Another slot's points are left to it if it would be through with them before a start ends.
+            self._tell(sched.Ready(name, fewest_to_split=math.ceil(start_s / USUAL_POINT_S)))
             if self._slots[name].attempt is None and self._order_control(name, is_spare=True):
                 self._tell(sched.Ready(name))
 
     def _offer_work(self, name: str) -> bool:
-        """Returns whether the slot took any."""
+        """Queues a control or other work for a slot, and returns whether the slot took any."""
         before = self._slots[name].last
         urgent = (one for one in self._campaigns_of(name) if one.controls.is_urgent(name, self._now))
         if (campaign := next(urgent, None)) and not (self._goes_on_holding(name) or self._keeps_its_engine(name)):
@@ -340,15 +315,15 @@ class SweepState:
         self._tell(sched.Ready(name))
         return self._slots[name].last is not before
 
-    def _checks_what_it_has_loaded(self, name: str) -> bool:
-        """Returns whether the slot is now busy with an output check, or keeps its variant loaded for one."""
+    def _checks_running_variant(self, name: str) -> bool:
+        """Returns whether the slot is now busy with an output check, or keeps its variant running for one."""
         job = self._slots[name].reading
         if job is None or job.campaign is None or job.proposal is None:
             return False
         checker = job.campaign.checker
         if order := checker.after_reading(job.proposal, functools.partial(job.campaign.may_run, name)):
-            is_loaded = order.point.variant == job.proposal.point.variant
-            self._submit_check(job.campaign, order, name, job.task.group if is_loaded else None)
+            is_running = order.point.variant == job.proposal.point.variant
+            self._submit_check(job.campaign, order, name, job.task.group if is_running else None)
             self._tell(sched.Ready(name))
             return True
         return checker.must_wait(job.proposal)
@@ -368,13 +343,19 @@ class SweepState:
         return False
 
     def _submit_check(self, campaign: Campaign, order: Order, name: str, group: Hashable = None) -> None:
-        """With the group of the slot's last reading, that variant's other points stay the slot's own."""
+        """Queues an output check on one slot.
+
+        With the group of the slot's last reading, that variant's other points stay the slot's own.
+        """
         campaign.checker.begin(order)
         task = self._task(campaign.hardware, group or (campaign.study, order.point.variant, 0), pinned=name)
         self._submit(Job(task, campaign.study, campaign.hardware, campaign, Proposal(order.point, OUTPUT_CHECK), order))
 
     def _goes_on_holding(self, name: str) -> bool:
-        """A control loads another server, after which a hold starts anew. So only its first step may be checked."""
+        """Returns whether a slot is in the middle of a hold, which a control must not interrupt.
+
+        A control starts another server, after which the hold begins anew. So one may only follow its first step.
+        """
         last = self._slots[name].last
         if not (last and last.campaign and last.proposal and last.proposal.role == HOLD) or self._is_barred(name):
             return False
@@ -386,7 +367,7 @@ class SweepState:
         return any(proposal.role == HOLD and proposal.point == point for proposal in history.pending.values())
 
     def _keeps_its_engine(self, name: str) -> bool:
-        """An engine's variant is finished before a control, or it would have to be started again."""
+        """Returns whether a slot's engine has points left, which come before a control to save a start."""
         last = self._slots[name].last
         if not (last and last.campaign and last.proposal and last.campaign.history.is_of_engine):
             return False
@@ -398,20 +379,20 @@ class SweepState:
         return any(proposal.point.variant == variant for proposal in pending.values())
 
     def _propose(self, name: str) -> None:
-        """Queues work from the subject that the slot has loaded, or else from the first that wants anything."""
+        """Queues work from the subject that the slot has running, or else from the first that wants anything."""
         last = self._slots[name].last
         for campaign in sorted(self._campaigns_of(name), key=lambda one: last is None or one is not last.campaign):
-            loaded = last.proposal.point.variant if last and last.proposal and last.campaign is campaign else None
-            if proposals := self._proposals(campaign, loaded):
+            running = last.proposal.point.variant if last and last.proposal and last.campaign is campaign else None
+            if proposals := self._proposals(campaign, running):
                 for proposal in proposals:
                     self._submit(self._job(campaign, proposal))
                 return
 
-    def _proposals(self, campaign: Campaign, loaded: Variant | None) -> list[Proposal]:
+    def _proposals(self, campaign: Campaign, running: Variant | None) -> list[Proposal]:
         clock = campaign.budget.clock(campaign.proposer, campaign.history, self._now)
         while self._exhausted.get(campaign) != clock.is_search_over:
             is_open = clock.seconds_left > 0 and not campaign.is_hopeless
-            wanted, is_news = campaign.admit(campaign.propose(loaded, clock) if is_open else [])
+            wanted, is_news = campaign.admit(campaign.propose(running, clock) if is_open else [])
             if wanted:
                 self._exhausted.pop(campaign, None)
                 return wanted
@@ -420,7 +401,11 @@ class SweepState:
         return []
 
     def _order_control(self, name: str, is_spare: bool) -> bool:
-        """A spare slot has found nothing to do. In the last stage its closing control need not wait for the others."""
+        """Queues a control on a slot if one is due, and returns whether it was.
+
+        `is_spare` says that the slot has found nothing to do. In the last stage, its closing control then need not wait
+        for the other slots.
+        """
         last = self._slots[name].last
         for campaign in self._campaigns_of(name):
             history, is_exhausted = campaign.history, campaign in self._exhausted
@@ -429,7 +414,7 @@ class SweepState:
             is_active = is_last_chance or (history.pending and not is_holding) or self._is_barred(name)
             present = self._present[campaign.hardware.class_id]
             is_wanted = is_active and not self._is_finished(campaign)
-            if is_wanted and campaign.controls.is_due(name, present, self._now, is_last_chance, history.load_s):
+            if is_wanted and campaign.controls.is_due(name, present, self._now, is_last_chance, history.start_s):
                 self._submit_control(campaign, name)
                 return True
         return False
@@ -451,7 +436,10 @@ class SweepState:
         return not any(controls.is_awaited(name, present, self._now) for name in present)
 
     def _is_barred(self, name: str) -> bool:
-        """A host that was slow for one subject is judged afresh for the next."""
+        """Returns whether an unfinished campaign keeps work from a slot because its host is slow.
+
+        So a host that was slow for one subject is judged afresh for the next.
+        """
         present = self._present[self._slots[name].hardware.class_id]
         barring = (one for one in self._campaigns_of(name) if one.controls.is_barred(name, present, self._now))
         return not all(map(self._is_finished, barring))
@@ -496,8 +484,8 @@ class SweepState:
             if proposal.role == HOLD
             else []
         )
-        load = 0 if campaign.history.has_slow_loads else max(repeats, default=proposal.repeat)
-        group = (campaign.study, proposal.point.variant, load)
+        start_number = 0 if campaign.history.has_slow_starts else max(repeats, default=proposal.repeat)
+        group = (campaign.study, proposal.point.variant, start_number)
         if not pinned and not campaign.may_start(proposal.point.variant):
             pinned = next(iter(campaign.starts.slots_with(proposal.point.variant)), "")
         return Job(self._task(campaign.hardware, group, pinned), campaign.study, campaign.hardware, campaign, proposal)

@@ -20,19 +20,24 @@ _RECENT_POINTS = 30  # Costs change as the search moves on, so only the latest t
 _LONGER_WINDOWS = 1.7  # A repeat's measuring, against a first reading's.
 _WITH_CHECKS = 1.1  # Output checks and control points come on top.
 _POINTS_AFTER_HOLD = 2  # The winner's curve.
-_POINTS_ON_A_SLOW_LOAD = 4
+_POINTS_ON_A_SLOW_START = 4
 _MOST_CONFIRMING_SLOTS = 2  # Few repeats are open at once.
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """The measurements done and expected in all, and the seconds left."""
+
     done: int
     total: int
     seconds: float
 
 
 def forecast(campaigns: Sequence[Campaign], verdicts: Mapping[Campaign, Verdict], slots: Mapping[str, int]) -> Forecast:
-    """`verdicts` are those of the campaigns that go on, and `slots` counts each hardware class's."""
+    """Returns how much of a sweep is done, and how much is likely to be left.
+
+    `verdicts` are those of the campaigns that go on, and `slots` counts each hardware class's.
+    """
     done = sum(len(record.readings) for campaign in campaigns for record in campaign.history.records.values())
     followed = {campaign.main for campaign in campaigns if isinstance(campaign, CapacityCampaign)}
     left, seconds = 0, defaultdict[str, float](float)
@@ -47,7 +52,7 @@ def forecast(campaigns: Sequence[Campaign], verdicts: Mapping[Campaign, Verdict]
         at_once = max(1, slots.get(class_id, 0))
         searching_s = points * point_s / min(at_once, max(1, points))
         confirming_s = repeats * repeat_s / min(at_once, _MOST_CONFIRMING_SLOTS * len(verdicts))
-        left += points + repeats + bool(hold_s)
+        left += points + repeats + (1 if hold_s else 0)
         seconds[class_id] += _WITH_CHECKS * (searching_s + confirming_s) + hold_s / min(at_once, len(verdicts))
     return Forecast(done, done + left, max(seconds.values(), default=0.0))  # The classes work side by side.
 
@@ -62,9 +67,11 @@ def _measurements_left(campaign: Campaign, verdict: Verdict) -> tuple[int, int]:
     repeats -= sum(0 < repeat < FIRST_HOLD for _, repeat in taken)
     held = {point for point, repeat in begun if repeat >= FIRST_HOLD}
     is_holding = verdict.winner is not None and verdict.winner.point in held
-    is_confirming = any(repeat for _, repeat in begun) and not history.has_slow_loads  # Those repeat as they go.
+    is_confirming = any(repeat for _, repeat in begun) and not history.has_slow_starts  # Those repeat as they go.
     if is_holding or is_confirming or campaign.budget.is_search_over:
-        points, repeats = min(points, _POINTS_AFTER_HOLD), repeats * (not is_holding)
+        points = min(points, _POINTS_AFTER_HOLD)
+    if is_holding:
+        repeats = 0
     if repeats <= 0 and campaign.proposer.confirmation and not (is_holding or campaign.budget.is_search_over):
         # Finalists have failed their repeats. The longer that has gone on, the longer it is likely to go on.
         points, repeats = max(points, -repeats // 2), 2 - repeats // 2
@@ -73,15 +80,18 @@ def _measurements_left(campaign: Campaign, verdict: Verdict) -> tuple[int, int]:
 
 
 def _costs_s(history: History) -> tuple[float, float]:
-    """Returns what a first reading and a repeat take, each with its share of loading the model."""
+    """Returns what a first reading and a repeat take, each with its share of starting the model."""
     readings = [pair for record in history.records.values() for pair in record.readings.items()]
     firsts = [one for repeat, one in readings if not repeat][-_RECENT_POINTS:]
     measuring_s = fmean([one.measuring_s for one in firsts if one.measuring_s] or [USUAL_POINT_S])
-    # Until there are readings to tell, a load is taken to serve a few of them.
-    loads_s = [*(one.load_s for one in firsts), *[history.load_s / _POINTS_ON_A_SLOW_LOAD] * _POINTS_ON_A_SLOW_LOAD]
+    # Until there are readings to tell, a start is taken to serve a few of them.
+    starts_s = [
+        *(one.start_s for one in firsts),
+        *[history.start_s / _POINTS_ON_A_SLOW_START] * _POINTS_ON_A_SLOW_START,
+    ]
     repeats_s = [one.measuring_s for repeat, one in readings if 0 < repeat < FIRST_HOLD and one.measuring_s]
-    loading_s = history.load_s / _POINTS_ON_A_SLOW_LOAD if history.has_slow_loads else history.load_s
-    return measuring_s + fmean(loads_s), fmean(repeats_s or [_LONGER_WINDOWS * measuring_s]) + loading_s
+    starting_s = history.start_s / _POINTS_ON_A_SLOW_START if history.has_slow_starts else history.start_s
+    return measuring_s + fmean(starts_s), fmean(repeats_s or [_LONGER_WINDOWS * measuring_s]) + starting_s
 
 
 def _hold_left_s(campaign: Campaign, verdict: Verdict) -> float:

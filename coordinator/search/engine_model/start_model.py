@@ -62,6 +62,8 @@ def expected_gains(
 
 
 class _Worlds:
+    """Draws from the posterior: each says how fast every combination of settings is, and how much fits it."""
+
     def __init__(self, problem: Problem, tried: Sequence[Tried], place: int | None, rows: Indices, gpus: Array) -> None:
         self._problem, self._tried, self._rows, self._gpus = problem, tried, rows, np.log(gpus, dtype=np.float32)
         self._settings: Sequence[Setting] = problem.space.members[0].overlays
@@ -114,12 +116,16 @@ class _Worlds:
         return np.where(excess > 0, -_BROKEN - excess, score)
 
     def _figure(self, tag: str) -> Curve:
-        """A rate follows from the time of a request, so its curve is only the factor to its unit."""
+        """Returns a metric's curve over the running requests.
+
+        A rate follows from the time of a request, so its curve is only the factor to its unit.
+        """
         if tag in _RATES:
             of_rate = TOKEN_THROUGHPUT if tag in (TOKEN_THROUGHPUT, TOKENS_PER_GPU) else THROUGHPUT
             figures = self._tried[0].readings[0].figures
             unit = math.log(figures.get(of_rate, 1) / figures[THROUGHPUT])
-            return lambda _: unit - self._gpus * (tag in (TOKENS_PER_GPU, PER_GPU))
+            log_gpus = self._gpus if tag in (TOKENS_PER_GPU, PER_GPU) else np.zeros_like(self._gpus)
+            return lambda _: unit - log_gpus
         metric = METRICS[tag]
         sign = -1 if metric.higher_is_better else 1
         is_clean = not all(one.is_full for start in self._tried for one in start.readings)
@@ -129,7 +135,7 @@ class _Worlds:
                 return None
             return float(max(one.figures[tag], SMALLEST_VALUE) ** sign)
 
-        curve = self._curve(value, _TAIL_NOISE if metric.is_tail else _NOISE, -_GPU_POWER * metric.is_timing)
+        curve = self._curve(value, _TAIL_NOISE if metric.is_tail else _NOISE, -_GPU_POWER if metric.is_timing else 0.0)
         return lambda at_once: sign * curve(at_once)
 
     def _curve(self, value: Callable[[Seen], float | None], noise: float, gpu_power: float) -> Curve:

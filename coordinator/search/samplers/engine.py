@@ -23,6 +23,8 @@ _FIRST_RATE = 1.5  # Times what one client gets through, as an engine batches.
 
 
 class EngineSampler(Sampler):
+    """Finds the best load of each variant that it starts, and lets `NextStart` choose the next."""
+
     stored_name = "Engine"
     description = "a search that spares starts"
 
@@ -47,7 +49,7 @@ class EngineSampler(Sampler):
         if self.space.default not in starts and (point := self._first_point(history, self.space.default, None)):
             return [point]
         busy = [variant for variant, start in starts.items() if start.is_waiting or variant in unfinished]
-        is_quiet = not (history.pending or history.outputs.running)  # Or another slot may have one of them loaded.
+        is_quiet = not (history.pending or history.outputs.running)  # Or another slot may have one of them running.
         if unfinished and is_quiet:
             return [next(iter(unfinished.values()))]
         variant = self.next_start.choose(starts, busy) if len(starts) < self._most_variants else None
@@ -63,13 +65,14 @@ class EngineSampler(Sampler):
         return max(pairs, key=lambda pair: self.problem.merit(pair[1]), default=None)
 
     def _first_point(self, history: History, variant: Variant, best: tuple[Point, Reading] | None) -> Point | None:
-        """A variant begins where the best one is at its best, with as much more load as it has more GPUs."""
+        """Returns a variant at its first load: the best variant's best one, scaled by their numbers of GPUs."""
         load, lone = self._entry.loads[0], first_loads.lone_reading(self.problem, history)
         if self.space.is_open_loop:
             load = _FIRST_RATE * (lone.throughput or 1.0)
         if best:
-            ours, theirs = (self.space.gpus_to_give(one, self.space.gpus) or 1 for one in (variant, best[0].variant))
-            load = best[0].load * ours / theirs
+            leader, _ = best
+            ours, theirs = (self.space.gpus_to_give(one, self.space.gpus) or 1 for one in (variant, leader.variant))
+            load = leader.load * ours / theirs
         return next(iter(self.space.points(variant, [[self._entry.nearest(load)]])), None)
 
     def _next_load(self, history: History, start: Start, best: tuple[Point, Reading] | None) -> Point | None:
@@ -84,7 +87,11 @@ class EngineSampler(Sampler):
 
     def _behind(self, start: Start, best: tuple[Point, Reading] | None) -> float:
         """Returns how far a variant's score must at least stay behind. A load that was too much bounds it."""
-        if not best or self.problem.merit(best[1])[0] < 0 or start.variant == self.space.default:
+        if not best or start.variant == self.space.default:
+            return 0.0
+        _, best_reading = best
+        best_merit = self.problem.merit(best_reading)
+        if best_merit.slack < 0:
             return 0.0
         too_much = [point for point, one in start.working.items() if not self._timings.holds(one)]
         if not (too_much and self.goal.wants_most_requests):
@@ -94,4 +101,4 @@ class EngineSampler(Sampler):
         bounds = (
             {**one.figures[0], GOODPUT: one.throughput} for point, one in start.working.items() if point.load <= edge
         )
-        return self.problem.merit(best[1])[1] - max(self.goal.score([figures]) for figures in bounds)
+        return best_merit.score - max(self.goal.score([figures]) for figures in bounds)

@@ -29,12 +29,15 @@ _SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
 _WILD_DRAWS = 2
 _MOST_READINGS = 100
 _SHORTEST_POINT_S, _LATENCIES_IN_A_POINT = 1.0, 3
-_LOAD_SHRINKAGE = 0.5  # In readings. It keeps one slow load from being blamed on every setting that it had.
+_START_SHRINKAGE = 0.5  # In readings. It keeps one slow start from being blamed on every setting that it had.
 
 
 @dataclass
 class Forecast:
-    """Columns run over the candidates, then the measured points, then those in flight."""
+    """The predicted utility, chance of working and cost of many points.
+
+    Columns run over the candidates, then the measured points, then those in flight.
+    """
 
     count: int  # Of the candidates.
     measured: list[Point]
@@ -42,7 +45,7 @@ class Forecast:
     works: Array
     admitted: Array  # The chance that the goal admits its outputs.
     seconds: Array
-    load_s: Array | None  # None until a load has been timed.
+    start_s: Array | None  # None until a start has been timed.
     wild_draws: int
 
     def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
@@ -57,7 +60,7 @@ class Forecast:
         return self._mean(np.column_stack([gains[:, variants == number].max(1) for number in numbers]))[places]
 
     def forgone_gain(self) -> Array:
-        """Returns the same for the candidates whose outputs are likely to differ, as if that did not matter."""
+        """Returns the expected improvement of the candidates whose outputs are likely to differ, were that allowed."""
         gains = self._expected_over(self.utility[:, self.count :].max(1, keepdims=True))
         return gains * (self.admitted[: self.count] < 0.5)
 
@@ -81,6 +84,7 @@ class Forecast:
 def forecast(
     problem: Problem, history: History, results: Results, pending: list[Point], candidates: Columns
 ) -> Forecast:
+    """Fits the surrogate to the results, and returns its forecast for the candidates."""
     space, count = problem.space, len(candidates)
     seen = [(point, reading) for point, reading in results if not reading.failure]
     if len(seen) > _MOST_READINGS:
@@ -94,30 +98,29 @@ def forecast(
     failed = [(point, one.failure) for point, one in results if one.failure and not one.failure.worth_retrying]
     works = _chance(problem, measured, [(point, feasibility.causes_of(failure)) for point, failure in failed], at)
     if history.crashes:
-        # A config must bear the fullest batch that it allows, whatever the load at which it is measured.
+        # A config must survive the fullest batch that it allows, whatever the load at which it is measured.
         proven = crashes.proven(history)
         safe = [point for point in measured if point.variant in proven]
         crashed = [(points[0], feasibility.BY_CRASH) for points in history.crashes.values()]
-        bears = _chance(problem, safe, crashed, at, saturated=True)
-        works = works * bears
+        survives = _chance(problem, safe, crashed, at, saturated=True)
+        works = works * survives
         for column, point in enumerate(measured, count):
-            if point.variant not in proven and bears[column] < 0.5:
+            if point.variant not in proven and survives[column] < 0.5:
                 utility[:, column] = 0.0
 
     seconds = np.maximum(_SHORTEST_POINT_S, _LATENCIES_IN_A_POINT * np.exp(surrogate.log_latency.mean(0)) / 1000)
-    if (load_s := _load_seconds(problem, seen, at)) is not None:
+    if (start_s := _start_seconds(problem, seen, at)) is not None:
         seconds = np.maximum(seconds, median(reading.measuring_s for _, reading in seen))
     admitted, wild_draws = _admitted(problem, history, seen, at, count), 0 if space.is_tuned else _WILD_DRAWS
-    return Forecast(count, measured, utility, works, admitted, seconds, load_s, wild_draws)
+    return Forecast(count, measured, utility, works, admitted, seconds, start_s, wild_draws)
 
 
 def _utility(problem: Problem, surrogate: Surrogate, seen: Results, at: Columns) -> Array:
     score, excess = np.zeros(surrogate.overloaded.shape, np.float32), surrogate.overloaded.astype(np.float32)
     score -= np.float32(_DELAY_COST) * (at.delay_ms > 0)
     if problem.goal.wants_only_capacity and not problem.space.entries[0].is_rate:
-        score -= _LOAD_COST * np.log2(
-            at.load / max(seen, key=lambda pair: problem.merit(pair[1]))[0].load, dtype=np.float32
-        )
+        best_point, _ = max(seen, key=lambda pair: problem.merit(pair[1]))
+        score -= _LOAD_COST * np.log2(at.load / best_point.load, dtype=np.float32)
     member = problem.space.members[0]
     score -= np.float32(_CHANGE_COST) * (at.choices != choice_numbers(member, member.default)).sum(1, dtype=np.float32)
     for _, tag, share in problem.goal.terms():
@@ -128,7 +131,7 @@ def _utility(problem: Problem, surrogate: Surrogate, seen: Results, at: Columns)
             margin = problem.margin(limit, {})
             bound = np.log(max(limit.bound * (1 - margin if limit.is_max else 1 + margin), SMALLEST_VALUE))
             excess += np.maximum((draws - np.float32(bound)) * (1 if limit.is_max else -1), 0)
-    reference = max(problem.merit(reading) for _, reading in seen)[1]
+    reference = max(problem.merit(reading) for _, reading in seen).score
     gain = score - np.float32(reference if np.isfinite(reference) else 0.0)
     return np.where(excess > 0, -_EXCESS_COST * excess, np.exp(np.clip(gain, *_SCORE_RANGE)))
 
@@ -168,9 +171,12 @@ def _admitted(problem: Problem, history: History, seen: Results, at: Columns, co
     return admitted
 
 
-def _load_seconds(problem: Problem, seen: Results, at: Columns) -> Array | None:
-    """Some values make a load far longer, as when an engine is built. A ridge regression finds them."""
-    timed = [(point, reading.load_s) for point, reading in seen if reading.load_s]
+def _start_seconds(problem: Problem, seen: Results, at: Columns) -> Array | None:
+    """Returns the predicted time to start each point's variant, or None if no start has been timed.
+
+    Some values make a start far longer, as when an engine is built. A ridge regression finds them.
+    """
+    timed = [(point, reading.start_s) for point, reading in seen if reading.start_s]
     if not timed:
         return None
     settings, logs = problem.space.members[0].settings, np.log([seconds for _, seconds in timed])
@@ -181,5 +187,5 @@ def _load_seconds(problem: Problem, seen: Results, at: Columns) -> Array | None:
 
     known = features(Columns.of(problem.space, [point for point, _ in timed]))
     centre, known = known.mean(0), known - known.mean(0)
-    slopes = np.linalg.solve(known.T @ known + _LOAD_SHRINKAGE * np.eye(len(centre)), known.T @ (logs - logs.mean()))
+    slopes = np.linalg.solve(known.T @ known + _START_SHRINKAGE * np.eye(len(centre)), known.T @ (logs - logs.mean()))
     return np.asarray(np.exp(logs.mean() + (features(at) - centre) @ slopes))
