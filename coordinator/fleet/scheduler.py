@@ -15,7 +15,7 @@ MOST_TRIES = 3
 class Task:
     id: str
     pool: str  # The hardware class.
-    group: Hashable  # Tasks of one group share a loaded variant.
+    group: Hashable  # Tasks of one group share a running variant.
     pinned: str = ""  # The only slot that may run it.
 
 
@@ -47,7 +47,7 @@ class Submitted:
 @dataclass(frozen=True)
 class Ready:
     slot: str
-    # It may take from a variant that another slot has loaded, if this many of its tasks wait. None is never.
+    # It may take from a variant that another slot runs, if this many of its tasks wait. None is never.
     fewest_to_split: int | None = None
 
 
@@ -92,7 +92,7 @@ Instruction = Start | Accept | GiveUp
 @dataclass
 class _Slot:
     pool: str
-    loaded: Hashable = None
+    group: Hashable = None  # Of its last task, whose variant it has running.
     running: Start | None = None
     barred: bool = False
     pinned: list[Task] = field(default_factory=list)
@@ -150,17 +150,17 @@ class Scheduler:
         if task is None:
             return []
         self._dequeue(task)
-        slot.loaded, slot.running = task.group, Start(name, task, next(self._attempts))
+        slot.group, slot.running = task.group, Start(name, task, next(self._attempts))
         return [slot.running]
 
     def _choose(self, name: str, fewest_to_split: int | None) -> Task | None:
         slot = self._slots[name]
         if not (groups := self._queues[slot.pool]):
             return None
-        claimed = [other.loaded for other in self._slots.values() if other.pool == slot.pool and not other.barred]
-        own = groups.get(slot.loaded, [])
+        claimed = [other.group for other in self._slots.values() if other.pool == slot.pool and not other.barred]
+        own = groups.get(slot.group, [])
         # Heavy loads come last and take longest. Where slots share a variant, they must not be left till last.
-        if task := self._first_fit(own[::-1] if claimed.count(slot.loaded) > 1 else own, name):
+        if task := self._first_fit(own[::-1] if claimed.count(slot.group) > 1 else own, name):
             return task
         taken = set(claimed)
         queues = [tasks for group, tasks in groups.items() if group not in taken]
@@ -187,7 +187,7 @@ class Scheduler:
             return []
         slot.running = None
         if worth_retrying:
-            slot.loaded = None
+            slot.group = None
             return self._try_again(start, blame=True)
         self._close(start.task)
         return [Accept(start.task)]

@@ -297,6 +297,7 @@ class Campaign:
             asked_for_sample=True,
             asked_for_fresh_prompts=True,
             counts_aborts=True,
+            has_latecomer=True,
             stretches=self.study.stretches(proposal.point),
         )
         self._journal.save([measurement])
@@ -312,6 +313,10 @@ class Campaign:
             return "took input rows from the top of the file alone"
         if self.study.sweep.engine != TRITON and not measurement.counts_aborts:
             return "may have counted aborted streams as answers"
+        models = self._journal.contents.variants[measurement.variant].variant.models
+        has_delay = any(model.delay_us and model.batch_limit > 1 for model in models)
+        if has_delay and any(one.concurrency > 1 for one in measurement.demands) and not measurement.has_latecomer:
+            return "may have had clients that a queue delay kept in step"
         return ""
 
     def _is_usable(self, proposal: Proposal, measurement: Measurement) -> bool:

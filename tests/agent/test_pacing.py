@@ -38,7 +38,7 @@ def test_a_hold_starts_its_clients_anew_where_they_can_fall_into_patterns():
     def run_s(instances, batch, latency_s=0.05):
         return hold_run_s(10, latency_s, Load("m", 1, 32), Capacity(instances, batch, False))
 
-    assert run_s(3, 16) == 2.5
+    assert run_s(3, 16) == 10 / 6
     assert run_s(1, 16) == run_s(3, 1) == run_s(3, 16, latency_s=2) == 10
 
 
@@ -70,3 +70,11 @@ def test_no_name_or_value_becomes_an_argument():
 def test_perf_analyzers_messages_are_told_apart(line, kind):
     failure = failures.diagnose("other", "It failed.", ["*** Measurement Settings ***", line]).failure
     assert failure.kind == kind and failure.hint and len(failure.log) == 1
+
+
+def test_only_batched_clients_under_a_queue_delay_can_stay_in_step():
+    def may_lock_step(batch, clients, has_delay):
+        return Capacity(2, batch, False, has_delay=has_delay).may_lock_step(Load("m", 1, clients))
+
+    assert may_lock_step(32, 64, True)
+    assert not (may_lock_step(32, 64, False) or may_lock_step(1, 64, True) or may_lock_step(32, 1, True))

@@ -11,8 +11,6 @@ import pytest
 
 import bench_surfaces
 from replay import Surface, goal_of, replay
-from tritune.coordinator.search.samplers.sampler import Sampler
-from tritune.coordinator.plan.stages import SAMPLERS
 from tritune.common.metrics import METRICS
 from tritune.common.outcome import Failure
 from tritune.common.points import (
@@ -30,12 +28,13 @@ from tritune.common.points import (
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.ranges import doubling, fine_steps
 from tritune.coordinator.engines.member import Member
-from tritune.coordinator.plan.stages import proposer_of
+from tritune.coordinator.plan.stages import SAMPLERS, proposer_of
 from tritune.coordinator.ranking.estimates import estimates
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.search.samplers.sampler import Sampler
 from tritune.coordinator.search.space import Entry, Space
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.models import sleeper, write_model
+from tests.support.models import STAGED, sleeper, write_model
 from tests.support.processes import wait_for
 from tests.support.user import ONE_POINT
 
@@ -208,3 +208,12 @@ def test_mig_instances_are_slots_with_their_own_cores_and_only_memory(user, gpus
     rows = user.rows("metrics-model-gpu.csv")
     assert {row["GPU UUID"]: float(row["GPU Memory Usage (MB)"]) for row in rows} == instances
     assert {row["GPU Utilization (%)"] + row["GPU Power Usage (W)"] for row in rows} == {""}
+
+
+@pytest.mark.parametrize("data", ["FP32", "FP16"], ids=["perf_analyzer", "our client"])
+def test_clients_that_a_queue_delay_would_keep_in_step_are_measured_out_of_step(user, data):
+    """In step, two full batches would take turns on the device and serve 800 a second, until any client is late."""
+    delay = "dynamic_batching { max_queue_delay_microseconds: 16000 }"
+    sleeper(user.models, batch=32, count=2, extra=delay, data=data, **STAGED)
+    user.profile(**ONE_POINT, concurrency=64, confirm=1, min_duration=2, slow_host_tolerance=0)
+    assert user.best()["metrics"]["perf_throughput"] < 760

@@ -73,7 +73,11 @@ def work_out(config, load, hardware, slowdown=1.0, watts=200.0):
         Trace(gpu.uuid, tag, seconds, (value,) * 12) for gpu in hardware.gpus for tag, value in readings.items()
     )
     return Outcome(
-        loads=(LoadResult(load.model, metrics | {"perf_client_response_wait": mean}, 500),),
+        loads=(
+            LoadResult(
+                load.model, metrics | {"perf_client_response_wait": mean}, 500, seconds=500 / metrics["perf_throughput"]
+            ),
+        ),
         gpus=tuple(
             GpuReading(gpu.uuid, readings | {"gpu_free_memory": 16000 - memory, "gpu_total_memory": 16000})
             for gpu in hardware.gpus

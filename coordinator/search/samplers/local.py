@@ -47,8 +47,14 @@ class LocalSampler(Sampler):
     def _most_variants(self) -> int:
         members = self.space.members
         values = sum(len(values_to_try(setting)) for member in members for setting in member.settings)
-        own = sum(len(one.variants) if one.written else _VARIANTS_PER_MODEL * one.is_automatic for one in members)
-        return max(own, 1) + _VARIANTS_PER_VALUE * values + len(self.space.gpu_counts) + len(self.space.entries)
+        written = sum(len(one.variants) for one in members if one.written)
+        automatic = sum(_VARIANTS_PER_MODEL for one in members if one.is_automatic)
+        return (
+            max(written + automatic, 1)
+            + _VARIANTS_PER_VALUE * values
+            + len(self.space.gpu_counts)
+            + len(self.space.entries)
+        )
 
 
 class _Place(NamedTuple):

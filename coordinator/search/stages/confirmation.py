@@ -94,7 +94,7 @@ class Confirmation(Stage):
         verdict, clock = context.verdict, context.clock
         failed = sum(row.held_s > 0 and row.standing in (Standing.FAILS, Standing.DOUBTFUL) for row in verdict.rows)
         is_last_chance = clock.seconds_left < 2 * (self._hold_s(None) + clock.repeat_s) and not self.confirmed(verdict)
-        if not (doublings := failed + 2 * is_last_chance):
+        if not (doublings := failed + (2 if is_last_chance else 0)):
             return context
         caution = min(_FIRST_CAUTION * 2 ** (doublings - 1), _MOST_CAUTION)
         return replace(context, problem=replace(context.problem, caution=caution))
@@ -168,10 +168,13 @@ class Confirmation(Stage):
         history, clock = context.history, context.clock
         if (row := self._to_hold(context)) is None:
             return []
-        # Where starts are slow, the repeats share one. The winner must be seen on a second.
-        # Where readings scatter, a third makes the winner's intervals far narrower.
-        scatters = not self.given_repeats and finalists.scatter(context.problem.goal, history) > TIE
-        repeats = 1 if is_hurried else self.repeats + (history.has_slow_starts or scatters)
+        repeats = self.repeats
+        if is_hurried:
+            repeats = 1
+        elif history.has_slow_starts:  # The repeats have shared one start, and the winner must be seen on a second.
+            repeats += 1
+        elif not self.given_repeats and finalists.scatter(context.problem.goal, history) > TIE:
+            repeats += 1  # A third makes its intervals far narrower.
         if not row.held_s and (proposals := _repeats(history, [row.point], repeats)):
             return proposals[:1]
         return self.hold.next_step(history, row, clock.seconds_left - clock.repeat_s / 2)

@@ -66,7 +66,7 @@ def other_loads(context: Context) -> list[Newcomer]:
 def safest_of_the_doubted(context: Context, best: Estimate | None) -> list[Newcomer]:
     """Returns the point with most to spare, among the untested that look far better than the best that has held.
 
-    One finalist's letdown casts doubt on all first readings, which must not hand the win to a much slower point.
+    One finalist that falls short casts doubt on all first readings, which must not hand the win to a much slower point.
     """
     suspects, bar = crashes.suspects(context.history), best.score + _FAR_BETTER if best else -math.inf
     rows = [
@@ -82,7 +82,7 @@ def safest_of_the_doubted(context: Context, best: Estimate | None) -> list[Newco
 def is_holding(context: Context, row: Estimate) -> bool:
     """Returns whether a point may yet be confirmed at its load."""
     problem = context.problem
-    if not row.repeats:  # Other points' letdowns may have put it in doubt, but only its own readings can refute it.
+    if not row.repeats:  # Other points' repeats may have put it in doubt, but only its own readings can refute it.
         return row.passes and not row.broke and problem.strain(row.expected) <= 1
     is_cautious_enough = bool(row.held_s) or not problem.caution or problem.strain(row.expected) <= 1
     return row.standing == Standing.SOUND and is_cautious_enough
