@@ -67,7 +67,7 @@ def test_a_model_that_wears_out_has_crashed_and_a_rejected_first_row_ends_no_swe
     sleeper(user.models, own_ms=10, fail_after=450, rejects=7)
     (user.folder / "rows.json").write_text(json.dumps({"data": [{"IN": [7] * 4}, *[{"IN": [0] * 4}] * 999]}))
     output = user.profile(**ONE_POINT, **HELD | {"min_duration": 6}, perf_analyzer_flags={"input-data": "rows.json"})
-    assert "No config is safe to deploy" in output and not user.best()["confirmed"]
+    assert "No config is safe to deploy" in output and user.best() is None
     assert "run out of sheep" in warnings(user)["crashes"]
 
 
