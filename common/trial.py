@@ -1,5 +1,6 @@
 """A trial: the model configs to serve, and the loads to put on them."""
 
+import enum
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, field
@@ -20,6 +21,20 @@ class Docker(Struct, frozen=True):
     labels: dict[str, str] = field(default_factory=dict)
     shm_size: str = ""
     arguments_json: str = "{}"
+
+
+class EngineTraits(Struct, frozen=True):
+    """Holds all that an agent must know of an engine with OpenAI's API. None of it goes into a measurement's key."""
+
+    title: str = ""  # Empty where the engine is unknown.
+    environment: dict[str, str] = field(default_factory=dict)  # Variables that it gets unless the user sets them.
+    version_command: tuple[str, ...] = ()
+    version_pattern: str = ""  # Its last group that matches is the version.
+    ready_path: str = ""  # It answers 200 here once it is ready. If empty: anything but 503, at /health or /v1/models.
+    model_name: str = ""  # The model to ask for, where the server may have others too.
+    ends_answers_freely: bool = False  # No field of a request holds an answer to its length.
+    errors: dict[str, str] = field(default_factory=dict)  # By cause: a pattern of the engine's own words for it.
+    hints: dict[str, str] = field(default_factory=dict)  # By cause: advice in place of the usual.
 
 
 class Server(Struct, frozen=True):
@@ -46,6 +61,7 @@ class Server(Struct, frozen=True):
     command: tuple[str, ...] = ()
     model_path: str = ""  # Within the model's files, where those were sent.
     key_variable: str = ""  # The agent's environment variable that holds an API key.
+    traits: EngineTraits = field(default_factory=EngineTraits)
 
     @property
     def is_remote(self) -> bool:
@@ -117,11 +133,19 @@ class Bar(Struct, frozen=True):
         return value > self.bound if self.is_max else value < self.bound
 
 
-class Trial(Struct, frozen=True):
-    """Describes one piece of work for an agent.
+class Purpose(enum.Enum):
+    """Why a trial is run, which decides how long and how carefully the agent measures."""
 
-    A trial that has no loads is an inspection. It reads the idle server, and the configs as Triton completes them.
-    """
+    INSPECT = "inspect"  # Read the idle server, and the configs as Triton completes them.
+    SEARCH = "search"  # A short reading, good enough to choose the next point by.
+    REPEAT = "repeat"  # A longer one, which keeps each request's time.
+    HOLD = "hold"  # Keep the load on for `hold_s`, and watch for what changes over time.
+    CONTROL = "control"  # Only the mean latency is wanted, to within a tenth or so.
+    CHECK = "check"  # Collect `outputs`. The loads only say what to send.
+
+
+class Trial(Struct, frozen=True):
+    """Describes one piece of work for an agent."""
 
     models: tuple[ModelSetup, ...]  # Members before the models that call them.
     loads: tuple[Load, ...] = ()
@@ -129,20 +153,14 @@ class Trial(Struct, frozen=True):
     server: Server = field(default_factory=Server)
     settings: Settings = field(default_factory=Settings)
     gpu_count: int = 0  # 0 for all of the slot's.
-    repeat: bool = False  # Load afresh, and measure long enough for the percentiles.
-    rough: bool = False  # Only the mean latency is wanted, to within a tenth or so.
-    hold_s: float = 0.0  # Keep the load on for this long.
+    purpose: Purpose = Purpose.SEARCH
+    fresh: bool = False  # Start the server anew, even if it runs this variant.
+    hold_s: float = 0.0
     draw: int = 0  # Chooses the order of the input rows. Points that are compared get the same.
     fill_batch: bool = False  # Afterwards, see whether the server lives through a batch of its largest size.
-    outputs: tuple[OutputRequest, ...] = ()  # With these, outputs are collected, and the loads only say what to send.
+    outputs: tuple[OutputRequest, ...] = ()
     beside: tuple[str, ...] = ()  # The trees of what the models use in the repository, and in each folder above it.
-    keeps_server: bool = False  # A repeat does without its fresh load, if the variant is loaded.
-    brief: bool = False  # A repeat is no longer than a first reading.
     bars: tuple[Bar, ...] = ()  # A reading whose first run misses one of these gets no second.
-
-    @property
-    def wants_long_span(self) -> bool:
-        return self.repeat and not (self.rough or self.brief)
 
 
 def flag_values(flags: Iterable[Flag], name: str) -> list[str]:

@@ -18,6 +18,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -449,6 +454,113 @@ class Docker(_message.Message):
 Global___Docker: _TypeAlias = Docker  # noqa: Y015
 
 @_typing.final
+class EngineTraits(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvironmentEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ErrorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class HintsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TITLE_FIELD_NUMBER: _builtins.int
+    ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    VERSION_COMMAND_FIELD_NUMBER: _builtins.int
+    VERSION_PATTERN_FIELD_NUMBER: _builtins.int
+    READY_PATH_FIELD_NUMBER: _builtins.int
+    MODEL_NAME_FIELD_NUMBER: _builtins.int
+    ENDS_ANSWERS_FREELY_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    HINTS_FIELD_NUMBER: _builtins.int
+    title: _builtins.str
+    version_pattern: _builtins.str
+    ready_path: _builtins.str
+    model_name: _builtins.str
+    ends_answers_freely: _builtins.bool
+    @_builtins.property
+    def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def version_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def errors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def hints(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        title: _builtins.str = ...,
+        environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        version_command: _abc.Iterable[_builtins.str] | None = ...,
+        version_pattern: _builtins.str = ...,
+        ready_path: _builtins.str = ...,
+        model_name: _builtins.str = ...,
+        ends_answers_freely: _builtins.bool = ...,
+        errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        hints: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends_answers_freely", b"ends_answers_freely", "environment", b"environment", "errors", b"errors", "hints", b"hints", "model_name", b"model_name", "ready_path", b"ready_path", "title", b"title", "version_command", b"version_command", "version_pattern", b"version_pattern"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EngineTraits: _TypeAlias = EngineTraits  # noqa: Y015
+
+@_typing.final
 class Server(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -491,6 +603,7 @@ class Server(_message.Message):
     COMMAND_FIELD_NUMBER: _builtins.int
     MODEL_PATH_FIELD_NUMBER: _builtins.int
     KEY_VARIABLE_FIELD_NUMBER: _builtins.int
+    TRAITS_FIELD_NUMBER: _builtins.int
     launch_mode: _builtins.str
     protocol: _builtins.str
     triton_path: _builtins.str
@@ -516,6 +629,8 @@ class Server(_message.Message):
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def traits(self) -> Global___EngineTraits: ...
     def __init__(
         self,
         *,
@@ -538,10 +653,11 @@ class Server(_message.Message):
         command: _abc.Iterable[_builtins.str] | None = ...,
         model_path: _builtins.str = ...,
         key_variable: _builtins.str = ...,
+        traits: Global___EngineTraits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["docker", b"docker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["docker", b"docker", "traits", b"traits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "command", b"command", "docker", b"docker", "endpoint", b"endpoint", "engine", b"engine", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "key_variable", b"key_variable", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "model_path", b"model_path", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "triton_path", b"triton_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "command", b"command", "docker", b"docker", "endpoint", b"endpoint", "engine", b"engine", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "key_variable", b"key_variable", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "model_path", b"model_path", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "traits", b"traits", "triton_path", b"triton_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -757,15 +873,39 @@ class Trial(_message.Message):
     KEEPS_SERVER_FIELD_NUMBER: _builtins.int
     BRIEF_FIELD_NUMBER: _builtins.int
     BARS_FIELD_NUMBER: _builtins.int
+    PURPOSE_FIELD_NUMBER: _builtins.int
+    FRESH_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
-    repeat: _builtins.bool
-    rough: _builtins.bool
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def repeat(self) -> _builtins.bool: ...
+    @repeat.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def repeat(self, value: _builtins.bool) -> None: ...
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def rough(self) -> _builtins.bool: ...
+    @rough.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def rough(self, value: _builtins.bool) -> None: ...
     hold_s: _builtins.float
     draw: _builtins.int
     fill_batch: _builtins.bool
-    keeps_server: _builtins.bool
-    brief: _builtins.bool
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def keeps_server(self) -> _builtins.bool: ...
+    @keeps_server.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def keeps_server(self, value: _builtins.bool) -> None: ...
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def brief(self) -> _builtins.bool: ...
+    @brief.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def brief(self, value: _builtins.bool) -> None: ...
+    purpose: _builtins.str
+    fresh: _builtins.bool
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSetup]: ...
     @_builtins.property
@@ -799,10 +939,12 @@ class Trial(_message.Message):
         keeps_server: _builtins.bool = ...,
         brief: _builtins.bool = ...,
         bars: _abc.Iterable[Global___Bar] | None = ...,
+        purpose: _builtins.str = ...,
+        fresh: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars", b"bars", "beside", b"beside", "brief", b"brief", "draw", b"draw", "fill_batch", b"fill_batch", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars", b"bars", "beside", b"beside", "brief", b"brief", "draw", b"draw", "fill_batch", b"fill_batch", "fresh", b"fresh", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "purpose", b"purpose", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1191,15 +1333,25 @@ class Failure(_message.Message):
     SERVER_DIED_FIELD_NUMBER: _builtins.int
     STAYS_BROKEN_FIELD_NUMBER: _builtins.int
     FLAG_FIELD_NUMBER: _builtins.int
-    IS_UNEXPLAINED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     message: _builtins.str
     hint: _builtins.str
     whole_variant: _builtins.bool
-    server_died: _builtins.bool
-    stays_broken: _builtins.bool
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def server_died(self) -> _builtins.bool: ...
+    @server_died.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def server_died(self, value: _builtins.bool) -> None: ...
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def stays_broken(self) -> _builtins.bool: ...
+    @stays_broken.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def stays_broken(self, value: _builtins.bool) -> None: ...
     flag: _builtins.str
-    is_unexplained: _builtins.bool
+    cause: _builtins.str
     @_builtins.property
     def log(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -1213,11 +1365,11 @@ class Failure(_message.Message):
         server_died: _builtins.bool = ...,
         stays_broken: _builtins.bool = ...,
         flag: _builtins.str = ...,
-        is_unexplained: _builtins.bool = ...,
+        cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "hint", b"hint", "is_unexplained", b"is_unexplained", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "flag", b"flag", "hint", b"hint", "kind", b"kind", "log", b"log", "message", b"message", "server_died", b"server_died", "stays_broken", b"stays_broken", "whole_variant", b"whole_variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1389,6 +1541,7 @@ class LoadResult(_message.Message):
     REQUEST_DELAY_MS_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_DELAY_MS_FIELD_NUMBER: _builtins.int
     LONGEST_ANSWER_FIELD_NUMBER: _builtins.int
+    RUN_LATENCIES_MS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1424,6 +1577,8 @@ class LoadResult(_message.Message):
     def rows_sent(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowsSent]: ...
     @_builtins.property
     def longest_prompt(self) -> Global___LongestPrompt: ...
+    @_builtins.property
+    def run_latencies_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
@@ -1457,10 +1612,11 @@ class LoadResult(_message.Message):
         request_delay_ms: _builtins.float = ...,
         first_token_delay_ms: _builtins.float = ...,
         longest_answer: _builtins.int = ...,
+        run_latencies_ms: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["longest_prompt", b"longest_prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "completed_rate", b"completed_rate", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "first_token_delay_ms", b"first_token_delay_ms", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "longest_answer", b"longest_answer", "longest_prompt", b"longest_prompt", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "prompt_words", b"prompt_words", "request_delay_ms", b"request_delay_ms", "requests", b"requests", "rows_sent", b"rows_sent", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls", "worker_busy", b"worker_busy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "completed_rate", b"completed_rate", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "first_token_delay_ms", b"first_token_delay_ms", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "longest_answer", b"longest_answer", "longest_prompt", b"longest_prompt", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "prompt_words", b"prompt_words", "request_delay_ms", b"request_delay_ms", "requests", b"requests", "rows_sent", b"rows_sent", "run_latencies_ms", b"run_latencies_ms", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls", "worker_busy", b"worker_busy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,24 +1,31 @@
 """The search for engines, replayed on made-up tables. The target is 0.97 of the best in at most 15 starts.
 
-python scripts/bench_engine_search.py [--first-seed N] [--seeds N] [--agents N]
+python scripts/bench_engine_search.py [--first-seed N] [--seeds N] [--agents N] [--baseline NAME]
 """
 
 import argparse
 import functools
 from statistics import fmean
 
+from engine_baselines import BASELINES
+
 from engine_surface import EngineSurface, Padded, Paged, Slotted
-from replay import replay
+from replay import Run, replay
+from tritune.coordinator.plan.stages import SAMPLERS
 from tritune.coordinator.ranking.goal import Goal
 
 NOISE, START_S, READING_S = 0.02, 120, 10
 
 
-def sweep(surface: EngineSurface, goal: Goal, agents: int = 1) -> tuple[float, int, int]:
-    """Returns the share of the best, and the numbers of starts and of readings."""
+def replayed(surface: EngineSurface, goal: Goal, agents: int = 1) -> Run:
     read = functools.partial(surface.read, noise=NOISE)
     options = surface.options.profile_models["m"]
-    run = replay(surface.space, goal, read, agents, lambda *_: READING_S, options, surface.hardware, load_s=START_S)
+    return replay(surface.space, goal, read, agents, lambda *_: READING_S, options, surface.hardware, load_s=START_S)
+
+
+def sweep(surface: EngineSurface, goal: Goal, agents: int = 1) -> tuple[float, int, int]:
+    """Returns the share of the best, and the numbers of starts and of readings."""
+    run = replayed(surface, goal, agents)
     return surface.share(goal, run.pick), run.loads, sum(len(one.readings) for one in run.history.records.values())
 
 
@@ -36,7 +43,10 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=1000, help="the search was tuned on those below 100")
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--agents", type=int, default=1)
+    parser.add_argument("--baseline", choices=BASELINES, help="another way to choose the configs")
     given = parser.parse_args()
+    if given.baseline:
+        SAMPLERS["quick"] = BASELINES[given.baseline]
     everything = []
     for kind in (Paged, Slotted, Padded):
         surfaces = [kind(seed) for seed in range(given.first_seed, given.first_seed + given.seeds)]

@@ -10,15 +10,18 @@ from typing import Any
 import harness
 import machine
 from simulated_host import SimulatedHost, Unruly
+from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
 from tritune.common.outcome import Outcome
 from tritune.coordinator.checkpoint.contents import Contents, Journal
 from tritune.coordinator.config.load import load
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE
-from tritune.coordinator.plan.subject import subjects
-from tritune.coordinator.report import summary_json
-from tritune.coordinator.report.results import Result, gather
+from tritune.coordinator.plan.subjects import subjects
+from tritune.coordinator.report.analysis.answer import Analysis
+from tritune.coordinator.report.analysis.gather import gather
+from tritune.coordinator.report.analysis.result import Result
+from tritune.coordinator.report.render.json import Tally, as_values
 from tritune.coordinator.sweep import events
 from tritune.coordinator.sweep.study import SubjectStudy
 
@@ -34,12 +37,13 @@ class Swept:
     @property
     def summary(self) -> dict[str, Any]:
         """The first model's part of summary.json."""
-        document = summary_json.document(self.results[:1], self.options, summary_json.Tally())
+        document = as_values([Analysis(self.results[0], self.options)], Tally())
         return document["models"][self.results[0].sweep.subject]
 
     @property
     def winning_config(self) -> ModelConfig:
-        return self.results[0].configs(self.results[0].rankings[0].featured.point.variant)[0]
+        result = self.results[0]
+        return model_config.parse(result.configs.of(result.rankings[0].featured.point.variant)[0].text)
 
 
 def sweep(
@@ -65,7 +69,7 @@ def sweep(
             study.subject.hash_files()
 
     def answer(start: events.StartTrial, now: float) -> Outcome:
-        trial, _ = start.study.trial(start, machine.HARDWARE)
+        trial, _ = next(one for one in studies if one.name == start.subject).trial(start, machine.HARDWARE)
         return hosts[start.slot].run(trial, now)
 
     log = machine.drive(studies, journal, answer, len(hosts), options.time_budget, surprises=surprises, watch=watch)

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct, field
 
 from tritune.common.digest import digest
+from tritune.common.engines import CONFIG_FILE
 from tritune.common.hardware import Hardware
-from tritune.common.model_config import CONFIG_FILE
 from tritune.common.outcome import Evidence, Failure, Outcome
 from tritune.common.points import Demand, Variant
 from tritune.common.settings import Change, Setting
@@ -19,6 +19,8 @@ from tritune.common.trial import Flag
 from tritune.coordinator.config.invocation import Invocation
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.outputs import Check
+
+IMPORTED = "imported"  # The launch mode of a sweep that Model Analyzer measured.
 
 
 class _Record(Struct, frozen=True, tag_field="type", gc=False):
@@ -142,6 +144,7 @@ class Measurement(_Record, frozen=True, tag="measurement"):
     stretches: tuple[tuple[Stretch, ...], ...] = ()  # For each entry, what was replayed of its request log.
     asked_for_fresh_prompts: bool = False  # Earlier releases sent the same ones again, which a cache may answer.
     counts_aborts: bool = False  # 0.2.0 took a stream that an engine gave up for a whole answer.
+    has_latecomer: bool = False  # Up to 0.2.0 all clients started together, and a queue delay could keep them so.
 
     @property
     def evidence(self) -> Evidence:

@@ -9,20 +9,24 @@ from pathlib import Path
 
 from tritune.common import signals
 from tritune.common.errors import InputError, RunError
-from tritune.coordinator.checkpoint import log, peer
+from tritune.coordinator.checkpoint import log
 from tritune.coordinator.checkpoint.contents import Checkpoint
+from tritune.coordinator.checkpoint.model_analyzer import reader
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.commands.dry_run import show_plan
 from tritune.coordinator.commands.options import read_options
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.fleet.fleet import read_key
-from tritune.coordinator.plan import installed_backends, server_writes
-from tritune.coordinator.plan.plan import Plan
-from tritune.coordinator.plan.subject import Subject, subjects
-from tritune.coordinator.report import decision, export, repositories
-from tritune.coordinator.report.results import Result, gather
-from tritune.coordinator.report.summary_json import Tally
+from tritune.coordinator.plan import server_writes
+from tritune.coordinator.plan.subject import Subject
+from tritune.coordinator.plan.subjects import plan_for, subjects
+from tritune.coordinator.report.analysis import decision
+from tritune.coordinator.report.analysis.gather import gather
+from tritune.coordinator.report.analysis.result import Result
+from tritune.coordinator.report.export import files, repositories
+from tritune.coordinator.report.render.formats import load_renderers
+from tritune.coordinator.report.render.json import Tally
 from tritune.coordinator.sweep.capacity import CapacityCampaign
 from tritune.coordinator.sweep.progress import Progress
 from tritune.coordinator.sweep.runner import Runner
@@ -53,12 +57,12 @@ def prepare(options: Options, terminal: Terminal) -> list[Subject]:
     read_key(options)
     found = subjects(options, terminal.warn)
     # The sweep makes its own plans, once Triton has completed the configs.
-    plans = [Plan(subject, None, terminal.warn) for subject in found]
-    repositories.check_output_repository(options, [name for subject in found for name in subject.parts])
+    plans = [plan_for(subject, None, terminal.warn) for subject in found]
+    repositories.check_output_repository(options, [name for subject in found for name in subject.models])
     if options.dry_run:
         show_plan(options, plans, terminal)
         for subject in found:
-            installed_backends.check(subject)
+            subject.check_installed()
     else:
         for subject in found:
             subject.hash_files()
@@ -70,7 +74,7 @@ def sweep(
 ) -> tuple[list[Sweep], Tally]:
     """Measures until all is done or `stop` is set, and writes the results. It then raises what cut it short."""
     folder = Path(options.checkpoint_directory)
-    if not (folder / log.FILE_NAME).exists() and (theirs := peer.latest_in(folder)):
+    if not (folder / log.FILE_NAME).exists() and (theirs := reader.latest_in(folder)):
         terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
     with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
         with server_writes.watching([subject.server_writes for subject in found]):
@@ -86,7 +90,7 @@ def _finish(
 ) -> None:
     if not isinstance(error, InputError):
         try:
-            export.write_all(results, options, terminal, tally)
+            files.write_all(results, options, terminal, tally)
         except KeyboardInterrupt as interrupt:
             error = interrupt
         except OSError:
@@ -109,7 +113,7 @@ async def _measure(
     running = asyncio.create_task(runner.run())
     loop = asyncio.get_running_loop()
     if not (options.skip_summary_reports and options.skip_detailed_reports):
-        loop.run_in_executor(None, export.load_renderer)  # While the agents start.
+        loop.run_in_executor(None, load_renderers)  # While the agents start.
     with signals.handling(lambda: loop.call_soon_threadsafe(running.cancel)), progress.showing():
         while not (stop.is_set() or running.done()):
             await asyncio.wait([running], timeout=_STOP_CHECK_S)

@@ -1,8 +1,9 @@
-"""The audit: holds what each reading claims against what really happened. What fails it cannot win, or be a capacity.
+"""The audit: checks what each reading claims against what really happened.
 
-Every reading passes through here, whatever the engine and the kind of load: `checked` as it is read, and `compared`
-as it joins a history. The outputs have a check of their own in outputs.py, as it needs requests of its own. And a
-reading of other files is never found, as the hashes of the files are a part of its key.
+A reading that fails it cannot win, or be a capacity. Every reading passes through here, whatever the engine and the
+kind of load: `checked` as it is read, and `compared` as it joins a history. The outputs have a check of their own in
+outputs.py, as it needs requests of its own. And a reading of other files is never found, as the hashes of the files are
+a part of its key.
 """
 
 import math
@@ -59,7 +60,7 @@ def compared(own: Readings, of_reference: Readings) -> dict[tuple[Point, int], R
         sheds_load = _sheds_load(list(by_point[point].values()), lighter)
         for repeat, reading in by_point[point].items():
             if failure := _did_less(reading, standard, lighter):
-                reading = Reading(failure=failure, load_s=reading.load_s)
+                reading = Reading(failure=failure, start_s=reading.start_s)
             audited[point, repeat] = replace(reading, overloaded=True) if sheds_load else reading
     return audited
 
@@ -90,10 +91,9 @@ def _as_completed(load: LoadResult, demand: Demand) -> LoadResult:
     An open loop claims the rate that was asked for. For a log that is its peak times the speed-up, though a large
     speed-up shrinks that peak to milliseconds.
     """
-    if not (demand.arrivals and load.requests and load.seconds):
+    if not (demand.arrivals and load.completed_rate):
         return load
-    completed = load.completed_rate or load.requests / load.seconds  # Readings of 0.2.0 have only the counts.
-    share = completed * demand.batch_size / load.metrics[THROUGHPUT]
+    share = load.completed_rate * demand.batch_size / load.metrics[THROUGHPUT]
     if share > 1 - _WINDOW_EDGE:
         return load
     rates = {tag: share * load.metrics[tag] for tag in (THROUGHPUT, TOKEN_THROUGHPUT) if tag in load.metrics}

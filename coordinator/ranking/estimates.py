@@ -16,6 +16,7 @@ from tritune.common.points import FIRST_HOLD, POISSON, Point, Variant
 from tritune.coordinator.ranking import averages, bounds, crashes, trends
 from tritune.coordinator.ranking.goal import Goal, Limit
 from tritune.coordinator.ranking.history import History, Record
+from tritune.coordinator.ranking.margin import keeps_margins
 from tritune.coordinator.ranking.pooling import Interval, Pool
 from tritune.coordinator.ranking.proof import LONGEST_HOLD_S, Proof, counted_tail, prove
 from tritune.coordinator.ranking.reading import RARE_ERRORS
@@ -23,15 +24,17 @@ from tritune.coordinator.ranking.saturation import ceiling, saturation, served
 from tritune.coordinator.ranking.stalls import Stalls, find_stalls
 from tritune.coordinator.ranking.trends import Rise
 
-_LEAST_LUCK = 0.05  # What one reading must have over a repeated figure to count as better.
-_MARGIN_AFTER_REPEATS = 0.75  # Of what a first reading under Poisson arrivals must have to spare.
-_FEWEST_LETDOWNS = 6
+_LEAST_DISCOUNT = 0.05  # What one reading must have over a repeated figure to count as better.
+_REPEATABLE = 0.05  # A point whose runs may differ by more is ranked by its worst one.
+_FEWEST_FALSE_PASSES = 6
 _FEWEST_ATTEMPTS = 100
 _LONGEST_OUTLASTING_S = 0.9 * LONGEST_HOLD_S  # Outlasting a crash must still fit into the longest hold.
 _LEAST_THROUGHPUT = 1e-9  # Keeps a point without throughput from dividing by zero.
 
 
 class Standing(enum.IntEnum):
+    """How far a point can be relied on. A higher standing ranks first, whatever the scores."""
+
     FAILS = 0  # It breaks a limit, is overloaded, or failed when it was repeated.
     CRASHES = 1
     DOUBTFUL = 2  # It passes, but without the margin, or with evidence against it.
@@ -39,17 +42,18 @@ class Standing(enum.IntEnum):
 
 
 class Estimate(Struct, frozen=True, gc=False):
+    """One point's figures from all its readings, with their intervals and its standing under a goal."""
+
     point: Point
     figures: tuple[dict[str, float], ...]
     intervals: tuple[dict[str, Interval], ...]  # Where a later run's figures are likely to lie.
-    own_intervals: tuple[dict[str, Interval], ...]  # The doubt of these readings alone.
     score: float = 0.0
     overloaded: bool = False
     passes: bool = False  # The figures keep the limits, also with the stalls that a long run would meet.
     standing: Standing = Standing.FAILS
     expected: tuple[dict[str, float], ...] = ()  # The figures with those stalls.
     score_error: float = 0.0
-    luck: float = 0.0  # What is taken off the score of a reading that was never repeated.
+    discount: float = 0.0  # What is taken off the score of a point whose figures a later run may not repeat.
     repeats: int = 0
     broke: bool = False  # A repeat or the hold failed, other than by a crash.
     held_s: float = 0.0  # On one server.
@@ -65,8 +69,9 @@ class Estimate(Struct, frozen=True, gc=False):
         return self.point.sustained(self.sustained)
 
     @property
-    def sober_score(self) -> float:
-        return self.score - self.luck
+    def adjusted_score(self) -> float:
+        """Returns the score by which points are ranked: less what a later run may not repeat."""
+        return self.score - self.discount
 
 
 def estimates(history: History, goal: Goal) -> list[Estimate]:
@@ -78,12 +83,12 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
         if record.is_ranked and any(not reading.failure for reading in record.readings.values())
     )
     rows = [judge.estimate(point, record) for point, record in measured]
-    if judge.stalls.per_batch and _has_only_letdowns(history, goal, rows):
+    if judge.stalls.per_batch and _has_only_false_passes(history, goal, rows):
         judge.wary = True
         rows = [row if row.held_s else judge.estimate(row.point, history.records[row.point]) for row in rows]
     if any(row.repeats for row in rows):
         optimism = _Optimism.of(history, goal, rows)
-        rows = [row if row.repeats else optimism.sober(row, goal) for row in rows]
+        rows = [row if row.repeats else optimism.discounted(row, goal) for row in rows]
     suspect = crashes.suspects(history) | _unreliable(history, goal)
     if any(limit.is_max or limit.bound > 0 for _, limit in goal.output_limits()):
         suspect |= set(filter(history.outputs.is_provisional, history.by_variant))
@@ -95,6 +100,7 @@ def estimates(history: History, goal: Goal) -> list[Estimate]:
 
 
 def pools_of(history: History, point: Point, stalls: Stalls) -> list[Pool]:
+    """Returns a point's pooled readings, one pool for each model that takes requests."""
     good = history.records[point].counted
     loads = [one.loads[0] for one in good.values() if one.loads]
     of_stalls = (stalls.extra_ms, stalls.late_share(point, loads), stalls.reach(point, loads), stalls.pause_ms(point))
@@ -106,6 +112,8 @@ def pools_of(history: History, point: Point, stalls: Stalls) -> list[Pool]:
 
 @dataclass
 class _Judge:
+    """Makes the estimate of a point from its record."""
+
     history: History
     goal: Goal
     stalls: Stalls
@@ -128,13 +136,11 @@ class _Judge:
         if any(point.variant.configs == crashed.configs for crashed in self.history.crashes):
             standing = min(standing, Standing.CRASHES)
         empty: tuple[dict[str, Interval], ...] = ({},) * len(pools)
-        row = Estimate(point, figures, empty, empty, score, overloaded, passes, standing, expected, broke=broke)
+        row = Estimate(point, figures, empty, score, overloaded, passes, standing, expected, broke=broke)
         row = replace(row, sustained=tuple(map(fmean, zip(*(one.sustained for one in readings), strict=False))))
         if sum(failure.kind == FELL_BEHIND for failure in failures) > 1:  # The load generator cannot confirm this load.
             row = _doubt(row)
-        share = _MARGIN_AFTER_REPEATS if any(pools[0].readings) else 1.0
-        random = ((x, expected[i]) for i, x in goal.limits() if passes and point.demands[i].arrivals == POISSON)
-        if any(limit.spare(own[limit.tag]) < share * limit.random_margin(own) for limit, own in random):
+        if point.demands[0].arrivals == POISSON and not keeps_margins(goal, point, expected):
             row = _doubt(row)
         if any(pools[0].readings):
             return self._repeated(row, pools, record.held_s)
@@ -150,26 +156,26 @@ class _Judge:
         is_against = any(proof.is_against for proof in proofs) or any(one.overloaded for one in pools[0].counted)
         if pools[0].is_averaged:
             is_against |= any(averages.may_break(self.history, row.point, *limited) for limited in goal.limits())
-        if is_against or not goal.keeps_margins(row.expected):
+        if is_against or not keeps_margins(goal, row.point, row.expected):
             row = _doubt(row)
         rises = tuple((entry, rise) for entry, pool in enumerate(pools) for rise in trends.rises(pool.slices))
-        will_break = any(rise.goes_on and _bears_on(rise, limit) for _, rise in rises for _, limit in goal.limits())
+        will_break = any(rise.goes_on and _affects(rise, limit) for _, rise in rises for _, limit in goal.limits())
         throughput = sum(figures.get(THROUGHPUT, 0.0) for figures in row.figures)
         outlast_s = min(self.items_to_outlast / max(throughput, _LEAST_THROUGHPUT), _LONGEST_OUTLASTING_S) - held_s
         needs_s = max(outlast_s, *(proof.needs_s for proof in proofs))
-        given = [THROUGHPUT] * (row.point.is_open_loop and not row.overloaded)  # It is the rate that was sent.
+        # An open loop's throughput is the rate that was sent, so it has no interval.
+        given = [THROUGHPUT] if row.point.is_open_loop and not row.overloaded else []
         terms = ((pools[entry], tag, share) for entry, tag, share in goal.terms() if tag in pools[entry].figures)
-        own_intervals = tuple(
+        intervals = tuple(
             {tag: one for tag in pool.figures if tag not in given and (one := pool.interval(tag))} for pool in pools
         )
+        score_error = sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms)
+        worst_pattern = max((pool.worst_pattern for pool in pools if pool.pattern_error > _REPEATABLE), default=0.0)
         return replace(
             row,
-            intervals=tuple(
-                {tag: pool.for_a_later_run(tag, one) for tag, one in own.items()}
-                for pool, own in zip(pools, own_intervals, strict=True)
-            ),
-            own_intervals=own_intervals,
-            score_error=sum(abs(share) * pool.standard_error(tag) for pool, tag, share in terms),
+            intervals=intervals,
+            discount=worst_pattern,
+            score_error=0.0 if worst_pattern else score_error,  # Its worst run has settled that doubt already.
             repeats=max(1, sum(0 < repeat < FIRST_HOLD for repeat in readings)),
             held_s=held_s,
             needs_s=needs_s,
@@ -199,15 +205,16 @@ class _Optimism:
             values = ((first[entry].get(limit.tag), row.figures[entry].get(limit.tag)) for first, row in pairs)
             found = [after / before for before, after in values if before and after]
             ratios[entry, limit] = (max if limit.is_max else min)(1.0, median(found or [1.0]))
-            ratios[entry, limit] *= history.host_allowance ** ((1 if limit.is_max else -1) * bool(limit.margin))
-        return cls(max(_LEAST_LUCK, median(gaps or [0.0])), ratios)
+            if METRICS[limit.tag].is_timing:
+                ratios[entry, limit] *= history.host_allowance if limit.is_max else 1 / history.host_allowance
+        return cls(max(_LEAST_DISCOUNT, median(gaps or [0.0])), ratios)
 
-    def sober(self, row: Estimate, goal: Goal) -> Estimate:
-        keeps_margins = row.passes and all(
-            limit.spare(row.expected[entry][limit.tag] * self.ratios[entry, limit]) >= limit.margin
-            for entry, limit in goal.limits()
-        )
-        return replace(row if keeps_margins else _doubt(row), luck=self.score)
+    def discounted(self, row: Estimate, goal: Goal) -> Estimate:
+        """Returns a point that was never repeated, as it is likely to turn out."""
+        likely = [dict(figures) for figures in row.expected]
+        for (entry, limit), ratio in self.ratios.items() if row.passes else ():
+            likely[entry][limit.tag] = row.expected[entry][limit.tag] * ratio
+        return replace(row if keeps_margins(goal, row.point, likely) else _doubt(row), discount=self.score)
 
 
 def steady_ceiling(history: History, rows: Iterable[Estimate], point: Point) -> float:
@@ -235,19 +242,21 @@ def _is_too_fast(history: History, goal: Goal, rows: list[Estimate], point: Poin
     return saturated is not None and point.load > ceiling(goal, point, saturated)
 
 
-def _has_only_letdowns(history: History, goal: Goal, rows: list[Estimate]) -> bool:
+def _has_only_false_passes(history: History, goal: Goal, rows: list[Estimate]) -> bool:
     """Returns whether no hold has gone well, and many points broke a limit that their first readings had kept."""
     held = [row for row in rows if row.held_s]
     firsts = (history.first(row.point) for row in rows if row.repeats and not row.passes)
-    letdowns = sum(bool(first and first.figures and goal.passes(first.figures)) for first in firsts)
-    return bool(held) and letdowns >= _FEWEST_LETDOWNS and not any(row.standing == Standing.SOUND for row in held)
+    false_passes = sum(bool(first and first.figures and goal.passes(first.figures)) for first in firsts)
+    return (
+        bool(held) and false_passes >= _FEWEST_FALSE_PASSES and not any(row.standing == Standing.SOUND for row in held)
+    )
 
 
 def _doubt(row: Estimate) -> Estimate:
     return replace(row, standing=min(row.standing, Standing.DOUBTFUL), is_settled=False)
 
 
-def _bears_on(rise: Rise, limit: Limit) -> bool:
+def _affects(rise: Rise, limit: Limit) -> bool:
     risen, limited = METRICS[rise.tag], METRICS[limit.tag]
     return limited.is_timing if risen.is_timing else (limited.source, limited.unit) == (risen.source, risen.unit)
 

@@ -19,9 +19,7 @@ Interval = tuple[float, float]
 # Runs of a few seconds and a run of minutes differ by about this much, however well each repeats itself.
 _METHOD_ERROR = 0.015
 _TAIL_ERROR = 0.04  # A tail also moves with the host's hiccups, which come and go over minutes.
-# How far a later run of batched clients may differ besides, and its tail. Live runs of bench_trust.py gave these.
-_LATER_RUN_ERROR, _LATER_TAIL_ERROR = 0.025, 0.07
-_LOAD_SCATTER = 0.02  # From one load of a model to the next. It is assumed where too few loads have shown it.
+_START_SCATTER = 0.02  # From one start of a model to the next. It is assumed where too few starts have shown it.
 _BLOCKS = 6  # A hold is cut into this many, each long enough to be nearly independent of the next.
 _FEWEST_RUNS = 3  # Two give an interval so wide that it says nothing.
 _NOTABLE_STALL = 0.1  # Of the median latency.
@@ -31,6 +29,8 @@ _NORMAL = 1.96
 
 @dataclass
 class Pool:
+    """Combines one model's readings at one point into figures and intervals."""
+
     readings: dict[int, Reading]  # By repeat.
     entry: int
     closed_loop: bool
@@ -71,6 +71,7 @@ class Pool:
         return (tail, percentile[1]) if tail else None
 
     def interval(self, tag: str) -> Interval | None:
+        """Returns a metric's 95% interval, or None if the readings are too few to give one."""
         value, metric = self.figures[tag], METRICS[tag]
         if tag == ERROR_RATE:
             return bounds.share_interval(value * self.error_samples, self.error_samples)
@@ -84,18 +85,27 @@ class Pool:
         factor = math.exp(min(self._half_width(tag), bounds.WIDEST_HALF_WIDTH))
         return value / factor, min(value * factor, 100.0) if metric.unit == "%" else value * factor
 
-    def for_a_later_run(self, tag: str, interval: Interval) -> Interval:
-        """Returns a figure's interval as users are given it.
+    @cached_property
+    def pattern_error(self) -> float:
+        """Returns how far a later run's timings may differ by its pattern of batches alone, as a logarithm.
 
-        Under a concurrency, clients settle into a pattern of batches, which a small change in the host's speed can tip.
-        A confirmation is too short to meet every such pattern.
+        Clients that wait for their answers fall into groups, which stay as they are for a whole run. Each start of the
+        clients draws other groups, so this is the scatter of the runs, and it does not shrink as they get more.
         """
-        metric = METRICS[tag]
-        is_batched = self.closed_loop and any(load.requests > _BATCHED * load.batches > 0 for load in self.loads)
-        if not (interval[0] > 0 and metric.is_timing and is_batched) or self.is_averaged:
-            return interval
-        further = _LATER_TAIL_ERROR if metric.is_tail else _LATER_RUN_ERROR
-        return bounds.widened(self.figures[tag], interval, further)
+        return _NORMAL * math.sqrt(variance(self._run_logs)) if self._run_logs[1:] else 0.0
+
+    @property
+    def worst_pattern(self) -> float:
+        """Returns how much slower the slowest run was than the usual one, as a logarithm."""
+        return max(self._run_logs) - fmean(self._run_logs) if self._run_logs else 0.0
+
+    @cached_property
+    def _run_logs(self) -> list[float]:
+        """Returns the logarithm of the latency in each run of the repeats and the hold, if clients were batched."""
+        is_batched = any(load.requests > _BATCHED * load.batches > 0 for load in self.loads)
+        evidence = (one.loads[self.entry] for repeat, one in self.readings.items() if repeat and one.loads)
+        latencies = (ms for load in evidence for ms in load.run_latencies_ms if ms > 0)
+        return list(map(math.log, latencies)) if self.closed_loop and is_batched else []
 
     def spread(self, tag: str) -> float:
         """Returns how far the timings behind a percentile may all be off together, as a logarithm."""
@@ -135,14 +145,16 @@ class Pool:
         return self.stalled_share > 0 and self.stall_ms > _NOTABLE_STALL * median_ms
 
     def _lasting_error(self, of_method: float) -> float:
-        return 0.0 if self.is_averaged else math.hypot(of_method, _NORMAL * self.host_scatter, self._unseen_load_error)
+        if self.is_averaged:
+            return 0.0
+        return math.hypot(of_method, _NORMAL * self.host_scatter, self._unseen_start_error, self.pattern_error)
 
     @cached_property
-    def _unseen_load_error(self) -> float:
-        """Repeats that share a load of the model cannot show how far another load would differ."""
+    def _unseen_start_error(self) -> float:
+        """Returns the error to assume between starts, where repeats shared a start and so cannot show it."""
         ids = {repeat: one.conditions.server_id for repeat, one in self.readings.items() if one.conditions}
         repeats = [server for repeat, server in ids.items() if 0 < repeat < FIRST_HOLD and server]
-        return _NORMAL * _LOAD_SCATTER / math.sqrt(len(set(ids.values()))) if len(set(repeats)) < len(repeats) else 0.0
+        return _NORMAL * _START_SCATTER / math.sqrt(len(set(ids.values()))) if len(set(repeats)) < len(repeats) else 0.0
 
     def _figure(self, tag: str) -> float:
         if found := self.tail(tag):
@@ -170,7 +182,7 @@ class Pool:
         return (float(np.average(values, weights=np.multiply(seconds, rates))), sum(seconds)) if having else (0.0, 0.0)
 
     def _runs(self, tag: str) -> list[tuple[float, float]]:
-        """Returns a figure and its seconds for each load of the model. The steps of a hold are one run."""
+        """Returns a figure and its seconds for each separate run: each repeat, and the whole hold."""
         groups = [[one] for repeat, one in self.readings.items() if 0 < repeat < FIRST_HOLD]
         groups += filter(None, [[one for repeat, one in self.readings.items() if repeat >= FIRST_HOLD]])
         first = self.readings.get(0)
@@ -189,7 +201,7 @@ class Pool:
     def _standard_errors(self, tag: str) -> tuple[float, int, float]:
         """Returns the standard errors of a figure's logarithm.
 
-        They are the error from load to load, its degrees of freedom, and the error from second to second.
+        They are the error from run to run, its degrees of freedom, and the error from second to second.
         """
         runs = [(math.log(figure), seconds) for figure, seconds in self._runs(tag) if figure > 0]
         if len(runs) < 2:
@@ -197,7 +209,7 @@ class Pool:
         follows_latency = tag == AVERAGE_LATENCY or (self.closed_loop and METRICS[tag].higher_is_better)
         each_second = self._variance_of_a_second if follows_latency and METRICS[tag].is_timing else 0.0
         total_s = sum(seconds for _, seconds in runs)
-        # Short runs scatter more than long ones. Only what is left over is a difference between loads.
+        # Short runs scatter more than long ones. Only what is left over is a difference between runs.
         left = variance(log for log, _ in runs) - fmean(each_second / seconds for _, seconds in runs)
         between = max(0.0, left) * sum((seconds / total_s) ** 2 for _, seconds in runs)
         return math.sqrt(between), len(runs) - 1, math.sqrt(each_second / total_s)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tritune.common.metrics import PER_GPU, THROUGHPUT
+from tritune.common.metrics import METRICS, PER_GPU, THROUGHPUT
 from tritune.common.points import Point, Variant
 from tritune.coordinator.ranking.estimates import Estimate, Standing, estimates
 from tritune.coordinator.ranking.gains import is_better
@@ -22,6 +22,8 @@ _LOWEST_SCORE = -1e3  # An objective that was not read scores minus infinity, wh
 
 @dataclass(frozen=True)
 class Verdict:
+    """The ranked points of one history under one goal, and the winner among them."""
+
     by_variant: dict[Variant, list[Estimate]]  # Best first, and within each the passing rows first.
     winner: Estimate | None  # What to serve. Never a config that crashed, and the default unless a change is worth it.
     leader: Estimate | None  # The best score, where a tie gave the win to one that needs less.
@@ -39,6 +41,7 @@ class Verdict:
 
 
 def judge(history: History, goal: Goal) -> Verdict:
+    """Ranks a history's points under a goal, and picks the winner."""
     return _verdict(history, estimates(history, goal), goal)
 
 
@@ -53,12 +56,12 @@ def judge_again(history: History, goal: Goal, swept: Goal) -> Verdict:
     if goal == swept or (winner := verdict.winner) is None:
         return verdict
     # Doubts that remain without the limits on timings have another cause, such as errors or crashes.
-    untimed = (replace(one, limits=tuple(limit for limit in one.limits if not limit.margin)) for one in goal.models)
+    untimed = (replace(one, limits=tuple(x for x in one.limits if not METRICS[x.tag].is_timing)) for one in goal.models)
     trusted = _points_with(Standing.SOUND, history, Goal(tuple(untimed)))
     unweighed = trusted - _points_with(Standing.DOUBTFUL, history, swept)
     doubted = (row for row in rows if row.standing == Standing.DOUBTFUL and row.point in unweighed)
-    leads = [row for row in doubted if row.sober_score > winner.sober_score + CLEARLY_BETTER]
-    best = max(leads, key=lambda row: row.sober_score, default=None)
+    leads = [row for row in doubted if row.adjusted_score > winner.adjusted_score + CLEARLY_BETTER]
+    best = max(leads, key=lambda row: row.adjusted_score, default=None)
     # A rate becomes a number of replicas, so the same config stays at its safe one.
     if best is None or (best.point.is_open_loop and best.point.variant == winner.point.variant):
         return verdict
@@ -70,14 +73,14 @@ def _points_with(standing: Standing, history: History, goal: Goal) -> set[Point]
 
 
 def _verdict(history: History, rows: list[Estimate], goal: Goal, leads: Collection[Point] = ()) -> Verdict:
-    """The `leads` are ranked as if they were sound."""
+    """Ranks the rows and picks the winner. The `leads` are ranked as if they were sound."""
 
     def standing(row: Estimate) -> Standing:
         return Standing.SOUND if row.point in leads else row.standing
 
     def rank(row: Estimate) -> tuple[float, ...]:
         if row.standing != Standing.FAILS:
-            return (standing(row), row.sober_score)
+            return (standing(row), row.adjusted_score)
         unread = sum(limit.tag not in row.figures[index] for index, limit in goal.limits())
         # A reading that fails only by the stalls that it missed would look as if it passed.
         shows_it = not goal.passes(row.figures) or row.broke
@@ -123,7 +126,7 @@ def _is_worth_a_change(row: Estimate, default: Estimate, goal: Goal) -> bool:
 
 def takes_fewer_gpus(row: Estimate, other: Estimate) -> bool:
     def gpus(one: Estimate) -> int:
-        """The default takes all that there are, which only its readings tell."""
+        """Returns the GPUs that a point used, by its figures, as the default takes all that there are."""
         figures = one.figures[0]
         return round(figures[THROUGHPUT] / figures[PER_GPU]) if figures.get(PER_GPU) else 0
 
@@ -136,11 +139,12 @@ def takes_fewer_instances(row: Estimate, other: Estimate) -> bool:
 
 
 def is_tie(first: Estimate, second: Estimate, goal: Goal) -> bool:
+    """Returns whether two points' scores differ by too little to matter, or by no more than their errors."""
     same_rates = first.point.demands == second.point.demands and all(d.request_rate for d in first.point.demands)
     if same_rates and all(tag == THROUGHPUT for _, tag, _ in goal.terms()):
         return True  # Both keep up, so their throughput is the rate that was sent.
     doubt = max(TIE, _STANDARD_ERRORS * math.hypot(first.score_error, second.score_error))
-    return abs(first.sober_score - second.sober_score) <= doubt
+    return abs(first.adjusted_score - second.adjusted_score) <= doubt
 
 
 def _preference(row: Estimate) -> tuple[float, ...]:

@@ -1,29 +1,34 @@
 """The history as a search should see it: what each first reading says about a long run."""
 
-import copy
-from statistics import fmean, median
+import math
+from statistics import fmean
 
 from msgspec.structs import replace
 
 from tritune.common import outcome
-from tritune.common.metrics import LATENCY, METRICS, OUTPUT_TAGS, P99
-from tritune.common.points import SEARCH, Point, Proposal
+from tritune.common.metrics import METRICS, OUTPUT_TAGS, P99
+from tritune.common.points import CURVE, SEARCH, Point, Proposal, Variant
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.stalls import MEDIAN, PERCENTILES, find_stalls
-from tritune.coordinator.ranking.tails import tail_of
+from tritune.coordinator.ranking.verdict import TIE
+from tritune.coordinator.search.problem import Merit, Problem
 
-_CRASH = Reading(failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, server_died=True))
-_FEWEST_LETDOWNS = 3
+_CRASH = Reading(
+    failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, cause=outcome.Cause.DIED)
+)
 _FALLS_SHORT = 0.92  # Of the throughput that the first reading had.
-_LETDOWN = 1.15  # Times the percentile that the first reading had.
+_LONGER_TAIL = 1.15  # Times the percentile that the first reading had.
 
 
 def as_expected(history: History, goal: Goal) -> History:
-    """Each reading gets the tail that it is likely to have missed, and every point of a config that crashed fails."""
-    stalls, gaps = find_stalls(history), _missed_tails(history, goal)
-    if not (stalls.count or gaps or history.crashes or history.host_allowance > 1 or _outputs_matter(history, goal)):
+    """Returns the history with each reading corrected to what a long run would show.
+
+    A reading gets the tail that it is likely to have missed, and every point of a config that crashed fails.
+    """
+    stalls = find_stalls(history)
+    if not (stalls.count or history.crashes or history.host_allowance > 1 or _outputs_matter(history, goal)):
         return history
     limited = {limit.tag for _, limit in goal.limits() if limit.tag in PERCENTILES}
     view = History(history.outputs)
@@ -34,11 +39,6 @@ def as_expected(history: History, goal: Goal) -> History:
                 reading = _CRASH
             elif _is_adjusted(goal, point, reading):
                 figures = stalls.expected(point, reading)
-                usual_ms = figures[MEDIAN]
-                tails = {
-                    tag: max(figures[tag], min(usual_ms + gap, usual_ms * ratio)) for tag, (gap, ratio) in gaps.items()
-                }
-                figures = figures | tails
                 allowed = {tag: figures[tag] * history.host_allowance for tag in limited if tag in figures}
                 reading = replace(reading, figures=(figures | allowed,))
             reading = _with_outputs(history, point, reading)
@@ -49,7 +49,7 @@ def as_expected(history: History, goal: Goal) -> History:
     for proposal in history.pending.values():
         for role in (proposal.role, *history.records[proposal.point].roles):
             view.begin(replace(proposal, role=role))
-    view.load_times_s, view.is_of_engine = history.load_times_s, history.is_of_engine
+    view.start_times_s, view.is_of_engine = history.start_times_s, history.is_of_engine
     return view
 
 
@@ -64,29 +64,22 @@ def with_repeats(history: History, point: Point, first: Reading) -> Reading:
     return replace(first, figures=(figures,))
 
 
-def without_luck(history: History, point: Point, first: Reading) -> Reading:
-    """Returns a first reading, or its repeats' figures if they fell far short. A lucky one would hide better points."""
+def corrected_by_repeats(history: History, point: Point, first: Reading) -> Reading:
+    """Returns a first reading, or its repeats' figures if they fell far short of it.
+
+    A reading that was good by chance would hide better points.
+    """
     if (repeated := with_repeats(history, point, first)) is first:
         return first
-    has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LETDOWN * first.figures[0].get(P99, 0.0)
+    has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LONGER_TAIL * first.figures[0].get(P99, 0.0)
     return repeated if has_longer_tail or repeated.throughput < _FALLS_SHORT * first.throughput else first
 
 
-def with_outputs(history: History, goal: Goal) -> History:
-    """Returns the readings as they are, but with what the output checks found."""
-    if not _outputs_matter(history, goal):
-        return history
-    view = copy.copy(history)
-    view.records = {point: copy.copy(record) for point, record in history.records.items()}
-    for point, record in view.records.items():
-        record.readings = {repeat: _with_outputs(history, point, one) for repeat, one in record.readings.items()}
-    return view
-
-
 def _is_adjusted(goal: Goal, point: Point, reading: Reading) -> bool:
-    """A walk starts over with each change of the view, so it keeps its readings where it can.
+    """Returns whether a reading's figures are corrected for stalls and an unsteady host.
 
-    An open loop's finalists step back instead. And a pipeline's long tail is its nature, and does not cost throughput.
+    The local search starts over with each change of the figures, so they stay where they can. An open loop's finalists
+    step back instead. And a pipeline's long tail is its nature, and does not cost throughput.
     """
     is_kept = point.is_open_loop or (len(point.variant.models) > 1 and goal.wants_only_capacity)
     return len(reading.loads) == 1 and MEDIAN in reading.figures[0] and not is_kept
@@ -103,24 +96,15 @@ def _with_outputs(history: History, point: Point, reading: Reading) -> Reading:
     return replace(reading, figures=history.outputs.annotate(point.variant, reading.figures))
 
 
-def _missed_tails(history: History, goal: Goal) -> dict[str, tuple[float, float]]:
-    """Returns how far tails lay above their medians, as a gap and a ratio, where several finalists broke a limit."""
-    repeated = [record for record in history.records.values() if any(record.readings) and record.first]
-    gaps = {}
-    for limit in (
-        limit for _, limit in goal.limits() if limit.tag in PERCENTILES and limit.is_max and not goal.models[1:]
-    ):
-        found = []
-        for record in repeated:
-            tail = tail_of((one.loads[0] for one in record.counted.values() if one.loads), LATENCY)
-            first_ms = record.first.figures[0].get(limit.tag) if record.first and record.first.figures else None
-            if tail and first_ms:
-                pooled_ms = tail.histogram.quantile(PERCENTILES[limit.tag])
-                if pooled_ms > _LETDOWN * first_ms and limit.spare(pooled_ms) < limit.margin:
-                    found.append((pooled_ms, tail.histogram.quantile(0.5)))
-        if len(found) >= _FEWEST_LETDOWNS:
-            gaps[limit.tag] = (
-                median(tail - usual for tail, usual in found),
-                median(tail / usual for tail, usual in found),
-            )
-    return gaps
+def leading_points(problem: Problem, history: History) -> dict[Variant, Point]:
+    """Returns each variant's best point by its first reading, best first. On a plateau that is the lightest load."""
+    readings = ((point, reading) for point, reading in history.firsts(SEARCH, CURVE) if not reading.failure)
+    ranked = sorted(((problem.merit(reading), point) for point, reading in readings), reverse=True)
+    best: dict[Variant, tuple[Merit, Point]] = {}
+    for merit, point in ranked:
+        top, chosen = best.setdefault(point.variant, (merit, point))
+        # The further the load falls, the more of a gain may be given up for the shorter wait.
+        doublings = math.log2(chosen.load / point.load) if 0 < point.load < chosen.load else 0.0
+        if doublings and merit >= (top.slack, top.score - max(1.0, doublings) * TIE / 2):
+            best[point.variant] = (top, point)
+    return {variant: point for variant, (_, point) in best.items()}

@@ -1,11 +1,13 @@
-"""What may be measured."""
+"""The search space: the variants, loads and batch sizes that may be measured."""
 
+import bisect
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tritune.common.load_shape import LoadShape
 from tritune.common.points import Demand, ModelVariant, Point, Variant
 from tritune.coordinator.engines.member import Member
 
@@ -31,16 +33,25 @@ class Entry:
     replay_s: float = 0.0
     share: float = 0.0  # Among models that share a GPU, the rates keep these proportions, if all have one.
 
+    @property
+    def shape(self) -> LoadShape:
+        return self.demand(1, 1).shape
+
     def demand(self, load: float, batch_size: int) -> Demand:
         concurrency, rate = (0, load) if self.is_rate else (round(load), 0)
         return Demand(batch_size, concurrency, rate, *self.lengths[-1], self.arrivals, self.log_rate, self.replay_s)
 
     def nearest(self, load: float) -> float:
-        return min(self.loads, key=lambda value: abs(math.log((value or 1) / max(load, 1e-9))))
+        """Returns the allowed load that is nearest to a given one, by ratio."""
+        place = bisect.bisect(self.loads, load)
+        around = self.loads[max(0, place - 1) : place + 1]
+        return min(around, key=lambda value: abs(math.log((value or 1) / max(load, 1e-9))))
 
 
 @dataclass(frozen=True)
 class Space:
+    """All the points of one subject: each variant of its members, at each load of its entries."""
+
     members: tuple[Member, ...]
     entries: tuple[Entry, ...]
     gpu_counts: tuple[int, ...] = (0,)
@@ -59,6 +70,10 @@ class Space:
     @property
     def is_open_loop(self) -> bool:
         return any(entry.arrivals for entry in self.entries)
+
+    @property
+    def searches_loads(self) -> bool:
+        return not all(entry.loads_written for entry in self.entries)
 
     @property
     def is_single(self) -> bool:
@@ -83,14 +98,18 @@ class Space:
         return is_small and all(entry.loads_written and entry.batches_written for entry in self.entries)
 
     def without_room(self) -> "Space":
-        """Returns the space for hardware that cannot load the default. That takes no request, so sizes may fall."""
+        """Returns the space for hardware on which the default runs out of memory.
+
+        The default then takes no request, so sizes may fall below its own.
+        """
         return replace(self, members=tuple(member.without_room() for member in self.members))
 
     def variants(self) -> Iterator[Variant]:
-        """Yields all of them, the default first. There may be far too many to hold."""
+        """Yields all variants, the default first. There may be far too many to hold."""
         return self._combined([member.all_variants() for member in self.members])
 
     def base_variants(self) -> Iterator[Variant]:
+        """Yields the variants without their overlay settings, the default first."""
         return self._combined([member.bases for member in self.members])
 
     def _combined(self, choices: Sequence[Iterable[ModelVariant]]) -> Iterator[Variant]:
@@ -118,7 +137,8 @@ class Space:
             member.default in member.bases and all(setting.default in setting.choices for setting in member.overlays)
             for member in self.members
         )
-        return len(self.gpu_counts) * math.prod(member.count for member in self.members) + (not has_default)
+        count = len(self.gpu_counts) * math.prod(member.count for member in self.members)
+        return count if has_default else count + 1
 
     def instances(self, variant: Variant, member: int = 0) -> int:
         """Returns a model's instances over all GPUs. A config's own count is for each of them."""
@@ -136,6 +156,7 @@ class Space:
         return [size for size in entry.batch_sizes if size <= max(1, variant.models[entry.member].max_batch_size)]
 
     def allows(self, point: Point) -> bool:
+        """Returns whether a point is in the space, and its requests fit its max_batch_size."""
         pairs = zip(self.entries, point.demands, strict=True)
         fits = all(demand.batch_size <= max(1, point.variant.models[e.member].max_batch_size) for e, demand in pairs)
         return fits and self._exists(point)
@@ -148,6 +169,23 @@ class Space:
         )
         points = (Point(variant, combination) for combination in itertools.product(*demands))
         return [point for point in points if self._exists(point)]
+
+    def scaled(self, point: Point, factor: float) -> Point:
+        """Returns a point with its automatic loads multiplied by a factor. A list of the user's gets no others."""
+        pairs = zip(self.entries, point.demands, strict=True)
+        demands = (one if entry.loads_written else one.at(entry.nearest(one.load * factor)) for entry, one in pairs)
+        return Point(point.variant, tuple(demands))
+
+    def at_levels(self, point: Point, least: float, most: float) -> list[Point]:
+        """Returns a point at each level strictly between two. The loads of several models keep their proportions."""
+        pairs = list(zip(self.entries, point.demands, strict=True))
+        leader, led = max(pairs, key=lambda pair: (len(pair[0].loads) > 1, pair[1].load))
+        factors = (load / led.load for load in leader.loads if led.load)
+        # Rounding to each model's own steps moves the sum a little, so the bounds are checked again after it.
+        factors = (factor for factor in factors if least / 2 < factor * point.load < 2 * most)
+        levels = (tuple(one.at(entry.nearest(one.load * factor)) for entry, one in pairs) for factor in factors)
+        points = (Point(point.variant, demands) for demands in levels)
+        return [one for one in points if least < one.load < most and self.allows(one)]
 
     def with_fitting_members(self, variant: Variant) -> Variant:
         """Returns the variant with each member's max_batch_size as its callers need it."""
@@ -168,7 +206,10 @@ class Space:
         return {member for _, member in (*self.steps, *self.calls)}
 
     def _fits_callers(self, variant: Variant, index: int) -> bool:
-        """A member with too small a max_batch_size refuses a BLS model's batch, and makes Triton unload an ensemble."""
+        """Returns whether a member's max_batch_size suits the models that call it.
+
+        A member with too small a max_batch_size refuses a BLS model's batch, and makes Triton unload an ensemble.
+        """
         member, models, size = self.members[index], variant.models, variant.models[index].max_batch_size
         if not size:
             return True
@@ -180,6 +221,8 @@ class Space:
     def _exists(self, point: Point) -> bool:
         models = point.variant.models
         if not all(self._fits_callers(point.variant, member) for member in self._called):
+            return False
+        if not all(member.allows(model) for member, model in zip(self.members, models, strict=True)):
             return False
         if self.is_one_engine and self.gpus_to_give(point.variant, self.gpus) > self.gpus:
             return False

@@ -9,32 +9,33 @@ from tritune.common.digest import digest
 from tritune.common.engines import TRITON
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import OUTPUT_TAGS
-from tritune.common.outcome import ENDED_AT_START, LOAD_REFUSED, Failure, Outcome
+from tritune.common.outcome import LOAD_REFUSED, Cause, Failure, Outcome
 from tritune.common.points import CRASH, REFERENCE, SEARCH, Point, Proposal, Variant
 from tritune.common.settings import Target
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.contents import Journal
-from tritune.coordinator.checkpoint.readings import reading_of
+from tritune.coordinator.checkpoint.histories import HistoryBuilder
 from tritune.coordinator.checkpoint.records import Measurement, Reuse, TakenBack, variant_id
 from tritune.coordinator.fleet.scheduler import MOST_TRIES
 from tritune.coordinator.ranking import audit
-from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.outputs import OutputFindings
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search import start_failures
-from tritune.coordinator.search.confirm import Clock
 from tritune.coordinator.search.proposer import Proposer
+from tritune.coordinator.search.stages.stage import Clock, Context
 from tritune.coordinator.sweep.budget import Budget
 from tritune.coordinator.sweep.controls import Controls
 from tritune.coordinator.sweep.output_checks import OutputChecker
 from tritune.coordinator.sweep.starts import Starts
 from tritune.coordinator.sweep.study import Study
 
-_MOST_BARREN_VARIANTS = 8
+_MOST_FAILED_VARIANTS = 8
 
 
 class Campaign:
+    """Runs the search for one subject on one hardware class, and keeps its history and the checkpoint in step."""
+
     subject_of_search = "the search"
 
     def __init__(self, study: Study, hardware: Hardware, journal: Journal, budget: Budget, starts: Starts) -> None:
@@ -43,20 +44,24 @@ class Campaign:
         self.study, self.hardware, self._journal, self.budget = study, hardware, journal, budget
         self.proposer, self._options, self._lessons = self._new_proposer(), study.options, study.lessons
         tolerance = self._options.slow_host_tolerance / 100
-        strategy = self.proposer.strategy
-        self.history = History(self._output_findings())
-        self.history.note_load(study.first_load_s)
-        self.history.is_of_engine = strategy.space.is_one_engine
-        has_start_left = (lambda: self.history.loads < strategy.most_slow_loads) if strategy.spares_starts else None
-        self.controls = Controls(strategy.space.control_point(), tolerance, budget, self.may_run, has_start_left)
-        self.checker = OutputChecker(study, hardware.class_id, strategy, self.history, journal)
+        problem = self.proposer.problem
+        always_gpus = self._options.always_report_gpu_metrics
+        self._builder = HistoryBuilder(journal.contents, problem.goal, self._output_findings(), always_gpus)
+        self.history = self._builder.history
+        self.history.note_start(study.first_start_s)
+        self.history.is_of_engine = problem.space.is_one_engine
+        has_start_left = (
+            (lambda: self.history.start_count < self.proposer.max_starts) if self.history.is_of_engine else None
+        )
+        self.controls = Controls(problem.space.control_point(), tolerance, budget, self.may_run, has_start_left)
+        self.checker = OutputChecker(study, hardware.class_id, self.proposer, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.
         self.unfair: Counter[str] = Counter()  # Stored readings that an earlier release took wrongly, by the reason.
         self._proposals: dict[str, Proposal] = {}  # Of this run, by key.
         self._broken: dict[Variant, Failure] = {}
         if failure := study.default_failures.get(hardware.class_id):  # The inspection has just spent a start on that.
-            self._broken[self.proposer.strategy.space.default] = failure
+            self._broken[self.proposer.problem.space.default] = failure
         self._crashes: Counter[Point] = Counter()
         self._given_another_start: set[Variant] = set()
         self._numbers = itertools.count()
@@ -68,34 +73,40 @@ class Campaign:
 
     @property
     def is_hopeless(self) -> bool:
-        automatic = not any(member.written for member in self.proposer.strategy.space.members)
-        barren = not self.history.has_result and len(self.history.by_variant) > _MOST_BARREN_VARIANTS and automatic
-        return bool(self.absent) or (barren and not self.history.pending)
+        """Returns whether to give up: an objective cannot be measured, or many automatic variants all failed."""
+        automatic = not any(member.written for member in self.proposer.problem.space.members)
+        all_failed = not self.history.has_result and len(self.history.by_variant) > _MOST_FAILED_VARIANTS and automatic
+        return bool(self.absent) or (all_failed and not self.history.pending)
 
     def key(self, proposal: Proposal) -> str:
+        """Returns the key under which the checkpoint stores a proposal's measurement."""
         point, context = proposal.point, self.study.sweep.context
         variant = variant_id(self.study.name, point.variant)
         return records.measurement_key(context, variant, point.demands, self.hardware.class_id, proposal.repeat)
 
-    def propose(self, loaded: Variant | None, clock: Clock) -> list[Proposal]:
+    def propose(self, running: Variant | None, clock: Clock) -> list[Proposal]:
         """Returns what the search wants next, as far as the starts that are left allow it."""
-        wanted = self.proposer.propose(self.history, loaded, clock)
+        wanted = self.proposer.propose(self.history, running, clock)
         allowed = [one for one in wanted if self._can_serve(one.point.variant) or self._is_stored(one)]
         if allowed or not wanted or self.history.pending or self.history.outputs.running:
             return allowed
         self.is_out_of_starts = True
         if (confirmation := self.proposer.confirmation) is None:
             return []
-        ranked = judge(self.history, self.proposer.strategy.goal).by_variant
+        ranked = judge(self.history, self.proposer.problem.goal).by_variant
         best = next((one for one in ranked if one not in self._broken and self._can_serve(one)), None)
-        return confirmation.propose(self.history.of_variant(best), clock, best) if best else []
+        return (
+            confirmation.propose(Context(self.proposer.problem, self.history.of_variant(best), best, clock))
+            if best
+            else []
+        )
 
     def may_start(self, variant: Variant) -> bool:
         """Returns whether a variant may have one of the starts that are left. The last are kept for the winner."""
         left = self.proposer.max_starts - self.starts.made
         if left > self._starts_for_winner or left <= 0:
             return left > 0
-        winner = judge(self.history, self.proposer.strategy.goal).winner
+        winner = judge(self.history, self.proposer.problem.goal).winner
         return winner is None or winner.point.variant == variant
 
     def may_run(self, slot: str, variant: Variant) -> bool:
@@ -104,7 +115,8 @@ class Campaign:
 
     @property
     def _starts_for_winner(self) -> int:
-        return bool(self.proposer.confirmation) + self.study.wants_capacity
+        for_confirmation = 1 if self.proposer.confirmation else 0
+        return for_confirmation + 1 if self.study.wants_capacity else for_confirmation
 
     def _can_serve(self, variant: Variant) -> bool:
         return self.may_start(variant) or bool(self.starts.slots_with(variant)) or variant in self._broken
@@ -114,7 +126,10 @@ class Campaign:
         return known is not None and self._is_usable(proposal, known)
 
     def admit(self, proposals: list[Proposal]) -> tuple[list[Proposal], bool]:
-        """Returns those that must really be measured, and whether the history has changed at all."""
+        """Answers proposals from the checkpoint where it can, and marks the others as pending.
+
+        Returns those that must be measured, and whether the history has changed at all.
+        """
         wanted, is_news = [], False
         for proposal in proposals:
             self._name(proposal.point.variant)
@@ -133,14 +148,17 @@ class Campaign:
         return wanted, is_news
 
     def known_failure(self, proposal: Proposal) -> Failure | None:
-        """A variant that would not load is not loaded again for each of its points."""
+        """Returns the failure that a proposal is sure to meet, so that a broken variant is not started again."""
         if proposal.repeat or proposal.role == REFERENCE:
             return None
         return self._broken.get(proposal.point.variant) or self._refusal_of(proposal.point.variant)
 
     def _refusal_of(self, variant: Variant) -> Failure | None:
-        """An engine that has refused a flag would refuse it beside any other settings."""
-        member = self.proposer.strategy.space.members[0]
+        """Returns the failure of another variant, if the engine refused a value that this one has too.
+
+        An engine that has refused a flag would refuse it beside any other settings.
+        """
+        member = self.proposer.problem.space.members[0]
         for other, failure in self._broken.items():
             refused = start_failures.refused(member, [(other, failure)])
             if refused and refused & set(member.labels(variant.models[0]).items()):
@@ -148,14 +166,21 @@ class Campaign:
         return None
 
     def fills_batch(self, proposal: Proposal) -> bool:
-        """A finalist must bear a burst. Once anything has crashed, so must every config, which finds the boundary."""
-        is_open = not all(entry.loads_written for entry in self.proposer.strategy.space.entries)
+        """Returns whether to send a full batch as a crash test.
+
+        A finalist gets one on its first repeat, unless the user wrote the loads. After any crash, every measurement but
+        a control does, which finds the batch size at which crashes begin.
+        """
+        is_open = self.proposer.problem.space.searches_loads
         return proposal.role != REFERENCE and (bool(self.history.crashes) or (is_open and proposal.repeat == 1))
 
     def interpret(self, proposal: Proposal, result: Outcome) -> Outcome:
-        """An agent blames its host for a server that will not start. But a tuned flag or variable may be why."""
+        """Returns the outcome, with a server's failure to start blamed on the variant if it tunes flags or variables.
+
+        The agent blames its host, as it cannot know that other variants have started.
+        """
         failure = result.failure
-        if failure is None or ENDED_AT_START not in failure.message or not self.history.has_result:
+        if failure is None or failure.cause != Cause.SERVER_ENDED or not self.history.has_result:
             return result
         edits = (edit for own in self.study.named(proposal.point.variant).edits for edit in own)
         if not any(edit.target in (Target.ENVIRONMENT, Target.FLAG) for edit in edits):
@@ -181,6 +206,7 @@ class Campaign:
         return failure.worth_retrying and not is_known_fault and not proposal.repeat
 
     def record(self, proposal: Proposal, result: Outcome, agent: str, now: float) -> Reading:
+        """Saves a trial's final outcome, adds it to the history, and returns it as a reading."""
         key = self._unique_key(agent, now) if proposal.role == REFERENCE else self.key(proposal)
         self.checker.note_reading()
         self.controls.add(agent, proposal, result, key, now)
@@ -200,7 +226,10 @@ class Campaign:
         return self._learn(proposal, measurement)
 
     def take_back(self, keys: list[str]) -> list[Proposal]:
-        """Returns those that are to be measured again. Confirmation asks anew for the repeats that it still needs."""
+        """Discards the measurements with these keys, and returns the proposals to measure again.
+
+        Repeats are not among them: confirmation asks anew for those that it still needs.
+        """
         proposals = {key: self._proposals.pop(key) for key in keys if key in self._proposals}
         for key, proposal in proposals.items():
             self.history.take_back(proposal, key)
@@ -211,6 +240,7 @@ class Campaign:
         )[0]
 
     def drop(self, proposal: Proposal) -> None:
+        """Forgets a pending proposal that will not be measured."""
         if proposal.role != REFERENCE:
             self.history.pending.pop((proposal.point, proposal.repeat), None)
 
@@ -218,13 +248,14 @@ class Campaign:
         return self.study.proposer_on(self.hardware)
 
     def _output_findings(self) -> OutputFindings:
-        default = self.study.named(self.proposer.strategy.space.default)
+        default = self.study.named(self.proposer.problem.space.default)
         return self._journal.contents.output_findings(self.study.sweep, self.hardware.class_id, default)
 
     def _concerns(self, proposal: Proposal, measurement: Measurement) -> bool:
         return measurement.hardware == self.hardware.class_id
 
     def _recall(self) -> None:
+        """Fills the history with the usable measurements of earlier runs, and discards the outdated ones."""
         contents = self._journal.contents
         stored = [pair for pair in contents.asked(self._scope) if self._concerns(*pair) and pair[0].role != CRASH]
         crashes = [pair for pair in contents.crashes(self.study.sweep) if self._concerns(*pair)]
@@ -266,6 +297,7 @@ class Campaign:
             asked_for_sample=True,
             asked_for_fresh_prompts=True,
             counts_aborts=True,
+            has_latecomer=True,
             stretches=self.study.stretches(proposal.point),
         )
         self._journal.save([measurement])
@@ -281,6 +313,10 @@ class Campaign:
             return "took input rows from the top of the file alone"
         if self.study.sweep.engine != TRITON and not measurement.counts_aborts:
             return "may have counted aborted streams as answers"
+        models = self._journal.contents.variants[measurement.variant].variant.models
+        has_delay = any(model.delay_us and model.batch_limit > 1 for model in models)
+        if has_delay and any(one.concurrency > 1 for one in measurement.demands) and not measurement.has_latecomer:
+            return "may have had clients that a queue delay kept in step"
         return ""
 
     def _is_usable(self, proposal: Proposal, measurement: Measurement) -> bool:
@@ -288,20 +324,17 @@ class Campaign:
             return False
         if (failure := audit.checked(measurement.outcome, proposal.point).failure) is None:
             return True
-        had_less_time = failure.is_slow_load and measurement.outcome.seconds < self.study.load_timeout_s
+        had_less_time = failure.cause == Cause.SLOW_START and measurement.outcome.seconds < self.study.start_timeout_s
         is_final = self._trusts_failures and failure.is_lasting and not had_less_time
         return is_final or measurement.key in self.measured_by
 
     def _learn(self, proposal: Proposal, measurement: Measurement) -> Reading:
-        goal = self.proposer.strategy.goal
-        reading = reading_of(measurement.outcome, proposal.point, self._options.always_report_gpu_metrics, goal)
-        if not reading.failure and not self.history.has_result and all(reading.figures) and proposal.role != REFERENCE:
-            absent = goal.absent_objectives(reading.figures)
-            self.absent = [tag for tag in absent if tag not in OUTPUT_TAGS]  # Those come with the output check.
+        is_first = not self.history.has_result and proposal.role != REFERENCE
         self._name(proposal.point.variant)
-        self.history.add(proposal, reading, measurement.key)
-        if proposal.role not in (REFERENCE, CRASH):
-            reading = self.history.records[proposal.point].readings[proposal.repeat]  # As the audit has left it.
+        reading = self._builder.add(proposal, measurement)
+        if is_first and not reading.failure and all(reading.figures):
+            absent = self.proposer.problem.goal.absent_objectives(reading.figures)
+            self.absent = [tag for tag in absent if tag not in OUTPUT_TAGS]  # Those come with the output check.
         is_broken = reading.failure and reading.failure.whole_variant and not reading.failure.worth_retrying
         if reading.failure and is_broken and not proposal.repeat:
             self._broken[proposal.point.variant] = reading.failure

@@ -51,6 +51,8 @@ class _Row:
 
 
 class Progress:
+    """Shows what each slot is doing, the results, the best config so far and the time left."""
+
     def __init__(self, options: Options, terminal: Terminal) -> None:
         self._options, self._terminal = options, terminal
         self.warn = terminal.warn
@@ -79,7 +81,7 @@ class Progress:
             self._flush()
 
     def note(self, text: str) -> None:
-        """Each event is one line, also one that quotes a server's log."""
+        """Prints a text as one line, also if it quotes a server's log."""
         self._terminal.note(" ".join(filter(None, map(str.strip, text.splitlines()))))
 
     def detail(self, text: str) -> None:
@@ -100,12 +102,14 @@ class Progress:
         if trial.proposal and not trial.outputs and (phase := _PHASES.get(trial.proposal.role)):
             if trial.proposal.point.variant.is_default and trial.proposal.role in (SEARCH, CURVE):
                 phase = "Measuring the default"
-            self._phase, self._is_stale = f"{trial.study.name}: {phase}", True
-            if self._phases.get(trial.study.name) != phase and not self._live:
+            self._phase, self._is_stale = f"{trial.subject}: {phase}", True
+            if self._phases.get(trial.subject) != phase and not self._live:
                 self._unprinted.append(self._phase)
-            self._phases[trial.study.name] = phase
+            self._phases[trial.subject] = phase
 
     def watcher(self, slot: str) -> Callable[[Event], None]:
+        """Returns the callback that takes a slot's events during a trial."""
+
         def show(event: Event) -> None:
             row = self._rows[slot]
             if isinstance(event, Phase):
@@ -132,6 +136,7 @@ class Progress:
             self._unprinted.append(f"{point}{where}: {words.describe_figures(reading.figures, reading.overloaded)}")
 
     def tick(self, state: SweepState) -> None:
+        """Updates the forecast and the live view if that is due, and prints the lines that wait."""
         now = time.monotonic()
         if self._options.quiet:
             self._unprinted.clear()
@@ -165,7 +170,7 @@ class Progress:
         for campaign, verdict in verdicts.items():
             winner = verdict.winner
             if winner and winner.standing != Standing.CRASHES and not isinstance(campaign, CapacityCampaign):
-                where = f" on {campaign.hardware.short_name}" * (len(state.slot_counts) > 1)
+                where = f" on {campaign.hardware.short_name}" if len(state.slot_counts) > 1 else ""
                 text = f"Best so far{where}: {_against_default(campaign, winner, verdict.default)}"
                 if self._winners.get(campaign) != winner.point and not self._live:
                     self._unprinted.append(text)
@@ -208,7 +213,7 @@ class Progress:
 
 def forecast_of(state: SweepState) -> tuple[Forecast, dict[Campaign, Verdict]]:
     """Returns the forecast, and the verdicts so far on which it rests."""
-    verdicts = {campaign: judge(campaign.history, campaign.proposer.strategy.goal) for campaign in state.unfinished}
+    verdicts = {campaign: judge(campaign.history, campaign.proposer.problem.goal) for campaign in state.unfinished}
     return forecast(state.campaigns, verdicts, state.slot_counts), verdicts
 
 
@@ -218,7 +223,7 @@ def _against_default(campaign: Campaign, winner: Estimate, default: Estimate | N
         return text
     if not default.passes:
         return f"{text}; the default has not met the goal so far"
-    entry, tag, _ = next(campaign.proposer.strategy.goal.terms())
+    entry, tag, _ = next(campaign.proposer.problem.goal.terms())
     if not (theirs := default.figures[entry].get(tag)):
         return text
     change = words.percent(winner.figures[entry][tag] / theirs - 1)
@@ -226,7 +231,7 @@ def _against_default(campaign: Campaign, winner: Estimate, default: Estimate | N
 
 
 def _roughly(seconds: float) -> str:
-    """A forecast is not good to the second."""
+    """Returns a duration in words, rounded because a forecast is not good to the second."""
     return words.duration(seconds if seconds < 20 else float(f"{seconds:.1g}") if seconds < 300 else seconds)
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tests.support import traffic
 from tests.support.models import sleeper, streamer, write_model
 from tests.support.plans import plan_of
-from tritune.agent.load import prompts
 from tritune.agent.load.prompt_source import PromptSource
+from tritune.agent.load.triton import prompts
 from tritune.common.errors import InputError
 from tritune.common.points import Demand
 from tritune.common.trial import Prompts
@@ -19,7 +19,7 @@ from tritune.coordinator.checkpoint.records import SentInputs
 from tritune.coordinator.config.kinds import LogColumns
 from tritune.coordinator.plan.prompt_rows import RowReader
 from tritune.coordinator.plan.prompt_sets import read_prompts
-from tritune.coordinator.report import provenance
+from tritune.coordinator.report.analysis import provenance
 from tritune.coordinator.traffic.row_fields import fields_of
 
 ENGINE = {"engine": "command", "command": ["server", "{port}"]}

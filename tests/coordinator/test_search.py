@@ -11,6 +11,7 @@ import pytest
 
 import bench_surfaces
 from replay import Surface, goal_of, replay
+from tritune.common.metrics import METRICS
 from tritune.common.outcome import Failure
 from tritune.common.points import (
     CONFIRM,
@@ -27,12 +28,13 @@ from tritune.common.points import (
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.config.ranges import doubling, fine_steps
 from tritune.coordinator.engines.member import Member
-from tritune.coordinator.plan.strategies import proposer_of
+from tritune.coordinator.plan.stages import SAMPLERS, proposer_of
 from tritune.coordinator.ranking.estimates import estimates
 from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
+from tritune.coordinator.search.samplers.sampler import Sampler
 from tritune.coordinator.search.space import Entry, Space
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -87,7 +89,9 @@ def best_score(searched, goal, read=model):
     return max(
         goal.score(one.figures)
         for one in readings
-        if one.figures and not one.overloaded and not goal.excess(one.figures, lambda limit, _: limit.search_margin)
+        if one.figures
+        and not one.overloaded
+        and not goal.excess(one.figures, lambda limit, _: 0.05 * METRICS[limit.tag].is_timing)
     )
 
 
@@ -296,3 +300,14 @@ def test_weights_of_objectives_and_of_models_are_normalised():
         (latency, throughput)
     ).score([base, base])
     assert gain == pytest.approx(0.0075, abs=1e-4)
+
+
+def test_the_sampler_in_the_manual_works_as_it_is_printed(monkeypatch):
+    text = (SCRIPTS.parent / "docs/contributing.md").read_text()
+    names = {"Sampler": Sampler, "SEARCH": SEARCH}
+    exec(text[text.index("class AtSixteen") :].partition("```")[0], names)
+    monkeypatch.setitem(SAMPLERS, "sixteen", lambda problem, options: names["AtSixteen"](problem))
+    goal = goal_of(latency_budget=77)
+    run = replay(space(), goal, model, options=Options(run_config_search_mode="sixteen"))
+    assert {point.load for point in searched_points(run)} == {1, 16} and run.pick.load > 16
+    assert goal.passes(model(Proposal(run.pick, SEARCH)).figures)

@@ -15,10 +15,11 @@ from tritune.common.settings import UNSET, Choice, Setting
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
-from tritune.coordinator.search import feasibility
-from tritune.coordinator.search.columns import Columns
-from tritune.coordinator.search.guided import GuidedSearch
-from tritune.coordinator.search.surrogate import Surrogate
+from tritune.coordinator.search.problem import Problem
+from tritune.coordinator.search.samplers.bayes import BayesSampler
+from tritune.coordinator.search.surrogate import feasibility
+from tritune.coordinator.search.surrogate.columns import Columns
+from tritune.coordinator.search.surrogate.draws import Surrogate
 
 SPEEDS = {"precision": {"fp32": 1, "fp16": 1.6, "int8": 2.2}, "threads": {1: 1, 2: 1.25, 4: 0.9}, "idle": {0: 1, 1: 1}}
 REFUSED = Reading(failure=Failure(LOAD_REFUSED, "Refused.", whole_variant=True))
@@ -81,7 +82,7 @@ def test_the_other_modes_take_settings_too(mode):
 def test_under_a_time_budget_the_settings_are_weighed_before_confirmation_uses_it_up(time_budget):
     taken = []
 
-    def seconds(proposal, loaded):
+    def seconds(proposal, running):
         taken.append(proposal.role)
         return 3.0 + proposal.hold_s
 
@@ -123,17 +124,17 @@ def test_failures_are_blamed_on_a_value_or_on_its_size():
 
 
 def test_dear_loads_keep_the_search_on_the_loaded_variant():
-    def loads_taken(load_s):
-        search, history, loaded, count = GuidedSearch(tuned(), goal_of(latency_budget=40), True), History(), None, 0
+    def starts_taken(start_s):
+        search, history, running, count = BayesSampler(Problem(tuned(), goal_of(latency_budget=40))), History(), None, 0
         points = [search.space.first_point()]
         for _ in range(14):
-            is_new, loaded = points[0].variant != loaded, points[0].variant
+            is_new, running = points[0].variant != running, points[0].variant
             proposal, count = Proposal(points[0], SEARCH), count + is_new
-            history.add(proposal, changed(read(proposal), load_s=load_s * is_new, measuring_s=1.0))
-            points = search.propose(history, loaded)
+            history.add(proposal, changed(read(proposal), start_s=start_s * is_new, measuring_s=1.0))
+            points = search.propose(history, running)
         return count
 
-    assert loads_taken(600.0) < loads_taken(0.01) - 2
+    assert starts_taken(600.0) < starts_taken(0.01) - 2
 
 
 def test_the_search_does_its_algebra_on_one_thread_and_leaves_the_setting_as_it_was(monkeypatch):
@@ -142,7 +143,7 @@ def test_the_search_does_its_algebra_on_one_thread_and_leaves_the_setting_as_it_
 
     seen, fit = set(), Surrogate._fit
     monkeypatch.setattr(Surrogate, "_fit", lambda self: (seen.update(threads()), fit(self)))
-    search, history = GuidedSearch(tuned(), goal_of(), True), History()
+    search, history = BayesSampler(Problem(tuned(), goal_of())), History()
     first = Proposal(search.space.first_point(), SEARCH)
     history.add(first, read(first))
     importlib.import_module("scipy.linalg")
