@@ -32,7 +32,7 @@ def _quick(problem: Problem, options: Options) -> Sampler:
         return EngineSampler(problem, options.max_starts)
     if space.is_grid:
         return GridSampler(problem, options.early_exit_enable)
-    return BayesSampler(problem) if space.is_single and not space.is_open_loop else LocalSampler(problem)
+    return BayesSampler(problem) if space.is_single and not problem.shape.is_rate else LocalSampler(problem)
 
 
 def _brute(problem: Problem, options: Options) -> Sampler:

@@ -6,7 +6,7 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from tritune.common import outcome
-from tritune.common.metrics import METRICS, OUTPUT_TAGS, P99
+from tritune.common.metrics import METRICS, OUTPUT_TAGS
 from tritune.common.points import CURVE, SEARCH, Point, Proposal, Variant
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.history import History
@@ -18,8 +18,6 @@ from tritune.coordinator.search.problem import Merit, Problem
 _CRASH = Reading(
     failure=outcome.Failure(outcome.CRASHED, "It has crashed.", whole_variant=True, cause=outcome.Cause.DIED)
 )
-_FALLS_SHORT = 0.92  # Of the throughput that the first reading had.
-_LONGER_TAIL = 1.15  # Times the percentile that the first reading had.
 
 
 def as_expected(history: History, goal: Goal) -> History:
@@ -54,7 +52,10 @@ def as_expected(history: History, goal: Goal) -> History:
 
 
 def with_repeats(history: History, point: Point, first: Reading) -> Reading:
-    """Returns a first reading, with the mean timings of its repeats if it has any."""
+    """Returns a first reading, with the mean timings of its repeats if it has any.
+
+    A reading that was good by chance would hide better points.
+    """
     repeats = [one for repeat, one in history.records[point].readings.items() if repeat and not one.failure]
     if first.failure or not repeats:
         return first
@@ -62,17 +63,6 @@ def with_repeats(history: History, point: Point, first: Reading) -> Reading:
     for tag in (tag for tag in figures if tag in METRICS and METRICS[tag].is_timing):
         figures[tag] = fmean(one.figures[0].get(tag, figures[tag]) for one in repeats)
     return replace(first, figures=(figures,))
-
-
-def corrected_by_repeats(history: History, point: Point, first: Reading) -> Reading:
-    """Returns a first reading, or its repeats' figures if they fell far short of it.
-
-    A reading that was good by chance would hide better points.
-    """
-    if (repeated := with_repeats(history, point, first)) is first:
-        return first
-    has_longer_tail = repeated.figures[0].get(P99, 0.0) > _LONGER_TAIL * first.figures[0].get(P99, 0.0)
-    return repeated if has_longer_tail or repeated.throughput < _FALLS_SHORT * first.throughput else first
 
 
 def _is_adjusted(goal: Goal, point: Point, reading: Reading) -> bool:

@@ -104,7 +104,7 @@ def test_failures_are_blamed_on_a_value_or_on_its_size():
     def chances(failure, failed, working, asked):
         good, bad, at = (Columns.of(searched, points) for points in (working, failed, asked))
         causes = [feasibility.causes_of(failure)] * len(failed)
-        return feasibility.chance_by_rules(searched.members[0].settings, good, bad, causes, at)
+        return feasibility.chance_of_working(searched.members[0].settings, good, bad, causes, at)
 
     working = [point_of(searched, 4, 64, threads="2"), point_of(searched, 1, 4, precision="fp16", idle="1")]
     failed = [

@@ -4,11 +4,10 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from tritune.common.points import Point, Variant
+from tritune.common.points import Variant
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.search import start_failures
 from tritune.coordinator.search.engine_model import running, start_bounds, start_model
@@ -16,8 +15,9 @@ from tritune.coordinator.search.engine_model.starts import Start
 from tritune.coordinator.search.problem import Problem
 from tritune.coordinator.search.surrogate import blas, feasibility
 from tritune.coordinator.search.surrogate.columns import Array, Columns, Indices, choice_numbers
+from tritune.coordinator.search.surrogate.shortlist import varied
 
-_MOST_CANDIDATES, _NEAR_SHARE = 3000, 0.6
+_MOST_CANDIDATES, _LEADERS = 2000, 3
 _HOPELESS = 0.03  # A variant that is less likely than this to work is not started.
 _LEAST_GAIN = 1e-9  # Where none gains anything, the likeliest to work is chosen.
 
@@ -29,6 +29,7 @@ class NextStart:
         """`timings` ranks by the goal without its limits on outputs."""
         self._timings, self._goal, self._space = timings, goal, timings.space
         self._member = self._space.members[0]
+        self._variants: dict[tuple[int, ...], Variant] = {}
         self._gpu_counts: dict[tuple[int, ...], int] = {}
 
     @blas.on_one_thread()
@@ -56,7 +57,7 @@ class NextStart:
             gain = start_model.expected_gains(self._timings, tried, slots, rows, gpus, len(pending))
         else:
             gain = self._unlike(at, pending)
-        return self._variant(at[int(np.argmax((gain + _LEAST_GAIN) * chance))])
+        return self._variant(tuple(at[np.argmax((gain + _LEAST_GAIN) * chance)].tolist()))
 
     def _tried(self, done: Sequence[Start]) -> list[running.Tried]:
         prefill_ms = running.quickest_prefill_ms([pair for start in done for pair in start.working.items()])
@@ -85,14 +86,11 @@ class NextStart:
             rows = np.array(list(itertools.product(*allowed)))
         else:
             chance = np.random.default_rng(len(starts))
-            rows = np.column_stack([chance.choice(numbers, _MOST_CANDIDATES) for numbers in allowed])
-            if len(ranked):  # Most differ from one of the best in a setting or two.
-                near = ranked[chance.integers(min(3, len(ranked)), size=len(rows))]
-                is_valid = np.column_stack([np.isin(near[:, place], own) for place, own in enumerate(allowed)])
-                is_kept = (chance.random(rows.shape) > 1.5 / len(settings)) & (
-                    chance.random((len(rows), 1)) < _NEAR_SHARE
-                )
-                rows = np.unique(np.where(is_kept & is_valid, near, rows), axis=0)
+            if len(ranked):
+                near = chance.choice(ranked[:_LEADERS], _MOST_CANDIDATES)
+            else:
+                near = np.full((_MOST_CANDIDATES, len(settings)), -1)
+            rows = np.unique(varied(near, allowed, chance), axis=0)
         tried = set(map(tuple, self._choices(list(starts)).tolist()))
         kept = [row for row in map(tuple, rows.tolist()) if row not in tried and self._gpus(row) <= self._space.gpus]
         kept = [row for row in kept if self._member.allows(self._variant(row).models[0])]
@@ -111,8 +109,9 @@ class NextStart:
             return self._choices([start.variant for start in side])
 
         def by_rules(good: Sequence[Start], bad: Sequence[Start], blame: feasibility.Blame) -> Array:
-            sides, causes = (self._columns(rows(side)) for side in (good, bad)), [feasibility.BY_SETTINGS] * len(bad)
-            return feasibility.chance_by_rules(settings, next(sides), next(sides), causes, self._columns(at), blame)
+            worked, did_not, asked = map(Columns.of_choices, (rows(good), rows(bad), at))
+            causes = [feasibility.BY_SETTINGS] * len(bad)
+            return feasibility.chance_of_working(settings, worked, did_not, causes, asked, blame)
 
         starting = by_rules(works, failed[""], feasibility.any_setting)
         for kind in start_bounds.KINDS:
@@ -122,18 +121,16 @@ class NextStart:
         least = np.zeros_like(starting) if works else _HOPELESS * (1 + starting)
         return np.asarray(np.maximum(starting, least) * admitted)
 
-    def _columns(self, choices: Indices) -> Columns:
-        point = Point(self._space.default, (self._space.entries[0].demand(1, 1),))
-        return replace(Columns.of(self._space, [point]).take(np.zeros(len(choices), np.intp)), choices=choices)
-
     def _choices(self, variants: Sequence[Variant]) -> Indices:
         rows = [choice_numbers(self._member, variant.models[0]) for variant in variants]
         return np.array(rows, np.intp).reshape(len(rows), len(self._member.overlays))
 
-    def _variant(self, row: Sequence[int] | Indices) -> Variant:
-        pairs = zip(self._member.overlays, row, strict=True)
-        labels = {setting.path: [*setting.labels, setting.default.label][number] for setting, number in pairs}
-        return self._space.default.with_model(0, self._member.overlay(self._member.bases[0], labels))
+    def _variant(self, row: tuple[int, ...]) -> Variant:
+        if row not in self._variants:
+            pairs = zip(self._member.overlays, row, strict=True)
+            labels = {setting.path: [*setting.labels, setting.default.label][number] for setting, number in pairs}
+            self._variants[row] = self._space.default.with_model(0, self._member.overlay(self._member.bases[0], labels))
+        return self._variants[row]
 
     def _gpus(self, row: tuple[int, ...]) -> int:
         if self._member.gpus_needed and row not in self._gpu_counts:

@@ -6,7 +6,6 @@ which every combination gets its best load.
 """
 
 import math
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,26 +19,20 @@ from tritune.common.metrics import (
     TOKEN_THROUGHPUT,
     TOKENS_PER_GPU,
 )
-from tritune.common.settings import Setting
 from tritune.coordinator.ranking.goal import SMALLEST_VALUE
 from tritune.coordinator.search.engine_model import running
 from tritune.coordinator.search.engine_model.running import Seen, Tried
-from tritune.coordinator.search.engine_model.setting_sums import SettingSums
 from tritune.coordinator.search.problem import Problem
-from tritune.coordinator.search.surrogate.columns import Array, Indices
+from tritune.coordinator.search.surrogate import kernels, setting_effects
+from tritune.coordinator.search.surrogate.columns import Array, Columns, Indices
+from tritune.coordinator.search.surrogate.gaussian_process import GaussianProcess
 
 Curve = Callable[[Array], Array]  # From the running requests to a figure's logarithm, for each world and combination.
 
 _WORLDS = 48
 _RATES = (THROUGHPUT, TOKEN_THROUGHPUT, GOODPUT, TOKENS_PER_GPU, PER_GPU)
 _KNEES = 2.0 ** np.arange(0, 11)  # The running requests at which a request takes twice as long as alone.
-_OCTAVES = 2.5  # Of load, over which an effect changes.
-# Deviations for the three terms of a curve: its level, its slope over the load, and its bend.
-_OF_A_SETTING, _OF_ALL = np.array([1.0, 0.6, 0.15]), np.array([2.0, 0.15, 0.05])
-_NOISE, _TAIL_NOISE, _ROOM_NOISE = 0.02, 0.05, 0.08
 _GPU_POWER, _GPU_ROOM = 0.7, 1.3  # Speed and room grow by about these powers of the GPUs.
-_SMALL_CACHE = re.compile(r"(cache|kv).*=.*(fp8|int8|q8|q5|q4|fp4)")  # Twice as many tokens fit into it.
-_ROOM_DRAWS = 8  # For each world.
 _FURTHEST = 8  # Times the most requests that were seen running.
 _COARSE_LOADS, _REFINEMENTS = 6, 5
 _BROKEN = 10.0  # Comes off the score where a limit is broken.
@@ -66,16 +59,17 @@ class _Worlds:
 
     def __init__(self, problem: Problem, tried: Sequence[Tried], place: int | None, rows: Indices, gpus: Array) -> None:
         self._problem, self._tried, self._rows, self._gpus = problem, tried, rows, np.log(gpus, dtype=np.float32)
-        self._settings: Sequence[Setting] = problem.space.members[0].overlays
+        settings = problem.space.members[0].overlays
+        self._prior = kernels.ENGINE.assuming(setting_effects.SettingEffects(settings), setting_effects.UNKNOWN)
         self._chance = np.random.default_rng(len(tried))
         self._slots = np.full(len(rows), math.inf)
         if place is not None:
-            self._slots = np.array(running.slots_of(self._settings[place]))[rows[:, place]]
-        self._slight = np.array([number == place for number in range(len(self._settings))], float)
+            self._slots = np.array(running.slots_of(settings[place]))[rows[:, place]]
+        self._has_slots = place is not None
         self._most = max(one.fullest.running for one in tried)
         self._middle = float(np.mean([math.log2(one.fullest.running) for one in tried]))
         self._cap = np.minimum(self._room(), self._slots, dtype=np.float32)
-        self._seconds = self._curve(lambda one: one.running / one.figures[THROUGHPUT], _NOISE, -_GPU_POWER)
+        self._seconds = self._curve(lambda one: one.running / one.figures[THROUGHPUT], -_GPU_POWER)
         goal = problem.goal
         tags = {*(tag for _, tag, _ in goal.terms()), *(limit.tag for _, limit in goal.limits())} - {*OUTPUT_TAGS}
         read = (tag for tag in sorted(tags) if any(tag in one.figures for start in tried for one in start.readings))
@@ -135,10 +129,10 @@ class _Worlds:
                 return None
             return float(max(one.figures[tag], SMALLEST_VALUE) ** sign)
 
-        curve = self._curve(value, _TAIL_NOISE if metric.is_tail else _NOISE, -_GPU_POWER if metric.is_timing else 0.0)
+        curve = self._curve(value, -_GPU_POWER if metric.is_timing else 0.0)
         return lambda at_once: sign * curve(at_once)
 
-    def _curve(self, value: Callable[[Seen], float | None], noise: float, gpu_power: float) -> Curve:
+    def _curve(self, value: Callable[[Seen], float | None], gpu_power: float) -> Curve:
         """Learns a figure that grows with the running requests as a straight line does, or nearly so."""
         found = []
         for number, start in enumerate(self._tried):
@@ -150,50 +144,41 @@ class _Worlds:
         numbers, at_once, values = np.array(found).T
         owners, by_gpus = numbers.astype(int), gpu_power * self._gpus
         left = np.log(values) - by_gpus[owners] - np.log1p(at_once / _KNEES[:, None])
-        levels = left.mean(1, keepdims=True)
-        sums = SettingSums(self._settings, self._slight, _OF_A_SETTING, _OF_ALL, noise)
-        terms = np.column_stack(self._terms(at_once))
-        weights, guesses = sums.draw(self._rows[owners], terms, left - levels, self._rows, _WORLDS, self._chance)
-        level, slope, bend = weights
-        level, knees = (level + levels[guesses] + by_gpus).astype(np.float32), _KNEES[guesses, None].astype(np.float32)
+        seen = Columns.of_choices(self._rows[owners]).at(at_once)
+        evidence = np.logaddexp.reduce(GaussianProcess(self._prior, seen).evidence(left), axis=1)
+        drawn = np.argmax(evidence + self._chance.gumbel(size=(_WORLDS, len(_KNEES))), axis=1)
+        knees = _KNEES[drawn, None].astype(np.float32)
+        # What the knee leaves unexplained is drawn at three loads, and interpolated between them.
+        loads = 2 ** (self._middle + kernels.ENGINE_DOUBLINGS * np.array([-1, 0, 1]))
+        light, middle, heavy = self._draw(seen, left[drawn], loads) + by_gpus
 
         def curve(at: Array) -> Array:
-            _, rising, bent = self._terms(at)
-            return np.asarray(level + slope * rising + bend * bent + np.log1p(at / knees))
+            side = np.clip((np.log2(at) - self._middle) / kernels.ENGINE_DOUBLINGS, -1, 1)
+            return np.asarray(
+                middle + np.abs(side) * (np.where(side > 0, heavy, light) - middle) + np.log1p(at / knees)
+            )
 
         return curve
 
-    def _terms(self, at_once: Array) -> tuple[Array, Array, Array]:
-        rising = np.tanh((np.log2(at_once) - self._middle) / _OCTAVES)
-        return np.ones_like(rising), rising, rising * rising
+    def _draw(self, seen: Columns, residuals: Array, loads: Array) -> Array:
+        """Returns draws from what each world's residuals imply: for each load, each world and each combination."""
+        process = GaussianProcess.learning_effects(self._prior, seen, residuals, self._chance)
+        at = Columns.of_choices(np.tile(self._rows, (len(loads), 1))).at(loads.repeat(len(self._rows)))
+        draws = process.sample(residuals, at, Columns.of_choices(self._rows[:0]), self._chance)
+        return draws.reshape(_WORLDS, len(loads), len(self._rows)).swapaxes(0, 1)
 
     def _room(self) -> Array:
         """Returns how many requests the memory has room for. Most variants show only that it is more than they ran."""
         most = [one.fullest for one in self._tried]
         lacks_room = [one.is_full and not one.is_near(slots) for one, slots in zip(most, self._slots, strict=False)]
         # Where the number of slots is left to the engine, it may be those that were full.
-        is_exact = np.array(lacks_room) & ~(np.isinf(self._slots[: len(most)]) & self._slight.any())
+        exact = np.flatnonzero(np.array(lacks_room) & ~(np.isinf(self._slots[: len(most)]) & self._has_slots))
         room = np.full((_WORLDS, len(self._rows)), math.inf, np.float32)
-        if is_exact.any():
-            expected = _GPU_ROOM * self._gpus + math.log(2) * self._has_small_cache()
-            left = np.log([one.running for one in most]) - expected[: len(most)]
-            level = left[is_exact].mean()
-            sums = SettingSums(self._settings, self._slight, 1.5 * _OF_A_SETTING[:1], _OF_ALL[:1], _ROOM_NOISE)
-            seen, values = self._rows[: len(most)][is_exact], left[None, is_exact] - level
-            weights, _ = sums.draw(
-                seen, np.ones((len(seen), 1)), values, self._rows, _WORLDS * _ROOM_DRAWS, self._chance
-            )
-            short = np.maximum(0, left - level - weights[0, :, : len(most)])[:, ~is_exact]
-            fit = -((short / _ROOM_NOISE) ** 2).sum(1) / 2
-            kept = np.argsort(-fit - self._chance.gumbel(size=len(fit)))[:_WORLDS]
-            room = np.exp(weights[0, kept] + level + expected).astype(np.float32)
+        if len(exact):
+            by_gpus = _GPU_ROOM * self._gpus
+            left = np.log([most[number].running for number in exact]) - by_gpus[exact]
+            (drawn,) = self._draw(Columns.of_choices(self._rows[exact]), np.tile(left, (_WORLDS, 1)), np.ones(1))
+            room = np.exp(drawn + by_gpus)
         for number, one in enumerate(most):
             room[:, number] = one.running if lacks_room[number] else np.maximum(room[:, number], one.running)
         return room
-
-    def _has_small_cache(self) -> Array:
-        marks = (
-            np.array([bool(_SMALL_CACHE.search(f"{one.path}={x}".lower())) for x in (*one.labels, one.default.label)])
-            for one in self._settings
-        )
-        return np.asarray(np.max([own[self._rows[:, place]] for place, own in enumerate(marks)], axis=0), float)

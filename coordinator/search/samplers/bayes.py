@@ -7,22 +7,17 @@ import numpy as np
 from tritune.common.points import SEARCH, Point, Variant
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.search.curves import load_curve
-from tritune.coordinator.search.expectation import as_expected, corrected_by_repeats
+from tritune.coordinator.search.expectation import as_expected, with_repeats
 from tritune.coordinator.search.samplers.sampler import Sampler, count_asked
 from tritune.coordinator.search.surrogate.columns import Array
 from tritune.coordinator.search.surrogate.forecast import Forecast, Results, forecast
 from tritune.coordinator.search.surrogate.shortlist import Candidates, Shortlist
 
 _STOP_GAIN = 0.001
-# In points. Among thousands of candidates some doubt always remains, so the bar rises.
-_BAR_DOUBLES_AFTER, _TUNED_BAR_DOUBLES_AFTER = 1.5, 4
-_USUAL_POINTS = 15
-_FEWEST_POINTS = 12
-_EARLY_SLACK = 0.15
-_TIE_BREAKER = 1e-3
+_BAR_DOUBLES_AFTER = 3  # Points. Among thousands of candidates some doubt always remains, so the bar rises.
+_USUAL_POINTS = 12  # It begins to rise after so many.
 _MOST_POINTS = 48
 _COST_EXPONENT = 0.4  # A point's time counts, but less than in proportion: a long one also tells more.
-_NEARLY_AS_USEFUL = 0.8  # Where no start was timed, a point on the running variant wins if it is worth this share.
 _MOST_FAILURES_AT_START = 8
 # Where starts are slow, the search counts them and not points.
 _MOST_SLOW_STARTS, _MORE_FOR_AN_AGENT = 8, 2  # The default, six variants and the winner again make eight.
@@ -169,15 +164,12 @@ class BayesSampler(Sampler):
 
     def _gain(self, expected: Forecast, measured: float) -> Array | None:
         """Returns what each candidate is expected to gain. None means that the search should stop."""
-        beyond_fewest = measured / self._allowance(1) - _FEWEST_POINTS - _POINTS_FOR_A_VALUE * self._further_values
-        doubles_after = _TUNED_BAR_DOUBLES_AFTER if self.space.is_tuned else _BAR_DOUBLES_AFTER
-        bar = _STOP_GAIN * 2 ** (max(0.0, beyond_fewest) / doubles_after)
-        # A few readings can make a wrong theory look sure, so near rivals of the best are tried before stopping.
-        slack = _EARLY_SLACK if beyond_fewest < 0 and expected.gain().max() < bar else 0.0
-        if expected.gain(slack).max() < bar:
+        beyond_usual = measured / self._allowance(1) - _USUAL_POINTS - _POINTS_FOR_A_VALUE * self._further_values
+        if expected.gain().max() < _STOP_GAIN * 2 ** (max(0.0, beyond_usual) / _BAR_DOUBLES_AFTER):
             return None
         # Where the points in flight leave nothing to gain, the likeliest rival is the best use of an agent.
-        return expected.gain(slack, with_pending=True) + _TIE_BREAKER * expected.gain(_EARLY_SLACK, with_pending=True)
+        gain = expected.gain(with_pending=True)
+        return gain if gain.any() else expected.gain()
 
     def _cost(self, expected: Forecast, shortlist: Shortlist, running: Variant | None) -> Array:
         """Returns the relative cost of measuring each candidate.
@@ -186,8 +178,6 @@ class BayesSampler(Sampler):
         """
         seconds = expected.seconds[: len(shortlist)]
         is_running = self._candidates.are_of(shortlist, running) if running else np.zeros(len(shortlist), bool)
-        if expected.start_s is None:
-            return np.asarray(seconds**_COST_EXPONENT * np.where(is_running, _NEARLY_AS_USEFUL, 1.0))
         return np.asarray((seconds + expected.start_s[: len(shortlist)] * ~is_running) ** _COST_EXPONENT)
 
     def _untried_values(self, history: History, best: Point) -> list[Point]:
@@ -230,12 +220,11 @@ class BayesSampler(Sampler):
         else:
             chance = np.random.default_rng(len(history.pending))
             instances, batch = chance.uniform(*_START_INSTANCES), 2 ** chance.uniform(*_START_BATCH_DOUBLINGS)
-            load = at.load.min() if self.space.entries[0].is_rate else instances * batch
-            pairs = ((at.instances, instances), (at.largest_batch, batch), (at.load, load))
+            pairs = ((at.instances, instances), (at.largest_batch, batch), (at.load, at.full_load))
             distance = at.delay_ms + sum(np.abs(np.log(have / want)) for have, want in pairs)
         return [self._candidates.point(shortlist, int(np.argmin(distance)))]
 
 
 def _results(history: History) -> Results:
     firsts = sorted(history.firsts(SEARCH), key=lambda pair: pair[0])
-    return [(point, corrected_by_repeats(history, point, first)) for point, first in firsts]
+    return [(point, with_repeats(history, point, first)) for point, first in firsts]

@@ -1,6 +1,6 @@
 """The local search: find one variant's best load, then a neighbour that does better there, and so on.
 
-It serves pipelines, models that share a GPU, and open loops. A neighbour costs one reading, with the very same load.
+It serves pipelines, models that share a GPU, and request rates. A neighbour costs one reading, with the very same load.
 """
 
 import functools
@@ -29,9 +29,12 @@ _LOOK_AHEAD = 6  # Idle agents try the next neighbours, in case the first brings
 class LocalSampler(Sampler):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        is_open = problem.shape.is_open_loop
-        self.stored_name = "OpenLoop" if is_open else "Climb"
-        self.description = "an open-loop search" if is_open else "a search that relieves the limiting model"
+        if problem.shape.is_open_loop:
+            self.stored_name, self.description = "OpenLoop", "an open-loop search"
+        elif problem.space.is_single:
+            self.stored_name, self.description = "Guided", "a search over request rates"
+        else:
+            self.stored_name, self.description = "Climb", "a search that relieves the limiting model"
 
     def propose(self, history: History, running: Variant | None) -> list[Point]:
         try:
@@ -145,7 +148,9 @@ class _Walk:
             return new.passes or new.slack > old.slack + _CLEAR_GAIN
         # At the highest rate that may be measured, all that is left to gain is to need less.
         needs_less = problem.shape.is_rate and problem.goal.wants_most_requests and neighbour.needs < own.needs
-        return new.score > old.score + (-TIE if needs_less else _CLEAR_GAIN)
+        # Where two members limit a pipeline alike, a setting that speeds up one shows only in its busy time.
+        works_less = _settings(neighbour) != _settings(own) and _work(after) < _CLEARLY_LESS**2 * _work(before)
+        return new.score > old.score + (-TIE if needs_less or works_less else _CLEAR_GAIN)
 
     def _works(self, point: Point) -> bool:
         reading = self._read(point)
@@ -153,6 +158,15 @@ class _Walk:
 
     def _read(self, point: Point, *likely_next: Point) -> Reading:
         return read(self._history, point, *likely_next)
+
+
+def _settings(point: Point) -> list[object]:
+    return [model.settings for model in point.variant.models]
+
+
+def _work(reading: Reading) -> float:
+    """Returns the seconds for which the models are busy with each request."""
+    return sum(stage.busy_instances for stage in reading.stages) / reading.throughput
 
 
 def _identity(point: Point) -> tuple[Point, tuple[float, ...]]:

@@ -14,7 +14,6 @@ from tritune.coordinator.search.space import Space
 Array = NDArray[np.floating[Any]]  # Single precision where it is large.
 Indices = NDArray[np.intp]
 
-_USUALLY_WAITING = 0.7  # While each instance runs a batch, about this much of another is in the queue.
 _IDENTITIES = 16_777_213  # The largest prime that a float32 holds exactly.
 
 
@@ -28,7 +27,7 @@ class Columns:
     gather: Array  # The most requests in one batch.
     client_batch: Array
     delay_ms: Array
-    load: Array  # Requests in flight; or the rate, until it has been translated.
+    load: Array  # Requests in flight.
     identity: Array  # Equal where the base variants are.
     choices: Indices  # A row for each point, with the number of its choice for each tuned setting.
 
@@ -47,6 +46,11 @@ class Columns:
         numeric = np.array(rows, np.float32).reshape(-1, len(fields(cls)) - 1).T
         return cls(*numeric, choices=choices.reshape(len(points), len(member.settings)))  # type: ignore[misc]
 
+    @classmethod
+    def of_choices(cls, choices: Indices) -> "Columns":
+        """Returns points that differ only in their tuned settings, as an engine's do."""
+        return cls(*np.ones((len(fields(cls)) - 1, len(choices)), np.float32), choices=choices)  # type: ignore[misc]
+
     def __len__(self) -> int:
         return len(self.load)
 
@@ -64,13 +68,18 @@ class Columns:
     def at(self, load: Array) -> "Columns":
         return replace(self, load=load.astype(np.float32))
 
+    @property
+    def full_load(self) -> Array:
+        """Returns the lightest load that fills every batch: one batch for each instance, and one that waits."""
+        return (self.instances + 1) * self.gather
+
     def saturated(self) -> "Columns":
         """Returns the same variants under a load that fills every batch."""
-        return self.at(2 * (self.instances + 1) * self.gather)
+        return self.at(2 * self.full_load)
 
-    def fill(self, waiting: float | Array = _USUALLY_WAITING) -> Array:
+    def fill(self) -> Array:
         """Returns the batch that each load can fill."""
-        return np.asarray(np.clip(self.load / (self.instances + waiting), 1, self.gather), np.float32)
+        return np.asarray(np.clip(self.load / (self.instances + 1), 1, self.gather), np.float32)
 
     def ones(self) -> Array:
         return np.ones(len(self), np.float32)

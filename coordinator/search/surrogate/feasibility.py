@@ -14,10 +14,7 @@ from tritune.coordinator.search.surrogate.columns import Array, Columns
 Causes = Mapping[str, float]  # How likely each measure of size is to be the one that decides. "" stands for none.
 Blame = Callable[[Setting], float]  # How likely a setting is to be at fault, against 1 for any.
 
-_BOUNDS = 400
-_IN_A_BOUND = (0.6, 0.6, 0.35, 0.15)  # The chances that instances, max batch, filled batch and load count.
 _UNKNOWN_ROOM = 3  # Doublings below a failure at which things are taken to work, where nothing is known to.
-_COUNTER_EXAMPLE = 4.0  # What each point that works beyond a bound takes off its log weight.
 _FLUKE = 0.01  # The weight of a failure's following no rule.
 
 _ONE_SETTING, _TWO_SETTINGS = 1.0, 0.4  # The weights of such rules, against 1 for a rule about size alone.
@@ -40,38 +37,12 @@ def causes_of(failure: Failure) -> Causes:
     return BY_CRASH if failure.is_crash else _BY_MEMORY if failure.kind == outcome.OUT_OF_MEMORY else _BY_REFUSAL
 
 
-def chance_within_bounds(working: Columns, failed: Columns, at: Columns) -> Array:
-    """Returns the chance that each point of `at` works, where no settings are tuned.
-
-    Failures then lie past some bound on instances, batch and load. This draws such bounds, and weighs them.
-    """
-    if not len(failed):
-        return at.ones()
-    chance, shape = np.random.default_rng(0), (_BOUNDS, len(_IN_A_BOUND))
-    slopes = (chance.random(shape) * (chance.random(shape) < _IN_A_BOUND)).astype(np.float32)
-
-    def sizes(side: Columns) -> Array:
-        # What a model sets aside as it starts goes by its max_batch_size, and what a burst does goes by its full batch.
-        by_size, by_batch = (
-            np.log2([side.instances, largest, side.fill() * side.client_batch, side.load])
-            for largest in (side.max_batch, side.largest_batch)
-        )
-        return np.concatenate([slopes[: _BOUNDS // 2] @ by_size, slopes[_BOUNDS // 2 :] @ by_batch])
-
-    good, lowest_bad = sizes(working), sizes(failed).min(1, keepdims=True)
-    below = np.where(good < lowest_bad, good, lowest_bad - _UNKNOWN_ROOM)
-    highest_good = below.max(1, keepdims=True, initial=-_UNKNOWN_ROOM)
-    bound = highest_good + chance.random((_BOUNDS, 1)) * (lowest_bad - highest_good)
-    weights = np.exp(-_COUNTER_EXAMPLE * (good >= lowest_bad).sum(1))
-    return np.asarray((weights @ (sizes(at) < bound) + _FLUKE) / (weights.sum() + _FLUKE), np.float32)
-
-
 def any_setting(_: Setting) -> float:
     """Blames all settings equally."""
     return 1.0
 
 
-def chance_by_rules(
+def chance_of_working(
     settings: Sequence[Setting],
     working: Columns,
     failed: Columns,
@@ -79,7 +50,7 @@ def chance_by_rules(
     at: Columns,
     blame: Blame = any_setting,
 ) -> Array:
-    """Returns the chance that each point of `at` works, where settings are tuned.
+    """Returns the chance that each point of `at` works.
 
     It explains each failure by rules such as "int8 with CUDA graphs" or "fp32 above this size".
 

@@ -15,7 +15,7 @@ from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.problem import Problem
 from tritune.coordinator.search.surrogate import blas, feasibility
 from tritune.coordinator.search.surrogate.columns import Array, Columns, Indices, choice_numbers
-from tritune.coordinator.search.surrogate.draws import Surrogate
+from tritune.coordinator.search.surrogate.draws import DRAWS, Surrogate
 
 Results = Sequence[tuple[Point, Reading]]
 
@@ -24,9 +24,6 @@ _CHANGE_COST = 0.004  # So must each changed setting, or those that do nothing w
 _LOAD_COST = 0.01  # And each doubling of the load, where no limit on latency stops it.
 _EXCESS_COST = 0.3  # The utility that a limit which is broken by a factor of e costs.
 _SCORE_RANGE = (-3, 1.5)  # A wild draw must not outweigh all the others.
-# Left out of each gain, as among thousands of candidates a hopeless one always has a draw that shines. With tuned
-# settings so much is unknown that such draws are worth following.
-_WILD_DRAWS = 2
 _MOST_READINGS = 100
 _SHORTEST_POINT_S, _LATENCIES_IN_A_POINT = 1.0, 3
 _START_SHRINKAGE = 0.5  # In readings. It keeps one slow start from being blamed on every setting that it had.
@@ -45,19 +42,18 @@ class Forecast:
     works: Array
     admitted: Array  # The chance that the goal admits its outputs.
     seconds: Array
-    start_s: Array | None  # None until a start has been timed.
-    wild_draws: int
+    start_s: Array
 
-    def gain(self, slack: float = 0.0, with_pending: bool = False) -> Array:
+    def gain(self, with_pending: bool = False) -> Array:
         """Returns each candidate's expected improvement."""
-        return self._expected_over(self._best(with_pending) - slack) * self.admitted[: self.count]
+        return self._expected_over(self._best(with_pending)) * self.admitted[: self.count]
 
     def gain_by_variant(self, variants: Indices) -> Array:
         """Returns for each candidate the expected improvement of its whole variant, at whichever load suits it."""
         gains = self._over(self._best(with_pending=True))
         gains *= (self.works * self.admitted)[: self.count]
         numbers, places = np.unique(variants, return_inverse=True)
-        return self._mean(np.column_stack([gains[:, variants == number].max(1) for number in numbers]))[places]
+        return np.array([gains[:, variants == number].max(1).mean() for number in numbers])[places]
 
     def forgone_gain(self) -> Array:
         """Returns the expected improvement of the candidates whose outputs are likely to differ, were that allowed."""
@@ -73,11 +69,7 @@ class Forecast:
         return np.asarray(np.maximum(self.utility[:, : self.count] - best, 0))
 
     def _expected_over(self, best: Array) -> Array:
-        return self._mean(self._over(best)) * self.works[: self.count]
-
-    def _mean(self, gains: Array) -> Array:
-        kept = np.partition(gains, -self.wild_draws, axis=0)[: -self.wild_draws] if self.wild_draws else gains
-        return np.asarray(kept.mean(0))
+        return np.asarray(self._over(best).mean(0) * self.works[: self.count])
 
 
 @blas.on_one_thread()
@@ -92,7 +84,6 @@ def forecast(
     measured = [point for point, _ in seen]
     at = candidates.join(Columns.of(space, [*measured, *pending]))
     surrogate = Surrogate(space, seen, pending, at)
-    surrogate.overloaded[:, count : count + len(seen)] = [reading.overloaded for _, reading in seen]
     utility = _utility(problem, surrogate, seen, at)
 
     failed = [(point, one.failure) for point, one in results if one.failure and not one.failure.worth_retrying]
@@ -109,16 +100,15 @@ def forecast(
                 utility[:, column] = 0.0
 
     seconds = np.maximum(_SHORTEST_POINT_S, _LATENCIES_IN_A_POINT * np.exp(surrogate.log_latency.mean(0)) / 1000)
-    if (start_s := _start_seconds(problem, seen, at)) is not None:
-        seconds = np.maximum(seconds, median(reading.measuring_s for _, reading in seen))
-    admitted, wild_draws = _admitted(problem, history, seen, at, count), 0 if space.is_tuned else _WILD_DRAWS
-    return Forecast(count, measured, utility, works, admitted, seconds, start_s, wild_draws)
+    seconds = np.maximum(seconds, median(reading.measuring_s for _, reading in seen))
+    admitted = _admitted(problem, history, seen, at, count)
+    return Forecast(count, measured, utility, works, admitted, seconds, _start_seconds(problem, seen, at))
 
 
 def _utility(problem: Problem, surrogate: Surrogate, seen: Results, at: Columns) -> Array:
-    score, excess = np.zeros(surrogate.overloaded.shape, np.float32), surrogate.overloaded.astype(np.float32)
+    score, excess = np.zeros((2, DRAWS, len(at)), np.float32)
     score -= np.float32(_DELAY_COST) * (at.delay_ms > 0)
-    if problem.goal.wants_only_capacity and not problem.space.entries[0].is_rate:
+    if problem.goal.wants_only_capacity:
         best_point, _ = max(seen, key=lambda pair: problem.merit(pair[1]))
         score -= _LOAD_COST * np.log2(at.load / best_point.load, dtype=np.float32)
     member = problem.space.members[0]
@@ -146,9 +136,7 @@ def _chance(
     space, settings = problem.space, problem.space.members[0].settings
     sides = [Columns.of(space, working), Columns.of(space, [point for point, _ in failed]), at]
     good, bad, at = (side.saturated() if saturated else side for side in sides)
-    if settings:
-        return feasibility.chance_by_rules(settings, good, bad, [causes for _, causes in failed], at)
-    return feasibility.chance_within_bounds(good, bad, at)
+    return feasibility.chance_of_working(settings, good, bad, [causes for _, causes in failed], at)
 
 
 def _admitted(problem: Problem, history: History, seen: Results, at: Columns, count: int) -> Array:
@@ -166,19 +154,19 @@ def _admitted(problem: Problem, history: History, seen: Results, at: Columns, co
             (good if admits else bad)[point.variant] = (point, causes)
     sides = (Columns.of(problem.space, [point for point, _ in side.values()]) for side in (good, bad))
     settings, causes_of_bad = problem.space.members[0].settings, [causes for _, causes in bad.values()]
-    admitted = feasibility.chance_by_rules(settings, next(sides), next(sides), causes_of_bad, at)
+    admitted = feasibility.chance_of_working(settings, next(sides), next(sides), causes_of_bad, at)
     admitted[count : count + len(seen)] = is_admitted
     return admitted
 
 
-def _start_seconds(problem: Problem, seen: Results, at: Columns) -> Array | None:
-    """Returns the predicted time to start each point's variant, or None if no start has been timed.
+def _start_seconds(problem: Problem, seen: Results, at: Columns) -> Array:
+    """Returns the predicted time to start each point's variant, which is 0 until a start has been timed.
 
     Some values make a start far longer, as when an engine is built. A ridge regression finds them.
     """
     timed = [(point, reading.start_s) for point, reading in seen if reading.start_s]
     if not timed:
-        return None
+        return np.zeros(len(at))
     settings, logs = problem.space.members[0].settings, np.log([seconds for _, seconds in timed])
 
     def features(side: Columns) -> Array:

@@ -10,7 +10,7 @@ from tritune.coordinator.search.surrogate import setting_effects
 from tritune.coordinator.search.surrogate.columns import Array, Columns, Indices
 from tritune.coordinator.search.surrogate.setting_effects import SettingEffects
 
-_GIBBS_SWEEPS = 2
+_CHAINS, _GIBBS_SWEEPS = 6, 2
 
 
 class Hypothesis(NamedTuple):
@@ -112,9 +112,17 @@ class GaussianProcess:
         self._whiteners = self._whiten(seen)
         self._log_scales = np.array([np.log(whitener.diagonal()).sum() for whitener in self._whiteners])
 
-    def weigh_equally(self, residuals: Array) -> None:
-        """Gives all hypotheses the same weight, for those that were drawn by their evidence already."""
-        self._log_scales = self._log_scales - np.logaddexp.reduce(self.evidence(residuals), axis=0)
+    @classmethod
+    def learning_effects(
+        cls, prior: Kernel, seen: Columns, residuals: Array, chance: np.random.Generator
+    ) -> "GaussianProcess":
+        """Returns a process that has learnt from the residuals which tuned settings matter, and how."""
+        if not len(prior.effects):
+            return cls(prior, seen)
+        process = cls(prior.learn_effects(seen, residuals[:_CHAINS], chance), seen)
+        # These hypotheses were drawn by their evidence, which must not count twice.
+        process._log_scales = process._log_scales - np.logaddexp.reduce(process.evidence(residuals), axis=0)
+        return process
 
     def evidence(self, residuals: Array) -> Array:
         """Returns the log likelihood of each row of residuals under each hypothesis."""

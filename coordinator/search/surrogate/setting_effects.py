@@ -22,7 +22,7 @@ KIND_COUNT = len(_KINDS)
 LOG_CHANCES = np.log(_KINDS[:, 2])
 SLIGHT, UNKNOWN = 1, 3  # The kinds to assume of a tail's length, and of anything before the readings are weighed.
 _PAIR_SHARE = 0.35  # Two settings interact by this share of their own effects.
-_ORDERED_SHARE = 0.8  # How much of a numeric value's effect is shared with its neighbours.
+_ORDERED_SHARE = 0.9  # How much of a numeric value's effect is shared with its neighbours.
 _ORDERED_REACH = 0.6  # Of the whole list.
 
 
@@ -30,7 +30,7 @@ class SettingEffects:
     """Knows how alike the choices of each tuned setting are."""
 
     def __init__(self, settings: Sequence[Setting]) -> None:
-        self._likeness = list(map(likeness_of, settings))
+        self._likeness = list(map(_likeness_of, settings))
 
     def __len__(self) -> int:
         return len(self._likeness)
@@ -57,12 +57,12 @@ def variance(kinds: Indices) -> float:
     return float(covariance(kinds[None], np.ones((len(kinds), 1, 1)), np.ones((1, 1))).item())
 
 
-def likeness_of(setting: Setting, share: float = _ORDERED_SHARE, reach: float = _ORDERED_REACH) -> Array:
+def _likeness_of(setting: Setting) -> Array:
     """Returns how alike each pair of choices is. The last row and column are for a default that was not listed."""
     count = len(setting.choices)
     table = np.eye(count + 1)
     if setting.is_ordered and count > 2:
         places = np.argsort(np.argsort([choice.value for choice in setting.choices])) / (count - 1)
-        distance = np.sqrt(3) * np.abs(places[:, None] - places) / reach
-        table[:count, :count] += share * ((1 + distance) * np.exp(-distance) - np.eye(count))
+        distance = np.sqrt(3) * np.abs(places[:, None] - places) / _ORDERED_REACH
+        table[:count, :count] += _ORDERED_SHARE * ((1 + distance) * np.exp(-distance) - np.eye(count))
     return table

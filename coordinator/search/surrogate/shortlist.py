@@ -19,19 +19,10 @@ from tritune.coordinator.search.surrogate.columns import Columns, Indices, choic
 
 _MOST_CANDIDATES = 1800  # What a proposal has time for.
 _MOST_LISTED = 20 * _MOST_CANDIDATES  # Beyond this, loads are only doubled.
-_MOST_RATE_CURVES = 100  # Under a request rate, each variant costs a whole curve.
-_LEADERS = 6
-# The shortlist is the start of a random order, in which these move a point forward or back.
-_LEADER_BONUS, _UNREACHED_BATCH, _DEEP_QUEUE = 0.9, 0.5, 0.3
-_DEEP_QUEUE_BATCHES = 8
-
-_ANCHOR_CHANCES = (0.6, 0.25, 0.15)  # Of the best readings.
-_ANY_BASE, _ANY_SETTINGS = 0.4, 0.1  # The shares that are not drawn near an anchor.
-_KEPT_SETTINGS = 0.3  # The share that keeps an anchor's settings. The others change about this many of them:
-_CHANGED_SETTINGS = 1.6
-_NEAR_DOUBLINGS = 0.55  # How far from an anchor's instances, batch and load a point usually lies.
-_NEAR_LOAD_DOUBLINGS = 0.7
-_OTHER_DELAY = 1.5  # In the same measure, how far another queue delay is.
+_LEADERS = 3
+_ANY_BASE, _ANY_SETTINGS = 0.4, 0.1  # The shares that are not drawn near a leader.
+_CHANGED_SETTINGS = 1.2  # The others change about this many of a leader's settings.
+_NEAR_DOUBLINGS = 0.6  # How far from a leader's instances, batch and load a point usually lies.
 
 
 @dataclass(frozen=True)
@@ -152,41 +143,29 @@ class Candidates:
         return Shortlist(shortlist.bases[kept], shortlist.columns.take(kept))
 
     def _promising(self, bases: Indices, ranked: Sequence[Point], chance: np.random.Generator) -> Indices:
-        """Returns the points of the best variants, and a share of the rest that changes each time."""
+        """Returns the points of the best variants, and a draw from the rest that favours loads which fill batches."""
         at = self._columns.take(bases)
         variants = (self._space.base_of(point.variant) for point in ranked)
         leaders = list(dict.fromkeys(self._numbers.get(variant, -1) for variant in variants))[:_LEADERS]
-        order = chance.random(len(bases)) - np.isin(self._variant_numbers[bases], leaders) * _LEADER_BONUS
-        if not self._space.entries[0].is_rate:  # A maximum that the load cannot reach changes nothing.
-            is_deep = at.load > _DEEP_QUEUE_BATCHES * at.instances * at.gather
-            order += (at.gather >= 2 * at.load) * _UNREACHED_BATCH + is_deep * _DEEP_QUEUE
+        order = chance.random(len(bases)) * np.abs(np.log2(at.load / at.full_load))
+        order[np.isin(self._variant_numbers[bases], leaders)] = 0
         return np.sort(bases[np.argsort(order)[:_MOST_CANDIDATES]])
 
     def _drawn(
         self, ranked: Sequence[Point], running: Variant | None, unlisted: Sequence[int], chance: np.random.Generator
     ) -> Shortlist:
-        anchors, count = Columns.of(self._space, ranked[: len(_ANCHOR_CHANCES)]), _MOST_CANDIDATES
-        chances = np.array(_ANCHOR_CHANCES[: len(anchors)])
-        anchor = chance.choice(len(anchors), count, p=chances / chances.sum())
+        leaders, count = Columns.of(self._space, ranked[:_LEADERS]), _MOST_CANDIDATES
+        leader = np.minimum(*chance.integers(len(leaders), size=(2, count)))  # The better of two.
 
         bases = chance.choice(self._promising(np.arange(len(self._points)), ranked, chance), count)
         is_near = chance.random(count) > _ANY_BASE
-        for number in range(len(anchors)):
-            own = is_near & (anchor == number)
-            bases[own] = self._near(anchors.take(np.array([number])), int(own.sum()), chance)
+        for number in range(len(leaders)):
+            own = is_near & (leader == number)
+            bases[own] = self._near(leaders.take(np.array([number])), int(own.sum()), chance)
 
         counts = np.array([len(one.choices) + (index in unlisted) for index, one in enumerate(self._member.overlays)])
-        kept = anchors.choices[anchor, self._first_overlay :]
-        kind = chance.random((count, 1))
-        change = np.where(
-            kind < _ANY_SETTINGS, 1.0, np.where(kind > 1 - _KEPT_SETTINGS, 0.0, _CHANGED_SETTINGS / len(counts))
-        )
-        is_changed = (chance.random(kept.shape) < change) | (kept >= counts)
-        overlays = np.where(is_changed, chance.integers(counts, size=kept.shape), kept)
-
+        overlays = varied(leaders.choices[leader, self._first_overlay :], list(map(range, counts)), chance)
         rows = np.column_stack([bases, overlays])
-        if self._space.entries[0].is_rate:
-            rows = self._on_few_curves(rows, float(anchors.load[0]), chance)
         if running is not None:  # Its other loads need no restart.
             own_bases = np.flatnonzero(self._variant_numbers == self._numbers.get(self._space.base_of(running), -1))
             own_overlays = np.array(choice_numbers(self._member, running.models[0])[self._first_overlay :])
@@ -195,22 +174,19 @@ class Candidates:
         rows = np.unique(rows, axis=0)
         return self._with_overlays(rows[:, 0], rows[:, 1:])
 
-    def _near(self, anchor: Columns, count: int, chance: np.random.Generator) -> Indices:
-        at = self._columns
-        apart = sum(
-            np.abs(np.log2(getattr(at, name) / getattr(anchor, name)))
-            for name in ("instances", "gather", "client_batch")
-        )
-        distance = apart / _NEAR_DOUBLINGS + np.abs(np.log2(at.load / anchor.load)) / _NEAR_LOAD_DOUBLINGS
-        weights = np.exp(-(distance + _OTHER_DELAY * (at.delay_ms != anchor.delay_ms)).astype(np.float64))
+    def _near(self, leader: Columns, count: int, chance: np.random.Generator) -> Indices:
+        at, names = self._columns, ("instances", "gather", "client_batch", "load")
+        doublings = sum(np.abs(np.log2(getattr(at, name) / getattr(leader, name))) for name in names)
+        weights = np.exp(-(doublings + (at.delay_ms != leader.delay_ms)).astype(np.float64) / _NEAR_DOUBLINGS)
         return chance.choice(len(at), count, p=weights / weights.sum())
 
-    def _on_few_curves(self, rows: Indices, rate: float, chance: np.random.Generator) -> Indices:
-        """Keeps a few of the variants, and gives each the rates from a little below the best one's upwards."""
-        each, picked = _MOST_CANDIDATES // _MOST_RATE_CURVES, []
-        for base, *overlays in rows[:_MOST_RATE_CURVES]:
-            own = np.flatnonzero(self._variant_numbers == self._variant_numbers[base])
-            doublings = np.log2(self._columns.load[own] / rate)
-            order = np.abs(doublings - _NEAR_LOAD_DOUBLINGS / 2) * chance.random(len(own))
-            picked += [(one, *overlays) for one in own[np.argsort(order)[:each]]]
-        return np.array(picked, np.intp)
+
+def varied(rows: Indices, allowed: Sequence[Sequence[int]], chance: np.random.Generator) -> Indices:
+    """Returns rows of choices with a setting or two changed at random, and a few with all of them changed.
+
+    `allowed` has the choices of each setting that the result may have.
+    """
+    drawn = np.column_stack([chance.choice(numbers, len(rows)) for numbers in allowed])
+    is_allowed = np.column_stack([np.isin(rows[:, place], numbers) for place, numbers in enumerate(allowed)])
+    change = np.where(chance.random((len(rows), 1)) < _ANY_SETTINGS, 1.0, _CHANGED_SETTINGS / len(allowed))
+    return np.where(is_allowed & (chance.random(rows.shape) >= change), rows, drawn)
