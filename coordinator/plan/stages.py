@@ -96,9 +96,8 @@ def _after_a_search(space: Space, options: Options, has_baseline: bool) -> list[
     if space.searches_loads and not has_baseline and (adds_loads or space.is_open_loop):
         before.append(Baseline())
     if space.searches_loads and adds_loads:
-        if (
-            options.run_config_search_mode != "quick" and not space.is_open_loop
-        ):  # The others look for the best load themselves.
+        # The other searches look for the best load themselves.
+        if options.run_config_search_mode != "quick" and not space.is_open_loop:
             before.append(BestLoads(top, options.run_config_search_max_binary_search_steps))
         curves.append(Curves(top if "num_configs_per_model" in options.given else 1))
     if adds_loads and not all(entry.batches_written for entry in space.entries) and not space.is_open_loop:

@@ -12,9 +12,8 @@ from tritune.coordinator.ranking.margin import margin
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.space import Space
 
-_FOR_SELECTION_BIAS = (
-    0.02  # The best of many short readings flatters its point, so a search leaves this much more to spare.
-)
+# The best of many short readings flatters its point, so a search leaves this much more to spare.
+_FOR_SELECTION_BIAS = 0.02
 _OF_A_FAILURE = -1e9
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from tritune.common.points import SEARCH, Point, Variant
 from tritune.coordinator.ranking.history import History
-from tritune.coordinator.search.curves import load_curve
 from tritune.coordinator.search.expectation import as_expected, with_repeats
 from tritune.coordinator.search.samplers.sampler import Sampler, count_asked
 from tritune.coordinator.search.surrogate.columns import Array
@@ -21,12 +20,8 @@ _COST_EXPONENT = 0.4  # A point's time counts, but less than in proportion: a lo
 _MOST_FAILURES_AT_START = 8
 # Where starts are slow, the search counts them and not points.
 _MOST_SLOW_STARTS, _MORE_FOR_AN_AGENT = 8, 2  # The default, six variants and the winner again make eight.
-_WORTH_A_FURTHER_VARIANT = 0.02  # Of the score. The last one must promise this.
 _MORE_WHILE_NONE_PASSES = 5
-_POINTS_FOR_A_VARIANT = 1.5  # As many as that count towards the bar.
-_SEEN_BEFORE = 0.5  # What is left of a variant's promise once it has been started.
-_FEWEST_POINTS_ON_A_START, _MOST_POINTS_ON_A_START = 3, 7
-_WORTH_STAYING = 0.002
+_MOST_POINTS_ON_A_START = 7
 _MOST_CRASHING = 12  # Variants. More than any boundary takes to find.
 _START_INSTANCES, _START_BATCH_DOUBLINGS = (1, 4.5), (2, 6)
 
@@ -67,7 +62,7 @@ class BayesSampler(Sampler):
         if not len(shortlist):
             return untried[:1]
         expected = forecast(self.problem, history, results, pending, shortlist.columns)
-        if may_stay and running and (points := self._stay(history, expected, shortlist, ranked, running)):
+        if may_stay and running and (points := self._stay(expected, shortlist, ranked, running)):
             return points
         if must_try:
             return untried[:1] if room > 0 else []
@@ -78,8 +73,6 @@ class BayesSampler(Sampler):
         gain = None if wants_differing and room <= _POINTS_FOR_DIFFERING else self._gain(expected, spent)
         if gain is None and wants_differing and not untried:
             gain = expected.forgone_gain()
-        elif gain is not None and history.has_slow_starts and not self.space.is_tuned:
-            gain = self._on_best_variant(gain, expected, shortlist, is_further=room <= 1)
         if gain is None:
             return untried[:1]
         return [self._candidates.point(shortlist, int(np.argmax(gain / self._cost(expected, shortlist, running))))]
@@ -117,8 +110,11 @@ class BayesSampler(Sampler):
         )
         return points * max(1, (loads * sizes + 1) // 2)
 
-    def _room(self, history: History, results: Results, pending: list[Point]) -> tuple[int, float]:
-        """Returns how many more choices the search may make, and what it has spent, in points."""
+    def _room(self, history: History, results: Results, pending: list[Point]) -> tuple[int, int]:
+        """Returns how many more choices the search may make, and how many it has made.
+
+        A choice is a point, or a variant where starts are slow.
+        """
         if not history.has_slow_starts:
             return self._allowance(self._most_points) - len(results) - len(pending), len(results)
         variants = {point.variant for point in (*(point for point, _ in results), *pending)} - {self.space.default}
@@ -127,7 +123,7 @@ class BayesSampler(Sampler):
         else:
             room = self._starts_left(history, results, variants, len(pending))
         most_variants = _MOST_POINTS + self._further_values
-        return min(room, most_variants - len(variants)), self._allowance(len(variants)) * _POINTS_FOR_A_VARIANT
+        return min(room, most_variants - len(variants)), self._allowance(len(variants))
 
     def _starts_left(self, history: History, results: Results, variants: set[Variant], in_flight: int) -> int:
         """Returns the slow starts that the search may still spend. A variant that fails does not count."""
@@ -138,31 +134,16 @@ class BayesSampler(Sampler):
         # Going back to a variant costs a start too. On a fleet, that is seldom why one is started twice.
         return most - max(len(variants - broken), 0 if in_flight else history.start_count - 1 - len(broken))
 
-    def _stay(
-        self, history: History, expected: Forecast, shortlist: Shortlist, ranked: list[Point], running: Variant
-    ) -> list[Point]:
-        """Returns another point on the running variant. It costs little, and tells which is worth the next start."""
-        own = [point for point in ranked if point.variant == running]
-        if not own or len(own) >= self._allowance(_MOST_POINTS_ON_A_START):
+    def _stay(self, expected: Forecast, shortlist: Shortlist, ranked: list[Point], running: Variant) -> list[Point]:
+        """Returns another point on the running variant, if one may gain. It costs little beside a start."""
+        own = sum(point.variant == running for point in ranked)
+        # The default's own best load is the baseline's to find.
+        if not 0 < own < self._allowance(_MOST_POINTS_ON_A_START) or (running.is_default and len(ranked) == own > 1):
             return []
         gain = expected.gain(with_pending=True) * self._candidates.are_of(shortlist, running)
-        if gain.max() > _WORTH_STAYING and not (running.is_default and len(ranked) == len(own) > 1):
-            return [self._candidates.point(shortlist, int(np.argmax(gain)))]
-        wanted = reversed(load_curve(self.problem, history, own[0]))
-        is_short = len(own) < _FEWEST_POINTS_ON_A_START and not running.is_default
-        return [point for point in wanted if is_short and not history.asked(point, SEARCH)][:1]
+        return [self._candidates.point(shortlist, int(np.argmax(gain)))] if gain.max() > _STOP_GAIN else []
 
-    def _on_best_variant(self, gain: Array, expected: Forecast, shortlist: Shortlist, is_further: bool) -> Array | None:
-        """Keeps the gains of the variant that promises most, as a slow start buys all its points and not just one."""
-        variants = self._candidates.variants(shortlist)
-        promise = expected.gain_by_variant(variants)
-        for variant in {point.variant for point in expected.measured}:
-            promise[self._candidates.are_of(shortlist, variant)] *= _SEEN_BEFORE
-        if is_further and promise.max() < _WORTH_A_FURTHER_VARIANT:
-            return None
-        return np.where(variants == variants[promise.argmax()], gain, -1.0) if promise.any() else gain
-
-    def _gain(self, expected: Forecast, measured: float) -> Array | None:
+    def _gain(self, expected: Forecast, measured: int) -> Array | None:
         """Returns what each candidate is expected to gain. None means that the search should stop."""
         beyond_usual = measured / self._allowance(1) - _USUAL_POINTS - _POINTS_FOR_A_VALUE * self._further_values
         if expected.gain().max() < _STOP_GAIN * 2 ** (max(0.0, beyond_usual) / _BAR_DOUBLES_AFTER):

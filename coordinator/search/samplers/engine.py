@@ -3,7 +3,6 @@
 Each variant that is started gets its own best load. Then the next is chosen by what those before it reached.
 """
 
-from tritune.common.metrics import GOODPUT
 from tritune.common.points import Point, Variant
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
@@ -17,8 +16,7 @@ from tritune.coordinator.search.samplers.sampler import Sampler, count_asked
 
 _KEPT_STARTS = 2  # For the winner's second start, and for a rival's or a last look at the host.
 _READINGS_FOR_A_START = 4
-_CLOSELY, _ROUGHLY = 0.015, 0.08  # Of the score: for a variant that may win, and for any other.
-_MAY_WIN, _FAR_BEHIND = 0.05, 0.35
+_CLOSELY = 0.03  # How near to a variant's best score its load must come.
 _FIRST_RATE = 1.5  # Times what one client gets through, as an engine batches.
 
 
@@ -42,7 +40,7 @@ class EngineSampler(Sampler):
         unfinished = {
             variant: point
             for variant, start in starts.items()
-            if not start.is_waiting and (point := self._next_load(history, start, best))
+            if not start.is_waiting and (point := self._next_load(history, start))
         }
         if running in unfinished:
             return [unfinished[running]]
@@ -75,30 +73,9 @@ class EngineSampler(Sampler):
             load = leader.load * ours / theirs
         return next(iter(self.space.points(variant, [[self._entry.nearest(load)]])), None)
 
-    def _next_load(self, history: History, start: Start, best: tuple[Point, Reading] | None) -> Point | None:
+    def _next_load(self, history: History, start: Start) -> Point | None:
         if self._entry.loads_written:  # Those are all measured on each variant.
-            return None
-        behind = self._behind(start, best)
-        if behind > _FAR_BEHIND:
             return None
         sightings = [Sighting.of(self._timings, *pair) for pair in start.readings.items()]
         lightest = first_loads.lightest(self.problem, first_loads.lone_reading(self.problem, history))
-        return LoadFinder(self._timings, sightings, lightest).next_point(_CLOSELY if behind < _MAY_WIN else _ROUGHLY)
-
-    def _behind(self, start: Start, best: tuple[Point, Reading] | None) -> float:
-        """Returns how far a variant's score must at least stay behind. A load that was too much bounds it."""
-        if not best or start.variant == self.space.default:
-            return 0.0
-        _, best_reading = best
-        best_merit = self.problem.merit(best_reading)
-        if best_merit.slack < 0:
-            return 0.0
-        too_much = [point for point, one in start.working.items() if not self._timings.holds(one)]
-        if not (too_much and self.goal.wants_most_requests):
-            return 0.0
-        edge = min(point.load for point in too_much)
-        # Goodput falls beyond a limit, so the bound is what the variant would score if no request were late.
-        bounds = (
-            {**one.figures[0], GOODPUT: one.throughput} for point, one in start.working.items() if point.load <= edge
-        )
-        return best_merit.score - max(self.goal.score([figures]) for figures in bounds)
+        return LoadFinder(self._timings, sightings, lightest).next_point(_CLOSELY)

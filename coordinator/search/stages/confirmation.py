@@ -15,7 +15,7 @@ from tritune.coordinator.search.stages.stage import Clock, Context, Stage
 
 _USUAL_REPEATS, _MOST_REPEATS = 2, 7  # Two give an interval, with the hold or the first reading.
 _DEVIATIONS = 2.0  # How unlucky a reading may have been.
-_MOST_LATECOMERS = 12  # Points that are repeated besides the first finalists.
+_MOST_FURTHER_FINALISTS = 12  # Points that are repeated besides the first finalists.
 _FIRST_CAUTION, _MOST_CAUTION = 0.04, 0.25  # Of each limit.
 _NEARLY_AS_GOOD = 0.03  # Of the score.
 
@@ -127,7 +127,9 @@ class Confirmation(Stage):
         """Returns the points whose repeats may begin, in the order in which they should."""
         history, winner = context.history, context.verdict.winner
         tested = [point for point in history.records if finalists.is_tested(history, point)]
-        if sum(history.knows(point, 1) for point in tested) >= self.top + _MOST_LATECOMERS or has_given_up(history):
+        if sum(history.knows(point, 1) for point in tested) >= self.top + _MOST_FURTHER_FINALISTS or has_given_up(
+            history
+        ):
             return []
         firsts = finalists.by_first_readings(context, self.top)
         if tested:  # Their repeats may have put other first readings in doubt.

@@ -14,7 +14,7 @@ from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.problem import Problem
 from tritune.coordinator.search.surrogate import blas, feasibility
-from tritune.coordinator.search.surrogate.columns import Array, Columns, Indices, choice_numbers
+from tritune.coordinator.search.surrogate.columns import Array, Columns, choice_numbers
 from tritune.coordinator.search.surrogate.draws import DRAWS, Surrogate
 
 Results = Sequence[tuple[Point, Reading]]
@@ -48,13 +48,6 @@ class Forecast:
         """Returns each candidate's expected improvement."""
         return self._expected_over(self._best(with_pending)) * self.admitted[: self.count]
 
-    def gain_by_variant(self, variants: Indices) -> Array:
-        """Returns for each candidate the expected improvement of its whole variant, at whichever load suits it."""
-        gains = self._over(self._best(with_pending=True))
-        gains *= (self.works * self.admitted)[: self.count]
-        numbers, places = np.unique(variants, return_inverse=True)
-        return np.array([gains[:, variants == number].max(1).mean() for number in numbers])[places]
-
     def forgone_gain(self) -> Array:
         """Returns the expected improvement of the candidates whose outputs are likely to differ, were that allowed."""
         gains = self._expected_over(self.utility[:, self.count :].max(1, keepdims=True))
@@ -65,11 +58,8 @@ class Forecast:
         known = np.where(self.admitted[self.count : end] > 0.5, self.utility[:, self.count : end], -_EXCESS_COST)
         return np.asarray(known.max(1, keepdims=True))
 
-    def _over(self, best: Array) -> Array:
-        return np.asarray(np.maximum(self.utility[:, : self.count] - best, 0))
-
     def _expected_over(self, best: Array) -> Array:
-        return np.asarray(self._over(best).mean(0) * self.works[: self.count])
+        return np.asarray(np.maximum(self.utility[:, : self.count] - best, 0).mean(0) * self.works[: self.count])
 
 
 @blas.on_one_thread()

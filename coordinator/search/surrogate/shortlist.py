@@ -69,14 +69,7 @@ class Candidates:
         """Returns which points of a shortlist belong to a variant."""
         number = self._numbers.get(self._space.base_of(variant), -1)
         same_settings = (shortlist.columns.choices == choice_numbers(self._member, variant.models[0])).all(1)
-        return np.asarray((self.variants(shortlist) == number) & same_settings)
-
-    def variants(self, shortlist: Shortlist) -> Indices:
-        """Returns the number of each point's base variant."""
-        return self._variant_numbers[shortlist.bases]
-
-    def none(self) -> Shortlist:
-        return self._listed(np.zeros(0, np.intp))
+        return np.asarray((self._variant_numbers[shortlist.bases] == number) & same_settings)
 
     def at_start(self, history: History, chance: np.random.Generator) -> Shortlist:
         """Returns every open base point, under one random choice of settings."""
