@@ -1,4 +1,4 @@
-"""The search for engines, replayed on made-up tables. The target is 0.97 of the best in at most 15 starts.
+"""The search for engines, replayed on tables. The target is 0.97 of the best in at most 15 starts.
 
 python scripts/bench_engine_search.py [--first-seed N] [--seeds N] [--agents N] [--baseline NAME]
 """
@@ -10,6 +10,7 @@ from statistics import fmean
 from engine_baselines import BASELINES
 
 from engine_surface import EngineSurface, Padded, Paged, Slotted
+from recorded_engine import LlamaCpp
 from replay import Run, replay
 from tritune.coordinator.plan.stages import SAMPLERS
 from tritune.coordinator.ranking.goal import Goal
@@ -48,7 +49,7 @@ def main() -> None:
     if given.baseline:
         SAMPLERS["quick"] = BASELINES[given.baseline]
     everything = []
-    for kind in (Paged, Slotted, Padded):
+    for kind in (Paged, Slotted, Padded, LlamaCpp):
         surfaces = [kind(seed) for seed in range(given.first_seed, given.first_seed + given.seeds)]
         results = [sweep(surface, goal, given.agents) for surface in surfaces for goal in surface.goals()]
         size, failing = len(surfaces[0].variants), fmean(one.failing for one in surfaces)

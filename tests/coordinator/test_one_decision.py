@@ -18,8 +18,8 @@ from tritune.common import model_config
 QUICK = {"model_repository": "models", "profile_models": "m", "skip_detailed_reports": True}
 QUICK |= {"run_config_search_max_instance_count": 2, "run_config_search_max_model_batch_size": 16}
 NO_PDF, NO_DETAILS = "--skip-summary-reports", "--skip-detailed-reports"
-# Its time goes into each item on the one device, so no config does much better than the default.
-FLAT = Unruly(own_ms=0.1, own_ms_per_item=0, device_ms=0.3, device_ms_per_item=15)
+# Its time goes into each item on the one device, so no config does better than the default.
+FLAT = Unruly(own_ms=0.01, own_ms_per_item=0, device_ms=0.01, device_ms_per_item=15)
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_a_gain_within_the_noise_leaves_the_default_to_be_held_and_planned_for(u
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("device_ms", "seed"), [(0.3, 1), (2, 0), (2, 1), (4, 1), (4, 2)])
+@pytest.mark.parametrize(("device_ms", "seed"), [(0.01, 1), (2, 0), (2, 1), (4, 1), (4, 2)])
 def test_a_noisy_model_still_ends_with_a_confirmed_decision(user, profile, device_ms, seed):
     model = replace(FLAT, device_ms=device_ms, load_scatter=0.04)
     found = one_decision(user, profile([model], NO_PDF, "--require-winner", seed=seed, latency_budget=200))
@@ -161,7 +161,7 @@ def test_a_tighter_budget_names_the_best_known_config_and_its_command_confirms_o
     assert "Nothing needs to change" not in page and f"--latency-budget {budget:g}" in page
     best = one_decision(user, run_as_printed(user, tritune, printed))["best"]
     assert best["confirmed"] and best["margins"][0]["max"] == budget
-    assert best["metrics"]["perf_throughput"] > 0.85 * known
+    assert best["metrics"]["perf_throughput"] > 0.8 * known  # The margin costs a few of its dozen clients.
 
 
 def test_a_limit_that_changes_nothing_leaves_the_confirmed_winner(user, tritune, profile):

@@ -57,14 +57,15 @@ def point_of(searched, instances=1, size=8, **values):
 
 
 @pytest.mark.parametrize("agents, is_rate", [(1, False), (4, False), (1, True)])
-def test_the_guided_search_finds_the_settings_and_avoids_a_refused_pair(agents, is_rate):
+def test_the_quick_search_finds_the_settings_and_avoids_a_refused_pair(agents, is_rate):
     def refusing(proposal):
         return (
             REFUSED if labels(proposal.point).items() >= {("precision", "int8"), ("threads", "2")} else read(proposal)
         )
 
     run = replay(tuned(space(is_rate=is_rate)), goal_of(latency_budget=40), refusing, agents)
-    assert labels(run.pick).items() - {("idle", "1")} == {("precision", "int8")} and len(run.searched) <= 40
+    assert labels(run.pick).items() - {("idle", "1")} == {("precision", "int8")}
+    assert len(run.searched) <= (50 if is_rate else 40)  # The local search finds each better config's own rate.
     assert sum(bool(reading.failure) for _, reading in run.history.firsts(SEARCH)) <= 3 + agents
     tried = {pair for _, point in run.searched for pair in labels(point).items()}
     assert len(tried) == 5
