@@ -1,6 +1,6 @@
 """The search for engines, replayed on tables. The target is 0.97 of the best in at most 15 starts.
 
-python scripts/bench_engine_search.py [--first-seed N] [--seeds N] [--agents N] [--baseline NAME]
+python scripts/bench_engine_search.py [--first-seed N] [--seeds N] [--agents N] [--baseline NAME] [--kinds NAME...]
 """
 
 import argparse
@@ -16,6 +16,7 @@ from tritune.coordinator.plan.stages import SAMPLERS
 from tritune.coordinator.ranking.goal import Goal
 
 NOISE, START_S, READING_S = 0.02, 120, 10
+KINDS = {kind.__name__: kind for kind in (Paged, Slotted, Padded, LlamaCpp)}
 
 
 def replayed(surface: EngineSurface, goal: Goal, agents: int = 1) -> Run:
@@ -45,11 +46,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--agents", type=int, default=1)
     parser.add_argument("--baseline", choices=BASELINES, help="another way to choose the configs")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     given = parser.parse_args()
     if given.baseline:
         SAMPLERS["quick"] = BASELINES[given.baseline]
     everything = []
-    for kind in (Paged, Slotted, Padded, LlamaCpp):
+    for kind in map(KINDS.get, given.kinds):
         surfaces = [kind(seed) for seed in range(given.first_seed, given.first_seed + given.seeds)]
         results = [sweep(surface, goal, given.agents) for surface in surfaces for goal in surface.goals()]
         size, failing = len(surfaces[0].variants), fmean(one.failing for one in surfaces)
