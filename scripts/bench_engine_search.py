@@ -8,9 +8,9 @@ import functools
 from statistics import fmean
 
 from engine_baselines import BASELINES
+from recorded_engine import LlamaCpp
 
 from engine_surface import EngineSurface, Padded, Paged, Slotted
-from recorded_engine import LlamaCpp
 from replay import Run, replay
 from tritune.coordinator.plan.stages import SAMPLERS
 from tritune.coordinator.ranking.goal import Goal

@@ -112,10 +112,14 @@ class Contents:
             findings.add(one for one in checks if one.compares_parts or not sweep.compares_parts)
         return findings
 
+    def related_scopes(self, sweep: Sweep) -> list[str]:
+        """Returns the scopes of all sweeps of the same files and settings, whatever they searched."""
+        related = (one for one in self.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
+        return list(dict.fromkeys(one.scope for one in related))
+
     def crashes(self, sweep: Sweep) -> list[tuple[Proposal, Measurement]]:
         """Returns the crashes in any sweep of the same files and settings."""
-        related = (one for one in self.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
-        scopes = dict.fromkeys([*(one.scope for one in related), sweep.capacity_scope])
+        scopes = [*self.related_scopes(sweep), sweep.capacity_scope]
         return [(proposal, one) for scope in scopes for proposal, one in self.asked(scope) if proposal.role == CRASH]
 
 

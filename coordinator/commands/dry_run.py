@@ -85,18 +85,11 @@ def show_plan(options: Options, plans: list[Plan], terminal: Terminal) -> None:
 def _stored(plan: Plan, contents: Contents) -> set[tuple[Point, int]]:
     """Returns the points and repeats that the sweep can reuse, also from other sweeps of the same files."""
     sweep, space = plan.sweep(plan.subject.context()), plan.space
-
-    def is_in_space(point: Point) -> bool:
-        pairs = zip(space.entries, point.demands, strict=True)
-        loads = all(one.load in entry.loads and one == entry.demand(one.load, one.batch_size) for entry, one in pairs)
-        return loads and space.has_variant(point.variant)
-
-    related = {one.scope for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject)}
     return {
         (proposal.point, proposal.repeat)
-        for scope in related
+        for scope in contents.related_scopes(sweep)
         for proposal, one in contents.asked(scope)
-        if proposal.role not in (REFERENCE, CRASH, HOLD) and (scope == sweep.scope or is_in_space(proposal.point))
+        if proposal.role not in (REFERENCE, CRASH, HOLD) and (scope == sweep.scope or space.has_point(proposal.point))
         if plan.subject.engine.uses_perf_analyzer or one.counts_aborts
     }
 

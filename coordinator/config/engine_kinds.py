@@ -35,7 +35,7 @@ def _read_command(node: Node, _: Warn) -> tuple[str, ...]:
     if words and " " in words[0] and not os.path.exists(words[0]):
         raise node.error(f"'{words[0][:60]}' is taken for a program's name. Put commas between the words.")
     if words and re.match(r"\w+=", words[0]):
-        raise node.error(f"only a shell sets a variable by '{words[0][:60]}'. Put `env` before it.")
+        raise node.error(f"only a shell sets a variable by '{words[0][:60]}'. Put it under triton_server_environment.")
     # An agent runs in a folder of its own, so a file that is named from here gets its whole path.
     return tuple(
         _from_here(word) if "/" in word or (place and "." in word) else word for place, word in enumerate(words)

@@ -125,13 +125,21 @@ class Ollama(ServerEngine):
                     f"{model.given['tune']}: '{setting.path}' cannot be tuned: Ollama has no flags, and an agent sets "
                     f"its address. Tune variables such as `env:{_PARALLEL}`."
                 )
+        own = model.triton_server_environment
+        choices = (choice for setting in settings for choice in setting.choices)
+        for variables in (own, *({**own, **{one.keys[0]: one.value for one in x.changes}} for x in choices)):
+            cache = variables.get(_CACHE) or "f16"
+            if cache != "f16" and str(variables.get(_FLASH)).lower() not in ("1", "true"):
+                raise InputError(
+                    f"{model.given['engine']}: Ollama ignores {_CACHE}={cache} without flash attention. "
+                    f"Add `{_FLASH}: 1` under triton_server_environment."
+                )
         return settings
 
     def further_space(self, theirs: Collection[str], values: Mapping[str, str]) -> dict[str, Any]:
         space: dict[str, Any] = {}
         if _PARALLEL not in theirs:
             space[f"env:{_PARALLEL}"] = ["1", "2", "4", "8", "16", "32"]
-        # Without flash attention, Ollama passes over the cache's type in silence.
         if _FLASH not in theirs and _CACHE not in theirs:
             ways = {"plain": {_FLASH: "0"}, "flash": {_FLASH: "1"}, "flash-q8_0": {_FLASH: "1", _CACHE: "q8_0"}}
             space["attention"] = {label: {"env": variables} for label, variables in ways.items()}

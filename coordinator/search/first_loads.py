@@ -1,6 +1,8 @@
 """The loads at which a search for a variant's best load begins, and below which it gives up."""
 
-from tritune.common.metrics import GOODPUT, THROUGHPUT
+import math
+
+from tritune.common.metrics import AVERAGE_LATENCY, GOODPUT, THROUGHPUT
 from tritune.common.points import Point, Variant
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
@@ -43,8 +45,11 @@ def lightest(problem: Problem, lone: Reading) -> float:
 
 
 def _lone_rates(problem: Problem, lone: Reading) -> list[float]:
-    """Returns the requests a second that each model got through."""
+    """Returns the requests a second that each model would get through for one client that never pauses."""
     control = problem.space.control_point()
     if not (control and lone.figures):
         return []
-    return [own[THROUGHPUT] / demand.batch_size for own, demand in zip(lone.figures, control.demands, strict=True)]
+    return [
+        max(own[THROUGHPUT] / demand.batch_size, 1000 / (own.get(AVERAGE_LATENCY) or math.inf))
+        for own, demand in zip(lone.figures, control.demands, strict=True)
+    ]

@@ -132,6 +132,17 @@ class Space:
                 return False
         return len(variant.models) == len(self.members)
 
+    def has_point(self, point: Point) -> bool:
+        """Returns whether a point, which an earlier sweep may have made, is one of this space."""
+        pairs = zip(self.entries, point.demands, strict=True)
+        has_demands = all(
+            one.load in entry.loads
+            and one.batch_size in entry.batch_sizes
+            and one == entry.demand(one.load, one.batch_size)
+            for entry, one in pairs
+        )
+        return has_demands and point.variant.gpu_count in (0, *self.gpu_counts) and self.has_variant(point.variant)
+
     def count_variants(self) -> int:
         has_default = self.gpu_counts == (0,) and all(
             member.default in member.bases and all(setting.default in setting.choices for setting in member.overlays)

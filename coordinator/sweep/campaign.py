@@ -10,7 +10,7 @@ from tritune.common.engines import TRITON
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import OUTPUT_TAGS
 from tritune.common.outcome import LOAD_REFUSED, Cause, Failure, Outcome
-from tritune.common.points import CRASH, REFERENCE, SEARCH, Point, Proposal, Variant
+from tritune.common.points import CRASH, CURVE, REFERENCE, SEARCH, Point, Proposal, Variant
 from tritune.common.settings import Target
 from tritune.coordinator.checkpoint import records
 from tritune.coordinator.checkpoint.contents import Journal
@@ -66,6 +66,8 @@ class Campaign:
         self._given_another_start: set[Variant] = set()
         self._numbers = itertools.count()
         self._recall()
+        if not (self.proposer.is_grid or problem.space.chosen):
+            self._adopt()
 
     @property
     def _scope(self) -> str:
@@ -273,6 +275,18 @@ class Campaign:
         self.controls.recall([(proposal, one.outcome) for proposal, one in usable])
         for proposal, measurement in (*usable, *crashes):
             self._learn(proposal, measurement)
+
+    def _adopt(self) -> None:
+        """Adds the first readings that other sweeps took of today's points, so that a search cannot overlook them.
+
+        They are candidates to win, but not the sampler's own, which would use up its points on what others chose.
+        """
+        contents, space = self._journal.contents, self.proposer.problem.space
+        others = (scope for scope in contents.related_scopes(self.study.sweep) if scope != self._scope)
+        found = (pair for scope in others for pair in contents.asked(scope) if self._concerns(*pair))
+        points = dict.fromkeys(one.point for one, _ in found if one.role in (SEARCH, CURVE) and not one.repeat)
+        new = (point for point in points if not self.history.knows(point) and space.has_point(point))
+        self.admit([one for point in new if space.allows(point) and self._is_stored(one := Proposal(point, CURVE))])
 
     def _name(self, variant: Variant) -> None:
         if variant not in self.history.outputs.keys:

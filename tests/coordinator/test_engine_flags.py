@@ -191,8 +191,26 @@ def test_what_the_options_file_of_trtllm_sets_is_the_users(tmp_path):
 
 def test_a_variable_that_the_user_gives_ollama_is_not_searched(tmp_path):
     assert searched(plan_of(tmp_path, OLLAMA)) == {"env:OLLAMA_NUM_PARALLEL", "attention"}
-    own = {"triton_server_environment": {"OLLAMA_KV_CACHE_TYPE": "q4_0"}}
+    own = {"triton_server_environment": {"OLLAMA_KV_CACHE_TYPE": "q4_0", "OLLAMA_FLASH_ATTENTION": 1}}
     assert searched(plan_of(tmp_path, OLLAMA | own)) == {"env:OLLAMA_NUM_PARALLEL"}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"triton_server_environment": {"OLLAMA_KV_CACHE_TYPE": "q4_0"}},
+        {"tune": {"env:OLLAMA_KV_CACHE_TYPE": ["f16", "q4_0"]}},
+    ],
+)
+def test_a_cache_type_that_ollama_would_ignore_is_refused(tmp_path, given):
+    with pytest.raises(InputError, match="ignores OLLAMA_KV_CACHE_TYPE=q4_0 without flash attention"):
+        plan_of(tmp_path, OLLAMA | given)
+
+
+@pytest.mark.parametrize(("engine", "command"), [("vllm", "vllm serve a/b"), ("trtllm", "trtllm-serve a/b")])
+def test_a_model_that_the_command_names_too_is_given_once(tmp_path, engine, command):
+    plan = plan_of(tmp_path, {"engine": engine, "model_path": "a/b", "command": command})
+    assert commands(plan)[0].count("a/b") + commands(plan)[0].count("{model_path}") == 1
 
 
 def test_ollama_finds_a_model_that_only_its_service_has(tmp_path, monkeypatch):

@@ -34,7 +34,6 @@ from tritune.coordinator.ranking.goal import Goal, Limit, ModelGoal
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
-from tritune.coordinator.search.samplers.sampler import Sampler
 from tritune.coordinator.search.space import Entry, Space
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -304,8 +303,8 @@ def test_weights_of_objectives_and_of_models_are_normalised():
 
 def test_the_sampler_in_the_manual_works_as_it_is_printed(monkeypatch):
     text = (SCRIPTS.parent / "docs/contributing.md").read_text()
-    names = {"Sampler": Sampler, "SEARCH": SEARCH}
-    exec(text[text.index("class AtSixteen") :].partition("```")[0], names)
+    names = {}
+    exec(text[text.index("from tritune.common.points import SEARCH") :].partition("```")[0], names)
     monkeypatch.setitem(SAMPLERS, "sixteen", lambda problem, options: names["AtSixteen"](problem))
     goal = goal_of(latency_budget=77)
     run = replay(space(), goal, model, options=Options(run_config_search_mode="sixteen"))

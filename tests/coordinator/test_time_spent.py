@@ -116,3 +116,26 @@ def test_a_winner_that_is_slow_to_load_is_seen_on_two_loads_whatever_the_number_
         said.startswith("Confirmed")
         and f"{words.times(repeats + 1)} more, on 2 starts of the server, and then held" in said
     )
+
+
+@pytest.mark.parametrize("time_budget", [90, 180])
+def test_under_a_time_budget_the_default_still_gets_its_own_best_rate(time_budget):
+    found = sweep(Unruly(), arrivals="poisson", latency_budget=80, time_budget=time_budget).summary
+    assert found["best"]["confirmed"] and "the default does not" not in found["headline"]
+    assert 25 < found["default"]["load"]["request_rate"] < 38
+
+
+def test_a_search_of_other_ranges_does_not_overlook_the_points_that_are_known():
+    first = sweep(Unruly(), latency_budget=100, confirm=0)
+    narrower = {"run_config_search_max_instance_count": 4, "time_budget": 8, "confirm": 0}
+    second = sweep(Unruly(), contents=first.contents, latency_budget=100, **narrower)
+    assert second.results[0].sweep.scope != first.results[0].sweep.scope
+    known, found = (one.summary["best"]["metrics"]["perf_throughput"] for one in (first, second))
+    assert found > 0.98 * known
+
+
+@pytest.mark.parametrize("seed", [0, 3, 5])
+def test_a_floor_that_only_few_instances_reach_is_met(seed):
+    goal = {"min_throughput": 850, "objectives": ["perf_latency_avg"]}
+    best = sweep(Unruly(), seed, arrivals="constant", **goal).summary["best"]
+    assert best["confirmed"] and best["metrics"]["perf_throughput"] >= 850

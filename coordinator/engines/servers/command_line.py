@@ -1,5 +1,6 @@
 """An engine's command as a list of words: what its flags are, and how settings change them."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,8 @@ def default_command(program: Program, options: Options) -> tuple[str, ...]:
         raise InputError(
             f"{options.given['command']}: each slot has a port of its own. Take --port out of the command."
         )
+    if options.model_path:
+        words = _with_placeholder(program, words, options.model_path)
     if options.model_path and not any(MODEL_PATH in word for word in words):
         is_on_a_hub = _ON_A_HUB.fullmatch(options.model_path) and not os.path.exists(options.model_path)
         model_words = program.hub_words if is_on_a_hub and program.hub_words else program.model_words
@@ -39,6 +42,15 @@ def default_command(program: Program, options: Options) -> tuple[str, ...]:
         words = (*words[:place], *model_words, *words[place:])
     ours = [("--host", "127.0.0.1"), ("--port", PORT), *((switch,) for switch in program.fixed)]
     return (*words, *(word for flag in ours if program.name_of(flag[0]) not in given for word in flag))
+
+
+def _with_placeholder(program: Program, words: tuple[str, ...], model_path: str) -> tuple[str, ...]:
+    """Returns the command with the placeholder where it names the model itself, so that it is not given twice."""
+    for place, (before, word) in enumerate(itertools.pairwise(words), 1):
+        takes_a_model = not _FLAG.match(before) or program.name_of(before) == program.name_of(program.model_words[0])
+        if word == model_path and takes_a_model:
+            return (*words[:place], MODEL_PATH, *words[place + 1 :])
+    return words
 
 
 def _names_only_the_program(program: Program, words: Sequence[str]) -> bool:

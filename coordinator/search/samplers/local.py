@@ -21,7 +21,7 @@ from tritune.coordinator.search.samplers.sampler import Sampler, Unread, count_a
 
 _ROUGHLY, _CLOSELY = 0.1, 0.02  # How near to a variant's best load to come: on the way, and at the end.
 _CLEAR_GAIN = 0.025  # Of the score. Less may be noise.
-_CLEARLY_LESS = 0.95  # Of the strain.
+_CLEARLY_LESS = 0.95  # As a factor.
 _VARIANTS_PER_MODEL, _VARIANTS_PER_VALUE = 14, 2
 _LOOK_AHEAD = 6  # Idle agents try the next neighbours, in case the first brings nothing.
 
@@ -138,9 +138,10 @@ class _Walk:
         problem, before, after = self._problem, self._read(own), self._read(neighbour)
         if not (self._works(own) and self._works(neighbour)):
             return self._works(neighbour)
-        if before.overloaded or after.overloaded:
+        was_behind, is_behind = _falls_behind(own, before), _falls_behind(neighbour, after)
+        if was_behind or is_behind:
             serves_more = after.throughput > before.throughput * (1 + 2 * _CLEAR_GAIN)
-            return before.overloaded and (serves_more or problem.holds(after))
+            return was_behind and (serves_more or (problem.holds(after) and not is_behind))
         if not problem.holds(before):
             return problem.strain(after.figures) < _CLEARLY_LESS * problem.strain(before.figures)
         old, new = problem.merit(before), problem.merit(after)
@@ -158,6 +159,12 @@ class _Walk:
 
     def _read(self, point: Point, *likely_next: Point) -> Reading:
         return read(self._history, point, *likely_next)
+
+
+def _falls_behind(point: Point, reading: Reading) -> bool:
+    """Returns whether a rate was not served. Where requests take long, a short reading may not prove an overload."""
+    offered = sum(demand.request_rate * demand.batch_size for demand in point.demands)
+    return reading.overloaded or reading.throughput < _CLEARLY_LESS * offered
 
 
 def _settings(point: Point) -> list[object]:

@@ -110,6 +110,7 @@ class Neighbours:
         for index in self._tuned(reading):
             yield self._moved(point, reading, [index], _Change(batch=_smaller_batch))
             yield self._moved(point, reading, [index], _Change(lambda count: count - 1))
+            yield self._moved(point, reading, [index], _Change(lambda count: count // 2))
             yield self._moved(point, reading, [index], _Change(batch=lambda one, _: one.batch_limit / 4))
 
     def _in_pairs(self, point: Point, reading: Reading) -> Iterator[Point]:

@@ -32,9 +32,7 @@ class Baseline(Stage):
         return bool(context.history.waiting(CURVE))
 
     def before_stop(self, context: Context, running: Variant) -> list[Proposal]:
-        """Under a time budget the search comes first, unless that would cost a slow start."""
-        is_due = running.is_default and (context.history.has_slow_starts or not context.clock.has_budget)
-        return self.propose(context) if is_due else []
+        return self.propose(context) if running.is_default else []
 
     def expected(self, history: History) -> int:
         return _USUAL_READINGS
