@@ -144,7 +144,7 @@ def quick_search(folder: Path, given: str | None, budget: int, boards: list[str]
     check("the peer", served.parent, row["Concurrency"], float(row["Throughput (infer/sec)"]))
     for board in boards:
         own, ours = sweep_on(folder, board, config)
-        print(f"  {board}: {ours:.0f} s, ratio {ours / theirs:.2f} (target 0.30); {harness.time_spent(own)}")
+        print(f"  {board}: {ours:.0f} s, ratio {ours / theirs:.2f} (target 0.25); {harness.time_spent(own)}")
         best = harness.summary(own)["models"]["staged"]["best"]
         check("tritune", own / "best_model_repository", best["load"]["concurrency"], best["metrics"]["perf_throughput"])
 
