@@ -10,6 +10,8 @@ THROUGHPUT = "perf_throughput"
 P99 = "perf_latency_p99"
 AVERAGE_LATENCY = "perf_latency_avg"
 QUEUE = "perf_server_queue"
+SEND_RECEIVE = "perf_client_send_recv"
+RESPONSE_WAIT = "perf_client_response_wait"
 GPU_MEMORY = "gpu_used_memory"
 GPU_UTILIZATION = "gpu_utilization"
 GPU_POWER = "gpu_power_usage"
@@ -84,8 +86,8 @@ _ROWS = (
         _time(f"perf_latency_{x}", f"{_statistic(x)} Latency", f"{_statistic(x)} latency")
         for x in ("avg", "p50", "p90", "p95", "p99")
     ),
-    _time("perf_client_send_recv", "Client Send/Recv", "request/response", "send/recv"),
-    _time("perf_client_response_wait", "Response Wait Time", "response wait"),
+    _time(SEND_RECEIVE, "Client Send/Recv", "request/response", "send/recv"),
+    _time(RESPONSE_WAIT, "Response Wait Time", "response wait"),
     _time(QUEUE, "Server Queue time", "Server Queue"),
     *(
         _time(f"perf_server_compute_{x.lower()}", f"Server Compute {x} time", f"Server Compute {x}")

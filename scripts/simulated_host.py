@@ -218,7 +218,7 @@ class SimulatedHost:
         delay_s = config.dynamic_batching.max_queue_delay_microseconds / 1e6 * (limit > 1)
         free, device_free = [start] * model_config.instance_count(config), start
         waiting, groups, sizes, row = [(start, 1), (start + 1e-4, clients - 1)][: min(2, clients)], [], Counter(), 0
-        if delay_s and clients > 1:  # As the generators do, so that the clients are not in step.
+        if delay_s and clients > 1:  # One starts late, as the agent never measures clients in step.
             waiting = [(start, clients - 1), (start + delay_s + 0.002, 1)]
         rows = 1_000_000 if seconds > 100 else max(256, min(20_000, 250_000 // clients))  # As the agent samples them.
         costs = np.array(model.row_ms)[row_order(len(model.row_ms), draw, 0, rows)] if model.row_ms else None

@@ -75,8 +75,8 @@ class Capacity:
     def may_lock_step(self, load: Load) -> bool:
         """Returns whether clients that start together could stay together, in batches that never wait for each other.
 
-        A queue delay keeps them so, and the server then seems up to a quarter faster. That ends for good when one
-        client is ever late. So generators start one client late, and measure the state that lasts.
+        A queue delay keeps them so, and the server then seems up to a quarter faster. That ends as soon as
+        a few clients are late, as real ones are. So such clients must start one by one.
         """
         return self.has_delay and self.requests_per_batch(load) > 1 and self.starts_collide(load)
 

@@ -11,7 +11,7 @@ from tritune.agent.load.timeline import Timeline
 from tritune.agent.load.trend import Trend
 from tritune.agent.servers import stages
 from tritune.agent.servers.stages import Counters
-from tritune.common.metrics import AVERAGE_LATENCY, LATENCY, QUEUE, THROUGHPUT
+from tritune.common.metrics import AVERAGE_LATENCY, LATENCY, QUEUE, RESPONSE_WAIT, THROUGHPUT
 from tritune.common.outcome import GpuReading, RowsSent
 from tritune.common.trial import Load
 
@@ -97,7 +97,7 @@ class Run:
 
     def _refined(self, load: Load, counted: float, latency_s: float) -> dict[str, float]:
         reported, refined = self.reported, {**self.reported, THROUGHPUT: counted}
-        for tag in (AVERAGE_LATENCY, QUEUE, "perf_client_response_wait"):
+        for tag in (AVERAGE_LATENCY, QUEUE, RESPONSE_WAIT):
             if reported.get(tag) and AVERAGE_LATENCY in reported:  # The start shortens only the wait in the queue.
                 refined[tag] = max(0.0, reported[tag] + latency_s * 1000 - reported[AVERAGE_LATENCY])
         if in_flight := load.concurrency * load.batch_size:

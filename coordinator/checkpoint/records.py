@@ -144,7 +144,7 @@ class Measurement(_Record, frozen=True, tag="measurement"):
     stretches: tuple[tuple[Stretch, ...], ...] = ()  # For each entry, what was replayed of its request log.
     asked_for_fresh_prompts: bool = False  # Earlier releases sent the same ones again, which a cache may answer.
     counts_aborts: bool = False  # 0.2.0 took a stream that an engine gave up for a whole answer.
-    has_latecomer: bool = False  # Up to 0.2.0 all clients started together, and a queue delay could keep them so.
+    is_staggered: bool = False  # Up to 0.2.0 all clients started together, and a queue delay could keep them so.
 
     @property
     def evidence(self) -> Evidence:

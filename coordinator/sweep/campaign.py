@@ -311,7 +311,7 @@ class Campaign:
             asked_for_sample=True,
             asked_for_fresh_prompts=True,
             counts_aborts=True,
-            has_latecomer=True,
+            is_staggered=True,
             stretches=self.study.stretches(proposal.point),
         )
         self._journal.save([measurement])
@@ -329,7 +329,7 @@ class Campaign:
             return "may have counted aborted streams as answers"
         models = self._journal.contents.variants[measurement.variant].variant.models
         has_delay = any(model.delay_us and model.batch_limit > 1 for model in models)
-        if has_delay and any(one.concurrency > 1 for one in measurement.demands) and not measurement.has_latecomer:
+        if has_delay and any(one.concurrency > 1 for one in measurement.demands) and not measurement.is_staggered:
             return "may have had clients that a queue delay kept in step"
         return ""
 

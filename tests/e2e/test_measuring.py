@@ -210,10 +210,11 @@ def test_mig_instances_are_slots_with_their_own_cores_and_only_memory(user, gpus
     assert {row["GPU Utilization (%)"] + row["GPU Power Usage (W)"] for row in rows} == {""}
 
 
-@pytest.mark.parametrize("data", ["FP32", "FP16"], ids=["perf_analyzer", "our client"])
-def test_clients_that_a_queue_delay_would_keep_in_step_are_measured_out_of_step(user, data):
-    """In step, two full batches would take turns on the device and serve 800 a second, until any client is late."""
+def test_clients_that_a_queue_delay_would_keep_in_step_are_measured_out_of_step(user):
+    """In step, two full batches would take turns on the device and serve 800 a second, until some clients are late."""
     delay = "dynamic_batching { max_queue_delay_microseconds: 16000 }"
-    sleeper(user.models, batch=32, count=2, extra=delay, data=data, **STAGED)
-    user.profile(**ONE_POINT, concurrency=64, confirm=1, min_duration=2, slow_host_tolerance=0)
-    assert user.best()["metrics"]["perf_throughput"] < 760
+    sleeper(user.models, batch=32, count=2, extra=delay, **STAGED)
+    limits = {"perf_client_send_recv": {"max": 50}, "perf_client_response_wait": {"max": 5000}}
+    user.profile(**ONE_POINT, concurrency=64, constraints=limits, confirm=2, min_duration=2, slow_host_tolerance=0)
+    assert user.best()["metrics"]["perf_throughput"] < 770
+    assert user.best()["confirmed"]  # Our client has the metrics that perf_analyzer would have given.

@@ -1,7 +1,7 @@
 """Our own clients for Triton, for what perf_analyzer cannot do.
 
 perf_analyzer ends at the first request that fails, crashes on an empty tensor, and does not count a stream that ends
-without a response. And it tells each request's time only in an export that holds
+without a response. It cannot stagger its clients' starts. And it tells each request's time only in an export that holds
 every tensor too, which is too large for images and is lost to one NaN.
 """
 
@@ -32,7 +32,7 @@ from tritune.agent.load.work import Work
 from tritune.agent.servers import stages
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common import tasks
-from tritune.common.metrics import AVERAGE_LATENCY, THROUGHPUT
+from tritune.common.metrics import AVERAGE_LATENCY, P99, RESPONSE_WAIT, SEND_RECEIVE, THROUGHPUT
 from tritune.common.trial import Flag, Load, flag_values
 
 # Flags that it honours, or that say nothing about the requests. With any other it would send something else.
@@ -65,7 +65,7 @@ class TritonClients(TritonGenerator):
     @contextlib.asynccontextmanager
     async def in_background(self, latency_s: float) -> AsyncIterator[None]:
         rows = await self.work.sampler.for_background(latency_s)
-        async with self._workers(rows, self.work.expected_rate(latency_s), []) as running:
+        async with self._clients(rows, latency_s) as running:
             await asyncio.sleep(pacing.ramp_up_s(latency_s))
             yield
             running.stop()
@@ -73,7 +73,7 @@ class TritonClients(TritonGenerator):
     async def _send_clients(self, order: Clients) -> Run:
         work, seconds = self.work, self.work.run_seconds(order)
         rows = await work.sampler.for_clients(order, seconds)
-        async with self._workers(rows, work.expected_rate(order.latency_s), []) as running:
+        async with self._clients(rows, order.latency_s) as running:
             began, at_start = time.monotonic(), await work.counters()
             await asyncio.sleep(began + seconds / 3 - time.monotonic())
             when_steady = await work.counters()  # The first third holds the start of the load.
@@ -86,6 +86,9 @@ class TritonClients(TritonGenerator):
         reported = runs.server_times(served, trend.seconds, work.timed_models)
         if trend.throughput:
             reported |= {THROUGHPUT: trend.throughput, AVERAGE_LATENCY: 1000 * trend.latency_s}
+            reported[P99] = float(np.quantile(timeline.latencies_ms, 0.99))  # A warm-up tells a stall by it.
+            # Requests are encoded beforehand and answers are not decoded, so a request's whole time is waiting.
+            reported |= {SEND_RECEIVE: 0.0, RESPONSE_WAIT: reported[AVERAGE_LATENCY]}
         is_new, busy = runs.has_new_batch_size(at_start, at_end), max(report.busy for report in self._reports)
         return Run(trend, reported, timeline, served, is_new, gpus=gpus, worker_busy=busy)
 
@@ -107,15 +110,25 @@ class TritonClients(TritonGenerator):
         self.work.errors.note_run(len(sent), sum(one.errors for one in reports), messages)
         return Timeline(began, ended, sent, answered)
 
+    def _clients(
+        self, rows: Sequence[int], latency_s: float
+    ) -> contextlib.AbstractAsyncContextManager[workers.Workers]:
+        """Starts the workers of a closed loop."""
+        work = self.work
+        stagger_s = latency_s if work.capacity.may_lock_step(work.load) else 0.0
+        return self._workers(rows, work.expected_rate(latency_s), [], stagger_s)
+
     @contextlib.asynccontextmanager
-    async def _workers(self, rows: Sequence[int], rate: float, due_s: list[float]) -> AsyncIterator[workers.Workers]:
+    async def _workers(
+        self, rows: Sequence[int], rate: float, due_s: list[float], stagger_s: float = 0.0
+    ) -> AsyncIterator[workers.Workers]:
         """Starts the worker processes. After the block it waits for their reports."""
-        orders = await tasks.finish(asyncio.to_thread(self._orders, rows, rate, due_s))
+        orders = await tasks.finish(asyncio.to_thread(self._orders, rows, rate, due_s, stagger_s))
         async with workers.running(triton_worker.__name__, self.work.launcher.slot, orders) as running:
             yield running
             self._reports = await running.reports(Report)
 
-    def _orders(self, rows: Sequence[int], rate: float, due_s: list[float]) -> list[Orders]:
+    def _orders(self, rows: Sequence[int], rate: float, due_s: list[float], stagger_s: float) -> list[Orders]:
         work, load, server = self.work, self.work.load, self.work.launcher.server
         version = "".join(flag_values(work.flags, "model-version"))
         is_grpc = server.protocol == "grpc"
@@ -137,7 +150,7 @@ class TritonClients(TritonGenerator):
                 seed=number,
                 streams=load.prompts is not None,
                 due_s=due_s[number::count],
-                has_latecomer=number == 0 and work.capacity.may_lock_step(load),
+                stagger_s=stagger_s,
             )
             for number in range(count)
         ]

@@ -43,7 +43,7 @@ class Orders(msgspec.Struct):
     is_poisson: bool
     seed: int
     streams: bool = False
-    has_latecomer: bool = False  # One client begins only once another has been answered.
+    stagger_s: float = 0.0  # The clients' starts are spread evenly over this time, which comes before the run.
     due_s: list[float] = []  # In an open loop: when each request leaves, whatever became of the others.
 
 
@@ -150,9 +150,8 @@ async def _generate(orders: Orders, stop: Path) -> Report:
     started, used_before = time.monotonic(), time.process_time()
     schedule = _schedule(orders, started) if orders.rate else None
 
-    async def client(send: Send, is_late: bool) -> None:
-        while is_late and not (report.answered or report.errors or is_over):
-            await asyncio.sleep(POLL_S)
+    async def client(send: Send, starts_in_s: float) -> None:
+        await asyncio.sleep(starts_in_s)
         while not is_over:
             due = next(schedule) if schedule else 0.0
             while (wait := due - time.monotonic()) > 0:
@@ -164,8 +163,9 @@ async def _generate(orders: Orders, stop: Path) -> Report:
 
     async with _TRANSPORTS[orders.protocol](orders) as send:
         clients = asyncio.gather(
-            *(client(send, orders.has_latecomer and number == 1) for number in range(orders.clients))
+            *(client(send, orders.stagger_s * number / orders.clients) for number in range(orders.clients))
         )
+        await asyncio.sleep(orders.stagger_s)
         print(STARTED, flush=True)
         await until_there(stop)
         is_over = True

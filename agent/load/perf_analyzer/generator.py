@@ -53,8 +53,11 @@ class PerfAnalyzer(TritonGenerator):
             return False
         if isinstance(order, Replay):
             return len(order.schedule.due_s) <= self.most_scheduled_requests
-        is_our_reading = order.kind is RunKind.READING and not work.is_as_reported
-        needs_timeline = work.is_evidence and (order.kind is RunKind.HOLD or is_our_reading)
+        if work.is_as_reported and order.kind is not RunKind.HOLD:
+            return True
+        if work.capacity.may_lock_step(work.load):
+            return False
+        needs_timeline = work.is_evidence and order.kind is not RunKind.WARM_UP
         exportable_s = self._exportable_seconds(order)
         return not needs_timeline or windows.plan(work, order, exportable_s).whole_s <= exportable_s
 

@@ -35,7 +35,8 @@ class Plan:
 def plan(work: TritonWork, order: Clients, exportable_s: float) -> Plan:
     """Returns the windows for a run, of which perf_analyzer can export `exportable_s` at a fair cost."""
     timed_s = work.run_seconds(order)
-    needs_latecomer = work.capacity.may_lock_step(work.load)  # The last client joins after a lead-in.
+    # For a load that only perf_analyzer can send. A last client that joins after a lead-in puts some runs out of step.
+    needs_latecomer = work.capacity.may_lock_step(work.load)
     if order.kind is RunKind.HOLD:
         exportable_s /= 2 if needs_latecomer else 1
         is_worth_exporting = exportable_s > max(_SHORTEST_HOLD_RUN_S, pacing.LATENCIES_PER_RUN * order.latency_s)
