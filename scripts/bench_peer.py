@@ -23,7 +23,7 @@ from tritune.agent.host import toolchain
 from tritune.common.about import cache_dir
 from tritune.coordinator.checkpoint import contents
 
-PEER = "triton-model-analyzer==1.58.0"
+PEER = ("triton-model-analyzer==1.58.0", "protobuf<7")  # It reads a field that protobuf 7 has dropped.
 # What the stand-in for NVML lags like. The peer runs without GPU readings, as it needs DCGM.
 BOARDS = {
     "quick-gpu": {"period_ms": 167},
@@ -37,7 +37,7 @@ def install_peer() -> Path:
     folder = cache_dir() / "peer"
     if not (folder / "bin/model-analyzer").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", PEER], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *PEER], check=True)
     return folder / "bin/model-analyzer"
 
 
