@@ -216,5 +216,5 @@ def test_clients_that_a_queue_delay_would_keep_in_step_are_measured_out_of_step(
     sleeper(user.models, batch=32, count=2, extra=delay, **STAGED)
     limits = {"perf_client_send_recv": {"max": 50}, "perf_client_response_wait": {"max": 5000}}
     user.profile(**ONE_POINT, concurrency=64, constraints=limits, confirm=2, min_duration=2, slow_host_tolerance=0)
-    assert user.best()["metrics"]["perf_throughput"] < 770
+    assert user.best()["metrics"]["perf_throughput"] < 760
     assert user.best()["confirmed"]  # Our client has the metrics that perf_analyzer would have given.
