@@ -110,11 +110,19 @@ def test_a_gain_within_the_noise_leaves_the_default_to_be_held_and_planned_for(u
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("device_ms", "seed"), [(0.01, 1), (2, 0), (2, 1), (4, 1), (4, 2)])
-def test_a_noisy_model_still_ends_with_a_confirmed_decision(user, profile, device_ms, seed):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("device_ms", "decisions"),
+    [
+        pytest.param(0.01, {"keep_default"}, id="no gain"),
+        pytest.param(2, {"keep_default", "deploy"}, id="a gain of 12%, which the noise may hide"),
+        pytest.param(4, {"deploy"}, id="a gain of 24%"),
+    ],
+)
+def test_a_noisy_model_still_ends_with_a_confirmed_decision(user, profile, device_ms, decisions, seed):
     model = replace(FLAT, device_ms=device_ms, load_scatter=0.04)
     found = one_decision(user, profile([model], NO_PDF, "--require-winner", seed=seed, latency_budget=200))
-    assert (found["decision"] == "deploy") == (device_ms > 1)  # Batches then gain 10% or more.
+    assert found["decision"] in decisions and found["best"]["confirmed"]
 
 
 def test_the_cheapest_class_is_the_one_that_is_exported(user, tritune, profile):
