@@ -17,7 +17,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-import llama_cpp
+from examples import llama_cpp
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parent / "out"
