@@ -119,6 +119,8 @@ def aiperf_command(url: str, folder: Path) -> list[str | Path]:
     command = [home / "bin/aiperf", "profile", "--model=m", f"--tokenizer={llama_cpp.SMOLLM}", f"--url={url}"]
     command += ["--endpoint-type=chat", "--streaming", "--concurrency=1", "--num-dataset-entries=2000"]
     command += [f"--isl={PROMPT}", f"--osl={ANSWER}", "--extra-inputs=ignore_eos:true", "--use-server-token-count"]
+    # With answers of one length, one client could stay just behind the other, and wait for each of its prompts.
+    command += ["--osl-stddev=2"]
     command += ["--benchmark-duration=900", "--header=Connection:close", "--ui-type=none"]
     return [*command, f"--artifact-dir={folder}", "--no-server-metrics", "--no-gpu-telemetry"]
 
