@@ -4,7 +4,7 @@ import json
 import os
 import time
 import urllib.request
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 
@@ -62,7 +62,8 @@ def measured_by_both(user, url):
     theirs = {
         "output_token_throughput": 1000 * ANSWER / whole_ms,
         "perf_latency_avg": whole_ms,
-        "time_to_first_token_avg": first_ms,
+        # The other client's prompt delays a first token or a later one, by the clients' phase. That moves the mean.
+        "time_to_first_token_p50": 1000 * median(one.first_token_s for one in beside),
         "inter_token_latency_avg": between_ms,
     }
     return {tag: user.best()["metrics"][tag] for tag in theirs}, theirs
