@@ -4,7 +4,8 @@ import json
 import os
 import time
 import urllib.request
-from statistics import fmean, median
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 
 import pytest
 
@@ -34,14 +35,39 @@ def test_it_is_tuned_to_a_confirmed_winner_whose_figures_vllms_own_benchmark_rep
     assert "gpu-memory-utilization" not in output and "per GPU" not in output + " ".join(user.summary_pdf())
 
     with engines.running([user.folder / "best_model_command/m.sh", "--port", "{port}"], user.environment) as url:
-        question = [{"role": "user", "content": "What is the capital of France?"}]
-        body = json.dumps({"messages": question, "max_tokens": 12, "temperature": 0}).encode()
-        request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
-        answer = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
-        assert "Paris" in answer["choices"][0]["message"]["content"]
+        assert "Paris" in ask(url, "What is the capital of France?")
         ours, theirs = measured_by_both(user, url)
     print(ours, theirs)
     assert ours == pytest.approx(theirs, rel=0.05)
+
+
+def test_the_time_to_first_token_is_what_the_server_itself_counts(user):
+    """A second client is no reference for this: by their phase, one's first token waits for the other's prompt."""
+    command = [real_vllm.program(), "serve", real_vllm.model(), *real_vllm.FLAGS, "--host=127.0.0.1", "--port={port}"]
+    options = {"model_repository": None, "concurrency": 1, "input_length": PROMPT, "output_length": ANSWER}
+    options |= {"confirm": 1, "min_duration": 45, "skip_output_check": True, "slow_host_tolerance": 0}
+    samples = []
+    with engines.running(command, real_vllm.ENVIRONMENT) as url, ThreadPoolExecutor() as pool:
+        sweep = pool.submit(user.profile, profile_models={"m": {"engine": "openai", "url": url}}, **options)
+        while not sweep.done():
+            samples.append((time.time(), *real_vllm.first_tokens(url)))
+            time.sleep(1)
+        sweep.result()
+    # The server also counts warm-ups and short probes, so only the span of the longest reading is compared.
+    readings = (one for one in contents.read(user.folder / "checkpoints", print).measurements.values() if one.repeat)
+    longest = max(readings, key=lambda one: one.outcome.seconds)
+    result = longest.outcome.loads[0]
+    first, *_, last = (totals for when, *totals in samples if 0 < longest.time - when < result.seconds)
+    ours, theirs = result.metrics["time_to_first_token_avg"], 1000 * (last[0] - first[0]) / (last[1] - first[1])
+    print(ours, theirs)
+    assert ours == pytest.approx(theirs, rel=0.05)
+
+
+def ask(url, question):
+    body = json.dumps({"messages": [{"role": "user", "content": question}], "max_tokens": 12, "temperature": 0})
+    request = urllib.request.Request(f"{url}/v1/chat/completions", body.encode(), {"Content-Type": "application/json"})
+    answer = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+    return answer["choices"][0]["message"]["content"]
 
 
 def measured_by_both(user, url):
@@ -62,8 +88,6 @@ def measured_by_both(user, url):
     theirs = {
         "output_token_throughput": 1000 * ANSWER / whole_ms,
         "perf_latency_avg": whole_ms,
-        # The other client's prompt delays a first token or a later one, by the clients' phase. That moves the mean.
-        "time_to_first_token_p50": 1000 * median(one.first_token_s for one in beside),
         "inter_token_latency_avg": between_ms,
     }
     return {tag: user.best()["metrics"][tag] for tag in theirs}, theirs

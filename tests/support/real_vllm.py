@@ -81,6 +81,15 @@ def bench(url, environment, requests, input_length, output_length):
         records += [Request(began + to_wall_clock, *rest) for began, *rest in zip(*columns, strict=True)]
 
 
+def first_tokens(url):
+    """Returns the seconds that all requests so far have waited for a first token, and their number."""
+    return _metric(url, "time_to_first_token_seconds_sum"), _metric(url, "time_to_first_token_seconds_count")
+
+
 def _is_busy(url):
+    return _metric(url, "num_requests_running") > 0
+
+
+def _metric(url, name):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/metrics") as response:
-        return bool(re.search(r"^vllm:num_requests_running\S* [1-9]", response.read().decode(), re.MULTILINE))
+        return float(re.search(rf"^vllm:{name}\S* (\S+)", response.read().decode(), re.MULTILINE)[1])
