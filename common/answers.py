@@ -1,6 +1,13 @@
 """A model's outputs, as an agent collects them for the output check. They are compared, and never stored."""
 
+import struct
+from collections.abc import Sequence
+
 from msgspec import Struct
+
+from tritune.common.digest import digest
+
+END_TOKEN = ""  # Engines have many names for the token that ends an answer.
 
 
 class OutputRequest(Struct, frozen=True):
@@ -15,6 +22,29 @@ class OutputRequest(Struct, frozen=True):
     may_vary: bool = True  # Whether more requests may be derived from an input file that has too few.
 
 
+class Rival(Struct, frozen=True, gc=False):
+    """A token that the model found about as likely as the one that it chose."""
+
+    place: int
+    token: str
+    gap: float  # By how much the chosen token's log-probability was higher.
+
+
+class Generation(Struct, frozen=True, gc=False):
+    """A language model's greedy answer. It has tokens only if the server gave their log-probabilities."""
+
+    prompt: str  # Its end, for people to read.
+    answer: str
+    tokens: tuple[str, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    rivals: tuple[Rival, ...] = ()
+    unscored: tuple[int, ...] = ()  # The places of tokens that came without, as llama.cpp's accepted drafts do.
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.tokens)
+
+
 class OutputTensor(Struct, frozen=True, gc=False):
     name: str
     shape: tuple[int, ...]
@@ -23,8 +53,18 @@ class OutputTensor(Struct, frozen=True, gc=False):
     values: bytes = b""  # As float32: all of them, or a fixed sample of a large tensor. Text has none.
     top_classes: str = ""  # A digest of the largest float's place in each row. Empty where a row is one number.
     not_finite: str = ""  # A digest of where the NaNs and infinities are. Empty if there are none.
-    is_generated: bool = False  # An engine's greedy text, in which rounding alone changes a word now and then.
     peaks: bytes = b""  # Of a sampled tensor, as float32: the largest magnitude at each place along each short axis.
+    generation: Generation | None = None
+    is_ranking: bool = False  # Its values are the scores of documents, of which only the order matters.
+
+    @staticmethod
+    def of_generation(generation: Generation) -> "OutputTensor":
+        return OutputTensor("text", (1,), digest(generation.answer), is_exact=True, generation=generation)
+
+    @staticmethod
+    def of_ranking(scores: Sequence[float]) -> "OutputTensor":
+        values = struct.pack(f"<{len(scores)}f", *scores)
+        return OutputTensor("scores", (len(scores),), digest(values), values=values, is_ranking=True)
 
 
 class Answer(Struct, frozen=True, gc=False):
@@ -42,3 +82,4 @@ class Answers(Struct, frozen=True):
     rows: int = 0  # Those of the input file. Requests with higher numbers are made up.
     seconds_each: float = 0.0  # Of a request that is sent alone.
     largest_batch: int = 0  # That the server formed from the requests which were sent together.
+    ended_early: float = 0.0  # The share of generated answers that ended before half of the length asked for.

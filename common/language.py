@@ -2,8 +2,6 @@
 
 import re
 
-from msgspec import Struct
-
 from tritune.common import model_config
 from tritune.common.model_config import ModelConfig
 
@@ -67,13 +65,3 @@ def is_signal(spec: ModelConfig) -> bool:
 
 def _type(spec: ModelConfig) -> str:
     return model_config.type_name(spec.data_type)
-
-
-class PromptRow(Struct, frozen=True, omit_defaults=True):
-    """Describes one of the user's requests, in the file that agents get. A length of 0 is left to the options."""
-
-    text: str = ""  # Without it, a prompt of `input_length` is made up.
-    input_length: int = 0
-    output_length: int = 0
-    padding: int = 0  # The made-up words that follow a text which the user's file has shortened.
-    shared_characters: int = 0  # The start of the text that many requests have, such as a system prompt.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Source = Literal["client", "token", "gpu", "host", "derived", "counts", "errors", "outputs"]
+Source = Literal["client", "token", "gpu", "host", "derived", "counts", "engine", "errors", "outputs"]
 
 THROUGHPUT = "perf_throughput"
 P99 = "perf_latency_p99"
@@ -20,7 +20,10 @@ TOKEN_THROUGHPUT = "output_token_throughput"
 TOKENS_PER_GPU = "output_token_throughput_per_gpu"
 TOKENS_PER_USER = "output_token_throughput_per_user"
 INPUT_TOKENS, OUTPUT_TOKENS = "input_sequence_length", "output_sequence_length"
-CACHE_HITS = "prefix_cache_hit_rate"
+CACHE_HITS, IDEAL_CACHE_HITS = "prefix_cache_hit_rate", "prefix_cache_ideal_hit_rate"
+TEXTS, TEXT_THROUGHPUT, INPUT_THROUGHPUT = "texts_per_request", "text_throughput", "input_token_throughput"
+KV_CACHE_USE, PREEMPTIONS, DRAFTS_ACCEPTED = "kv_cache_usage", "preemptions", "draft_acceptance_rate"
+WAITING, RUNNING = "waiting_requests", "running_requests"
 GOODPUT = "goodput"
 PER_GPU = "throughput_per_gpu"
 PER_JOULE = "inferences_per_joule"
@@ -28,7 +31,8 @@ ERROR_RATE = "error_rate"
 OUTPUT_COSINE = "output_cosine"
 OUTPUT_ERROR = "output_error"
 OUTPUT_AGREEMENT = "output_agreement"
-OUTPUT_TAGS = (OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_AGREEMENT)
+QUALITY = "quality"
+OUTPUT_TAGS = (OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_AGREEMENT, QUALITY)
 LATENCY = "perf_latency"  # What the tags of the latency's percentiles start with.
 FIRST_TOKEN, BETWEEN_TOKENS = "time_to_first_token", "inter_token_latency"  # Likewise.
 PER_OUTPUT_TOKEN = "time_per_output_token"  # Each request's mean time between tokens, by which goodput judges it.
@@ -111,6 +115,15 @@ _ROWS = (
     Metric(INPUT_TOKENS, "Input Length", "tokens", "counts"),
     Metric(OUTPUT_TOKENS, "Output Length", "tokens", "counts"),
     Metric(CACHE_HITS, "Prefix Cache Hits", "of input tokens", "counts", True),
+    Metric(IDEAL_CACHE_HITS, "Ideal Prefix Cache Hits", "of input tokens", "counts", True),
+    Metric(TEXTS, "Texts per Request", "texts", "counts"),
+    Metric(TEXT_THROUGHPUT, "Text Throughput", "texts/sec", "derived", True, True),
+    Metric(INPUT_THROUGHPUT, "Input Token Throughput", "tokens/sec", "derived", True, True),
+    Metric(KV_CACHE_USE, "KV Cache Usage", "of the cache", "engine"),
+    Metric(PREEMPTIONS, "Preemptions", "per request", "engine"),
+    Metric(WAITING, "Waiting Requests", "requests", "engine"),
+    Metric(RUNNING, "Running Requests", "requests", "engine", True),
+    Metric(DRAFTS_ACCEPTED, "Draft Acceptance", "of draft tokens", "engine", True),
     Metric(GOODPUT, "Goodput", "requests/sec", "client", True, True),
     Metric(PER_GPU, "Throughput per GPU", "infer/sec", "derived", True),
     Metric(PER_JOULE, "Energy Efficiency", "infer/J", "derived", True),
@@ -118,12 +131,16 @@ _ROWS = (
     Metric(OUTPUT_COSINE, "Output Cosine", "similarity", "outputs", True),
     Metric(OUTPUT_ERROR, "Output Error", "relative", "outputs"),
     Metric(OUTPUT_AGREEMENT, "Output Agreement", "of requests", "outputs", True),
+    Metric(QUALITY, "Quality", "score", "outputs", True),
 )
+# These count the work that a server gets through, so each is its rate of requests in another unit.
+RATES = (THROUGHPUT, TOKEN_THROUGHPUT, TOKENS_PER_GPU, TEXT_THROUGHPUT, INPUT_THROUGHPUT)
 METRICS = {metric.tag: metric for metric in _ROWS}
 # Over time, memory counts at its worst. All else is averaged.
 WORST: dict[str, Callable[[Iterable[float]], float]] = {
     GPU_MEMORY: max,
     RAM: max,
+    KV_CACHE_USE: max,
     "gpu_free_memory": min,
     "cpu_available_ram": min,
 }

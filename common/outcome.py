@@ -23,12 +23,16 @@ LESS_WORK = "less_work"  # It answered, but read or wrote fewer tokens than it s
 # No config would fare better.
 NO_PROGRAM = "missing_program"
 NO_ACCESS = "no_access"
+NO_QUALITY = "no_quality"  # The user's evaluation gave no number.
 # Perhaps the host's fault: worth another try.
 CRASHED = "crashed"
 HOST = "host"
 AGENT_LOST = "agent_lost"
 # The load generator's fault: it says nothing about the server.
 FELL_BEHIND = "generator_fell_behind"
+
+# The ways in which a server was not sent the user's requests as they were written, or may not have read them so.
+WORDS_FOR_IDS, OTHER_MODEL, UNLISTED_MODELS = "words_for_ids", "other_model", "unlisted_models"
 
 SETTLED_SPREAD = 0.1  # Windows whose latencies differ by more than this share have not settled.
 
@@ -162,6 +166,7 @@ class LoadResult(Struct, frozen=True, gc=False):
     prompt_words: float = 0.0  # The mean of the prompts that were sent. No tokenizer makes fewer tokens than that.
     longest_prompt: LongestPrompt | None = None
     longest_answer: int = 0  # In tokens.
+    deviations: tuple[str, ...] = ()  # Such as WORDS_FOR_IDS.
     completed_rate: float = 0.0  # In an open loop: the most requests a second that were answered for a sustained time.
     # Of our own load generators:
     worker_busy: float = 0.0  # The share of a core that the busiest worker used.
@@ -236,6 +241,7 @@ class Outcome(Struct, frozen=True, gc=False):
     conditions: Conditions | None = None
     took_full_batch: bool = False  # The server lived through a batch of its largest size.
     answers: tuple[Answers, ...] = ()  # Only of a trial that asked for outputs.
+    quality: float = 0.0  # Only of a trial that ran the user's evaluation.
     load_s: float = 0.0  # The part of `seconds` that went into starting the server and loading the models.
     warm_up_s: float = 0.0  # Likewise, into the first requests and the warm-up.
     ended_server: bool = False  # The agent ended the server afterwards, so the next trial must start one.

@@ -1,11 +1,15 @@
 """Settings are what a search may change about a model. Checkpoints store these classes."""
 
 import enum
+import re
+from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 UNSET = "unset"  # The label of a setting that has no value.
+_OF_SPECULATION = re.compile(r"\bspec(ulat\w+)?\b|\bdraft\b")
 
 
 class Role(str, enum.Enum):
@@ -26,6 +30,7 @@ class Target(str, enum.Enum):
     ENVIRONMENT = "env"
     FLAG = "flag"
     FILE = "file"
+    BUILD = "build"  # Its value is a `StoredBuild`.
 
 
 class Change(Struct, frozen=True):
@@ -39,6 +44,20 @@ class Change(Struct, frozen=True):
     def overlaps(self, other: "Change") -> bool:
         same_keys = all(ours == theirs for ours, theirs in zip(self.keys, other.keys, strict=False))
         return (self.target, self.file) == (other.target, other.file) and same_keys
+
+
+class StoredBuild(Struct, frozen=True):
+    """Describes an engine with its weights and its command, without secrets."""
+
+    engine: str
+    command: tuple[str, ...]
+    model_path: str
+    precision: str = ""
+    environment: dict[str, str] = {}  # Only the variables that its alternative sets.
+
+    @staticmethod
+    def among(changes: Iterable[Change]) -> "StoredBuild | None":
+        return next((msgspec.convert(one.value, StoredBuild) for one in changes if one.target == Target.BUILD), None)
 
 
 class Choice(Struct, frozen=True):
@@ -56,6 +75,7 @@ class Setting(Struct, frozen=True):
     default: Choice  # What the model has now. It need not be among the choices.
     role: Role | None = None
     is_automatic: bool = False  # The engine brought it, and not `tune`.
+    builds: tuple[str, ...] = ()  # The labels of those that have it, unless all do.
 
     @property
     def labels(self) -> list[str]:
@@ -66,5 +86,22 @@ class Setting(Struct, frozen=True):
         """Returns whether its choices are numbers, so that near ones are likely to behave alike."""
         return all(type(choice.value) in (int, float) for choice in self.choices)
 
+    @property
+    def chooses_build(self) -> bool:
+        return any(one.target == Target.BUILD for one in self.default.changes)
+
+    @property
+    def is_speculation(self) -> bool:
+        """Returns whether it turns speculative decoding on and off, or changes how that is done."""
+        flags = (str(one.keys[0]) for choice in self.choices for one in choice.changes if one.target == Target.FLAG)
+        return any(map(is_of_speculation, flags))
+
+    def is_for(self, build: str) -> bool:
+        return not self.builds or build in self.builds
+
     def choice(self, label: str) -> Choice:
         return next((choice for choice in self.choices if choice.label == label), self.default)
+
+
+def is_of_speculation(flag: str) -> bool:
+    return bool(_OF_SPECULATION.search(flag.replace("_", "-")))

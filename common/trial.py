@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct, field
 
 from tritune.common.answers import OutputRequest
-from tritune.common.engines import OPENAI
+from tritune.common.engines import CHAT, OPENAI
 
 
 class Flag(Struct, frozen=True):
@@ -35,6 +35,7 @@ class EngineTraits(Struct, frozen=True):
     ends_answers_freely: bool = False  # No field of a request holds an answer to its length.
     errors: dict[str, str] = field(default_factory=dict)  # By cause: a pattern of the engine's own words for it.
     hints: dict[str, str] = field(default_factory=dict)  # By cause: advice in place of the usual.
+    metrics: dict[str, str] = field(default_factory=dict)  # By the name of each of its own: what that tells.
 
 
 class Server(Struct, frozen=True):
@@ -60,6 +61,7 @@ class Server(Struct, frozen=True):
     engine: str = ""
     command: tuple[str, ...] = ()
     model_path: str = ""  # Within the model's files, where those were sent.
+    api_endpoint: str = CHAT  # What it is asked for.
     key_variable: str = ""  # The agent's environment variable that holds an API key.
     traits: EngineTraits = field(default_factory=EngineTraits)
 
@@ -86,6 +88,7 @@ class Prompts(Struct, frozen=True):
     without_tokens: bool = False  # The responses are something else, such as audio.
     output_stddev: int = 0
     shared_prefix: int = 0  # The tokens with which all prompts begin.
+    think_s: float = 0.0  # Between an answer and its conversation's next turn.
 
 
 class Arrivals(Struct, frozen=True):
@@ -141,7 +144,7 @@ class Purpose(enum.Enum):
     REPEAT = "repeat"  # A longer one, which keeps each request's time.
     HOLD = "hold"  # Keep the load on for `hold_s`, and watch for what changes over time.
     CONTROL = "control"  # Only the mean latency is wanted, to within a tenth or so.
-    CHECK = "check"  # Collect `outputs`. The loads only say what to send.
+    CHECK = "check"  # Collect `outputs`, or run the `evaluation`. The loads only say what to send.
 
 
 class Trial(Struct, frozen=True):
@@ -159,6 +162,7 @@ class Trial(Struct, frozen=True):
     draw: int = 0  # Chooses the order of the input rows. Points that are compared get the same.
     fill_batch: bool = False  # Afterwards, see whether the server lives through a batch of its largest size.
     outputs: tuple[OutputRequest, ...] = ()
+    evaluation: tuple[str, ...] = ()  # The user's command.
     beside: tuple[str, ...] = ()  # The trees of what the models use in the repository, and in each folder above it.
     bars: tuple[Bar, ...] = ()  # A reading whose first run misses one of these gets no second.
 

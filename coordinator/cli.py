@@ -84,8 +84,9 @@ def build_parser(shows_all: bool = False) -> tuple[argparse.ArgumentParser, dict
     def add_command(name: str, text: str, **more: Any) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **more)
 
-    init = add_command("init", "write a first config file for a repository's models")
-    init.add_argument("repository", type=_path, metavar="REPOSITORY", help="a Triton model repository")
+    init = add_command("init", "write a first config file for a repository's models, or for a language model")
+    what = "a Triton model repository, or a language model's folder, GGUF file or name on a hub"
+    init.add_argument("repository", type=_path, metavar="MODELS", help=what)
     init.add_argument(
         "-o",
         "--output",

@@ -4,7 +4,17 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from tritune.common.metrics import METRICS, OUTPUT_COSINE, OUTPUT_ERROR, OUTPUT_TAGS, P99, THROUGHPUT, TOKEN_THROUGHPUT
+from tritune.common.metrics import (
+    METRICS,
+    OUTPUT_COSINE,
+    OUTPUT_ERROR,
+    OUTPUT_TAGS,
+    P99,
+    QUALITY,
+    TEXT_THROUGHPUT,
+    THROUGHPUT,
+    TOKEN_THROUGHPUT,
+)
 from tritune.common.outcome import Failure
 from tritune.common.points import CONSTANT, LOG, POISSON, Demand, ModelVariant
 from tritune.common.traffic import Traffic
@@ -21,6 +31,7 @@ _PLAINER = (
     ("avg", "mean"),
     ("gpu", "GPU"),
     ("ram ", "RAM "),
+    ("kv ", "KV "),
     (" usage", " use"),
     ("inter token latency", "time between tokens"),
     ("output token throughput", "token throughput"),
@@ -126,7 +137,7 @@ def bound(limit: Limit) -> str:
 def _with_unit(tag: str, text: str) -> str:
     """Adds a metric's unit to a figure, before any range: 12 ms (10 to 15)."""
     value, bracket, ends = text.partition(" (")
-    spelt = "" if tag in (OUTPUT_COSINE, OUTPUT_ERROR) else unit(tag) if unit(tag) == "%" else f" {unit(tag)}"
+    spelt = "" if tag in (OUTPUT_COSINE, OUTPUT_ERROR, QUALITY) else unit(tag) if unit(tag) == "%" else f" {unit(tag)}"
     return f"{value}{spelt}{bracket}{ends}"
 
 
@@ -198,7 +209,7 @@ def describe_figures(
     figures: Figures, overloaded: bool = False, intervals: Sequence[Mapping[str, Interval]] = ()
 ) -> str:
     def one(own: Mapping[str, float], ends: Mapping[str, Interval]) -> str:
-        names = {THROUGHPUT: "", P99: "p99 ", TOKEN_THROUGHPUT: "", FIRST_TOKEN: "first token "}
+        names = {THROUGHPUT: "", P99: "p99 ", TOKEN_THROUGHPUT: "", TEXT_THROUGHPUT: "", FIRST_TOKEN: "first token "}
         return ", ".join(name + amount(tag, own[tag], ends.get(tag)) for tag, name in names.items() if tag in own)
 
     parts = (one(own, intervals[index] if intervals else {}) for index, own in enumerate(figures) if own)

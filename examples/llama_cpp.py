@@ -26,12 +26,12 @@ def ollama() -> Path:
     return _program("ollama", "ollama")
 
 
-def model(layers: int = 30) -> Path:
+def model(layers: int = 30, precision: str = "q8_0") -> Path:
     """Returns the model as a GGUF file. With fewer than its 30 layers it is quick, and talks nonsense."""
-    path = _folder() / f"smollm2-135m-{layers}-layers.gguf"
+    path = _folder() / f"smollm2-135m-{layers}-layers-{precision}.gguf"
     with FileLock(f"{path}.lock"):
         if not path.exists():
-            _convert(path.with_suffix(".partial"), layers)
+            _convert(path.with_suffix(".partial"), layers, gguf.GGMLQuantizationType[precision.upper()])
             path.with_suffix(".partial").rename(path)
     return path
 
@@ -64,7 +64,7 @@ def _read(name: str) -> bytes:
     return Path(hf_hub_download(SMOLLM, name)).read_bytes()
 
 
-def _convert(path: Path, layers: int) -> None:
+def _convert(path: Path, layers: int, precision: gguf.GGMLQuantizationType) -> None:
     config, writer = json.loads(_read("config.json")), gguf.GGUFWriter(path, "llama")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer.add_block_count(layers)
@@ -85,7 +85,9 @@ def _convert(path: Path, layers: int) -> None:
         values = values.reshape(tensor["shape"])
         if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not the two halves of a head.
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        kind = gguf.GGMLQuantizationType.Q8_0 if values.ndim == 2 else gguf.GGMLQuantizationType.F32
+        kind = precision if values.ndim == 2 else gguf.GGMLQuantizationType.F32
+        if target.startswith("token_embd") and kind.name.startswith("Q"):  # As llama-quantize does, since it is the
+            kind = gguf.GGMLQuantizationType.Q8_0  # output layer too.
         writer.add_tensor(target, gguf.quants.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -158,21 +158,27 @@ class PrepareRequest(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     SERVER_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
+    OTHERS_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     inputs: _builtins.str
     """The files that `server` names, offered beforehand."""
     @_builtins.property
     def server(self) -> Global___Server: ...
+    @_builtins.property
+    def others(self) -> _containers.RepeatedCompositeFieldContainer[Global___Server]:
+        """Those of the other engines that the sweep compares."""
+
     def __init__(
         self,
         *,
         session: _builtins.str = ...,
         server: Global___Server | None = ...,
         inputs: _builtins.str = ...,
+        others: _abc.Iterable[Global___Server] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "server", b"server", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "others", b"others", "server", b"server", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -517,6 +523,26 @@ class EngineTraits(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TITLE_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
     VERSION_COMMAND_FIELD_NUMBER: _builtins.int
@@ -526,6 +552,7 @@ class EngineTraits(_message.Message):
     ENDS_ANSWERS_FREELY_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
     HINTS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     title: _builtins.str
     version_pattern: _builtins.str
     ready_path: _builtins.str
@@ -539,6 +566,8 @@ class EngineTraits(_message.Message):
     def errors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def hints(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -551,10 +580,11 @@ class EngineTraits(_message.Message):
         ends_answers_freely: _builtins.bool = ...,
         errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         hints: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        metrics: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends_answers_freely", b"ends_answers_freely", "environment", b"environment", "errors", b"errors", "hints", b"hints", "model_name", b"model_name", "ready_path", b"ready_path", "title", b"title", "version_command", b"version_command", "version_pattern", b"version_pattern"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends_answers_freely", b"ends_answers_freely", "environment", b"environment", "errors", b"errors", "hints", b"hints", "metrics", b"metrics", "model_name", b"model_name", "ready_path", b"ready_path", "title", b"title", "version_command", b"version_command", "version_pattern", b"version_pattern"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -604,6 +634,7 @@ class Server(_message.Message):
     MODEL_PATH_FIELD_NUMBER: _builtins.int
     KEY_VARIABLE_FIELD_NUMBER: _builtins.int
     TRAITS_FIELD_NUMBER: _builtins.int
+    API_ENDPOINT_FIELD_NUMBER: _builtins.int
     launch_mode: _builtins.str
     protocol: _builtins.str
     triton_path: _builtins.str
@@ -617,6 +648,7 @@ class Server(_message.Message):
     engine: _builtins.str
     model_path: _builtins.str
     key_variable: _builtins.str
+    api_endpoint: _builtins.str
     @_builtins.property
     def flags(self) -> _containers.RepeatedCompositeFieldContainer[Global___Flag]: ...
     @_builtins.property
@@ -654,10 +686,11 @@ class Server(_message.Message):
         model_path: _builtins.str = ...,
         key_variable: _builtins.str = ...,
         traits: Global___EngineTraits | None = ...,
+        api_endpoint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["docker", b"docker", "traits", b"traits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_flags", b"client_flags", "command", b"command", "docker", b"docker", "endpoint", b"endpoint", "engine", b"engine", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "key_variable", b"key_variable", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "model_path", b"model_path", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "traits", b"traits", "triton_path", b"triton_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_endpoint", b"api_endpoint", "client_flags", b"client_flags", "command", b"command", "docker", b"docker", "endpoint", b"endpoint", "engine", b"engine", "environment", b"environment", "flags", b"flags", "gpus", b"gpus", "install_path", b"install_path", "keep_loaded", b"keep_loaded", "key_variable", b"key_variable", "launch_mode", b"launch_mode", "local_folder", b"local_folder", "local_repository", b"local_repository", "metrics_url", b"metrics_url", "model_path", b"model_path", "perf_analyzer_path", b"perf_analyzer_path", "protocol", b"protocol", "traits", b"traits", "triton_path", b"triton_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -702,6 +735,7 @@ class Prompts(_message.Message):
     WITHOUT_TOKENS_FIELD_NUMBER: _builtins.int
     OUTPUT_STDDEV_FIELD_NUMBER: _builtins.int
     SHARED_PREFIX_FIELD_NUMBER: _builtins.int
+    THINK_S_FIELD_NUMBER: _builtins.int
     file: _builtins.str
     input_length: _builtins.int
     input_stddev: _builtins.int
@@ -712,6 +746,7 @@ class Prompts(_message.Message):
     without_tokens: _builtins.bool
     output_stddev: _builtins.int
     shared_prefix: _builtins.int
+    think_s: _builtins.float
     def __init__(
         self,
         *,
@@ -725,10 +760,11 @@ class Prompts(_message.Message):
         without_tokens: _builtins.bool = ...,
         output_stddev: _builtins.int = ...,
         shared_prefix: _builtins.int = ...,
+        think_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "file", b"file", "input_length", b"input_length", "input_stddev", b"input_stddev", "output_length", b"output_length", "output_stddev", b"output_stddev", "seed", b"seed", "shared_prefix", b"shared_prefix", "token_output", b"token_output", "without_tokens", b"without_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "file", b"file", "input_length", b"input_length", "input_stddev", b"input_stddev", "output_length", b"output_length", "output_stddev", b"output_stddev", "seed", b"seed", "shared_prefix", b"shared_prefix", "think_s", b"think_s", "token_output", b"token_output", "without_tokens", b"without_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -875,6 +911,7 @@ class Trial(_message.Message):
     BARS_FIELD_NUMBER: _builtins.int
     PURPOSE_FIELD_NUMBER: _builtins.int
     FRESH_FIELD_NUMBER: _builtins.int
+    EVALUATION_FIELD_NUMBER: _builtins.int
     inputs: _builtins.str
     gpu_count: _builtins.int
     @_builtins.property
@@ -920,6 +957,8 @@ class Trial(_message.Message):
     def beside(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def bars(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bar]: ...
+    @_builtins.property
+    def evaluation(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -941,10 +980,11 @@ class Trial(_message.Message):
         bars: _abc.Iterable[Global___Bar] | None = ...,
         purpose: _builtins.str = ...,
         fresh: _builtins.bool = ...,
+        evaluation: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["server", b"server", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars", b"bars", "beside", b"beside", "brief", b"brief", "draw", b"draw", "fill_batch", b"fill_batch", "fresh", b"fresh", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "purpose", b"purpose", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars", b"bars", "beside", b"beside", "brief", b"brief", "draw", b"draw", "evaluation", b"evaluation", "fill_batch", b"fill_batch", "fresh", b"fresh", "gpu_count", b"gpu_count", "hold_s", b"hold_s", "inputs", b"inputs", "keeps_server", b"keeps_server", "loads", b"loads", "models", b"models", "outputs", b"outputs", "purpose", b"purpose", "repeat", b"repeat", "rough", b"rough", "server", b"server", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1015,6 +1055,69 @@ class OutputRequest(_message.Message):
 Global___OutputRequest: _TypeAlias = OutputRequest  # noqa: Y015
 
 @_typing.final
+class Rival(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLACE_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    GAP_FIELD_NUMBER: _builtins.int
+    place: _builtins.int
+    token: _builtins.str
+    gap: _builtins.float
+    def __init__(
+        self,
+        *,
+        place: _builtins.int = ...,
+        token: _builtins.str = ...,
+        gap: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap", b"gap", "place", b"place", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rival: _TypeAlias = Rival  # noqa: Y015
+
+@_typing.final
+class Generation(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    RIVALS_FIELD_NUMBER: _builtins.int
+    UNSCORED_FIELD_NUMBER: _builtins.int
+    prompt: _builtins.str
+    answer: _builtins.str
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def rivals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rival]: ...
+    @_builtins.property
+    def unscored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        prompt: _builtins.str = ...,
+        answer: _builtins.str = ...,
+        tokens: _abc.Iterable[_builtins.str] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        rivals: _abc.Iterable[Global___Rival] | None = ...,
+        unscored: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "logprobs", b"logprobs", "prompt", b"prompt", "rivals", b"rivals", "tokens", b"tokens", "unscored", b"unscored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Generation: _TypeAlias = Generation  # noqa: Y015
+
+@_typing.final
 class OutputTensor(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1027,16 +1130,26 @@ class OutputTensor(_message.Message):
     NOT_FINITE_FIELD_NUMBER: _builtins.int
     IS_GENERATED_FIELD_NUMBER: _builtins.int
     PEAKS_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    IS_RANKING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     digest: _builtins.str
     is_exact: _builtins.bool
     values: _builtins.bytes
     top_classes: _builtins.str
     not_finite: _builtins.str
-    is_generated: _builtins.bool
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def is_generated(self) -> _builtins.bool: ...
+    @is_generated.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def is_generated(self, value: _builtins.bool) -> None: ...
     peaks: _builtins.bytes
+    is_ranking: _builtins.bool
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def generation(self) -> Global___Generation: ...
     def __init__(
         self,
         *,
@@ -1049,10 +1162,12 @@ class OutputTensor(_message.Message):
         not_finite: _builtins.str = ...,
         is_generated: _builtins.bool = ...,
         peaks: _builtins.bytes = ...,
+        generation: Global___Generation | None = ...,
+        is_ranking: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "is_exact", b"is_exact", "is_generated", b"is_generated", "name", b"name", "not_finite", b"not_finite", "peaks", b"peaks", "shape", b"shape", "top_classes", b"top_classes", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "generation", b"generation", "is_exact", b"is_exact", "is_generated", b"is_generated", "is_ranking", b"is_ranking", "name", b"name", "not_finite", b"not_finite", "peaks", b"peaks", "shape", b"shape", "top_classes", b"top_classes", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1098,10 +1213,12 @@ class Answers(_message.Message):
     ROWS_FIELD_NUMBER: _builtins.int
     SECONDS_EACH_FIELD_NUMBER: _builtins.int
     LARGEST_BATCH_FIELD_NUMBER: _builtins.int
+    ENDED_EARLY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     rows: _builtins.int
     seconds_each: _builtins.float
     largest_batch: _builtins.int
+    ended_early: _builtins.float
     @_builtins.property
     def alone(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answer]: ...
     @_builtins.property
@@ -1118,10 +1235,11 @@ class Answers(_message.Message):
         rows: _builtins.int = ...,
         seconds_each: _builtins.float = ...,
         largest_batch: _builtins.int = ...,
+        ended_early: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["again", b"again", "alone", b"alone", "largest_batch", b"largest_batch", "model", b"model", "rows", b"rows", "seconds_each", b"seconds_each", "together", b"together"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["again", b"again", "alone", b"alone", "ended_early", b"ended_early", "largest_batch", b"largest_batch", "model", b"model", "rows", b"rows", "seconds_each", b"seconds_each", "together", b"together"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1542,6 +1660,7 @@ class LoadResult(_message.Message):
     FIRST_TOKEN_DELAY_MS_FIELD_NUMBER: _builtins.int
     LONGEST_ANSWER_FIELD_NUMBER: _builtins.int
     RUN_LATENCIES_MS_FIELD_NUMBER: _builtins.int
+    DEVIATIONS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     requests: _builtins.int
     overloaded: _builtins.bool
@@ -1579,6 +1698,8 @@ class LoadResult(_message.Message):
     def longest_prompt(self) -> Global___LongestPrompt: ...
     @_builtins.property
     def run_latencies_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def deviations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1613,10 +1734,11 @@ class LoadResult(_message.Message):
         first_token_delay_ms: _builtins.float = ...,
         longest_answer: _builtins.int = ...,
         run_latencies_ms: _abc.Iterable[_builtins.float] | None = ...,
+        deviations: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["longest_prompt", b"longest_prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "completed_rate", b"completed_rate", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "first_token_delay_ms", b"first_token_delay_ms", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "longest_answer", b"longest_answer", "longest_prompt", b"longest_prompt", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "prompt_words", b"prompt_words", "request_delay_ms", b"request_delay_ms", "requests", b"requests", "rows_sent", b"rows_sent", "run_latencies_ms", b"run_latencies_ms", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls", "worker_busy", b"worker_busy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_tokens", b"asked_tokens", "attempts", b"attempts", "batches", b"batches", "cached", b"cached", "client_busy", b"client_busy", "completed_rate", b"completed_rate", "deviations", b"deviations", "distributions", b"distributions", "error_message", b"error_message", "errors", b"errors", "file_rows", b"file_rows", "first_token_delay_ms", b"first_token_delay_ms", "guessed_tokens", b"guessed_tokens", "lag_ms", b"lag_ms", "longest_answer", b"longest_answer", "longest_prompt", b"longest_prompt", "metrics", b"metrics", "model", b"model", "only_empty", b"only_empty", "overloaded", b"overloaded", "pause_ms", b"pause_ms", "prompt_words", b"prompt_words", "request_delay_ms", b"request_delay_ms", "requests", b"requests", "rows_sent", b"rows_sent", "run_latencies_ms", b"run_latencies_ms", "seconds", b"seconds", "slices", b"slices", "spread", b"spread", "stalled_above_ms", b"stalled_above_ms", "stalls", b"stalls", "worker_busy", b"worker_busy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1861,11 +1983,13 @@ class Outcome(_message.Message):
     LOAD_S_FIELD_NUMBER: _builtins.int
     WARM_UP_S_FIELD_NUMBER: _builtins.int
     ENDED_SERVER_FIELD_NUMBER: _builtins.int
+    QUALITY_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     took_full_batch: _builtins.bool
     load_s: _builtins.float
     warm_up_s: _builtins.float
     ended_server: _builtins.bool
+    quality: _builtins.float
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -1904,10 +2028,11 @@ class Outcome(_message.Message):
         load_s: _builtins.float = ...,
         warm_up_s: _builtins.float = ...,
         ended_server: _builtins.bool = ...,
+        quality: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["conditions", b"conditions", "evidence", b"evidence", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "conditions", b"conditions", "configs", b"configs", "ended_server", b"ended_server", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "load_s", b"load_s", "loads", b"loads", "placement", b"placement", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch", "warm_up_s", b"warm_up_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "conditions", b"conditions", "configs", b"configs", "ended_server", b"ended_server", "evidence", b"evidence", "failure", b"failure", "gpus", b"gpus", "host", b"host", "load_s", b"load_s", "loads", b"loads", "placement", b"placement", "quality", b"quality", "seconds", b"seconds", "stages", b"stages", "took_full_batch", b"took_full_batch", "warm_up_s", b"warm_up_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,8 @@ import harness
 import tritune
 from examples import llama_cpp
 from tests.support import engines
-from tritune.agent.servers.openai_client import Api, OpenAiClient, Reply
+from tritune.agent.servers.openai_client import OpenAiClient, Reply
+from tritune.agent.servers.openai_request import Api, Request
 from tritune.common.about import cache_dir
 from tritune.coordinator.checkpoint import contents
 
@@ -95,7 +96,7 @@ def chunks(_: Path) -> None:
 
             async def ask(number: int) -> list[Reply]:
                 await asyncio.sleep(number * next_ms / 1000 / streams)
-                return [await reader.generate(Api(f"{url}/v1", ""), "Go on.", tokens) for _ in range(turns)]
+                return [await reader.generate(Api(f"{url}/v1", ""), Request.of("Go on.", tokens)) for _ in range(turns)]
 
             gc.freeze()  # As a worker does.
             before = time.process_time()

@@ -1,19 +1,27 @@
 """One load on a language-model server, whose long answers call for other spans than batches do."""
 
+import asyncio
+import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from tritune.agent.load import pacing
 from tritune.agent.load.pacing import Capacity
+from tritune.agent.load.prompt_source import PromptSource
+from tritune.agent.load.sessions import Visit
 from tritune.agent.load.work import Work
-from tritune.agent.servers.openai_client import Api
+from tritune.agent.servers.openai_request import Api
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.common.load_shape import LoadShape
 from tritune.common.trial import Prompts, Purpose
 
 _READING_S, _REPEAT_S = 1.0, 2.5
 _FEWEST, _FEWEST_VARIED = 3, 24  # Requests that count, and those where their lengths vary.
+_SAME_LENGTH = 1.2  # Lengths within this factor are alike.
 _TIMES_IN_A_REPEAT = 2
 _LATENCIES_TO_SETTLE, _LATENCIES_IN_A_SPAN = 1.5, 4  # Of an open loop.
+_PRIMED_AT_ONCE = 4
 _LONES_UNDER_LOAD = 2  # A first guess.
 _LONES_TO_GIVE_UP, _SHORTEST_PATIENCE_S = 10, 4.0
 
@@ -22,15 +30,35 @@ _LONES_TO_GIVE_UP, _SHORTEST_PATIENCE_S = 10, 4.0
 class EngineWork(Work):
     launcher: OpenAiLauncher
     api: Api
-    prompts: Prompts
+    source: PromptSource
     capacity: Capacity = Capacity(instances=1, batch_limit=1, in_sequence=False)  # An engine tells of no batches.
     first_s: float = 0.0
     gets_warm_up: bool = False  # An engine warms itself up as it starts.
     takes_one_run: bool = True  # A run goes on until it has enough requests, and those end in waves.
 
     @property
+    def prompts(self) -> Prompts:
+        return self.source.prompts
+
+    async def prime(self, visits: Iterable[Visit]) -> None:
+        """Puts those requests' prompts into the server's cache. One that fails only stays out of it."""
+        waiting = iter(visits)
+
+        async def send_some() -> None:
+            for visit in waiting:
+                request = dataclasses.replace(self.source.request(*visit), output_length=1)
+                await self.launcher.client.generate(self.api, request)
+
+        await asyncio.gather(*(send_some() for _ in range(_PRIMED_AT_ONCE)))
+
+    @cached_property
     def lengths_vary(self) -> bool:
-        return bool(self.prompts.input_stddev or self.prompts.output_stddev or self.prompts.file)
+        """Returns whether requests differ in what they cost: in their lengths, or in what a cache saves of them."""
+        source, rows = self.source, self.source.file.rows
+        sizes = (source.output_length, lambda number: source.likely_size(number) - rows[number].shared_tokens)
+        each = (list(map(size, range(len(rows)))) for size in sizes if rows)
+        has_spread = bool(self.prompts.input_stddev or self.prompts.output_stddev)
+        return has_spread or any(max(own) > _SAME_LENGTH * min(own) for own in each)
 
     @property
     def fewest_requests(self) -> int:

@@ -20,7 +20,7 @@ MEDIAN = f"{LATENCY}_p50"
 
 @dataclass(frozen=True)
 class Streams:
-    """Holds what else is known of the requests to a language-model server. But for `client_s`, these are means."""
+    """Holds what else is known of the requests to an engine. Single numbers are means, but `client_s`."""
 
     asked_tokens: float
     prompt_words: float
@@ -28,6 +28,7 @@ class Streams:
     client_s: float  # The time of all requests that count, the failed ones too.
     delay_ms: float  # The time that a request spent waiting for its worker.
     first_token_delay_ms: float
+    counts: dict[str, tuple[float, float]] = field(default_factory=dict)  # By metric: its numerator and denominator.
 
 
 @dataclass(frozen=True)

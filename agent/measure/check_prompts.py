@@ -1,6 +1,5 @@
-"""The prompts whose greedy answers the output check compares, where the user gives none."""
+"""The questions with which the output check ends its made-up prompts."""
 
-# Plain questions, as a model is sure of few of its words after a prompt of random ones.
 QUESTIONS = (
     "What is the capital of France?",
     "Count from one to ten in words.",

@@ -108,8 +108,10 @@ def _with_streams(result: LoadResult, runs: Sequence[Run]) -> LoadResult:
     def mean(values: list[float]) -> float:
         return float(np.average(values, weights=weights))
 
+    sums = {tag: np.sum([one.counts[tag] for one in streams], axis=0) for tag in streams[0].counts}
     return replace(
         result,
+        metrics=result.metrics | {tag: float(part / whole) for tag, (part, whole) in sums.items() if whole},
         stalls=0,  # An engine's latency moves in whole answers as requests wait for a slot.
         asked_tokens=mean([one.asked_tokens for one in streams]),
         prompt_words=mean([one.prompt_words for one in streams]),

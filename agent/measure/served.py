@@ -136,7 +136,7 @@ class Served(abc.ABC):
         )
 
 
-async def in_time(trial: Trial, measuring: Awaitable[Result], holds: int) -> Result:
+async def in_time(trial: Trial, measuring: Awaitable[Result], holds: int, further_s: float = 0.0) -> Result:
     """Allows the time of one point, and that many times the trial's hold. An open loop may take a run again."""
-    seconds = trial.settings.perf_timeout_s + holds * trial.hold_s
+    seconds = trial.settings.perf_timeout_s + holds * trial.hold_s + further_s
     return await within(seconds, measuring, "Measuring", "perf_analyzer_timeout")

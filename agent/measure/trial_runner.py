@@ -23,7 +23,8 @@ from tritune.common.errors import RunError
 from tritune.common.outcome import Log, Outcome, Phase
 from tritune.common.trial import Purpose, Trial
 
-_HARMLESS = (outcome.BAD_LOAD, outcome.UNSTABLE, outcome.FELL_BEHIND, outcome.RATE_LIMITED)  # To the server.
+# These leave the server as it was.
+_HARMLESS = (outcome.BAD_LOAD, outcome.UNSTABLE, outcome.FELL_BEHIND, outcome.RATE_LIMITED, outcome.NO_QUALITY)
 
 
 class _PhaseClock:

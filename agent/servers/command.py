@@ -16,13 +16,13 @@ from tritune.agent.host import process
 from tritune.agent.host.slot import Slot
 from tritune.agent.servers import engine_failures
 from tritune.agent.servers.local import free_ports
-from tritune.agent.servers.openai_client import NO_ANSWER, Api
+from tritune.agent.servers.openai_client import NO_ANSWER
+from tritune.agent.servers.openai_request import Api
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.agent.servers.server_log import ServerLog
 from tritune.common import engines, tasks
 from tritune.common.errors import InputError
 from tritune.common.hardware import Gpu, Hardware
-from tritune.common.tree import sent_copy_of
 from tritune.common.trial import ModelSetup, Server
 
 _POLL_S = 0.05
@@ -51,7 +51,7 @@ class CommandLauncher(OpenAiLauncher):
         server, (port,) = self.server, free_ports(1)
         sent = [self.slot.repository / model.name / server.model_path for model in models if model.tree]
         path = str(sent[0]) if sent else server.model_path
-        words = map(self._sent_or_same, self._command)
+        words = map(self.sent_or_same, self._command)
         command = [word.replace(engines.PORT, str(port)).replace(engines.MODEL_PATH, path) for word in words]
         if any(engines.SCRATCH in word for word in command):
             (scratch := self.slot.folder / "scratch").mkdir(exist_ok=True)
@@ -118,18 +118,13 @@ class CommandLauncher(OpenAiLauncher):
     async def unread_log(self) -> str:
         return self._log.take_unread()
 
-    def _sent_or_same(self, word: str) -> str:
-        """Returns the path of our copy of the file that a word names, if the coordinator has sent one."""
-        copy = self.slot.repository / sent_copy_of(word)
-        return str(copy) if os.path.isfile(copy) else word
-
     async def _is_ready(self) -> bool:
         """Engines listen before their model is loaded, and until then answer 503."""
         if path := self.server.traits.ready_path:
-            return (await self.client.get(self.endpoint + path))[0] == 200
-        status, _ = await self.client.get(f"{self.endpoint}/health")
+            return (await self.client.fetch(self.endpoint + path))[0] == 200
+        status, _ = await self.client.fetch(f"{self.endpoint}/health")
         if status == 404:
-            status, _ = await self.client.get(f"{self.endpoint}/v1/models")
+            status, _ = await self.client.fetch(f"{self.endpoint}/v1/models")
         return status not in (NO_ANSWER, 503)
 
     async def _version(self) -> str:

@@ -129,9 +129,8 @@ def refusal(server: Server, url: str, status: int, text: str) -> Failure:
         hint = (
             "Check that url is the server's address, such as http://HOST:8000/v1, and model_path a model that it has."
         )
-        return Failure(
-            outcome.NO_ACCESS, said, hint=hint if server.is_remote else "It must serve OpenAI's /v1/chat/completions."
-        )
+        path = engines.ENDPOINT_PATHS[server.api_endpoint]
+        return Failure(outcome.NO_ACCESS, said, hint=hint if server.is_remote else f"It must serve OpenAI's /v1{path}.")
     if status == 429:
         hint = "It limits the rate of requests. Raise that limit while you measure, or reach the server behind it."
         return Failure(outcome.RATE_LIMITED, said, hint=hint)

@@ -8,48 +8,19 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tritune.agent.servers import token_stream
+from tritune.agent.servers import pooled_answer, token_stream
+from tritune.agent.servers.openai_request import Api, Request
 from tritune.agent.servers.stamped_body import Receiver
 from tritune.agent.servers.token_stream import Generated, Piece
+from tritune.common.engines import POOLING
 
-CHAT, COMPLETIONS = "/chat/completions", "/completions"
 NO_ANSWER = 0  # In place of an HTTP status.
-# Requests hold as much as the server takes. Engines know all these fields, and stricter servers refuse the unknown.
-EVERYTHING, IGNORE_EOS, ONLY_USAGE, PLAIN = range(4)
-LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")  # Servers know one of them, or both.
 # A chunk has some 300 bytes. An answer that is far longer than its tokens explain is taken to have no end.
 _MOST_BYTES, _MOST_BYTES_PER_TOKEN = 256 << 10, 2 << 10
+_MOST_BYTES_PER_TEXT = 512 << 10  # An embedding has some thousand numbers.
 _LONGEST_PAGE = 8 << 20
 _CONNECTING_S = 10.0
 _LONGEST_ERROR = 400
-
-
-class Api(Struct, frozen=True):
-    """Says how requests are made to one server."""
-
-    base: str  # The URL up to and including /v1.
-    key_variable: str
-    path: str = CHAT
-    model: str = ""
-    dialect: int = EVERYTHING
-    length_field: str = LENGTH_FIELDS[0]
-    needs_min_tokens: bool = False  # It is sent only where `ignore_eos` is not enough, as it slows SGLang.
-
-    def body(self, prompt: str, tokens: int, is_greedy: bool = False) -> bytes:
-        """A greedy answer may end where it likes. Any other is held to its length."""
-        body: dict[str, Any] = {"model": self.model, self.length_field: tokens, "stream": True}
-        body |= {"messages": [{"role": "user", "content": prompt}]} if self.path == CHAT else {"prompt": prompt}
-        if self.dialect <= ONLY_USAGE:
-            body["stream_options"] = {"include_usage": True}
-        if is_greedy:
-            body["temperature"] = 0
-        elif self.dialect <= IGNORE_EOS:
-            body["ignore_eos"] = True
-        if self.dialect == EVERYTHING and not is_greedy:
-            body["stream_options"]["continuous_usage_stats"] = True
-        if self.needs_min_tokens and not is_greedy:
-            body["min_tokens"] = tokens
-        return msgspec.json.encode(body)
 
 
 class Reply(Struct, gc=False):
@@ -58,6 +29,7 @@ class Reply(Struct, gc=False):
     sent: float  # Once it had a connection, which a real client would have kept open.
     ended: float
     generated: Generated
+    body: bytes = b""  # Only where it was asked for.
 
     @property
     def error(self) -> str:
@@ -95,20 +67,28 @@ class OpenAiClient:
     async def close(self) -> None:
         await self._session.close()
 
-    async def get(self, url: str) -> tuple[int, str]:
-        """Returns the status and the text, or NO_ANSWER and the reason."""
+    async def fetch(self, url: str, body: dict[str, Any] | None = None) -> tuple[int, str]:
+        """Gets a page, or posts a body. Returns the status and the text, or NO_ANSWER and the reason."""
+        method, data = ("POST", msgspec.json.encode(body)) if body else ("GET", None)
         try:
-            async with self._session.get(url, allow_redirects=False) as response:
-                return response.status, self._clean(_text_of(await self.receiver.receive(response, _LONGEST_PAGE)))
+            async with self._session.request(method, url, data=data, allow_redirects=False) as response:
+                return response.status, _text_of(await self.receiver.receive(response, _LONGEST_PAGE))
         except self._errors as error:
             return NO_ANSWER, self._clean(str(error) or type(error).__name__)
 
-    async def generate(self, api: Api, prompt: str, tokens: int, is_greedy: bool = False) -> Reply:
-        """Sends one request. Its stream is only stamped as it comes, and read once it has ended."""
-        url, body = api.base + api.path, api.body(prompt, tokens, is_greedy)
-        moments, most_bytes = [time.monotonic()], _MOST_BYTES + _MOST_BYTES_PER_TOKEN * tokens + 2 * len(body)
+    async def generate(self, api: Api, request: Request, body: dict[str, Any] | None = None) -> Reply:
+        """Sends one request. Its answer is only stamped as it comes, and read once it has ended.
+
+        With a `body` of the caller's own, the reply keeps the answer's body.
+        """
+        sent, tokens = body or api.body(request), request.output_length
+        data, url = msgspec.json.encode(sent), api.url(request)
+        most_bytes = _MOST_BYTES + _MOST_BYTES_PER_TOKEN * tokens + 2 * len(data)
+        if api.endpoint in POOLING:
+            most_bytes += _MOST_BYTES_PER_TEXT * (1 + len(request.texts))
+        moments = [time.monotonic()]
         try:
-            async with self._session.post(url, data=body, allow_redirects=False, trace_request_ctx=moments) as response:
+            async with self._session.post(url, data=data, allow_redirects=False, trace_request_ctx=moments) as response:
                 pieces = await self.receiver.receive(response, most_bytes)
         except self._errors as error:
             return self._failed(NO_ANSWER, moments, str(error) or type(error).__name__)
@@ -117,10 +97,14 @@ class OpenAiClient:
         if sum(len(data) for _, data in pieces) > most_bytes:
             reason = f"the stream does not end: {tokens:,} tokens were asked for, and over {most_bytes >> 10:,} kB came"
             return self._failed(200, moments, reason)
-        ended, generated = time.monotonic(), token_stream.read(pieces, tokens)
+        ended = time.monotonic()
+        if api.endpoint in POOLING:
+            generated = pooled_answer.read(_joined(pieces), api.endpoint, request)
+        else:
+            generated = token_stream.read(pieces, tokens) if sent.get("stream") else Generated()
         if generated.error:
             return self._failed(200, moments, generated.error)
-        return Reply(200, moments[0], moments[-1], ended, generated)
+        return Reply(200, moments[0], moments[-1], ended, generated, _joined(pieces) if body else b"")
 
     def _failed(self, status: int, moments: list[float], text: str) -> Reply:
         generated = Generated(error=self._clean(text)[:_LONGEST_ERROR])
@@ -130,8 +114,12 @@ class OpenAiClient:
         return " ".join(text.split())
 
 
+def _joined(pieces: list[Piece]) -> bytes:
+    return b"".join(data for _, data in pieces)
+
+
 def _text_of(pieces: list[Piece]) -> str:
-    return b"".join(data for _, data in pieces).decode(errors="replace")
+    return _joined(pieces).decode(errors="replace")
 
 
 async def _note_connection(_session: object, context: SimpleNamespace, _event: object) -> None:

@@ -25,6 +25,8 @@ class Generated(Struct, gc=False):
     counts: list[int] = []  # The tokens in each.
     input_tokens: int | None = None
     cached_tokens: int | None = None
+    draft_tokens: int = 0
+    accepted_tokens: int = 0  # Of those drafts.
     finish_reason: str = ""
     is_guessed: bool = False  # The server gave no count of its tokens.
     error: str = ""
@@ -43,14 +45,24 @@ def _joined(content: str | list[_Part] | None) -> str:
     return content or ""
 
 
-class _Delta(Struct, gc=False):
+class _Function(Struct, gc=False):
+    name: str | None = None
+    arguments: Any = None  # A piece of JSON's text. A few servers give the whole object.
+
+
+class _ToolCall(Struct, gc=False):
+    function: _Function | None = None
+
+
+class Delta(Struct, gc=False):
     content: str | list[_Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
 
 
-class _Choice(Struct, gc=False):
-    delta: _Delta | None = None
+class Choice(Struct, gc=False):
+    delta: Delta | None = None
     text: str | None = None
     finish_reason: str | None = None
 
@@ -65,9 +77,18 @@ class _Usage(Struct, gc=False):
     prompt_tokens_details: _Details | None = None
 
 
+class _Timings(Struct, gc=False):
+    """llama.cpp adds these to its last chunk."""
+
+    cache_n: _Count | None = None
+    draft_n: _Count = 0
+    draft_n_accepted: _Count = 0
+
+
 class _Chunk(Struct, gc=False):
-    choices: list[_Choice] | None = None
+    choices: list[Choice] | None = None
     usage: _Usage | None = None
+    timings: _Timings | None = None
     error: Any = None
     object: Any = None  # "error" in a chunk that is an error as a whole.
     message: Any = None
@@ -80,18 +101,18 @@ def read(pieces: Sequence[Piece], asked_tokens: int) -> Generated:
     """Returns what a stream held, or an error if it is not a whole answer to a request for that many tokens."""
     # This loop runs for every token, so it takes all that is needed from a chunk at once.
     moments, texts, so_far, reasons = list[float](), list[str](), [0], list[str]()
-    usage, is_whole = _Usage(), False
+    usage, timings, is_whole = _Usage(), _Timings(), False
     try:
-        for moment, data in _events(pieces):
+        for moment, data in events(pieces):
             if is_whole := data == b"[DONE]":
                 break
             chunk = _DECODER.decode(data.decode("utf-8", "replace"))
             if chunk.error or chunk.object == "error":
                 return Generated(error=message_of(chunk.error or chunk.message))
-            usage = chunk.usage or usage
+            usage, timings = chunk.usage or usage, chunk.timings or timings
             text, counted = "", so_far[-1]
             if chunk.choices:
-                text = _text_of(chunk.choices[0])
+                text = text_of(chunk.choices[0].delta, chunk.choices[0].text)
                 if chunk.usage:
                     counted = max(counted, chunk.usage.completion_tokens or 0)
                 for choice in chunk.choices:
@@ -120,7 +141,9 @@ def read(pieces: Sequence[Piece], asked_tokens: int) -> Generated:
         moments=moments,
         counts=counts,
         input_tokens=usage.prompt_tokens,
-        cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
+        cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else timings.cache_n,
+        draft_tokens=timings.draft_n,
+        accepted_tokens=timings.draft_n_accepted,
         finish_reason=reasons[-1] if reasons else "",
         is_guessed=not total,
     )
@@ -133,14 +156,17 @@ def message_of(error: Any) -> str:
     return str(error)
 
 
-def _text_of(choice: _Choice) -> str:
-    delta = choice.delta
+def text_of(delta: Delta | None, text: str | None) -> str:
+    """Returns all that a model has written in a choice: its thoughts, its answer and its calls of tools."""
     if delta is None:
-        return choice.text or ""
-    return (delta.reasoning_content or delta.reasoning or "") + _joined(delta.content or choice.text)
+        return text or ""
+    text = (delta.reasoning_content or delta.reasoning or "") + _joined(delta.content or text)
+    for call in delta.tool_calls or ():
+        text += f"{call.function.name or ''}{call.function.arguments or ''}" if call.function else ""
+    return text
 
 
-def _events(pieces: Sequence[Piece]) -> Iterator[Piece]:
+def events(pieces: Sequence[Piece]) -> Iterator[Piece]:
     """Yields the data of each server-sent event. One piece may hold several events, or a part of one."""
     unfinished: list[bytes] = []
     for moment, data in (*pieces, *((moment, b"\n") for moment, _ in pieces[-1:])):

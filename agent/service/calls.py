@@ -112,7 +112,8 @@ class AgentService:
             server = wire.from_wire(request.server, Server)
             self._secrets = Secrets.around(server, os.environ)
             self._host.lock_gpus(server, lease.holder)
-            hardware, notes = await self._host.prepare(server, request.inputs)
+            others = [wire.from_wire(one, Server) for one in request.others]
+            hardware, notes = await self._host.prepare(server, request.inputs, others)
         return pb.Prepared(slots=_slots(hardware), notes=map(self._secrets.scrub, notes))
 
     async def Offer(self, request: pb.OfferRequest, context: Context) -> pb.Wanted:

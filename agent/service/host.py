@@ -63,13 +63,18 @@ class Host:
         cores, without_reserve = len(slot.cores or self._cores), self.nvml.has_reserve(gpus)
         return Hardware(gpus, _cpu_model(), cores, driver=self.nvml.driver, without_reserve=without_reserve)
 
-    async def prepare(self, server: Server, inputs: str = "") -> tuple[dict[int, Hardware], list[str]]:
-        """Returns the hardware class of each slot that can serve in this way, and what the user should know."""
+    async def prepare(
+        self, server: Server, inputs: str = "", others: Sequence[Server] = ()
+    ) -> tuple[dict[int, Hardware], list[str]]:
+        """Returns the hardware class of each slot that can serve in this way, and what the user should know.
+
+        The `others` are further engines that it must have. Their versions are a part of the class too.
+        """
         usable = {index: slot.chosen_gpus(self.nvml, server) for index, slot in enumerate(self.slots)}
         visible = self.nvml.asked_for(server) if VISIBLE_GPUS in server.environment else None
-        if others := [gpu.uuid for gpu in visible or () if not any(gpu in gpus for gpus in usable.values())]:
+        if foreign := [gpu.uuid for gpu in visible or () if not any(gpu in gpus for gpus in usable.values())]:
             raise InputError(
-                f"{VISIBLE_GPUS} under triton_server_environment names {others[0]}, which this agent was not given. "
+                f"{VISIBLE_GPUS} under triton_server_environment names {foreign[0]}, which this agent was not given. "
                 "Mend that variable, or the agent's --gpus."
             )
         if (server.gpus or visible) and not server.is_remote:
@@ -93,6 +98,9 @@ class Host:
                 "Reaching the server" if server.engine else "Starting Triton",
                 "nothing: look at its host",
             )
+            for other in others:
+                found = await (await launchers.create(other, slot, usable[first])).identify(known)
+                known = replace(known, engine=", ".join(dict.fromkeys(filter(None, [known.engine, found.engine]))))
         except TrialFailed as error:
             raise RunError(str(error)) from None
         if server.is_remote:

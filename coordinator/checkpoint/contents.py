@@ -105,8 +105,8 @@ class Contents:
                     yield Proposal(point, role, measurement.repeat), measurement
 
     def output_findings(self, sweep: Sweep, hardware: str, default: NamedVariant | None) -> OutputFindings:
-        findings = OutputFindings(sweep.checks_outputs)
-        if sweep.checks_outputs and default:
+        findings = OutputFindings(sweep.checks_outputs, sweep.evaluation)
+        if findings.has_metrics and default:
             findings.name(default.variant, default.output_key)
             checks = self.output_checks.get((sweep.context, hardware, default.id), ())
             findings.add(one for one in checks if one.compares_parts or not sweep.compares_parts)

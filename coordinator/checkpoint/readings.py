@@ -7,8 +7,12 @@ from tritune.common.metrics import (
     ERROR_RATE,
     GOODPUT,
     GPU_POWER,
+    INPUT_THROUGHPUT,
+    INPUT_TOKENS,
     PER_GPU,
     PER_JOULE,
+    TEXT_THROUGHPUT,
+    TEXTS,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
     TOKENS_PER_GPU,
@@ -50,6 +54,9 @@ def reading_of(outcome: Outcome, point: Point, always_gpus: bool, goal: Goal) ->
             own[PER_JOULE] = own[THROUGHPUT] / (shared[GPU_POWER] * len(gpus))
         if TOKEN_THROUGHPUT in own:  # A server without a GPU counts as one, so that classes can be compared.
             own[TOKENS_PER_GPU] = own[TOKEN_THROUGHPUT] / (point.variant.gpu_count or len(gpus) or 1)
+        if TEXTS in own:
+            own[TEXT_THROUGHPUT] = own[THROUGHPUT] * own[TEXTS]
+            own |= {INPUT_THROUGHPUT: own[THROUGHPUT] * own[INPUT_TOKENS]} if INPUT_TOKENS in own else {}
         if between_ms := own.get(f"{BETWEEN_TOKENS}_avg"):
             own[TOKENS_PER_USER] = 1000 / between_ms
         if load.attempts:

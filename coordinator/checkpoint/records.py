@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tritune.common.digest import digest
-from tritune.common.engines import CONFIG_FILE
+from tritune.common.engines import CHAT, CONFIG_FILE
 from tritune.common.hardware import Hardware
 from tritune.common.outcome import Evidence, Failure, Outcome
 from tritune.common.points import Demand, Variant
@@ -95,6 +95,10 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     url: str = ""
     shared_prefix: int = 0
     inputs: tuple[SentInputs, ...] = ()  # For each entry. Earlier releases did not record them.
+    precision: str = ""  # Of an engine's default weights, if it is known.
+    endpoint: str = CHAT
+    think_s: float = 0.0
+    evaluation: str = ""  # The hash of its quality_command, and of the files that this names.
 
     @property
     def is_one_engine(self) -> bool:

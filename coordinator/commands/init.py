@@ -14,6 +14,7 @@ from tritune.common.engines import CONFIG_FILE, TRITON
 from tritune.common.errors import InputError
 from tritune.common.model_config import ModelConfig
 from tritune.coordinator import words
+from tritune.coordinator.commands import init_language
 from tritune.coordinator.config.load import load_values
 from tritune.coordinator.config.nodes import quoted
 from tritune.coordinator.config.options.declaration import REPORT
@@ -58,6 +59,9 @@ def run(given: argparse.Namespace) -> int:
     terminal, path = Terminal(), given.output
     if path.exists():
         raise InputError(f"{path} exists, and is left as it is. Remove it, or name another file with --output.")
+    if init_language.is_language_model(given.repository):
+        init_language.write(given.repository, path, terminal)
+        return 0
     drafts = _drafts(given.repository, terminal)
     samples = {draft.name: found for draft in drafts if (found := _sample(draft, path.parent))}
     lines = [_OPENING.format(file=json.dumps(shlex.quote(str(path)))[1:-1], repository=quoted(str(given.repository)))]

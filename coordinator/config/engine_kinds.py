@@ -11,11 +11,25 @@ from tritune.coordinator.config.nodes import Node, Warn
 
 _OF_A_SHELL = ("|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1", "&>")
 _API_KEY = re.compile(r"--api[-_]key(=|$)|(VLLM|LLAMA|LLAMA_ARG|OPENAI)_API_KEY=")
-_PLACEHOLDERS = (engines.PORT, engines.MODEL_PATH)
 _USE_THE_ENVIRONMENT = "Put it into the environment where the agent runs, and name that variable as api_key_variable."
 
 
 def _read_command(node: Node, _: Warn) -> tuple[str, ...]:
+    words = _read_words(node, (engines.PORT, engines.MODEL_PATH))
+    if match := next(filter(None, map(_API_KEY.match, words)), None):
+        raise node.error(f"our client must send the key after {match[0].rstrip('=')} too. {_USE_THE_ENVIRONMENT}")
+    return words
+
+
+def _read_evaluation(node: Node, _: Warn) -> tuple[str, ...]:
+    words = _read_words(node, (engines.URL, engines.MODEL), may_hold_code=True)
+    if engines.URL not in " ".join(words):
+        raise node.error(f'it must be told where the server is. Write it as `[python3, eval.py, "{engines.URL}"]`.')
+    return words
+
+
+def _read_words(node: Node, placeholders: tuple[str, ...], may_hold_code: bool = False) -> tuple[str, ...]:
+    """Reads a command. Within code, as after `python -c`, braces are no misspelt placeholder."""
     if isinstance(node.value, list):
         words = [_word(item) for item in node.value]
     else:
@@ -26,12 +40,11 @@ def _read_command(node: Node, _: Warn) -> tuple[str, ...]:
     for word in words:
         if word in _OF_A_SHELL:
             raise node.error(f"'{word}' needs a shell, and a command gets none. Put such a command into a script.")
-        if match := _API_KEY.match(word):
-            raise node.error(f"our client must send the key after {match[0].rstrip('=')} too. {_USE_THE_ENVIRONMENT}")
         if re.match(r"--?[\w-]+ \S", word):
             raise node.error(f"'{word}' is two words. Put a comma between the flag and its value.")
-        if (other := re.search(r"(?<![$\w]){(\w+)}", word)) and other[0] not in _PLACEHOLDERS:
-            raise node.error(f"{other[0]} stands for nothing. A command may have {' and '.join(_PLACEHOLDERS)}.")
+        other = None if may_hold_code and " " in word else re.search(r"(?<![$\w]){(\w+)}", word)
+        if other and other[0] not in placeholders:
+            raise node.error(f"{other[0]} stands for nothing. A command may have {' and '.join(placeholders)}.")
     if words and " " in words[0] and not os.path.exists(words[0]):
         raise node.error(f"'{words[0][:60]}' is taken for a program's name. Put commas between the words.")
     if words and re.match(r"\w+=", words[0]):
@@ -81,6 +94,7 @@ def _read_variable(node: Node, _: Warn) -> str:
 
 
 COMMAND_LINE = Kind("WORDS", _read_command, listing({"type": ["string", "number", "boolean", "object"]}))
+EVALUATION = Kind("WORDS", _read_evaluation, COMMAND_LINE.schema)
 MODEL_PATH = Kind("PATH", _read_model_path, SCALAR)
 URL = Kind("URL", _read_url, {"type": "string"})
 VARIABLE = Kind("NAME", _read_variable, {"type": "string"})

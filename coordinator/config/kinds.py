@@ -33,6 +33,7 @@ class LogColumns(NamedTuple):
     prompt: str = ""
     input_length: str = ""
     output_length: str = ""
+    session: str = ""
     ignore: tuple[str, ...] = ()
 
 

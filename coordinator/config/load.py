@@ -11,6 +11,7 @@ from msgspec import structs
 from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.text import read_text
 from tritune.coordinator.config import config_sweep, invocation, kinds, limits, model_lists, nodes, output_paths, rules
+from tritune.coordinator.config.builds import with_builds
 from tritune.coordinator.config.goals import Bounds
 from tritune.coordinator.config.invocation import Invocation
 from tritune.coordinator.config.model_lists import ANALYSED, PROFILED
@@ -188,7 +189,7 @@ def _read_models(node: Node, base: Options, in_flags: Bounds, warn: Warn) -> dic
             members = _read_models(section["bls_composing_models"], base, in_flags, warn)
             options = replace(options, bls_composing_models=members)
         _warn_of_hidden(name, base, options, warn)
-        models[name] = options
+        models[name] = with_builds(options, lambda own, keys: _apply(own, keys, warn))
     return models
 
 

@@ -14,7 +14,7 @@ FOLDER_OPTIONS = ("checkpoint_directory", "export_path", "output_model_repositor
 BEST, BEST_CONFIGS, COMMANDS = "best_model_repository", "best_model_config", "best_model_command"
 AUTOSCALING = "autoscaling"
 _EXPORTED = ("results", "reports", "plots", BEST, BEST_CONFIGS, COMMANDS, AUTOSCALING)
-_FILE_OPTIONS = ("perf_output_path", "triton_output_path")
+_FILE_OPTIONS = ("perf_output_path", "triton_output_path", "differing_answers_path")
 _LONGEST_NAME = 200
 
 

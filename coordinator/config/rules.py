@@ -3,6 +3,7 @@
 import importlib.util
 import re
 
+from tritune.common.engines import POOLING
 from tritune.common.errors import InputError
 from tritune.common.hardware import VISIBLE_GPUS
 from tritune.coordinator.config import output_paths
@@ -126,7 +127,13 @@ def _check_ranges(model: Options) -> None:
         # A bound that the user did not give yields to the one that they did.
         if low in model.given and high in model.given and getattr(model, low) > getattr(model, high):
             raise InputError(f"{model.given[low]}: {low} is above {high} ({getattr(model, high)}). Swap them.")
-    if not model.prompts_file and model.shared_prefix_length >= min(model.input_length, default=USUAL_INPUT_LENGTH):
+    if model.prompts_file and model.conversations_file:
+        raise InputError(
+            f"{model.given['prompts_file']}: both prompts_file and conversations_file are given. Keep one."
+        )
+    if model.conversations_file and model.endpoint in POOLING:
+        raise InputError(f"{model.given['endpoint']}: {model.endpoint} has no conversations. Give a prompts_file.")
+    if not model.requests_file and model.shared_prefix_length >= min(model.input_length, default=USUAL_INPUT_LENGTH):
         where = model.given["shared_prefix_length"]
         raise InputError(f"{where}: the shared prefix is a part of each prompt. Give a longer input_length than that.")
     if model.concurrency and model.request_rate_search_enable:
@@ -141,6 +148,10 @@ def _why_unused(name: str, model: Options) -> str:
         return "no request log is given as traffic"
     if name == "run_config_search_mode" and model.run_config_search_mode == "optuna" and model.is_open_loop:
         return "an open loop has a search of its own"
+    if name == "think_time" and not model.conversations_file:
+        return "no conversations_file is given"
+    if name in ("output_length", "output_length_stddev", "draft_model") and model.endpoint in POOLING:
+        return f"the endpoint {model.endpoint} gives no tokens"
     if name == "min_duration" and model.confirm == 0:
         return "--confirm 0 turns the hold off"
     if _OPTUNA_OPTIONS.fullmatch(name) and model.run_config_search_mode != "optuna":

@@ -16,6 +16,7 @@ _LIKELY = (Vllm("vllm"), Sglang("sglang"), LlamaCpp("llamacpp"))
 
 class OwnCommand(ServerEngine):
     version_pattern = "|".join(engine.version_pattern for engine in _LIKELY)
+    metrics = {name: quantity for engine in _LIKELY for name, quantity in engine.metrics.items()}
     errors = {
         cause: "|".join(one.errors[cause] for one in _LIKELY if cause in one.errors)
         for engine in _LIKELY

@@ -11,7 +11,7 @@ from tritune.common.trial import Server
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.servers import command_line, versions
-from tritune.coordinator.engines.servers.engine import ServerEngine
+from tritune.coordinator.engines.servers.engine import DRAFT_TOKENS, ServerEngine
 from tritune.coordinator.engines.servers.program import Program, aliases
 
 _FLASH, _KEYS, _VALUES = "flash-attn", "cache-type-k", "cache-type-v"
@@ -20,14 +20,28 @@ _FLASH, _KEYS, _VALUES = "flash-attn", "cache-type-k", "cache-type-v"
 class LlamaCpp(ServerEngine):
     title = "llama.cpp"
     key_variable = "LLAMA_API_KEY"
+    context_setting, sequences_flag = "ctx-size", "parallel"
     program = Program(
         words=("llama-server",),
         model_words=("--model", engines.MODEL_PATH),
         hub_words=("-hf", engines.MODEL_PATH),
         space={"parallel": ("1", "2", "4", "8", "16", "32"), "ubatch-size": ("64", "128", "512", "2048")},
-        defaults={"ubatch-size": "512", _KEYS: "f16", _VALUES: "f16"},
+        fixed=("--metrics",),
+        endpoint_switches={engines.EMBEDDINGS: "--embeddings", engines.RERANK: "--reranking"},
+        prefix_cache="cache-prompt",
+        ngram_flags={
+            "spec-type": "ngram-simple",
+            "spec-ngram-simple-size-n": "3",
+            "spec-ngram-simple-size-m": DRAFT_TOKENS,
+        },
+        draft_flags={"spec-type": "draft-simple", "model-draft": engines.MODEL_PATH, "spec-draft-n-max": DRAFT_TOKENS},
+        defaults={"ubatch-size": "512", _KEYS: "f16", _VALUES: "f16", "cache-prompt": ""},
         aliases=aliases(
             model="m",
+            model_draft="md spec-draft-model",
+            hf_repo_draft="hfd hfrd spec-draft-hf",
+            embeddings="embedding",
+            reranking="rerank",
             hf_repo="hf hfr",
             parallel="np",
             ctx_size="c",
@@ -56,14 +70,22 @@ class LlamaCpp(ServerEngine):
     )
     # As in "version: 6789 (abc1234)" and "version: 0.4.1-dev (build 11026, commit b49650adb)".
     version_pattern = r"^version: (\d[\w.+-]*(?: \([\w ,]+\))?)$"
+    metrics = {"llamacpp:requests_deferred": engines.WAITING, "llamacpp:requests_processing": engines.RUNNING}
     errors = {
-        engines.SHORT_CONTEXT: "exceeds the available context|exceed_context_size|context size has been exceeded",
+        engines.SHORT_CONTEXT: "exceeds the available context|exceed_context_size|context size has been exceeded"
+        "|increase the physical batch size",
         engines.UNREADABLE_MODEL: "invalid magic|failed to read (magic|header)|unknown model architecture",
         engines.MISSING_MODEL: "failed to open GGUF",
     }
 
     def version_command(self, words: Sequence[str]) -> Sequence[str]:
         return versions.of_program(words, "llama-server", "--version", verb="")
+
+    def draft_flags(self, draft: str) -> dict[str, str]:
+        flags = super().draft_flags(draft)
+        if not draft.lower().endswith(".gguf"):
+            flags["hf-repo-draft"] = flags.pop("model-draft")
+        return flags
 
     def settings(self, model: Options, server: Server, warn: Warn) -> Sequence[Setting]:
         settings = super().settings(model, server, warn)

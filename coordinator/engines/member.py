@@ -55,7 +55,11 @@ class Member:
 
     @property
     def count(self) -> int:
-        return len(self.bases) * math.prod(len(setting.choices) for setting in self.overlays)
+        return len(self.bases) * sum(math.prod(map(len, labels.values())) for labels in self._labels_by_build())
+
+    def build_of(self, labels: Labels) -> str:
+        """Returns the label of the build among those of a variant, or nothing if the model has only one."""
+        return labels[self._build_setting.path] if self._build_setting else ""
 
     def may_outgrow(self, called: "Member") -> bool:
         """Returns whether the search could give it larger batches than a model that it calls takes, and need not.
@@ -73,14 +77,22 @@ class Member:
         return dataclasses.replace(self, variants=(*self.shrunk, *self.variants), shrunk=())
 
     def all_variants(self) -> Iterator[ModelVariant]:
-        paths = [setting.path for setting in self.overlays]
-        for labels in itertools.product(*(setting.labels for setting in self.overlays)):
-            for base in self.bases:
-                yield self.overlay(base, dict(zip(paths, labels, strict=True)))
+        for options in self._labels_by_build():
+            for labels in itertools.product(*options.values()):
+                for base in self.bases:
+                    yield self.overlay(base, dict(zip(options, labels, strict=True)))
+
+    def _labels_by_build(self) -> Iterator[dict[str, list[str]]]:
+        """Yields, for each build, the labels that each overlay may have with it."""
+        for build in self._build_setting.labels if self._build_setting else [""]:
+            own = {one.path: one.labels if one.is_for(build) else [one.default.label] for one in self.overlays}
+            yield own | ({self._build_setting.path: [build]} if self._build_setting else {})
 
     def overlay(self, base: ModelVariant, labels: Labels) -> ModelVariant:
         """A value that the model has already changes nothing, so the variant keeps its key and its measurements."""
-        changed = {one.path: labels[one.path] for one in self.overlays if labels[one.path] != one.default.label}
+        build = self.build_of(labels)
+        own = (one for one in self.overlays if one.is_for(build))
+        changed = {one.path: labels[one.path] for one in own if labels[one.path] != one.default.label}
         if not changed:
             return base
         overlay_key = digest(sorted(self._choice_keys[pair] for pair in changed.items()))
@@ -117,6 +129,10 @@ class Member:
         fixed = [setting.path for setting in self.in_bases if setting.path in labels]
         bases = [base for base in self.bases if all(self.labels(base)[path] == labels[path] for path in fixed)]
         return self.overlay(min(bases, key=distance), labels) if bases else None
+
+    @functools.cached_property
+    def _build_setting(self) -> Setting | None:
+        return next((setting for setting in self.overlays if setting.chooses_build), None)
 
     @functools.cached_property
     def _bases_by_key(self) -> dict[str, ModelVariant]:

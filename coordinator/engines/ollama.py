@@ -41,6 +41,7 @@ _IN_SCRATCH = ("env", f"TMPDIR={engines.SCRATCH}")  # An agent kills a server, w
 
 class Ollama(ServerEngine):
     title = "Ollama"
+    context_setting = "OLLAMA_CONTEXT_LENGTH"
     environment = {
         # Its defaults are spelt out, so that those of an agent's or a user's shell do not count. Empty means unset.
         _PARALLEL: "1",
@@ -77,6 +78,7 @@ class Ollama(ServerEngine):
                 f"{model.given['command']}: Ollama takes no flags, so command is only the program's path. Set its "
                 "variables under triton_server_environment."
             )
+        self._refuse(model, "Ollama cannot rerank.", endpoint=model.endpoint == engines.RERANK)
         if _ADDRESS in model.triton_server_environment:
             where = model.given["triton_server_environment"]
             raise InputError(f"{where}: each slot has a port of its own. Take {_ADDRESS} out.")

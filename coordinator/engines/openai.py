@@ -12,7 +12,7 @@ from tritune.coordinator.engines.servers.engine import OF_A_STARTED_SERVER, Serv
 
 class RunningServer(ServerEngine):
     is_started = False
-    errors = OwnCommand.errors  # It may be any engine too.
+    errors, metrics = OwnCommand.errors, OwnCommand.metrics  # It may be any engine too.
 
     def check_options(self, name: str, model: Options, sweep: Options) -> None:
         super().check_options(name, model, sweep)
@@ -20,7 +20,9 @@ class RunningServer(ServerEngine):
             raise InputError("Several agents would disturb each other on one running server. Name one agent, or none.")
 
     def check_start(self, name: str, model: Options) -> None:
-        self._refuse(model, "Use `engine: command` to have it started.", command=model.command, tune=model.tune)
+        self._refuse(
+            model, "Use `engine: command` to have it started.", command=model.command, tune=model.tune or model.builds
+        )
         if not model.url:
             raise InputError(f"{model.given['engine']}: '{name}' has no address. Add `url: http://HOST:8000/v1`.")
 

@@ -23,6 +23,8 @@ def checked_engine(options: Options, warn: Warn) -> Engine:
     engine = ENGINES[name]
     for name, model in models.items():
         engine.check_options(name, model, options)
+        for build in model.builds.options.values() if model.builds else ():
+            ENGINES[build.engine].check_options(name, build, options)
     members = (*options.ensemble_composing_models.values(), *options.bls_composing_models.values())
     for model in (*models.values(), *members):
         for option in model.given:

@@ -10,13 +10,15 @@ from tritune.coordinator.engines.servers.program import Program, aliases
 
 class Sglang(ServerEngine):
     title = "SGLang"
-    request_counter, model_label = "sglang:num_requests_total", "model_name"  # With --enable-metrics.
+    request_counter, model_label = "sglang:num_requests_total", "model_name"
     takes_one_gpu = True
+    context_setting, sequences_flag = "context-length", "max-running-requests"
     program = Program(
         words=("python3", "-m", "sglang.launch_server"),
         other_words=("sglang", "serve"),
         model_words=("--model-path", engines.MODEL_PATH),
-        fixed=("--enable-cache-report",),
+        fixed=("--enable-cache-report", "--enable-metrics"),
+        endpoint_switches={engines.EMBEDDINGS: "--is-embedding", engines.RERANK: "--is-embedding"},
         space={
             "max-running-requests": SEQUENCES,
             "chunked-prefill-size": TOKENS,
@@ -24,6 +26,9 @@ class Sglang(ServerEngine):
             "kv-cache-dtype": ("auto", "fp8_e4m3"),
             "tp-size": GPUS,
         },
+        prefix_cache="disable-radix-cache",
+        ngram_flags={"speculative-algorithm": "NGRAM"},
+        draft_flags={"speculative-algorithm": "STANDALONE", "speculative-draft-model-path": engines.MODEL_PATH},
         defaults={"kv-cache-dtype": "auto", "tp-size": "1"},
         aliases=aliases(
             tp_size="tp tensor-parallel-size", dp_size="dp data-parallel-size", pp_size="pipeline-parallel-size"
@@ -32,6 +37,13 @@ class Sglang(ServerEngine):
         abbreviates=True,
     )
     version_pattern = r"^(?:sglang version: )?(\d[\w.+-]*)$"
+    metrics = {
+        "sglang:token_usage": engines.KV_USE,
+        "sglang:num_queue_reqs": engines.WAITING,
+        "sglang:num_running_reqs": engines.RUNNING,
+        "sglang:num_retracted_requests_total": engines.PREEMPTED,
+        "sglang:spec_accept_rate": engines.ACCEPTED_SHARE,
+    }
     errors = {
         engines.SMALL_CACHE: "increase --mem-fraction-static|leave no GPU memory for the KV cache",
         engines.SHORT_CONTEXT: "longer than the model's context length|exceeds the maximum allowed length",

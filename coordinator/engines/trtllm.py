@@ -21,6 +21,7 @@ def token_budgets(own: int, reads_in_chunks: bool) -> Values:
 class TensorRtLlm(ServerEngine):
     title = "TensorRT-LLM"
     takes_one_gpu = True
+    context_setting, sequences_flag = "max-seq-len", "max-batch-size"
     environment = {"TRTLLM_NO_USAGE_STATS": "1"}
     program = Program(
         words=("trtllm-serve", "serve"),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tritune.common import engines
 from tritune.coordinator.engines.servers import versions
-from tritune.coordinator.engines.servers.engine import GPUS, SEQUENCES, TOKENS, ServerEngine
+from tritune.coordinator.engines.servers.engine import DRAFT_TOKENS, GPUS, SEQUENCES, TOKENS, ServerEngine
 from tritune.coordinator.engines.servers.program import Program, Values, aliases
 
 _SEQUENCES, _TOKENS = "max-num-seqs", "max-num-batched-tokens"
@@ -21,6 +21,7 @@ class Vllm(ServerEngine):
     key_variable = "VLLM_API_KEY"
     request_counter, model_label = "vllm:request_success_total", "model_name"
     takes_one_gpu = True
+    context_setting, sequences_flag = "max-model-len", _SEQUENCES
     program = Program(
         words=("vllm", "serve"),
         model_words=(engines.MODEL_PATH,),
@@ -32,7 +33,18 @@ class Vllm(ServerEngine):
             "kv-cache-dtype": ("auto", "fp8"),
             "tensor-parallel-size": GPUS,
         },
-        defaults={"kv-cache-dtype": "auto", "tensor-parallel-size": "1"},
+        prefix_cache="enable-prefix-caching",
+        ngram_flags={
+            "speculative-config.method": "ngram",
+            "speculative-config.num_speculative_tokens": DRAFT_TOKENS,
+            "speculative-config.prompt_lookup_min": "3",
+            "speculative-config.prompt_lookup_max": "5",
+        },
+        draft_flags={
+            "speculative-config.model": engines.MODEL_PATH,  # vLLM tells from it which method to use.
+            "speculative-config.num_speculative_tokens": DRAFT_TOKENS,
+        },
+        defaults={"kv-cache-dtype": "auto", "tensor-parallel-size": "1", "enable-prefix-caching": ""},
         aliases=aliases(
             tensor_parallel_size="tp t",
             pipeline_parallel_size="pp",
@@ -52,6 +64,17 @@ class Vllm(ServerEngine):
         spelt_out=r".+\..+",
         abbreviates=True,
     )
+    metrics = {
+        "vllm:kv_cache_usage_perc": engines.KV_USE,
+        "vllm:gpu_cache_usage_perc": engines.KV_USE,  # Its name in older releases.
+        "vllm:num_requests_waiting": engines.WAITING,
+        "vllm:num_requests_running": engines.RUNNING,
+        "vllm:num_preemptions_total": engines.PREEMPTED,
+        "vllm:spec_decode_num_draft_tokens_total": engines.DRAFTED,
+        "vllm:spec_decode_num_accepted_tokens_total": engines.ACCEPTED,
+        "vllm:prefix_cache_queries_total": engines.CACHE_QUERIES,
+        "vllm:prefix_cache_hits_total": engines.CACHE_HITS,
+    }
     errors = {
         engines.SMALL_CACHE: r"larger than the available KV cache|can be stored in KV cache"
         r"|No available memory for the cache|exceeds available \w+ cache blocks",

@@ -67,7 +67,7 @@ class Fleet:
         server = subject.server()
         inputs = subject.inputs_tree if any(flag.is_file for flag in server.client_flags) else ""
         key = self._ray_keys.get(keys.COORDINATOR) or read_key(options)
-        self._terms = Terms(uuid.uuid4().hex, _holder(), key, server, inputs, subject.bundle)
+        self._terms = Terms(uuid.uuid4().hex, _holder(), key, server, inputs, subject.bundle, subject.other_servers())
         self._addresses: dict[str, list[str]] = {}  # By source.
         self._links: dict[str, tuple[Link, asyncio.Task[Any]]] = {}
         self._claims: dict[Link, tuple[str, str]] = {}  # The instance and name of each agent that is held.

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -37,6 +37,7 @@ class Terms:
     server: Server
     inputs: str  # The files that `server` names.
     bundle: Bundle
+    others: Sequence[Server] = ()  # Those of the other engines that the sweep compares.
 
 
 class Watcher(Protocol):
@@ -145,9 +146,8 @@ class Link:
         terms = self._terms
         if terms.inputs:
             await transfer.send(self._stub, terms.session, 0, terms.bundle, lambda _: None)
-        request = pb.PrepareRequest(
-            session=terms.session, server=wire.to_wire(terms.server, pb.Server), inputs=terms.inputs
-        )
+        server, *others = (wire.to_wire(one, pb.Server) for one in (terms.server, *terms.others))
+        request = pb.PrepareRequest(session=terms.session, server=server, inputs=terms.inputs, others=others)
         self._preparing_since = time.monotonic()
         try:
             prepared = await self._stub.Prepare(request)

@@ -11,7 +11,7 @@ from tritune.common.about import version
 from tritune.common.digest import digest
 from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
-from tritune.common.metrics import OUTPUT_TAGS
+from tritune.common.metrics import OUTPUT_TAGS, QUALITY
 from tritune.common.outcome import Failure
 from tritune.common.points import Demand, Point, Variant
 from tritune.common.secrets import Secrets
@@ -30,7 +30,7 @@ from tritune.coordinator.plan.presentation import presentation_of
 from tritune.coordinator.plan.stages import proposer_of
 from tritune.coordinator.plan.streams import Stream
 from tritune.coordinator.plan.subject import Subject
-from tritune.coordinator.ranking.goal import Goal
+from tritune.coordinator.ranking.goal import Goal, ModelGoal
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.search.space import Entry, Space
 from tritune.coordinator.traffic.request_log import Replay
@@ -62,7 +62,7 @@ class Plan(abc.ABC):
         self.skipped = list(dict.fromkeys(skipped))  # What, and why.
         for name, options in subject.entries.items():
             warn_of_overruled_lengths(name, options, subject.inputs[name], warn)
-        usual = subject.engine.default_goal(chooses_gpus=space.members[0].gpus_needed is not None)
+        usual = self._usual_goal()
         self.goal = Goal(tuple(model_goal_of(one, usual) for one in subject.entries.values()))
         self.proposer = proposer_of(self.space, self.goal, subject.lead)
         self._check_size()
@@ -84,6 +84,9 @@ class Plan(abc.ABC):
     def section_of(self, name: str) -> str:
         """Returns the option under which a model has its section in a config file."""
         return "profile_models"
+
+    def _usual_goal(self) -> ModelGoal:
+        return self.subject.engine.default_goal(chooses_gpus=self.space.members[0].gpus_needed is not None)
 
     @abc.abstractmethod
     def _served_trial(self, variant: Variant, loads: tuple[Load, ...], hardware: Hardware) -> tuple[Trial, Bundle]:
@@ -110,7 +113,9 @@ class Plan(abc.ABC):
         if gpus:
             return proposer_of(replace(space, gpus=gpus), self.goal, self.subject.lead)
         members = tuple(map(_without_gpu_settings, space.members))
-        return proposer_of(replace(space, members=members), self.goal.without_gpus(), self.subject.lead)
+        return proposer_of(
+            replace(space, members=members), self.goal.without_gpus(space.is_one_engine), self.subject.lead
+        )
 
     @property
     def writes_prompts(self) -> bool:
@@ -180,6 +185,8 @@ class Plan(abc.ABC):
             command=server.command,
             url=subject.lead.url,
             shared_prefix=subject.lead.shared_prefix_length,
+            think_s=subject.lead.think_time if subject.lead.conversations_file else 0.0,
+            evaluation=subject.evaluation_hash,
             checks_outputs=self._checks_outputs(),
             compares_parts=True,
             server_flags=server.flags,
@@ -207,7 +214,10 @@ class Plan(abc.ABC):
                 file = inputs.prompts_file if stream.has_prompt else ""
                 prompts = Prompts(file, *lengths, *drawn, options.token_output, without_tokens=not stream.has_tokens)
                 prompts = structs.replace(
-                    prompts, output_stddev=options.output_length_stddev, shared_prefix=options.shared_prefix_length
+                    prompts,
+                    output_stddev=options.output_length_stddev,
+                    shared_prefix=options.shared_prefix_length,
+                    think_s=options.think_time if options.conversations_file else 0.0,
                 )
             load = Load(name, demand.batch_size, demand.concurrency, 0, inputs.flags, prompts)
             if demand.arrivals:
@@ -228,7 +238,9 @@ class Plan(abc.ABC):
         """
         options = self.subject.options
         tags = [*(tag for _, tag, _ in self.goal.terms()), *(limit.tag for _, limit in self.goal.limits())]
-        asked = next((tag for tag in tags if tag in OUTPUT_TAGS), None)
+        if QUALITY in tags and not self.subject.lead.quality_command:
+            raise InputError(f"{self.subject.lead.where}: '{QUALITY}' is what quality_command prints. Add that option.")
+        asked = next((tag for tag in tags if tag in OUTPUT_TAGS and tag != QUALITY), None)
         if asked and options.skip_output_check:
             raise InputError(
                 f"{options.given['skip_output_check']}: '{asked}' needs the output check. Remove one of the two."

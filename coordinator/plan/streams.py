@@ -17,7 +17,7 @@ class Stream:
     def lengths(self, options: Options, inputs: Inputs) -> list[tuple[int, int]]:
         """Returns the lengths of input and output to measure. 0 is one that the user's requests have of their own."""
         makes_prompts = self.has_prompt and not (
-            inputs.prompts and all(row.text or row.input_length for row in inputs.prompts)
+            inputs.prompts and all(row.has_prompt or row.input_length for row in inputs.prompts)
         )
         sets_length = self.has_output_length and not (
             inputs.prompts and all(row.output_length for row in inputs.prompts)

@@ -40,6 +40,7 @@ class Subject(abc.ABC):
         self.inputs_tree = ""  # Those that a server needs, such as certificates. A plan adds the input data.
         self.beside = Beside()
         self.named_hash = ""  # Of the files that the default config names, outside the models' folders.
+        self.evaluation_hash = ""  # Of the user's quality_command, and the files that it names.
         self._named: NamedFiles | None = None
 
     @functools.cached_property
@@ -68,6 +69,10 @@ class Subject(abc.ABC):
     @abc.abstractmethod
     def server(self, streams: bool = False) -> Server:
         """Returns how an agent gets the default config served."""
+
+    def other_servers(self) -> list[Server]:
+        """Returns a server of each further program that its variants start, for an agent to find and identify."""
+        return []
 
     @abc.abstractmethod
     def default_configs(self) -> list[str]:

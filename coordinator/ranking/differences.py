@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from tritune.common.answers import Answer, OutputTensor
+from tritune.coordinator.ranking.generations import Judge, Verdict
 from tritune.coordinator.ranking.output_parts import Mask, Values, changed_part, small_parts
 
 ROUNDING = 0.015  # The relative error at which the cosine is 0.9999. Half precision stays well within it.
@@ -21,8 +22,11 @@ _WHOLLY_OTHER = 1.0  # The distance of an answer that cannot be compared, and th
 # Against a default that differs from itself, a variant must stand out in one of two ways.
 _OUTLIER = 10.0  # One answer is this many times further off than the default ever was.
 _TIMES_THE_NOISE, _STANDARD_ERRORS = 2.0, 4.0  # Or its mean distance is beyond this.
-# Any other batch or kernel rounds otherwise, which turns a greedy text wherever two words are nearly as likely.
-_TEXTS_BY_ROUNDING = 2
+# The answers that may differ by chance. One parts just beyond a near tie now and then. Without log-probabilities any
+# difference counts, except in a burst: its batches form by chance, and each rounds otherwise.
+_SCORED_BY_CHANCE, _IN_A_BURST_BY_CHANCE = 1, 2
+_TOP_RESULTS = 3
+_TIED_SCORES = 0.05  # Of the range of a request's scores. Documents that are this near may change places.
 
 NOT_FINITE = "NaN or infinity"
 OTHER_SHAPE = "another shape"
@@ -43,19 +47,31 @@ class Difference(Struct, frozen=True):
     faults: tuple[str, ...] = ()
     is_exact: bool = False
     is_generated: bool = False
+    # Of generated text:
+    is_scored: bool = False  # It was compared by log-probabilities.
+    ruined: tuple[int, ...] = ()  # Those of the disagreeing that no rounding explains.
+    by_chance: int = _IN_A_BURST_BY_CHANCE  # The answers that may disagree. 0.2.0 always allowed this many.
+    is_ranking: bool = False
 
     @property
     def disagreeing_share(self) -> float:
         return len(self.disagreeing) / max(1, len(set(self.numbers)))
 
 
-def compare(reference: Mapping[int, Answer], answers: Iterable[Answer], errors_count: bool) -> tuple[Difference, ...]:
+def compare(
+    reference: Mapping[int, Answer], answers: Iterable[Answer], errors_count: bool, is_burst: bool = False
+) -> tuple[Difference, ...]:
     """Returns how the answers differ from the reference's, for each output.
 
     A request that fails counts only with `errors_count`. In a burst, that is a matter for the error rate.
     """
     pairs = [(reference[one.number], one) for one in answers if one.number in reference]
     pairs = [(theirs, ours) for theirs, ours in pairs if errors_count or not ours.error]
+    tensors = [tensor for answer in reference.values() for tensor in answer.tensors]
+    if pairs and tensors and all(one.generation for one in tensors):
+        return _compare_texts(Judge([one.generation for one in tensors if one.generation]), pairs, is_burst)
+    if pairs and any(one.is_ranking for one in tensors):
+        return (_compare_rankings(pairs),)
     names = sorted({tensor.name for pair in pairs for answer in pair for tensor in answer.tensors})
     return tuple(_compare_output(name, pairs) for name in names)
 
@@ -73,7 +89,8 @@ def stands_out(difference: Difference, noise: Sequence[Difference]) -> bool:
     new_faults = set(difference.faults) - {fault for one in noise for fault in one.faults} - {OTHER_SHAPE, EMPTY}
     if difference.is_generated and not new_faults:
         usual = max((one.disagreeing_share for one in noise), default=0.0) * len(set(difference.numbers))
-        return len(difference.disagreeing) > _TEXTS_BY_ROUNDING + _TIMES_THE_NOISE * usual
+        is_ruined = bool(difference.ruined) and not any(one.ruined for one in noise)
+        return is_ruined or len(difference.disagreeing) > difference.by_chance + _TIMES_THE_NOISE * usual
     if new_faults or worst > _OUTLIER * max(own):
         return True
     by_request = defaultdict(list)  # A request that was sent many times is still one sample.
@@ -81,6 +98,62 @@ def stands_out(difference: Difference, noise: Sequence[Difference]) -> bool:
         by_request[number].append(distance)
     standard_error = pstdev(own) * math.sqrt(1 / len(by_request) + 1 / len(own))
     return fmean(map(fmean, by_request.values())) > _TIMES_THE_NOISE * fmean(own) + _STANDARD_ERRORS * standard_error
+
+
+def _compare_texts(judge: Judge, pairs: Sequence[tuple[Answer, Answer]], is_burst: bool) -> tuple[Difference, ...]:
+    """Texts without log-probabilities are also compared by their starts, and in a burst only so.
+
+    Over a whole answer, rounding alone parts most of them sooner or later.
+    """
+    texts = [[answer.tensors[0].generation if answer.tensors else None for answer in pair] for pair in pairs]
+    are_scored = [theirs.is_scored and ours.is_scored for theirs, ours in texts if theirs and ours]
+
+    def difference(only_start: bool) -> Difference:
+        verdicts = [
+            judge.verdict(theirs, ours, only_start) if theirs and ours else Verdict.RUINED for theirs, ours in texts
+        ]
+        judged = list(zip((ours.number for _, ours in pairs), verdicts, strict=True))
+        return Difference(
+            "start" if only_start else "text",
+            tuple(number for number, _ in judged),
+            tuple(float(bool(verdict)) for verdict in verdicts),
+            tuple(sorted({number for number, verdict in judged if verdict})),
+            faults=(ERROR,) if any(ours.error for _, ours in pairs) else (),
+            is_exact=True,
+            is_generated=True,
+            is_scored=any(are_scored),
+            ruined=tuple(sorted({number for number, verdict in judged if verdict == Verdict.RUINED})),
+            by_chance=_SCORED_BY_CHANCE if all(are_scored) else _IN_A_BURST_BY_CHANCE if is_burst else 0,
+        )
+
+    if any(are_scored):
+        return (difference(only_start=False),)
+    return (difference(only_start=True), *([] if is_burst else [difference(only_start=False)]))
+
+
+def _compare_rankings(pairs: Sequence[tuple[Answer, Answer]]) -> Difference:
+    """An answer agrees if its top results are the reference's, in their order, but for those that nearly tie."""
+
+    def agrees(theirs: Answer, ours: Answer) -> bool:
+        if ours.error:
+            return False
+        their_scores, our_scores = (_finite(one.tensors[0].values) for one in (theirs, ours))
+        best, chosen = (
+            their_scores[np.argsort(-own, kind="stable")[:_TOP_RESULTS]] for own in (their_scores, our_scores)
+        )
+        is_flat = not np.ptp(our_scores) and np.ptp(their_scores)  # Equal scores would keep the order of the request.
+        return not is_flat and bool((np.abs(best - chosen) <= _TIED_SCORES * np.ptp(their_scores)).all())
+
+    agreeing = [agrees(*pair) for pair in pairs]
+    return Difference(
+        "scores",
+        tuple(ours.number for _, ours in pairs),
+        tuple(float(not one) for one in agreeing),
+        tuple(sorted({ours.number for (_, ours), one in zip(pairs, agreeing, strict=True) if not one})),
+        faults=(ERROR,) if any(ours.error for _, ours in pairs) else (),
+        is_exact=True,
+        is_ranking=True,
+    )
 
 
 def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Difference:
@@ -115,7 +188,6 @@ def _compare_output(name: str, pairs: Sequence[tuple[Answer, Answer]]) -> Differ
         max(errors),
         tuple(sorted(faults)),
         is_exact=any(theirs.is_exact for theirs, _ in tensors if theirs),
-        is_generated=any(theirs.is_generated for theirs, _ in tensors if theirs),
     )
 
 

@@ -10,7 +10,7 @@ from statistics import fmean, median
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tritune.common.metrics import ERROR_RATE, METRICS, OUTPUT_TAGS, THROUGHPUT
+from tritune.common.metrics import ERROR_RATE, METRICS, OUTPUT_AGREEMENT, OUTPUT_TAGS, THROUGHPUT
 from tritune.common.outcome import FELL_BEHIND
 from tritune.common.points import FIRST_HOLD, POISSON, Point, Variant
 from tritune.coordinator.ranking import averages, bounds, crashes, trends
@@ -123,7 +123,7 @@ class _Judge:
     def estimate(self, point: Point, record: Record) -> Estimate:
         goal, pools = self.goal, pools_of(self.history, point, self.stalls)
         readings, figures = pools[0].counted, tuple(pool.figures for pool in pools)
-        if self.history.outputs.is_on:
+        if self.history.outputs.has_metrics:
             figures = self.history.outputs.annotate(point.variant, figures, is_final=True)
         expected = (self.stalls.at_least(point, figures[0], pools[0].loads, self.wary), *figures[1:])
         overloaded = 2 * sum(reading.overloaded for reading in readings) >= len(readings)
@@ -143,10 +143,17 @@ class _Judge:
         if point.demands[0].arrivals == POISSON and not keeps_margins(goal, point, expected):
             row = _doubt(row)
         if any(pools[0].readings):
-            return self._repeated(row, pools, record.held_s)
+            return self._with_agreement(self._repeated(row, pools, record.held_s))
         tails = (counted_tail(pools[entry], limit) for entry, limit in goal.limits())
         fewest_s = max((tail.fewest_seconds(share) for tail, share in filter(None, tails)), default=0.0)
         return replace(row, needs_s=fewest_s, fewest_s=fewest_s)
+
+    def _with_agreement(self, row: Estimate) -> Estimate:
+        """Adds the interval of the share of generated answers that agree. It decides nothing, as they are few."""
+        finding = self.history.outputs.finding(row.point.variant)
+        if finding is None or not finding.is_generated or row.intervals[1:]:
+            return row
+        return replace(row, intervals=({**row.intervals[0], OUTPUT_AGREEMENT: finding.agreement_interval},))
 
     def _repeated(self, row: Estimate, pools: list[Pool], held_s: float) -> Estimate:
         goal, readings = self.goal, pools[0].readings

@@ -12,7 +12,11 @@ def best_forgone(history: History, goal: Goal) -> Estimate | None:
     """Returns the best point whose outputs the goal does not admit, or None if there is none."""
     if not history.outputs.any_differs and not any(goal.output_limits()):
         return None
-    rows = [row for row in judge(history, goal.with_any_outputs()).rows if row.standing > Standing.CRASHES]
+    rows = [
+        row
+        for row in judge(history, goal.with_any_outputs(history.outputs.is_on)).rows
+        if row.standing > Standing.CRASHES
+    ]
     best_admitted = max((row.score for row in rows if goal.admits_outputs(row.figures)), default=-math.inf)
 
     def rank(row: Estimate) -> tuple[float, ...]:

@@ -11,6 +11,8 @@ from tritune.common.metrics import (
     METRICS,
     OUTPUT_AGREEMENT,
     OUTPUT_TAGS,
+    PER_GPU,
+    RATES,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
     TOKENS_PER_GPU,
@@ -20,7 +22,6 @@ from tritune.common.metrics import (
 Figures = Sequence[Mapping[str, float]]  # For each model that takes requests.
 # No metric, but a mark among a variant's figures: its outputs differ, or may, so only a limit on them lets it pass.
 MUST_BE_ADMITTED = "must_be_admitted"
-_RATES = (THROUGHPUT, TOKEN_THROUGHPUT, TOKENS_PER_GPU)
 SMALLEST_VALUE = 1e-3  # A reading of zero has no logarithm.
 
 
@@ -115,19 +116,18 @@ class Goal(Struct, frozen=True):
                 return False
         return True
 
-    def with_any_outputs(self) -> "Goal":
+    def with_any_outputs(self, are_checked: bool = True) -> "Goal":
         """Returns the goal under which it does not matter how far the outputs differ."""
-        anything = Limit(OUTPUT_AGREEMENT, 0.0, is_max=False)
+        anything = [Limit(OUTPUT_AGREEMENT, 0.0, is_max=False)] if are_checked else []
         kept = ([limit for limit in model.limits if limit.tag not in OUTPUT_TAGS] for model in self.models)
-        return Goal(tuple(replace(one, limits=(*own, anything)) for one, own in zip(self.models, kept, strict=True)))
+        return Goal(tuple(replace(one, limits=(*own, *anything)) for one, own in zip(self.models, kept, strict=True)))
 
-    def without_gpus(self) -> "Goal":
+    def without_gpus(self, is_engine: bool) -> "Goal":
         """Returns the goal for a host that has no GPU, where the tokens of each GPU are simply the tokens."""
+        in_all = {TOKENS_PER_GPU: TOKEN_THROUGHPUT} | ({PER_GPU: THROUGHPUT} if is_engine else {})
 
         def objectives(model: ModelGoal) -> tuple[tuple[str, float], ...]:
-            return tuple(
-                (TOKEN_THROUGHPUT if tag == TOKENS_PER_GPU else tag, weight) for tag, weight in model.objectives
-            )
+            return tuple((in_all.get(tag, tag), weight) for tag, weight in model.objectives)
 
         return Goal(tuple(replace(model, objectives=objectives(model)) for model in self.models))
 
@@ -142,13 +142,13 @@ class Goal(Struct, frozen=True):
     @property
     def wants_most_requests(self) -> bool:
         """Returns whether a config's best point is the highest rate that it holds, and the best config the fastest."""
-        return all(tag in (*_RATES, GOODPUT) for _, tag, _ in self.terms())
+        return all(tag in (*RATES, GOODPUT) for _, tag, _ in self.terms())
 
     @property
     def wants_only_capacity(self) -> bool:
         """Returns whether a longer wait costs nothing, so that only what the server gets through counts."""
         waits = (limit for _, limit in self.limits() if METRICS[limit.tag].is_timing and not limit.is_floor_on_load)
-        return all(tag in _RATES for _, tag, _ in self.terms()) and not any(waits)
+        return all(tag in RATES for _, tag, _ in self.terms()) and not any(waits)
 
     def excess(self, figures: Figures, margin: Callable[[Limit, Mapping[str, float]], float] = lambda *_: 0.0) -> float:
         """Returns by how much the limits that were read are broken, in shares of their bounds."""

@@ -11,8 +11,9 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from tritune.common.metrics import OUTPUT_AGREEMENT, OUTPUT_COSINE, OUTPUT_ERROR
+from tritune.common.metrics import OUTPUT_AGREEMENT, OUTPUT_COSINE, OUTPUT_ERROR, QUALITY
 from tritune.common.points import Variant
+from tritune.coordinator.ranking import bounds
 from tritune.coordinator.ranking.differences import ROUNDING, Difference, stands_out
 from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED, Figures
 
@@ -22,10 +23,11 @@ ALONE = "alone"
 TOGETHER = "together"
 IMPOSSIBLE = "impossible"
 NO_START = "no_start"  # A variant that was to stand in for the default did not start either.
+EVALUATION = "evaluation"  # The user's own.
 
 # Where the default batches and that moves its own outputs by less, the user lives with it, and so may a variant.
 _MILD_DISTANCE, _MILD_SHARE_OF_TEXTS = 0.15, 0.35
-_PLAUSIBLE_COSINE = 0.9
+_PLAUSIBLE_COSINE, _PLAUSIBLE_SHARE = 0.9, 0.5
 
 ByEntry = tuple[tuple[Difference, ...], ...]  # For each model that takes requests, and each of its outputs.
 
@@ -52,6 +54,9 @@ class Check(Struct, frozen=True):
     seconds: float = 0.0
     stand_in: StandIn | None = None  # Of a check for noise. The checks that follow it are against that variant.
     compares_parts: bool = False  # 0.2.0 compared each output as a whole.
+    ended_early: float = 0.0  # As in Answers, of a check for noise.
+    quality: float = 0.0  # What an evaluation gave.
+    evaluation: str = ""  # Its hash.
 
 
 @dataclass(frozen=True)
@@ -65,18 +70,35 @@ class Finding:
     requests: int
     was_batched: bool
     is_thorough: bool  # In the way of sending that shows its difference.
+    is_generated: bool = False
+    is_scored: bool = False
+
+    @property
+    def agreement(self) -> float:
+        return min(one[OUTPUT_AGREEMENT] for one in self.figures)
+
+    @property
+    def agreement_interval(self) -> tuple[float, float]:
+        return bounds.share_interval(round(self.agreement * self.requests), self.requests)
 
     @property
     def is_plausible(self) -> bool:
         """Says whether the outputs are only less exact, as a lower precision's are, rather than wrong."""
-        return not self.faults and min(one[OUTPUT_COSINE] for one in self.figures) >= _PLAUSIBLE_COSINE
+        return not self.faults and all(
+            one[OUTPUT_COSINE] >= _PLAUSIBLE_COSINE
+            if OUTPUT_COSINE in one
+            else one[OUTPUT_AGREEMENT] >= _PLAUSIBLE_SHARE
+            for one in self.figures
+        )
 
 
 class OutputFindings:
     """Collects the output checks, and works out from them whether each variant's outputs differ."""
 
-    def __init__(self, is_on: bool = False) -> None:
+    def __init__(self, is_on: bool = False, evaluation: str = "") -> None:
         self.is_on = is_on
+        self.evaluation = evaluation  # The hash of the user's own, if there is one.
+        self._qualities: dict[str, float] = {}  # By output key.
         self.keys: dict[Variant, str] = {}  # The output key of each variant.
         self.default: Variant | None = None
         self.stand_in: StandIn | None = None
@@ -84,6 +106,10 @@ class OutputFindings:
         self.running = 0
         self.any_differs = False
         self._findings: dict[tuple[str, tuple[int, ...]], Finding | None] = {}
+
+    @property
+    def has_metrics(self) -> bool:
+        return self.is_on or bool(self.evaluation)
 
     @property
     def noise(self) -> list[Check]:
@@ -101,6 +127,10 @@ class OutputFindings:
 
     def add(self, checks: Iterable[Check]) -> None:
         for check in checks:
+            if check.kind == EVALUATION:
+                self._qualities |= {check.settings: check.quality} if check.evaluation == self.evaluation else {}
+            if check.kind == EVALUATION or not self.is_on:
+                continue
             if check.kind == NOISE and check.stand_in != self.stand_in:  # What was compared with another is void.
                 self.checks = defaultdict(list, {key: one for key, one in self.checks.items() if key[0] == NO_START})
                 self.stand_in = check.stand_in
@@ -115,6 +145,9 @@ class OutputFindings:
         limits = batch_limits(variant) if kind in (TOGETHER, NO_START) else ()
         return self.checks.get((kind, self.keys.get(variant, ""), limits), [])
 
+    def quality_of(self, variant: Variant) -> float | None:
+        return self._qualities.get(self.keys.get(variant, ""))
+
     def has_own_settings(self, variant: Variant) -> bool:
         """Returns whether it differs from the reference in more than instances and batching."""
         return self.reference is not None and self.keys.get(variant) != self.keys.get(self.reference)
@@ -128,6 +161,8 @@ class OutputFindings:
 
         For a final ranking that includes a variant that was not checked, where there is reason to doubt it.
         """
+        if (quality := self.quality_of(variant)) is not None:
+            figures = [{**own, QUALITY: quality} for own in figures]
         if found := self.finding(variant) if self.is_on else None:
             marks = [{MUST_BE_ADMITTED: 1.0} if one else {} for one in found.differs]
             return tuple(
@@ -175,6 +210,8 @@ class OutputFindings:
             len({number for one in every for number in one.numbers}),
             any(check.largest_batch > 1 for check in together),
             any(check.is_thorough for check in (alone if any(differs_alone) else together)),
+            any(one.is_generated for one in every),
+            any(one.is_scored for one in every),
         )
 
 
@@ -189,10 +226,13 @@ def figures_of(differences: Sequence[Difference]) -> dict[str, float]:
     """
     numbers = {number for one in differences for number in one.numbers}
     disagreeing = {number for one in differences for number in one.disagreeing}
+    agreement = {OUTPUT_AGREEMENT: 1 - len(disagreeing) / max(1, len(numbers))}
+    if any(one.is_generated or one.is_ranking for one in differences):  # These have no distance but agreeing or not.
+        return agreement
     return {
         OUTPUT_COSINE: min((one.cosine for one in differences), default=1.0),
         OUTPUT_ERROR: max((one.error for one in differences), default=0.0),
-        OUTPUT_AGREEMENT: 1 - len(disagreeing) / max(1, len(numbers)),
+        **agreement,
     }
 
 

@@ -81,7 +81,7 @@ def _outputs_matter(history: History, goal: Goal) -> bool:
 
 
 def _with_outputs(history: History, point: Point, reading: Reading) -> Reading:
-    if reading.failure or not history.outputs.is_on:
+    if reading.failure or not history.outputs.has_metrics:
         return reading
     return replace(reading, figures=history.outputs.annotate(point.variant, reading.figures))
 

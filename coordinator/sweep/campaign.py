@@ -9,7 +9,7 @@ from tritune.common.digest import digest
 from tritune.common.engines import TRITON
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import OUTPUT_TAGS
-from tritune.common.outcome import LOAD_REFUSED, Cause, Failure, Outcome
+from tritune.common.outcome import LOAD_REFUSED, UNKNOWN_MODEL, Cause, Failure, Outcome
 from tritune.common.points import CRASH, CURVE, REFERENCE, SEARCH, Point, Proposal, Variant
 from tritune.common.settings import Target
 from tritune.coordinator.checkpoint import records
@@ -75,10 +75,12 @@ class Campaign:
 
     @property
     def is_hopeless(self) -> bool:
-        """Returns whether to give up: an objective cannot be measured, or many automatic variants all failed."""
+        """Returns whether to give up: an objective or a model is missing, or many automatic variants all failed."""
         automatic = not any(member.written for member in self.proposer.problem.space.members)
         all_failed = not self.history.has_result and len(self.history.by_variant) > _MOST_FAILED_VARIANTS and automatic
-        return bool(self.absent) or (all_failed and not self.history.pending)
+        of_default = self._broken.get(self.proposer.problem.space.default)
+        lacks_a_model = of_default is not None and of_default.kind == UNKNOWN_MODEL and not self.history.has_result
+        return bool(self.absent) or lacks_a_model or (all_failed and not self.history.pending)
 
     def key(self, proposal: Proposal) -> str:
         """Returns the key under which the checkpoint stores a proposal's measurement."""

@@ -9,6 +9,7 @@ from tritune.common.points import Proposal
 from tritune.common.trial import Bar, Purpose
 from tritune.coordinator.checkpoint.records import Record
 from tritune.coordinator.ranking.reading import Reading
+from tritune.coordinator.sweep.differing_answers import Pair
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class StartTrial:
     fill_batch: bool = False
     outputs: tuple[OutputRequest, ...] = ()
     bars: tuple[Bar, ...] = ()
+    evaluates: bool = False  # It runs the user's quality_command.
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,14 @@ class ShowReading:
 
 
 @dataclass(frozen=True)
+class ShowAnswers:
+    """Asks for a config's answers to be shown beside the default's."""
+
+    config: str
+    pairs: tuple[Pair, ...]
+
+
+@dataclass(frozen=True)
 class Tell:
     """Asks for a message to be shown to the user."""
 
@@ -89,4 +99,4 @@ class End:
 
 
 Event = SlotJoined | SlotLeft | TrialEnded | Tick | Stopped
-Instruction = StartTrial | Save | ShowReading | Tell | End
+Instruction = StartTrial | Save | ShowReading | ShowAnswers | Tell | End

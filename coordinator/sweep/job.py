@@ -39,7 +39,8 @@ class Job:
         if campaign is None or proposal is None:
             return start(Purpose.INSPECT, fresh=True)
         if self.check:
-            return start(Purpose.CHECK, self.check.needs_fresh_start, outputs=self.check.requests)
+            check = self.check
+            return start(Purpose.CHECK, check.needs_fresh_start, outputs=check.requests, evaluates=check.is_evaluation)
         proposer, history = campaign.proposer, campaign.history
         may_start, fill_batch = campaign.may_start(proposal.point.variant), campaign.fills_batch(proposal)
         if self.is_control:
@@ -56,6 +57,6 @@ class Job:
             return f"{self.study.name}, the idle server and the default config"
         name = words.describe_variant(self.study.named(proposal.point.variant))
         if self.check:
-            return f"{name}, its outputs"
+            return f"{name}, its {'quality' if self.check.is_evaluation else 'outputs'}"
         why = _REASONS.get(proposal.role, f"repeat {proposal.repeat}" if proposal.repeat else "")
         return f"{name} at {words.describe_load(proposal.point.demands)}" + (f" ({why})" if why else "")

@@ -5,6 +5,7 @@ an earlier run, or before the reference had answered, costs a start of its own. 
 the variant that stands in for it.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,18 +14,20 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tritune.common.answers import Answers, OutputRequest
-from tritune.common.outcome import Outcome
+from tritune.common.errors import InputError
+from tritune.common.outcome import NO_QUALITY, Outcome
 from tritune.common.points import FIRST_HOLD, SEARCH, Point, Proposal, Variant
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.records import OutputCheck
 from tritune.coordinator.ranking import outputs
-from tritune.coordinator.ranking.differences import ROUNDING, compare
+from tritune.coordinator.ranking.differences import ROUNDING, Difference, compare
 from tritune.coordinator.ranking.estimates import Standing
 from tritune.coordinator.ranking.forgone import best_forgone
 from tritune.coordinator.ranking.goal import MUST_BE_ADMITTED, unmarked
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.outputs import (
     ALONE,
+    EVALUATION,
     IMPOSSIBLE,
     NO_START,
     NOISE,
@@ -37,6 +40,8 @@ from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import judge
 from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.sweep import stand_in
+from tritune.coordinator.sweep.differing_answers import Pair, pairs_of
+from tritune.coordinator.sweep.evaluations import Evaluations
 from tritune.coordinator.sweep.reference_outputs import Reference, request_for_reference
 from tritune.coordinator.sweep.study import Study
 
@@ -66,6 +71,10 @@ class Order:
     def needs_fresh_start(self) -> bool:
         return self.purpose == _SECOND_LOOK
 
+    @property
+    def is_evaluation(self) -> bool:
+        return self.purpose == EVALUATION
+
 
 class OutputChecker:
     """Orders a campaign's output checks, and compares their answers with the reference's."""
@@ -78,7 +87,7 @@ class OutputChecker:
             history,
             history.outputs,
         )
-        self._is_grid = proposer.is_grid
+        self._is_grid, self._evaluations = proposer.is_grid, Evaluations(history, self._goal)
         self._references: list[Reference] = []
         self._answered_by: Variant | None = None  # The variant whose answers those are.
         # While a stand-in is the reference, a nearer one may yet be found. The others need not answer again then.
@@ -100,6 +109,12 @@ class OutputChecker:
 
     def after_reading(self, proposal: Proposal, may_run: MayRun) -> Order | None:
         """Returns the check for a slot that has just measured a point: of that variant, or first of the reference."""
+        order = self._comparison_after(proposal, may_run)
+        if order is None and self._evaluations.is_due_after(proposal):
+            return self._evaluation(proposal.point)
+        return order
+
+    def _comparison_after(self, proposal: Proposal, may_run: MayRun) -> Order | None:
         point = proposal.point
         if not self._can_check() or not all(demand.batch_size for demand in point.demands):
             return None
@@ -116,9 +131,11 @@ class OutputChecker:
 
     def overdue(self, is_ending: bool, may_run: MayRun) -> Order | None:
         """Returns a check that is worth a start of its own."""
-        if not self._can_check() or self._running or not self._history.has_result:
+        if self._running or not self._history.has_result:
             return None
-        orders = self._overdue(is_ending)
+        orders = self._overdue(is_ending) if self._can_check() else iter(())
+        if is_ending or not self._history.pending:  # Or confirmation would pass over a variant that only lacks this.
+            orders = itertools.chain(orders, map(self._evaluation, self._evaluations.overdue()))
         return next((order for order in orders if order and may_run(order.point.variant)), None)
 
     def begin(self, order: Order) -> None:
@@ -129,13 +146,15 @@ class OutputChecker:
         self._running.discard(order.identity)
         self._findings.running, self._is_stale, self._is_done = len(self._running), True, False
 
-    def record(self, order: Order, result: Outcome) -> None:
-        """Takes in a check's answers, and saves what they show."""
+    def record(self, order: Order, result: Outcome) -> list[Pair]:
+        """Takes in a check's answers, and saves what they show. Returns the texts that speak against the variant."""
         was_stale = self._is_stale
         self.drop(order)
         self._tries[order.identity] += 1
         seconds = result.seconds
-        if order.purpose == _REFERENCE:
+        if order.is_evaluation:
+            self._take_evaluation(order, result)
+        elif order.purpose == _REFERENCE:
             self._take_reference(order, result)
         elif result.failure:
             settings = self._findings.keys[order.point.variant]
@@ -145,9 +164,26 @@ class OutputChecker:
             noise = self._differences(result.answers, "alone", "again")
             self._save(Check(NOISE, "", (), noise, True, seconds=seconds, stand_in=self._findings.stand_in))
         else:
-            self._take_variant(order, result)
+            differences = self._take_variant(order, result)
             self._kept += [(order, result)] if self._findings.stand_in else []
             self._is_stale = was_stale
+            if (finding := self._findings.finding(order.point.variant)) and any(finding.differs):
+                return pairs_of(self._references[0].by_number, result.answers[0], differences)
+        return []
+
+    def _evaluation(self, point: Point) -> Order | None:
+        return self._if_new(Order(EVALUATION, point, (), (EVALUATION, self._findings.keys[point.variant])))
+
+    def _take_evaluation(self, order: Order, result: Outcome) -> None:
+        """An evaluation that fails on the default is itself at fault, and ends the sweep."""
+        variant = order.point.variant
+        if result.failure is None:
+            settings, evaluation = self._findings.keys[variant], self._findings.evaluation
+            self._save(
+                Check(EVALUATION, settings, seconds=result.seconds, quality=result.quality, evaluation=evaluation)
+            )
+        elif result.failure.kind == NO_QUALITY and (variant.is_default or variant == self._findings.reference):
+            raise InputError(result.failure.explain())
 
     def _can_check(self) -> bool:
         is_hopeless = any(key[0] == _REFERENCE and tries >= _MOST_TRIES for key, tries in self._tries.items())
@@ -304,7 +340,10 @@ class OutputChecker:
         for reference, entry in zip(self._references, self._space.entries, strict=True):
             heaviest = round(entry.loads[-1]) if not (entry.is_rate and entry.loads_written) else 0
             wanted = reference.burst(instances, max(batch_limits(variant)), is_thorough)
-            bursts.append(min(wanted, max(heaviest, instances + _BEYOND_WRITTEN_LOADS)))
+            # An engine's agent keeps a burst within the point's own load.
+            bursts.append(
+                wanted if reference.is_scored else min(wanted, max(heaviest, instances + _BEYOND_WRITTEN_LOADS))
+            )
         return bursts
 
     def _if_new(self, order: Order) -> Order | None:
@@ -312,7 +351,8 @@ class OutputChecker:
 
     def _take_reference(self, order: Order, result: Outcome) -> None:
         variant, is_last_try = order.point.variant, self._tries[order.identity] >= _MOST_TRIES
-        references = [Reference(answers, order.requests[0].may_vary) for answers in result.answers]
+        may_vary, is_of_engine = order.requests[0].may_vary, self._history.is_of_engine
+        references = [Reference(answers, may_vary, is_of_engine) for answers in result.answers]
         if references and all(reference.by_number for reference in references):
             self._compare_with(order, references, result)
         elif not self._has_worked(variant) and (is_last_try or (result.failure and result.failure.whole_variant)):
@@ -333,13 +373,14 @@ class OutputChecker:
         noise = tuple(reference.noise for reference in references)
         check = Check(NOISE, "", (), noise, weaknesses=tuple(dict.fromkeys(weaknesses)), seconds=result.seconds)
         own = None if variant.is_default else StandIn(variant, named.name, named.output_key)
-        self._save(replace(check, stand_in=own))
+        self._save(replace(check, stand_in=own, ended_early=result.answers[0].ended_early))
         self._history.audit(variant)
         for earlier in self._kept:
             self._take_variant(*earlier)
         self._kept += [(order, result)] if own else []
 
-    def _take_variant(self, order: Order, result: Outcome) -> None:
+    def _take_variant(self, order: Order, result: Outcome) -> list[Difference]:
+        """Saves how a variant's answers differ, and returns that for its first model."""
         variant, seconds = order.point.variant, result.seconds
         settings, checks = self._findings.keys[variant], []
         if any(request.alone for request in order.requests):
@@ -356,10 +397,16 @@ class OutputChecker:
                 Check(TOGETHER, settings, batch_limits(variant), differences, is_full, largest, seconds=own_s)
             )
         self._save(*checks)
+        return [one for check in checks for one in check.differences[0]]
 
     def _differences(self, answers: tuple[Answers, ...], *ways: str) -> outputs.ByEntry:
         return tuple(
-            compare(reference.by_number, (one for way in ways for one in getattr(own, way)), ways == ("alone",))
+            compare(
+                reference.by_number,
+                (one for way in ways for one in getattr(own, way)),
+                errors_count=ways == ("alone",),
+                is_burst=ways == ("together",),
+            )
             for reference, own in zip(self._references, answers, strict=True)
         )
 

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.ranking.verdict import Verdict, judge
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.capacity import CapacityCampaign
+from tritune.coordinator.sweep.differing_answers import DifferingAnswers, Pair
 from tritune.coordinator.sweep.events import StartTrial
 from tritune.coordinator.sweep.state import SweepState
 from tritune.coordinator.sweep.time_left import Forecast, forecast
@@ -56,6 +57,7 @@ class Progress:
     def __init__(self, options: Options, terminal: Terminal) -> None:
         self._options, self._terminal = options, terminal
         self.warn = terminal.warn
+        self._answers = DifferingAnswers(terminal, options.differing_answers_path)
         self._rows: dict[str, _Row] = {}
         self._explained: set[str] = set()
         self._unprinted: list[str] = []
@@ -134,6 +136,10 @@ class Progress:
             self._unprinted.append(f"{point}{where} failed: {failure.explain() if is_new else failure.message}")
         elif not self._live or self._options.verbose:
             self._unprinted.append(f"{point}{where}: {words.describe_figures(reading.figures, reading.overloaded)}")
+
+    def answers(self, config: str, pairs: Sequence[Pair]) -> None:
+        self._flush()
+        self._answers.show(config, pairs)
 
     def tick(self, state: SweepState) -> None:
         """Updates the forecast and the live view if that is due, and prints the lines that wait."""

@@ -29,11 +29,14 @@ def request_for_reference(model: str, is_thorough: bool, may_vary: bool) -> Outp
 class Reference:
     """Holds one model's reference answers, and makes the requests that check other variants against them."""
 
-    def __init__(self, answers: Answers, may_vary: bool) -> None:
+    def __init__(self, answers: Answers, may_vary: bool, is_of_engine: bool = False) -> None:
         self._answers, self._may_vary = answers, may_vary
         self.by_number = {answer.number: answer for answer in answers.alone if not answer.error}
-        # Only the share of an engine's texts that differ tells anything, so a handful will not do.
-        self._wants_all = any(one.is_generated for answer in answers.alone for one in answer.tensors)
+        generations = [one.generation for answer in answers.alone for one in answer.tensors if one.generation]
+        self.is_scored = any(one.is_scored for one in generations)
+        # A fault may show on only one kind of prompt, and a second look at an engine would cost a start.
+        self._wants_all = bool(generations) or is_of_engine
+        self._is_unscored = bool(generations) and not self.is_scored
         self._seconds_each = max(answers.seconds_each, 1e-6)
 
     @property
@@ -49,7 +52,10 @@ class Reference:
             found.append("the inputs are made up, and real ones may take other paths through the model")
         elif self._answers.rows < _FEWEST_ROWS:
             rows = "1 row" if self._answers.rows == 1 else f"{self._answers.rows} rows"
-            found.append(f"the input data has only {rows}, from which the other requests were derived")
+            derived = "" if self._wants_all else ", from which the other requests were derived"
+            found.append(f"the input data has only {rows}{derived}")
+        if self._is_unscored and any(one.disagreeing for one in self.noise):
+            found.append("the server gives no log-probabilities, and does not repeat its own answers")
         if all(0 in tensor.shape for tensors in outputs for tensor in tensors):
             found.append("the default's outputs were all empty")
         elif len(outputs) == 1:
@@ -62,6 +68,8 @@ class Reference:
     def request(self, alone: bool, is_thorough: bool, burst: int) -> OutputRequest:
         """Returns the request that checks a variant: inputs sent singly if `alone`, and `burst` sent at once."""
         numbers = (tuple(self.by_number) if is_thorough else self._quick) if alone else ()
+        if alone and self.is_scored:  # Most of those are sent together too.
+            burst = min(burst, _SMALL_BURST)
         together = tuple(itertools.islice(itertools.cycle(self._for_batches), burst))
         return OutputRequest(self._answers.model, numbers, together, may_vary=self._may_vary)
 

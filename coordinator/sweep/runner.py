@@ -126,6 +126,8 @@ class Runner:
                 call.add_done_callback(self._running.discard)
             case events.ShowReading(slot, description, _, reading):
                 self._progress.result(slot, description, reading)
+            case events.ShowAnswers(config, pairs):
+                self._progress.answers(config, pairs)
             case events.Tell(text, level):
                 getattr(self._progress, level)(text)
 

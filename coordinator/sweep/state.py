@@ -241,8 +241,11 @@ class SweepState:
                 self._open(job.study, job.hardware)
             return
         if job.check:
-            campaign.checker.record(job.check, result)
-            self._out += [Tell(f"{job.describe()}: {result.failure.explain()}", "detail")] if result.failure else []
+            if pairs := campaign.checker.record(job.check, result):
+                config = words.describe_variant(job.study.named(proposal.point.variant))
+                self._out.append(events.ShowAnswers(config, tuple(pairs)))
+            level = "warn" if job.check.is_evaluation else "detail"
+            self._out += [Tell(f"{job.describe()}: {result.failure.explain()}", level)] if result.failure else []
             self._reconsider(campaign)
             return
         allowance = campaign.history.host_allowance

@@ -99,6 +99,7 @@ class SubjectStudy(Study):
             trial = replace(
                 trial, purpose=start.purpose, fresh=start.fresh, hold_s=proposal.hold_s, draw=proposal.repeat
             )
+            trial = replace(trial, evaluation=subject.lead.quality_command if start.evaluates else ())
             return replace(trial, fill_batch=start.fill_batch, outputs=start.outputs, bars=start.bars), bundle
         models = subject.default_setups(hardware)
         trial = Trial(
@@ -158,7 +159,7 @@ class SubjectStudy(Study):
         """Returns whether other variants are worth a try where the default does not start."""
         subject, models = self.subject, self.subject.models.values()
         is_hopeful = failure.kind in (outcome.OUT_OF_MEMORY, outcome.SHORT_CONTEXT) or (
-            failure.whole_variant and any(model.model_config_parameters or model.tune for model in models)
+            failure.whole_variant and any(one.model_config_parameters or one.tune or one.builds for one in models)
         )
         if not subject.learns_from_inspection:
             return is_hopeful and self._first_plan.space.is_tuned

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tritune.common.errors import InputError
-from tritune.common.text import encoding_of
+from tritune.common.text import encoding_of, unzipped
 
 MOST_LINES = 40_000_000
 LONGEST_LINE = 24 << 20
@@ -59,7 +59,7 @@ class LogFile:
             if self.path.exists() and not self.path.is_file():
                 raise InputError(f"{self.path} is no plain file, and a log is read more than once. Save it to one.")
             with self.path.open("rb") as file:
-                yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+                yield unzipped(file)
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError):
             raise InputError(f"{self.path} is cut off or damaged. Export it again.") from None
         except OSError as error:

@@ -78,7 +78,7 @@ def rows_of(file: LogFile, records: dict[int, Record], time_key: Key, columns: L
         row = with_pairs(_unless_ignored(fields_of(record, file.where(line)), columns), file.where(line))
         rows[line] = [one for one in _unless_ignored(row, columns) if one.key != time_key]
     paths = list(dict.fromkeys(one.path for row in rows.values() for one in row))
-    for named in (columns.inputs, columns.prompt, columns.input_length, columns.output_length):
+    for named in (columns.inputs, columns.prompt, columns.input_length, columns.output_length, columns.session):
         if named and plain_key(named) not in map(plain_key, paths):
             raise InputError(f"{file.path} has no key '{named}'. In traffic_columns, name one of {listed(paths)}.")
     return rows

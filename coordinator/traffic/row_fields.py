@@ -13,7 +13,7 @@ from tritune.common.errors import InputError
 Key = tuple[str, ...]  # A place in a list is one step, as in ("choices", "0", "text").
 
 # What these hold is the user's own content, whose keys may be named anything.
-_TAKEN_WHOLE = ("messages", "tools", "functions", "responseformat")
+_TAKEN_WHOLE = ("messages", "tools", "functions", "responseformat", "guidedjson", "jsonschema", "structuredoutputs")
 _NEVER_JSON = ("prompt", "text", "textinput", "content")  # A prompt may well be a piece of JSON.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LOG_LINES = ("message", "msg", "log", "line", "textpayload", "raw")  # These hold a line that a program wrote.
@@ -29,6 +29,7 @@ class Field(NamedTuple):
     key: Key
     value: Any
     has_parts: bool  # They follow as fields of their own.
+    json_text: str = ""  # The text that the value was read from, if it was JSON within a string.
 
     @property
     def path(self) -> str:
@@ -120,7 +121,7 @@ def _walk(container: Any, key: Key) -> Iterator[Field]:
         value = written if name in _NEVER_JSON else _opened(written)
         is_nested = isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict))
         has_parts = bool(is_nested) and name not in _TAKEN_WHOLE
-        yield Field((*key, step), value, has_parts)
+        yield Field((*key, step), value, has_parts, "" if value is written else written)
         if has_parts:
             yield from _walk(value, (*key, step))
 

@@ -11,6 +11,7 @@ from aiohttp import web
 from tritune.agent.host.slot import Slot
 from tritune.agent.load.client.loop_lag import LoopLag
 from tritune.agent.load.client.workers import Crew
+from tritune.agent.servers.openai_request import Request
 from tritune.agent.servers.openai_server import OpenAiLauncher
 from tritune.common.client_limit import sign_of_limit
 from tritune.common.outcome import LoadResult
@@ -49,7 +50,7 @@ def ask(tmp_path, respond, tokens=20, connects=True):
         server = Server("openai", endpoint=f"http://127.0.0.1:{runner.addresses[0][1]}")
         launcher = OpenAiLauncher(server, Slot(tmp_path), ())
         try:
-            return await launcher.client.generate(await launcher.connect("m"), "Go on.", tokens)
+            return await launcher.client.generate(await launcher.connect("m"), Request.of("Go on.", tokens))
         finally:
             await launcher.stop()
             await runner.cleanup()

@@ -7,7 +7,7 @@ import pytest
 from tests.support.plans import server_of
 from tritune.agent.load.prompt_source import PromptSource
 from tritune.agent.servers import engine_failures, token_stream
-from tritune.common.language import PromptRow
+from tritune.common.prompts import PromptFile, PromptRow
 from tritune.common.trial import Prompts
 
 
@@ -80,8 +80,8 @@ def test_failures_at_start_are_told_apart(line, kind, flag):
     assert (failure.kind, failure.flag) == (kind, flag) and line in failure.log
 
 
-@pytest.mark.parametrize("rows", [[], [PromptRow("Tell me a story.")]])
+@pytest.mark.parametrize("rows", [(), (PromptRow(({"role": "user", "content": "Tell me a story."},)),)])
 def test_prompts_share_only_the_prefix_that_was_asked_for(rows):
     prompts = Prompts(input_length=40, output_length=8, shared_prefix=10)
-    sent = [PromptSource(prompts, rows).request(0).text.split() for _ in range(20)]
+    sent = [PromptSource(prompts, PromptFile(rows)).request(0, marker).text.split() for marker in range(20)]
     assert len({tuple(words[:10]) for words in sent}) == 1 and len({tuple(words[10:14]) for words in sent}) == 20

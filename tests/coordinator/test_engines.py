@@ -8,7 +8,6 @@ import pytest
 from bench_engine_search import sweep
 from engine_surface import Padded, Paged, Slotted
 from tritune.common.errors import InputError
-from tritune.common.language import PromptRow
 from tritune.common.outcome import SHORT_CONTEXT
 from tritune.common.points import SEARCH, Point, Proposal
 from tritune.coordinator.config.load import load
@@ -105,7 +104,8 @@ def test_a_context_that_was_too_small_for_its_slots_rules_out_smaller_shares(tmp
 )
 def test_prompts_are_read_as_lines_or_as_a_list(tmp_path, text):
     (path := tmp_path / "prompts.jsonl").write_text(text, encoding="utf-8")
-    assert list(inputs.read_prompts(path).rows.values()) == [PromptRow("Café", output_length=20), PromptRow("Hi")]
+    rows = inputs.read_prompts(path).file.rows
+    assert [(row.messages[0]["content"], row.output_length) for row in rows] == [("Café", 20), ("Hi", 0)]
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,12 @@ from tritune.agent.load.prompt_source import PromptSource
 from tritune.agent.load.triton import prompts
 from tritune.common.errors import InputError
 from tritune.common.points import Demand
+from tritune.common.prompts import count_tokens
 from tritune.common.trial import Prompts
 from tritune.coordinator.checkpoint.records import SentInputs
 from tritune.coordinator.config.kinds import LogColumns
-from tritune.coordinator.plan.prompt_rows import RowReader
-from tritune.coordinator.plan.prompt_sets import read_prompts
+from tritune.coordinator.plan.prompts.rows import RowReader
+from tritune.coordinator.plan.prompts.sets import read_prompts
 from tritune.coordinator.report.analysis import provenance
 from tritune.coordinator.traffic.row_fields import fields_of
 
@@ -42,14 +43,14 @@ def planned(user, rows, section=ENGINE, **options):
 def sent_lengths(plan):
     """Returns the words and the length of answer that the server gets, for all of the log's requests."""
     inputs = plan.subject.inputs["m"]
-    source = PromptSource(Prompts(input_length=128, output_length=32), inputs.prompts)
-    requests = (source.request(row, is_fresh=False) for row in inputs.log.replay(1, 30).rows)
-    return {(len(text.split()), length) for text, length in requests}
+    source = PromptSource(Prompts(input_length=128, output_length=32), inputs.prompt_set.file)
+    requests = (source.request(row, None) for row in inputs.log.replay(1, 30).rows)
+    return {(count_tokens(one.text), one.output_length) for one in requests}
 
 
 def prompts_file(tmp_path, rows, name="p.jsonl"):
     (tmp_path / name).write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
-    return list(read_prompts(tmp_path / name).rows.values())
+    return read_prompts(tmp_path / name).file
 
 
 def attribute(key, value):
@@ -114,15 +115,13 @@ def test_keys_can_be_named_or_set_aside(user):
 
 
 REFUSED = {
-    "tools": {"messages": CHAT, "tools": TOOLS},
-    "messages' holds an image": {"messages": IMAGE, "usage": USAGE},
-    "messages' holds an answer": {"messages": [*CHAT, {"role": "assistant", "content": "Here"}], "input_length": 9},
-    "messages' holds tool calls": {"messages": [{"role": "assistant", "tool_calls": TOOLS}, *CHAT]},
+    "messages' holds a part of the type 'image_url": {"messages": IMAGE, "usage": USAGE},
+    "messages' holds a message from 'alice": {"messages": [{"role": "Alice", "content": QUESTION}]},
+    "options.tools": {"messages": CHAT, "options": {"tools": TOOLS}},
+    "options.response_format": {"prompt": QUESTION, "options": {"response_format": {"type": "json_object"}}},
+    "wish": {"wish": SYSTEM, "max_tokens": 20},
     "prompt' holds several": {"prompt": [QUESTION, QUESTION]},
-    "prompt' holds token ids": {"prompt": [1, 2, 3]},
-    "input_ids": {"input_ids": [1, 2, 3], "output_tokens": 20},
     "image": {"text": QUESTION, "image": "a.png"},
-    "response_format": {"prompt": QUESTION, "response_format": {"type": "json_object"}},
     "n": {"prompt": QUESTION, "n": 4},
     "n' holds a number": {"input_tokens": "200", "n": "8"},
     "parameters.num_return_sequences": {"prompt": QUESTION, "parameters": {"num_return_sequences": 8}},
@@ -132,10 +131,7 @@ REFUSED = {
     "total_tokens": USAGE | {"total_tokens": 4000},
     "system_tokens": {"input_tokens": 2000, "output_tokens": 300, "system_tokens": 500},
     "cache_hit_tokens": {"input_tokens": 20, "output_tokens": 300, "cache_hit_tokens": 4000},
-    "question": {"question": QUESTION, "max_tokens": 20},
-    "system": {"system": "Be brief.", "messages": CHAT},
     "report": {"prompt": QUESTION, "report": SYSTEM},
-    "completion": {"prompt": QUESTION, "completion": SYSTEM},
     "usage.in": {"usage": {"in": 2000}, "max_tokens": 20},
     "answer_tokens": {"prompt": QUESTION, "answer_tokens": 300},
     "data.0.prompt' and 'data.1.prompt": {"data": [{"prompt": "One"}, {"prompt": "Two"}]},
@@ -156,13 +152,12 @@ def test_what_would_be_dropped_is_named(user, key, row):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("p.csv", "Hello,3\n", "from CSV files"),
-        ("p.txt", "prompt\toutput_tokens\nHello\t3\n", "starts with a header"),
+        ("p.csv", "Hello,3\n", "no header with a column named prompt"),
+        ("p.csv", "prompt,topic\nHello, world,x\n", "line 2: it has 3 cells"),
+        ("p.csv", 'prompt\n"Hello\nBye\n', "line 2: this is not CSV"),
+        ("p.parquet", "PAR1", "from PARQUET files"),
         ("p.txt", repr({"prompt": "Hi", "max_tokens": 500}), "Python's values"),
         ("p.jsonl", json.dumps({"prompt": "Hi", "found": [{"title": QUESTION}] * 9}), "'found' seems to hold"),
-        ("p.txt", "1, 2, 3, 4, 5, 6, 7, 8, 9\n", "token ids"),
-        ("p.json", json.dumps([{"conversations": [{"from": "human", "value": "Hi"}]}]), "ShareGPT"),
-        ("p.txt", json.dumps({"instruction": "Add", "input": "", "output": "2"}), "Alpaca"),
         ("p.jsonl", '{"messages": ' + "[" * 600 + "]" * 600 + "}", "nests more than"),
         pytest.param("p.jsonl", json.dumps({"prompt": "Hi", "x": [{}] * 30_000}), "limit of 20,000 keys", id="wide"),
         ("p.jsonl", json.dumps({"body": "[" * 600 + "]" * 600}), "nests more than"),
@@ -200,30 +195,6 @@ def test_an_unquoted_thousand_is_not_read_as_two_lengths(user):
 
 def date(second):
     return f"2026-03-02T09:00:0{second}Z"
-
-
-@pytest.mark.parametrize(
-    ("rows", "shared_words"),
-    [
-        ([{"messages": [{"role": "system", "content": SYSTEM}, {"content": f"{n} now"}]} for n in range(4)], 300),
-        ([{"messages": [{"role": "system", "content": SYSTEM}, *CHAT]}], 300),
-        ([{"prompt": f"{n % 2} {SYSTEM} ask{n}"} for n in range(8)], 301),
-        ([{"messages": [{"role": "system", "content": f"{n} {SYSTEM}"}, *CHAT]} for n in range(4)], 0),
-        ([{"prompt": f"{n // 2} {SYSTEM} ask{n}"} for n in range(40)], 0),
-        (
-            [
-                {"messages": [{"role": "system", "content": f"{n // 2} {SYSTEM}"}, {"content": f"{n}"}]}
-                for n in range(40)
-            ],
-            301,
-        ),
-        ([{"prompt": SYSTEM}] * 4, 0),
-    ],
-)
-def test_only_a_start_that_many_prompts_have_stays_shared(tmp_path, rows, shared_words):
-    source = PromptSource(Prompts(), prompts_file(tmp_path, rows))
-    places = zip(*(source.request(0).text.split() for _ in range(20)), strict=True)
-    assert [len(set(words)) == 1 for words in places].index(False) == shared_words
 
 
 @pytest.mark.parametrize(
@@ -302,12 +273,12 @@ def test_any_row_gives_a_request_or_a_clear_error(record, columns):
         ("access-log", 0, "Read as the time: start_time."),
         ("nested-log", 0, "Read as the answer's length: attributes.response.usage.completion_tokens."),
         ("triton-token-log", 0, "Read as the prompt's length: ContextTokens."),
-        ("system-prompt", 0, "4 of 4 rows begin with text that stays shared"),
-        ("chat-parts", 2, "'tools'"),
-        ("answer-in-prompt", 2, "last assistant turn"),
-        ("prompts-csv", 2, "CSV"),
-        ("prompt-keys", 2, "'input_ids'"),
-        ("dataset-forms", 2, "ShareGPT"),
+        ("system-prompt", 0, "share 99% of their input"),
+        ("chat-parts", 0, "sent as written: tools."),
+        ("answer-in-prompt", 0, "4 of 4 requests take the length of their answers from the file's own"),
+        ("prompts-csv", 0, "prompts.csv has 4 requests."),
+        ("prompt-keys", 0, "Read as the prompt: input_ids."),
+        ("dataset-forms", 0, "Read as the prompt: conversations."),
     ],
 )
 def test_the_dry_run_of_files_from_the_field(user, tritune, shared, case, status, said):

@@ -66,6 +66,7 @@ def flags(like):
         add("--mem-fraction-static", type=float)
         add("--kv-cache-dtype", dest="precision", choices=["auto", "fp8_e4m3"])
         add("--tp-size", "--tensor-parallel-size", dest="gpus", type=int)
+        add("--enable-metrics", action="store_true")
         add("--enable-cache-report", dest="tells_hits", action="store_true")
     elif like == "trtllm":
         add("verb", choices=["serve"])

@@ -5,6 +5,7 @@ status, and takes an API key only on its command line.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,22 +13,25 @@ import numpy as np
 from msgspec.structs import replace
 
 from tritune.agent.failures import TrialFailed, failed
-from tritune.agent.load import runs
+from tritune.agent.load import runs, sessions
 from tritune.agent.load.client import openai_worker, workers
 from tritune.agent.load.client.openai_worker import Orders, Report, Sent
 from tritune.agent.load.client.worker_files import DONE
 from tritune.agent.load.engine_work import EngineWork
 from tritune.agent.load.errors import are_common
 from tritune.agent.load.generator import Clients, LoadGenerator, Replay
+from tritune.agent.load.prompt_source import new_marker
 from tritune.agent.load.replayed import Replayed
 from tritune.agent.load.runs import Run, Streams
+from tritune.agent.load.sessions import Visit
 from tritune.agent.load.timeline import Timeline, Tokens
 from tritune.agent.load.trend import Trend
 from tritune.agent.load.work import Work
 from tritune.agent.servers import engine_failures
 from tritune.common import outcome
+from tritune.common.engines import POOLING
+from tritune.common.metrics import DRAFTS_ACCEPTED, IDEAL_CACHE_HITS, INPUT_TOKENS, TEXTS
 from tritune.common.outcome import RowsSent
-from tritune.common.row_order import row_order
 
 _STREAMS_PER_WORKER = 96  # At a hundred tokens a second each, they take about half of a core.
 _MOST_NUMBERS = 50_000
@@ -50,7 +54,7 @@ class OpenAiClients(LoadGenerator[EngineWork]):
 
     async def run_clients(self, order: Clients) -> Run:
         load, clients = self.work.load, self.work.load.concurrency
-        count, numbers = self._worker_count(clients, clients), self._numbers(_MOST_NUMBERS)
+        count, numbers = self._worker_count(clients, clients), self._openings(clients, _MOST_NUMBERS)
         orders = [
             replace(
                 self._orders(numbers[index::count] or numbers),
@@ -62,7 +66,7 @@ class OpenAiClients(LoadGenerator[EngineWork]):
         ]
         _, reports = await self._run(orders)
         counted = [one for report in reports for one in report.requests if one.counts]
-        timeline = _timeline(reports, min(one.reply.sent for one in counted), max(one.reply.ended for one in counted))
+        timeline = self._timeline(reports, min(x.reply.sent for x in counted), max(x.reply.ended for x in counted))
         return self._with_facts(Run(Trend.of(timeline, load.batch_size, holds_start=False), {}, timeline), reports)
 
     async def run_schedule(self, order: Replay) -> Run:
@@ -70,20 +74,37 @@ class OpenAiClients(LoadGenerator[EngineWork]):
         due_s, cycle_s = schedule.due_s, schedule.cycle_s
         in_cycle = due_s[(due_s >= schedule.begins_s) & (due_s < schedule.cycle_ends_s)] - schedule.begins_s
         lead_out_s = np.concatenate([in_cycle + cycle_s * turn for turn in range(math.ceil(patience_s / cycle_s))])
-        numbers = self._numbers(len(due_s)) if schedule.rows is None else schedule.rows.tolist()
-        count = self._worker_count(math.ceil(len(in_cycle) / cycle_s * latency_s), len(due_s))
+        lead_out_s = lead_out_s[lead_out_s < patience_s]
+        rate = len(in_cycle) / cycle_s
+        count = self._worker_count(math.ceil(rate * latency_s), len(due_s))
+        if schedule.rows is None:
+            joined = min(len(due_s), math.ceil(rate * (latency_s + self.work.prompts.think_s)))
+            numbers = self._openings(joined, len(due_s) + len(lead_out_s))
+            visits = primed = list(map(Visit, numbers[:joined], itertools.count(new_marker())))
+            shares = [(numbers[index::count], visits[index::count]) for index in range(count)]
+        else:
+            rows = schedule.rows[(due_s >= schedule.begins_s) & (due_s < schedule.cycle_ends_s)]
+            visits = sessions.of_a_replay(
+                [*schedule.rows.tolist(), *np.resize(rows, len(lead_out_s)).tolist()], new_marker()
+            )
+            primed = visits[: len(due_s) + int((lead_out_s < latency_s).sum())]
+            own = (visits[: len(due_s)][index::count] + visits[len(due_s) :][index::count] for index in range(count))
+            shares = [([visit.number for visit in one], one) for one in own]
+        await self.work.prime(sessions.missing_sources(self.work.source.file, primed))
         orders = [
             replace(
-                self._orders(numbers[index::count] or numbers),
+                self._orders(own_numbers),
+                markers=[visit.marker for visit in own_visits],
+                follows_sessions=schedule.rows is None,
                 due_s=due_s[index::count].tolist(),
-                lead_out_s=(schedule.ends_s + lead_out_s[lead_out_s < patience_s])[index::count].tolist(),
+                lead_out_s=(schedule.ends_s + lead_out_s)[index::count].tolist(),
                 gives_up_s=schedule.ends_s + patience_s,
             )
-            for index in range(count)
+            for index, (own_numbers, own_visits) in enumerate(shares)
         ]
         origin, reports = await self._run(orders)
         every = [one for report in reports for one in report.requests]
-        timeline = _timeline(reports, origin, origin + schedule.ends_s)
+        timeline = self._timeline(reports, origin, origin + schedule.ends_s)
         lag_ms = 1000 * float(np.quantile([one.reply.sent - one.due for one in every if one.counts], 0.99))
         served_rate = None
         if any(report.gave_up for report in reports):
@@ -103,11 +124,9 @@ class OpenAiClients(LoadGenerator[EngineWork]):
             silence_s,
         )
 
-    def _numbers(self, count: int) -> list[int]:
+    def _openings(self, joined: int, count: int) -> list[int]:
         """Each run goes on where the last one ended."""
-        if self.work.file_rows:
-            return list(row_order(self.work.file_rows, self.work.trial.draw, self._next, count).tolist())
-        return list(range(self._next, self._next + count))
+        return sessions.openings(self.work.source.file, self.work.trial.draw, self._next, joined, count)
 
     def _worker_count(self, streams: int, most_useful: int) -> int:
         return self._crew.size(math.ceil(streams / _STREAMS_PER_WORKER), most_useful)
@@ -153,25 +172,40 @@ class OpenAiClients(LoadGenerator[EngineWork]):
         worked = [one for one in counted if not one.reply.error]
         rows = RowsSent(self.work.trial.draw, self._next, len(counted)) if self.work.file_rows else None
         self._next += len(every)
+        is_pooling = self.work.api.endpoint in POOLING
         streams = Streams(
-            asked_tokens=float(np.mean([one.asked_tokens for one in worked])),
+            asked_tokens=0.0 if is_pooling else float(np.mean([one.asked_tokens for one in worked])),
             prompt_words=float(np.mean([one.prompt_words for one in worked])),
             is_guessed=any(one.reply.generated.is_guessed for one in worked),
-            client_s=sum(one.client_s for one in counted),
+            client_s=sum(one.client_s + one.thinking_s for one in counted),
+            counts=_counts(worked, is_pooling),
             delay_ms=1000 * float(np.mean([one.delay_s for one in worked])),
             first_token_delay_ms=1000 * float(np.mean([one.first_token_delay_s for one in worked])),
         )
         return dataclasses.replace(run, streams=streams, rows=rows, worker_busy=max(report.busy for report in reports))
 
+    def _timeline(self, reports: Sequence[Report], began: float, ended: float) -> Timeline:
+        """Returns the timeline of the requests that count and worked."""
+        worked = [one for report in reports for one in report.requests if one.counts and not one.reply.error]
+        due, answered = np.array([(one.due, one.reply.ended) for one in worked]).T
+        if self.work.api.endpoint in POOLING:
+            return Timeline(began, ended, due, answered)
+        if not any(one.reply.generated.counts for one in worked):
+            hint = "Give it prompts that it answers, in prompts_file."
+            raise failed(outcome.BAD_OUTPUT, "Its answers held no text, so there are no tokens to time.", hint)
+        return Timeline(began, ended, due, answered, _tokens(worked))
 
-def _timeline(reports: Sequence[Report], began: float, ended: float) -> Timeline:
-    """Returns the timeline of the requests that count and worked."""
-    worked = [one for report in reports for one in report.requests if one.counts and not one.reply.error]
-    if not any(one.reply.generated.counts for one in worked):
-        hint = "Give it prompts that it answers, in prompts_file."
-        raise failed(outcome.BAD_OUTPUT, "Its answers held no text, so there are no tokens to time.", hint)
-    due, answered = np.array([(one.due, one.reply.ended) for one in worked]).T
-    return Timeline(began, ended, due, answered, _tokens(worked))
+
+def _counts(requests: Sequence[Sent], is_pooling: bool) -> dict[str, tuple[float, float]]:
+    """Returns the numerator and the denominator of each metric that is a ratio of counts."""
+    answers = [one.reply.generated for one in requests]
+    if is_pooling:
+        read = [one.input_tokens for one in answers if one.input_tokens]
+        return {TEXTS: (sum(one.texts for one in requests), len(requests)), INPUT_TOKENS: (sum(read), len(read))}
+    return {
+        IDEAL_CACHE_HITS: (sum(one.shared_tokens for one in requests), sum(one.tokens for one in requests)),
+        DRAFTS_ACCEPTED: (sum(one.accepted_tokens for one in answers), sum(one.draft_tokens for one in answers)),
+    }
 
 
 def _tokens(requests: Sequence[Sent]) -> Tokens:

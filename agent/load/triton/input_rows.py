@@ -57,6 +57,10 @@ class InputRows:
         row = row[0] if isinstance(row, list) and row else row
         return row if isinstance(row, dict) else {}
 
+    def checked_row(self, place: int) -> int:
+        """Returns the number of the row that the output check sends at that place."""
+        return int(row_order(self.count, 0, place, 1)[0])
+
     def choose(self, draw: int, first: int, wanted: int, most_bytes: float) -> list[int]:
         """Returns the numbers of the rows from position `first` of a draw onwards.
 

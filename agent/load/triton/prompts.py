@@ -1,17 +1,21 @@
 """Writes the input data for a streaming model, going by the input names that the usual LLM backends have."""
 
+import functools
 import itertools
 import json
 import math
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tritune.agent.load.prompt_source import PromptSource, read_rows
+from tritune.agent.load import check_order
+from tritune.agent.load.prompt_source import PromptSource, new_marker, read_file
 from tritune.agent.load.triton import made_up, tensors
 from tritune.agent.load.triton.input_rows import InputRows
+from tritune.agent.servers.openai_request import Request
 from tritune.common import model_config
 from tritune.common.input_data import given_shapes
 from tritune.common.language import (
@@ -50,31 +54,45 @@ class FreshRows(InputRows):
 
     are_fresh = True
 
-    def __init__(self, path: Path, row: Callable[[int, bool], dict[str, Any]], count: int) -> None:
-        sample = row_order(count, 0, 0, min(count, _SAMPLED_ROWS)).tolist()
-        _write(path, [row(number, False) for number in sample])
+    def __init__(
+        self, path: Path, source: PromptSource, as_row: Callable[[Request], dict[str, Any]], count: int
+    ) -> None:
+        self._source, self._as_row = source, as_row
+        _write(path, list(map(self.first_request, row_order(count, 0, 0, min(count, _SAMPLED_ROWS)).tolist())))
         super().__init__([path], in_sequence=False)
-        self._row, self.count = row, count
+        self.count = count
 
     def first_request(self, number: int) -> dict[str, Any]:
-        return self._row(number, False)
+        return self._as_row(self._source.request(number, None))
+
+    def checked_row(self, place: int) -> int:
+        return self._covering[place % len(self._covering)]
 
     def write(self, numbers: Sequence[int], target: Path) -> None:
-        _write(target, [self._row(number, True) for number in numbers])
+        """Rows have one marker until one comes again, so that they share what they do in the file."""
+        first, sendings, rows = new_marker(), Counter[int](), []
+        for number in numbers:
+            rows.append(self._as_row(self._source.request(number, first + sendings[number])))
+            sendings[number] += 1
+        _write(target, rows)
+
+    @functools.cached_property
+    def _covering(self) -> list[int]:
+        return check_order.covering(self._source, self.count)
 
 
 def rows_for(load: Load, config: ModelConfig, streams: bool, inputs: Path, target: Path) -> FreshRows | None:
     """Writes a model's input data. It returns None if the model takes no prompt, and the file is all that it gets."""
     assert load.prompts is not None
-    given, shapes = read_rows(load.prompts, inputs), given_shapes(load.flags)
-    source, count = PromptSource(load.prompts, given), len(given) or load.prompts.count
+    source, shapes = PromptSource(load.prompts, read_file(load.prompts, inputs)), given_shapes(load.flags)
+    count = len(source.file.rows) or load.prompts.count
 
-    def row(number: int, is_fresh: bool) -> dict[str, Any]:
-        return _request(config, *source.request(number, is_fresh), shapes, streams)
+    def as_row(request: Request) -> dict[str, Any]:
+        return _request(config, request, shapes, streams)
 
     if takes_prompt(config) and not load.prompts.without_tokens:
-        return FreshRows(target, row, count)
-    _write(target, [row(number, False) for number in range(count)])
+        return FreshRows(target, source, as_row, count)
+    _write(target, [as_row(source.request(number, None)) for number in range(count)])
     return None
 
 
@@ -92,9 +110,8 @@ def _write(path: Path, rows: list[dict[str, Any]]) -> None:
     path.write_text(json.dumps({"data": rows}))
 
 
-def _request(
-    config: ModelConfig, text: str, output_length: int, shapes: dict[str, list[int]], streams: bool
-) -> dict[str, Any]:
+def _request(config: ModelConfig, asked: Request, shapes: dict[str, list[int]], streams: bool) -> dict[str, Any]:
+    text, output_length = asked.text, asked.output_length
     words = len(text.split())
     request: dict[str, Any] = {}
     for spec in config.input:
@@ -118,12 +135,12 @@ def _request(
             value = output_length if name in OUTPUT_LENGTH else words if name in INPUT_LENGTH else 1
             value = float(value) if data_type.startswith("FP") else value  # perf_analyzer insists.
         count = math.prod(shape)
-        content = _token_ids(text, count) if name in TOKEN_IDS else [value] * count
+        content = _token_ids(asked, count) if name in TOKEN_IDS else [value] * count
         request[spec.name] = {"content": content, "shape": shape}
     return request
 
 
-def _token_ids(text: str, count: int) -> list[int]:
-    """Each word stands for one id, so that ids are as fresh, or as shared, as the text."""
-    ids = (100 + zlib.crc32(word.encode()) % 900 for word in itertools.cycle(text.split() or [""]))
-    return list(itertools.islice(ids, count))
+def _token_ids(request: Request, count: int) -> list[int]:
+    """Without the user's own, each word stands for one id, so that ids are as fresh, or as shared, as the text."""
+    ids = request.token_ids or [100 + zlib.crc32(word.encode()) % 900 for word in request.text.split() or [""]]
+    return list(itertools.islice(itertools.cycle(ids), count))

@@ -9,7 +9,6 @@ from tritune.agent.load.triton import tensors
 from tritune.agent.load.triton.input_rows import InputRows
 from tritune.agent.servers.triton_client import Tensor
 from tritune.common.model_config import ModelConfig
-from tritune.common.row_order import row_order
 from tritune.common.trial import Load, flag_values
 
 # A model that mixes up a batch can be caught only with requests that differ. A shorter file is filled up to this.
@@ -36,7 +35,7 @@ class CheckRequests:
     def request(self, number: int) -> list[Tensor]:
         request = self._usual
         if self._rows:
-            row = self._rows.first_request(int(row_order(self.rows, 0, number % self.rows, 1)[0]))
+            row = self._rows.first_request(self._rows.checked_row(number % self.rows))
             request = tensors.request_of(self._load, self._config, row)
         if number < max(1, self.rows):
             return request

@@ -16,7 +16,7 @@ from tritune.agent.measure.triton.check_requests import CheckRequests
 from tritune.agent.measure.triton.probe import is_fatal, request_options
 from tritune.agent.servers import stages
 from tritune.agent.servers.triton_client import Tensor, TritonClient, TritonError
-from tritune.common.answers import Answer, Answers, OutputRequest, OutputTensor
+from tritune.common.answers import Answer, Answers, Generation, OutputRequest, OutputTensor
 from tritune.common.digest import digest
 from tritune.common.output_sample import sampled_places
 from tritune.common.trial import Load
@@ -30,7 +30,6 @@ _TRIES = 3  # A model that fails now and then has not changed its outputs.
 _BURSTS = 3  # A fast model may answer each request before the next arrives, and then no batch forms.
 _LONGEST_ERROR = 200
 _TEXT = "text_output"  # As the vLLM and TensorRT-LLM backends call it.
-_COMPARED_BYTES = 64  # About sixteen tokens. Rounding alone changes most texts that are far longer.
 
 
 class OutputCollector:
@@ -122,7 +121,7 @@ def summarise(responses: Sequence[dict[str, NDArray[Any]]], streams: bool) -> tu
 
 
 def generated_text(text: bytes) -> OutputTensor:
-    return OutputTensor("text", (1,), digest(text[:_COMPARED_BYTES]), is_exact=True, is_generated=True)
+    return OutputTensor.of_generation(Generation("", text.decode(errors="replace")))
 
 
 def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -47,7 +47,20 @@ class ModelOptions(OptionGroup):
     prompts_file: str = option(
         PATH,
         "",
-        "A file of prompts for a language model: one to a line, a JSON list, or JSON Lines.",
+        "A file of requests for a language model: lines of text, JSON, JSON Lines, CSV or TSV. Each row is one "
+        "request, and is sent as it is written.",
+        IN_PROFILE_AND_MODEL,
+    )
+    conversations_file: str = option(
+        PATH,
+        "",
+        "A file of chats for a language model. Each row is a whole conversation, and is sent turn by turn.",
+        IN_PROFILE_AND_MODEL,
+    )
+    think_time: float = option(
+        number(0, 3600),
+        0.0,
+        "The pause between an answer and a conversation's next turn, in seconds.",
         IN_PROFILE_AND_MODEL,
     )
     input_length: tuple[int, ...] = option(
@@ -108,3 +121,7 @@ class ModelOptions(OptionGroup):
         "`LLM` measures the model by streaming and reports token metrics. A decoupled model is streamed in any case.",
         IN_PROFILE_AND_MODEL,
     )
+
+    @property
+    def requests_file(self) -> str:
+        return self.conversations_file or self.prompts_file

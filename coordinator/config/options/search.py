@@ -110,8 +110,9 @@ class SearchOptions(GoalOptions):
     traffic_columns: LogColumns | None = option(
         LOG_COLUMNS,
         None,
-        "The request log's keys for `timestamp`, `inputs`, `prompt`, `input_length` and `output_length`, where tritune "
-        "does not know them, as in `{timestamp: request.start}`. `ignore` lists keys that are not to be read.",
+        "The request log's keys for `timestamp`, `inputs`, `prompt`, `input_length`, `output_length` and `session`, "
+        "where tritune does not know them, as in `{timestamp: request.start}`. `ignore` lists keys that are not to be "
+        "read.",
         IN_PROFILE_AND_MODEL,
     )
     batch_sizes: tuple[int, ...] = option(

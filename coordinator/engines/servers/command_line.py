@@ -13,7 +13,7 @@ from tritune.coordinator.engines.servers import config_file
 from tritune.coordinator.engines.servers.program import Program, opposite_of
 
 _FLAG = re.compile(r"--?[A-Za-z]")
-_ON_A_HUB = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")  # OWNER/MODEL, perhaps with a quantization.
+ON_A_HUB = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")  # OWNER/MODEL, perhaps with a quantization.
 
 
 def default_command(program: Program, options: Options) -> tuple[str, ...]:
@@ -35,12 +35,13 @@ def default_command(program: Program, options: Options) -> tuple[str, ...]:
     if options.model_path:
         words = _with_placeholder(program, words, options.model_path)
     if options.model_path and not any(MODEL_PATH in word for word in words):
-        is_on_a_hub = _ON_A_HUB.fullmatch(options.model_path) and not os.path.exists(options.model_path)
+        is_on_a_hub = ON_A_HUB.fullmatch(options.model_path) and not os.path.exists(options.model_path)
         model_words = program.hub_words if is_on_a_hub and program.hub_words else program.model_words
         # A model that has no flag of its own must come before any flag.
         place = words.index("serve") + 1 if "serve" in words else len(words)
         words = (*words[:place], *model_words, *words[place:])
-    ours = [("--host", "127.0.0.1"), ("--port", PORT), *((switch,) for switch in program.fixed)]
+    switches = filter(None, (*program.fixed, program.endpoint_switches.get(options.endpoint)))
+    ours = [("--host", "127.0.0.1"), ("--port", PORT), *((switch,) for switch in switches)]
     return (*words, *(word for flag in ours if program.name_of(flag[0]) not in given for word in flag))
 
 

@@ -15,7 +15,7 @@ from tritune.common.errors import InputError
 from tritune.common.hardware import Hardware
 from tritune.common.metrics import TOKEN_THROUGHPUT, TOKENS_PER_GPU
 from tritune.common.points import DEFAULT_KEY, ModelVariant
-from tritune.common.settings import Change, Setting, Target
+from tritune.common.settings import Change, Setting, Target, is_of_speculation
 from tritune.common.trial import EngineTraits, Server
 from tritune.coordinator.config.nodes import Node, Warn
 from tritune.coordinator.config.options import Options
@@ -25,13 +25,14 @@ from tritune.coordinator.engines.member import Member
 from tritune.coordinator.engines.paths import changed_environment
 from tritune.coordinator.engines.servers import command_line
 from tritune.coordinator.engines.servers.paths import ProgramPaths
-from tritune.coordinator.engines.servers.program import Program, Values
+from tritune.coordinator.engines.servers.program import Program, Values, opposite_of
 from tritune.coordinator.ranking.goal import ModelGoal
 
 USUAL_PORT = "8000"
 GPUS = ("1", "2", "4", "8")
 SEQUENCES = ("16", "32", "64", "128", "256", "512", "1024", "2048")
 TOKENS = ("1024", "2048", "4096", "8192", "16384")
+DRAFT_TOKENS = "4"  # Of each step. Longer drafts are seldom accepted whole.
 OF_A_STARTED_SERVER = ("triton_server_environment", "triton_output_path", "gpus", "slots")
 _OF_TRITON = re.compile(
     r"triton_.*|model_repository|output_model_repository_path|override_output_model_repository|reload_model_disable"
@@ -41,15 +42,18 @@ _OF_TRITON = re.compile(
 
 
 class ServerEngine(Engine):
-    """An engine sets the attributes that follow. Most need to override only some of the first five methods."""
+    """An engine sets the attributes that follow. Most need to override only some of the first six methods."""
 
     program = Program()
     key_variable = "OPENAI_API_KEY"
     takes_one_gpu = False  # Unless a flag gives it more. Any other engine gets all the GPUs of its slot.
+    context_setting = ""  # The flag, or in capitals the variable, that caps the tokens of a request.
+    sequences_flag = ""  # The one that caps the requests which run at once.
     environment: Mapping[str, str] = {}  # The variables that it gets unless the user sets them.
     version_pattern = r"^(\d[\w.+-]*)$"  # Its group is the version, in what the `version_command` prints.
     errors: Mapping[str, str] = {}  # By the causes in common/engines.py: a pattern of its own words for that.
     hints: Mapping[str, str] = {}  # Likewise: what its user can do, where the usual advice does not fit.
+    metrics: Mapping[str, str] = {}  # By each name in its /metrics: the quantity in common/engines.py that it gives.
 
     counts_tokens = True
     leaves_spare_gpus = True
@@ -78,6 +82,10 @@ class ServerEngine(Engine):
         """
         return {}
 
+    def draft_flags(self, draft: str) -> dict[str, str]:
+        """Returns the flags with which it takes its drafts from that model."""
+        return {name: value.replace(engines.MODEL_PATH, draft) for name, value in self.program.draft_flags.items()}
+
     def check_options(self, name: str, model: Options, sweep: Options) -> None:
         self._refuse(model, "List its flags under tune.", model_config_parameters=model.model_config_parameters)
         self._refuse(model, "Tune a flag such as tensor-parallel-size.", gpu_counts=model.gpu_counts)
@@ -95,6 +103,8 @@ class ServerEngine(Engine):
             raise InputError(f"{model.given['engine']}: '{name}' names no model. {mend}")
 
     def why_unused(self, option: str, model: Options) -> str:
+        if option == "draft_model" and not (self.program.draft_flags or model.builds):
+            return f"tritune does not know how {self.title} drafts tokens, so list its flags for that under tune"
         return "it is for Triton" if option not in OF_A_STARTED_SERVER and _OF_TRITON.fullmatch(option) else ""
 
     def default_goal(self, chooses_gpus: bool) -> ModelGoal:
@@ -113,6 +123,20 @@ class ServerEngine(Engine):
             raise InputError(f"{model.given['model_path']}: the model {path} does not exist. Check model_path.")
         return None
 
+    def draft_model(self, model: Options) -> str:
+        """Returns the user's draft model as a command names it, or nothing if this engine cannot use it."""
+        is_same_format = model.draft_model.lower().endswith(".gguf") == model.model_path.lower().endswith(".gguf")
+        if not (model.draft_model and self.program.draft_flags and (is_same_format or model.builds is None)):
+            return ""
+        given = {**model.given, "model_path": model.given["draft_model"]}
+        return str(self.local_model(replace(model, model_path=model.draft_model, given=given)) or model.draft_model)
+
+    def knows_flags_of(self, setting: Setting) -> bool:
+        """Returns whether a setting is its own, or changes a flag that it is known to have."""
+        program = self.program
+        known = {*program.space, *program.defaults, *program.aliases.values()}
+        return setting.is_automatic or bool(self.names_in([setting], Target.FLAG) & known)
+
     def default_command(self, model: Options) -> tuple[str, ...]:
         return command_line.default_command(self.program, model)
 
@@ -129,6 +153,7 @@ class ServerEngine(Engine):
             version_pattern=self.version_pattern,
             errors=dict(self.errors),
             hints=dict(self.hints),
+            metrics=dict(self.metrics),
         )
 
     def server(self, model: Options) -> Server:
@@ -145,6 +170,7 @@ class ServerEngine(Engine):
             engine=self.name,
             command=self.default_command(model),
             model_path=path,
+            api_endpoint=model.endpoint,
             key_variable=model.api_key_variable or self.key_variable,
             traits=self.traits(model),
         )
@@ -176,7 +202,11 @@ class ServerEngine(Engine):
             )
         if unread or model.run_config_search_disable:
             return tuned
-        automatic = tune.read_settings(self._automatic(server, commands, self.names_in(tuned)), paths)
+        automatic = tune.read_settings(self._automatic(model, server, commands, self.names_in(tuned)), paths)
+        if self.draft_model(model) and not any(one.is_speculation for one in automatic):
+            warn(
+                "'draft_model' has no effect here: speculation is searched only on real prompts, and if no flag sets it."
+            )
         return [*(structs.replace(one, is_automatic=True) for one in automatic), *tuned]
 
     def member(self, name: str, server: Server, settings: Sequence[Setting]) -> Member:
@@ -238,7 +268,7 @@ class ServerEngine(Engine):
             if target in (None, one.target)
         }
 
-    def _automatic(self, server: Server, commands: Sequence[Sequence[str]], tuned: set[str]) -> Node:
+    def _automatic(self, model: Options, server: Server, commands: Sequence[Sequence[str]], tuned: set[str]) -> Node:
         """Returns the usual settings that the user has left open, written as a `tune` section."""
         program = self.program
         theirs = {*tuned, *server.environment}
@@ -251,7 +281,24 @@ class ServerEngine(Engine):
             and not (parallelism.is_parallelism(name) and any(map(parallelism.is_parallelism, theirs)))
         }
         flags = {f"flag:{name}": list(choices) for name, choices in self.narrowed(space, values).items() if choices}
-        return _as_node(flags | self.further_space(theirs, values), self.name)
+        flags |= self.further_space(theirs, values)
+        if model.endpoint in engines.POOLING:  # Nothing is kept from one token to the next.
+            flags.pop("flag:kv-cache-dtype", None)
+        elif model.has_real_prompts:
+            flags |= self._for_real_prompts(model, theirs)
+        return _as_node(flags, self.name)
+
+    def _for_real_prompts(self, model: Options, theirs: set[str]) -> dict[str, Any]:
+        """Returns the settings whose worth depends on what the text says, of which made-up words tell nothing."""
+        program, space = self.program, dict[str, Any]()
+        if program.prefix_cache and not theirs & {program.prefix_cache, opposite_of(program.prefix_cache)}:
+            space[f"flag:{program.prefix_cache}"] = ["true", "false"]
+        ways = {"ngram": program.ngram_flags}
+        if draft := self.draft_model(model):
+            ways["draft"] = self.draft_flags(draft)
+        if program.ngram_flags and not any(map(is_of_speculation, theirs)):
+            space["speculation"] = {"off": {}} | {label: {"flag": dict(flags)} for label, flags in ways.items()}
+        return space
 
     def _unread_config(self, commands: Sequence[Sequence[str]]) -> str:
         """Returns a config file that is not on this host, if the commands name one."""

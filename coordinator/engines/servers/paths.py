@@ -5,6 +5,7 @@ import re
 
 from tritune.common.settings import UNSET, Change, Choice, Target
 from tritune.common.trial import Server
+from tritune.coordinator.config import builds
 from tritune.coordinator.config.nodes import Node
 from tritune.coordinator.engines.paths import SettingPath, Variable, label_of, typed
 from tritune.coordinator.engines.servers import command_line
@@ -23,6 +24,8 @@ class ProgramPaths:
             return Variable(rest, node, self._server)
         if colon and kind == "flag":
             return ProgramFlag(rest, node, self._program, self._server)
+        if path in builds.KEYS:
+            raise node.error(f"'{path}' is set by named alternatives, as in `build: {{small: {{{path}: ...}}, ...}}`.")
         name = (rest if colon else path).lstrip("-").removeprefix("flag.")
         raise node.error(f"unknown path '{path}': an engine has `flag:` and `env:` paths. Did you mean 'flag:{name}'?")
 

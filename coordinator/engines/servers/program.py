@@ -14,8 +14,13 @@ class Program:
     words: tuple[str, ...] = ()  # Those that start it. None for a program of which nothing is known.
     other_words: tuple[str, ...] = ()  # Another way to start it, which a user may choose.
     model_words: tuple[str, ...] = ()
-    fixed: tuple[str, ...] = ()  # Switches without which it would not tell of its cache's hits.
+    fixed: tuple[str, ...] = ()  # Switches without which it would not tell of its cache and its queue.
+    endpoint_switches: Mapping[str, str] = field(default_factory=dict)  # By endpoint: the one that it needs for that.
     space: Mapping[str, Values] = field(default_factory=dict)
+    prefix_cache: str = ""  # The switch that turns its prefix cache on or off.
+    # The flags with which it drafts tokens from the prompt's own n-grams, and from the user's draft model.
+    ngram_flags: Mapping[str, str] = field(default_factory=dict)
+    draft_flags: Mapping[str, str] = field(default_factory=dict)
     defaults: Mapping[str, str] = field(default_factory=dict)  # Those that depend on neither version nor hardware.
     aliases: Mapping[str, str] = field(default_factory=dict)
     hub_words: tuple[str, ...] = ()  # In place of `model_words`, for a name on a hub.

@@ -36,6 +36,14 @@ class TritonEngine(Engine):
         self._refuse(model, "Add `engine: openai`.", url=model.url)
         self._refuse(model, "Add `engine: command`.", command=model.command)
         self._refuse(model, "Name its engine, such as `engine: vllm`.", model_path=model.model_path)
+        self._refuse(
+            model,
+            "It needs a server with OpenAI's API, such as `engine: vllm`.",
+            conversations_file=model.conversations_file,
+            endpoint="endpoint" in model.given,
+            draft_model=model.draft_model,
+            quality_command=model.quality_command,
+        )
         if not sweep.model_repository and sweep.triton_launch_mode != "remote":
             raise InputError("No model repository is named. Add -m PATH, or model_repository in the config file.")
 

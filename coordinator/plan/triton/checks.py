@@ -7,12 +7,13 @@ from tritune.common.errors import InputError, nearest, suggest
 from tritune.common.input_data import given_shapes
 from tritune.common.metrics import METRICS
 from tritune.common.model_config import ModelConfig
+from tritune.common.prompts import has_format, has_media
 from tritune.common.settings import Target
 from tritune.common.trial import Flag
 from tritune.coordinator.config.nodes import Warn
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.engines.member import Member
-from tritune.coordinator.plan import request_keys
+from tritune.coordinator.plan.prompts import request_keys
 from tritune.coordinator.plan.streams import Stream
 from tritune.coordinator.plan.triton.inputs import TritonInputs
 from tritune.coordinator.plan.triton.streams import token_metric
@@ -109,6 +110,9 @@ def _refuse_unused_keys(name: str, options: Options, inputs: TritonInputs, strea
     if stream and stream.has_prompt:
         unused = [] if stream.has_output_length else found.keys_of(request_keys.OUTPUT_LENGTH, request_keys.CAP)
         reason = "it has no known input for the length of its answer"
+        if any(has_format(row.fields) or any(map(has_media, row.messages)) for row in inputs.prompts):
+            unused = found.keys_of(request_keys.PROMPT, request_keys.FIELDS)
+            reason = "Triton is sent plain text, without images or a format for the answer"
     else:  # A prompts file may be meant for another model, and gets a warning.
         unused = found.keys_of(*found.keys) if inputs.is_private else []
         reason = "it is no language model that streams"

@@ -57,7 +57,7 @@ def gather(options: Options, config: ModelConfig, folder: str, log: RequestLog |
     types = [model_config.type_name(spec.data_type) for spec in config.input]
     inputs = TritonInputs(log=log, takes_text=not types or "BYTES" in types)
     if log:
-        _add_log(options, config, folder, log, inputs)
+        _add_log(options, config, folder, log, inputs, warn)
     _add_flags(options, config, folder, inputs, warn)
     add_prompts_file(options, folder, inputs, warn)
     return inputs
@@ -94,7 +94,9 @@ def _add_flags(options: Options, config: ModelConfig, folder: str, inputs: Trito
         inputs.flags += (Flag(given.name, name, is_file=True),)
 
 
-def _add_log(options: Options, config: ModelConfig, folder: str, log: RequestLog, inputs: TritonInputs) -> None:
+def _add_log(
+    options: Options, config: ModelConfig, folder: str, log: RequestLog, inputs: TritonInputs, warn: Warn
+) -> None:
     """Takes the tensors in a log's rows, or else their prompts and lengths."""
     path, columns = Path(options.traffic), options.traffic_columns or LogColumns()
     rows = log.rows.items()
@@ -108,7 +110,7 @@ def _add_log(options: Options, config: ModelConfig, folder: str, log: RequestLog
         if unread := listed(one.path for one in others if not one.has_parts):
             inputs.notes.append(f"Not read: {unread}.")
         return
-    if not add_log_prompts(options, folder, log, inputs):
+    if not add_log_prompts(options, folder, log, inputs, warn):
         log_tensors.refuse_loose_tensors(path, log.rows, config)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tritune.common.errors import InputError
 from tritune.common.model_config import ModelConfig
-from tritune.coordinator.plan import request_keys
+from tritune.coordinator.plan.prompts import request_keys
 from tritune.coordinator.traffic.row_fields import Field, Row, plain_key, to_ignore
 
 

@@ -22,6 +22,7 @@ from tritune.coordinator.report.analysis import (
     economics,
     evidence,
     shapes,
+    speculation,
     steadiness,
     warnings,
     worth,
@@ -139,7 +140,12 @@ class Answer:
 
     @cached_property
     def gain_sentences(self) -> list[str]:
-        return list(against_default.gain_sentences(self.result, self.ranking))
+        of_speculation = (one.describe(self.result) for one in self.speculation)
+        return [*against_default.gain_sentences(self.result, self.ranking), *of_speculation]
+
+    @cached_property
+    def speculation(self) -> list[speculation.Speculation]:
+        return speculation.comparisons(self.result, self.ranking) if self.result.is_one_engine else []
 
     @cached_property
     def worths(self) -> list[Worth]:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from tritune.common.errors import RunError
 from tritune.common.metrics import METRICS
+from tritune.common.points import Variant
 from tritune.coordinator import words
+from tritune.coordinator.engines.engine import Engine
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.gains import BETTER, WORSE, Gain
 from tritune.coordinator.ranking.totals import totals
 from tritune.coordinator.ranking.verdict import takes_fewer_gpus, takes_fewer_instances
-from tritune.coordinator.report.analysis import against_default, deployment, economics, evidence
+from tritune.coordinator.report.analysis import against_default, deployment, economics, evidence, outputs
 from tritune.coordinator.report.analysis.economics import Offer
 from tritune.coordinator.report.analysis.margins import margins_of
 from tritune.coordinator.report.analysis.ranking import Ranking
@@ -35,7 +37,7 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     where = f" on {ranking.name}" if offers[1:] else ""
     if where and offer is economics.cheapest(offers) and sum(one.cost_per_million is not None for one in offers) > 1:
         where += ", the cheapest hardware"
-    name = result.in_prose(ranking, row)
+    name = result.in_prose(ranking, row) + (build := _build(result, ranking.to_serve))
     if not result.engine.is_started:
         headline = f"The server does best with {words.load_in_words(row.point.demands)}{_giving(result, row)}"
     elif ranking.has_repeats and not result.is_confirmed(row):
@@ -47,14 +49,24 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
     elif offer.deployment:
         headline = f"Deploy {deployment.replicas(offer)} of {name}{where}, to serve {deployment.target(offer)}"
     elif is_kept:
-        headline = f"Keep the default config{where}: {_reason_to_keep(result, ranking)}"
+        headline = f"Keep the default config{build}{where}: {_reason_to_keep(result, ranking)}"
     else:
         headline = f"Deploy {name}{where}{reason}"
     if cost := deployment.short_cost(offer):
         headline += f". {cost}"
     if not result.is_confirmed(row) and (not result.engine.is_started or not ranking.has_repeats):
         headline += " (not confirmed)"
+    if price := outputs.price_in_quality(ranking):
+        headline += f". {price}"
     return Decision(KEEP_DEFAULT if is_kept else DEPLOY, headline)
+
+
+def _build(result: Result, variant: Variant) -> str:
+    """Names a language model's engine and precision, as far as they are known."""
+    engine = result.engine_of(variant)
+    title = "" if engine.exports_repository or engine.title == Engine.title else engine.title
+    known = ", ".join(filter(None, [title, result.build_of(variant).precision]))
+    return f" ({known})" if known else ""
 
 
 def require_winners(results: list[Result]) -> None:

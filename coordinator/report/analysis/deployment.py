@@ -43,7 +43,7 @@ def sentences(result: Result, offer: Offer) -> Iterator[str]:
         f"{autoscaling.threshold(rate):g} a second" + (f" of {name}" if result.is_shared else "")
         for name, rate in zip(result.sweep.entries, offer.thresholds, strict=True)
     )
-    engine = result.engine
+    engine = result.engine_of(offer.ranking.featured.point.variant)
     counter = f"{engine.title}'s {engine.request_counter}" if engine.request_counter else "the count of requests"
     yield f"Add replicas when {counter} rises by more than {rates} for each replica."
     if plan.is_too_sudden:

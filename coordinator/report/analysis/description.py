@@ -20,7 +20,7 @@ def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
     count = result.gpu_count(ranking, row)
     gpus = f", on {words.plural(count, 'GPU')}" if count else ""
     if result.is_one_engine:
-        engine = result.engine.batcher_title
+        engine = result.engine_of(variant).batcher_title
         return (f"these settings of {engine}: {settings}" if settings else f"no setting of {engine} changed") + gpus
     parts = []
     for index in result.working:

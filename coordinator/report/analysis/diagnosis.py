@@ -8,7 +8,7 @@ from tritune.common.metrics import AVERAGE_LATENCY, GPU_UTILIZATION, QUEUE
 from tritune.common.outcome import Stage
 from tritune.common.points import ModelVariant
 from tritune.coordinator.ranking.estimates import Estimate
-from tritune.coordinator.report.analysis import shapes
+from tritune.coordinator.report.analysis import engine_limits, shapes
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.analysis.shapes import Finding
@@ -38,7 +38,7 @@ _NOTABLE_BATCH = 1.05  # A smaller mean batch would be shown as 1.0.
 def findings(result: Result, ranking: Ranking, row: Estimate) -> list[Finding]:
     """Returns what limits each model that takes requests, and at most one lesser cause for each."""
     if any(model.is_engine for model in result.sweep.models):  # Triton records neither its queue nor its work.
-        return []
+        return list(engine_limits.findings(result.sweep.entries[0], row.figures[0]))
     measurements = ranking.behind(row.point)
     outcome = measurements[-1].outcome
     names = [model.name for model in result.sweep.models]

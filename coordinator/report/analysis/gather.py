@@ -32,7 +32,8 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     goal = goal or sweep.goal
     classes = {one.hardware for _, one in contents.asked(sweep.scope)} & contents.classes.keys()
     if not any(contents.classes[class_id].hardware.gpus for class_id in classes):
-        goal, sweep = goal.without_gpus(), structs.replace(sweep, goal=sweep.goal.without_gpus())
+        is_engine = sweep.is_one_engine
+        goal, sweep = goal.without_gpus(is_engine), structs.replace(sweep, goal=sweep.goal.without_gpus(is_engine))
     scopes = _scopes(contents, sweep, options.all_points)
     default = _default_of(contents, sweep)
     ending = contents.endings.get(sweep.subject)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from tritune.common.metrics import OUTPUT_AGREEMENT, OUTPUT_COSINE, OUTPUT_ERROR
+from tritune.common.metrics import OUTPUT_AGREEMENT, OUTPUT_COSINE, OUTPUT_ERROR, QUALITY
 from tritune.common.outcome import BAD_OUTPUT
 from tritune.common.points import Variant
 from tritune.coordinator import words
 from tritune.coordinator.ranking.estimates import Estimate
+from tritune.coordinator.ranking.goal import unmarked
 from tritune.coordinator.ranking.outputs import IMPOSSIBLE, NOISE, Finding, batch_limits, figures_of, is_noisy
 from tritune.coordinator.ranking.totals import relative_change, totals
 from tritune.coordinator.ranking.verdict import TIE
@@ -117,12 +118,47 @@ def not_checked(result: Result, ranking: Ranking) -> Iterator[str]:
     yield f"{text} Run the same command again{' once that is mended' if reasons else ''}, or add --skip-output-check."
 
 
+def price_in_quality(ranking: Ranking) -> str:
+    """Says what a language model's winner costs in quality, by our check and by the user's own evaluation."""
+    outputs, variant = ranking.history.outputs, ranking.featured.point.variant
+    is_reference = ranking.is_like_default(variant) or variant == outputs.reference
+    finding, parts = outputs.finding(variant), []
+    whose = f"those of {outputs.stand_in.name}" if outputs.stand_in else "the default's"
+    if finding and finding.is_generated and not is_reference:
+        parts.append(f"{_agreement(finding)} of its answers are as good as {whose}")
+    if (own := outputs.quality_of(variant)) is not None:
+        theirs = None if is_reference or outputs.reference is None else outputs.quality_of(outputs.reference)
+        against = "" if theirs is None else f", against {words.output_figure(theirs)} before"
+        parts.append(f"its quality is {words.output_figure(own)}{against}")
+    return words.capitalised(", and ".join(parts))
+
+
+def not_evaluated(result: Result, ranking: Ranking) -> Iterator[str]:
+    """Yields a warning if the user's evaluation gave no number for a config that bears on the answer."""
+    outputs, winner = ranking.history.outputs, ranking.verdict.winner
+    rows = [winner] if winner else []
+    if any(limit.tag == QUALITY for _, limit in result.goal.limits()):
+        better = (row for row in ranking.rows if winner is None or row.score > winner.score + TIE)
+        rows += [row for row in better if not result.goal.excess(unmarked(row.expected))]
+    lacking = dict.fromkeys(row.point.variant for row in rows if outputs.quality_of(row.point.variant) is None)
+    if lacking and outputs.evaluation:
+        yield (
+            f"quality_command gave no number for {words.listing(list(map(result.describe, lacking)))}, so no limit on "
+            "the quality could admit that. Run the same command again, which shows why."
+        )
+
+
 def sentence(ranking: Ranking) -> str:
     """Says what stands behind an answer whose outputs are the default's."""
     variant = ranking.featured.point.variant
     finding = ranking.history.outputs.finding(variant)
     if not finding or any(finding.differs) or variant == ranking.history.outputs.reference:
         return ""
+    if finding.is_scored:
+        return (
+            f"The winner's answers to {words.plural(finding.requests, 'request')} were compared at their full length. "
+            "One is as good as the default's if it is the same, or parts from it where two tokens were nearly as likely."
+        )
     how = "in batches" if finding.was_batched else "at once"
     if ranking.history.outputs.has_own_settings(variant):
         how = f"alone and {how}"
@@ -155,20 +191,30 @@ def weaknesses_of(ranking: Ranking) -> list[str]:
         bounds = [limit.bound for _, limit in ranking.goal.output_limits() if limit.tag == OUTPUT_AGREEMENT]
         if any(finding.differs) and bounds and finding.requests * (1 - max(bounds)) < _EXPECTED_MISSES:
             reasons.append(f"{finding.requests} requests cannot prove an agreement of {words.share(max(bounds))}")
-        is_few = finding.requests < _FEW_REQUESTS and not ranking.history.is_of_engine  # An engine's number is fixed.
+        is_few = finding.requests < _FEW_REQUESTS and not ranking.history.is_of_engine  # Those cover their file.
         if not reasons and is_few and outputs.has_own_settings(row.point.variant):
             reasons.append(f"only {finding.requests} requests were compared")
     return reasons
 
 
 def _how(finding: Finding) -> str:
-    figures = min((one for one in finding.figures), key=lambda one: (one[OUTPUT_AGREEMENT], -one[OUTPUT_ERROR]))
+    figures = min((one for one in finding.figures), key=lambda one: (one[OUTPUT_AGREEMENT], -one.get(OUTPUT_ERROR, 0)))
     when = "differ" if finding.differs_alone or not any(finding.differs) else "differ when requests are sent together"
     faults = f", with {' and '.join(finding.faults)}" if finding.faults else ""
+    if finding.is_generated:
+        likeness = "are as good" if finding.is_scored else "are the same, and the server gives no log-probabilities"
+        return f"{when}{faults}: of {words.plural(finding.requests, 'answer')}, {_agreement(finding)} {likeness}"
     return f"{when}{faults} ({_figures(figures)}; {words.plural(finding.requests, 'request')})"
 
 
+def _agreement(finding: Finding) -> str:
+    low, high = finding.agreement_interval
+    return f"{finding.agreement:.0%} ({low:.0%} to {high:.0%})"
+
+
 def _figures(figures: dict[str, float]) -> str:
+    if OUTPUT_COSINE not in figures:
+        return f"{words.share(figures[OUTPUT_AGREEMENT])} of answers agree"
     return (
         f"{words.share(figures[OUTPUT_AGREEMENT])} of answers agree, "
         f"least cosine similarity {words.output_figure(figures[OUTPUT_COSINE])}, "
@@ -190,9 +236,9 @@ def _gain(result: Result, row: Estimate, winner: Estimate | None) -> str:
 def _admission(result: Result, finding: Finding) -> str:
     if any(result.goal.output_limits()):
         return "That breaks your constraint on the outputs, so it cannot win."
-    cosine = min(one[OUTPUT_COSINE] for one in finding.figures)
+    tags = [tag for tag in (OUTPUT_COSINE, OUTPUT_AGREEMENT, OUTPUT_ERROR) if tag in finding.figures[0]]
     if not finding.is_plausible:
         cause = "Look for a model that mixes up the requests of a batch. " if not finding.differs_alone else ""
-        return f"{cause}It cannot win unless a constraint on output_agreement, output_cosine or output_error allows it."
-    bound = math.floor(100 * cosine - _SPARE_HUNDREDTHS) / 100
-    return f"It cannot win unless you allow that, with a constraint such as `output_cosine: {{min: {bound:g}}}`."
+        return f"{cause}It cannot win unless a constraint on {' or '.join(tags)} allows it."
+    bound = math.floor(100 * min(one[tags[0]] for one in finding.figures) - _SPARE_HUNDREDTHS) / 100
+    return f"It cannot win unless you allow that, with a constraint such as `{tags[0]}: {{min: {bound:g}}}`."

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from msgspec.structs import replace
+
 from tritune.common.load_shape import LoadShape
+from tritune.common.outcome import WORDS_FOR_IDS
 from tritune.common.points import Demand
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint import upgrade
@@ -73,6 +76,8 @@ def _inputs(result: Result, ranking: Ranking) -> str:
         (f"{name}: " if result.is_shared else "") + _inputs_of(result, ranking, entry)
         for entry, name in enumerate(result.sweep.entries)
     ]
+    if result.sweep.think_s:
+        texts.append(f"Each turn followed the last answer after {result.sweep.think_s:g} s.")
     return " ".join([*texts, *tokens.sentences(ranking.featured)])
 
 
@@ -112,6 +117,8 @@ def _versions(result: Result, ranking: Ranking) -> str:
 def _inputs_of(result: Result, ranking: Ranking, entry: int) -> str:
     sweep, demand = result.sweep, ranking.featured.point.demands[entry]
     sent = upgrade.sent_inputs(sweep, entry, result.rankings[0].history.records)
+    if sent and WORDS_FOR_IDS in tokens.deviations_of(ranking):
+        sent = replace(sent, own_text="none")
     if sent and sent.files:
         source = _source_of(sent, demand)
     elif demand.input_length:

@@ -8,6 +8,7 @@ from tritune.common.errors import InputError
 from tritune.common.metrics import METRICS
 from tritune.common.outcome import Evidence, Failure
 from tritune.common.points import Variant
+from tritune.common.settings import StoredBuild
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint import upgrade
 from tritune.coordinator.checkpoint.records import (
@@ -20,6 +21,7 @@ from tritune.coordinator.checkpoint.records import (
     TimeSpent,
 )
 from tritune.coordinator.engines.engine import Engine
+from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.ranking.estimates import Estimate, Standing
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.hold import Hold
@@ -92,6 +94,17 @@ class Result:
         """Returns the number of GPUs that a config takes, or 0 if it takes whatever its slot has."""
         return ranking.gpus_taken(row.point) if self.engine.leaves_spare_gpus else row.point.variant.gpu_count
 
+    def build_of(self, variant: Variant) -> StoredBuild:
+        """Returns the engine, the weights and the command that a variant changes its settings on."""
+        sweep = self.sweep
+        edits = [edit for own in self.variants[variant].edits for edit in own]
+        of_default = (change for setting in sweep.models[0].settings for change in setting.default.changes)
+        found = StoredBuild.among([*edits, *of_default])
+        return found or StoredBuild(sweep.engine, sweep.command, sweep.model_path, sweep.precision)
+
+    def engine_of(self, variant: Variant) -> Engine:
+        return ENGINES[self.build_of(variant).engine]
+
     def name_of(self, row: Estimate) -> str:
         return self.variants[row.point.variant].name
 
@@ -121,6 +134,7 @@ class Result:
             "gpu": "It needs a GPU that gives this reading; for a CPU model, also always_report_gpu_metrics.",
             "token": "It needs a model that streams tokens.",
             "counts": "It needs a server that tells its counts of tokens.",
+            "engine": "It needs an engine that gives this in its /metrics.",
             "outputs": "It needs a sweep with the output check.",
         }.get(METRICS[tag].source, "Choose one that this hardware and launch mode give.")
         return InputError(

@@ -19,4 +19,7 @@ def settings_of(model: Model, variant: ModelVariant) -> dict[str, Any]:
         for choice in (setting.default, *setting.choices)
     }
     # With all_points a variant may have a value that only an earlier sweep searched.
-    return {path: values.get((path, label), label) for path, label in labels_of(model, variant).items()}
+    labels = labels_of(model, variant)
+    build = next((labels[one.path] for one in model.settings if one.chooses_build), "")
+    of_others = {one.path for one in model.settings if not one.is_for(build)}
+    return {path: values.get((path, label), label) for path, label in labels.items() if path not in of_others}

@@ -19,7 +19,7 @@ _FEWEST_REQUESTS = 20
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str  # differing_shapes, queueing, compute, copying, unfilled_batches or load_generator
+    kind: str  # docs/results.md lists them.
     model: str
     claim: str
     advice: str

@@ -72,7 +72,7 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
     if only:
         words += map(shlex.quote, result.engine.flags_to_serve_only(only))
     about = " ".join(printable(result.describe(variant)).split())
-    where = result.engine.where_it_runs(result.sweep.launch_mode)
+    where = result.engine_of(variant).where_it_runs(result.sweep.launch_mode)
     command = " \\\n    ".join([*_with_values(words), '"$@"'])
     checks = "".join(
         f'test -n "${{{name}+set}}" || {{ echo "Set {name} first: tritune does not store its value." >&2; exit 2; }}\n'
@@ -83,19 +83,19 @@ def script(result: Result, variant: Variant, values: Mapping[str, str], only: Se
 
 def name_in_metrics(result: Result, variant: Variant, model: str) -> str:
     """Returns what a model is called in the metrics of the server that the command starts, or "" if that is unknown."""
-    name = result.engine.name_in_metrics(model, *_server(result, variant, {}))
+    name = result.engine_of(variant).name_in_metrics(model, *_server(result, variant, {}))
     return "" if MARK.search(name) else name
 
 
 def _server(result: Result, variant: Variant, values: Mapping[str, str]) -> tuple[Server, list[Change]]:
     """Returns the default's server without its secrets, and what the variant changes of it."""
-    sweep, names = result.sweep, result.sweep.server_variables
+    sweep, names, build = result.sweep, result.sweep.server_variables, result.build_of(variant)
     flags = result.engine.flags_as_measured(sweep.server_flags or (), sweep.client, result.rankings[0].hardware)
     server = Server(
         flags=flags,
-        environment={name: values.get(name, _FROM_THE_SHELL) for name in names},
-        command=sweep.command,
-        model_path=sweep.model_path,
+        environment={name: values.get(name, _FROM_THE_SHELL) for name in names} | build.environment,
+        command=build.command,
+        model_path=build.model_path,
     )
     hidden = Secrets().hide_server(server, os.environ)  # A checkpoint of an earlier release may hold secrets too.
     variables_kept = {name: _FROM_THE_SHELL if MARK.search(one) else one for name, one in hidden.environment.items()}
@@ -113,7 +113,7 @@ def _words(result: Result, variant: Variant, values: Mapping[str, str], reposito
     unset = dict.fromkeys(
         f"-u {one.keys[0]}" for one in edits if one.target == Target.ENVIRONMENT and one.value is None
     )
-    environment, words = result.engine.command(server, edits, _REPOSITORY)
+    environment, words = result.engine_of(variant).command(server, edits, _REPOSITORY)
     variables = [
         shlex.quote(f"{name}={value}") if value != _FROM_THE_SHELL else f'{name}="${{{name}?}}"'
         for name, value in environment.items()

@@ -10,7 +10,7 @@ from tritune.common.outcome import FELL_BEHIND, Conditions, LoadResult
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.records import TOO_FEW_GPUS, TOO_FEW_STARTS
 from tritune.coordinator.ranking import host_noise
-from tritune.coordinator.report.analysis import deployment, evidence, outputs, steadiness, tokens
+from tritune.coordinator.report.analysis import deployment, evidence, outputs, speculation, steadiness, tokens
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
 
@@ -39,6 +39,8 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
         "cached": _cached,
         "prefix_cache": tokens.cache_hits,
         "lengths": tokens.lengths,
+        "not_as_written": tokens.deviations,
+        "speculation": speculation.caution,
         "less_work": tokens.less_work,
         "refused_flags": tokens.refused_flags,
         "errors": _errors,
@@ -54,6 +56,7 @@ def ranking_warnings(result: Result, ranking: Ranking) -> list[Caution]:
         "load_generator": _load_generator,
         "weak_check": outputs.weakness,
         "not_measured": outputs.not_checked,
+        "no_quality": outputs.not_evaluated,
     }
     return [Caution(kind, text) for kind, check in checks.items() for text in check(result, ranking)]
 

@@ -10,7 +10,9 @@ from tritune.common.metrics import (
     OUTPUT_ERROR,
     P99,
     PER_GPU,
+    QUALITY,
     RAM,
+    TEXT_THROUGHPUT,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
     TOKENS_PER_USER,
@@ -53,16 +55,20 @@ def status(row: Estimate) -> str:
     if row.standing == Standing.CRASHES:
         return "Crashed"
     if MUST_BE_ADMITTED in row.figures[0] and not row.passes:
-        return "Outputs differ" if OUTPUT_COSINE in row.figures[0] else "Outputs unchecked"
+        return "Outputs differ" if OUTPUT_AGREEMENT in row.figures[0] else "Outputs unchecked"
     return "Overloaded" if row.overloaded else "Failed once" if row.broke else "Yes" if row.passes else "No"
 
 
 def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
     """Returns the metrics that a table of configs has columns for."""
-    figures, likeness = totals(rows[0]), OUTPUT_AGREEMENT if result.is_one_engine else OUTPUT_COSINE
+    figures = totals(rows[0])
+    likeness = OUTPUT_COSINE if OUTPUT_COSINE in figures else OUTPUT_AGREEMENT
+    differ = (own.get(OUTPUT_ERROR, 1 - own.get(OUTPUT_AGREEMENT, 1.0)) > ROUNDING for own in map(totals, rows))
     tags = [
         THROUGHPUT,
-        *([likeness] if any(totals(row).get(OUTPUT_ERROR, 0.0) > ROUNDING for row in rows) else []),
+        *([likeness] if any(differ) else []),
+        QUALITY,
+        TEXT_THROUGHPUT,
         P99,
         *(tag for _, tag, _ in result.goal.terms()),
         *(limit.tag for _, limit in result.goal.limits()),
@@ -73,7 +79,7 @@ def key_tags(result: Result, rows: Sequence[Estimate]) -> list[str]:
         else [GPU_MEMORY if GPU_MEMORY in figures else RAM]
     )
     tags += [PER_GPU] if any(row.point.variant.gpu_count for row in rows) else []
-    if result.engine.counts_tokens:
+    if result.engine.counts_tokens and TOKEN_THROUGHPUT in figures:
         tags = [tag for tag in tags if tag not in (THROUGHPUT, P99)] + [words.BETWEEN_TOKENS, TOKENS_PER_USER]
         tags = [*(tag for _, tag, _ in result.goal.terms()), *(one.tag for _, one in result.goal.limits()), *tags]
     return [tag for tag in dict.fromkeys(tags) if tag in figures][:5]

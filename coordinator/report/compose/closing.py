@@ -54,6 +54,8 @@ def _advice(answer: Answer) -> Iterator[str]:
     if answer.provenance.is_closed_loop:
         yield answer.provenance.load
     yield from (f"{one.model}: {one.claim} {one.advice}" for one in answer.differing_shapes)
+    if answer.result.is_one_engine:
+        yield from (f"{one.claim} {one.advice}" for one in answer.best.limited_by)
     yield from answer.best.edges
     if failures := answer.ranking.failures:
         yield (

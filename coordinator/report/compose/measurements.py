@@ -43,7 +43,9 @@ def _parts(result: Result) -> Iterator[tuple[Row, Row, Row, Row]]:
         outputs = ranking.history.outputs
         figures = reading.figures or ({},) * len(point.demands)
         figures = (
-            outputs.annotate(point.variant, figures, is_final=True) if reading.figures and outputs.is_on else figures
+            outputs.annotate(point.variant, figures, is_final=True)
+            if reading.figures and outputs.has_metrics
+            else figures
         )
         demands = point.sustained(reading.sustained).demands
         for entry, (name, demand) in enumerate(zip(result.sweep.entries, demands, strict=True)):

@@ -119,13 +119,18 @@ def _winner(answer: Answer) -> Json:
         ],
         "command": start_command.one_line(result, ranking.variant_of(best.row)) or None,
         "at_edge": bool(best.edges),
+        "speculation": [
+            {"path": one.setting, "value": one.label, "variant": result.variants[one.variant].name}
+            | {"pays_up_to": one.pays_up_to, "gains": [_load((at,)) | {"change": gain} for at, gain in one.gains]}
+            for one in answer.speculation
+        ],
     }
 
 
 def point(assessed: Assessment) -> Json:
     result, ranking, row = assessed.result, assessed.ranking, assessed.row
     variant, sweep = ranking.variant_of(row), result.sweep
-    named = result.variants[variant]
+    named, build = result.variants[variant], result.build_of(variant)
     members: dict[str, Json] = {
         model.name: {
             "variant": label,
@@ -148,6 +153,9 @@ def point(assessed: Assessment) -> Json:
     return {
         **members[sweep.entries[0]],
         "variant": named.name,
+        "engine": build.engine,
+        "model_path": build.model_path or None,
+        "precision": build.precision or None,
         "settings": {
             path if paths.count(path) == 1 else f"{name}/{path}": value
             for name, member in members.items()
@@ -193,8 +201,8 @@ def _load(demands: tuple[Demand, ...]) -> dict[str, float]:
 
 
 def _scale_out(answer: Answer, model: str, rate: float) -> Json:
-    engine = answer.result.engine
-    name = start_command.name_in_metrics(answer.result, answer.ranking.variant_of(answer.best.row), model)
+    variant = answer.ranking.variant_of(answer.best.row)
+    engine, name = answer.result.engine_of(variant), start_command.name_in_metrics(answer.result, variant, model)
     return {
         "model": model,
         "metric": engine.request_counter or None,

@@ -10,7 +10,7 @@ import numpy as np
 from tritune.common.points import Variant
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.search import start_failures
-from tritune.coordinator.search.engine_model import running, start_bounds, start_model
+from tritune.coordinator.search.engine_model import first_looks, running, start_bounds, start_model
 from tritune.coordinator.search.engine_model.starts import Start
 from tritune.coordinator.search.problem import Problem
 from tritune.coordinator.search.surrogate import blas, feasibility
@@ -91,10 +91,25 @@ class NextStart:
             else:
                 near = np.full((_MOST_CANDIDATES, len(settings)), -1)
             rows = np.unique(varied(near, allowed, chance), axis=0)
-        tried = set(map(tuple, self._choices(list(starts)).tolist()))
-        kept = [row for row in map(tuple, rows.tolist()) if row not in tried and self._gpus(row) <= self._space.gpus]
+        rows = self._within_builds(rows, starts)
+        kept = [row for row in map(tuple, rows.tolist()) if self._variant(row) not in starts]
+        kept = [row for row in kept if self._gpus(row) <= self._space.gpus]
         kept = [row for row in kept if self._member.allows(self._variant(row).models[0])]
         return np.array(kept, np.intp).reshape(-1, len(settings))
+
+    def _within_builds(self, rows: Indices, starts: dict[Variant, Start]) -> Indices:
+        """Returns the rows without the settings that their builds lack, and without builds whose answers are refused."""
+        settings = self._member.overlays
+        if not settings[0].chooses_build:
+            return rows
+        for number, label in enumerate(settings[0].labels):
+            for place, setting in enumerate(settings):
+                if not setting.is_for(label):
+                    rows[rows[:, 0] == number, place] = len(setting.labels)
+            plain = starts.get(first_looks.of_build(self._space, label))
+            if plain and number and not all(self._goal.admits_outputs(one.figures) for one in plain.working.values()):
+                rows = rows[rows[:, 0] != number]
+        return np.unique(rows, axis=0)
 
     def _chance(self, starts: dict[Variant, Start], slots: int | None, at: Indices) -> Array:
         """Returns the chance that each row starts, and that its outputs are allowed."""

@@ -15,6 +15,7 @@ from tritune.common.metrics import (
     METRICS,
     OUTPUT_TAGS,
     PER_GPU,
+    RATES,
     THROUGHPUT,
     TOKEN_THROUGHPUT,
     TOKENS_PER_GPU,
@@ -30,7 +31,7 @@ from tritune.coordinator.search.surrogate.gaussian_process import GaussianProces
 Curve = Callable[[Array], Array]  # From the running requests to a figure's logarithm, for each world and combination.
 
 _WORLDS = 48
-_RATES = (THROUGHPUT, TOKEN_THROUGHPUT, GOODPUT, TOKENS_PER_GPU, PER_GPU)
+_RATES = (*RATES, GOODPUT, PER_GPU)
 _KNEES = 2.0 ** np.arange(0, 11)  # The running requests at which a request takes twice as long as alone.
 _GPU_POWER, _GPU_ROOM = 0.7, 1.3  # Speed and room grow by about these powers of the GPUs.
 _FURTHEST = 8  # Times the most requests that were seen running.
@@ -115,7 +116,7 @@ class _Worlds:
         A rate follows from the time of a request, so its curve is only the factor to its unit.
         """
         if tag in _RATES:
-            of_rate = TOKEN_THROUGHPUT if tag in (TOKEN_THROUGHPUT, TOKENS_PER_GPU) else THROUGHPUT
+            of_rate = TOKEN_THROUGHPUT if tag == TOKENS_PER_GPU else tag if tag in RATES else THROUGHPUT
             figures = self._tried[0].readings[0].figures
             unit = math.log(figures.get(of_rate, 1) / figures[THROUGHPUT])
             log_gpus = self._gpus if tag in (TOKENS_PER_GPU, PER_GPU) else np.zeros_like(self._gpus)

@@ -7,6 +7,7 @@ from tritune.common.points import Point, Variant
 from tritune.coordinator.ranking.history import History
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search import first_loads
+from tritune.coordinator.search.engine_model import first_looks
 from tritune.coordinator.search.engine_model.next_start import NextStart
 from tritune.coordinator.search.engine_model.starts import Start, starts_in
 from tritune.coordinator.search.expectation import as_expected
@@ -40,7 +41,7 @@ class EngineSampler(Sampler):
         unfinished = {
             variant: point
             for variant, start in starts.items()
-            if not start.is_waiting and (point := self._next_load(history, start))
+            if not start.is_waiting and (point := self._next_load(history, start, starts))
         }
         if running in unfinished:
             return [unfinished[running]]
@@ -50,7 +51,9 @@ class EngineSampler(Sampler):
         is_quiet = not (history.pending or history.outputs.running)  # Or another slot may have one of them running.
         if unfinished and is_quiet:
             return [next(iter(unfinished.values()))]
-        variant = self.next_start.choose(starts, busy) if len(starts) < self._most_variants else None
+        if len(starts) >= self._most_variants:
+            return []
+        variant = first_looks.next_one(self.problem, starts, busy) or self.next_start.choose(starts, busy)
         return [point] if variant and (point := self._first_point(history, variant, best)) else []
 
     def expected(self, history: History) -> int:
@@ -73,9 +76,10 @@ class EngineSampler(Sampler):
             load = leader.load * ours / theirs
         return next(iter(self.space.points(variant, [[self._entry.nearest(load)]])), None)
 
-    def _next_load(self, history: History, start: Start) -> Point | None:
+    def _next_load(self, history: History, start: Start, starts: dict[Variant, Start]) -> Point | None:
         if self._entry.loads_written:  # Those are all measured on each variant.
             return None
         sightings = [Sighting.of(self._timings, *pair) for pair in start.readings.items()]
         lightest = first_loads.lightest(self.problem, first_loads.lone_reading(self.problem, history))
-        return LoadFinder(self._timings, sightings, lightest).next_point(_CLOSELY)
+        point = LoadFinder(self._timings, sightings, lightest).next_point(_CLOSELY)
+        return point or first_looks.load_to_compare_at(self.space, start, starts)

@@ -4,12 +4,37 @@ import functools
 import math
 import re
 
+from tritune.common.engines import EMBEDDINGS, RERANK
 from tritune.coordinator.traffic.log_times import as_number
 from tritune.coordinator.traffic.row_fields import Field, is_from_a_line, words_of
 
 PROMPT, INPUT_LENGTH, OUTPUT_LENGTH, CAP = "prompt", "input_length", "output_length", "cap"
-PROMPT_NAMES = ("messages", "prompt", "textinput", "text", "inputs")  # Of two in one row, the earlier is the prompt.
+ANSWER, SESSION, HASH_IDS, FIELDS = "answer", "session", "hash_ids", "fields"
 BODIES = ("body", "requestbody", "request", "payload", "inputs")
+CHATS = ("messages", "conversations", "conversation", "turns")
+TOKEN_IDS = ("prompttokenids", "inputids", "inputtokenids", "promptids", "tokenids", "tokens")
+SYSTEM_NAMES = ("system", "systemprompt", "systemmessage")
+DOCUMENT_NAMES = ("documents", "texts", "passages")
+# What a data set has under these is text, though it may look like JSON.
+TEXT_NAMES = ("instruction", "question", "input", "query", "context", "output", "response", "completion", "answer")
+
+# Of two in one row, the earlier is the prompt. In a log, the names of data sets may mean anything.
+_IN_LOGS = ("messages", "prompt", "textinput", "text", "inputs", *TOKEN_IDS)
+_IN_FILES = (*CHATS, "prompt", "instruction", "question", *_IN_LOGS[2:], "input", "query")
+_OF_ENDPOINTS = {
+    EMBEDDINGS: ("input", "inputs", "texts", "sentences", "prompt", "text", "sentence", *TOKEN_IDS),
+    RERANK: ("query", "question"),
+}
+_AT_ANY_DEPTH = ("messages", "prompt", "textinput", *TOKEN_IDS[:-1])  # The other names are common words.
+_SESSIONS = re.compile("x?(?:session|conversation|chat|thread)id|session")
+# The fields of OpenAI's API, and those that engines add to it.
+_FIELDS = re.compile(
+    "model|tools|functions|tool_choice|parallel_tool_calls|function_call|response_format|structured_outputs|json_schema"
+    "|guided_(?:json|regex|grammar|choice)|temperature|top_[pkn]|min_p|(?:presence|frequency|repetition)_penalty"
+    "|logit_bias|reasoning_effort|chat_template_kwargs|lora|lora_path|cache_salt|dimensions|encoding_format"
+)
+_FIELDS_OF_A_REQUEST = ("stop", "seed", "grammar", "suffix", "logprobs", "top_logprobs")  # A log has other uses.
+_OURS = ("stream", "stream_options", "ignore_eos", "min_tokens", "extra_body", "store", "n", "best_of")
 
 _SIZE = "(?:tokens?|toks|len|length|tokens?(?:count|len|length|num)|seq(?:uence)?len(?:gth)?)"
 _BEFORE = "(?:usage)?(?:n|num|total|expected|actual)?"
@@ -42,7 +67,6 @@ _UNREAD_PROMPTS = re.compile(
     "(?:system|user)?(?:prompt|message|input|instruction|question|query|content|context|document|passage|text)s?"
     "(?:text)?|system|conversations?|turns|history|chat|dialog(?:ue)?|article|suffix"
 )
-_TOKEN_IDS = re.compile("(?:input|prompt|prompttoken|token|inputtoken)ids|tokens")
 _MEDIA = re.compile("(?:input)?(?:image|audio|video)s?(?:url|path|data|file)?s?|multimodaldata")
 _TOOLS = ("tools", "functions")
 _GRAMMARS = re.compile("responseformat|guided(?:json|regex|grammar|choice)|structuredoutputs|grammar|jsonschema")
@@ -84,10 +108,38 @@ def _part_of(steps: tuple[str, ...]) -> str:
     for part, pattern in _LENGTH_NAMES.items():
         if pattern.fullmatch(steps[-1]) or pattern.fullmatch("".join(steps[-2:])):  # Also as in tokens.prompt.
             return part
-    if steps[-1] not in PROMPT_NAMES or any(map(_ANSWERS.fullmatch, steps[:-1])):
-        return ""
-    is_common_word = steps[-1] in ("text", "inputs")
-    return PROMPT if not is_common_word or len(steps) == 1 or steps[-2] in BODIES else ""
+    return SESSION if _SESSIONS.fullmatch(steps[-1]) else HASH_IDS if steps[-1] == "hashids" else ""
+
+
+def prompt_names(endpoint: str, is_log: bool) -> tuple[str, ...]:
+    """Returns the names under which to look for a prompt, the best first."""
+    return _OF_ENDPOINTS.get(endpoint, _IN_LOGS if is_log else _IN_FILES)
+
+
+def is_prompt(field: Field, names: tuple[str, ...]) -> bool:
+    if field.name not in names or any(map(_ANSWERS.fullmatch, field.steps[:-1])):
+        return False
+    if field.name in (*TOKEN_IDS, *CHATS[1:]) and not isinstance(field.value, list):  # Then it is a count or an id.
+        return False
+    return field.name in _AT_ANY_DEPTH or len(field.steps) == 1 or field.steps[-2] in BODIES
+
+
+def is_known(column: Field) -> bool:
+    """Returns whether a table's column is named as a prompt or a length is."""
+    names = {*_IN_FILES, *(name for own in _OF_ENDPOINTS.values() for name in own)}
+    return column.name in names or part_of(column) in _LENGTH_NAMES
+
+
+def is_list_of_requests(key: str) -> bool:
+    """Returns whether the only key of a JSON file may just wrap its requests."""
+    return key.lower() in ("data", "prompts", "requests", "rows", "questions", "instances", "examples")
+
+
+def api_name(field: Field, is_in_request: bool, is_in_body: bool) -> str:
+    """Returns the name under which a field is sent on, or nothing. In a request's own body, any field is."""
+    name = field.key[-1] if is_in_body else re.sub(r"[\s-]+", "_", field.key[-1].strip().lower())
+    is_sent = is_in_body or _FIELDS.fullmatch(name) or (is_in_request and name in _FIELDS_OF_A_REQUEST)
+    return name if is_sent and name not in _OURS and part_of(field) not in _LENGTH_NAMES else ""
 
 
 def is_answer(field: Field) -> bool:
@@ -135,29 +187,22 @@ def most_explained(field: Field, input_length: int, output_length: int) -> float
 def tells_of_work(field: Field) -> bool:
     """Returns whether a field is text, other than an error's, with a count of tokens or a prompt in it."""
     is_text = isinstance(field.value, str) and not (words_of(field.path) & _OF_AN_ERROR or is_answer(field))
-    return is_text and not part_of(field) and bool(_WORK_IN_TEXT.search(field.value))
+    return is_text and not (part_of(field) or is_prompt(field, _IN_LOGS)) and bool(_WORK_IN_TEXT.search(field.value))
 
 
-def uncounted_input(field: Field) -> str:
-    """Names input in a field that cannot be sent, but for which made-up words can stand once its length is known."""
-    if field.name in _TOOLS and field.value:
-        return "definitions of tools"
-    is_list = isinstance(field.value, list) and bool(field.value) and not field.has_parts
-    is_of_input = _TOKEN_IDS.fullmatch(field.name) or (
-        is_list and field.name == "input" and type(field.value[0]) is int
-    )
-    return "token ids" if is_list and is_of_input and not is_answer(field) else ""
+def is_tools(field: Field) -> bool:
+    return field.name in _TOOLS and bool(field.value)
 
 
 def other_work(field: Field) -> str:
-    """Names work that a field asks of the server, and that no prompt of text can stand for."""
+    """Names work that a field asks of the server, where that field is not sent and no text can stand for it."""
     value = field.value
     if not value or is_answer(field):
         return ""
     if _MEDIA.fullmatch(field.name) and isinstance(value, str | list | dict) and _is_of_the_request(field):
-        return "images, sound or video"
+        return "images, sound or video outside a message's content"
     if _GRAMMARS.fullmatch(field.name) and isinstance(value, dict | list) and value != {"type": "text"}:
-        return "a format for the answer"
+        return "a format for the answer, apart from the prompt"
     is_several = field.name in _SEVERAL_ANSWERS and (as_number(value) or 0) > 1
     if is_several and (field.name != "n" or _is_of_the_request(field) or is_from_a_line(field)):
         return "a number of answers"

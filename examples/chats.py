@@ -1,0 +1,64 @@
+"""Makes up the chats of a library's help desk. All share a system prompt, and each has two to four turns."""
+
+import json
+import random
+from pathlib import Path
+
+_RULES = (
+    "You are the assistant at the help desk of the Harbour Street Library. Answer in a friendly way, in two or three "
+    "sentences. The library opens at nine and closes at six, and it is shut on Sundays. A member may borrow eight "
+    "books for three weeks, and renew each of them twice. A late book costs ten cents a day. Study rooms are on the "
+    "second floor, and can be booked for two hours. Children's story time is on Saturday morning. If you do not know "
+    "an answer, say so, and send the visitor to the front desk."
+)
+_TOPICS = (
+    "volcanoes", "sailing", "the Roman empire", "bread baking", "chess", "honey bees", "jazz", "old maps",
+    "the moon", "knitting", "whales", "bridges", "gardening", "ancient Egypt", "photography", "the weather",
+)  # fmt: skip
+_PEOPLE = ("my daughter", "my class", "my father", "a friend", "my book club", "a new colleague")
+_OPENING = (
+    "I am looking for a book about {topic} for {person}. Where should I start?",
+    "A short introduction to {topic} is a good start, as it explains the main ideas with many pictures. The front desk "
+    "can show you the shelf, and {person} may borrow up to eight books.",
+)
+_FOLLOWING = (
+    (
+        "How long may I keep it?",
+        "You may keep the book about {topic} for three weeks. If that is not enough for {person}, you can renew it "
+        "twice, and a late book costs ten cents a day.",
+    ),
+    (
+        "Tell me one interesting fact about {topic}.",
+        "People have written about {topic} for hundreds of years, and they still find out new things every year. A "
+        "good book will give you many more facts than I can.",
+    ),
+    (
+        "Is there a quiet place where I can read it with {person}?",
+        "Yes, there are study rooms on the second floor. You can book one for two hours, on any day but Sunday, "
+        "between nine and six.",
+    ),
+    (
+        "Please write a short note to {person} about the book.",
+        "Hello! I have found a book about {topic} at the Harbour Street Library, and I think that you will like it. We "
+        "can keep it for three weeks, so take your time.",
+    ),
+)
+
+
+def conversations(count: int) -> list[list[dict[str, str]]]:
+    """Returns up to 96 different chats."""
+    chance, chats = random.Random(0), []
+    for topic, person in chance.sample([(topic, person) for topic in _TOPICS for person in _PEOPLE], count):
+        messages = [{"role": "system", "content": _RULES}]
+        for turn in (_OPENING, *chance.sample(_FOLLOWING, chance.randint(1, 3))):
+            texts = (text.format(topic=topic, person=person) for text in turn)
+            messages += [
+                {"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=True)
+            ]
+        chats.append(messages)
+    return chats
+
+
+def write(path: Path, count: int = 48) -> Path:
+    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations(count)))
+    return path
