@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 _RULES = (
-    "You are the assistant at the help desk of the Harbour Street Library. Answer in a friendly way, in two or three "
+    "You are the assistant at the help desk of the Harbour Street Library. Answer in a friendly way, in one or two "
     "sentences. The library opens at nine and closes at six, and it is shut on Sundays. A member may borrow eight "
     "books for three weeks, and renew each of them twice. A late book costs ten cents a day. Study rooms are on the "
     "second floor, and can be booked for two hours. Children's story time is on Saturday morning. If you do not know "
@@ -18,30 +18,13 @@ _TOPICS = (
 _PEOPLE = ("my daughter", "my class", "my father", "a friend", "my book club", "a new colleague")
 _OPENING = (
     "I am looking for a book about {topic} for {person}. Where should I start?",
-    "A short introduction to {topic} is a good start, as it explains the main ideas with many pictures. The front desk "
-    "can show you the shelf, and {person} may borrow up to eight books.",
+    "A short introduction to {topic} is a good start. The front desk can show you the shelf.",
 )
 _FOLLOWING = (
-    (
-        "How long may I keep it?",
-        "You may keep the book about {topic} for three weeks. If that is not enough for {person}, you can renew it "
-        "twice, and a late book costs ten cents a day.",
-    ),
-    (
-        "Tell me one interesting fact about {topic}.",
-        "People have written about {topic} for hundreds of years, and they still find out new things every year. A "
-        "good book will give you many more facts than I can.",
-    ),
-    (
-        "Is there a quiet place where I can read it with {person}?",
-        "Yes, there are study rooms on the second floor. You can book one for two hours, on any day but Sunday, "
-        "between nine and six.",
-    ),
-    (
-        "Please write a short note to {person} about the book.",
-        "Hello! I have found a book about {topic} at the Harbour Street Library, and I think that you will like it. We "
-        "can keep it for three weeks, so take your time.",
-    ),
+    ("How long may I keep it?", "You may keep the book about {topic} for three weeks, and renew it twice."),
+    ("Tell me one fact about {topic}.", "People have written about {topic} for hundreds of years, and still do."),
+    ("Is there a quiet place to read it with {person}?", "Yes, there are study rooms on the second floor."),
+    ("Please write a note to {person} about it.", "Hello! I have found a book about {topic} that you will like."),
 )
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from examples import llama_cpp
+from examples import chats, llama_cpp
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parent / "out"
@@ -114,8 +114,13 @@ def prepare_triton(example: str) -> list[str | Path]:
 
 
 def prepare_llama_cpp() -> list[str | Path]:
+    OUT.mkdir(exist_ok=True)
+    chats.write(OUT / "chats.jsonl")
     try:
-        return ["--command", llama_cpp.server(), "--model-path", llama_cpp.model()]
+        for precision in ("f16", "q8_0"):
+            (link := OUT / f"smollm2-{precision}.gguf").unlink(missing_ok=True)
+            link.symlink_to(llama_cpp.model(precision=precision))
+        return ["--command", llama_cpp.server()]
     except Exception as error:
         sys.exit(f"error: cannot fetch llama.cpp from conda-forge, or its model from Hugging Face: {error}")
 

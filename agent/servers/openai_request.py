@@ -84,7 +84,7 @@ class Api(Struct, frozen=True):
         endpoint = self.endpoint_for(request)
         if endpoint == CHAT:
             return {"messages": request.messages}
-        prompt = request.token_ids if request.token_ids and self.takes_ids else request.text
+        prompt = list(request.token_ids) if request.token_ids and self.takes_ids else request.text
         if endpoint == RERANK:
             return {"query": prompt, self.documents_field: request.texts}
         if endpoint == EMBEDDINGS:

@@ -13,6 +13,7 @@ from tritune.common.errors import InputError
 from tritune.coordinator import words
 from tritune.coordinator.config.nodes import quoted
 from tritune.coordinator.engines import parallelism
+from tritune.coordinator.engines.engine import Engine
 from tritune.coordinator.engines.registry import ENGINES
 from tritune.coordinator.engines.servers import discovery, weights
 from tritune.coordinator.engines.servers.command_line import ON_A_HUB
@@ -48,7 +49,7 @@ _FOR_POOLING = """\
 class _Fit:
     """Holds how one engine is kept within the memory."""
 
-    engine: str
+    engine: ServerEngine
     flags: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     tune: dict[str, list[str]] = field(default_factory=dict)  # The values that are left of a searched flag.
@@ -110,9 +111,9 @@ def _from_the_hub(name: str, terminal: Terminal) -> Weights:
         return Weights()
 
 
-def _fit(engine: object, model: Weights, memory: Memory, name: str) -> _Fit:
+def _fit(engine: Engine, model: Weights, memory: Memory, name: str) -> _Fit:
     assert isinstance(engine, ServerEngine)
-    fit, space = _Fit(engine.name), engine.program.space
+    fit, space = _Fit(engine), engine.program.space
     if not (model.size_bytes and model.cache_bytes_per_token) or model.endpoint in POOLING:
         return fit
 
@@ -125,12 +126,9 @@ def _fit(engine: object, model: Weights, memory: Memory, name: str) -> _Fit:
         fit.tune |= {flag: kept} if kept and len(kept) < len(space[flag]) else {}
 
     sharing = next(filter(parallelism.is_parallelism, space), "") if memory.gpus else ""
-    counts = (
-        [int(one) for one in space[sharing] if int(one) <= memory.gpus and not model.heads % int(one)]
-        if sharing
-        else []
-    )
-    fitting = [gpus for gpus in counts or [memory.gpus] if tokens(gpus) >= min(_SHORTEST_CONTEXT, model.context)]
+    counts = [count for count in map(int, space[sharing]) if not model.heads % count] if sharing else [memory.gpus]
+    enough = [gpus for gpus in counts if tokens(gpus) >= min(_SHORTEST_CONTEXT, model.context)]
+    fitting = [gpus for gpus in enough if gpus <= memory.gpus]
     if not fitting and engine.takes_one_gpu:
         raise InputError(
             f"{name} has {model.size_bytes / 1e9:.1f} GB of weights, which do not fit this host's "
@@ -139,7 +137,7 @@ def _fit(engine: object, model: Weights, memory: Memory, name: str) -> _Fit:
     if not fitting:  # llama.cpp and Ollama leave some layers to the CPU, and choose the context by themselves.
         return fit
     if sharing:
-        narrow(sharing, list(map(str, fitting)))
+        narrow(sharing, list(map(str, enough)))
         fit.flags += [engine.program.flag_of(sharing), str(fitting[0])] if fitting[0] > 1 else []
     context = min(model.context, tokens(fitting[0]) // _CONTEXT_STEP * _CONTEXT_STEP)
     if context < model.context and engine.context_setting.isupper():
@@ -160,9 +158,13 @@ def _section(given: Path, model: Weights, fits: list[_Fit]) -> Iterator[str]:
         yield f"endpoint: {model.endpoint}"
     if variables := {name: value for one in fits for name, value in one.variables.items()}:
         yield f"triton_server_environment: {json.dumps(variables)}"
-    tune = [f"flag:{flag}: [{', '.join(values)}]" for one in fits for flag, values in one.tune.items()]
+    narrowed: dict[str, list[str]] = {}
+    for one in fits:  # Engines know each other's names for some flags, and those must stand only once.
+        known = set(map(one.engine.program.name_of, narrowed))
+        narrowed |= {flag: values for flag, values in one.tune.items() if flag not in known}
+    tune = [f"flag:{flag}: [{', '.join(values)}]" for flag, values in narrowed.items()]
     if fits[1:]:
-        builds = (f"  {one.engine}: {{{', '.join(_keys_of(one))}}}" for one in fits)
+        builds = (f"  {one.engine.name}: {{{', '.join(_keys_of(one))}}}" for one in fits)
         tune = ["build:  # The engines to compare. The first is the default.", *builds, *tune]
     else:
         yield from _keys_of(fits[0])
@@ -170,4 +172,4 @@ def _section(given: Path, model: Weights, fits: list[_Fit]) -> Iterator[str]:
 
 
 def _keys_of(fit: _Fit) -> list[str]:
-    return [f"engine: {fit.engine}", *([f"command: {json.dumps(fit.flags)}"] if fit.flags else [])]
+    return [f"engine: {fit.engine.name}", *([f"command: {json.dumps(fit.flags)}"] if fit.flags else [])]

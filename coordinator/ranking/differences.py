@@ -42,7 +42,7 @@ class Difference(Struct, frozen=True):
     numbers: tuple[int, ...]  # Of the requests.
     distances: tuple[float, ...]  # For each, from 0 to 1: the relative error, or 1 for other ids or text.
     disagreeing: tuple[int, ...] = ()  # The requests with another top class, other ids or other text.
-    cosine: float = 1.0  # The least.
+    cosine: float | None = 1.0  # The least. Texts and rankings have none: they only agree or do not.
     error: float = 0.0  # The largest.
     faults: tuple[str, ...] = ()
     is_exact: bool = False
@@ -51,7 +51,6 @@ class Difference(Struct, frozen=True):
     is_scored: bool = False  # It was compared by log-probabilities.
     ruined: tuple[int, ...] = ()  # Those of the disagreeing that no rounding explains.
     by_chance: int = _IN_A_BURST_BY_CHANCE  # The answers that may disagree. 0.2.0 always allowed this many.
-    is_ranking: bool = False
 
     @property
     def disagreeing_share(self) -> float:
@@ -118,6 +117,7 @@ def _compare_texts(judge: Judge, pairs: Sequence[tuple[Answer, Answer]], is_burs
             tuple(number for number, _ in judged),
             tuple(float(bool(verdict)) for verdict in verdicts),
             tuple(sorted({number for number, verdict in judged if verdict})),
+            cosine=None,
             faults=(ERROR,) if any(ours.error for _, ours in pairs) else (),
             is_exact=True,
             is_generated=True,
@@ -150,9 +150,9 @@ def _compare_rankings(pairs: Sequence[tuple[Answer, Answer]]) -> Difference:
         tuple(ours.number for _, ours in pairs),
         tuple(float(not one) for one in agreeing),
         tuple(sorted({ours.number for (_, ours), one in zip(pairs, agreeing, strict=True) if not one})),
+        cosine=None,
         faults=(ERROR,) if any(ours.error for _, ours in pairs) else (),
         is_exact=True,
-        is_ranking=True,
     )
 
 

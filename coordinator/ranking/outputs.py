@@ -227,10 +227,11 @@ def figures_of(differences: Sequence[Difference]) -> dict[str, float]:
     numbers = {number for one in differences for number in one.numbers}
     disagreeing = {number for one in differences for number in one.disagreeing}
     agreement = {OUTPUT_AGREEMENT: 1 - len(disagreeing) / max(1, len(numbers))}
-    if any(one.is_generated or one.is_ranking for one in differences):  # These have no distance but agreeing or not.
+    cosines = [one.cosine for one in differences if one.cosine is not None]
+    if len(cosines) < len(differences):
         return agreement
     return {
-        OUTPUT_COSINE: min((one.cosine for one in differences), default=1.0),
+        OUTPUT_COSINE: min(cosines, default=1.0),
         OUTPUT_ERROR: max((one.error for one in differences), default=0.0),
         **agreement,
     }

@@ -10,14 +10,16 @@ from tritune.agent.load.driver import Driver
 from tritune.agent.load.engine_work import EngineWork
 from tritune.agent.load.errors import RequestFailed
 from tritune.agent.load.generator import Clients, RunKind
+from tritune.agent.load.prompt_source import PromptSource
 from tritune.agent.load.traits import ModelTraits
 from tritune.common.client_limit import sign_of_limit
 from tritune.common.outcome import MODEL_ERROR, Failure
+from tritune.common.prompts import PromptFile
 from tritune.common.trial import Arrivals, Bar, Load, Prompts, Purpose, Settings
 
 CLIENTS = Load("m", concurrency=2)
 NEW_SIZE = {"met_new_batch_size": True}
-ENGINE = {"kind": EngineWork, "own": {"launcher": None, "api": None, "prompts": Prompts()}}
+ENGINE = {"kind": EngineWork, "own": {"launcher": None, "api": None, "source": PromptSource(Prompts(), PromptFile())}}
 
 
 def at_rate(rate, model="m"):

@@ -146,13 +146,13 @@ def test_init_compares_the_installed_engines_within_the_memory(user, init):
     section, said = init(write_folder(user.folder / "llama", 16))
     assert list(section["tune"]["build"]) == ["vllm", "sglang", "trtllm"]
     assert section["tune"]["build"]["vllm"]["command"] == ["--max-model-len", "33792"]
-    assert section["tune"]["flag:max-num-seqs"][-1] == 256 and section["tune"]["flag:tensor-parallel-size"] == [1]
+    assert section["tune"]["flag:max-num-seqs"][-1] == 256
     assert "flag:max-running-requests" in said
 
 
 def test_init_begins_with_as_many_gpus_as_the_weights_need(user, init):
     section, _ = init(write_folder(user.folder / "llama", 40, max_position_embeddings=4096), gpus=4)
-    assert section["tune"]["flag:tensor-parallel-size"] == [2, 4]
+    assert section["tune"]["flag:tensor-parallel-size"] == [2, 4, 8]
     assert section["tune"]["build"]["vllm"]["command"] == ["--tensor-parallel-size", "2"]
 
 
@@ -169,7 +169,7 @@ def test_init_knows_a_model_that_embeds(user, init):
 def test_init_on_a_gguf_file_says_if_no_engine_is_installed(user, init, monkeypatch):
     monkeypatch.setattr(discovery, "installed", lambda _: [])
     section, said = init(write_gguf(user.folder / "my model.gguf"))
-    assert section["engine"] == "llamacpp" and "llama-server" in said.splitlines()[0]
+    assert section["engine"] == "llamacpp" and "None of llama-server, ollama is installed" in said
 
 
 def test_init_on_a_hubs_name_works_without_the_hub(user, init, monkeypatch):

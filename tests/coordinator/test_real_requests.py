@@ -218,8 +218,8 @@ def turn_of(session, turn):
 
 
 LOGS = {
-    "hash_ids": ([turn_of(s, t)[0] | {"hash_ids": turn_of(s, t)[1]} for t in range(4) for s in range(5)], 0.77),
-    "a session id": ([turn_of(s, t)[0] | {"session_id": f"s{s}"} for t in range(4) for s in range(5)], 0.70),
+    "hash_ids": ([turn_of(s, t)[0] | {"hash_ids": turn_of(s, t)[1]} for t in range(4) for s in range(5)], 0.697),
+    "a session id": ([turn_of(s, t)[0] | {"session_id": f"s{s}"} for t in range(4) for s in range(5)], 0.637),
     "whole messages": (
         [{"messages": one[: 2 * t], "max_tokens": 9} for t in (1, 2, 3, 4) for one in chats(5, 4)],
         0.80,

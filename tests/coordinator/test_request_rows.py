@@ -134,7 +134,7 @@ REFUSED = {
     "report": {"prompt": QUESTION, "report": SYSTEM},
     "usage.in": {"usage": {"in": 2000}, "max_tokens": 20},
     "answer_tokens": {"prompt": QUESTION, "answer_tokens": 300},
-    "data.0.prompt' and 'data.1.prompt": {"data": [{"prompt": "One"}, {"prompt": "Two"}]},
+    "jobs.0.prompt' and 'jobs.1.prompt": {"jobs": [{"prompt": "One"}, {"prompt": "Two"}]},
     "body": {"body": '{"prompt": "Where is', "max_tokens": 20},
     "input_length' is '1.200": {"input_length": "1.200"},
     "input_length' is '12 tokens": {"input_length": "12 tokens"},

@@ -1,5 +1,6 @@
 """Whole sweeps of real requests: conversations, logs, builds, the quality gate, speculation and pooling endpoints."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -51,7 +52,7 @@ def test_conversations_hit_the_cache_as_they_do_when_sent_directly(user, load):
     for one in engines.journal(user.folder, "body"):
         if one["body"]["messages"][1:] and one["body"]["max_tokens"] > 1:
             by_visit[one["body"]["messages"][1]["content"]].append(one)
-    following = [pair for own in by_visit.values() for pair in zip(own, own[1:], strict=False)]
+    following = [pair for own in by_visit.values() for pair in itertools.pairwise(own)]
     assert len(following) > 30 and "prefix_cache" not in warned(user)
     for one, later in following:
         assert later["body"]["messages"][:-2] == one["body"]["messages"] and later["began"] > one["began"] + 0.1

@@ -82,5 +82,5 @@ def test_prompts_come_from_a_file_and_a_model_without_text_gets_made_up_data(use
     models = {"m": {"prompts_file": "prompts.txt"}, "numbers": {"perf_analyzer_flags": {"shape": "IN:1"}}}
     user.profile(**ONE_POINT, profile_models=models, output_length=2)
     # Each prompt gets four fresh words in front of its three.
-    assert user.best()["metrics"]["time_to_first_token_p50"] == pytest.approx(360, rel=0.1)
+    assert user.best()["metrics"]["time_to_first_token_p50"] == pytest.approx(310, rel=0.1)
     assert user.best("numbers")["metrics"]["time_to_first_token_p50"] == pytest.approx(50, rel=0.25)

@@ -132,11 +132,11 @@ class Engine:
 
     def cached(self, model, words):
         blocks, state = [], hash(model)
-        for start in range(0, len(words) - BLOCK, BLOCK):
+        for start in range(0, len(words) - BLOCK + 1, BLOCK):
             blocks.append(state := hash((state, *words[start : start + BLOCK])))
         hits = BLOCK * sum(one in self.cache for one in blocks)
         self.cache.update(blocks if self.given.caches else ())
-        return hits
+        return min(hits, len(words) - 1)
 
     async def generate(self, request):
         body, began = await request.json(), time.monotonic()

@@ -169,7 +169,8 @@ class OpenAiClients(LoadGenerator[EngineWork]):
         """Adds what the workers know besides the times, and makes the next run go on where this one ended."""
         every = [one for report in reports for one in report.requests]
         counted = [one for one in every if one.counts]
-        worked = [one for one in counted if not one.reply.error]
+        answered = set(run.timeline.answered.tolist() if run.timeline else ())  # A lead-in is not among them.
+        worked = [one for one in counted if one.reply.ended in answered]
         rows = RowsSent(self.work.trial.draw, self._next, len(counted)) if self.work.file_rows else None
         self._next += len(every)
         is_pooling = self.work.api.endpoint in POOLING

@@ -120,7 +120,9 @@ class RowReader:
         if not found:
             return None
         best = min(found, key=lambda one: (names.index(one.name) if part == PROMPT else 0, len(one.steps)))
-        rivals = (one for one in found if one is not best and one.steps == best.steps and one.value != best.value)
+        rivals = (
+            one for one in found if not one.is_within(best) and one.steps == best.steps and one.value != best.value
+        )
         if other := next(rivals, None):
             mend = f"Give each request a row{self._place.or_name(part)}."
             raise self._place.error(f"both '{best.path}' and '{other.path}' hold a {part}. {mend}")
