@@ -11,5 +11,5 @@ conversations_file: out/chats.jsonl
 constraints:
   time_to_first_token_avg: {max: 3000}
   inter_token_latency_avg: {max: 400}
-run_config_search_max_concurrency: 8
-max_starts: 6
+concurrency: [1, 4]
+max_starts: 5

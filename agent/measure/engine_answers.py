@@ -18,7 +18,7 @@ from tritune.agent.servers.openai_client import Reply
 from tritune.agent.servers.openai_request import Api, Request
 from tritune.common.answers import Answer, Answers, Generation, OutputRequest, OutputTensor
 from tritune.common.engines import CHAT, EMBEDDINGS, POOLING, RERANK
-from tritune.common.prompts import count_tokens, has_format, texts_of
+from tritune.common.prompts import count_tokens, has_format, texts_of, tools_text
 
 Send = Callable[[Request, dict[str, Any]], Awaitable[Reply]]  # Sends a request with that body, and keeps the answer's.
 
@@ -95,7 +95,7 @@ class AnswerCollector:
         return dataclasses.replace(request, messages=Request.of(text).messages)
 
     def _bodies(self, request: Request, is_held: bool) -> list[dict[str, Any]]:
-        """Returns the ways to ask, the best first. llama.cpp streams no log-probabilities where there are tools."""
+        """Returns the ways to ask, the best first. Engines leave log-probabilities out of a stream with tools."""
         body = self._api.body(request, holds_length=is_held)
         if self._api.endpoint in POOLING:
             return [{name: value for name, value in body.items() if name not in ("top_n", "top_k")}]
@@ -104,7 +104,7 @@ class AnswerCollector:
         if self._api.endpoint_for(request) == CHAT:
             scored |= {"logprobs": True, "top_logprobs": scored_answer.CANDIDATES}
         whole = {name: value for name, value in scored.items() if not name.startswith("stream")}
-        return [scored, whole, plain]
+        return [whole, scored, plain] if tools_text(request.fields) else [scored, whole, plain]
 
     def _output(self, request: Request, body: bytes) -> OutputTensor:
         if self._api.endpoint == EMBEDDINGS:

@@ -53,11 +53,13 @@ def read(body: bytes, prompt: str) -> Generation:
     choices = [answer.choices[0] for answer in answers if answer.choices]
     if not choices:
         raise ValueError("it has no choices")
-    text = "".join(token_stream.text_of(one.message or one.delta, one.text) for one in choices)
-    places = [place for one in choices if one.logprobs for place in _places(one.logprobs)]
+    texts = [token_stream.text_of(one.message or one.delta, one.text) for one in choices]
+    text, places = "".join(texts), list[_Place]()
+    for choice, own in zip(choices, texts, strict=True):  # llama.cpp streams an accepted draft without any scores.
+        places += list(_places(choice.logprobs or _Scores())) or ([_Place(own, None, [])] if own else [])
     rivals = [rival for number, place in enumerate(places) for rival in _rivals(number, place)]
     # Some servers score only a part of an answer, or only the tokens that they chose.
-    if 2 * sum(len(place.token) for place in places) < len(text) or not any(one.candidates[1:] for one in places):
+    if not any(one.candidates[1:] for one in places) or 2 * sum(len(one.token) for one in places) < len(text):
         return Generation(prompt, text)
     logprobs = (place.logprob or 0.0 for place in places)
     unscored = (number for number, place in enumerate(places) if place.logprob is None or not place.candidates[1:])

@@ -52,43 +52,71 @@ class Judge:
 
     def _gap_at_parting(self, theirs: Generation, ours: Generation) -> float:
         """Returns by how much a side preferred its own token where the two first differ."""
-        unreadable_ties = {
-            one.place
-            for own in (theirs, ours)
-            for one in own.rivals
-            if one.token == own.tokens[one.place] and one.gap <= _NEAR_TIE
-        }
-        for place, (their_token, our_token) in enumerate(
-            itertools.zip_longest(theirs.tokens, ours.tokens, fillvalue=END_TOKEN)
-        ):
-            if place in unreadable_ties:  # Two parts of characters that read alike: they may have parted here.
+        sides = _Side(theirs), _Side(ours)
+        while step := _common_step(*sides):
+            if any(side.may_have_parted_unseen() for side in sides):
                 return 0.0
-            if their_token != our_token:
-                break
-        else:
-            return 0.0  # The model wrote the same, and only the server's layout of it differs.
-        if _would_end(theirs, place) and _would_end(ours, place):  # Engines go on past the end in their own ways.
+            for side in sides:
+                side.advance(step[0])
+        # The model wrote the same, and only the layout differs. Or engines go on past the end in their own ways.
+        if all(side.is_over for side in sides) or all(side.would_end() for side in sides):
             return 0.0
-        gaps = [gap for gap in (_gap(theirs, place, our_token), _gap(ours, place, their_token)) if gap is not None]
+        gaps = [gap for gap in (sides[0].gap_to(sides[1]), sides[1].gap_to(sides[0])) if gap is not None]
         # What steers the choice does so on both sides, and drops out of the mean.
         return (fmean if self._is_steered else max)(gaps) if gaps else math.inf
 
 
-def _gap(generation: Generation, place: int, other: str) -> float | None:
-    """Returns by how much an answer's token at a place was likelier than another, or None if that is not known."""
-    if place >= len(generation.tokens) or place in generation.unscored:
-        return None
-    rivals = [one for one in generation.rivals if one.place == place]
-    if gaps := [one.gap for one in rivals if one.token == other]:
-        return min(gaps)
-    is_flat = sum(one.gap <= _NEAR_TIE for one in rivals) >= _RIVALS_LISTED
-    return None if is_flat else math.inf
+class _Side:
+    """Walks through an answer. A token without scores may be several, so it can be passed in parts."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._tokens, self._unscored = generation.tokens, set(generation.unscored)
+        self._rivals = {place: list(own) for place, own in itertools.groupby(generation.rivals, lambda one: one.place)}
+        self._place = self._passed = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self._place >= len(self._tokens)
+
+    @property
+    def is_scored(self) -> bool:
+        return not (self.is_over or self._place in self._unscored)
+
+    @property
+    def token(self) -> str:
+        return END_TOKEN if self.is_over else self._tokens[self._place][self._passed :]
+
+    def may_begin_with(self, token: str) -> bool:
+        return token == self.token or (bool(token) and not self.is_scored and self.token.startswith(token))
+
+    def advance(self, token: str) -> None:
+        is_whole = token == self.token
+        self._place, self._passed = self._place + is_whole, 0 if is_whole else self._passed + len(token)
+
+    def may_have_parted_unseen(self) -> bool:
+        """Returns whether a near tie is between tokens that read alike, as the parts of characters may."""
+        return any(one.token == self.token and one.gap <= _NEAR_TIE for one in self._rivals.get(self._place, ()))
+
+    def would_end(self) -> bool:
+        """Returns whether the end was the likeliest token here."""
+        is_passed_over = any(one.token == END_TOKEN and one.gap < 0 for one in self._rivals.get(self._place, ()))
+        return is_passed_over or self.token == END_TOKEN
+
+    def gap_to(self, other: "_Side") -> float | None:
+        """Returns by how much its token was likelier than the other side's, or None if that is not known."""
+        if not self.is_scored:
+            return None
+        rivals = self._rivals.get(self._place, ())
+        if gaps := [one.gap for one in rivals if other.may_begin_with(one.token)]:
+            return min(gaps)
+        is_flat = sum(one.gap <= _NEAR_TIE for one in rivals) >= _RIVALS_LISTED
+        return None if is_flat else math.inf
 
 
-def _would_end(generation: Generation, place: int) -> bool:
-    """Returns whether the end was the likeliest token at a place, of an answer that has one there."""
-    is_passed_over = any(one.place == place and one.token == END_TOKEN and one.gap < 0 for one in generation.rivals)
-    return is_passed_over or generation.tokens[place : place + 1] == (END_TOKEN,)
+def _common_step(one: _Side, other: _Side) -> list[str]:
+    """Returns the token with which both go on, if there is one."""
+    pairs = () if one.is_over and other.is_over else ((one, other), (other, one))
+    return [side.token for side, opposite in pairs if opposite.may_begin_with(side.token)]
 
 
 def _pieces(generation: Generation) -> list[str]:

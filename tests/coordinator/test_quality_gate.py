@@ -97,6 +97,20 @@ def test_what_counts_is_how_sure_the_model_was_where_answers_part(theirs, ours, 
     assert Judge([theirs]).verdict(theirs, ours) == verdict
 
 
+def test_drafts_that_are_streamed_without_scores_do_not_put_the_answers_out_of_step():
+    sure = [[(word, -0.01), (" x", -5)] for word in (" the", " Roman", " Empire")]
+    theirs = generation([START, *sure, [(" sounds", -0.6), (" is", -0.7)]])
+    entry = {"token": "Yes", "logprob": -0.1, "top_logprobs": [{"token": one, "logprob": p} for one, p in START]}
+
+    def streamed(*texts):
+        chunks = [{"delta": {"content": "Yes"}, "logprobs": {"content": [entry]}}]
+        chunks += [{"delta": {"content": text}} for text in texts]
+        return scored_answer.read(b"".join(chat_engine.event({"choices": [one]}) for one in chunks), "")
+
+    assert Judge([theirs]).verdict(theirs, streamed(" the", " Roman Empire is old")) == Verdict.AS_GOOD
+    assert Judge([theirs]).verdict(theirs, streamed(" the Roman Republic is old")) == Verdict.RUINED
+
+
 @pytest.mark.parametrize(
     ("scores", "agrees"),
     [

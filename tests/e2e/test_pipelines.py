@@ -81,6 +81,6 @@ def test_prompts_come_from_a_file_and_a_model_without_text_gets_made_up_data(use
     (user.folder / "prompts.txt").write_text("one two three\r\n\r\nfour five six\r\n")
     models = {"m": {"prompts_file": "prompts.txt"}, "numbers": {"perf_analyzer_flags": {"shape": "IN:1"}}}
     user.profile(**ONE_POINT, profile_models=models, output_length=2)
-    # Each prompt gets four fresh words in front of its three.
+    # Each prompt gets a marker of three words in front of its own three.
     assert user.best()["metrics"]["time_to_first_token_p50"] == pytest.approx(310, rel=0.1)
     assert user.best("numbers")["metrics"]["time_to_first_token_p50"] == pytest.approx(50, rel=0.25)

@@ -14,6 +14,7 @@ from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.analysis.settings import labels_of
 
 _MOST_LOADS_NAMED = 5
+_CLEAR_GAIN = 0.1  # Short measurements of one config differ by nearly this much.
 _OFTEN = 0.25  # Of the checked answers.
 
 
@@ -29,7 +30,9 @@ class Speculation:
 
     @property
     def pays_up_to(self) -> float | None:
-        """Returns the load above which it never gained: 0 if it gained nowhere, and None if it did at the heaviest."""
+        """Returns the load above which it never gained: 0 without a clear gain, and None if it did at the heaviest."""
+        if max(gain for _, gain in self.gains) < _CLEAR_GAIN:
+            return 0.0
         if self.gains[-1][1] > 0:
             return None
         for (heavier, loss), (lighter, gain) in itertools.pairwise(reversed(self.gains)):
@@ -45,7 +48,7 @@ class Speculation:
         elif limit:
             verdict = f"stops paying above about {words.load_in_words([last.at(limit if last.request_rate else round(limit))])}"
         else:
-            verdict = "does not pay at any load that was compared"
+            verdict = "gives no clear gain at any load that was compared"
         accepted = "" if self.accepted is None else f" {self.accepted:.0%} of its drafted tokens were accepted."
         return (
             f"Speculative decoding ({self.label}) {verdict}. In {result.variants[self.variant].name} it changed the "
