@@ -11,29 +11,23 @@ aiperf    A real llama-server, measured at once by tritune and by AIPerf, which 
 import argparse
 import asyncio
 import gc
-import json
-import signal
-import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 from statistics import fmean
 
+import aiperf_peer
 import harness
 import tritune
 from examples import llama_cpp
 from tests.support import engines
 from tritune.agent.servers.openai_client import OpenAiClient, Reply
 from tritune.agent.servers.openai_request import Api, Request
-from tritune.common.about import cache_dir
-from tritune.coordinator.checkpoint import contents
 
 Figures = tuple[float, ...]
 TAGS = ("time_to_first_token_avg", "inter_token_latency_avg", "output_token_throughput", "input_sequence_length")
 PROMPT, ANSWER, HOLD_S = 128, 17, 100
-_SETTING_OUT_S = 2.0  # From the start of one of tritune's readings to its first request that counts.
 LENGTHS = {"input_length": PROMPT, "output_length": ANSWER}
 
 
@@ -112,57 +106,27 @@ def chunks(_: Path) -> None:
         asyncio.run(read(url))
 
 
-def aiperf_command(url: str, folder: Path) -> list[str | Path]:
-    home = cache_dir() / "aiperf"
-    if not (home / "bin/aiperf").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([home / "bin/pip", "install", "--quiet", "aiperf"], check=True)
-    command = [home / "bin/aiperf", "profile", "--model=m", f"--tokenizer={llama_cpp.SMOLLM}", f"--url={url}"]
-    command += ["--endpoint-type=chat", "--streaming", "--concurrency=1", "--num-dataset-entries=2000"]
-    command += [f"--isl={PROMPT}", f"--osl={ANSWER}", "--extra-inputs=ignore_eos:true", "--use-server-token-count"]
-    # With answers of one length, one client could stay just behind the other, and wait for each of its prompts.
-    command += ["--osl-stddev=2"]
-    command += ["--benchmark-duration=900", "--header=Connection:close", "--ui-type=none"]
-    return [*command, f"--artifact-dir={folder}", "--no-server-metrics", "--no-gpu-telemetry"]
-
-
-def is_busy(url: str) -> bool:
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/slots") as response:
-        return any(slot["is_processing"] for slot in json.load(response))
-
-
-def theirs(folder: Path, checkpoint: Path) -> Figures:
-    """Returns the means of AIPerf's figures for its requests in the times that tritune's answer counts."""
-    counted = (one for one in contents.read(checkpoint, print).measurements.values() if one.repeat)
-    spans = [(one.time - one.outcome.seconds + _SETTING_OUT_S, one.outcome.loads[0].seconds) for one in counted]
-    rows = [
-        {name: metric["value"] for name, metric in record["metrics"].items()}
-        for record in map(json.loads, (folder / "profile_export.jsonl").read_text().splitlines())
-        if any(0 < record["metadata"]["request_start_ns"] / 1e9 - began < seconds - 1 for began, seconds in spans)
-    ]
+def theirs(folder: Path) -> Figures:
+    rows, _ = aiperf_peer.counted(folder)
     names = ("time_to_first_token", "inter_token_latency", "request_latency", "input_sequence_length")
     first_ms, between_ms, request_ms, prompt = (fmean(row[name] for row in rows) for name in names)
     return first_ms, between_ms, 1000 * fmean(row["output_sequence_length"] for row in rows) / request_ms, prompt
 
 
 def aiperf(folder: Path) -> None:
-    """A shared host's speed changes by a fifth within minutes. So both tools run at once, each with one client."""
+    """Both tools send to one server, each with one client."""
     command = [llama_cpp.server(), "--model", llama_cpp.model(4), "--port", "{port}", "--threads", "1"]
+    flags = ["--model=m", "--concurrency=1", "--num-dataset-entries=2000", f"--isl={PROMPT}", f"--osl={ANSWER}"]
+    # With answers of one length, one client could stay just behind the other, and wait for each of its prompts.
+    flags += ["--osl-stddev=2", "--extra-inputs=ignore_eos:true"]
     for slots in (1, 2):
         (own := folder / str(slots)).mkdir()
         with (
             engines.running([*command, "--parallel", slots]) as url,
-            subprocess.Popen(
-                aiperf_command(url, own / "aiperf"), cwd=own, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            ) as peer,
+            aiperf_peer.running(url, own, flags, engines.is_llama_cpp_busy),
         ):
-            while peer.poll() is None and not is_busy(url):
-                time.sleep(0.5)
             found = ours(own, url, 1, min_duration=HOLD_S)
-            if peer.poll() is not None:
-                sys.exit("error: AIPerf ended before tritune did.")
-            peer.send_signal(signal.SIGINT)  # It then writes what it has.
-        show(f"llama.cpp with {slots} slots", found, theirs(own / "aiperf", own / "checkpoints"))
+        show(f"llama.cpp with {slots} slots", found, theirs(own))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ sys.path.append(str(ROOT))  # For the test models and the examples.
 from tests.support import models  # noqa: E402
 from tests.support.triton import own_triton  # noqa: E402
 from tritune.agent.host import toolchain  # noqa: E402
+from tritune.common.about import cache_dir  # noqa: E402
 
 TRITUNE = [sys.executable, "-m", "tritune.coordinator"]
 _POINT_COLUMNS = ("Instance Group", "Max Batch Size", "Concurrency")
@@ -41,6 +42,15 @@ def timed(command: Sequence[Any], folder: Path, environment: dict[str, str] | No
     if status:
         sys.exit(f"{command[0]} failed:\n{(folder / 'log.txt').read_text()[-3000:]}")
     return time.monotonic() - started
+
+
+def peer_program(name: str) -> Path:
+    """Returns the command of another tool, which is installed into a virtual environment of its own."""
+    home = cache_dir() / name
+    if not (home / "bin" / name).exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([home / "bin/pip", "install", "--quiet", name], check=True)
+    return home / "bin" / name
 
 
 def long_run(

@@ -14,7 +14,7 @@ _MOST_OF_A_SORT = 4  # Of different system prompts, sets of tools or models. The
 
 
 def covering(source: PromptSource, count: int) -> list[int]:
-    """Returns the numbers of different requests among the first `count`, so that any start of them covers most kinds."""
+    """Returns the numbers of different requests among the first `count`. Any start of them covers most kinds."""
     spread = list({_identity(source, one): one for one in row_order(count, 0, 0, count).tolist()}.values())
     extremes = (source.likely_size, source.output_length, lambda number: _depth(source, number))
     kinds = [sorted(spread, key=size, reverse=True) for size in extremes]

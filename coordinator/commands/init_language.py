@@ -1,4 +1,4 @@
-"""`tritune init` for a language model: a first config file for the engines that are installed and the memory there is."""
+"""`tritune init` for a language model: a first config file for this host's engines and memory."""
 
 import json
 import os
@@ -132,7 +132,7 @@ def _fit(engine: Engine, model: Weights, memory: Memory, name: str) -> _Fit:
     if not fitting and engine.takes_one_gpu:
         raise InputError(
             f"{name} has {model.size_bytes / 1e9:.1f} GB of weights, which do not fit this host's "
-            f"{max(1, memory.gpus) * memory.each_bytes / 1e9:.1f} GB. Take a quantized one, or run this on a larger host."
+            f"{max(1, memory.gpus) * memory.each_bytes / 1e9:.1f} GB. Take a quantized one, or a larger host."
         )
     if not fitting:  # llama.cpp and Ollama leave some layers to the CPU, and choose the context by themselves.
         return fit

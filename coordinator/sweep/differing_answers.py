@@ -1,4 +1,4 @@
-"""Shows a few answers that differ from the default's, side by side. They are users' data, so they are kept on request."""
+"""Shows a few answers that differ from the default's, side by side. They are users' data, and kept only on request."""
 
 import itertools
 import json

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import urllib.request
 
 import psutil
 import pytest
@@ -28,11 +27,6 @@ def section(model, **more):
     return {"engine": "ollama", "command": [llama_cpp.ollama()], "model_path": model} | more
 
 
-def ask(url, path, body=None):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    return json.load(opener.open(url + path, body and json.dumps(body).encode()))
-
-
 def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
@@ -50,7 +44,7 @@ def test_a_file_is_tuned_and_the_script_serves_the_winner(user, home):
     variables = user.environment | {"TMPDIR": str(temporary), "OLLAMA_NUM_PARALLEL": "7"}
     with engines.running([script, "--port", "{port}"], variables, f"/v1/models/{name}") as url:
         body = {"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}
-        assert ask(url, "/v1/chat/completions", body)["usage"]["completion_tokens"] == 3
+        assert engines.ask(url, "/v1/chat/completions", body)["usage"]["completion_tokens"] == 3
         (server,) = (one for one in psutil.Process().children(recursive=True) if one.cmdline()[1:] == ["serve"])
         assert server.environ()["OLLAMA_NUM_PARALLEL"] == str(best["settings"]["env:OLLAMA_NUM_PARALLEL"])
         assert {one.laddr.ip for one in server.net_connections() if one.status == "LISTEN"} == {"127.0.0.1"}
@@ -77,7 +71,7 @@ def test_a_name_is_served_from_the_users_store_beside_their_running_ollama(user,
         assert user.best()["metrics"]["output_token_throughput"] > 0
         output = sweep(user, section("other"), status=2, **QUICK)
         assert count_errors(output) == 1 and "no model 'other:latest'. It has tiny:latest" in output
-        assert files_in(home / ".ollama/models") == before and not ask(url, "/api/ps")["models"]
+        assert files_in(home / ".ollama/models") == before and not engines.ask(url, "/api/ps")["models"]
 
 
 def test_a_prompt_that_is_cut_short_is_no_result(user, home):

@@ -1,9 +1,7 @@
 """SmolLM2-135M under a real vLLM on the CPU. It needs a quiet machine, and about a quarter of an hour."""
 
-import json
 import os
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
@@ -64,9 +62,8 @@ def test_the_time_to_first_token_is_what_the_server_itself_counts(user):
 
 
 def ask(url, question):
-    body = json.dumps({"messages": [{"role": "user", "content": question}], "max_tokens": 12, "temperature": 0})
-    request = urllib.request.Request(f"{url}/v1/chat/completions", body.encode(), {"Content-Type": "application/json"})
-    answer = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+    body = {"messages": [{"role": "user", "content": question}], "max_tokens": 12, "temperature": 0}
+    answer = engines.ask(url, "/v1/chat/completions", body)
     return answer["choices"][0]["message"]["content"]
 
 

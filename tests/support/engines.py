@@ -13,6 +13,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).with_name("sleeping_engine.py")
 COMMAND = [sys.executable, str(SOURCE), "--port", "{port}"]
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A proxy cannot reach loopback.
 
 
 def environment(folder, **knobs):
@@ -55,9 +56,22 @@ def running(command, variables=None, ready_path="/health"):
             server.terminate()
 
 
+def ask(url, path, body=None):
+    """Returns a server's answer in JSON. With a body, the request is a POST."""
+    request = urllib.request.Request(
+        url + path, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with DIRECT.open(request) as response:
+        return json.load(response)
+
+
+def is_llama_cpp_busy(url):
+    return any(slot["is_processing"] for slot in ask(url, "/slots"))
+
+
 def _is_ready(url):
     try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).close()
+        DIRECT.open(url).close()
     except (urllib.error.URLError, ConnectionError):
         return False
     return True

@@ -1,13 +1,14 @@
 """Runs the output check between two language models, as a sweep does, with no sweep around it."""
 
 import asyncio
+import functools
 import json
 import random
 
 from tests.support import chat_engine
 from tritune.agent.load.prompt_source import PromptSource
 from tritune.agent.measure.engine_answers import AnswerCollector
-from tritune.agent.servers.openai_client import Reply
+from tritune.agent.servers.openai_client import OpenAiClient, Reply
 from tritune.agent.servers.openai_request import Api
 from tritune.agent.servers.token_stream import Generated
 from tritune.common.points import ModelVariant, Variant
@@ -43,6 +44,17 @@ def simulated(file, *flags):
 
     source = PromptSource(Prompts(input_length=500, output_length=60), file)
     return lambda wanted: asyncio.run(AnswerCollector(source, Api("", ""), send, 4).collect(wanted))
+
+
+def served(file, url):
+    """Returns a function that has the server at that address answer an `OutputRequest`."""
+    source, api = PromptSource(Prompts(input_length=128, output_length=32), file), Api(f"{url}/v1", "")
+
+    async def collect(wanted):
+        async with OpenAiClient("") as client:
+            return await AnswerCollector(source, api, functools.partial(client.generate, api), 4).collect(wanted)
+
+    return lambda wanted: asyncio.run(collect(wanted))
 
 
 class Gate:

@@ -8,13 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections import namedtuple
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from examples.llama_cpp import SMOLLM
+from tests.support.engines import DIRECT
 from tritune.common.about import cache_dir
 
 VERSION, TORCH = "0.32.0", "2.13.0"
@@ -72,7 +72,7 @@ def bench(url, environment, requests, input_length, output_length):
         command += ["--save-result", "--save-detailed", f"--result-filename={folder}/result.json"]
         records = []
         with subprocess.Popen(command, env=environment, cwd=folder) as child:
-            while child.poll() is None and not _is_busy(url):
+            while child.poll() is None and not is_busy(url):
                 time.sleep(0.2)
             yield records
         result = json.loads(Path(folder, "result.json").read_text())
@@ -86,10 +86,10 @@ def first_tokens(url):
     return _metric(url, "time_to_first_token_seconds_sum"), _metric(url, "time_to_first_token_seconds_count")
 
 
-def _is_busy(url):
+def is_busy(url):
     return _metric(url, "num_requests_running") > 0
 
 
 def _metric(url, name):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/metrics") as response:
+    with DIRECT.open(f"{url}/metrics") as response:
         return float(re.search(rf"^vllm:{name}\S* (\S+)", response.read().decode(), re.MULTILINE)[1])

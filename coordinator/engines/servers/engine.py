@@ -204,9 +204,7 @@ class ServerEngine(Engine):
             return tuned
         automatic = tune.read_settings(self._automatic(model, server, commands, self.names_in(tuned)), paths)
         if self.draft_model(model) and not any(one.is_speculation for one in automatic):
-            warn(
-                "'draft_model' has no effect here: speculation is searched only on real prompts, and if no flag sets it."
-            )
+            warn("'draft_model' has no effect: speculation is searched only on real prompts, and if no flag sets it.")
         return [*(structs.replace(one, is_automatic=True) for one in automatic), *tuned]
 
     def member(self, name: str, server: Server, settings: Sequence[Setting]) -> Member:

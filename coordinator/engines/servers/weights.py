@@ -95,7 +95,7 @@ def read(path: Path) -> Weights:
 
 
 def parts_of(path: Path) -> list[Path]:
-    """Returns a GGUF file with its further parts. A model may be split into numbered files, of which the first is named."""
+    """Returns a GGUF file with its further parts. A split model is named by the first of its numbered files."""
     stem, is_split, _ = path.name.partition("-00001-of-")
     return [one for one in path.parent.iterdir() if one == path or (is_split and one.name.startswith(f"{stem}-0"))]
 

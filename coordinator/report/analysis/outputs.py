@@ -157,7 +157,7 @@ def sentence(ranking: Ranking) -> str:
     if finding.is_scored:
         return (
             f"The winner's answers to {words.plural(finding.requests, 'request')} were compared at their full length. "
-            "One is as good as the default's if it is the same, or parts from it where two tokens were nearly as likely."
+            "One counts as good if it is the default's, or parts from that where two tokens were nearly as likely."
         )
     how = "in batches" if finding.was_batched else "at once"
     if ranking.history.outputs.has_own_settings(variant):

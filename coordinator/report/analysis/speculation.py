@@ -46,7 +46,8 @@ class Speculation:
         if (limit := self.pays_up_to) is None:
             verdict = f"still pays at the heaviest load that was compared, {words.load_in_words([last])}"
         elif limit:
-            verdict = f"stops paying above about {words.load_in_words([last.at(limit if last.request_rate else round(limit))])}"
+            turning = last.at(limit if last.request_rate else round(limit))
+            verdict = f"stops paying above about {words.load_in_words([turning])}"
         else:
             verdict = "gives no clear gain at any load that was compared"
         accepted = "" if self.accepted is None else f" {self.accepted:.0%} of its drafted tokens were accepted."

@@ -16,7 +16,7 @@ _NOTABLE_HITS = 0.1  # Of the input, beyond the shared prefix. A chat template's
 _TEMPLATE_TOKENS = 32
 _DEVIATIONS = {
     WORDS_FOR_IDS: "The server takes no token ids at /v1/completions, so it got a made-up word for each. The lengths "
-    "and what the prompts share are yours, and the text is not. Give the prompts as text to have them sent as they are.",
+    "and what the prompts share are yours, and the text is not. Prompts that are text are sent as they are.",
     OTHER_MODEL: "The server has no model of the name that the requests give, so all went to the model that it serves. "
     "If they are meant for an adapter, have the server load it under that name.",
     UNLISTED_MODELS: "The requests name several models. The server takes them, but does not list them all, so it may "

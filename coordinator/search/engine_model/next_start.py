@@ -98,7 +98,7 @@ class NextStart:
         return np.array(kept, np.intp).reshape(-1, len(settings))
 
     def _within_builds(self, rows: Indices, starts: dict[Variant, Start]) -> Indices:
-        """Returns the rows without the settings that their builds lack, and without builds whose answers are refused."""
+        """Returns the rows without settings that their builds lack, and without builds whose answers are refused."""
         settings = self._member.overlays
         if not settings[0].chooses_build:
             return rows
