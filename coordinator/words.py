@@ -209,7 +209,13 @@ def describe_figures(
     figures: Figures, overloaded: bool = False, intervals: Sequence[Mapping[str, Interval]] = ()
 ) -> str:
     def one(own: Mapping[str, float], ends: Mapping[str, Interval]) -> str:
-        names = {THROUGHPUT: "", P99: "p99 ", TOKEN_THROUGHPUT: "", TEXT_THROUGHPUT: "", FIRST_TOKEN: "first token "}
+        names = {
+            THROUGHPUT: "",
+            P99: "p99 ",
+            TOKEN_THROUGHPUT: "",
+            TEXT_THROUGHPUT: "",
+            FIRST_TOKEN: "p99 first token ",
+        }
         return ", ".join(name + amount(tag, own[tag], ends.get(tag)) for tag, name in names.items() if tag in own)
 
     parts = (one(own, intervals[index] if intervals else {}) for index, own in enumerate(figures) if own)

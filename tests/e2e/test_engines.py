@@ -1,7 +1,6 @@
 """Language-model servers: a sleeping one with known timings, stand-ins for vLLM and SGLang, and a real llama.cpp."""
 
 import json
-import urllib.request
 
 import pytest
 
@@ -209,6 +208,5 @@ def test_llama_cpp_is_tuned_on_two_agents(user):
     assert figures["output_sequence_length"] == 13 and 64 < figures["input_sequence_length"] < 110
     assert figures["prefix_cache_hit_rate"] < 0.4 and "llama.cpp" in user.summary_pdf()[0]
     with engines.running([user.folder / "best_model_command/m.sh", "--port", "{port}"]) as url:
-        body = json.dumps({"prompt": "Hello", "max_tokens": 3, "ignore_eos": True}).encode()
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        assert json.load(opener.open(f"{url}/v1/completions", body))["usage"]["completion_tokens"] == 3
+        body = {"prompt": "Hello", "max_tokens": 3, "ignore_eos": True}
+        assert engines.ask(url, "/v1/completions", body)["usage"]["completion_tokens"] == 3
