@@ -20,6 +20,7 @@ class OutputRequest(Struct, frozen=True):
     seconds: float = 0.0
     again_s: float = 0.0  # For about this long, those that were answered alone are sent again.
     may_vary: bool = True  # Whether more requests may be derived from an input file that has too few.
+    at_once: int = 0  # On an engine: how many of `together` are under way at a time.
 
 
 class Rival(Struct, frozen=True, gc=False):

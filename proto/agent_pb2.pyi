@@ -1026,11 +1026,13 @@ class OutputRequest(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     AGAIN_S_FIELD_NUMBER: _builtins.int
     MAY_VARY_FIELD_NUMBER: _builtins.int
+    AT_ONCE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     fewest: _builtins.int
     seconds: _builtins.float
     again_s: _builtins.float
     may_vary: _builtins.bool
+    at_once: _builtins.int
     @_builtins.property
     def alone(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1045,10 +1047,11 @@ class OutputRequest(_message.Message):
         seconds: _builtins.float = ...,
         again_s: _builtins.float = ...,
         may_vary: _builtins.bool = ...,
+        at_once: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["again_s", b"again_s", "alone", b"alone", "fewest", b"fewest", "may_vary", b"may_vary", "model", b"model", "seconds", b"seconds", "together", b"together"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["again_s", b"again_s", "alone", b"alone", "at_once", b"at_once", "fewest", b"fewest", "may_vary", b"may_vary", "model", b"model", "seconds", b"seconds", "together", b"together"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

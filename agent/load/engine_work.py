@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from functools import cached_property
 from tritune.agent.load import pacing
 from tritune.agent.load.pacing import Capacity
 from tritune.agent.load.prompt_source import PromptSource
-from tritune.agent.load.sessions import Visit
+from tritune.agent.load.sessions import Sessions, Visit
 from tritune.agent.load.work import Work
 from tritune.agent.servers.openai_request import Api
 from tritune.agent.servers.openai_server import OpenAiLauncher
@@ -19,6 +20,7 @@ from tritune.common.trial import Prompts, Purpose
 _READING_S, _REPEAT_S = 1.0, 2.5
 _FEWEST, _FEWEST_VARIED = 3, 24  # Requests that count, and those where their lengths vary.
 _SAME_LENGTH = 1.2  # Lengths within this factor are alike.
+_FEWEST_SESSIONS = 8  # That a reading must meet.
 _TIMES_IN_A_REPEAT = 2
 _LATENCIES_TO_SETTLE, _LATENCIES_IN_A_SPAN = 1.5, 4  # Of an open loop.
 _PRIMED_AT_ONCE = 4
@@ -34,7 +36,7 @@ class EngineWork(Work):
     capacity: Capacity = Capacity(instances=1, batch_limit=1, in_sequence=False)  # An engine tells of no batches.
     first_s: float = 0.0
     gets_warm_up: bool = False  # An engine warms itself up as it starts.
-    takes_one_run: bool = True  # A run goes on until it has enough requests, and those end in waves.
+    takes_runs_as_they_come: bool = True  # A run goes on until it has enough requests, and those end in waves.
 
     @property
     def prompts(self) -> Prompts:
@@ -59,6 +61,17 @@ class EngineWork(Work):
         each = (list(map(size, range(len(rows)))) for size in sizes if rows)
         has_spread = bool(self.prompts.input_stddev or self.prompts.output_stddev)
         return has_spread or any(max(own) > _SAME_LENGTH * min(own) for own in each)
+
+    @cached_property
+    def sessions(self) -> Sessions:
+        return Sessions(self.source.file, self.trial.draw)
+
+    @property
+    def runs_in_a_reading(self) -> int:
+        """A few clients in long sessions would meet only those few. Each further run joins others."""
+        clients, size = max(1, self.load.concurrency), self.sessions.usual_size
+        meets_enough = clients + _FEWEST_VARIED / size >= _FEWEST_SESSIONS
+        return 1 if meets_enough or self.purpose is Purpose.CONTROL else math.ceil(_FEWEST_SESSIONS / clients)
 
     @property
     def fewest_requests(self) -> int:

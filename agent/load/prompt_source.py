@@ -13,7 +13,7 @@ from statistics import NormalDist
 import msgspec
 
 from tritune.agent.servers.openai_request import Request
-from tritune.common.engines import CHAT, RERANK
+from tritune.common.engines import CHAT, EMBEDDINGS, RERANK
 from tritune.common.prompts import ASSISTANT, SYSTEM_ROLES, Message, PromptFile, PromptRow, parts_of
 from tritune.common.trial import Prompts
 
@@ -81,7 +81,10 @@ class PromptSource:
             messages += self.row(turn).messages
         messages = self._with_made_up_words(messages, row, number, marker)
         prefix = len(self._prefix) + said
-        return Request(messages, length, fields, ids, row.texts, row.tokens + prefix, row.shared_tokens + prefix)
+        texts = row.texts
+        if self._endpoint == EMBEDDINGS:  # Each is a prompt of its own.
+            texts = tuple(" ".join([*(_WORDS[digit] for digit in _digits(marker)), text]) for text in texts)
+        return Request(messages, length, fields, ids, texts, row.tokens + prefix, row.shared_tokens + prefix)
 
     def likely_size(self, number: int) -> float:
         """Returns about how many tokens a request's prompt has, without making it."""

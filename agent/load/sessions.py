@@ -4,7 +4,10 @@ A run lasts only seconds. If it began every conversation at its top, it would se
 joins sessions in their middle, as a look at a real server would, and the cache is first given what it would hold there.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from tritune.common.prompts import NO_ROW, PromptFile
@@ -18,23 +21,38 @@ class Visit(NamedTuple):
     marker: int
 
 
-def has_sessions(file: PromptFile) -> bool:
-    return any(row.next_row != NO_ROW for row in file.rows)
+class Sessions:
+    """Chooses the requests with which visits begin, so that even a few of them stand for the whole file."""
+
+    def __init__(self, file: PromptFile, draw: int) -> None:
+        rows, self._draw = file.rows, draw
+        following = {row.next_row for row in rows}
+        self._tops = [number for number in range(len(rows)) if number not in following]
+        sizes = {number: len(own) for top in self._tops for own in [list(_from(file, top))] for number in own}
+        self.usual_size = fmean(sizes.values()) if rows else 1.0  # Of the session that a request is in.
+        self._by_kind = sorted(sizes, key=lambda number: (sizes[number], rows[number].tokens))
+        self._offset, self._joins = random.Random(draw).random(), itertools.count()
+
+    def openings(self, first: int, joined: int, count: int) -> list[int]:
+        """Returns the requests with which `count` visits begin, from the place `first` in the draw's order on.
+
+        So many are `joined` at any of their requests, which takes long sessions more often, as real traffic does.
+        """
+        if not self._tops:
+            return list(range(first, first + count))
+        later = [self._tops[place] for place in row_order(len(self._tops), self._draw, first, count)]
+        return [*(self._join() for _ in range(joined if self.usual_size > 1 else 0)), *later][:count]
+
+    def _join(self) -> int:
+        """Each falls into the middle of the widest gap between those before it, as reversed binary digits do."""
+        share = int(f"{next(self._joins):032b}"[::-1], 2) / 2**32
+        return self._by_kind[int((self._offset + share) % 1 * len(self._by_kind))]
 
 
-def openings(file: PromptFile, draw: int, first: int, joined: int, count: int) -> list[int]:
-    """Returns the requests with which `count` visits begin, from the place `first` in a draw's order on.
-
-    So many are `joined` at any of their requests, which takes long sessions more often, as a moment of traffic does.
-    """
-    if not file.rows:
-        return list(range(first, first + count))
-    if not has_sessions(file):
-        return list(row_order(len(file.rows), draw, first, count).tolist())
-    following = {row.next_row for row in file.rows}
-    tops = [number for number in range(len(file.rows)) if number not in following]
-    later = (tops[place] for place in row_order(len(tops), draw, first, count))
-    return [*row_order(len(file.rows), draw, first, joined).tolist(), *later][:count]
+def _from(file: PromptFile, number: int) -> Iterator[int]:
+    while number != NO_ROW:
+        yield number
+        number = file.rows[number].next_row
 
 
 def of_a_replay(numbers: Sequence[int], marker: int) -> list[Visit]:

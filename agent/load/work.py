@@ -32,7 +32,7 @@ class Work:
     gpu_lag_s: Callable[[], float]  # The shortest run whose GPU samples are its own. It is learnt as they come.
     file_rows: int = 0  # 0 for made-up input.
     gets_warm_up: bool = True
-    takes_one_run: bool = False  # The first run that gives figures is the reading, whatever they are.
+    takes_runs_as_they_come: bool = False  # The first runs that give figures are the reading, whatever they are.
     is_as_reported: bool = False  # The user has set how the generator measures, so its figures stand as they are.
 
     @cached_property
@@ -46,6 +46,11 @@ class Work:
     @property
     def is_evidence(self) -> bool:
         return self.purpose in (Purpose.REPEAT, Purpose.HOLD)
+
+    @property
+    def runs_in_a_reading(self) -> int:
+        """Returns how many runs a reading has, if it `takes_runs_as_they_come`."""
+        return 1
 
     @property
     def effort(self) -> float:

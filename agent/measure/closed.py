@@ -68,8 +68,9 @@ class ClosedLoop:
                 span_s *= 3
                 continue
             last, self._latency_s = run, run.usual_latency_s
-            if work.takes_one_run:
-                break
+            if work.takes_runs_as_they_come:
+                order = Clients(RunKind.READING, span_s, self._latency_s)
+                return [run, *filter(None, [await self._run(order) for _ in range(work.runs_in_a_reading - 1)])]
             if self._warming.ended_early(run):
                 await self._warm_up_again()
             elif not runs and self._cannot_win(run):

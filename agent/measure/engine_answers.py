@@ -32,16 +32,16 @@ _SHOWN_CHARACTERS = 200
 class AnswerCollector:
     """A number below `MOST_CHECKED` is a request's place in the covering order. That much higher, it is held."""
 
-    def __init__(self, source: PromptSource, api: Api, send: Send, clients: int) -> None:
+    def __init__(self, source: PromptSource, api: Api, send: Send) -> None:
         self._source, self._api, self._send = source, api, send
-        self._at_once = max(_FEWEST_AT_ONCE, clients)
+        self._at_once = _FEWEST_AT_ONCE
         order = check_order.covering(source, len(source.file.rows) or _MADE_UP_IN_SIGHT)
         self._order = order if any(source.row(number).has_prompt for number in order) else order[: len(QUESTIONS)]
         self._seconds: list[float] = []
 
     async def collect(self, wanted: OutputRequest) -> Answers:
         """Every request is sent however long that takes, as a fault may show on only one of them."""
-        is_reference = bool(wanted.seconds)
+        is_reference, self._at_once = bool(wanted.seconds), max(_FEWEST_AT_ONCE, wanted.at_once)
         alone = await self._alone([one for one in wanted.alone if one < len(self._order) or not is_reference])
         early = [answer.number for answer in alone if self._ended_early(answer)] if is_reference else []
         early_share = len(early) / max(1, len(alone))

@@ -121,8 +121,7 @@ class ServedEngine(Served):
         async def send(request: Request, body: dict[str, Any]) -> Reply:
             return await self._send_in_time(trial, requests.api, request, body)
 
-        clients = _only_load(trial).concurrency
-        collector = await asyncio.to_thread(AnswerCollector, requests.source, requests.api, send, clients)
+        collector = await asyncio.to_thread(AnswerCollector, requests.source, requests.api, send)
         return Outcome(answers=(await collector.collect(wanted),))
 
     async def has_stopped_working(self) -> bool:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from tritune.agent.servers import token_stream
+from tritune.agent.servers.token_stream import Delta
 from tritune.common.answers import END_TOKEN, Generation, Rival
 
 CANDIDATES = 5  # For each token. Some servers give no more.
@@ -31,7 +32,7 @@ class _Scores(Struct, gc=False):
 
 
 class _Choice(token_stream.Choice, gc=False):
-    message: token_stream.Delta | None = None
+    message: Delta | None = None
     logprobs: _Scores | None = None
 
 
@@ -60,10 +61,20 @@ def read(body: bytes, prompt: str) -> Generation:
     rivals = [rival for number, place in enumerate(places) for rival in _rivals(number, place)]
     # Some servers score only a part of an answer, or only the tokens that they chose.
     if not any(one.candidates[1:] for one in places) or 2 * sum(len(one.token) for one in places) < len(text):
-        return Generation(prompt, text)
+        return Generation(prompt, _as_delivered(choices))
     logprobs = (place.logprob or 0.0 for place in places)
     unscored = (number for number, place in enumerate(places) if place.logprob is None or not place.candidates[1:])
-    return Generation(prompt, text, tuple(one.token for one in places), tuple(logprobs), tuple(rivals), tuple(unscored))
+    tokens = tuple(one.token for one in places)
+    return Generation(prompt, _as_delivered(choices), tokens, tuple(logprobs), tuple(rivals), tuple(unscored))
+
+
+def _as_delivered(choices: list[_Choice]) -> str:
+    """Returns an answer with its thoughts and its calls of tools marked, as a client tells those from the content."""
+    deltas = [one.message or one.delta or Delta(one.text) for one in choices]
+    thoughts = "".join(one.reasoning_content or one.reasoning or "" for one in deltas)
+    content = "".join(token_stream.text_of(Delta(one.content), None) for one in deltas)
+    calls = "".join(token_stream.text_of(Delta(tool_calls=one.tool_calls), None) for one in deltas)
+    return (f"[thinks] {thoughts} [says] " if thoughts.strip() else "") + content + (calls and f" [calls] {calls}")
 
 
 def _places(scores: _Scores) -> Iterator[_Place]:

@@ -7,6 +7,7 @@ import contextlib
 import glob
 import itertools
 import json
+import modulefinder
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -68,6 +69,16 @@ def in_file(path: Path) -> Iterator[Named]:
     with contextlib.suppress(InputError, OSError):
         if path.suffix.lower() in (".json", ".yaml", ".yml") and path.stat().st_size < _MOST_SETTINGS_BYTES:
             yield from in_section("", nodes.parse(read_text(path, 1), str(path), lambda _: None))
+
+
+def imported_by(script: str) -> list[Path]:
+    """Returns the modules in its own folder that a Python script imports."""
+    finder = modulefinder.ModuleFinder([os.path.dirname(os.path.abspath(script))])
+    with contextlib.suppress(OSError, SyntaxError, ValueError, ImportError):  # Running it will say what is wrong.
+        if script.endswith(".py"):
+            finder.run_script(script)
+    paths = (vars(module)["__file__"] for name, module in finder.modules.items() if name != "__main__")
+    return sorted(map(Path, filter(None, paths)))
 
 
 class NamedFiles:

@@ -77,7 +77,9 @@ class ServerSubject(Subject):
             self.build_hashes[label] = digest(self._weights[label], named.hash_of(_named_by(build)))
         self.trees[self.name] = self._weights[self.default_label]
         if command := self.lead.quality_command:
-            self.evaluation_hash = digest(named.steady(command), named.hash_of(named_files.in_words(command[1:])))
+            modules = [str(one) for word in command for one in named_files.imported_by(word)]
+            hashed = named.hash_of(named_files.in_words([*command[1:], *modules]))
+            self.evaluation_hash = digest(named.steady(command), hashed)
         if self._sends_files and (sent := self._files_to_send()):
             self.beside = Beside(trees=(self.bundle.add_tree(sent),))
 
@@ -98,7 +100,7 @@ class ServerSubject(Subject):
         return {
             f"{os.path.dirname(sent_copy_of(name))}/{path}": source
             for name in names
-            for path, source in _sources_at(Path(name)).items()
+            for path, source in (_sources_at(Path(name)) | _modules_beside(name)).items()
         }
 
     def _own_context(self, server: Server) -> list[object]:
@@ -115,6 +117,12 @@ def _named_by(build: Build) -> list[Named]:
     words = [word for place, word in enumerate(command) if place or "/" in word]  # Or it is on PATH.
     changed = ((str(one.keys[0]).lstrip("-"), one.value) for one in build.changes if isinstance(one.value, str))
     return [*named_files.in_words(words), *variables.items(), *changed]
+
+
+def _modules_beside(script: str) -> dict[str, Source | None]:
+    return {
+        os.path.relpath(one, os.path.dirname(os.path.abspath(script))): one for one in named_files.imported_by(script)
+    }
 
 
 def _sources_at(path: Path | None) -> dict[str, Source | None]:

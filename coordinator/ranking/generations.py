@@ -19,6 +19,7 @@ _RIVALS_LISTED = 4  # Where so many are all in a near tie, a token that is not l
 _WINDOW = 16  # Tokens. An answer's worst stretch of this length is held against the default's worst.
 _FAR_WORSE = 2
 _LEAST_SURPRISE = 1.0  # Any sound text may have a stretch that is this unlikely, in log-probability for each token.
+_MARKUP_LETTERS = 15  # Half of those that a model writes around a call of a tool, and that no client gets.
 _PIECE = re.compile(r"\w+|\S")  # Stands for a token, where the server gave none.
 
 
@@ -47,19 +48,22 @@ class Judge:
         if not (theirs.is_scored and ours.is_scored):
             is_same = only_start and _pieces(theirs)[:_WINDOW] == _pieces(ours)[:_WINDOW]
             return Verdict.AS_GOOD if is_same else Verdict.DIFFERS
-        gap = self._gap_at_parting(theirs, ours)
-        return Verdict.AS_GOOD if gap <= _NEAR_TIE else Verdict.DIFFERS if gap < _SURE else Verdict.RUINED
-
-    def _gap_at_parting(self, theirs: Generation, ours: Generation) -> float:
-        """Returns by how much a side preferred its own token where the two first differ."""
         sides = _Side(theirs), _Side(ours)
-        while step := _common_step(*sides):
-            if any(side.may_have_parted_unseen() for side in sides):
-                return 0.0
-            for side in sides:
-                side.advance(step[0])
-        # The model wrote the same, and only the layout differs. Or engines go on past the end in their own ways.
-        if all(side.is_over for side in sides) or all(side.would_end() for side in sides):
+        common = _pass_what_is_common(*sides)
+        delivered = [_letters(one.answer) for one in (theirs, ours)]
+        # A parser or a detokenizer can spoil what the model wrote well. Engines lay JSON out in their own ways.
+        if all(side.is_over for side in sides):
+            return Verdict.AS_GOOD if sorted(delivered[0]) == sorted(delivered[1]) else Verdict.RUINED
+        written = min(len(_letters(common)), len(delivered[0]))
+        compared = max(0, written // 2 - _MARKUP_LETTERS)
+        is_spoilt = delivered[0][:compared] != delivered[1][:compared]
+        gap = self._gap_at_parting(sides)
+        return Verdict.RUINED if gap >= _SURE else Verdict.DIFFERS if gap > _NEAR_TIE or is_spoilt else Verdict.AS_GOOD
+
+    def _gap_at_parting(self, sides: tuple["_Side", "_Side"]) -> float:
+        """Returns by how much a side preferred its own token where the two first differ."""
+        # Either they parted between tokens that read alike, or engines go on past the end in their own ways.
+        if _common_step(*sides) or all(side.would_end() for side in sides):
             return 0.0
         gaps = [gap for gap in (sides[0].gap_to(sides[1]), sides[1].gap_to(sides[0])) if gap is not None]
         # What steers the choice does so on both sides, and drops out of the mean.
@@ -111,6 +115,20 @@ class _Side:
             return min(gaps)
         is_flat = sum(one.gap <= _NEAR_TIE for one in rivals) >= _RIVALS_LISTED
         return None if is_flat else math.inf
+
+
+def _pass_what_is_common(*sides: _Side) -> str:
+    """Takes two sides to where they part, and returns what they wrote up to there."""
+    common = []
+    while (step := _common_step(*sides)) and not any(side.may_have_parted_unseen() for side in sides):
+        common.append(step[0])
+        for side in sides:
+            side.advance(step[0])
+    return "".join(common)
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W", "", text)
 
 
 def _common_step(one: _Side, other: _Side) -> list[str]:

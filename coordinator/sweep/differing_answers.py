@@ -51,7 +51,11 @@ class DifferingAnswers:
         if config in self._configs or len(self._configs) >= _MOST_CONFIGS:
             return
         self._configs.add(config)
-        kept = f"All are in {self._path}" if self._path else "They are shown here and not kept"
+        kept = (
+            f"All are in {self._path}"
+            if self._path
+            else "They are kept only if a sweep begins with --differing-answers-path"
+        )
         self._terminal.note(f"Some answers of {config} differ from the default's. {kept}.")
         width = (min(_WIDEST, shutil.get_terminal_size().columns) - len(_INDENT + _BETWEEN)) // 2
         for pair in pairs[:_MOST_SHOWN]:

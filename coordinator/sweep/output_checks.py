@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from tritune.common.answers import Answers, OutputRequest
 from tritune.common.errors import InputError
+from tritune.common.metrics import AVERAGE_LATENCY, THROUGHPUT
 from tritune.common.outcome import NO_QUALITY, Outcome
 from tritune.common.points import FIRST_HOLD, SEARCH, Point, Proposal, Variant
 from tritune.coordinator.checkpoint.contents import Journal
@@ -42,7 +43,7 @@ from tritune.coordinator.search.proposer import Proposer
 from tritune.coordinator.sweep import stand_in
 from tritune.coordinator.sweep.differing_answers import Pair, pairs_of
 from tritune.coordinator.sweep.evaluations import Evaluations
-from tritune.coordinator.sweep.reference_outputs import Reference, request_for_reference
+from tritune.coordinator.sweep.reference_outputs import LARGEST_BURST, Reference, request_for_reference
 from tritune.coordinator.sweep.study import Study
 
 _MOST_TRIES = 2
@@ -105,7 +106,7 @@ class OutputChecker:
     def must_wait(self, proposal: Proposal) -> bool:
         """Returns whether a slot should keep its variant running until the reference's answers arrive."""
         is_coming = not self._references and any(identity[0] == _REFERENCE for identity in self._running)
-        return is_coming and self._lacks(proposal.point.variant, is_thorough=False)
+        return is_coming and self._lacks(proposal.point, is_thorough=False)
 
     def after_reading(self, proposal: Proposal, may_run: MayRun) -> Order | None:
         """Returns the check for a slot that has just measured a point: of that variant, or first of the reference."""
@@ -119,7 +120,7 @@ class OutputChecker:
         if not self._can_check() or not all(demand.batch_size for demand in point.demands):
             return None
         is_thorough = _THOROUGH_FROM_REPEAT <= proposal.repeat < FIRST_HOLD or self._leads_on_a_quick_check(point)
-        if not self._lacks(point.variant, is_thorough):
+        if not self._lacks(point, is_thorough):
             return None
         if (reference := self._best_reference()) == self._answered_by and self._references:
             return self._variant_order(point, is_thorough)
@@ -257,14 +258,26 @@ class OutputChecker:
         best = max((score(one.variant, reading) for one, reading in self._history.firsts(SEARCH)), default=-math.inf)
         return any(self._goal.output_limits()) and score(point.variant, own) > best - _NEAR_THE_BEST
 
-    def _lacks(self, variant: Variant, is_thorough: bool) -> bool:
-        if variant in self._history.crashes:
+    def _lacks(self, point: Point, is_thorough: bool) -> bool:
+        if point.variant in self._history.crashes:
             return False
-        kinds = (ALONE, TOGETHER) if self._findings.has_own_settings(variant) else (TOGETHER,)
-        return any(self._lacks_kind(kind, variant, is_thorough) for kind in kinds)
+        kinds = (ALONE, TOGETHER) if self._findings.has_own_settings(point.variant) else (TOGETHER,)
+        return any(self._lacks_kind(kind, point, is_thorough) for kind in kinds)
 
-    def _lacks_kind(self, kind: str, variant: Variant, is_thorough: bool) -> bool:
-        return not any(check.is_thorough or not is_thorough for check in self._findings.of(kind, variant))
+    def _lacks_kind(self, kind: str, point: Point, is_thorough: bool) -> bool:
+        """An engine's batches are as large as its load, so a finalist at a heavier one is checked again."""
+        batch = self._at_once(point) if is_thorough and kind == TOGETHER else 0
+        checks = self._findings.of(kind, point.variant)
+        return not any((check.is_thorough or not is_thorough) and check.largest_batch >= batch for check in checks)
+
+    def _at_once(self, point: Point) -> int:
+        """Returns how many requests an engine has under way at a point, and 0 for Triton."""
+        if not self._history.is_of_engine:
+            return 0
+        reading = self._history.first(point)
+        figures = reading.figures[0] if reading and reading.figures else {}
+        in_flight = figures.get(THROUGHPUT, 0.0) * figures.get(AVERAGE_LATENCY, 0.0) / 1000
+        return min(LARGEST_BURST, point.demands[0].concurrency or math.ceil(in_flight))
 
     def _unchecked(self, is_ending: bool) -> Iterator[tuple[Point, bool]]:
         """Yields what may win once it is checked, and each set of settings of which nothing is known."""
@@ -288,7 +301,7 @@ class OutputChecker:
             )
             is_thorough = is_ending and (row is verdict.winner or is_contender)
             is_wanted |= is_ending and is_contender
-            if is_wanted and self._lacks(variant, is_thorough):
+            if is_wanted and self._lacks(row.point, is_thorough):
                 yield row.point, is_thorough
 
     def _point_of(self, variant: Variant) -> Point:
@@ -320,14 +333,20 @@ class OutputChecker:
 
     def _variant_order(self, point: Point, is_thorough: bool) -> Order | None:
         variant, findings = point.variant, self._findings
-        alone = findings.has_own_settings(variant) and self._lacks_kind(ALONE, variant, is_thorough)
-        together = self._lacks_kind(TOGETHER, variant, is_thorough)
-        bursts = self._bursts(variant, is_thorough)
+        alone = findings.has_own_settings(variant) and self._lacks_kind(ALONE, point, is_thorough)
+        together = self._lacks_kind(TOGETHER, point, is_thorough)
+        bursts, at_once = self._bursts(variant, is_thorough), self._at_once(point)
         requests = tuple(
-            reference.request(alone, is_thorough, burst if together else 0)
+            reference.request(alone, is_thorough, burst if together else 0, at_once)
             for reference, burst in zip(self._references, bursts, strict=True)
         )
-        identity = (self._answered_by, findings.keys[variant], batch_limits(variant), is_thorough)
+        identity = (
+            self._answered_by,
+            findings.keys[variant],
+            batch_limits(variant),
+            is_thorough,
+            is_thorough * at_once,
+        )
         return self._if_new(Order(_VARIANT, point, requests, identity, is_thorough))
 
     def _bursts(self, variant: Variant, is_thorough: bool) -> list[int]:

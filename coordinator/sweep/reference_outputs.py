@@ -14,7 +14,7 @@ from tritune.coordinator.ranking.differences import Difference, compare
 # one, which has to notice a few wrong answers among many right ones.
 _QUICK_S, _FEWEST_QUICK, _MOST_QUICK = 0.12, 3, 32
 _THOROUGH_S, _FEWEST_THOROUGH, _MOST_THOROUGH = 1.0, 8, 200
-_QUICK_BURST_S, _SMALL_BURST, _LARGEST_BURST = 0.4, 8, 264
+_QUICK_BURST_S, _SMALL_BURST, LARGEST_BURST = 0.4, 8, 264
 _FEWEST_ROWS = 4
 
 
@@ -65,13 +65,16 @@ class Reference:
     def has_more_than_quick(self) -> bool:
         return len(self._quick) < len(self.by_number)
 
-    def request(self, alone: bool, is_thorough: bool, burst: int) -> OutputRequest:
-        """Returns the request that checks a variant: inputs sent singly if `alone`, and `burst` sent at once."""
+    def request(self, alone: bool, is_thorough: bool, burst: int, at_once: int = 0) -> OutputRequest:
+        """Returns the request that checks a variant: inputs sent singly if `alone`, and `burst` sent together.
+
+        An engine gets `at_once` of those at a time, which is its load.
+        """
         numbers = (tuple(self.by_number) if is_thorough else self._quick) if alone else ()
         if alone and self.is_scored:  # Most of those are sent together too.
             burst = min(burst, _SMALL_BURST)
-        together = tuple(itertools.islice(itertools.cycle(self._for_batches), burst))
-        return OutputRequest(self._answers.model, numbers, together, may_vary=self._may_vary)
+        together = tuple(itertools.islice(itertools.cycle(self._for_batches), burst and max(burst, at_once)))
+        return OutputRequest(self._answers.model, numbers, together, may_vary=self._may_vary, at_once=at_once)
 
     def second_look(self, suspects: list[int]) -> OutputRequest:
         """Returns the request that asks the reference again.
@@ -86,7 +89,7 @@ class Reference:
         """Returns how many requests keep every instance busy while a full batch gathers behind them."""
         if self._wants_all:
             return len(self.by_number)
-        full = min(_LARGEST_BURST, max(instances + batch_limit + 1, _FEWEST_ROWS))
+        full = min(LARGEST_BURST, max(instances + batch_limit + 1, _FEWEST_ROWS))
         affordable = max(instances + _SMALL_BURST, int(_QUICK_BURST_S / self._seconds_each))
         return full if is_thorough else min(full, affordable)
 

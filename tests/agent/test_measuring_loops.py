@@ -92,7 +92,7 @@ def test_scatter_adds_a_second_run_and_both_count():
     assert len(reading.runs) == 2 and 90 < throughput(reading) < 98
 
 
-@pytest.mark.parametrize("how", [{"purpose": Purpose.REPEAT}, {"own": {"takes_one_run": True}}, ENGINE])
+@pytest.mark.parametrize("how", [{"purpose": Purpose.REPEAT}, {"own": {"takes_runs_as_they_come": True}}, ENGINE])
 def test_scatter_adds_no_run_to_a_repeat_a_users_own_length_or_an_engine(how):
     fake = FakeGenerator(work_of(CLIENTS, **how), lambda now: 12 if 0.4 < now < 0.8 or now > 1.2 else 9)
     assert fake.closed_reading().result.spread > 0.15 and len(fake.orders) == 1

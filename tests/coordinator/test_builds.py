@@ -13,8 +13,10 @@ from tritune.common.errors import InputError
 from tritune.coordinator.engines.servers import discovery, weights
 
 
-def write_gguf(path, kind="Q8_0", context=8192):
+def write_gguf(path, kind="Q8_0", context=8192, file_type=None):
     writer, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[kind]
+    if file_type:
+        writer.add_file_type(file_type)
     writer.add_block_count(32)
     writer.add_context_length(context)
     writer.add_embedding_length(4096)
@@ -115,6 +117,19 @@ def test_caching_and_speculation_are_searched_only_on_real_prompts(user, engine,
     assert searched() == (False, False, False)
     assert searched(prompts_file=str(user.folder / "p.txt")) == (True, True, True)
     assert searched(prompts_file=str(user.folder / "p.txt"), command=["--spec-type=x"]) == (True, False, False)
+
+
+@pytest.mark.parametrize("name", ["Q4_K_M", "Q8_0", "IQ4_XS", "BF16", "TQ2_0"])
+def test_a_file_of_mixed_tensors_has_the_precision_that_it_was_made_as(tmp_path, name):
+    write_gguf(tmp_path / "m.gguf", "Q5_0", file_type=gguf.LlamaFileType[f"MOSTLY_{name}"])
+    assert weights.read(tmp_path / "m.gguf").precision == name
+
+
+def test_a_config_may_have_a_number_for_each_layer_and_weights_in_a_container():
+    groups = {"group_0": {"weights": {"num_bits": 8, "type": "float"}}}
+    config = {"num_attention_heads": 4, "num_key_value_heads": [1, 2], "head_dim": 8, "n_layer": 2, "n_positions": "64"}
+    found = weights.of_config(config | {"quantization_config": {"config_groups": groups}}, {})
+    assert (found.precision, found.context, found.cache_bytes_per_token) == ("FP8", 64, 128)
 
 
 def test_a_gguf_file_tells_its_precision_and_what_a_token_takes(tmp_path):

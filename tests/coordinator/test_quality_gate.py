@@ -67,13 +67,13 @@ def test_made_up_prompts_are_checked_at_the_lengths_that_were_asked_for(fault, f
     assert gate.finding(simulated(PromptFile(), *flags, f"--fault={fault}")).differs == (True,)
 
 
-def generation(places):
+def generation(places, message=None):
     def entry(ranked):
         others = [{"token": token, "logprob": logprob} for token, logprob in sorted(ranked, key=lambda one: -one[1])]
         return {"token": ranked[0][0], "logprob": ranked[0][1], "top_logprobs": others if ranked[1:] else []}
 
     text = "".join(ranked[0][0] for ranked in places if not ranked[0][0].startswith("<"))
-    choice = {"message": {"content": text}, "logprobs": {"content": list(map(entry, places))}}
+    choice = {"message": message or {"content": text}, "logprobs": {"content": list(map(entry, places))}}
     return scored_answer.read(json.dumps({"choices": [choice]}).encode(), "")
 
 
@@ -124,3 +124,24 @@ def test_drafts_that_are_streamed_without_scores_do_not_put_the_answers_out_of_s
 def test_a_ranking_agrees_if_its_top_results_do(scores, agrees):
     theirs, ours = (Answer(0, (OutputTensor.of_ranking(one),)) for one in ([9, 8.9, 5, 1, 0], scores))
     assert (not compare({0: theirs}, [ours], True)[0].disagreeing) == agrees
+
+
+CALL = {"tool_calls": [{"function": {"name": "look_up", "arguments": '{"order": 7, "town": "Rome"}'}}]}
+DELIVERIES = {
+    "another layout": ([{"function": {"name": "look_up", "arguments": '{"town":"Rome","order":7}'}}], None, True),
+    "another tool": ([{"function": {"name": "cancel", "arguments": '{"order": 7, "town": "Rome"}'}}], None, False),
+    "no parser": ([], 'look_up {"order": 7, "town": "Rome"}', False),
+}
+
+
+@pytest.mark.parametrize(("calls", "content", "is_good"), DELIVERIES.values(), ids=DELIVERIES)
+def test_the_same_tokens_must_reach_the_client_as_the_same_answer(calls, content, is_good):
+    places = [[(word, -0.01), (" x", -5)] for word in ("look_up", ' {"order": 7,', ' "town": "Rome"}')]
+    theirs, ours = generation(places, CALL), generation(places, {"tool_calls": calls, "content": content})
+    assert Judge([theirs]).verdict(theirs, ours) == (Verdict.AS_GOOD if is_good else Verdict.RUINED)
+
+
+def test_thoughts_that_leak_into_the_content_show_though_the_answers_part_at_a_near_tie():
+    sure = [[(f" thought{n}", -0.01), (" x", -5)] for n in range(9)]
+    theirs = generation([*sure, [(" a", -0.6), (" b", -0.7)]], {"reasoning": generation(sure).answer, "content": "a"})
+    assert Judge([theirs]).verdict(theirs, generation([*sure, [(" b", -0.6), (" a", -0.7)]])) == Verdict.DIFFERS

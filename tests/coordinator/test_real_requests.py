@@ -262,3 +262,62 @@ def test_each_endpoint_gets_its_own_request(tmp_path, endpoint, row, sent):
     found = read_prompts(write(tmp_path / "p.jsonl", [row]), endpoint)
     api = Api("", "", found.endpoint, "served")
     assert bodies(PromptSource(Prompts(), found.file), api) == [{"model": "served", **sent}]
+
+
+def talk(*sizes):
+    return [one for size in sizes for one in (says("user", "Go on"), says("assistant", words("a", size)))]
+
+
+LENGTHS = {
+    "the last request's usage": ({"messages": talk(3, 4, 5), "usage": {"completion_tokens": 6}}, [3, 4, 6]),
+    "a length on each turn": ({"turns": [{"text": "a", "output_length": 9}, {"text": "b"}]}, [9, 32]),
+    "usage on each answer": (
+        {"conversation": [one | {"usage": {"completion_tokens": n * (n % 2)}} for n, one in enumerate(talk(8, 8))]},
+        [1, 3],
+    ),
+    "an answer in two messages": ({"messages": [*talk(2), says("assistant", words("b", 7))]}, [9]),
+    "an empty answer": ({"messages": talk(0), "max_tokens": 20}, [20]),
+    "answers for a judge": ({"turns": ["a", "b"], "reference": [words("r", 40), ""]}, [32, 32]),
+    "an answer's ids": ({"prompt": "a", "output_token_ids": [4, 5, 6]}, [3]),
+    "one word to train on": ({"prompt": "a", "completion": " positive"}, [1]),
+}
+
+
+@pytest.mark.parametrize(("row", "lengths"), LENGTHS.values(), ids=LENGTHS)
+def test_each_turn_gets_the_length_of_its_own_answer(tmp_path, row, lengths):
+    source = source_of(tmp_path / "c.jsonl", [row], are_conversations=True)
+    assert [body["max_tokens"] for body in bodies(source)] == lengths
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        (BATCH | {"url": "/v1/responses", "body": {"input": ASKED, "instructions": SAID}}, "/v1/responses"),
+        ({"question": "为什么", "background": "天空是蓝色的" * 20}, "'background'"),
+        ({"question": ASKED, "passage_1": SAID}, "'passage_1'"),
+    ],
+)
+def test_a_part_of_a_prompt_that_would_be_lost_is_refused(tmp_path, row, named):
+    with pytest.raises(InputError, match=named):
+        source_of(tmp_path / "p.jsonl", [row])
+
+
+def test_a_log_gets_no_reuse_from_an_id_that_is_no_session_and_keeps_that_of_its_hashes(user):
+    rows = [{"input_length": 100 + n * 37 % 7 * 90 + n % 2 * 900, "output_length": 9} for n in range(40)]
+    unknown = source_of_log(user, [row | {"session_id": "unknown"} for row in rows])
+    assert not any(row.shared_tokens for row in unknown.file.rows)
+    rows, ideal = LOGS["hash_ids"]
+    shortened = source_of_log(user, [row | {"text_input": f"Stump {n}"} for n, row in enumerate(rows)])
+    assert hit_rate(shortened, sessions.of_a_replay(range(20), 0), {}) == pytest.approx(ideal, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("rows", "doubt"),
+    [
+        ([{"input_length": 1000, "output_length": 9, "cached_tokens": 800}] * 3, "80% of its input was cached"),
+        ([{"session_id": "a", "messages": one} for one in (chats(1, 1)[0][:2], talk(1)[:1])], "hold no history"),
+    ],
+)
+def test_reuse_that_a_file_hints_at_and_does_not_show_is_warned_of(tmp_path, rows, doubt):
+    (said,) = read_prompts(write(tmp_path / "p.jsonl", rows)).doubts
+    assert doubt in said

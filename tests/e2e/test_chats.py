@@ -175,7 +175,8 @@ def test_a_server_that_embeds_or_reranks_has_metrics_and_a_check_of_its_own(user
 
 
 def test_builds_and_the_evaluation_travel_to_an_agent(user):
-    (user.folder / "eval.py").write_text(EVALUATION)
+    (user.folder / "eval.py").write_text("import scoring")
+    (user.folder / "scoring.py").write_text(EVALUATION)
     server = 'exec "$0" "$1" --port "$2" --model "$(cat "$3")" --token-ms "$(cat "$3")"'
     section = {"command": ["sh", "-c", server, *COMMAND[:2], "{port}", "{model_path}"], "tune": {"weights": {}}}
     for name in ("3", "1"):
@@ -186,3 +187,19 @@ def test_builds_and_the_evaluation_travel_to_an_agent(user):
     assert user.best()["model_path"] == str(user.folder / "w1.bin") and user.best()["metrics"]["quality"] == 1
     assert subprocess.run(["sh", "-n", user.folder / "best_model_command/m.sh"]).returncode == 0
     assert "w1.bin" in (user.folder / "best_model_command/m.sh").read_text()
+    (user.folder / "scoring.py").write_text("print(0.5)")
+    sweep(user, section=section, agent=agent.address, quality_command=evaluation, concurrency=4, **ONE_POINT)
+    assert user.best()["metrics"]["quality"] == 0.5
+
+
+def test_a_winner_is_checked_at_the_load_that_it_wins_with(user):
+    section = builds(slow=["--token-ms=3", "--slots=16"], fast=["--slots=16", "--breaks-at=10"])
+    sweep(user, section=section, concurrency=[2, 16], **ONE_POINT)
+    assert user.best()["settings"] == {"build": "slow"} and "sent together" in warned(user)["outputs_differ"]
+
+
+def test_one_client_meets_the_files_own_mix_of_long_and_short_sessions(user):
+    texts = [" ".join(f"w{n * (n % 2)}x{word}" for word in range(100)) for n in range(400)]
+    rows = [{"prompt": text, "max_tokens": 3} for text in texts]
+    sweep(user, prompts_file=write(user.folder / "p.jsonl", rows), concurrency=1, **ONE_POINT)
+    assert user.best()["metrics"]["prefix_cache_hit_rate"] == pytest.approx(0.5, abs=0.05)

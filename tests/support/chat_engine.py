@@ -40,6 +40,7 @@ def flags(words=None):
     add("--unscored", action="store_true", help="It gives no log-probabilities.")
     add("--ends-after", type=int, default=10**6)
     add("--cache-slots", type=int, default=10**6, help="With more running, the KV cache is full.")
+    add("--breaks-at", type=int, default=10**6, help="With so many requests at once, its answers are others.")
     add("--only", help="The one endpoint that it has.")
     add("--speculative-config.method", dest="speculation")
     add("--enable-prefix-caching", dest="caches", action=argparse.BooleanOptionalAction, default=True)
@@ -57,7 +58,7 @@ def words_of(body):
     return words
 
 
-def answer(given, body):
+def answer(given, body, is_broken=False):
     """Returns each token with its candidates' log-probabilities."""
     words, places = words_of(body), []
     state = zlib.crc32(" ".join(words).encode())
@@ -67,7 +68,7 @@ def answer(given, body):
         "tools": bool(body.get("tools")),
     }.get(given.fault)
     for place in range(body["max_tokens"]):
-        is_damaged = is_hit or (given.fault == "late" and place >= LATE_TOKEN)
+        is_damaged = is_broken or is_hit or (given.fault == "late" and place >= LATE_TOKEN)
         chance, rounding = random.Random(state + bool(is_damaged)), random.Random(f"{state} {given.kernel}")
         tokens, logit, logits = [f" w{one}" for one in chance.sample(range(900), _CANDIDATES)], 0.0, []
         for _ in tokens:
@@ -143,7 +144,8 @@ class Engine:
         if body["model"] not in self.models:
             return web.json_response({"error": {"message": f"The model {body['model']} does not exist."}}, status=404)
         words, response = words_of(body), web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        hits, places = self.cached(body["model"], words), answer(self.given, body)
+        is_broken = self.running + 1 >= self.given.breaks_at
+        hits, places = self.cached(body["model"], words), answer(self.given, body, is_broken)
         self.note(body=body, prompt=len(words), cached=hits, began=began, said="".join(one[0][0] for one in places))
         self.waiting += 1
         async with self.slots:

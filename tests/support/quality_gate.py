@@ -43,7 +43,7 @@ def simulated(file, *flags):
         return Reply(200, 0, 0, 0, Generated(), b"".join(map(chat_engine.event, chunks)))
 
     source = PromptSource(Prompts(input_length=500, output_length=60), file)
-    return lambda wanted: asyncio.run(AnswerCollector(source, Api("", ""), send, 4).collect(wanted))
+    return lambda wanted: asyncio.run(AnswerCollector(source, Api("", ""), send).collect(wanted))
 
 
 def served(file, url):
@@ -52,7 +52,7 @@ def served(file, url):
 
     async def collect(wanted):
         async with OpenAiClient("") as client:
-            return await AnswerCollector(source, api, functools.partial(client.generate, api), 4).collect(wanted)
+            return await AnswerCollector(source, api, functools.partial(client.generate, api)).collect(wanted)
 
     return lambda wanted: asyncio.run(collect(wanted))
 

@@ -44,6 +44,7 @@ class OpenAiClients(LoadGenerator[EngineWork]):
         super().__init__(work, is_alone)
         self._crew = workers.Crew(work.launcher.slot)
         self._next = 0  # The place of the next request in the order of the prompts.
+        self._in_each_run = 0  # The requests that count, where a reading has several runs.
 
     @staticmethod
     def supports(work: Work) -> bool:
@@ -55,12 +56,17 @@ class OpenAiClients(LoadGenerator[EngineWork]):
     async def run_clients(self, order: Clients) -> Run:
         load, clients = self.work.load, self.work.load.concurrency
         count, numbers = self._worker_count(clients, clients), self._openings(clients, _MOST_NUMBERS)
+        seconds, fewest = order.span_s, self.work.fewest_requests
+        if (runs := self.work.runs_in_a_reading) > 1:  # In runs of equal time, cheap sessions would count for more.
+            in_all = max(fewest, order.span_s * clients / (order.latency_s + self.work.prompts.think_s))
+            self._in_each_run = self._in_each_run or math.ceil(in_all / runs)
+            seconds, fewest = self.work.gpu_lag_s(), self._in_each_run
         orders = [
             replace(
                 self._orders(numbers[index::count] or numbers),
                 clients=len(range(index, clients, count)),
-                seconds=order.span_s,
-                fewest=math.ceil(self.work.fewest_requests / count),
+                seconds=seconds,
+                fewest=math.ceil(fewest / count),
             )
             for index in range(count)
         ]
@@ -126,7 +132,7 @@ class OpenAiClients(LoadGenerator[EngineWork]):
 
     def _openings(self, joined: int, count: int) -> list[int]:
         """Each run goes on where the last one ended."""
-        return sessions.openings(self.work.source.file, self.work.trial.draw, self._next, joined, count)
+        return self.work.sessions.openings(self._next, joined, count)
 
     def _worker_count(self, streams: int, most_useful: int) -> int:
         return self._crew.size(math.ceil(streams / _STREAMS_PER_WORKER), most_useful)

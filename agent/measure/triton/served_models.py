@@ -201,7 +201,7 @@ class ServedModels(Served):
             # Inside perf_analyzer the model starts anew for each run, so no earlier run can warm it.
             gets_warm_up=launcher.client is not None,
             fixed_seconds=windows.fixed_seconds(flags),
-            takes_one_run=bool(windows.fixed_seconds(flags)),
+            takes_runs_as_they_come=bool(windows.fixed_seconds(flags)),
             is_as_reported=windows.are_set_by_user(flags),
             load=load,
             flags=needed_flags(load, capacity),

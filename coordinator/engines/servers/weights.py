@@ -14,52 +14,11 @@ from tritune.common.engines import CHAT, EMBEDDINGS, RERANK
 
 _GGUF_VALUES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # By type, for `struct`.
 _GGUF_TEXT, _GGUF_LIST = 8, 9
-_GGUF_TENSORS = dict(
-    enumerate(
-        [
-            "F32",
-            "F16",
-            "Q4_0",
-            "Q4_1",
-            "-",
-            "-",
-            "Q5_0",
-            "Q5_1",
-            "Q8_0",
-            "Q8_1",
-            "Q2_K",
-            "Q3_K",
-            "Q4_K",
-            "Q5_K",
-            "Q6_K",
-            "Q8_K",
-            "IQ2_XXS",
-            "IQ2_XS",
-            "IQ3_XXS",
-            "IQ1_S",
-            "IQ4_NL",
-            "IQ3_S",
-            "IQ2_S",
-            "IQ4_XS",
-            "I8",
-            "I16",
-            "I32",
-            "I64",
-            "F64",
-            "IQ1_M",
-            "BF16",
-            "-",
-            "-",
-            "-",
-            "TQ1_0",
-            "TQ2_0",
-            "-",
-            "-",
-            "-",
-            "MXFP4",
-        ]
-    )
-)
+# By their numbers: the types of a tensor, and those of a whole file, which may mix several.
+_GGUF_TENSORS = """F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS IQ3_XXS
+IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - TQ1_0 TQ2_0 - - - MXFP4"""
+_GGUF_FILES = """F32 F16 Q4_0 Q4_1 - - - Q8_0 Q5_0 Q5_1 Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K
+IQ2_XXS IQ2_XS Q2_K_S IQ3_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ3_M IQ2_S IQ2_M IQ4_XS IQ1_M BF16 - - - TQ1_0 TQ2_0 MXFP4"""
 _GGUF_RANK_POOLING = 4
 _LONGEST_TEXT = 1 << 24
 _IN_A_NAME = re.compile(
@@ -105,22 +64,35 @@ def of_config(config: Mapping[str, Any], file_sizes: Mapping[str, int]) -> Weigh
     # A folder may have its weights in several of these forms. The first counts.
     forms = ([size for name, size in file_sizes.items() if re.fullmatch(form, name)] for form in _WEIGHT_FILES)
     text, method = {**config, **config.get("text_config", {})}, config.get("quantization_config") or {}
-    heads = text.get("num_attention_heads") or text.get("n_head") or 0
-    width = text.get("head_dim") or (text.get("hidden_size") or text.get("n_embd") or 0) // max(1, heads)
-    each_layer = 2 * (text.get("num_key_value_heads") or heads) * width
-    if text.get("kv_lora_rank"):  # Latent attention keeps one short vector.
-        each_layer = text["kv_lora_rank"] + text.get("qk_rope_head_dim", 0)
+
+    def number(*names: str) -> int:
+        """Of a list, which has one for each layer, this is the largest."""
+        value = next(filter(None, map(text.get, names)), 0)
+        return int(max(value) if isinstance(value, list) else value)
+
+    heads = number("num_attention_heads", "n_head")
+    width = number("head_dim") or number("hidden_size", "n_embd") // max(1, heads)
+    each_layer = 2 * (number("num_key_value_heads") or heads) * width
+    if rank := number("kv_lora_rank"):  # Latent attention keeps one short vector.
+        each_layer = rank + number("qk_rope_head_dim")
     architecture = "".join(config.get("architectures") or ())
     is_encoder = "modules.json" in file_sizes or bool(_ENCODERS.search(architecture))
     return Weights(
-        precision=str(method.get("quant_method", "")).upper()
-        or _DTYPES.get(str(text.get("dtype") or text.get("torch_dtype")), ""),
+        precision=_quantization(method) or _DTYPES.get(str(text.get("dtype") or text.get("torch_dtype")), ""),
         size_bytes=sum(next(filter(None, forms), [])),
-        context=text.get("max_position_embeddings") or text.get("n_positions") or 0,
+        context=number("max_position_embeddings", "n_positions"),
         heads=heads,
-        cache_bytes_per_token=2 * each_layer * (text.get("num_hidden_layers") or text.get("n_layer") or 0),
+        cache_bytes_per_token=2 * each_layer * number("num_hidden_layers", "n_layer"),
         endpoint=RERANK if "SequenceClassification" in architecture else EMBEDDINGS if is_encoder else CHAT,
     )
+
+
+def _quantization(section: Mapping[str, Any]) -> str:
+    """compressed-tensors is only a container, whose groups say what the weights are."""
+    for group in (section.get("config_groups") or {}).values():
+        if isinstance(group, dict) and (weights := group.get("weights")):
+            return f"{'FP' if weights.get('type') == 'float' else 'INT'}{weights['num_bits']}"
+    return str(section.get("quant_method", "")).upper()
 
 
 def precision_of(local: Path | None, name: str, flags: Mapping[str, str]) -> str:
@@ -138,23 +110,30 @@ def _of_gguf(file: IO[bytes], size_bytes: int) -> Weights:
         raise ValueError
     _, tensors, keys = _numbers(file, "IQQ")
     facts = {_text(file): _value(file, *_numbers(file, "I")) for _ in range(keys)}
-    kinds: Counter[str] = Counter()
+    kinds: Counter[int] = Counter()
     for _ in range(tensors):
         name, (rank,) = _text(file), _numbers(file, "I")
         kind = _numbers(file, f"{min(rank, 8)}QIQ")[-2]
-        kinds[_GGUF_TENSORS.get(kind, "")] += rank > 1 and name.startswith("blk.")
+        kinds[kind] += rank > 1 and name.startswith("blk.")
     own = {
         key.partition(".")[2]: value for key, value in facts.items() if key.startswith(facts["general.architecture"])
     }
     heads, pooling = own.get("attention.head_count") or 0, own.get("pooling_type")
     width = own.get("attention.key_length") or own.get("embedding_length", 0) // max(1, heads)
     return Weights(
-        precision=max(kinds, key=kinds.__getitem__, default=""),
+        precision=_named(_GGUF_FILES, facts.get("general.file_type"))
+        or _named(_GGUF_TENSORS, max(kinds, key=kinds.__getitem__, default=None)),
         size_bytes=size_bytes,
         context=own.get("context_length", 0),
         heads=heads,
         cache_bytes_per_token=4 * (own.get("attention.head_count_kv") or heads) * width * own.get("block_count", 0),
         endpoint=RERANK if pooling == _GGUF_RANK_POOLING else EMBEDDINGS if pooling else CHAT,
+    )
+
+
+def _named(names: str, number: int | None) -> str:
+    return {place: name.strip("-") for place, name in enumerate(names.split())}.get(
+        -1 if number is None else number, ""
     )
 
 

@@ -1,5 +1,7 @@
 """Turns the chats that files hold into messages of OpenAI's API, and cuts a conversation into its turns."""
 
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +9,7 @@ from tritune.common.prompts import ASSISTANT, SYSTEM_ROLES, Message, parts_of, t
 from tritune.coordinator.traffic.row_fields import plain_key
 
 _SENTENCE_WORDS = 6
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese.
 _MESSAGE_KEYS = {
     plain_key(key): key
     for key in ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content", "reasoning")
@@ -31,7 +34,7 @@ class Unsendable(Exception):
 
 class Turn(NamedTuple):
     messages: list[Message]  # Those since the request before, with its answer if the file has that.
-    answer: Message | None
+    answer: str = ""  # All that the assistant then says.
 
 
 def user_message(text: str) -> Message:
@@ -65,7 +68,7 @@ def tools_of(written: Any) -> list[dict[str, Any]]:
 def last_turn(messages: list[Message]) -> Turn:
     """Returns a chat as one request. What the assistant says at its end is the answer."""
     asked = max((place + 1 for place, one in enumerate(messages) if one["role"] != ASSISTANT), default=0)
-    return Turn(messages[:asked], messages[asked] if messages[asked:] else None)
+    return Turn(messages[:asked], _answer_at(messages, asked))
 
 
 def turns_of(messages: list[Message]) -> Iterator[Turn]:
@@ -73,14 +76,20 @@ def turns_of(messages: list[Message]) -> Iterator[Turn]:
     has_answers, start = any(one["role"] == ASSISTANT for one in messages), 0
     for place, message in enumerate(messages, 1):
         following = messages[place] if place < len(messages) else None
-        answer = following if following and following["role"] == ASSISTANT else None
-        if message["role"] not in (ASSISTANT, *SYSTEM_ROLES) and (answer or not following or not has_answers):
-            yield Turn(messages[start:place], answer)
+        is_answered = following and following["role"] == ASSISTANT
+        if message["role"] not in (ASSISTANT, *SYSTEM_ROLES) and (is_answered or not following or not has_answers):
+            yield Turn(messages[start:place], _answer_at(messages, place))
             start = place
 
 
-def text_of(message: Message) -> str:
-    return "\n".join(texts_of(message))
+def _answer_at(messages: list[Message], place: int) -> str:
+    said = itertools.takewhile(lambda one: one["role"] == ASSISTANT, messages[place:])
+    return "\n".join(text for message in said for text in texts_of(message)).strip()
+
+
+def word_count(text: str) -> int:
+    """Returns about how many words a text has, also in a script that puts no spaces between them."""
+    return len(text.split()) + len(_UNSPACED.findall(text)) // 2
 
 
 def prose_in(value: Any) -> str:
@@ -104,7 +113,7 @@ def _message(written: dict[str, Any]) -> Message:
             message |= {_MESSAGE_KEYS[key]: value} if value else {}
         elif key in ("images", "audio") and value:
             raise Unsendable(f"{key} beside a message's content, and not as a part of it", can_be_made_up=False)
-        elif _word_count(value) >= _SENTENCE_WORDS and key not in ("header", "markdown"):  # These repeat or describe.
+        elif _words_within(value) >= _SENTENCE_WORDS and key not in ("header", "markdown"):  # These repeat or describe.
             raise Unsendable(f"text under a message's '{key[:40]}'")
     if not isinstance(message.get("tool_calls", []), list):
         raise Unsendable("tool calls that are no list")
@@ -122,8 +131,8 @@ def _part(written: Any) -> dict[str, Any]:
     raise Unsendable(f"a part of the type '{kind[:40]}' that is not in the form of OpenAI's API", is_text)
 
 
-def _word_count(value: Any) -> int:
+def _words_within(value: Any) -> int:
     """Returns the words of all the prose in a value, at any depth."""
     if isinstance(value, dict | list):
-        return sum(map(_word_count, value.values() if isinstance(value, dict) else value))
-    return len(prose_in(value).split())
+        return sum(map(_words_within, value.values() if isinstance(value, dict) else value))
+    return word_count(prose_in(value))

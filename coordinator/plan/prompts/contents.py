@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,7 +115,7 @@ def _add_texts(content: Content, prompt: Field, beside: Row, endpoint: str) -> N
 def _value_of(name: str, value: Any) -> Any:
     if name == "tools":
         return chats.tools_of(value)
-    if isinstance(value, str) and name not in _TEXT_FIELDS:  # A table has its numbers as text.
+    if isinstance(value, str) and name not in _TEXT_FIELDS:  # A table has its numbers as text, some with a comma.
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value.lower() if value.isalpha() else value)
+            return json.loads(value.lower() if value.isalpha() else re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", value))
     return value

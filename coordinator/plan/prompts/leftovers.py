@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tritune.common.errors import InputError
 from tritune.coordinator.plan.prompts import request_keys
-from tritune.coordinator.plan.prompts.chats import prose_in
+from tritune.coordinator.plan.prompts.chats import prose_in, word_count
 from tritune.coordinator.plan.prompts.request_keys import ANSWER, CAP, INPUT_LENGTH, OUTPUT_LENGTH, PROMPT
 from tritune.coordinator.plan.prompts.values import Place, is_count, length_in
 from tritune.coordinator.traffic.row_fields import Field, Row
@@ -47,7 +47,7 @@ class Leftovers:
                 raise self._unknown(field, "a length", OUTPUT_LENGTH if knows_input else INPUT_LENGTH)
         elif prose := prose_in(field.value):
             if request_keys.is_answer(field):
-                is_long = len(prose.split()) >= _LONG_TEXT_WORDS
+                is_long = word_count(prose) >= _LONG_TEXT_WORDS
                 if text and (is_long or not is_log) and not (knows_output or CAP in read or ANSWER in read):
                     raise self._unknown(field, "the answer, whose length is a part of the work", OUTPUT_LENGTH)
             elif not knows_input and prose not in text and self._may_be_prompt(field, prose):
@@ -73,7 +73,7 @@ class Leftovers:
         for whole in self.unread:
             if whole.has_parts and isinstance(whole.value, list) and not request_keys.is_answer(whole):
                 pieces = (prose_in(one.value) for one in self.unread if one.is_within(whole))
-                if sum(len(piece.split()) for piece in pieces if piece not in self.text) >= _LONG_TEXT_WORDS:
+                if sum(word_count(piece) for piece in pieces if piece not in self.text) >= _LONG_TEXT_WORDS:
                     raise self._unknown(whole, "a prompt, or a part of one", PROMPT)
 
     def _may_be_prompt(self, field: Field, prose: str) -> bool:
@@ -83,7 +83,7 @@ class Leftovers:
             return True
         if self.place.is_log and request_keys.is_about_the_log(field):
             return False
-        return len(prose.split()) >= _LONG_TEXT_WORDS or request_keys.may_be_prompt(field)
+        return word_count(prose) >= _LONG_TEXT_WORDS or request_keys.may_be_prompt(field)
 
     def _unknown(self, field: Field, what: str, part: str) -> InputError:
         return self.place.error(

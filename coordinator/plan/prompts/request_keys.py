@@ -46,6 +46,7 @@ _LENGTH_NAMES = {
     OUTPUT_LENGTH: re.compile(
         f"{_BEFORE}(?:(?:output|completion|generated|generation|decode|candidates){_SIZE}|responsetokens"
         "|tokens(?:out|output|completion|predicted|generated))|osl|evalcount|usage(?:output|completion)"
+        "|(?:output|completion|generated)tokenids"
     ),
     CAP: re.compile("(?:samplingparam)?max(?:completion|new|output)?tokens|(?:n|num)predict|requestoutputlen"),
 }
@@ -54,6 +55,9 @@ _COUNTED_APART = (
     (re.compile("inputtoken(?:s|count)"), re.compile("cache(?:read|creation|write)inputtoken(?:s|count)")),
     (re.compile("prompttokencount"), re.compile("tooluseprompttokencount")),
     (re.compile("candidatestokencount"), re.compile("thoughtstokencount")),
+)
+_HITS = re.compile(
+    "(?:num)?cached(?:content|prompt)?token(?:s|count)|cachereadinputtoken(?:s|count)|promptcachehittokens"
 )
 _TOTAL = re.compile("(?:usage)?totaltoken(?:s|count)")
 _WORK_IN_TEXT = re.compile(
@@ -65,7 +69,7 @@ _SEVERAL_ANSWERS = ("n", "bestof", "numreturnsequences", "numbeams", "candidatec
 _ANSWERS = re.compile("(?:response|completion|answer|output|generated|generation)s?(?:text|body)?|choices|result|reply")
 _UNREAD_PROMPTS = re.compile(
     "(?:system|user)?(?:prompt|message|input|instruction|question|query|content|context|document|passage|text)s?"
-    "(?:text)?|system|conversations?|turns|history|chat|dialog(?:ue)?|article|suffix"
+    r"(?:text)?\d*|system|conversations?|turns|history|chat|dialog(?:ue)?|article|suffix"
 )
 _MEDIA = re.compile("(?:input)?(?:image|audio|video)s?(?:url|path|data|file)?s?|multimodaldata")
 _TOOLS = ("tools", "functions")
@@ -165,6 +169,10 @@ def is_counted_apart(field: Field, length: Field) -> bool:
     """Returns whether a field has tokens that must be added to that length."""
     is_beside = field.key[:-1] == length.key[:-1]
     return is_beside and any(own.fullmatch(length.name) and more.fullmatch(field.name) for own, more in _COUNTED_APART)
+
+
+def counts_hits(field: Field) -> bool:
+    return bool(_HITS.fullmatch(field.name))
 
 
 def is_total(field: Field) -> bool:

@@ -1,5 +1,6 @@
 """The requests for a language model in one row of a prompts file, a file of conversations or a request log."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -22,7 +23,7 @@ from tritune.coordinator.plan.prompts.request_keys import (
     PROMPT,
     SESSION,
 )
-from tritune.coordinator.plan.prompts.values import Place, is_blank, is_ids, length_in, plain
+from tritune.coordinator.plan.prompts.values import Place, is_blank, is_count, is_ids, length_in, plain
 from tritune.coordinator.traffic.row_fields import Field, Row, without
 
 # A text is whole if its stated length is within these factors of our count, with a chat template's tokens on top.
@@ -77,7 +78,7 @@ class RowReader:
         content = self._content(row, read) if read else Content()
         added += [*((PROMPT, one) for one in content.prompt_parts), *((FIELDS, one) for one in content.sent_fields)]
         turns = self._turns(content, read, row)
-        unread = without(row, [*read.values(), *(one for _, one in added)])
+        unread = without(row, [*read.values(), *(one for _, one in added), *_references(row, read)])
         has_answer = [ANSWER] if any(turn.answer for turn in turns) else []
         text = content.text or " " * bool(content.token_ids)
         Leftovers(self._place, unread, {*read, *has_answer}, text, self.endpoint not in POOLING).check(
@@ -85,15 +86,18 @@ class RowReader:
         )
         if not (read and turns):
             return Found([], read, added, unread, has_failed=bool(read))
-        rows = [self._request(content, turn, number, lengths) for number, turn in enumerate(turns)]
+        own_lengths = self._lengths_of_turns(turns, content, lengths, row, read.get(PROMPT))
+        rows = [self._request(content, turn, number, own_lengths[number]) for number, turn in enumerate(turns)]
         if rows[0].messages and rows[0].input_length:
             rows = [self._at_its_length(rows[0], replace(content, messages=turns[0].messages), read)]
-        answers = (turn.answer for turn, one in zip(turns, rows, strict=True) if one.is_estimated)
-        return Found(rows, read, added, unread, [chats.text_of(answer) for answer in answers if answer])
+        answers = [turn.answer for turn, one in zip(turns, rows, strict=True) if one.is_estimated]
+        return Found(rows, read, added, unread, answers)
 
     def _parts(self, row: Row) -> dict[str, Field]:
         """Returns the fields that hold the request's parts."""
         filled = [one for one in row if not is_blank(one.value)]
+        if (chat := self._find(filled, PROMPT)) and chat.name in request_keys.CHATS:  # Its messages may have lengths.
+            filled = [chat, *without(filled, [chat])]
         parts = [PROMPT] if self.is_conversation else [PROMPT, INPUT_LENGTH, HASH_IDS]
         parts += [] if self.endpoint in POOLING else [OUTPUT_LENGTH]
         read = {part: found for part in parts if (found := self._find(filled, part))}
@@ -150,12 +154,13 @@ class RowReader:
     def _turns(self, content: Content, read: dict[str, Field], row: Row) -> list[Turn]:
         """Returns the requests that the messages make. An answer under a key of its own is added to `read`."""
         if not content.messages:
-            return [] if PROMPT in read and not (content.token_ids or INPUT_LENGTH in read) else [Turn([], None)]
+            return [] if PROMPT in read and not (content.token_ids or INPUT_LENGTH in read) else [Turn([])]
         messages = content.messages
         if not (self._place.is_log or self.endpoint in POOLING or messages[-1]["role"] == ASSISTANT):
-            is_instruction = read[PROMPT].name == "instruction"  # Elsewhere, one word may be only a label to score by.
             for one in (one for one in row if len(one.key) == 1 and request_keys.is_answer(one)):
-                if isinstance(one.value, str) and (chats.prose_in(one.value) or (is_instruction and one.value)):
+                # Outside a set for training, one word may be only a label to score by.
+                is_trained = read[PROMPT].name == "instruction" or one.name == "completion"
+                if isinstance(one.value, str) and (chats.prose_in(one.value) or (is_trained and one.value)):
                     messages, read[ANSWER] = [*messages, {"role": ASSISTANT, "content": one.value}], one
                     break
         if self.is_conversation:
@@ -164,9 +169,26 @@ class RowReader:
             raise self._place.error("it has several turns. Give the file as conversations_file.")
         return [turn] if (turn := chats.last_turn(messages)).messages else []
 
+    def _lengths_of_turns(
+        self, turns: list[Turn], content: Content, lengths: dict[str, int], row: Row, prompt: Field | None
+    ) -> list[dict[str, int]]:
+        """Returns the lengths of each turn: those on its question or its answer, or else the row's."""
+        is_chat = prompt is not None and prompt.name in request_keys.CHATS and isinstance(prompt.value, list)
+        stated: dict[str, dict[str, int]] = defaultdict(dict)  # By the message's place in the list.
+        for one in (one for one in row if prompt and is_chat and one.is_within(prompt) and is_count(one.value)):
+            if prompt and (part := request_keys.part_of(one)) in (OUTPUT_LENGTH, CAP):
+                stated[one.key[len(prompt.key)]][part] = length_in(one, self._place)
+        found, end = [], len(prompt.value) - len(content.messages) if prompt and is_chat else 0
+        for turn in turns:
+            end += len(turn.messages)
+            # A length beside a whole conversation that has answers is that of its last request.
+            is_for_another = bool(turn.answer) and turn is not turns[-1]
+            of_row = {part: one for part, one in lengths.items() if not (is_for_another and part == OUTPUT_LENGTH)}
+            found.append(of_row | stated[str(end - 1)] | (stated[str(end)] if turn.answer else {}))
+        return found
+
     def _request(self, content: Content, turn: Turn, number: int, lengths: dict[str, int]) -> PromptRow:
-        estimate = max(1, count_tokens(chats.text_of(turn.answer))) if turn.answer else 0
-        cap = lengths.get(CAP, 0)
+        estimate, cap = count_tokens(turn.answer), lengths.get(CAP, 0)
         is_estimated = bool(estimate) and not 0 < cap <= estimate
         is_estimated &= OUTPUT_LENGTH not in lengths
         return PromptRow(
@@ -195,6 +217,11 @@ class RowReader:
                 f"{drop(length)}. To send made-up words of that length, {drop(prompt)}."
             )
         return row
+
+
+def _references(row: Row, read: dict[str, Field]) -> Row:
+    """Returns MT-Bench's model answers. They are for a judge, and are no part of the work."""
+    return [one for one in row if one.key == ("reference",) and PROMPT in read and read[PROMPT].name == "turns"]
 
 
 def _with_texts_closed(row: Row) -> Row:

@@ -1,14 +1,14 @@
 """All the requests of a prompts file, a file of conversations or a request log, and how they were read."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tritune.common.engines import CHAT, RERANK, endpoint_of
 from tritune.common.errors import InputError
-from tritune.common.prompts import PromptFile, PromptRow
+from tritune.common.prompts import ASSISTANT, PromptFile, PromptRow
 from tritune.common.row_order import row_order
 from tritune.coordinator.config.kinds import LogColumns
 from tritune.coordinator.plan.prompts import forms, request_keys
@@ -23,6 +23,7 @@ from tritune.coordinator.traffic.log_formats import EXTRA_CELLS
 from tritune.coordinator.traffic.row_fields import Row, fields_of, is_from_a_line, listed, to_ignore
 
 _FEWEST_REQUEST_LINES = 0.8  # Of the lines of text in a log. The others may be requests that failed.
+_NOTABLE_HITS = 0.1  # Of the input.
 _SAMPLED_ANSWERS, _SAMPLED_CHARACTERS = 64, 2000  # The characters are of each.
 _MEANINGS = {
     PROMPT: "the prompt",
@@ -80,7 +81,10 @@ def read_prompts(path: Path, endpoint: str = "", are_conversations: bool = False
     requests = {}
     for number, (place, entry) in enumerate(forms.entries_in(path)):
         where = f"{path}, {place}"
-        named = endpoint_of(str(entry.get("url"))) if isinstance(entry, dict) and "body" in entry else ""
+        url = entry.get("url") if isinstance(entry, dict) and "body" in entry else None
+        if not (named := endpoint_of(str(url))) and url:
+            mend = "Write it as a chat, with messages, for /v1/chat/completions."
+            raise InputError(f"{where}: tritune cannot send a request to {listed([str(url)])}. {mend}")
         if named and named != (endpoint := endpoint or named):
             mend = f"Give `endpoint: {named}` a sweep of its own, with only those requests."
             raise InputError(f"{where}: this is a request for {named}, and the sweep is for {endpoint}. {mend}")
@@ -178,10 +182,26 @@ def _collect(path: Path, requests: dict[int, Found], is_log: bool) -> PromptSet:
     sampled = row_order(len(answers), 0, 0, min(len(answers), _SAMPLED_ANSWERS)) if answers else ()
     sample, shared = "\n".join(answers[number][:_SAMPLED_CHARACTERS] for number in sampled), with_sharing(rows)
     found.file = PromptFile(tuple(shared.rows), tuple(shared.warm_rows), sample, is_log)
-    is_bare = all(len(row.messages) == 1 and not (row.blocks or row.input_length) for row in rows)
-    if is_bare and not any(row.shared_tokens for row in shared.rows) and (key := _key_of_sessions(requests.values())):
+    has_history = (
+        row.blocks or row.input_length or any(one["role"] == ASSISTANT for one in row.messages) for row in rows
+    )
+    if not any(has_history) and (key := _key_of_sessions(requests.values())):
         found.doubts.append(
             f"{path}: the requests of one '{key}' hold no history, and are sent as they are written. If the server "
             "gets the earlier turns too, give each request's whole messages or its input_length."
         )
+    found.doubts += _unexplained_hits(path, list(requests.values()), shared.rows)
     return found
+
+
+def _unexplained_hits(path: Path, requests: list[Found], rows: list[PromptRow]) -> Iterator[str]:
+    """Yields a doubt if a log counts far more cached tokens than its requests can be seen to share."""
+    fields = (one for request in requests for one in (*request.unread, *(field for _, field in request.added)))
+    cached = sum(int(one.value) for one in fields if request_keys.counts_hits(one) and str(one.value).isdecimal())
+    whole, shared = sum(row.input_length for row in rows), sum(row.shared_tokens for row in rows)
+    if whole and cached - shared > _NOTABLE_HITS * whole:
+        yield (
+            f"{path} says that {min(1, cached / whole):.0%} of its input was cached, but its requests can be seen to "
+            f"share only {shared / whole:.0%}. So the server will seem slower than it is. Give their whole messages, a "
+            "session_id, or shared_prefix_length."
+        )

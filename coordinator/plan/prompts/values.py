@@ -64,7 +64,7 @@ def is_ids(value: Any) -> bool:
 
 
 def length_in(field: Field, place: Place) -> int:
-    value = plain(field.value)
+    value = len(field.value) if field.name.endswith("ids") and is_ids(field.value) else plain(field.value)
     written = str(value).strip(" \xa0'\"=") if isinstance(value, str | int | float) else "..."
     try:
         length = float(re.sub(r"[^\d.]", "", written) if _THOUSANDS.fullmatch(written) else written)

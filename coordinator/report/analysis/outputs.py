@@ -40,7 +40,10 @@ def differences(result: Result, ranking: Ranking) -> Iterator[str]:
     if (row := ranking.forgone) and (finding := outputs.finding(row.point.variant)):
         told.add(row.point.variant)
         whose = "The default config" if row.point.variant.is_default else result.describe(row.point.variant)
-        yield f"{whose} {_gain(result, row, winner)}, but its outputs {_how(finding)}. {_admission(result, finding)}"
+        quality = outputs.quality_of(row.point.variant)
+        flaws = [f"its outputs {_how(finding)}"] if any(finding.differs) or quality is None else []
+        flaws += [] if quality is None else [f"its quality is {words.output_figure(quality)}"]
+        yield f"{whose} {_gain(result, row, winner)}, but {', and '.join(flaws)}. {_admission(result, finding)}"
     # Variants that share their settings, and differ for the same reason, need no word of their own.
     causes = {(outputs.keys[one], differing[one].differs_alone) for one in told if one in differing}
     others = []
@@ -143,8 +146,8 @@ def not_evaluated(result: Result, ranking: Ranking) -> Iterator[str]:
     lacking = dict.fromkeys(row.point.variant for row in rows if outputs.quality_of(row.point.variant) is None)
     if lacking and outputs.evaluation:
         yield (
-            f"quality_command gave no number for {words.listing(list(map(result.describe, lacking)))}, so no limit on "
-            "the quality could admit that. Run the same command again, which shows why."
+            f"quality_command gave no number for {words.listing(list(map(result.describe, lacking)))}, which "
+            "may mean that its answers are broken. Run the same command again, which shows why."
         )
 
 

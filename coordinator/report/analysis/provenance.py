@@ -77,7 +77,7 @@ def _inputs(result: Result, ranking: Ranking) -> str:
         for entry, name in enumerate(result.sweep.entries)
     ]
     if result.sweep.think_s:
-        texts.append(f"Each turn followed the last answer after {result.sweep.think_s:g} s.")
+        texts.append(f"Within a conversation, each turn followed the last answer after {result.sweep.think_s:g} s.")
     return " ".join([*texts, *tokens.sentences(ranking.featured)])
 
 
