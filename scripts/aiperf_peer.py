@@ -1,4 +1,4 @@
-"""Runs AIPerf beside a sweep. A shared host's speed drifts by a fifth in minutes, so both count the same periods."""
+"""Runs AIPerf, and reads the figures of its requests."""
 
 import contextlib
 import json
@@ -11,9 +11,6 @@ from pathlib import Path
 
 import harness
 from examples import llama_cpp
-from tritune.coordinator.checkpoint import contents
-
-_SETTING_OUT_S = 2.0  # From the start of one of tritune's readings to its first request that counts.
 
 
 @contextlib.contextmanager
@@ -34,13 +31,10 @@ def running(url: str, folder: Path, flags: Sequence[str], is_busy: Callable[[str
             peer.send_signal(signal.SIGINT)  # It then writes what it has.
 
 
-def counted(folder: Path) -> tuple[list[dict[str, float]], float]:
-    """Returns the figures of AIPerf's requests in the periods that tritune's answer counts, and their seconds."""
-    readings = (one for one in contents.read(folder / "checkpoints", print).measurements.values() if one.repeat)
-    spans = [(one.time - one.outcome.seconds + _SETTING_OUT_S, one.outcome.loads[0].seconds - 1) for one in readings]
-    rows = [
+def requests_in(folder: Path, spans: Sequence[tuple[float, float]]) -> list[dict[str, float]]:
+    """Returns the figures of the requests that began in one of the spans, each a time and a length."""
+    return [
         {name: metric["value"] for name, metric in record["metrics"].items()}
         for record in map(json.loads, (folder / "aiperf/profile_export.jsonl").read_text().splitlines())
         if any(0 < record["metadata"]["request_start_ns"] / 1e9 - began < seconds for began, seconds in spans)
     ]
-    return rows, sum(seconds for _, seconds in spans)

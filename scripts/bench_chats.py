@@ -2,8 +2,8 @@
 
 python scripts/bench_chats.py [llamacpp|vllm]...
 
-Each tool gets a server of its own on one core, and both run at once. The targets are 5 points for the cache's hits, and
-5% for the first token and the tokens a second.
+The server has one core and the tools the others. AIPerf needs much of a core, so the tools take turns, in an order in
+which a drift of the host's speed cancels. The targets are 5 points for the cache's hits, and 5% for the other figures.
 """
 
 import argparse
@@ -11,9 +11,8 @@ import json
 import os
 import random
 import tempfile
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
@@ -24,7 +23,9 @@ import harness
 from examples import chats, llama_cpp
 from tests.support import engines, real_vllm
 
-CHATS, HOLD_S = 1500, 100  # AIPerf must never come round to a chat again.
+Figures = tuple[float, float, float]  # The share of hits, the first token's milliseconds, and the tokens a second.
+SERVER_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
+TURN_S, CHATS = 25, 400  # AIPerf must never come round to a chat again.
 
 
 def write_chats(folder: Path) -> None:
@@ -43,27 +44,27 @@ def write_chats(folder: Path) -> None:
                     print(json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}), file=turns)
 
 
-def compare(case: str, folder: Path, urls: list[str], clients: int, is_busy: Callable[[str], bool]) -> None:
-    write_chats(folder)
-    config = {"profile_models": {"m": {"engine": "openai", "url": urls[0]}}, "conversations_file": "chats.jsonl"}
-    config |= {"concurrency": clients, "min_duration": HOLD_S, "confirm": 1}
+def ours(folder: Path, url: str, clients: int) -> Figures:
+    config = {"profile_models": {"m": {"engine": "openai", "url": url}}, "conversations_file": "chats.jsonl"}
+    config |= {"concurrency": clients, "min_duration": TURN_S, "confirm": 1, "skip_summary_reports": True}
+    harness.profile(folder, config | {"skip_output_check": True, "slow_host_tolerance": 0})
+    figures = harness.summary(folder)["models"]["m"]["best"]["metrics"]
+    return figures["prefix_cache_hit_rate"], figures["time_to_first_token_avg"], figures["output_token_throughput"]
+
+
+def theirs(folder: Path, url: str, clients: int, is_busy: Callable[[str], bool]) -> Figures:
+    """Leaves out AIPerf's first seconds, in which every conversation is at its first turn."""
     flags = ["--model=m", f"--concurrency={clients}", "--input-file=turns", "--custom-dataset-type=raw_payload"]
-    with aiperf_peer.running(urls[1], folder, flags, is_busy):
-        harness.profile(folder, config | {"skip_output_check": True, "slow_host_tolerance": 0})
-    ours, (rows, seconds) = harness.summary(folder)["models"]["m"]["best"]["metrics"], aiperf_peer.counted(folder)
+    with aiperf_peer.running(url, folder, flags, is_busy):
+        began = time.time() + TURN_S / 5
+        time.sleep(1.4 * TURN_S)
+    rows = aiperf_peer.requests_in(folder, [(began, TURN_S)])
 
     def total(name: str) -> float:
         return sum(row.get(name, 0) for row in rows)
 
     hits = total("usage_prompt_cache_read_tokens") / total("usage_prompt_tokens")
-    first_ms, rate = fmean(row["time_to_first_token"] for row in rows), total("output_sequence_length") / seconds
-    print(
-        f"{case}, {clients} clients, {len(rows)} turns: hits {ours['prefix_cache_hit_rate']:.1%} against {hits:.1%} "
-        f"(ideal {ours['prefix_cache_ideal_hit_rate']:.1%}); "
-        f"first token {ours['time_to_first_token_avg'] / first_ms - 1:+.1%} of {first_ms:.0f} ms; "
-        f"tokens/s {ours['output_token_throughput'] / rate - 1:+.1%} of {rate:.1f}",
-        flush=True,
-    )
+    return hits, total("time_to_first_token") / len(rows), total("output_sequence_length") / TURN_S
 
 
 def run(engine: str, folder: Path) -> None:
@@ -73,20 +74,26 @@ def run(engine: str, folder: Path) -> None:
     else:
         command = [llama_cpp.server(), "--model", llama_cpp.model(4), "--port", "{port}", "--threads", "1"]
     is_busy = real_vllm.is_busy if engine == "vllm" else engines.is_llama_cpp_busy
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
-
-        def start(core: int) -> str:
-            variables = real_vllm.ENVIRONMENT | {"VLLM_CPU_OMP_THREADS_BIND": str(core)}
-            return stack.enter_context(engines.running(["taskset", "-c", core, *command], variables))
-
-        urls = list(pool.map(start, sorted(os.sched_getaffinity(0))[:2]))
+    variables = real_vllm.ENVIRONMENT | {"VLLM_CPU_OMP_THREADS_BIND": str(SERVER_CORE)}
+    with engines.running(["taskset", "-c", SERVER_CORE, *command], variables) as url:
         for clients in (1, 4):
-            compare(engine, folder / str(clients), urls, clients, is_busy)
+            turns = []
+            for turn, tool in enumerate(("AIPerf", "tritune", "tritune", "AIPerf")):
+                write_chats(own := folder / f"{clients}-{turn}")
+                turns.append(ours(own, url, clients) if tool == "tritune" else theirs(own, url, clients, is_busy))
+                print(f"  {tool}: {turns[-1][0]:.1%} hits, {turns[-1][1]:.0f} ms, {turns[-1][2]:.1f} tokens/s")
+            found, truth = (list(map(fmean, zip(*own, strict=True))) for own in (turns[1:3], turns[::3]))
+            print(
+                f"{engine}, {clients} clients: hits {found[0]:.1%} against {truth[0]:.1%}, "
+                f"first token {found[1] / truth[1] - 1:+.1%}, tokens/s {found[2] / truth[2] - 1:+.1%}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engines", nargs="*", default=["llamacpp", "vllm"])
+    os.sched_setaffinity(0, OTHER_CORES)
     for name in parser.parse_args().engines:
         with tempfile.TemporaryDirectory() as scratch:
             run(name, Path(scratch))

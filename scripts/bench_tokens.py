@@ -24,10 +24,12 @@ from examples import llama_cpp
 from tests.support import engines
 from tritune.agent.servers.openai_client import OpenAiClient, Reply
 from tritune.agent.servers.openai_request import Api, Request
+from tritune.coordinator.checkpoint import contents
 
 Figures = tuple[float, ...]
 TAGS = ("time_to_first_token_avg", "inter_token_latency_avg", "output_token_throughput", "input_sequence_length")
 PROMPT, ANSWER, HOLD_S = 128, 17, 100
+_SETTING_OUT_S = 2.0  # From the start of one of tritune's readings to its first request that counts.
 LENGTHS = {"input_length": PROMPT, "output_length": ANSWER}
 
 
@@ -107,14 +109,17 @@ def chunks(_: Path) -> None:
 
 
 def theirs(folder: Path) -> Figures:
-    rows, _ = aiperf_peer.counted(folder)
+    """Returns the means of AIPerf's figures for its requests in the times that tritune's answer counts."""
+    counted = (one for one in contents.read(folder / "checkpoints", print).measurements.values() if one.repeat)
+    spans = [(one.time - one.outcome.seconds + _SETTING_OUT_S, one.outcome.loads[0].seconds - 1) for one in counted]
+    rows = aiperf_peer.requests_in(folder, spans)
     names = ("time_to_first_token", "inter_token_latency", "request_latency", "input_sequence_length")
     first_ms, between_ms, request_ms, prompt = (fmean(row[name] for row in rows) for name in names)
     return first_ms, between_ms, 1000 * fmean(row["output_sequence_length"] for row in rows) / request_ms, prompt
 
 
 def aiperf(folder: Path) -> None:
-    """Both tools send to one server, each with one client."""
+    """A shared host's speed changes by a fifth within minutes. So both tools run at once, each with one client."""
     command = [llama_cpp.server(), "--model", llama_cpp.model(4), "--port", "{port}", "--threads", "1"]
     flags = ["--model=m", "--concurrency=1", "--num-dataset-entries=2000", f"--isl={PROMPT}", f"--osl={ANSWER}"]
     # With answers of one length, one client could stay just behind the other, and wait for each of its prompts.

@@ -321,3 +321,9 @@ def test_a_log_gets_no_reuse_from_an_id_that_is_no_session_and_keeps_that_of_its
 def test_reuse_that_a_file_hints_at_and_does_not_show_is_warned_of(tmp_path, rows, doubt):
     (said,) = read_prompts(write(tmp_path / "p.jsonl", rows)).doubts
     assert doubt in said
+
+
+def test_the_marker_follows_the_last_word_that_all_rows_share(tmp_path):
+    rows = [{"messages": [says("system", "Be brief."), says("user", f"My card is {n}. Help!")]} for n in range(12)]
+    source = source_of(tmp_path / "p.jsonl", rows)
+    assert re.fullmatch(r"My card is (\w+ ){3}11\. Help!", source.request(11, 5).messages[1]["content"])

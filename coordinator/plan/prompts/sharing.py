@@ -29,6 +29,9 @@ class _Piece(NamedTuple):
     content: Hashable
     tokens: float
     place_after: tuple[int, int] | None  # Where a marker would follow it. None if a warm start must end before it.
+    role: str = ""  # This and the next are given for a text that can take a marker within it.
+    text: str = ""
+    place: tuple[int, int] = (0, 0)  # Where that text begins.
 
 
 class Shared(NamedTuple):
@@ -41,19 +44,44 @@ def with_sharing(rows: Sequence[PromptRow]) -> Shared:
     tree = _Tree()
     rows = [tree.add(number, row) for number, row in enumerate(rows)]
     warm, ends, warm_rows = tree.warm_nodes(), tree.warm_ends(), dict[int, int]()
+    depths = {
+        number: sum(1 for _ in itertools.takewhile(warm.__contains__, path)) for number, path in tree.paths.items()
+    }
+    common = _common_words(rows, tree, depths)
     for number, path in tree.paths.items():
-        row, depth = rows[number], sum(1 for _ in itertools.takewhile(warm.__contains__, path))
-        start = list(itertools.islice(_pieces(row), depth))
-        warm_tokens = sum(piece.tokens for piece in start)
+        row, depth, pieces = rows[number], depths[number], _pieces(rows[number])
+        start = list(itertools.islice(pieces, depth))
+        warm_tokens, place = sum(piece.tokens for piece in start), start[-1].place_after if start else None
+        if start and (words := common.get(path[depth - 1])) and (following := next(pieces, None)):
+            warm_tokens, place = warm_tokens + _tokens_in(words), (following.place[0], following.place[1] + len(words))
         if warm_tokens and path[depth - 1] in ends:
             warm_rows.setdefault(path[depth - 1], number)
         rows[number] = replace(
             row,
-            marker_place=(start[-1].place_after if start else None) or (0, 0),
+            marker_place=place or (0, 0),
             shared_tokens=max(row.shared_tokens, warm_tokens),
             source=row.source if row.shared_tokens > warm_tokens else NO_ROW,
         )
     return Shared(_in_sessions(rows), list(warm_rows.values()))
+
+
+def _common_words(rows: Sequence[PromptRow], tree: "_Tree", depths: dict[int, int]) -> dict[int, str]:
+    """Returns, for each warm node at which prompts part, the words with which all their next pieces still begin.
+
+    They are few, but a marker before them could cost a whole block of an engine's cache.
+    """
+    following: dict[int, set[tuple[str, str]]] = defaultdict(set)
+    for number, depth in depths.items():
+        for node, piece in zip(
+            tree.paths[number][:depth], itertools.islice(_pieces(rows[number]), 1, None), strict=False
+        ):
+            following[node].add((piece.role, piece.text))
+    found = {}
+    for node, pieces in following.items():
+        first, last = ([role, *re.findall(r"\S*\s", text)] for role, text in (min(pieces), max(pieces)))
+        alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+        found[node] = "".join([word for word, _ in alike][1:]) if len(pieces) > 1 else ""
+    return found
 
 
 class _Tree:
@@ -155,7 +183,9 @@ def _pieces_of_message(place: int, message: Message) -> Iterator[_Piece]:
         for found in _PIECE.finditer(part["text"] if part["type"] == "text" else ""):
             is_last = found.end() == len(found.string)
             place_after = (place + 1, 0) if is_last and is_one_text else (place, found.end())
-            yield _Piece((role, found[0], is_last, is_one_text), _tokens_in(found[0]), None if number else place_after)
+            content, tokens = (role, found[0], is_last, is_one_text), _tokens_in(found[0])
+            own = (place, found.start())
+            yield _Piece(content, tokens, None) if number else _Piece(content, tokens, place_after, role, found[0], own)
     yield from (_Piece(text, _tokens_in(text), None) for text in texts_of(message | {"content": ""}))
 
 
