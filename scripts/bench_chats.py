@@ -1,6 +1,6 @@
 """Whether conversations are measured as a server meets them, against AIPerf sending the same turns unchanged.
 
-python scripts/bench_chats.py [llamacpp|vllm]...
+python scripts/bench_chats.py [llamacpp|vllm]... [--clients 1 4] [--opening TEXT]
 
 The server has one core and the tools the others. AIPerf needs much of a core, so the tools take turns, in an order in
 which a drift of the host's speed cancels. The targets are 5 points for the cache's hits, and 5% for the other figures.
@@ -28,14 +28,14 @@ SERVER_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
 TURN_S, CHATS = 25, 400  # AIPerf must never come round to a chat again.
 
 
-def write_chats(folder: Path) -> None:
+def write_chats(folder: Path, opening: str) -> None:
     """Writes the same chats for both tools. For AIPerf each turn is a whole request, with its answer's true length."""
     chance, tokenizer = random.Random(folder.name), Tokenizer.from_pretrained(llama_cpp.SMOLLM)
     (folder / "turns").mkdir(parents=True)
     with (folder / "chats.jsonl").open("w") as file:
         for card in chance.sample(range(10_000, 100_000), CHATS):
             system, first, *rest = chance.choice(chats.conversations(96))
-            messages = [system, first | {"content": f"My card is {card}. {first['content']}"}, *rest]
+            messages = [system, first | {"content": opening.format(card=card, question=first["content"])}, *rest]
             print(json.dumps({"messages": messages}), file=file)
             with (folder / "turns" / f"{card}.jsonl").open("w") as turns:
                 for place in range(2, len(messages), 2):
@@ -67,7 +67,7 @@ def theirs(folder: Path, url: str, clients: int, is_busy: Callable[[str], bool])
     return hits, total("time_to_first_token") / len(rows), total("output_sequence_length") / TURN_S
 
 
-def run(engine: str, folder: Path) -> None:
+def run(engine: str, folder: Path, loads: list[int], opening: str) -> None:
     if engine == "vllm":
         command = [real_vllm.program(), "serve", real_vllm.model(), *real_vllm.FLAGS, "--served-model-name=m"]
         command += ["--enable-prompt-tokens-details", "--host=127.0.0.1", "--port={port}"]
@@ -76,10 +76,10 @@ def run(engine: str, folder: Path) -> None:
     is_busy = real_vllm.is_busy if engine == "vllm" else engines.is_llama_cpp_busy
     variables = real_vllm.ENVIRONMENT | {"VLLM_CPU_OMP_THREADS_BIND": str(SERVER_CORE)}
     with engines.running(["taskset", "-c", SERVER_CORE, *command], variables) as url:
-        for clients in (1, 4):
+        for clients in loads:
             turns = []
             for turn, tool in enumerate(("AIPerf", "tritune", "tritune", "AIPerf")):
-                write_chats(own := folder / f"{clients}-{turn}")
+                write_chats(own := folder / f"{clients}-{turn}", opening)
                 turns.append(ours(own, url, clients) if tool == "tritune" else theirs(own, url, clients, is_busy))
                 print(f"  {tool}: {turns[-1][0]:.1%} hits, {turns[-1][1]:.0f} ms, {turns[-1][2]:.1f} tokens/s")
             found, truth = (list(map(fmean, zip(*own, strict=True))) for own in (turns[1:3], turns[::3]))
@@ -93,7 +93,10 @@ def run(engine: str, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engines", nargs="*", default=["llamacpp", "vllm"])
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--opening", default="My card is {card}. {question}", help="A chat's first message.")
+    given = parser.parse_args()
     os.sched_setaffinity(0, OTHER_CORES)
-    for name in parser.parse_args().engines:
+    for name in given.engines:
         with tempfile.TemporaryDirectory() as scratch:
-            run(name, Path(scratch))
+            run(name, Path(scratch), given.clients, given.opening)
