@@ -79,7 +79,11 @@ def _as_delivered(choices: list[_Choice]) -> str:
 
 def _places(scores: _Scores) -> Iterator[_Place]:
     for one in scores.content or ():
-        yield _Place(_name(one), one.logprob, [(_name(other), other.logprob) for other in one.top_logprobs or ()])
+        candidates = [(_name(other), other.logprob) for other in one.top_logprobs or ()]
+        # llama.cpp joins the tokens of one character, and gives the scores of the last. Those tell nothing.
+        as_likely = [token for token, logprob in candidates if logprob == one.logprob]
+        is_joined = as_likely and _name(one) not in as_likely and not _name(one).isascii()
+        yield _Place(_name(one), one.logprob, [] if is_joined else candidates)
     for token, logprob, others in zip(
         scores.tokens or (), scores.token_logprobs or (), scores.top_logprobs or (), strict=False
     ):
@@ -96,7 +100,7 @@ def _rivals(number: int, place: _Place) -> Iterator[Rival]:
 def _name(candidate: _Candidate) -> str:
     """A token may be a part of a character, which only its bytes tell from another such part."""
     token = candidate.token or ""
-    if candidate.data and (not token or "\ufffd" in token):
+    if candidate.data and (not token or "\ufffd" in token + bytes(candidate.data).decode(errors="replace")):
         token = bytes(candidate.data).decode(errors="backslashreplace")
     return _plain(token)
 

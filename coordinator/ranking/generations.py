@@ -15,6 +15,7 @@ from tritune.common.answers import END_TOKEN, Generation
 
 _NEAR_TIE = math.log(2)  # Neither side found its own token twice as likely as the other's.
 _SURE = math.log(8)
+_UNKNOWN = (_NEAR_TIE + _SURE) / 2  # It counts against an answer, and does not ruin it.
 _RIVALS_LISTED = 4  # Where so many are all in a near tie, a token that is not listed may be too.
 _WINDOW = 16  # Tokens. An answer's worst stretch of this length is held against the default's worst.
 _FAR_WORSE = 2
@@ -67,7 +68,7 @@ class Judge:
             return 0.0
         gaps = [gap for gap in (sides[0].gap_to(sides[1]), sides[1].gap_to(sides[0])) if gap is not None]
         # What steers the choice does so on both sides, and drops out of the mean.
-        return (fmean if self._is_steered else max)(gaps) if gaps else math.inf
+        return (fmean if self._is_steered else max)(gaps) if gaps else _UNKNOWN
 
 
 class _Side:
@@ -93,6 +94,12 @@ class _Side:
     def may_begin_with(self, token: str) -> bool:
         return token == self.token or (bool(token) and not self.is_scored and self.token.startswith(token))
 
+    def has_first_bytes(self, token: str) -> bool:
+        """Returns whether a token that ends within a character is the start of what this side has without scores."""
+        whole = self.token.encode()
+        starts = (whole[:end].decode(errors="backslashreplace") for end in range(1, min(len(whole), len(token) + 1)))
+        return not self.is_scored and token in starts
+
     def advance(self, token: str) -> None:
         is_whole = token == self.token
         self._place, self._passed = self._place + is_whole, 0 if is_whole else self._passed + len(token)
@@ -111,7 +118,7 @@ class _Side:
         if not self.is_scored:
             return None
         rivals = self._rivals.get(self._place, ())
-        if gaps := [one.gap for one in rivals if other.may_begin_with(one.token)]:
+        if gaps := [one.gap for one in rivals if other.may_begin_with(one.token) or other.has_first_bytes(one.token)]:
             return min(gaps)
         is_flat = sum(one.gap <= _NEAR_TIE for one in rivals) >= _RIVALS_LISTED
         return None if is_flat else math.inf

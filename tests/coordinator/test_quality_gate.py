@@ -145,3 +145,20 @@ def test_thoughts_that_leak_into_the_content_show_though_the_answers_part_at_a_n
     sure = [[(f" thought{n}", -0.01), (" x", -5)] for n in range(9)]
     theirs = generation([*sure, [(" a", -0.6), (" b", -0.7)]], {"reasoning": generation(sure).answer, "content": "a"})
     assert Judge([theirs]).verdict(theirs, generation([*sure, [(" b", -0.6), (" a", -0.7)]])) == Verdict.DIFFERS
+
+
+@pytest.mark.parametrize(("gap", "verdict"), [(0.3, Verdict.AS_GOOD), (2.5, Verdict.RUINED)])
+def test_a_character_of_several_tokens_is_judged_by_its_first(gap, verdict):
+    """As llama.cpp writes it: the whole character with the scores of its last byte, and a part with its text cut."""
+
+    def read(token, logprob, *others):
+        candidates = [
+            {"token": data.decode(errors="ignore"), "bytes": list(data), "logprob": own} for data, own in others
+        ]
+        first = {"token": "Yes", "logprob": -0.1, "top_logprobs": [{"token": one, "logprob": p} for one, p in START]}
+        scores = {"content": [first, {"token": token, "logprob": logprob, "top_logprobs": candidates}]}
+        choice = {"message": {"content": f"Yes{token}"}, "logprobs": scores}
+        return scored_answer.read(json.dumps({"choices": [choice]}).encode(), "")
+
+    theirs = read(" ¿", -0.03, (b"\xbf", -0.03), (b"\xa1", -4))
+    assert Judge([theirs]).verdict(theirs, read(" bu", -1, (b" bu", -1), (b" \xc2", -1 - gap))) == verdict
