@@ -42,7 +42,7 @@ def theirs(folder: Path) -> tuple[list[str], float]:
         snapshot_download(llama_cpp.SMOLLM)
         variables = {"POLYSERVE_HOME": folder, "LLAMA_CPP_DIR": folder, "LLAMA_SERVER": llama_cpp.server()}
         command = [harness.peer_program("polyserve"), "bench", llama_cpp.SMOLLM, "--workload-file=../prompts.jsonl"]
-        command += ["--objective=throughput", "--quant=Q8_0", "--save=true"]
+        command += ["--objective=throughput", "--quant=Q8_0", "--save"]
         environment = os.environ | {key: str(value) for key, value in variables.items()} | {"HF_HUB_OFFLINE": "1"}
         (folder / "seconds").write_text(str(harness.timed(command, folder, environment)))
     command = json.loads(next(folder.glob("profiles/**/*.json")).read_text())["launch_args"]
