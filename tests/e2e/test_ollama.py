@@ -40,7 +40,7 @@ def test_a_file_is_tuned_and_the_script_serves_the_winner(user, home):
     assert best["metrics"]["output_sequence_length"] == 8 and not user.summary()["models"]["m"]["failed"]
     assert "Ollama 0." in json.dumps(user.summary()) and "--name smollm2-135m-2-layers-q8_0:latest" in best["command"]
 
-    script, name = user.folder / "best_model_command/m.sh", "smollm2-135m-2-layers"
+    script, name = user.folder / "best_model_command/m.sh", "smollm2-135m-2-layers-q8_0"
     variables = user.environment | {"TMPDIR": str(temporary), "OLLAMA_NUM_PARALLEL": "7"}
     with engines.running([script, "--port", "{port}"], variables, f"/v1/models/{name}") as url:
         body = {"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).with_name("sleeping_engine.py")
 COMMAND = [sys.executable, str(SOURCE), "--port", "{port}"]
+_LONGEST_START_S = 400  # A real vLLM takes minutes on one core.
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A proxy cannot reach loopback.
 
 
@@ -43,13 +44,14 @@ def free_port():
 @contextlib.contextmanager
 def running(command, variables=None, ready_path="/health"):
     """Starts a server on a free port, and yields its URL once it is ready."""
-    port = free_port()
+    port, deadline = free_port(), time.monotonic() + _LONGEST_START_S
     words = [str(word).replace("{port}", str(port)) for word in command]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(words, env=os.environ | (variables or {}), **quiet) as server:
         try:
             while not _is_ready(f"http://127.0.0.1:{port}{ready_path}"):
                 assert server.poll() is None, f"{words} ended with status {server.returncode}"
+                assert time.monotonic() < deadline, f"{words} never answered at {ready_path}"
                 time.sleep(0.05)
             yield f"http://127.0.0.1:{port}"
         finally:
