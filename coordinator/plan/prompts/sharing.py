@@ -43,7 +43,8 @@ def with_sharing(rows: Sequence[PromptRow]) -> Shared:
     """Returns the rows with what each shares, its marker's place and its session."""
     tree = _Tree()
     rows = [tree.add(number, row) for number, row in enumerate(rows)]
-    warm, ends, warm_rows = tree.warm_nodes(), tree.warm_ends(), dict[int, int]()
+    ends = tree.warm_ends()
+    warm, warm_rows = tree.nodes_up_to(ends), dict[int, int]()
     depths = {
         number: sum(1 for _ in itertools.takewhile(warm.__contains__, path)) for number, path in tree.paths.items()
     }
@@ -125,8 +126,8 @@ class _Tree:
             or (self._continuations[node] >= _MANY_CONTINUATIONS and count * _MOST_WARM_STARTS >= len(self.paths))
         }
 
-    def warm_nodes(self) -> set[int]:
-        ends, warm = self.warm_ends(), set[int]()
+    def nodes_up_to(self, ends: set[int]) -> set[int]:
+        warm = set[int]()
         for path in self.paths.values():
             warm.update(path[: max((depth for depth, node in enumerate(path, 1) if node in ends), default=0)])
         return warm
