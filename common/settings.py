@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 UNSET = "unset"  # The label of a setting that has no value.
+_OF_THE_PREFIX_CACHE = re.compile(r"prefix-caching|radix-cache|cache-prompt")
 _OF_SPECULATION = re.compile(r"\bspec(ulat\w+)?\b|\bdraft\b")
 
 
@@ -93,8 +94,15 @@ class Setting(Struct, frozen=True):
     @property
     def is_speculation(self) -> bool:
         """Returns whether it turns speculative decoding on and off, or changes how that is done."""
-        flags = (str(one.keys[0]) for choice in self.choices for one in choice.changes if one.target == Target.FLAG)
-        return any(map(is_of_speculation, flags))
+        return any(map(is_of_speculation, self._flags))
+
+    @property
+    def is_prefix_cache(self) -> bool:
+        return any(map(_OF_THE_PREFIX_CACHE.search, self._flags))
+
+    @property
+    def _flags(self) -> list[str]:
+        return [str(one.keys[0]) for choice in self.choices for one in choice.changes if one.target == Target.FLAG]
 
     def is_for(self, build: str) -> bool:
         return not self.builds or build in self.builds

@@ -7,7 +7,7 @@ from tritune.common.points import SEARCH, Point, Proposal, Variant
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.records import TOO_FEW_GPUS, TOO_FEW_STARTS, Ending
 from tritune.coordinator.ranking.verdict import CLEARLY_BETTER, judge
-from tritune.coordinator.search import start_failures
+from tritune.coordinator.search.engine_model.starts import not_worth_a_start, starts_in
 from tritune.coordinator.search.space import Space
 from tritune.coordinator.sweep.campaign import Campaign
 from tritune.coordinator.sweep.study import Study
@@ -60,7 +60,7 @@ def _never_seen(campaign: Campaign) -> Iterator[str]:
     firsts = [(point.variant, reading.failure) for point, reading in history.firsts(SEARCH)]
     working = [member.labels(variant.models[0]) for variant, failure in firsts if not failure]
     failed = [member.labels(variant.models[0]) for variant, failure in firsts if failure]
-    refused = start_failures.refused(member, firsts)
+    refused = not_worth_a_start(member, problem.goal, starts_in(history).values())
     for setting in member.overlays:
         seen = {labels[setting.path] for labels in working}
         for label in () if setting.is_ordered and len(seen) > 1 else setting.labels:

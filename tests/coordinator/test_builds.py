@@ -11,6 +11,9 @@ from tests.support import engines
 from tests.support.plans import plan_of
 from tritune.common.errors import InputError
 from tritune.coordinator.engines.servers import discovery, weights
+from tritune.coordinator.ranking.reading import Reading
+from tritune.coordinator.search.engine_model.next_start import NextStart
+from tritune.coordinator.search.engine_model.starts import Start
 
 
 def write_gguf(path, kind="Q8_0", context=8192, file_type=None):
@@ -194,3 +197,23 @@ def test_init_on_a_hubs_name_works_without_the_hub(user, init, monkeypatch):
     monkeypatch.setattr("huggingface_hub.model_info", unreachable)
     section, said = init("org/model")
     assert section["model_path"] == "org/model" and "no network" in said
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "llamacpp"])
+@pytest.mark.parametrize(("hits", "values"), [(0.9, 1), (0.05, 2)])
+def test_no_start_goes_into_switching_off_a_prefix_cache_that_hits(user, engine, hits, values):
+    (user.folder / "p.txt").write_text("Hello\nGoodbye\n")
+    plan = plan_of(
+        user.models, {"engine": engine, "model_path": "org/model", "prompts_file": str(user.folder / "p.txt")}
+    )
+    problem = plan.proposer_on(0).problem
+    space, starts = problem.space, {}
+    (switch,) = (one.path for one in space.members[0].overlays if one.is_prefix_cache)
+    variant, seen = space.default, set()
+    for _ in range(6):
+        (point,) = space.points(variant, [[8]])
+        figures = {"perf_throughput": 8.0, "output_token_throughput": 80.0, "perf_latency_avg": 1000.0}
+        starts[variant] = Start(variant, [point], {point: Reading((figures | {"prefix_cache_hit_rate": hits},))})
+        seen.add(space.members[0].labels(variant.models[0])[switch])
+        variant = NextStart(problem, problem.goal).choose(starts, [])
+    assert min(2, len(seen)) == values

@@ -1,4 +1,4 @@
-"""SmolLM2-135M under a real vLLM on the CPU. It needs a quiet machine, and about a quarter of an hour."""
+"""SmolLM2-135M under a real vLLM on the CPU. It needs a quiet machine, and about half an hour."""
 
 import os
 import time
@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import pytest
+from huggingface_hub import snapshot_download
 
+from examples import chats
 from tests.support import engines, real_vllm
 from tritune.coordinator.checkpoint import contents
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not real_vllm.can_run(), reason="vLLM's CPU build needs AVX-512")]
 MAX_STARTS, CLIENTS, PROMPT, ANSWER = 5, 8, 64, 32
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 THEIR_REQUESTS = 130  # Enough to outlast our measurement beside them.
 
 
@@ -59,6 +62,34 @@ def test_the_time_to_first_token_is_what_the_server_itself_counts(user):
     ours, theirs = result.metrics["time_to_first_token_avg"], 1000 * (last[0] - first[0]) / (last[1] - first[1])
     print(ours, theirs)
     assert ours == pytest.approx(theirs, rel=0.05)
+
+
+def test_chats_hit_its_cache_and_its_answers_are_compared_by_their_scores(user):
+    user.environment |= real_vllm.ENVIRONMENT
+    chats.write(user.folder / "chats.jsonl")
+    section = {"engine": "vllm", "model_path": real_vllm.model(), "command": [real_vllm.program(), *real_vllm.FLAGS]}
+    section["tune"] = {"flag:max-num-seqs": [4]}
+    options = {"model_repository": None, "conversations_file": "chats.jsonl", "concurrency": 4, "output_length": 12}
+    print(user.start_profile(profile_models={"m": section}, max_starts=3, **options).finish(seconds=3600))
+    figures, found = user.best()["metrics"], user.summary()["models"]["m"]
+    assert 0.3 < figures["prefix_cache_hit_rate"] <= figures["prefix_cache_ideal_hit_rate"] + 0.05
+    checks = [one for own in user.checkpoint().output_checks.values() for one in own if one.kind == "alone"]
+    assert checks and all(one.is_scored for check in checks for one in check.differences[0])
+    assert not found["failed"] and "outputs_differ" not in [one["kind"] for one in found["warnings"]]
+
+
+def test_its_embeddings_are_measured_and_checked(user):
+    user.environment |= real_vllm.ENVIRONMENT
+    folder = snapshot_download(EMBEDDER, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    section = {"engine": "vllm", "model_path": folder, "endpoint": "embeddings"}
+    section |= {
+        "command": [real_vllm.program(), "--dtype=float32", "--enforce-eager"],
+        "tune": {"flag:max-num-seqs": [2]},
+    }
+    options = {"model_repository": None, "run_config_search_disable": True, "concurrency": 4, "input_length": 32}
+    print(user.start_profile(profile_models={"m": section}, **options).finish(seconds=1800))
+    figures = user.best()["metrics"]
+    assert figures["output_cosine"] > 0.9999 and figures["input_token_throughput"] > 32 * figures["text_throughput"] > 0
 
 
 def ask(url, question):

@@ -11,7 +11,7 @@ from tritune.common.points import Variant
 from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.search import start_failures
 from tritune.coordinator.search.engine_model import first_looks, running, start_bounds, start_model
-from tritune.coordinator.search.engine_model.starts import Start
+from tritune.coordinator.search.engine_model.starts import Start, not_worth_a_start
 from tritune.coordinator.search.problem import Problem
 from tritune.coordinator.search.surrogate import blas, feasibility
 from tritune.coordinator.search.surrogate.columns import Array, Columns, Indices, choice_numbers
@@ -74,9 +74,9 @@ class NextStart:
         return np.asarray(1 / (1 + shared + np.abs(at - middles).mean(1)))
 
     def _candidates(self, starts: dict[Variant, Start], ranked: Indices) -> Indices:
-        """Returns rows of choices that are untried, that fit the slot, and that no refusal rules out."""
+        """Returns rows of choices that are untried, that fit the slot, and that nothing so far rules out."""
         settings = self._member.overlays
-        refused = start_failures.refused(self._member, ((start.variant, start.failure) for start in starts.values()))
+        refused = not_worth_a_start(self._member, self._goal, starts.values())
         # Where all its values are refused, a setting stays as the default has it.
         allowed = [
             [number for number, label in enumerate(one.labels) if (one.path, label) not in refused] or [len(one.labels)]
