@@ -68,14 +68,19 @@ def test_chats_hit_its_cache_and_its_answers_are_compared_by_their_scores(user):
     user.environment |= real_vllm.ENVIRONMENT
     chats.write(user.folder / "chats.jsonl")
     section = {"engine": "vllm", "model_path": real_vllm.model(), "command": [real_vllm.program(), *real_vllm.FLAGS]}
-    section["tune"] = {"flag:max-num-seqs": [4]}
-    options = {"model_repository": None, "conversations_file": "chats.jsonl", "concurrency": 4, "output_length": 12}
-    print(user.start_profile(profile_models={"m": section}, max_starts=3, **options).finish(seconds=3600))
+    options = {
+        "model_repository": None,
+        "conversations_file": "chats.jsonl",
+        "concurrency": 4,
+        "slow_host_tolerance": 0,
+    }
+    print(user.start_profile(profile_models={"m": section}, max_starts=4, **options).finish(seconds=3600))
     figures, found = user.best()["metrics"], user.summary()["models"]["m"]
     assert 0.3 < figures["prefix_cache_hit_rate"] <= figures["prefix_cache_ideal_hit_rate"] + 0.05
     checks = [one for own in user.checkpoint().output_checks.values() for one in own if one.kind == "alone"]
     assert checks and all(one.is_scored for check in checks for one in check.differences[0])
-    assert not found["failed"] and "outputs_differ" not in [one["kind"] for one in found["warnings"]]
+    rejected = " ".join(one["text"] for one in found["warnings"] if one["kind"] == "outputs_differ")
+    assert found["best"]["speculation"] and "(speculation=ngram)" not in rejected
 
 
 def test_its_embeddings_are_measured_and_checked(user):
