@@ -14,9 +14,9 @@ from tritune.common.about import PrintVersion
 from tritune.common.errors import InputError, nearest, run_command
 from tritune.common.grpc_environment import grpc_environment
 from tritune.coordinator import short_help
-from tritune.coordinator.config.kinds import NAMES, SWITCH
+from tritune.coordinator.config.kinds import NAME_SETS, NAMES, SWITCH
 from tritune.coordinator.config.options import DECLARED, default_text
-from tritune.coordinator.config.options.declaration import PROFILE, REPORT, flag_of
+from tritune.coordinator.config.options.declaration import PACK, PROFILE, REPORT, flag_of
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,6 +97,7 @@ def build_parser(shows_all: bool = False) -> tuple[argparse.ArgumentParser, dict
     )
     for name, place, text in (
         ("profile", PROFILE, "measure models and find their best configs, or go on where an earlier run stopped"),
+        ("pack", PACK, "find which models can share a GPU, and prove it"),
         ("report", REPORT, "write the results again from a checkpoint, under any goal"),
         ("analyze", PROFILE, "an old name of profile"),
     ):
@@ -133,22 +134,26 @@ def build_parser(shows_all: bool = False) -> tuple[argparse.ArgumentParser, dict
     keygen = add_command("keygen", "write the pair of keys that a fleet needs")
     keygen.add_argument("folder", type=_path, metavar="DIR", help="where agent.key and coordinator.key go")
     for name, one in {"": parser, **commands.choices}.items():
-        text = "show every option" if name in ("", "profile", "analyze", "report") else argparse.SUPPRESS
+        text = "show every option" if name in ("", "profile", "pack", "analyze", "report") else argparse.SUPPRESS
         one.add_argument("--help-all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help=text)
     return parser, dict(commands.choices)
+
+
+def _takes(command: str, places: Sequence[str]) -> bool:
+    return (PROFILE if command == PACK else command) in places
 
 
 def _add_all_options(parser: argparse.ArgumentParser, place: str) -> None:
     group: Any = parser
     for name, declared in DECLARED.items():
         group = parser.add_argument_group(declared.group) if declared.group else group
-        if place in declared.places:
+        if _takes(place, declared.places):
             _add_option(group, name, *declared.aliases)
 
 
 def _add_usual_options(parser: argparse.ArgumentParser, place: str) -> None:
     """Every option is taken, but only the usual ones are shown."""
-    hidden = {name: None for name, declared in DECLARED.items() if place in declared.places}
+    hidden = {name: None for name, declared in DECLARED.items() if _takes(place, declared.places)}
     for title, texts in short_help.GROUPS[place].items():
         group = parser.add_argument_group(title)
         for name, text in texts.items():
@@ -164,7 +169,7 @@ def _add_option(parser: Any, name: str, *aliases: str, text: str | None = None) 
     settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": text}
     if declared.kind is SWITCH:
         settings |= {"action": "store_const", "const": "true"}
-    elif name == "constraints":
+    elif name == "constraints" or declared.kind is NAME_SETS:
         settings |= {"metavar": declared.kind.name, "action": "append"}
     else:
         settings |= {"metavar": declared.kind.name, "action": _Join if declared.kind is NAMES else "store"}

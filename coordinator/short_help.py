@@ -1,6 +1,6 @@
-"""What `--help` shows of `profile` and `report`: the options that most runs need, each in a few words."""
+"""What `--help` shows of a command with many options: those that most runs need, each in a few words."""
 
-from tritune.coordinator.config.options.declaration import PROFILE, REPORT
+from tritune.coordinator.config.options.declaration import PACK, PROFILE, REPORT
 
 _GOAL = {
     "latency_budget": "the highest p99 latency to accept, in ms",
@@ -8,6 +8,13 @@ _GOAL = {
     "objectives": "metrics to rank by; default: the most throughput",
     "constraints": "such as '{gpu_used_memory: {max: 4000}}'",
     "target_rate": "plan the replicas for this many inferences/s",
+}
+_MEASURING = {
+    "dry_run": "show the plan and its likely time, and stop",
+    "time_budget": "end within this many seconds",
+    "agent": "measure on the agents at these HOST:PORT addresses",
+    "discover": "measure on every agent of the local network",
+    "key": "the coordinator.key from `tritune keygen`",
 }
 _RESULTS = {
     "export_path": "where the results go; default: this folder",
@@ -28,14 +35,23 @@ GROUPS = {
             "arrivals": "find the highest request rate, with these arrivals",
             "traffic": "replay this request log",
         },
-        "measuring": {
-            "dry_run": "show the plan and its likely time, and stop",
-            "time_budget": "end within this many seconds",
-            "agent": "measure on the agents at these HOST:PORT addresses",
-            "discover": "measure on every agent of the local network",
-            "key": "the coordinator.key from `tritune keygen`",
-        },
+        "measuring": _MEASURING,
         "results": _RESULTS,
+    },
+    PACK: {
+        "what to pack": {
+            "config_file": "a YAML file, with each model's limits, and its target_rate or traffic",
+            "model_repository": "a Triton model repository; it is never written to",
+        },
+        "the plan": {
+            "headroom": "spare capacity, in percent; default: 20",
+            "prices_per_hour": "find the cheapest mix, as with '{1x-l4: 0.8}'",
+            "keep_apart": "models that must not share, such as '[[a, b]]'",
+            "keep_together": "models that must",
+            "survive_gpu_loss": "hold every rate when any one GPU is lost",
+        },
+        "measuring": _MEASURING | {"dry_run": "show what was understood, and stop"},
+        "results": _RESULTS | {"require_winner": "exit with status 1 unless all is planned and confirmed"},
     },
     REPORT: {
         "the goal, which stays as it was unless given": _GOAL,
@@ -48,5 +64,6 @@ GROUPS = {
 }
 EXAMPLES = {
     PROFILE: "tritune profile -m models --profile-models my_model --latency-budget 100",
+    PACK: "tritune pack -f models.yaml",
     REPORT: "tritune report --latency-budget 50 -e stricter",
 }

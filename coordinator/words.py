@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tritune.common.metrics import (
     METRICS,
@@ -78,11 +78,19 @@ def listing(items: Sequence[str]) -> str:
     return "; ".join(items[:_MOST_NAMED]) + more
 
 
-def in_a_sentence(names: Sequence[str]) -> str:
+def in_a_sentence(names: Sequence[str], most: int = _MOST_NAMED) -> str:
     """Joins short names as a sentence does: a, b and c."""
-    if len(names) > _MOST_NAMED:
-        names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED:,} more"]
+    if len(names) > most:
+        names = [*names[:most], f"{len(names) - most:,} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def by_text(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Returns each distinct text once, with all the names that it was paired with."""
+    names: dict[str, list[str]] = {}
+    for name, text in pairs:
+        names.setdefault(text, []).append(name)
+    return {text: in_a_sentence(own, most=len(own)) for text, own in names.items()}
 
 
 def share(value: float) -> str:
@@ -181,8 +189,8 @@ def describe_load(demands: Sequence[Demand]) -> str:
     return " and ".join(map(one, demands))
 
 
-def load_in_words(demands: Sequence[Demand]) -> str:
-    """Spells a load out for a reader who has never met the word concurrency."""
+def load_in_words(demands: Sequence[Demand], models: Sequence[str] = ()) -> str:
+    """Spells a load out for a reader who has never met the word concurrency. Several need their `models`."""
 
     def one(demand: Demand) -> str:
         load = f"{rate(demand.request_rate)} requests/s" if demand.load else "the given request intervals"
@@ -192,9 +200,9 @@ def load_in_words(demands: Sequence[Demand]) -> str:
             load = f"{demand.traffic_scale:g} times the recorded traffic"
         return f"{load}, in batches of {demand.batch_size}" if demand.batch_size > 1 else load
 
-    if demands[1:] and len(set(demands)) == 1:
-        return f"{one(demands[0])} for each model"
-    return " and ".join(map(one, demands))
+    if len(set(demands)) == 1:
+        return f"{one(demands[0])} for each model" if demands[1:] else one(demands[0])
+    return in_a_sentence([f"{one(demand)} for {model}" for demand, model in zip(demands, models, strict=True)])
 
 
 def describe_traffic(traffic: Traffic) -> str:
@@ -206,7 +214,10 @@ def describe_traffic(traffic: Traffic) -> str:
 
 
 def describe_figures(
-    figures: Figures, overloaded: bool = False, intervals: Sequence[Mapping[str, Interval]] = ()
+    figures: Figures,
+    overloaded: bool = False,
+    intervals: Sequence[Mapping[str, Interval]] = (),
+    models: Sequence[str] = (),
 ) -> str:
     def one(own: Mapping[str, float], ends: Mapping[str, Interval]) -> str:
         names = {
@@ -218,8 +229,9 @@ def describe_figures(
         }
         return ", ".join(name + amount(tag, own[tag], ends.get(tag)) for tag, name in names.items() if tag in own)
 
-    parts = (one(own, intervals[index] if intervals else {}) for index, own in enumerate(figures) if own)
-    return " and ".join(parts) + (" (overloaded)" if overloaded else "")
+    whose = [f"{model} " for model in models] if models[1:] else [""] * len(figures)
+    parts = (whose[index] + one(own, intervals[index] if intervals else {}) for index, own in enumerate(figures) if own)
+    return "; ".join(parts) + (" (overloaded)" if overloaded else "")
 
 
 def describe_settings(
@@ -247,10 +259,10 @@ def _shortened(value: str) -> str:
     return value if len(value) <= _LONGEST_VALUE else f"{value[: _LONGEST_VALUE - 3]}..."
 
 
-def describe_row(name: str, row: Estimate) -> str:
-    return (
-        f"{name} at {describe_load(row.point.demands)}: {describe_figures(row.figures, row.overloaded, row.intervals)}"
-    )
+def describe_row(name: str, row: Estimate, models: Sequence[str] = ()) -> str:
+    figures = describe_figures(row.figures, row.overloaded, row.intervals, models)
+    load = load_in_words(row.point.demands, models) if models[1:] else describe_load(row.point.demands)
+    return f"{name} at {load}: {figures}"
 
 
 def describe_batching(model_variant: ModelVariant, in_sequence: bool = False) -> str:

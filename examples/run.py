@@ -1,4 +1,4 @@
-"""Downloads an example's models and profiles them. Further arguments go to `tritune profile`."""
+"""Downloads an example's models and profiles or packs them. Further arguments go to tritune."""
 
 import argparse
 import contextlib
@@ -31,13 +31,17 @@ MODELS = {
     "encoder_int8": ("encoder", WEIGHTS),
     "tokenizer": ("tokenizer", {"tokenizer.json": (MINILM, "tokenizer.json")}),
     "embed": ("embed", {}),
+    "wake_word": ("waiter", {}),
+    "captions": ("waiter", {}),
     "gpt2": ("gpt2", {"weights.safetensors": (GPT2, "model.safetensors"), "tokenizer.json": (GPT2, "tokenizer.json")}),
 }
+CHANGES = {"encoder_int8": ('"fp32"', '"int8"'), "captions": ('"4"', '"60"')}  # To a model's config.pbtxt.
 EXAMPLES = {
     "encoder": ["encoder"],
     "ensemble": ["tokenizer", "encoder", "embed"],
     "capacity": ["tokenizer", "encoder", "embed"],
     "together": ["encoder", "encoder_int8"],
+    "pack": ["encoder", "encoder_int8", "wake_word", "captions"],
     "streaming": ["gpt2"],
     "llm": [],
 }
@@ -59,9 +63,9 @@ def fetch(name: str, repository: Path) -> None:
             downloaded = download(project, path)
             target.unlink(missing_ok=True)
             target.symlink_to(downloaded)
-    if name.endswith("_int8"):
+    if name in CHANGES:
         config = repository / name / "config.pbtxt"
-        config.write_text(config.read_text().replace('"fp32"', '"int8"'))
+        config.write_text(config.read_text().replace(*CHANGES[name]))
 
 
 def questions() -> list[str]:
@@ -134,7 +138,8 @@ def main() -> int:
         arguments.insert(0, "encoder")  # Or the value of a flag for tritune would be taken for the example.
     given, rest = parser.parse_known_args(arguments)
     out, cores = OUT / given.example, sorted(os.sched_getaffinity(0))
-    command = [sys.executable, "-m", "tritune.coordinator", "profile", "-f", f"examples/{given.example}.yaml"]
+    command = [sys.executable, "-m", "tritune.coordinator", "pack" if given.example == "pack" else "profile"]
+    command += ["-f", f"examples/{given.example}.yaml"]
     command += ["-e", out, "-s", out / "checkpoints"]
     command += prepare_llama_cpp() if given.example == "llm" else prepare_triton(given.example)
     with contextlib.ExitStack() as stack:

@@ -5,7 +5,8 @@
     results = tritune.profile("tritune.yaml", latency_budget=100)
     print(results.summary()["models"])
 
-`profile` runs a sweep, and `load` opens the checkpoint of an earlier one. Both return `Results`.
+`profile` runs a sweep, and `load` opens the checkpoint of an earlier one. Both return `Results`. `pack` finds which
+models can share a GPU.
 """
 
 import importlib
@@ -13,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from tritune.common.errors import InputError, RunError
 
-__all__ = ["InputError", "Results", "RunError", "load", "profile"]
+__all__ = ["InputError", "Results", "RunError", "load", "pack", "profile"]
 
 if TYPE_CHECKING:
-    from tritune.api import Results, load, profile
+    from tritune.api import Results, load, pack, profile
 else:
     # Every agent and every `--help` imports this package, and must not wait for numpy and gRPC.
     def __getattr__(name: str) -> object:

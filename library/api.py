@@ -14,7 +14,7 @@ from tritune.coordinator.checkpoint.contents import Contents
 from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.load import load_values
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.config.options.declaration import PROFILE, REPORT
+from tritune.coordinator.config.options.declaration import PACK, PROFILE, REPORT
 from tritune.coordinator.report.analysis import decision, stored
 from tritune.coordinator.report.analysis.answer import Analysis
 from tritune.coordinator.report.compose import measurements
@@ -100,9 +100,19 @@ def profile(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **
     warnings: list[str] = []
     asked = load_values(PROFILE, config, options, warnings.append)
     folder = Path(asked.checkpoint_directory)
-    if finished := sweep_process.run(asked, warnings):
+    if finished := sweep_process.run(PROFILE, asked, warnings):
         return Results(folder, checkpoint.read(folder, lambda _: None), *finished)  # The sweep has given the warnings.
     return load(folder) if (folder / log.FILE_NAME).exists() else Results(folder, Contents(), [], Tally())
+
+
+def pack(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **options: Any) -> dict[str, Any]:
+    """Runs or resumes a packing, and writes all that `tritune pack` writes. It takes and raises as `profile` does.
+
+    Returns:
+        The plan, in the form of results/packing.json. It is empty after a dry run.
+    """
+    warnings: list[str] = []
+    return sweep_process.run(PACK, load_values(PROFILE, config, options, warnings.append), warnings) or {}
 
 
 def load(checkpoint_directory: str | os.PathLike[str] = "checkpoints") -> Results:

@@ -8,26 +8,25 @@ import contextlib
 import io
 import multiprocessing
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
 import threading
 from multiprocessing.connection import Connection
+from typing import Any
 
 from tritune.common import signals
 from tritune.common.errors import RunError
 from tritune.common.grpc_environment import grpc_environment
-from tritune.coordinator.checkpoint.records import Sweep
 from tritune.coordinator.config.options import Options
-from tritune.coordinator.report.render.json import Tally
 from tritune.coordinator.terminal import Terminal
 
-Finished = tuple[list[Sweep], Tally] | None  # None after a dry run.
 _STREAMS = ("stdout", "stderr")
 
 
-def run(options: Options, warnings: list[str]) -> Finished:
-    """Runs `tritune profile`, prints what it prints, and raises what it raises."""
+def run(command: str, options: Options, warnings: list[str]) -> Any:
+    """Runs the function of a command, such as `profile`. It prints, returns and raises what that does."""
     ours, theirs = multiprocessing.Pipe()
     with theirs:
         child = subprocess.Popen(
@@ -43,7 +42,8 @@ def run(options: Options, warnings: list[str]) -> Finished:
             ours.send(None)
 
     with child, ours:
-        ours.send((options, warnings, os.getcwd(), {name: getattr(sys, name).isatty() for name in _STREAMS}))
+        terminals = {name: getattr(sys, name).isatty() for name in _STREAMS}
+        ours.send((command, options, warnings, os.getcwd(), terminals))
         try:
             with signals.handling(interrupt, [signal.SIGINT]):
                 ending = _print_until_it_ends(ours)
@@ -59,12 +59,11 @@ def run(options: Options, warnings: list[str]) -> Finished:
     return ending
 
 
-def _print_until_it_ends(child: Connection) -> Finished | BaseException:
+def _print_until_it_ends(child: Connection) -> Any:
     while True:
         stream, content = child.recv()
         if stream not in _STREAMS:
-            ending: Finished | BaseException = content
-            return ending
+            return content
         with contextlib.suppress(OSError):  # Losing the reader must not end a sweep.
             print(content, end="", file=getattr(sys, stream), flush=True)
 
@@ -103,18 +102,17 @@ class _Stream(io.TextIOBase):
 
 
 def _main(connection: Connection) -> None:
-    from tritune.coordinator.commands import profile  # The caller has no need of gRPC and the search.
-
-    options, warnings, folder, terminals = connection.recv()
+    command, options, warnings, folder, terminals = connection.recv()
+    # The caller has no need of gRPC and the search.
+    function = pkgutil.resolve_name(f"tritune.coordinator.commands.{command}:{command}")
     os.chdir(folder)
     caller = _Caller(connection)
     for name in _STREAMS:
         setattr(sys, name, _Stream(caller, name, terminals[name]))
-    ending: Finished | BaseException
     try:
         with signals.handling(signals.interrupt):
             threading.Thread(target=caller.pass_on_interrupts, daemon=True).start()
-            ending = profile.profile(options, Terminal.of(options.quiet, warnings))
+            ending = function(options, Terminal.of(options.quiet, warnings))
     except (RunError, OSError, KeyboardInterrupt) as error:
         ending = error
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller hangs up once it has this.

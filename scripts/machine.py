@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tritune.common.hardware import Hardware
@@ -11,8 +11,10 @@ from tritune.common.outcome import Outcome
 from tritune.coordinator.checkpoint.contents import Journal
 from tritune.coordinator.checkpoint.records import Record
 from tritune.coordinator.sweep import events
+from tritune.coordinator.sweep.ending import OUT_OF_TIME
+from tritune.coordinator.sweep.rounds import Rounds
 from tritune.coordinator.sweep.state import SweepState
-from tritune.coordinator.sweep.study import Study
+from tritune.coordinator.sweep.study import Study, SubjectStudy
 
 HARDWARE = Hardware(cpu="simulated", cores=2)
 _TICK_S = 0.25
@@ -72,3 +74,26 @@ def drive(
         if not log.state.is_over:
             log.seconds = min(coming[0][0] if coming else math.inf, log.seconds + _TICK_S)
     return log
+
+
+def drive_rounds(
+    rounds: Rounds,
+    answer: Callable[[SubjectStudy, events.StartTrial, float], Outcome],
+    slots: Mapping[str, Hardware],
+    time_budget: float | None = None,
+) -> list[Log]:
+    """Runs each round to its end, as the product's runner does."""
+    studies, logs = rounds.first, list[Log]()
+    while studies:
+        surprises = [(0.0, events.SlotJoined(name, hardware)) for name, hardware in slots.items()]
+        if time_budget and not rounds.is_single:
+            surprises.append((time_budget - sum(log.seconds for log in logs) + _TICK_S, events.Stopped(OUT_OF_TIME)))
+
+        def answered(start: events.StartTrial, now: float, own: Sequence[SubjectStudy] = studies) -> Outcome:
+            return answer(next(one for one in own if one.name == start.subject), start, now)
+
+        shared_s = time_budget if rounds.is_single else None
+        logs.append(drive(studies, rounds.journal, answered, 0, shared_s, surprises=surprises))
+        classes = {hardware.class_id: hardware for hardware in slots.values()}
+        studies = rounds.after(logs[-1].state, classes, sum(log.seconds for log in logs))
+    return logs

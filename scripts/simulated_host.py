@@ -24,11 +24,11 @@ from tritune.common.outcome import CRASHED, TIMEOUT, Cause, Conditions, Failure,
 from tritune.common.row_order import row_order
 from tritune.common.trial import Purpose, Trial
 
-_ROUND_TRIP_S = 0.0004
+ROUND_TRIP_S = 0.0004
 _CHECK_S = 0.2
 
 
-def _echoes(wanted: OutputRequest) -> Answers:
+def echoes(wanted: OutputRequest) -> Answers:
     """Every variant answers each request with that request's number."""
 
     def answers(numbers: Sequence[int]) -> tuple[Answer, ...]:
@@ -89,7 +89,7 @@ class SimulatedHost:
         if not trial.loads:
             return Outcome(configs={one.name: one.config for one in trial.models})
         if trial.outputs:
-            return Outcome(answers=tuple(map(_echoes, trial.outputs)), seconds=now - started + _CHECK_S)
+            return Outcome(answers=tuple(map(echoes, trial.outputs)), seconds=now - started + _CHECK_S)
         try:
             measure = self._measure_open_loop if trial.loads[0].arrivals else self._measure
             result, now = measure(trial, model_config.parse(text), now)
@@ -116,7 +116,7 @@ class SimulatedHost:
 
     def _measure_open_loop(self, trial: Trial, config: ModelConfig, now: float) -> tuple[Outcome, float]:
         load, arrivals = trial.loads[0], trial.loads[0].arrivals
-        lone_s = self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) + _ROUND_TRIP_S
+        lone_s = self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) + ROUND_TRIP_S
         lone_s += config.dynamic_batching.max_queue_delay_microseconds / 1e6
         lead_in_s, seconds = pacing.open_loop_span(arrivals.rate, lone_s, trial.purpose is Purpose.REPEAT)
         taken = []
@@ -138,7 +138,7 @@ class SimulatedHost:
 
     def _answer(self, config: ModelConfig, due: np.ndarray) -> tuple[np.ndarray, Counter]:
         """An open loop. Returns when each request is answered, and Triton's counters."""
-        answered = due + _ROUND_TRIP_S
+        answered = due + ROUND_TRIP_S
         queued = np.diff(np.floor(np.arange(len(due) + 1) * self.model.skips_queue)) == 0
         answered[queued], counts = self._answer_in_turn(config, due[queued])
         return answered, counts
@@ -158,7 +158,7 @@ class SimulatedHost:
             if device_s := self._batch_s(items, begin, 0.0, on_device=True):
                 end = device_free = max(end, device_free) + device_s
             end += self._stall_s(items)
-            answered[first : first + items] = end + _ROUND_TRIP_S
+            answered[first : first + items] = end + ROUND_TRIP_S
             waited_s = items * begin - sum(times[first : first + items])
             counts.update({items: 1, "requests": items, "queue": round(1e9 * waited_s)})
             counts.update({"compute_infer": round(1e9 * items * (end - begin)), "busy": round(1e9 * (end - begin))})
@@ -208,7 +208,7 @@ class SimulatedHost:
         lone_ms = min(self._batch_s(1, now, 0.0, False) + self._batch_s(1, now, 0.0, True) for _ in range(4)) * 1000
         lone_ms += config.dynamic_batching.max_queue_delay_microseconds / 1000 * (capacity.batch_limit > 1)
         stages, placement = pooling.stages_of([run]), {load.model: model_config.placement(config, 0)}
-        conditions = Conditions(lone_ms + 1000 * _ROUND_TRIP_S, server_id=f"{id(self)} {self._loaded_at}")
+        conditions = Conditions(lone_ms + 1000 * ROUND_TRIP_S, server_id=f"{id(self)} {self._loaded_at}")
         outcome = Outcome(None, (result,), stages=stages, placement=placement, conditions=conditions)
         return replace(outcome, took_full_batch=fills), now
 
@@ -242,13 +242,14 @@ class SimulatedHost:
                 device_free = max(end, device_free) + device_s + stall_s * model.stalls_on_device
                 end, stall_s = device_free, stall_s * (not model.stalls_on_device)
             end += stall_s
-            groups += [(sent, end + _ROUND_TRIP_S, count) for sent, count in batch]
-            sizes.update({items: 1, "requests": items})
+            groups += [(sent, end + ROUND_TRIP_S, count) for sent, count in batch]
+            sizes.update({items: 1, "requests": items, "compute_infer": round(1e9 * items * (end - begin))})
+            sizes.update({"queue": round(1e9 * sum(count * (begin - sent) for sent, count in batch))})
             heapq.heappush(free, end)
             # The first client to be answered is the first to send again, and may find an instance idle.
-            heapq.heappush(waiting, (end + _ROUND_TRIP_S, 1))
+            heapq.heappush(waiting, (end + ROUND_TRIP_S, 1))
             if items > 1:
-                heapq.heappush(waiting, (end + _ROUND_TRIP_S + 1e-4, items - 1))
+                heapq.heappush(waiting, (end + ROUND_TRIP_S + 1e-4, items - 1))
         sent, answered, counts = np.array(groups).T
         return Timeline(start, start + seconds, *(one.repeat(counts.astype(int)) for one in (sent, answered))), sizes
 

@@ -16,6 +16,7 @@ from tritune.coordinator.checkpoint.records import (
     Measurement,
     NamedVariant,
     OutputCheck,
+    Packing,
     Record,
     Reuse,
     SlowHost,
@@ -41,6 +42,7 @@ class Contents:
         self.output_checks: dict[tuple[str, str, str], list[Check]] = defaultdict(list)
         self.endings: dict[str, Ending] = {}  # By subject.
         self.runs: dict[float, TimeSpent] = {}  # By when each began.
+        self.packing: Packing | None = None
         self.roles: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)  # By scope, then by key.
         self._upgrades = PreferredSizes()
 
@@ -57,7 +59,7 @@ class Contents:
         if isinstance(record, Measurement | Reuse):
             if isinstance(record, Measurement):
                 self.measurements.add(record, place)
-                if self.endings and (named := self.variants.get(record.variant)):
+                if (named := self.variants.get(record.variant)) and not records.is_of_a_packing(record.scope):
                     self.endings.pop(named.subject, None)  # Another run has begun.
             roles = self.roles[record.scope]
             if record.role not in (known := roles.get(record.key, ())):
@@ -69,6 +71,8 @@ class Contents:
             self.endings.pop(record.subject, None)
         elif isinstance(record, Ending):
             self.endings[record.subject] = record
+        elif isinstance(record, Packing):
+            self.packing = record
         elif isinstance(record, TimeSpent):
             self.runs[record.began] = record
         elif isinstance(record, SlowSpell):
@@ -115,7 +119,7 @@ class Contents:
     def related_scopes(self, sweep: Sweep) -> list[str]:
         """Returns the scopes of all sweeps of the same files and settings, whatever they searched."""
         related = (one for one in self.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
-        return list(dict.fromkeys(one.scope for one in related))
+        return list(dict.fromkeys(one.scope for one in (*related, sweep)))
 
     def crashes(self, sweep: Sweep) -> list[tuple[Proposal, Measurement]]:
         """Returns the crashes in any sweep of the same files and settings."""

@@ -21,6 +21,7 @@ from tritune.coordinator.ranking.goal import Goal
 from tritune.coordinator.ranking.outputs import Check
 
 IMPORTED = "imported"  # The launch mode of a sweep that Model Analyzer measured.
+_OF_A_PACKING = "packing-"
 
 
 class _Record(Struct, frozen=True, tag_field="type", gc=False):
@@ -99,6 +100,7 @@ class Sweep(_Record, frozen=True, tag="sweep"):
     endpoint: str = CHAT
     think_s: float = 0.0
     evaluation: str = ""  # The hash of its quality_command, and of the files that this names.
+    target_rates: tuple[float, ...] = ()  # For each entry: that of its own section, or 0.
 
     @property
     def is_one_engine(self) -> bool:
@@ -233,6 +235,70 @@ class TimeSpent(_Record, frozen=True, tag="time_spent"):
     agents: dict[str, dict[str, float]]  # The seconds of each activity.
 
 
+class PackedModel(Struct, frozen=True):
+    """Holds one model's part in a group. The last two figures are predictions, and an engine has neither."""
+
+    name: str
+    request_rate: float  # On one replica, without the headroom.
+    traffic_share: float  # That of one replica.
+    device_share: float | None = None
+    memory_mb: float | None = None
+
+
+class PackedGroup(Struct, frozen=True):
+    hardware: str
+    replicas: int
+    gpus: int  # Of each replica.
+    models: tuple[PackedModel, ...]
+    proofs: tuple[Sweep, ...]  # One for each load that was measured. An engine has the sweep that tuned it.
+    loads: int = 1  # Those that it must hold.
+    memory_mb: float | None = None  # What its slot has.
+
+
+class SlicedGpu(Struct, frozen=True):
+    name: str
+    slices: tuple[tuple[str, int, int], ...]  # Each one's MIG profile, where it begins, and the index of its group.
+
+
+class LeftOut(Struct, frozen=True):
+    model: str
+    reason: str
+    nearest: dict[str, float] = field(default_factory=dict)  # The best figures that it was seen to have.
+    is_unmeasured: bool = False
+
+    @classmethod
+    def unmeasured(cls, model: str, failure: Failure | None) -> "LeftOut":
+        why = failure.explain() if failure else "The time budget ended first, or no config gave steady outputs."
+        return cls(model, f"It could not be measured. {why}", is_unmeasured=True)
+
+
+class Size(Struct, frozen=True):
+    """Says how much hardware a plan takes."""
+
+    slots: int = 0
+    cost: float = 0.0  # For an hour. It means nothing without prices.
+
+    def __add__(self, other: "Size") -> "Size":
+        return Size(self.slots + other.slots, self.cost + other.cost)
+
+
+class Packing(_Record, frozen=True, tag="packing"):
+    """Records the plan that `tritune pack` ended with. Reports give the last one."""
+
+    groups: tuple[PackedGroup, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+    size: Size = Size()
+    apart: Size = Size()  # If no model shared a GPU.
+    lower_bound: Size = Size()
+    sliced: tuple[SlicedGpu, ...] = ()
+    has_prices: bool = False
+    headroom: float = 0.0
+    survives_a_loss: bool = False
+    loads_measured: int = 0
+    loads_failed: int = 0
+    notes: tuple[str, ...] = ()
+
+
 Record = (
     HardwareClass
     | Sweep
@@ -246,12 +312,22 @@ Record = (
     | Ending
     | OutputCheck
     | TimeSpent
+    | Packing
 )
 _DECODER = msgspec.msgpack.Decoder(Record)
 
 
 def variant_id(subject: str, variant: Variant) -> str:
     return digest(subject, [model_variant.key for model_variant in variant.models], variant.gpu_count)
+
+
+def packing_scope(*parts: object) -> str:
+    """Returns the scope of a survey or a proof. Those are no sweeps of their own, and hide none."""
+    return _OF_A_PACKING + digest(*parts)
+
+
+def is_of_a_packing(scope: str) -> bool:
+    return scope.startswith(_OF_A_PACKING)
 
 
 def measurement_key(context: str, variant: str, demands: tuple[Demand, ...], hardware: str, repeat: int) -> str:

@@ -1,7 +1,6 @@
 """`tritune profile`: run or resume a sweep, then write its results."""
 
 import argparse
-import asyncio
 import contextlib
 import signal
 import threading
@@ -10,30 +9,26 @@ from pathlib import Path
 from tritune.common import signals
 from tritune.common.errors import InputError, RunError
 from tritune.coordinator.checkpoint import log
-from tritune.coordinator.checkpoint.contents import Checkpoint
+from tritune.coordinator.checkpoint.contents import Checkpoint, Journal
 from tritune.coordinator.checkpoint.model_analyzer import reader
 from tritune.coordinator.checkpoint.records import Sweep
+from tritune.coordinator.commands import measuring
 from tritune.coordinator.commands.dry_run import show_plan
 from tritune.coordinator.commands.options import read_options
-from tritune.coordinator.config.options import Options
+from tritune.coordinator.config.options import Options, packing
 from tritune.coordinator.config.options.declaration import PROFILE
 from tritune.coordinator.fleet.fleet import read_key
-from tritune.coordinator.plan import server_writes
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.plan.subjects import plan_for, subjects
 from tritune.coordinator.report.analysis import decision
 from tritune.coordinator.report.analysis.gather import gather
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.export import files, repositories
-from tritune.coordinator.report.render.formats import load_renderers
 from tritune.coordinator.report.render.json import Tally
 from tritune.coordinator.sweep.capacity import CapacityCampaign
-from tritune.coordinator.sweep.progress import Progress
-from tritune.coordinator.sweep.runner import Runner
+from tritune.coordinator.sweep.rounds import Rounds
 from tritune.coordinator.sweep.state import SweepState
 from tritune.coordinator.terminal import Terminal
-
-_STOP_CHECK_S = 0.1
 
 
 def run(given: argparse.Namespace) -> int:
@@ -55,6 +50,8 @@ def profile(options: Options, terminal: Terminal) -> tuple[list[Sweep], Tally] |
 def prepare(options: Options, terminal: Terminal) -> list[Subject]:
     """Checks all that can be checked without measuring, and shows the plan of a dry run."""
     read_key(options)
+    for name in (name for name in packing.NAMES if name in options.given):
+        terminal.warn(f"'{name}' has no effect here: it is an option of `tritune pack`.")
     found = subjects(options, terminal.warn)
     # The sweep makes its own plans, once Triton has completed the configs.
     plans = [plan_for(subject, None, terminal.warn) for subject in found]
@@ -77,8 +74,7 @@ def sweep(
     if not (folder / log.FILE_NAME).exists() and (theirs := reader.latest_in(folder)):
         terminal.warn(f"{theirs} is Model Analyzer's, and is left alone. `tritune import` takes in its results.")
     with contextlib.closing(Checkpoint(folder, terminal.warn)) as checkpoint:
-        with server_writes.watching([subject.server_writes for subject in found]):
-            state, error = asyncio.run(_measure(options, found, checkpoint, terminal, stop))
+        state, error = measuring.measure(options, Rounds.single(found, Journal(checkpoint)), checkpoint, terminal, stop)
         sweeps, tally = [study.sweep for study in state.studies if study.is_planned], _tally(state)
         results = [gather(checkpoint, one, options) for one in sweeps]
         _finish(options, results, tally, error or _shortfall(state, results), terminal)
@@ -97,34 +93,11 @@ def _finish(
             if not isinstance(error, RunError):  # Or it is the same full disk, and that error says more.
                 raise
     if isinstance(error, KeyboardInterrupt):
-        terminal.say("Interrupted. Everything measured is saved: run the same command to go on.")
+        terminal.say(measuring.INTERRUPTED)
     if error:
         raise error
     if options.require_winner:
         decision.require_winners(results)
-
-
-async def _measure(
-    options: Options, found: list[Subject], checkpoint: Checkpoint, terminal: Terminal, stop: threading.Event
-) -> tuple[SweepState, BaseException | None]:
-    """Returns the state as the sweep left it, and what cut the sweep short, if anything did."""
-    progress = Progress(options, terminal)
-    runner = Runner(options, found, checkpoint, progress)
-    running = asyncio.create_task(runner.run())
-    loop = asyncio.get_running_loop()
-    if not (options.skip_summary_reports and options.skip_detailed_reports):
-        loop.run_in_executor(None, load_renderers)  # While the agents start.
-    with signals.handling(lambda: loop.call_soon_threadsafe(running.cancel)), progress.showing():
-        while not (stop.is_set() or running.done()):
-            await asyncio.wait([running], timeout=_STOP_CHECK_S)
-        running.cancel()
-        try:
-            await running
-        except asyncio.CancelledError:
-            return runner.state, KeyboardInterrupt()
-        except RunError as error:
-            return runner.state, error
-    return runner.state, None
 
 
 def _tally(state: SweepState) -> Tally:

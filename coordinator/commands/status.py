@@ -13,6 +13,7 @@ from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.plan.presentation import with_presentation
 from tritune.coordinator.report.analysis.answer import Analysis
 from tritune.coordinator.report.analysis.gather import gather
+from tritune.coordinator.report.analysis.packing import PackingAnalysis
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.render import json
@@ -28,6 +29,7 @@ def run(given: argparse.Namespace) -> int:
     latest = datetime.fromtimestamp(max(times)).astimezone() if contents.measurements else None
     asked = ((one, with_presentation(ReportOptions(), one.presentation)) for one in contents.latest_sweeps().values())
     results = [(gather(contents, sweep, options), options) for sweep, options in asked]
+    packed = PackingAnalysis(contents.packing, contents, ReportOptions()).headline if contents.packing else None
     if given.format == "json":
         terminal.json(
             {
@@ -35,6 +37,7 @@ def run(given: argparse.Namespace) -> int:
                 "measurements": len(contents.measurements),
                 "latest": latest.isoformat(timespec="seconds") if latest else None,
                 "writer": writer or None,
+                "packing": packed,
                 "models": {result.sweep.subject: _as_json(result, options) for result, options in results},
             }
         )
@@ -42,6 +45,8 @@ def run(given: argparse.Namespace) -> int:
     terminal.say(f"{folder}: {len(contents.measurements):,} measurements. {writer or 'No sweep'} is writing to it.")
     if latest:
         terminal.say(f"The latest is from {latest:%Y-%m-%d %H:%M:%S}.")
+    if packed:
+        terminal.say(f"\nThe last packing: {packed}.")
     for line in (line for result, options in results for line in _as_lines(result, options)):
         terminal.say(line)
     return 0

@@ -142,6 +142,22 @@ def _read_pairs(node: Node, _: Warn) -> dict[str, str]:
     return {name: "" if child.value is None else child.text("a value") for name, child in pairs.items()}
 
 
+def name_sets(node: Node) -> list[Node]:
+    """Returns the sets of `[[a, b], [c, d]]` or `["a, b", "c, d"]`. `[a, b]` and `a, b` are one set."""
+    listed = node.value if isinstance(node.value, list) else [node]
+    is_one = all(isinstance(one.value, str) and "," not in one.value for one in listed)
+    return [node] if is_one and listed else listed
+
+
+def _read_name_sets(node: Node, _: Warn) -> tuple[tuple[str, ...], ...]:
+    found = []
+    for one in name_sets(node):
+        found.append(names := tuple(dict.fromkeys(item.text("a model's name") for item in items(one))))
+        if len(names) < 2:
+            raise one.error("it takes two models or more. Write each set as a list, as in [[a, b], [c, d]].")
+    return tuple(found)
+
+
 def _read_log_columns(node: Node, _: Warn) -> LogColumns:
     named = dict(node.mapping("a section such as {timestamp: request.start}"))
     check_keys(named, LogColumns._fields)
@@ -182,6 +198,7 @@ PATH = Kind("PATH", lambda node, _: read_path(node), {"type": "string"})
 PROGRAM = Kind("PATH", _read_program, {"type": "string"})
 FILE_NAME = Kind("NAME", _read_file_name, {"type": "string"})
 NAMES = Kind("A,B", lambda node, _: tuple(dict.fromkeys(item.text("a name") for item in items(node))), listing(SCALAR))
+NAME_SETS = Kind("YAML", _read_name_sets, listing(listing(SCALAR)), is_section=True)
 COUNT = number(1, 10**9, whole=True)
 COUNTS = Kind("1,2,4", lambda node, _: tuple(sorted(read_whole_numbers(node))), {"anyOf": [listing(SCALAR), _RANGE]})
 PAIRS = Kind("YAML", _read_pairs, section(others=SCALAR), is_section=True)

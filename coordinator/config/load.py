@@ -38,9 +38,10 @@ def load(command: str, flags: Mapping[str, str | list[str]], warn: Warn) -> Opti
 
 def _flag_node(name: str, text: str | list[str], warn: Warn) -> Node:
     flag = flag_of(name)
-    if isinstance(text, list):  # --constraints may be repeated, and then all of them hold.
+    if isinstance(text, list):  # Such a flag may be repeated, and then all of them hold.
         each = [_flag_node(name, one, warn) for one in text]
-        return each[0] if len(each) == 1 else Node([item for one in each for item in kinds.items(one)], flag)
+        parts = kinds.name_sets if DECLARED[name].kind is kinds.NAME_SETS else kinds.items
+        return each[0] if len(each) == 1 else Node([item for one in each for item in parts(one)], flag)
     if name in limits.OPTIONS and text.strip() in _NULLS:
         return Node(None, flag)
     if name in DECLARED and DECLARED[name].kind.is_section:
@@ -181,6 +182,8 @@ def _read_models(node: Node, base: Options, in_flags: Bounds, warn: Warn) -> dic
             raise child.error(f"'{name}' is an option, but stands where a model's name belongs. {home}.")
         section = _model_section(name, child, warn)
         options = replace(_apply(base, section, warn), where=child.where)
+        if options.target_rate and "target_rate" in section:
+            options = replace(options, own_target_rate=options.target_rate)
         # Limits as flags are for asking another question of the same file, so they win.
         options = limits.overlaid(options, limits.bounds_in(section, warn) | in_flags)
         if options.invocation:

@@ -12,8 +12,8 @@ from tritune.coordinator.config.options.declaration import flag_of
 
 FOLDER_OPTIONS = ("checkpoint_directory", "export_path", "output_model_repository_path")
 BEST, BEST_CONFIGS, COMMANDS = "best_model_repository", "best_model_config", "best_model_command"
-AUTOSCALING = "autoscaling"
-_EXPORTED = ("results", "reports", "plots", BEST, BEST_CONFIGS, COMMANDS, AUTOSCALING)
+AUTOSCALING, PACKING = "autoscaling", "packing"
+_EXPORTED = ("results", "reports", "plots", BEST, BEST_CONFIGS, COMMANDS, AUTOSCALING, PACKING)
 _FILE_OPTIONS = ("perf_output_path", "triton_output_path", "differing_answers_path")
 _LONGEST_NAME = 200
 
@@ -29,6 +29,11 @@ def safe_name(name: str) -> str:
 def start_script(subject: str) -> tuple[str, str]:
     """Returns the folder within the export path, and the name, of the script that starts a subject's winner."""
     return COMMANDS, safe_name(f"{subject}.sh")
+
+
+def group_paths(group: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the parts of the paths, within the export path, of a group's model repository and its start script."""
+    return (PACKING, group, "model_repository"), (PACKING, group, "start.sh")
 
 
 def written_paths(options: Options) -> list[tuple[Path, str]]:
@@ -66,7 +71,7 @@ def _check_against(repository: Path, paths: list[tuple[Path, str]], warn: Warn) 
     folders = []
     for path, name in paths:
         mend = f"Give another {flag_of(name)}."
-        is_over_it = path == repository if name == "output_model_repository_path" else path.name == BEST
+        is_over_it = path == repository if name == "output_model_repository_path" else path.name in (BEST, PACKING)
         if is_over_it and repository.is_relative_to(path):
             raise InputError(f"Configs would be written over the model repository {repository}. {mend}")
         if repository in path.parents:

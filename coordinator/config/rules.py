@@ -115,6 +115,8 @@ def _check_open_loops(options: Options) -> None:
         raise InputError(
             "Of models that are loaded together, all or none must have arrivals or traffic. Give each some."
         )
+    if options.run_config_profile_models_concurrently_enable and len({not one.own_target_rate for one in models}) > 1:
+        raise InputError("Of models that are loaded together, all or none must have a target_rate. Give each its own.")
 
 
 def _check_ranges(model: Options) -> None:

@@ -22,6 +22,7 @@ from tritune.coordinator.plan.subject import Subject
 from tritune.proto import agent_pb2 as pb
 
 _RESTORE_PATIENCE_S = 310
+_TIME_TO_BE_FOUND_S = 3.0
 _GPU_VARIABLES = (VISIBLE_GPUS, "CUDA_DEVICE_ORDER")  # The local agent shares out the GPUs that these give.
 
 
@@ -75,6 +76,7 @@ class Fleet:
         self._told: dict[str, str] = {}
         self._sources: list[asyncio.Task[Any]] = []
         self._local: sources.LocalAgent | None = None
+        self._started = time.monotonic()
 
     def start(self) -> None:
         options, found = self._options, self._found
@@ -113,6 +115,12 @@ class Fleet:
         """
         is_starting = self._local is not None and not self._addresses
         return is_starting or any(link.is_preparing for link in self._claims)
+
+    @property
+    def is_gathering(self) -> bool:
+        """Returns whether an agent may be about to join for the first time."""
+        is_early = not self._local and time.monotonic() - self._started < _TIME_TO_BE_FOUND_S
+        return is_early or not all(link.is_up or link.trouble for link, _ in self._links.values())
 
     def hopeless(self) -> RunError | None:
         """Returns an error if every agent that there will ever be has refused for good, and otherwise None."""

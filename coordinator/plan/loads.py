@@ -90,16 +90,16 @@ def open_entry(entry: Entry, options: Options, inputs: Inputs, is_searched: bool
         ladder=loads if written else loads[::RATES_PER_DOUBLING],
         is_rate=True,
         loads_written=bool(written),
-        arrivals=arrivals_of(options, inputs),
+        arrivals=arrivals_of(options),
         log_rate=log_rate,
-        share=log_rate,
+        share=options.own_target_rate / entry.batch_sizes[0] or log_rate,
         replay_s=(searched_s if not written else _COMPARED_REPLAY_S if has_choice else _LONE_REPLAY_S) * bool(log_rate),
     )
 
 
-def arrivals_of(options: Options, inputs: Inputs) -> str:
+def arrivals_of(options: Options) -> str:
     """Returns how a model's requests arrive wherever it is measured in an open loop."""
-    if inputs.log:
+    if options.traffic:
         return LOG
     is_constant = any(
         (one.name, one.value) == ("request-distribution", CONSTANT) for one in options.perf_analyzer_flags

@@ -128,7 +128,7 @@ class Plan(abc.ABC):
         is_searched = space.is_open_loop and not any(entry.loads_written for entry in space.entries)
         has_arrivals = any(model.arrivals or model.traffic for model in self.subject.entries.values())
         # With --confirm 0 an open loop measures only the loads that are written.
-        is_asked = options.target_rate or (has_arrivals and (options.confirm != 0 or not space.is_open_loop))
+        is_asked = self.subject.lead.target_rate or (has_arrivals and (options.confirm != 0 or not space.is_open_loop))
         is_found = is_searched and self.goal.wants_most_requests
         return bool(is_asked) and not is_found and options.triton_launch_mode != "c_api"
 
@@ -140,7 +140,9 @@ class Plan(abc.ABC):
                 open_entry(entry, self.subject.entries[name], self.subject.inputs[name], is_searched=True),
                 batch_sizes=(demand.batch_size,),
                 lengths=entry.lengths[-1:],
-                share=demand.request_rate or entry.share,
+                share=self.subject.entries[name].own_target_rate / demand.batch_size
+                or demand.request_rate
+                or entry.share,
             )
             for entry, name, demand in pairs
         )
@@ -194,7 +196,8 @@ class Plan(abc.ABC):
             beside=subject.beside.paths,
             unnamed_files=subject.beside.unnamed,
             beside_tree=subject.beside.hashes[0] if subject.beside.paths else "",
-            arrivals=tuple(arrivals_of(options, subject.inputs[name]) for name, options in subject.entries.items()),
+            arrivals=tuple(map(arrivals_of, subject.entries.values())),
+            target_rates=tuple(options.own_target_rate for options in subject.entries.values()),
             traffic=tuple(inputs.log.about if inputs.log else None for inputs in subject.inputs.values()),
             inputs=tuple(
                 subject.inputs[name].sent(subject.entries[name], bool(stream and stream.has_prompt))

@@ -1,7 +1,7 @@
 """Makes the subjects of a sweep, and their plans. This is the one place that tells Triton from the other engines."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tritune.coordinator.config.nodes import Warn
@@ -28,6 +28,14 @@ def subjects(options: Options, warn: Warn) -> list[Subject]:
     if isinstance(engine, ServerEngine):
         return [ServerSubject(engine, options, group, logs, warn) for group in groups]
     return [*triton_subjects(engine, options, groups, logs, warn)]
+
+
+def joined(found: Sequence[Subject], entries: dict[str, Options]) -> Subject:
+    """Returns one subject for the models of several on Triton, with these options. No log is read again."""
+    first = found[0]
+    assert isinstance(first, TritonSubject)
+    logs = {name: inputs.log for one in found for name, inputs in one.inputs.items() if inputs.log}
+    return TritonSubject(first.engine, first.options, entries, first.repository, logs, lambda _: None)
 
 
 def plan_for(subject: Subject, served: Mapping[str, str] | None, warn: Warn) -> Plan:

@@ -9,6 +9,7 @@ from tritune.common.points import Point
 from tritune.coordinator.ranking.goal import Figures, Goal, Limit
 
 _TIMING = 0.03
+_FOR_SELECTION_BIAS = 0.02
 # Under Poisson arrivals, a percentile needs more to spare the more of its tail is queueing. These make that about a
 # tenth of the rate, which is how far one minute's queues differ from the next.
 _PER_QUEUED_TAIL, _MOST = 0.4, 0.22
@@ -27,6 +28,12 @@ def margin(limit: Limit, shape: LoadShape, figures: Mapping[str, float]) -> floa
     # The tail of the time to a first token is nearly all waiting.
     queued = 1.0 if timing == FIRST_TOKEN else figures.get(QUEUE, 0.0) / figures.get(AVERAGE_LATENCY, math.inf)
     return min(_TIMING + _PER_QUEUED_TAIL * tail * queued, _MOST)
+
+
+def search_margin(limit: Limit, shape: LoadShape, figures: Mapping[str, float]) -> float:
+    """Returns the margin that a search leaves. It is wider, as the best of many short readings flatters its point."""
+    needed = margin(limit, shape, figures)
+    return needed + _FOR_SELECTION_BIAS if needed else 0.0
 
 
 def keeps_margins(goal: Goal, point: Point, figures: Figures) -> bool:

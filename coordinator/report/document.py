@@ -148,7 +148,23 @@ class BarChart:
     notes: Sequence[str]
 
 
-Chart = LineChart | BarChart
+@dataclass(frozen=True)
+class Fill:
+    name: str
+    parts: Mapping[str, float]  # From the left, each one's share of the whole bar.
+    note: str
+
+
+@dataclass(frozen=True)
+class FillChart:
+    """Bars that lie one below the other, and are filled to a share of their length. Its height follows from them."""
+
+    title: str
+    bars: Sequence[Fill]
+    is_limit: bool = False  # Their end is a limit, and not all that there is.
+
+
+Chart = LineChart | BarChart | FillChart
 
 
 @dataclass(frozen=True)

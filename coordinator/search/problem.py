@@ -8,12 +8,10 @@ from typing import NamedTuple
 from tritune.common.load_shape import LoadShape
 from tritune.common.metrics import METRICS, OUTPUT_TAGS, TOKENS_PER_USER
 from tritune.coordinator.ranking.goal import Figures, Goal, Limit
-from tritune.coordinator.ranking.margin import margin
+from tritune.coordinator.ranking.margin import search_margin
 from tritune.coordinator.ranking.reading import Reading
 from tritune.coordinator.search.space import Space
 
-# The best of many short readings flatters its point, so a search leaves this much more to spare.
-_FOR_SELECTION_BIAS = 0.02
 _OF_A_FAILURE = -1e9
 
 
@@ -42,8 +40,8 @@ class Problem:
 
     def margin(self, limit: Limit, figures: Mapping[str, float]) -> float:
         """Returns the share of a limit that the search leaves to spare."""
-        needed = margin(limit, self.shape, figures)
-        return needed + _FOR_SELECTION_BIAS + self.caution if needed else 0.0
+        needed = search_margin(limit, self.shape, figures)
+        return needed + self.caution if needed else 0.0
 
     def merit(self, reading: Reading) -> Merit:
         """Returns the key by which a search orders readings."""

@@ -53,7 +53,7 @@ class Campaign:
         has_start_left = (
             (lambda: self.history.start_count < self.proposer.max_starts) if self.history.is_of_engine else None
         )
-        self.controls = Controls(problem.space.control_point(), tolerance, budget, self.may_run, has_start_left)
+        self.controls = Controls(study.control_point(problem.space), tolerance, budget, self.may_run, has_start_left)
         self.checker = OutputChecker(study, hardware.class_id, self.proposer, self.history, journal)
         self.absent: list[str] = []  # Objectives that this hardware cannot measure.
         self.measured_by: dict[str, str] = {}  # The agent of each key that this run measured.

@@ -99,11 +99,12 @@ class Progress:
     def resting(self, slot: str) -> None:
         self._rows[slot] = _Row(count=self._rows[slot].count)
 
-    def started(self, trial: StartTrial) -> None:
+    def started(self, trial: StartTrial, activity: str) -> None:
         self._rows[trial.slot].point, self._rows[trial.slot].phase = trial.description, "starting"
         if trial.proposal and not trial.outputs and (phase := _PHASES.get(trial.proposal.role)):
             if trial.proposal.point.variant.is_default and trial.proposal.role in (SEARCH, CURVE):
                 phase = "Measuring the default"
+            phase = activity or phase
             self._phase, self._is_stale = f"{trial.subject}: {phase}", True
             if self._phases.get(trial.subject) != phase and not self._live:
                 self._unprinted.append(self._phase)
@@ -135,7 +136,10 @@ class Progress:
             self._explained.add(failure.message)
             self._unprinted.append(f"{point}{where} failed: {failure.explain() if is_new else failure.message}")
         elif not self._live or self._options.verbose:
-            self._unprinted.append(f"{point}{where}: {words.describe_figures(reading.figures, reading.overloaded)}")
+            figures = words.describe_figures(
+                reading.figures, reading.overloaded, models=[x.model for x in reading.loads]
+            )
+            self._unprinted.append(f"{point}{where}: {figures}")
 
     def answers(self, config: str, pairs: Sequence[Pair]) -> None:
         self._flush()
@@ -175,6 +179,8 @@ class Progress:
         self._forecast, self._forecast_at, self._is_stale = found if found.done else None, now, False
         for campaign, verdict in verdicts.items():
             winner = verdict.winner
+            if campaign.study.activity:
+                continue
             if winner and winner.standing != Standing.CRASHES and not isinstance(campaign, CapacityCampaign):
                 where = f" on {campaign.hardware.short_name}" if len(state.slot_counts) > 1 else ""
                 text = f"Best so far{where}: {_against_default(campaign, winner, verdict.default)}"

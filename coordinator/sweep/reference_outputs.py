@@ -48,7 +48,7 @@ class Reference:
         """Returns why these requests may miss a difference, each as the end of a sentence."""
         outputs = {answer.tensors for answer in self.by_number.values()}
         found = []
-        if is_made_up and not self._wants_all:
+        if (is_made_up or not self._answers.rows) and not self._wants_all:
             found.append("the inputs are made up, and real ones may take other paths through the model")
         elif self._answers.rows < _FEWEST_ROWS:
             rows = "1 row" if self._answers.rows == 1 else f"{self._answers.rows} rows"

@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import math
 import time
+from collections.abc import Sequence
 
 from tritune.common import tasks
 from tritune.common.errors import RunError
+from tritune.common.hardware import Hardware
 from tritune.common.outcome import Outcome
-from tritune.coordinator.checkpoint.contents import Checkpoint, Journal
+from tritune.coordinator.checkpoint.contents import Checkpoint
 from tritune.coordinator.config.options import Options
 from tritune.coordinator.fleet.fleet import AgentSlot, Fleet, SlotDown, SlotUp
 from tritune.coordinator.fleet.link import SlotGone
-from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.sweep import events, privacy
+from tritune.coordinator.sweep.ending import OUT_OF_TIME
 from tritune.coordinator.sweep.progress import Progress
+from tritune.coordinator.sweep.rounds import Rounds
 from tritune.coordinator.sweep.state import SweepState
 from tritune.coordinator.sweep.study import SubjectStudy
 
@@ -25,41 +29,70 @@ _News = SlotUp | SlotDown | tuple[AgentSlot, events.TrialEnded] | Exception
 
 
 class Runner:
-    """Feeds the agents' news to the state machine, and carries out its instructions."""
+    """Feeds the agents' news to the state machine, and carries out its instructions. Each round has a new machine."""
 
-    def __init__(self, options: Options, subjects: list[Subject], checkpoint: Checkpoint, progress: Progress) -> None:
-        self._options, self._checkpoint, self._progress = options, checkpoint, progress
+    def __init__(self, options: Options, rounds: Rounds, checkpoint: Checkpoint, progress: Progress) -> None:
+        self._options, self._rounds, self._checkpoint, self._progress = options, rounds, checkpoint, progress
         self._news: asyncio.Queue[_News] = asyncio.Queue()
-        self._fleet = Fleet(options, subjects[0], self._news.put_nowait, progress.note)
+        self._fleet = Fleet(options, rounds.first[0].subject, self._news.put_nowait, progress.note)
         self._slots: dict[str, AgentSlot] = {}
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._running: set[asyncio.Task[None]] = set()
         self._stranded_since: float | None = None
         self._ever_joined = False
         self._epoch = time.time() - time.monotonic()  # Records want the date, and a budget a clock that never jumps.
-        journal = Journal(checkpoint)
-        self._studies = {subject.name: SubjectStudy(subject, journal) for subject in subjects}
-        self._users_text = {subject.name: privacy.UsersText(subject.inputs.values()) for subject in subjects}
         self._quoted: set[str] = set()
-        self.state = SweepState(list(self._studies.values()), journal, options.time_budget, self._now())
+        self._classes: dict[str, Hardware] = {}  # Of all slots that have joined.
+        self._began = self._now()
+        self._begin(rounds.first)
 
     async def run(self) -> None:
         self._fleet.start()
         try:
-            while not self.state.is_over:
-                first = []
-                with contextlib.suppress(asyncio.TimeoutError):
-                    first = [await tasks.wait_for(self._news.get(), _TICK_S)]
-                await self._step(first, events.Tick())
-                self._progress.tick(self.state)
-                if error := self._lack_of_agents():
-                    await self._step([], events.Stopped("no agent was left"))
-                    raise error
+            await self._run_round()
+            while not self._rounds.is_single:
+                # A checkpoint may answer a round before every agent has joined.
+                while self._fleet.is_gathering:
+                    await asyncio.sleep(_TICK_S)
+                await tasks.cancel(*self._running)
+                await self._step([], events.Tick())
+                ended = (self.state, self._classes, self._now() - self._began)
+                if not (studies := await asyncio.to_thread(self._rounds.after, *ended)):
+                    break
+                await self._follow_up(studies)
         except asyncio.CancelledError:
             await self._step([], events.Stopped("the sweep was interrupted"))  # Results that have arrived are kept.
             raise
         finally:
             await tasks.finish(self._stop())
+
+    def _begin(self, studies: Sequence[SubjectStudy]) -> None:
+        self._studies = {study.name: study for study in studies}
+        self._users_text = {study.name: privacy.UsersText(study.subject.inputs.values()) for study in studies}
+        shared_s = self._options.time_budget if self._rounds.is_single else None
+        self.state = SweepState(studies, self._rounds.journal, shared_s, self._now())
+
+    async def _follow_up(self, studies: Sequence[SubjectStudy]) -> None:
+        """Runs a further round. A class whose agents have all left still gets its work, which then waits for one."""
+        self._begin(studies)
+        for hardware in self._classes.values():
+            if all(slot.hardware.class_id != hardware.class_id for slot in self._slots.values()):
+                for event in (events.SlotJoined("", hardware), events.SlotLeft("", blame=False)):
+                    await self._step([], event)
+        await self._step([SlotUp(slot) for slot in self._slots.values()], events.Tick())
+        await self._run_round()
+
+    async def _run_round(self) -> None:
+        while not self.state.is_over:
+            first = []
+            with contextlib.suppress(asyncio.TimeoutError):
+                first = [await tasks.wait_for(self._news.get(), _TICK_S)]
+            is_late = not self._rounds.is_single and self._now() - self._began > (self._options.time_budget or math.inf)
+            await self._step(first, events.Stopped(OUT_OF_TIME) if is_late else events.Tick())
+            self._progress.tick(self.state)
+            if error := self._lack_of_agents():
+                await self._step([], events.Stopped("no agent was left"))
+                raise error
 
     async def _stop(self) -> None:
         await tasks.cancel(*self._running)
@@ -103,6 +136,7 @@ class Runner:
         slot = news[0] if isinstance(news, tuple) else news.slot
         if isinstance(news, SlotUp):
             self._ever_joined, self._slots[slot.name] = True, slot
+            self._classes.setdefault(slot.hardware.class_id, slot.hardware)
             self._progress.joined(slot.name)
             return events.SlotJoined(slot.name, slot.hardware)
         if self._slots.get(slot.name) is not slot:  # Of a connection that has since been replaced.
@@ -120,7 +154,7 @@ class Runner:
     def _follow(self, instruction: events.Instruction) -> None:
         match instruction:
             case events.StartTrial(slot):
-                self._progress.started(instruction)
+                self._progress.started(instruction, self._studies[instruction.subject].activity)
                 call = self._calls[slot] = asyncio.create_task(self._call(self._slots[slot], instruction))
                 self._running.add(call)
                 call.add_done_callback(self._running.discard)

@@ -126,7 +126,7 @@ class SweepState:
                 text = "Stored readings count the driver's reserve as used GPU memory, and new ones do not."
                 self._out.append(Tell(f"{text} So these GPUs are measured afresh, as a hardware class of their own."))
             self._journal.save([name_class(self._journal.contents, hardware)])
-        for study in self.studies if is_first else ():
+        for study in (one for one in self.studies if is_first and one.runs_on(hardware)):
             if study.recall_inspection(hardware):
                 self._open(study, hardware)
             else:
@@ -460,7 +460,7 @@ class SweepState:
 
     def _end(self, reason: str) -> None:
         unfinished = {one: reason for one in self.campaigns if one not in self._exhausted or one.history.pending}
-        for study in self.studies:
+        for study in (one for one in self.studies if not one.activity):
             ending = ending_of(study, [one for one in self.campaigns if one.study is study], unfinished)
             self._journal.save([ending] if ending != self._journal.contents.endings.get(study.name) else [])
         self._save_timesheet(is_last=True)

@@ -22,6 +22,7 @@ from tritune.coordinator.plan.plan import Plan
 from tritune.coordinator.plan.subject import Subject
 from tritune.coordinator.plan.subjects import plan_for
 from tritune.coordinator.search.proposer import Proposer
+from tritune.coordinator.search.space import Space
 from tritune.coordinator.sweep.events import StartTrial
 
 
@@ -29,6 +30,7 @@ class Study(abc.ABC):
     """Holds all that the sweep's state machine needs to know of a subject. A replay brings its own."""
 
     sweep: Sweep  # Set once it is planned.
+    activity = ""  # Set where it is only a step of a packing, and so has no winner or report of its own.
 
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
@@ -46,6 +48,13 @@ class Study(abc.ABC):
     @property
     def is_planned(self) -> bool:
         return hasattr(self, "sweep")
+
+    def runs_on(self, hardware: Hardware) -> bool:
+        return True
+
+    def control_point(self, space: Space) -> Point | None:
+        """Returns the point by which its hosts are watched."""
+        return space.control_point()
 
     @abc.abstractmethod
     def recall_inspection(self, hardware: Hardware) -> bool:
@@ -81,7 +90,9 @@ class Study(abc.ABC):
 class SubjectStudy(Study):
     """The study of a real subject, planned from the user's models and options."""
 
-    _plan: Plan  # Set once it is planned.
+    # These are set once it is planned.
+    _plan: Plan
+    served: dict[str, str]  # Each model's config, as the server completes it.
 
     def __init__(self, subject: Subject, journal: Journal) -> None:
         super().__init__(subject.name, subject.options)
@@ -188,17 +199,20 @@ class SubjectStudy(Study):
             self._journal.save([known])
         return known
 
+    def _sweep_of(self, plan: Plan) -> Sweep:
+        return plan.sweep(self.subject.context())
+
     def _make_plan(self, inspected: Outcome) -> None:
         if self.is_planned:
             return
         subject, contents = self.subject, self._journal.contents
         self.first_start_s = 0.0 if inspected.failure else inspected.load_s
-        served = earliest_configs(subject, contents) or inspected.configs
-        plan = self._plan = plan_for(subject, served or None, self._warnings.append)
-        self.sweep, self.wants_capacity = plan.sweep(subject.context()), plan.wants_capacity
+        self.served = earliest_configs(subject, contents) or inspected.configs
+        plan = self._plan = plan_for(subject, self.served or None, self._warnings.append)
+        self.sweep, self.wants_capacity = self._sweep_of(plan), plan.wants_capacity and not self.activity
         self.writes_prompts = plan.writes_prompts
         last = next((one for one in reversed(contents.sweeps) if one.subject == subject.name), None)
-        self._journal.save([self.sweep] if self.sweep != last else [])
+        self._journal.save([self.sweep] if self.sweep != last and not self.activity else [])
         entries = [entry.member for entry in plan.space.entries]
         self._names = VariantNames(contents, subject.name, list(subject.models), entries)
         self._warnings += [f"Skipped {what}: {reason}." for what, reason in plan.skipped]

@@ -97,6 +97,14 @@ class RequestLog:
             tuple(stretches),
         )
 
+    def requests_each_second(self, window_s: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Returns the windows that have any request, numbered from 1970, and a row of counts for each."""
+        seconds, counts = np.unique((self._times + (self.about.began or 0.0)).astype(np.int64), return_counts=True)
+        windows, rows = np.unique(seconds // window_s, return_inverse=True)
+        table = np.zeros((len(windows), window_s), np.int64)
+        table[rows, seconds % window_s] = counts
+        return windows, table
+
     def _hardest(self, length_s: float) -> _Run:
         """Returns the fullest window of that length, among those around the densest runs."""
         times = self._times

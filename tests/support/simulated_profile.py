@@ -1,29 +1,27 @@
-"""Lets `tritune profile` run whole in this process, with simulated hosts in the place of agents."""
+"""Lets `tritune profile` and `tritune pack` run whole in this process, with simulated hosts in the place of agents."""
 
 import machine
 from simulated_host import SimulatedHost
 from tritune.common.hardware import Hardware
-from tritune.coordinator.checkpoint.contents import Journal
-from tritune.coordinator.commands import profile
-from tritune.coordinator.sweep import events
-from tritune.coordinator.sweep.study import SubjectStudy
+from tritune.coordinator.commands import measuring
 
 
 def use_hosts(monkeypatch, *models, seed=0):
     """Each model gets a hardware class of its own: cpu-2, cpu-4 and so on."""
-    hosts = {f"agent-{number}": SimulatedHost(model, seed + 1000 * number) for number, model in enumerate(models)}
-    hardware = {name: Hardware(cpu="simulated", cores=2 + 2 * number) for number, name in enumerate(hosts)}
-    joins = [(0.0, events.SlotJoined(name, hardware[name])) for name in hosts]
+    hosts = (SimulatedHost(model, seed + 1000 * number) for number, model in enumerate(models))
+    use_agents(monkeypatch, {Hardware(cpu="simulated", cores=2 + 2 * number): one for number, one in enumerate(hosts)})
 
-    async def measure(options, subjects, checkpoint, *_):
-        journal = Journal(checkpoint)
-        studies = {subject.name: SubjectStudy(subject, journal) for subject in subjects}
 
-        def answer(start, now):
-            return hosts[start.slot].run(studies[start.subject].trial(start, hardware[start.slot])[0], now)
+def use_agents(monkeypatch, hosts):
+    """`hosts` has what runs the trials, by its hardware."""
+    slots = {f"agent-{number}": hardware for number, hardware in enumerate(hosts)}
 
-        log = machine.drive(list(studies.values()), journal, answer, 0, options.time_budget, surprises=joins)
-        checkpoint.write(log.saved)
-        return log.state, None
+    def answer(study, start, now):
+        return hosts[slots[start.slot]].run(study.trial(start, slots[start.slot])[0], now)
 
-    monkeypatch.setattr(profile, "_measure", measure)
+    async def measure(options, rounds, checkpoint, *_):
+        logs = machine.drive_rounds(rounds, answer, slots, options.time_budget)
+        checkpoint.write([record for log in logs for record in log.saved])
+        return logs[-1].state, None
+
+    monkeypatch.setattr(measuring, "_measure", measure)

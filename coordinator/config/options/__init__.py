@@ -9,6 +9,7 @@ from tritune.coordinator.config.options.fleet import FleetOptions
 from tritune.coordinator.config.options.goal import GoalOptions
 from tritune.coordinator.config.options.measuring import MeasuringOptions
 from tritune.coordinator.config.options.models import ModelOptions
+from tritune.coordinator.config.options.packing import PackingOptions
 from tritune.coordinator.config.options.report import ReportOptions
 from tritune.coordinator.config.options.search import SearchOptions
 from tritune.coordinator.config.options.triton import TritonOptions
@@ -19,6 +20,7 @@ _GROUPS = {
     "The search": SearchOptions,
     "Pipelines, shared GPUs and language models": ModelOptions,
     "Language-model servers": EngineOptions,
+    "Packing": PackingOptions,
     "The fleet": FleetOptions,
     "Measuring": MeasuringOptions,
     "Triton": TritonOptions,
@@ -37,7 +39,16 @@ PARAMETERS = (
 
 
 @dataclass(frozen=True)
-class Options(SearchOptions, ModelOptions, EngineOptions, FleetOptions, MeasuringOptions, TritonOptions, ReportOptions):
+class Options(
+    SearchOptions,
+    ModelOptions,
+    EngineOptions,
+    PackingOptions,
+    FleetOptions,
+    MeasuringOptions,
+    TritonOptions,
+    ReportOptions,
+):
     """Holds all the options. A model's options are the global ones, with those of its section in their place."""
 
 

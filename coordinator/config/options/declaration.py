@@ -7,6 +7,7 @@ from tritune.coordinator.config.kinds import Kind, number
 
 # Where an option applies: to `tritune profile`, to `tritune report`, or in a model's section.
 PROFILE, REPORT, MODEL = "profile", "report", "model"
+PACK = "pack"  # It takes the options of `tritune profile`.
 IN_PROFILE = (PROFILE,)
 IN_PROFILE_AND_REPORT = (PROFILE, REPORT)
 IN_PROFILE_AND_MODEL = (PROFILE, MODEL)

@@ -10,7 +10,7 @@ from tritune.coordinator.config.kinds import (
     choice,
     number,
 )
-from tritune.coordinator.config.options.declaration import FROM_ZERO, IN_PROFILE_AND_REPORT, REPORT, option
+from tritune.coordinator.config.options.declaration import EVERYWHERE, FROM_ZERO, IN_PROFILE_AND_REPORT, REPORT, option
 from tritune.coordinator.config.options.files import FileOptions
 from tritune.coordinator.config.options.goal import GoalOptions
 
@@ -96,8 +96,9 @@ class ReportOptions(FileOptions, GoalOptions):
         None,
         "The inferences a second that you must serve. The report then says how many replicas to deploy, in a "
         "[capacity plan](traffic.md#the-plan).",
-        IN_PROFILE_AND_REPORT,
+        EVERYWHERE,
     )
+    own_target_rate: float = 0.0  # The loader sets this for a model whose own section gives a target_rate.
     headroom: float = option(
         number(0, 1000),
         20,

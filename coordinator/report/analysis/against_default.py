@@ -86,7 +86,7 @@ def gain_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
         yield "The default config gave no result, so there is nothing to compare with."
     if default is None or not (found := objective_gains(result, ranking)):
         return
-    load = words.load_in_words(default.point.demands)
+    load = result.load_of(default)
     if not default.passes:
         yield f"The default meets the goal at no load that was tried. It comes nearest with {load}."
         return
@@ -107,7 +107,7 @@ def gain_sentences(result: Result, ranking: Ranking) -> Iterator[str]:
         if risky.point not in ranking.history.passed_over:
             why = "with too little to spare to rely on"
         yield (
-            f"With {words.load_in_words(risky.point.demands)}, the default reached {reached} within the limits, but "
+            f"With {result.load_of(risky)}, the default reached {reached} within the limits, but "
             f"{why}. So what is gained is safety."
         )
 

@@ -190,7 +190,9 @@ class Analysis:
         self.answers = [Answer(result, offer, offers) for offer in offers]
         self.answer = self.answers[0]  # The one that is exported.
         self.cheapest = economics.cheapest(offers)
-        self.cheapest_sentence = deployment.cheapest_sentence(offers, options.target_rate)
+        self.cheapest_sentence = deployment.cheapest_sentence(
+            offers, sum(result.sweep.target_rates) or options.target_rate
+        )
         self.left_out = warnings.left_out(result)
 
     @cached_property

@@ -39,7 +39,7 @@ def decide(result: Result, offer: Offer, offers: list[Offer]) -> Decision:
         where += ", the cheapest hardware"
     name = result.in_prose(ranking, row) + (build := _build(result, ranking.to_serve))
     if not result.engine.is_started:
-        headline = f"The server does best with {words.load_in_words(row.point.demands)}{_giving(result, row)}"
+        headline = f"The server does best with {result.load_of(row)}{_giving(result, row)}"
     elif ranking.has_repeats and not result.is_confirmed(row):
         headline = f"No config is confirmed yet. The best so far{where} is {name}"
         if offer.deployment:
@@ -98,7 +98,7 @@ def _why_nothing(result: Result, ranking: Ranking) -> str:
     same = " with the default's outputs" if ranking.forgone and not any(result.goal.output_limits()) else ""
     text = f"Nothing meets the goal{same}. The nearest is {name}"
     if row.overloaded:
-        return f"{text}, which cannot keep up with {words.load_in_words(row.point.demands)}"
+        return f"{text}, which cannot keep up with {result.load_of(row)}"
     for margin in sorted(margins_of(result, row), key=lambda one: -math.inf if one.spare is None else one.spare):
         tag, whose = margin.limit.tag, result.of_model(margin.entry, margin.limit.tag)
         if margin.value is None:

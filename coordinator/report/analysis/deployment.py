@@ -121,7 +121,7 @@ def _what_one_holds(result: Result, capacity: Capacity) -> str:
     rate = f"{_OF_A_RATE[capacity.bound]}{_rate(capacity.request_rate)} requests/s"
     if result.is_shared:
         each = (f"{words.rate(own)} of {name}" for name, own in zip(result.sweep.entries, capacity.rates, strict=True))
-        rate += f" ({' and '.join(each)})"
+        rate += f" ({words.in_a_sentence(list(each))})"
     if not capacity.is_open_loop:
         return f"One replica, which is one such server, holds {rate}."
     how = (
@@ -129,8 +129,9 @@ def _what_one_holds(result: Result, capacity: Capacity) -> str:
         if demand.shape is LoadShape.LOG
         else f" of {words.ARRIVALS[demand.arrivals]}"
     )
-    p99 = " and ".join(
-        words.amount(P99, own[P99], ends.get(P99)) for own, ends in zip(row.figures, row.intervals, strict=True)
+    pairs = enumerate(zip(row.figures, row.intervals, strict=True))
+    p99 = words.in_a_sentence(
+        [words.amount(P99, own[P99], ends.get(P99)) + result.of_model(entry, P99) for entry, (own, ends) in pairs]
     )
     trust = "" if result.is_confirmed(row) else " It is not confirmed."
     return f"One replica, which is one such server, holds {rate}{how}, with a p99 latency of {p99}.{trust}"

@@ -22,15 +22,13 @@ def describe_config(result: Result, ranking: Ranking, row: Estimate) -> str:
     if result.is_one_engine:
         engine = result.engine_of(variant).batcher_title
         return (f"these settings of {engine}: {settings}" if settings else f"no setting of {engine} changed") + gpus
-    parts = []
-    for index in result.working:
-        whose = f" for {result.sweep.models[index].name}" if len(result.working) > 1 else ""
-        parts.append(_describe_model(result, ranking, row, index) + whose)
+    each = ((result.sweep.models[index].name, describe_model(result, ranking, row, index)) for index in result.working)
+    parts = [f"{text} for {names}" if result.working[1:] else text for text, names in words.by_text(each).items()]
     text = "; ".join(parts) + gpus
     return f"{text}, and sets {settings}" if settings else text
 
 
-def _describe_model(result: Result, ranking: Ranking, row: Estimate, index: int) -> str:
+def describe_model(result: Result, ranking: Ranking, row: Estimate, index: int) -> str:
     model, own = result.sweep.models[index], row.point.variant.models[index]
     if model.is_engine:
         return "an engine that batches by itself"

@@ -73,12 +73,15 @@ def _offer(result: Result, ranking: Ranking, options: ReportOptions) -> Offer:
     logs = result.sweep.traffic or (None,) * len(demands)
     target = sum(log.peak_rate for log in logs if log) if all(logs) else 0.0
     target = options.target_rate * capacity.request_rate / inferences if options.target_rate else target
+    if own := any(result.sweep.target_rates):  # The model that is furthest from its own target decides.
+        triples = zip(result.sweep.target_rates, capacity.rates, demands, strict=True)
+        target = capacity.request_rate * max(wanted / (rate * one.batch_size) for wanted, rate, one in triples)
     deployment = None
     if target:
         fewest, replicas = (_replicas(target * factor, capacity) for factor in (1, 1 + options.headroom / 100))
         deployment = Deployment(
             target=target,
-            is_peak_of_log=not options.target_rate,
+            is_peak_of_log=not (options.target_rate or own),
             headroom=options.headroom,
             fewest=fewest,
             replicas=replicas,

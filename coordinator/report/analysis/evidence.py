@@ -4,6 +4,7 @@ import math
 
 from tritune.common.metrics import BETWEEN_TOKENS, ERROR_RATE, METRICS
 from tritune.coordinator import words
+from tritune.coordinator.checkpoint.records import is_of_a_packing
 from tritune.coordinator.ranking import crashes
 from tritune.coordinator.ranking.estimates import Estimate, Standing, pools_of
 from tritune.coordinator.ranking.goal import Limit
@@ -27,6 +28,8 @@ def confirming_command(result: Result, ranking: Ranking) -> str:
 
 
 def _profile_again(result: Result, ranking: Ranking) -> str:
+    if is_of_a_packing(result.sweep.scope):
+        return "To confirm it, run `tritune pack` again. Allow it enough time, and leave confirmation on."
     if result.rerun and any(ranking is one for one in result.rankings):  # The command goes with a winner.
         return _RUN_THE_COMMAND
     goal = f"as before, adding {result.further_flags}" if result.further_flags else "with this goal"
@@ -40,7 +43,11 @@ def why_unconfirmed(result: Result, ranking: Ranking, row: Estimate) -> str:
     again = _profile_again(result, ranking)
     history, asked_s = ranking.history, result.sweep.hold_s or 0.0
     pools = pools_of(history, row.point, ranking.stalls)
-    known = [text for entry, limit in ranking.goal.limits() if (text := _what_is_known(pools[entry], limit))]
+    found = [(entry, text) for entry, limit in ranking.goal.limits() if (text := _what_is_known(pools[entry], limit))]
+    known = [text for _, text in found]
+    if found and result.is_shared:  # The model with the fewest requests stands for all.
+        entry, text = min(found, key=lambda pair: row.point.demands[pair[0]].load)
+        known = [f"Least is known of {result.sweep.entries[entry]}. {text}"]
     whole_s = max(asked_s, row.held_s + row.needs_s)
     is_new_goal = result.goal != result.sweep.goal
     if not (row.held_s or is_new_goal) and has_given_up(history):

@@ -34,7 +34,7 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     if not any(contents.classes[class_id].hardware.gpus for class_id in classes):
         is_engine = sweep.is_one_engine
         goal, sweep = goal.without_gpus(is_engine), structs.replace(sweep, goal=sweep.goal.without_gpus(is_engine))
-    scopes = _scopes(contents, sweep, options.all_points)
+    scopes = contents.related_scopes(sweep) if options.all_points else [sweep.scope]
     default = _default_of(contents, sweep)
     ending = contents.endings.get(sweep.subject)
     ending = ending if ending and ending.scope == sweep.scope else None
@@ -98,14 +98,6 @@ def gather(contents: Contents, sweep: Sweep, options: ReportOptions, goal: Goal 
     if options.prices_per_hour and (cheapest := economics.cheapest(economics.offers(result, options))):
         result.rankings.sort(key=lambda ranking: ranking is not cheapest.ranking)
     return result
-
-
-def _scopes(contents: Contents, sweep: Sweep, all_points: bool) -> list[str]:
-    """Returns the sweep's scope, and with `all_points` those of all sweeps of the same files and settings."""
-    if not all_points:
-        return [sweep.scope]
-    related = (one for one in contents.sweeps if (one.context, one.subject) == (sweep.context, sweep.subject))
-    return list(dict.fromkeys([*(one.scope for one in related), sweep.scope]))
 
 
 def _measured(contents: Contents, sweep: Sweep, scopes: list[str]) -> Iterator[tuple[Proposal, Measurement]]:

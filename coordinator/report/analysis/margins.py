@@ -26,6 +26,12 @@ class Margin:
         """Returns whether the interval reaches past the limit."""
         return self.limit.is_crossed_by(self.interval)
 
+    @property
+    def in_brief(self) -> str:
+        tag = self.limit.tag
+        figure = "not measured" if self.value is None else words.amount(tag, self.value)
+        return f"{words.metric_name(tag)} {figure}, limit {words.bound(self.limit)}"
+
     def describe(self, whose: str) -> str:
         subject, bound = f"The {words.metric_name(self.limit.tag)}{whose}", words.bound(self.limit)
         if self.value is None or self.spare is None:

@@ -72,10 +72,8 @@ def _hardware(ranking: Ranking) -> str:
 
 
 def _inputs(result: Result, ranking: Ranking) -> str:
-    texts = [
-        (f"{name}: " if result.is_shared else "") + _inputs_of(result, ranking, entry)
-        for entry, name in enumerate(result.sweep.entries)
-    ]
+    each = ((name, _inputs_of(result, ranking, entry)) for entry, name in enumerate(result.sweep.entries))
+    texts = [f"{names}: {text}" if result.is_shared else text for text, names in words.by_text(each).items()]
     if result.sweep.think_s:
         texts.append(f"Within a conversation, each turn followed the last answer after {result.sweep.think_s:g} s.")
     return " ".join([*texts, *tokens.sentences(ranking.featured)])

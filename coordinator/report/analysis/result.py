@@ -115,6 +115,10 @@ class Result:
         """Returns a variant's name, and the settings in which it differs from the default."""
         return words.describe_variant(self.variants[variant])
 
+    def load_of(self, row: Estimate) -> str:
+        """Returns a point's load in words."""
+        return words.load_in_words(row.point.demands, self.sweep.entries)
+
     def of_model(self, entry: int, tag: str) -> str:
         """Returns whose figure it is, where several models share the server. A GPU's figures belong to all."""
         is_own = self.is_shared and METRICS[tag].source not in ("gpu", "host")

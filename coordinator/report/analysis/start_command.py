@@ -63,12 +63,13 @@ def _with_values(words: Sequence[str]) -> list[str]:
     return parts
 
 
-def script(result: Result, variant: Variant, values: Mapping[str, str], only: Sequence[str]) -> bytes:
+def script(result: Result, variant: Variant, values: Mapping[str, str], only: Sequence[str], repository: str) -> bytes:
     """Returns a shell script that starts a config.
 
     `values` are those of the user's variables, where they are known. With `only`, no other models are started.
+    `repository` is the path from the script's folder.
     """
-    words = _words(result, variant, values, f'"$(dirname "$0")/../{BEST}"')
+    words = _words(result, variant, values, f'"$(dirname "$0")/{repository}"')
     if only:
         words += map(shlex.quote, result.engine.flags_to_serve_only(only))
     about = " ".join(printable(result.describe(variant)).split())

@@ -1,6 +1,9 @@
 """A checkpoint's sweeps, ranked again under the options that are given now."""
 
 from dataclasses import replace
+from itertools import zip_longest
+
+from msgspec import structs
 
 from tritune.common.errors import InputError, RunError, suggest
 from tritune.coordinator.checkpoint.contents import Contents
@@ -22,7 +25,15 @@ def gather_all(contents: Contents, sweeps: list[Sweep], options: Options) -> tup
         own = (options.profile_models.get(name, options) for name in sweep.entries)
         return Goal(tuple(map(model_goal_of, own, sweep.goal.models)))
 
-    return [gather(contents, sweep, options, goal_of(sweep)) for sweep in sweeps], options
+    def with_targets(sweep: Sweep) -> Sweep:
+        """A target that is given now for all models takes the place of those that their sections had."""
+        stored = () if "target_rate" in options.given else sweep.target_rates
+        given = (options.profile_models.get(name, options).own_target_rate for name in sweep.entries)
+        return structs.replace(
+            sweep, target_rates=tuple(new or old for new, old in zip_longest(given, stored, fillvalue=0.0))
+        )
+
+    return [gather(contents, with_targets(sweep), options, goal_of(sweep)) for sweep in sweeps], options
 
 
 def rankable(found: list[Result], options: Options) -> list[Result]:

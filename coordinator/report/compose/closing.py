@@ -40,7 +40,7 @@ def _config(answer: Answer) -> Iterator[Block]:
 
 
 def _figures(answer: Answer) -> Iterator[str]:
-    yield words.describe_row(answer.best.name, answer.best.row)
+    yield words.describe_row(answer.best.name, answer.best.row, answer.result.sweep.entries)
     yield from answer.gain_sentences
     yield from answer.best.margin_sentences
     for one in (one for one in answer.worths if one.other):

@@ -46,7 +46,7 @@ def _on_one_class(answer: Answer, rows: Sequence[Estimate], options: ReportOptio
     yield from _facts(answer, best)
     yield Heading("Latency and resources", room=220)
     if not result.is_one_engine:
-        yield from sections.charts(plots.latency_breakdown(rows), height=175)
+        yield from sections.charts(plots.latency_breakdown(result, rows), height=175)
     own_plots = options.report_model_configs.get(best.name)
     wanted = own_plots or options.plots or plots.detailed_plots(options.mode == "offline")
     yield from sections.charts(plots.charts(result, wanted, [(best.name, rows)], ranking), height=145)
@@ -73,8 +73,8 @@ def _facts(answer: Answer, assessed: Assessment) -> Iterator[Block]:
     yield Text(
         f"This config is {place}. It has {assessed.description}. In "
         f"{words.plural(count, 'measurement')}, it {'did best' if row.passes else 'came nearest to the goal'} with "
-        f"{words.load_in_words(row.point.demands)}: "
-        f"{words.describe_figures(row.figures, row.overloaded, row.intervals)}. "
+        f"{result.load_of(row)}: "
+        f"{words.describe_figures(row.figures, row.overloaded, row.intervals, result.sweep.entries)}. "
         f"{trust}{'' if assessed.is_confirmed else ', and is not confirmed'}."
     )
     yield sections.circumstances_in_brief(answer)

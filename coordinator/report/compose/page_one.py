@@ -12,8 +12,8 @@ from tritune.coordinator.report.analysis.answer import Analysis, Answer
 from tritune.coordinator.report.analysis.decision import DEPLOY, KEEP_DEFAULT, NOTHING_PASSES
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
-from tritune.coordinator.report.compose import sections
-from tritune.coordinator.report.document import Block, Code, Facts, Heading, Page, Style, Text
+from tritune.coordinator.report.compose import plots, sections
+from tritune.coordinator.report.document import Block, Charts, Code, Facts, FillChart, Heading, Page, Style, Text
 
 # Anything longer follows on page two, so that page one need not shrink.
 _MOST_CHANGED_LINES, _MOST_WORTHS = 12, 5
@@ -100,13 +100,18 @@ def _command(answer: Answer) -> Iterator[Block]:
 def _gains(answer: Answer) -> Iterator[Block]:
     yield Heading("What it gains" if answer.decision.kind == DEPLOY else "What it gives")
     gives = _gives(answer.result, answer.ranking, answer.best.row)
-    yield Text(" ".join([gives, *answer.best.margin_sentences, *answer.gain_sentences]))
+    best, models = answer.best, answer.result.sweep.entries
+    bars = plots.against_limits((models[one.entry], one) for one in best.margins) if answer.result.is_shared else []
+    has_all = len(bars) == len(best.margins)
+    yield Text(" ".join([gives, *([] if has_all else best.margin_sentences), *answer.gain_sentences]))
+    if bars:
+        yield Charts({"limits": FillChart("Each model against its limit", bars, is_limit=True)})
     yield from sections.gains(answer.best)
 
 
 def _gives(result: Result, ranking: Ranking, row: Estimate) -> str:
     name = result.in_prose(ranking, row) if result.engine.is_started else "the server"
-    return f"With {words.load_in_words(row.point.demands)}, {name} {_serves(result, row)}."
+    return f"With {result.load_of(row)}, {name} {_serves(result, row)}."
 
 
 def _serves(result: Result, row: Estimate) -> str:

@@ -29,6 +29,7 @@ from tritune.coordinator.ranking.totals import totals
 from tritune.coordinator.report.analysis import deployment
 from tritune.coordinator.report.analysis.answer import Answer
 from tritune.coordinator.report.analysis.economics import Offer
+from tritune.coordinator.report.analysis.margins import Margin
 from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.compose import chart_titles
@@ -40,6 +41,7 @@ from tritune.coordinator.report.document import (
     PALETTE,
     BarChart,
     Chart,
+    Fill,
     LineChart,
     Marker,
     Pair,
@@ -103,7 +105,7 @@ def charts(result: Result, plots: Iterable[Plot], curves: Curves, ranking: Ranki
     for plot in plots:
         lines = [line for name, rows in curves for line in _lines(name, rows, plot, split=len(curves) == 1)]
         series = [Series.numbered(index, label, points) for index, (label, points) in enumerate(lines)]
-        if any(y for one in series for _, y in one.points):
+        if any(y for one in series for _, y in one.points) and (plot.title or _has_a_shape(result, series)):
             series.append(
                 Series(
                     "Overloaded",
@@ -116,6 +118,22 @@ def charts(result: Result, plots: Iterable[Plot], curves: Curves, ranking: Ranki
             series += _marks(ranking, plot, [row for _, rows in curves for row in rows]) if ranking else []
             made[plot.name] = _chart(result, plot, series, plot.title or _title(plot, curves))
     return made
+
+
+def _has_a_shape(result: Result, series: Iterable[Series]) -> bool:
+    """Returns False for the totals of a shared GPU at one load. Page one shows each model's own figures instead."""
+    return not result.is_shared or any(len(set(one.points)) > 1 for one in series if one.line)
+
+
+def against_limits(margins: Iterable[tuple[str, Margin]]) -> list[Fill]:
+    """Returns a bar for each named figure that has an upper limit on a timing, the fullest first."""
+    timed = ((name, one) for name, one in margins if one.limit.is_max and METRICS[one.limit.tag].is_timing)
+    bars = [
+        Fill(name, {name: one.value / one.limit.bound}, one.in_brief)
+        for name, one in timed
+        if one.value and one.limit.bound
+    ]
+    return sorted(bars, key=lambda bar: -bar.parts[bar.name])
 
 
 def _title(plot: Plot, curves: Curves) -> str:
@@ -170,6 +188,8 @@ def trade_off(answer: Answer) -> dict[str, Chart]:
         Series("Default", _pairs(default, plot), INK, "square", False),
         *_marks(ranking, plot, ranking.rows),
     ]
+    if not _has_a_shape(result, series):
+        return {}
     return {"pareto_front": _chart(result, plot, series, chart_titles.of_trade_off(answer, plot.y_axis))}
 
 
@@ -182,9 +202,17 @@ def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart]:
     bounds = list(named)
     rows = capacity.curve if capacity else ranking.verdict.by_variant[ranking.featured.point.variant]
 
+    y_label, scales = words.heading(tag), dict.fromkeys(range(len(result.sweep.entries)), 1.0)
+    if result.is_shared and bounds:  # Each model has a limit of its own, and the one that is nearest to it counts.
+        scales = {entry: 100 / x.bound for entry, x in result.goal.limits() if x in limits and x.tag == tag and x.bound}
+        y_label, named, bounds = f"Highest {words.metric_name(tag)} (% of its limit)", {100.0: "each model"}, [100.0]
+
     def pairs(some: Iterable[Estimate]) -> list[Pair]:
         timed = (row for row in some if row.point.is_open_loop and all(tag in own for own in row.figures))
-        return sorted((row.as_sent.load, max(own[tag] for own in row.figures)) for row in timed)
+        highest = (
+            (row, max((x * row.figures[entry][tag] for entry, x in scales.items()), default=0.0)) for row in timed
+        )
+        return sorted((row.as_sent.load, value) for row, value in highest)
 
     if not (steady := pairs(row for row in rows if not row.overloaded)):
         return {}
@@ -216,15 +244,15 @@ def latency_against_rate(result: Result, offer: Offer) -> dict[str, Chart]:
             title += " within the limit"
     elif ranking.verdict.winner and ranking.featured.point.is_open_loop:
         title = chart_titles.of_range(tag, [ms for _, ms in steady], "with the request rate")
+    if not _has_a_shape(result, series):
+        return {}
     x_label = f"{_AXES['request_rate']}, for one replica"
     return {
-        "latency_v_request_rate": LineChart.fitted(
-            title, x_label, words.heading(tag), series, y_limits=named, may_be_log=False
-        )
+        "latency_v_request_rate": LineChart.fitted(title, x_label, y_label, series, y_limits=named, may_be_log=False)
     }
 
 
-def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart]:
+def latency_breakdown(result: Result, rows: Sequence[Estimate]) -> dict[str, Chart]:
     tags = {
         _QUEUEING: QUEUE,
         **{label: f"perf_server_compute_{part}" for part, label in _COMPUTING.items()},
@@ -257,7 +285,7 @@ def latency_breakdown(rows: Sequence[Estimate]) -> dict[str, Chart]:
         f"{totals(row)[THROUGHPUT]:,.0f}" if totals(row)[THROUGHPUT] >= 10 else words.number(totals(row)[THROUGHPUT])
         for row in rows
     ]
-    title = chart_titles.of_largest_part(split(best), f"the latency with {words.load_in_words(best.point.demands)}")
+    title = chart_titles.of_largest_part(split(best), f"the latency with {result.load_of(best)}")
     x_label += ". Above each bar: the throughput, in inferences/s"
     return {"latency_breakdown": BarChart(title, x_label, "Mean latency (ms)", names, parts, notes)}
 

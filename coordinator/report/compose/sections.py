@@ -95,11 +95,11 @@ def gains(assessed: Assessment) -> Iterator[Block]:
         ]
         for gain in assessed.gains
     ]
-    theirs = f"Default, with {words.load_in_words(default.point.demands)}"
+    theirs = f"Default, with {result.load_of(default)}"
     if not default.passes:
         theirs += " (misses the goal)"
     ours = "Tuned" if result.is_shared else result.name_of(row)
-    yield table(["", theirs, f"{ours}, with {words.load_in_words(row.point.demands)}", "Change", ""], lines)
+    yield table(["", theirs, f"{ours}, with {result.load_of(row)}", "Change", ""], lines)
 
 
 def settings(answer: Answer) -> Iterator[Block]:

@@ -125,7 +125,7 @@ def _sharing(result: Result, ranking: Ranking) -> Iterator[Block]:
         for tag in (THROUGHPUT, P99):
             shared = row.figures[entry].get(tag)
             line += [words.number(shared) if shared else "", words.number(alone[tag]) if tag in alone else ""]
-            line.append(f"{shared / alone[tag] - 1:+.0%}" if shared and alone.get(tag) else "")
+            line.append(words.percent(shared / alone[tag] - 1) if shared and alone.get(tag) else "")
         lines.append(line)
     lines.append(["Total", words.number(totals(row)[THROUGHPUT]), *[""] * 5])
     yield Heading("What sharing costs each model" if ranking.asides else "Each model")

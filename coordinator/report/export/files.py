@@ -16,7 +16,7 @@ from tritune.coordinator.report.compose.summary import ACROSS_MODELS, across_mod
 from tritune.coordinator.report.compose.tables import tables
 from tritune.coordinator.report.document import Document
 from tritune.coordinator.report.export import keda, repositories
-from tritune.coordinator.report.export.output import Output, withdraw, writing
+from tritune.coordinator.report.export.output import OF_ALL, Output, withdraw, writing
 from tritune.coordinator.report.render import csv, json
 from tritune.coordinator.report.render.formats import load_renderers
 from tritune.coordinator.report.render.json import Tally
@@ -36,10 +36,13 @@ def write_all(results: list[Result], options: ReportOptions, terminal: Terminal,
             f"The price of '{name}' has no effect here: no hardware class has that name. {suggest(name, classes)}"
         )
     analyses = [Analysis(result, options) for result in results]
-    with writing(Path(options.export_path), renewed) as output:
+    with writing(Path(options.export_path), [OF_ALL, *renewed]) as output:
         _write_tables(results, options, output, terminal)
         files = [
-            ("Tables", output.write("", ("results", "summary.json"), json.summary(analyses, tally or Tally())).parent)
+            (
+                "Tables",
+                output.write(OF_ALL, ("results", "summary.json"), json.summary(analyses, tally or Tally())).parent,
+            )
         ]
         repositories.write_variants(results, options, output)
         notes = repositories.write_best(results, options, output)
@@ -109,7 +112,7 @@ def _write_tables(results: list[Result], options: ReportOptions, output: Output,
     if measurements.FILE_NAME in files:
         terminal.warn(f"A table is named {measurements.FILE_NAME}, so that of all the readings is left out.")
     for name, content in ({measurements.FILE_NAME: csv.dicts_as_csv(measurements.rows(results))} | files).items():
-        output.write("", ("results", name), content)
+        output.write(OF_ALL, ("results", name), content)
 
 
 def _for_serving(analyses: list[Analysis], root: Path) -> Iterator[tuple[str, Path]]:
@@ -124,19 +127,19 @@ def _for_serving(analyses: list[Analysis], root: Path) -> Iterator[tuple[str, Pa
 def _write_summaries(analyses: list[Analysis], options: ReportOptions, output: Output) -> list[Path]:
     documents = [(one.result.sweep.subject, one.result.sweep.subject, summary(one, options)) for one in analyses]
     if options.num_top_model_configs:
-        documents.append(("", ACROSS_MODELS, across_models(analyses, options)))
+        documents.append((OF_ALL, ACROSS_MODELS, across_models(analyses, options)))
     return [
-        _write_report(document, subject, ("summaries", name, "result_summary"), options, output)
+        write_report(document, subject, ("summaries", name, "result_summary"), options, output)
         for subject, name, document in documents
     ]
 
 
 def _write_detail(analysis: Analysis, variant: Variant, options: ReportOptions, output: Output) -> Path:
     place = ("detailed", analysis.result.variants[variant].name, "detailed_report")
-    return _write_report(detailed(analysis, variant, options), analysis.result.sweep.subject, place, options, output)
+    return write_report(detailed(analysis, variant, options), analysis.result.sweep.subject, place, options, output)
 
 
-def _write_report(
+def write_report(
     document: Document, subject: str, place: tuple[str, str, str], options: ReportOptions, output: Output
 ) -> Path:
     """Writes a document in every format, and returns the path of the first."""

@@ -16,11 +16,12 @@ import psutil
 
 from tritune.common import signals
 from tritune.common.tree import is_plain_path
-from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, safe_name
+from tritune.coordinator.config.output_paths import BEST, BEST_CONFIGS, PACKING, safe_name
 
+OF_ALL = ""  # The subject of the files that are about all the models of a sweep.
 _MANIFEST = ".tritune-written.json"
 _ASIDE = ".tritune-partial-"
-_REPOSITORIES = (BEST, BEST_CONFIGS)  # Each moves as one folder, so that not even a kill leaves a part of it.
+_REPOSITORIES = (BEST, BEST_CONFIGS, PACKING)  # Each moves as one folder, so that not even a kill leaves a part of it.
 _EXECUTABLE = 0o755
 
 
@@ -54,7 +55,7 @@ def writing(root: Path, renewed: Collection[str]) -> Iterator["Output"]:
 def withdraw(root: Path, subjects: Collection[str]) -> None:
     """Removes what earlier runs wrote about these subjects."""
     if subjects and (root / _MANIFEST).is_file():
-        with writing(root, subjects):
+        with writing(root, [OF_ALL, *subjects]):
             pass
 
 
@@ -106,8 +107,7 @@ class Output:
         return name in self._earlier
 
     def commit(self, renewed: Collection[str]) -> None:
-        subjects = {"", *renewed} if renewed else set()
-        stale = [name for name, subject in self._earlier.items() if subject in subjects and name not in self._now]
+        stale = [name for name, subject in self._earlier.items() if subject in renewed and name not in self._now]
         for name in sorted(stale, reverse=True):
             if self._stages_repository(Path(name)):
                 self._remove(self.aside, name)

@@ -2,7 +2,8 @@
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tritune.common.engines import CONFIG_FILE
@@ -14,10 +15,29 @@ from tritune.coordinator.plan.files import Bundle
 from tritune.coordinator.plan.triton import beside
 from tritune.coordinator.plan.triton.repository import model_files
 from tritune.coordinator.report.analysis import start_command
+from tritune.coordinator.report.analysis.ranking import Ranking
 from tritune.coordinator.report.analysis.result import Result
 from tritune.coordinator.report.export.output import Link, Output
 
 _SIGNATURE = b"# Written by tritune.\n"
+_Sources = dict[str, dict[str, Path | bytes | None]]  # By model: its files.
+
+
+@dataclass(frozen=True)
+class Target:
+    """Says where a model repository and its start script go, as parts of paths within the export path."""
+
+    subject: str  # Whose files they are.
+    repository: tuple[str, ...]
+    script: tuple[str, ...]
+    # These are for a repository that several sweeps' winners share.
+    winners: Collection[str] = ()  # All their models.
+    written: dict[str, tuple[str, dict[str, bytes]]] = field(default_factory=dict)  # By model: whose files it got.
+    shares_it: bool = False
+
+    @property
+    def folder(self) -> str:
+        return "/".join(self.repository)
 
 
 def check_output_repository(options: ReportOptions, models: Iterable[str]) -> None:
@@ -51,71 +71,98 @@ def write_variants(results: list[Result], options: ReportOptions, output: Output
 def write_best(results: list[Result], options: ReportOptions, output: Output) -> list[str]:
     """Writes the model repository that serves the winners, and returns what the user should know about it."""
     notes = []
+    on_triton = [result for result in results if result.engine.exports_repository]
+    winners = {model.name for one in on_triton if one.rankings[0].to_serve for model in one.sweep.models}
     written: dict[str, tuple[str, dict[str, bytes]]] = {}
-    for result in results:
-        if result.sweep.command and (variant := result.rankings[0].to_serve):
-            _write_script(result, variant, options, [], output)
-    results = [result for result in results if result.engine.exports_repository]
-    winners = {model.name for one in results if one.rankings[0].to_serve for model in one.sweep.models}
     for result in results:
         ranking, subject = result.rankings[0], result.sweep.subject
         if (variant := ranking.to_serve) is None:
             continue
-        source = options.model_repository or result.sweep.repository
-        sources, lack = _sources(result, source)
-        folder = BEST if not lack else BEST_CONFIGS
+        target = Target(subject, (BEST,), start_script(subject), winners, written, shares_it=len(on_triton) > 1)
+        lack, found = "", list[str]()
+        if result.engine.exports_repository:
+            lack, found = write_repository(result, ranking, variant, target, options, output)
         if lack:
-            notes.append(
-                f"There is no {BEST} for {subject}: {lack} Its winning config.pbtxt is in {output.root / folder}."
-            )
-        configs, all_edits = result.configs.served(variant, ranking), result.variants[variant].edits
-        for model, config, edits in zip(result.sweep.models, configs, all_edits or [()] * len(configs), strict=True):
-            own_folder = None if lack else Path(source, safe_name(model.name))
-            changed = dict(result.engine.export(own_folder, model.config_file, config.text, edits))
-            for name in {CONFIG_FILE, model.config_file}:
-                changed[name] = _SIGNATURE + changed[name].removeprefix(_SIGNATURE)
-            earlier, kept = written.setdefault(model.name, (subject, changed))
-            if kept != changed:
-                notes.append(
-                    f"{subject} and {earlier} want different configs of '{model.name}'. {folder} has {earlier}'s."
-                )
-            for path, file in (sources.get(model.name, {}) | kept).items():
-                output.write(subject, (folder, model.name, *path.split("/")), file)
-        if not lack:
-            notes += _write_beside(result, Path(source), winners, output)
-            only = [model.name for model in result.sweep.models] if results[1:] else []
-            _write_script(result, variant, options, only, output)
+            found = _write_models(result, ranking, variant, replace(target, repository=(BEST_CONFIGS,)), {}, "", output)
+            where = output.root / BEST_CONFIGS
+            notes.append(f"There is no {BEST} for {subject}: {lack} Its winning config.pbtxt is in {where}.")
+        elif result.engine.exports_repository or result.sweep.command:
+            write_script(result, variant, target, options, output)
+        notes += found
     return notes
 
 
-def _write_script(result: Result, variant: Variant, options: ReportOptions, only: list[str], output: Output) -> None:
+def lack_of_files(result: Result, options: ReportOptions) -> str:
+    """Returns why the models' files as they were measured cannot be had, or nothing if they can."""
+    return _sources(result, options.model_repository or result.sweep.repository)[1]
+
+
+def write_repository(
+    result: Result, ranking: Ranking, variant: Variant, target: Target, options: ReportOptions, output: Output
+) -> tuple[str, list[str]]:
+    """Writes the models of one variant. Returns why that cannot be done, if so, and what else the user should know."""
+    source = options.model_repository or result.sweep.repository
+    sources, lack = _sources(result, source)
+    if lack:
+        return lack, []
+    notes = _write_models(result, ranking, variant, target, sources, source, output)
+    return "", [*notes, *_write_beside(result, Path(source), target, output)]
+
+
+def write_script(result: Result, variant: Variant, target: Target, options: ReportOptions, output: Output) -> None:
     given = (options.profile_models[name] for name in result.sweep.entries if name in options.profile_models)
     values = {name: value for own in given for name, value in own.triton_server_environment.items()}
     if "PYTHONPATH" in values:  # The script may be run in any folder.
         values["PYTHONPATH"] = ":".join(map(os.path.abspath, filter(None, values["PYTHONPATH"].split(":"))))
-    script = start_command.script(result, variant, values, only)
-    output.write(result.sweep.subject, start_script(result.sweep.subject), script, is_program=True)
+    only = [model.name for model in result.sweep.models] if target.shares_it and not result.sweep.command else []
+    repository = os.path.relpath(Path(*target.repository), Path(*target.script).parent)
+    script = start_command.script(result, variant, values, only, repository)
+    output.write(target.subject, target.script, script, is_program=True)
 
 
-def _write_beside(result: Result, repository: Path, winners: set[str], output: Output) -> list[str]:
-    """Gives the winners what their models use from outside their own folders. Environments are linked, not copied."""
-    subject, notes = result.sweep.subject, []
-    inside = [path for path in result.sweep.beside if not beside.level_of(path) and path not in winners]
-    for path, file in beside.sources(repository, inside).items():
-        # A neighbour may be a model, of which an earlier sweep has put its winner here.
-        if not (path.endswith(CONFIG_FILE) and (there := output.root / BEST / path).is_file() and _is_ours(there)):
-            output.write(subject, (BEST, *path.split("/")), file)
-    for path in (path for path in result.sweep.beside if beside.level_of(path)):
-        needed, original = Path(os.path.normpath(output.root / BEST / path)), (repository / path).resolve()
-        name = path.removeprefix("../")
-        if beside.level_of(path) == 1 and (output.has_written(name) if needed.is_symlink() else not needed.exists()):
-            output.write(subject, name.split("/"), Link(original))
-        elif needed.resolve() != original:
-            notes.append(f"{subject} looks for {needed} when it is served from {BEST}. Put a copy of {original} there.")
+def _write_models(
+    result: Result, ranking: Ranking, variant: Variant, target: Target, sources: _Sources, source: str, output: Output
+) -> list[str]:
+    """Without a `source`, it writes the configs alone."""
+    notes, subject = [], result.sweep.subject
+    configs, all_edits = result.configs.served(variant, ranking), result.variants[variant].edits
+    for model, config, edits in zip(result.sweep.models, configs, all_edits or [()] * len(configs), strict=True):
+        own_folder = Path(source, safe_name(model.name)) if source else None
+        changed = dict(result.engine.export(own_folder, model.config_file, config.text, edits))
+        for name in {CONFIG_FILE, model.config_file}:
+            changed[name] = _SIGNATURE + changed[name].removeprefix(_SIGNATURE)
+        earlier, kept = target.written.setdefault(model.name, (subject, changed))
+        if kept != changed:
+            notes.append(
+                f"{subject} and {earlier} want different configs of '{model.name}'. {target.folder} has {earlier}'s."
+            )
+        for path, file in (sources.get(model.name, {}) | kept).items():
+            output.write(target.subject, (*target.repository, model.name, *path.split("/")), file)
     return notes
 
 
-def _sources(result: Result, repository: str) -> tuple[dict[str, dict[str, Path | bytes | None]], str]:
+def _write_beside(result: Result, repository: Path, target: Target, output: Output) -> list[str]:
+    """Gives the models what they use from outside their own folders. Environments are linked, not copied."""
+    notes, root = [], output.root / target.folder
+    inside = [path for path in result.sweep.beside if not beside.level_of(path) and path not in target.winners]
+    for path, file in beside.sources(repository, inside).items():
+        # A neighbour may be a model, of which an earlier sweep has put its winner here.
+        if not (path.endswith(CONFIG_FILE) and (root / path).is_file() and _is_ours(root / path)):
+            output.write(target.subject, (*target.repository, *path.split("/")), file)
+    for path in (path for path in result.sweep.beside if beside.level_of(path)):
+        needed, original = Path(os.path.normpath(root / path)), (repository / path).resolve()
+        name = os.path.normpath(f"{target.folder}/{path}")
+        if beside.level_of(path) == 1 and (output.has_written(name) if needed.is_symlink() else not needed.exists()):
+            output.write(target.subject, name.split("/"), Link(original))
+        elif needed.resolve() != original:
+            notes.append(
+                f"{result.sweep.subject} looks for {needed} when it is served from {target.folder}. Put a copy of "
+                f"{original} there."
+            )
+    return notes
+
+
+def _sources(result: Result, repository: str) -> tuple[_Sources, str]:
     """Returns each model's files, or the reason why they cannot be had."""
     if not repository:
         return {}, "the model files are not known. Give their repository with -m."

@@ -13,13 +13,14 @@ from reportlab.lib.colors import HexColor, linearlyInterpolatedColor, white
 from reportlab.lib.utils import simpleSplit
 
 from tritune.coordinator.report import document
-from tritune.coordinator.report.document import BarChart, Chart, LineChart, Pair, Series
+from tritune.coordinator.report.document import BarChart, Chart, FillChart, LineChart, Pair, Series
 from tritune.coordinator.report.render import fonts
 
 INK, GREY, RULE = HexColor(document.INK), HexColor(document.GREY), HexColor("#E4E7EB")
 _SIZE, _LEGEND_ROW, _LEFT, _TOP, _BOTTOM = 7.5, 11, 46, 20, 29
 _DARKEST, _LIGHTEST = HexColor("#08306B"), HexColor("#D6E6F4")  # The parts of a bar differ in lightness.
 _TITLE_SIZE, _TITLE_ROW, _MOST_TITLE_ROWS = 9, 11, 3
+_FILL_ROW, _NARROWEST_NAMED = 14, 18
 _FEW_DECADES = 1000
 _PNG_SCALE = 2.0
 Box = tuple[float, float, float, float]  # Left, bottom, right and top.
@@ -28,6 +29,8 @@ _MOST_MARKED = 60  # A line of more points has no markers.
 
 def draw(chart: Chart, width: float, height: float) -> Drawing:
     """Returns a chart's drawing. A long title and the legend come on top of the height."""
+    if isinstance(chart, FillChart):
+        return _fill_chart(chart, width)
     return _bar_chart(chart, width, height) if isinstance(chart, BarChart) else _line_chart(chart, width, height)
 
 
@@ -88,6 +91,33 @@ def _bar_chart(chart: BarChart, width: float, height: float) -> Drawing:
             level += value
         drawing.add(_text(_fit(note, step - 2), middle, y.scale(level) + 3, 0.5, colour=INK))
         drawing.add(_text(_fit(name, step - 2), middle, box[1] - 10, 0.5))
+    return drawing
+
+
+def _fill_chart(chart: FillChart, width: float) -> Drawing:
+    """Each part is named within the bar, where it has room, as a legend of thirty colours cannot be read."""
+    drawing = Drawing(width, _FILL_ROW * len(chart.bars) + _TOP)
+    drawing.add(_text(chart.title, 4, drawing.height - _TITLE_ROW, 0, fonts.BOLD, _TITLE_SIZE, INK))
+    left, right = (
+        8 + min(width / 4, max(fonts.width(text, fonts.REGULAR, _SIZE) for text in texts))
+        for texts in zip(*((bar.name, bar.note) for bar in chart.bars), strict=True)
+    )
+    length, thickness = width - left - right - 8, _FILL_ROW - 3
+    for row, bar in enumerate(reversed(chart.bars)):
+        bottom, start = row * _FILL_ROW + 4, left + 4
+        drawing.add(Rect(start, bottom, length, thickness, fillColor=RULE, strokeColor=None))
+        drawing.add(_text(_fit(bar.name, left - 8), 4, bottom + 3, 0, colour=INK))
+        drawing.add(_text(_fit(bar.note, right - 8), start + length + 6, bottom + 3, 0, colour=INK))
+        for number, (name, share) in enumerate(bar.parts.items()):
+            part = length * share / max(1.0, sum(bar.parts.values()))
+            colour = HexColor(document.PALETTE[number % len(document.PALETTE)])
+            tint = linearlyInterpolatedColor(colour, white, 0, 1, 0.5)
+            drawing.add(Rect(start, bottom, part, thickness, fillColor=tint, strokeColor=white, strokeWidth=0.6))
+            if part > _NARROWEST_NAMED and not chart.is_limit:
+                drawing.add(_text(_fit(name, part - 4), start + part / 2, bottom + 3, 0.5, colour=INK))
+            start += part
+    if chart.is_limit:
+        drawing.add(_limit_line(left + 4 + length, 2, left + 4 + length, _FILL_ROW * len(chart.bars) + 4))
     return drawing
 
 
