@@ -43,10 +43,11 @@ def pack(options: Options, terminal: Terminal) -> dict[str, Any] | None:
     subjects = [*question.subjects.values(), *(one for own in question.engines for one in own)]
     if options.dry_run:
         _show_question(question, terminal)
-    for subject in subjects:
-        subject.check_installed() if options.dry_run else subject.hash_files()
-    if options.dry_run:
+        for subject in subjects:
+            subject.check_installed()
         return None
+    for subject in subjects:
+        subject.hash_files()
     stop, folder = threading.Event(), Path(options.checkpoint_directory)
     with (
         signals.handling(stop.set, [signal.SIGHUP]),

@@ -1,7 +1,7 @@
 """The whole GPUs that a plan may take: what each costs, and which slots it gives."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tritune.common.hardware import Hardware
@@ -13,6 +13,11 @@ class Board(NamedTuple):
 
     price: float
     places: tuple[tuple[int, str], ...]  # Where each slot begins on it, and the slot's hardware class.
+
+
+def classes_on(boards: Iterable[Board]) -> set[str]:
+    """Returns the hardware classes of which the boards have slots."""
+    return {hardware for board in boards for _, hardware in board.places}
 
 
 def boards_of(classes: Mapping[str, Hardware], prices: Mapping[str, float]) -> list[Board]:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from tritune.coordinator.packing import solver
-from tritune.coordinator.packing.boards import Board
+from tritune.coordinator.packing.boards import Board, classes_on
 from tritune.coordinator.packing.groups import Group, rounded
 from tritune.coordinator.packing.placement import Placement, place, without_surplus
 from tritune.coordinator.packing.predictor import Predictor
@@ -23,7 +23,7 @@ _COMFORTABLE, _RELIEF, _NEIGHBOURS_TRIED = 0.8, 0.97, 3  # The first two are of 
 class Planner:
     def __init__(self, predictor: Predictor, models: Iterable[str], boards: Sequence[Board], rules: Rules) -> None:
         self._predictor, self._boards, self._rules = predictor, boards, rules
-        self._classes = sorted({hardware for board in boards for _, hardware in board.places})
+        self._classes = sorted(classes_on(boards))
         self._alone = functools.cache(self._most_alone)
         units = rules.units(models)
         self.units = [unit for unit in units if any(self._alone(unit, hardware) for hardware in self._classes)]
@@ -39,7 +39,7 @@ class Planner:
 
     def plan(self, proved: Collection[Group] = (), may_share_anew: bool = True) -> Placement:
         """Returns the cheapest plan that it finds. Of equal plans it prefers the groups that are `proved` already."""
-        proved = [group for group in proved if self._unit_of.keys() >= group.shares.keys()]
+        proved = self._usable(proved)
         pool = dict.fromkeys([*proved, *self._singles(self.units)])
         best, begun = self._choose(list(pool), proved), self._predictor.work
         bound = self.lower_bound(self._boards)
@@ -60,7 +60,7 @@ class Planner:
 
     def plan_of(self, groups: Sequence[Group]) -> Placement | None:
         """Returns the cheapest plan that has only these groups, if they have every model."""
-        usable = [group for group in groups if self._unit_of.keys() >= group.shares.keys()]
+        usable = self._usable(groups)
         is_whole = self._unit_of.keys() == {name for group in usable for name in group.shares}
         return self._choose(usable, usable) if is_whole else None
 
@@ -82,6 +82,10 @@ class Planner:
             bounds.append(choice.price if choice else 0.0)
         fewest = 2 if self._rules.after_a_loss else 1
         return max(*bounds, fewest * min(board.price for board in boards)) if self.units else 0.0
+
+    def _usable(self, groups: Iterable[Group]) -> list[Group]:
+        """Returns the groups that have no model which is left out."""
+        return [group for group in groups if self._unit_of.keys() >= group.shares.keys()]
 
     def _singles(self, units: Iterable[Unit]) -> list[Group]:
         return [group for unit in units for hardware in self._classes if (group := self._alone(unit, hardware))]
@@ -118,21 +122,22 @@ class Planner:
         placed: dict[str, list[float]] = defaultdict(list)
         built: list[Group] = []
 
-        def take(group: Group, may_repeat: bool) -> None:
+        def take(group: Group) -> None:
+            """Adds a group, with as many replicas as the traffic that is left fills."""
             built.append(group)
             while True:
                 for name, share in group.shares.items():
                     placed[name].append(share)
-                if not may_repeat or any(self._rules.lacking(placed[x]) < y for x, y in group.shares.items()):
+                if any(self._rules.lacking(placed[x]) < y for x, y in group.shares.items()):
                     return
 
         for group in kept:
-            take(group, may_repeat=True)
+            take(group)
         while lacking := {unit: share for unit in self.units if (share := self._rules.lacking(placed[unit[0]]))}:
             wanted = {unit: rounded(min(share, self._rules.largest_share)) for unit, share in lacking.items()}
             order = sorted(wanted, key=lambda unit: -values[unit] * lacking[unit])
             groups = (self._fill(hardware, order, wanted, splits) for hardware in self._classes)
-            take(max(filter(None, groups), key=lambda group: self._worth(group, values)), may_repeat=True)
+            take(max(filter(None, groups), key=lambda group: self._worth(group, values)))
         return built
 
     def _fill(self, hardware: str, order: list[Unit], wanted: dict[Unit, float], splits: bool) -> Group | None:

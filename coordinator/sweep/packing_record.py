@@ -7,6 +7,7 @@ from tritune.common.metrics import AVERAGE_LATENCY
 from tritune.coordinator import words
 from tritune.coordinator.checkpoint.records import LeftOut, PackedGroup, PackedModel, Packing, Size, SlicedGpu
 from tritune.coordinator.packing import mig
+from tritune.coordinator.packing.boards import classes_on
 from tritune.coordinator.packing.groups import Group
 from tritune.coordinator.packing.placement import Placement
 from tritune.coordinator.packing.planner import MOST_REPLICAS
@@ -54,9 +55,9 @@ def _group(packer: Packer, group: Group, replicas: int) -> PackedGroup:
         rate = float(f"{share * predictor.workloads[name].rate / (1 + headroom / 100):.10g}")
         memory_mb = predictor.timings[name, group.hardware].memory_mb(tag, config) if room else None
         models.append(PackedModel(name, rate, share, own.device_share, memory_mb))
-    proofs = tuple(packer.studies[load].sweep for load in packer.proofs.loads_of(group) if load in packer.studies)
-    loads = len(packer.proofs.loads_of(group))
-    return PackedGroup(group.hardware, replicas, 1, tuple(models), proofs, loads, room.total if room else None)
+    loads = packer.proofs.loads_of(group)
+    proofs = tuple(packer.studies[load].sweep for load in loads if load in packer.studies)
+    return PackedGroup(group.hardware, replicas, 1, tuple(models), proofs, len(loads), room.total if room else None)
 
 
 def _sliced(packer: Packer) -> Iterator[SlicedGpu]:
@@ -82,7 +83,7 @@ def _of_its_size(packer: Packer, apart: Size) -> Iterator[str]:
 
 def _of_hardware(packer: Packer) -> Iterator[str]:
     names = {key: packer.journal.contents.classes[key].name for key in packer.classes}
-    usable = {hardware for board in packer.boards for _, hardware in board.places}
+    usable = classes_on(packer.boards)
     for name in sorted(packer.question.options.prices_per_hour.keys() - set(names.values())):
         yield f"The price of '{name}' had no effect: no hardware class has that name. {suggest(name, names.values())}"
     for key, hardware in packer.classes.items():
@@ -100,7 +101,7 @@ def _left_out(packer: Packer, name: str) -> LeftOut:
         failures = [one.failure for one in packer.survey_studies if one.name == name]
         failures += [own.first.failure for one in campaigns for own in one.history.records.values() if own.first]
         return LeftOut.unmeasured(name, next(filter(None, failures), None))
-    usable = {hardware for board in packer.boards for _, hardware in board.places}
+    usable = classes_on(packer.boards)
     priced = [pair for pair in lightest if pair[1].hardware.class_id in usable]
     if not priced:
         return LeftOut(name, "It runs only on hardware that has no price. Add that to prices_per_hour.")

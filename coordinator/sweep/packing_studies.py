@@ -49,12 +49,9 @@ class SurveyStudy(SubjectStudy):
     def runs_on(self, hardware: Hardware) -> bool:
         return hardware.class_id not in self._known
 
-    def idle_on(self, hardware: Hardware) -> Outcome:
-        known = self._journal.contents.inspections.get(inspection_key(self.subject, hardware))
-        return known.outcome if known else Outcome()
-
     def rooms_on(self, hardware: Hardware) -> dict[str, Room]:
-        return rooms_of(self.idle_on(hardware))
+        known = self._journal.contents.inspections.get(inspection_key(self.subject, hardware))
+        return rooms_of(known.outcome) if known else {}
 
     def proposer_on(self, hardware: Hardware) -> Proposer:
         space, models = self._plan.space, self.sweep.models
